@@ -1,0 +1,69 @@
+"""Split text into words, so that two spellings of one word compare equal."""
+
+import re
+import unicodedata
+
+HAN = "\u3005\u3400-\u4dbf\u4e00-\u9fff\U00020000-\U0002ffff"
+HIRAGANA = "\u3041-\u309f"
+KATAKANA = "\u30a1-\u30fa\u30fc"
+_SOUTH_EAST_ASIAN = "\u0e00-\u0eff\u1000-\u109f\u1780-\u17ff"
+UNSPACED = HAN + _SOUTH_EAST_ASIAN
+# `\w` leaves out combining marks, which would cut Indic words at every vowel.
+_LETTER = rf"(?:[^\W\d_{UNSPACED}{HIRAGANA}{KATAKANA}]|[\u0300-\u036f\u0900-\u0963\u0970-\u0dff])"
+_GROUPED = r"[1-9]\d{0,2}(?:(?:[, ']\d{3})+(?:\.\d+)?|(?:\.\d{3}){2,}|\.\d00)(?:,\d\d?)?(?!\d)"
+_NUMBER = rf"(?:(?<![A-Za-z\d)%-])-)?(?:{_GROUPED}|\d+(?:[.,]\d+)?)"
+# Chinese words whose characters, taken alone, would read as "is" or "not".
+_COMPOUNDS = "[还還]是|[沉淹埋吞出][没沒]|不[过過仅僅同少久错錯列]"
+_WORD = (
+    rf"{_LETTER}+(?:'{_LETTER}+)*(?:\+\+|#)?|{_NUMBER}(?:(?:st|nd|rd|th)\b)?"
+    rf"|{_COMPOUNDS}|[{UNSPACED}]|[{HIRAGANA}]+|[{KATAKANA}]+"
+)
+_WORDS = re.compile(_WORD)
+_TOKENS = re.compile(rf"{_WORD}|[,;:()、—.!?。\n]")
+_IS_GROUPED = re.compile(rf"-?{_GROUPED}")
+_GROUP_MARK = re.compile(r"[, '](?=\d{3})|\.(?=\d{3}\.|\d00(?:,|$))")
+_LATIN_ACCENT = re.compile(r"(?<=[a-zе])[\u0300-\u036f]+")
+_LOOKALIKES = str.maketrans({"’": "'", "‘": "'", "−": "-", "\u00ad": None, "\u200b": None})
+
+
+def words(text: str) -> list[str]:
+    """The normalised words of a text. In scripts without spaces, each character is one."""
+    return [normalise(word) for word in _WORDS.findall(unify(text))]
+
+
+def tokens(text: str) -> list[str]:
+    """The words as they were written, with the punctuation that ends a clause."""
+    return _TOKENS.findall(unify(text))
+
+
+def unify(text: str) -> str:
+    """Give accents, full-width forms and apostrophes one encoding each."""
+    return text if text.isascii() else unicodedata.normalize("NFKC", text).translate(_LOOKALIKES)
+
+
+def normalise(word: str) -> str:
+    """One spelling for a word: no case, no Latin accents, and numbers as plain decimals."""
+    if is_number(word):
+        return _plain_number(word.rstrip("stndrh"))
+    if word.isascii():
+        return word.lower()
+    bare = _LATIN_ACCENT.sub("", unicodedata.normalize("NFD", word.casefold()))
+    return unicodedata.normalize("NFC", bare)
+
+
+def is_number(word: str) -> bool:
+    """Whether a token is written in digits."""
+    return word[0].isdecimal() or word[0] == "-"
+
+
+def _plain_number(number: str) -> str:
+    # "1.500" is read as German for 1500 and "3.141" as a decimal: decimals rarely end in 00.
+    if _IS_GROUPED.fullmatch(number):
+        if "," in number and "." in number and number.index(",") < number.index("."):
+            number = number.replace(",", "")
+        elif number.count(".") > 1:
+            number = number.replace(".", "")
+        else:
+            number = _GROUP_MARK.sub("", number)
+    number = number.replace(",", ".")
+    return number.rstrip("0").rstrip(".") if "." in number else number
