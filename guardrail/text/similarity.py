@@ -61,6 +61,8 @@ def _agreement(a: Claim, b: Claim) -> float:
     verdict = _same_verdict(a, b)
     if verdict is False or (verdict is None and (_denies(a, b) or _denies(b, a))):
         return 0
+    if verdict and a.choice and a.choice.letter:
+        return 1
     score = _overlap(a, b)
     if verdict:
         score = _SAME_VERDICT + (1 - _SAME_VERDICT) * (score if a.added or b.added else 1)
