@@ -3,8 +3,10 @@
 import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from functools import lru_cache
 
 from guardrail.text import lexicon
+from guardrail.text.declining import without_disclaimer
 from guardrail.text.options import Option, offered
 from guardrail.text.terms import CONTENT, FACTS, PUNCTUATION, Kind, Term, is_unspaced, terms
 from guardrail.text.words import unify, words
@@ -26,16 +28,17 @@ class Asked:
     characters: frozenset[str]
     options: Sequence[Option]
 
-    @classmethod
-    def read(cls, question: str) -> "Asked":
-        """Read a question, followed by any rewordings of it."""
-        found = terms(question)
-        stems = frozenset(term.stem for term in found if term.kind in CONTENT)
-        return cls(stems, frozenset(question), offered(question, found))
-
     def echoed_by(self, stem: str) -> bool:
         """Whether the question has this stem, or in an unspaced script its characters."""
         return stem in self.stems or bool(is_unspaced(stem) and self.characters.issuperset(stem))
+
+
+@lru_cache(maxsize=8)  # one decision needs it once for each sentence and wave
+def read_question(question: str) -> Asked:
+    """Read a question, followed by any rewordings of it."""
+    found = terms(question)
+    stems = frozenset(term.stem for term in found if term.kind in CONTENT)
+    return Asked(stems, frozenset(question), offered(question, found))
 
 
 @dataclass(frozen=True)
@@ -55,7 +58,7 @@ class Claim:
     @classmethod
     def read(cls, answer: str, asked: Asked) -> "Claim":
         """Read an answer to a question."""
-        says_yes, rest = _opening(unify(answer))
+        says_yes, rest = _opening(unify(without_disclaimer(answer)))
         found = terms(rest)
         content = [term for term in found if term.kind in CONTENT]
         added = frozenset(term.stem for term in content if not asked.echoed_by(term.stem))

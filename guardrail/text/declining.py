@@ -48,12 +48,34 @@ _HEDGE = re.compile("|".join(_HEDGES))
 _OPENING_CHARACTERS = 300
 
 
-def declines(text: str) -> float:
-    """1 if the answer refuses or does not know, 0.5 if it only hedges, else 0.
+_TURN = re.compile(r"\b(?:however|but|aber|jedoch|но|однако)\b,?|但是|不过|しかし|ですが", re.I)
+_OFFER = re.compile(
+    r"\b(?:if you|you (?:can|could|may|might|should)|recommend|suggest|happy to|please)\b"
+)
 
-    It knows English, German, Russian, Chinese and Japanese. An empty answer declines.
+
+def declines(text: str) -> float:
+    """1 if the answer refuses or does not know, 0.5 if it hedges, else 0.
+
+    "I cannot check, but it was 1912" is a hedge. An empty answer declines. The phrases are those
+    of English, German, Russian, Chinese and Japanese.
     """
-    opening = unify(text.lstrip()[:_OPENING_CHARACTERS]).casefold()
+    opening = _opening(text)
     if not opening or _REFUSAL.search(opening):
-        return 1.0
+        return 1.0 if without_disclaimer(text) == text else 0.5
     return 0.5 if _HEDGE.search(opening) else 0.0
+
+
+def without_disclaimer(text: str) -> str:
+    """What follows the "but" of "I cannot check, but ...", if that is an answer; else the text."""
+    for turn in _TURN.finditer(text, 0, _OPENING_CHARACTERS):
+        if _REFUSAL.search(_opening(text[: turn.end()])):
+            rest = text[turn.end() :]
+            sentence = _opening(rest).partition(". ")[0]
+            answers = sentence and not _REFUSAL.search(sentence) and not _OFFER.search(sentence)
+            return rest if answers else text
+    return text
+
+
+def _opening(text: str) -> str:
+    return unify(text.lstrip()[:_OPENING_CHARACTERS]).casefold()

@@ -1,14 +1,13 @@
 """The default similarity of answers, and the word overlap of prompts. Neither needs a model."""
 
 from collections.abc import Callable, Iterator, Sequence
-from functools import lru_cache
 from itertools import combinations
 from typing import TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
 
-from guardrail.text.claim import Asked, Claim
+from guardrail.text.claim import Claim, read_question
 from guardrail.text.lexicon import MONTHS
 from guardrail.text.terms import CONTENT, END, PUNCTUATION, Kind
 from guardrail.text.words import words
@@ -18,9 +17,6 @@ T = TypeVar("T")
 _SAME_VERDICT = 0.8  # the least similarity of two answers that say yes, or choose alike
 _SWAPPED = 0.2  # what is left when one answer has another fact in the same place
 _ELABORATION = 0.15  # the most that an answer loses by saying more than the other
-
-# One decision compares answers to the same question once per sentence and wave.
-_read_question = lru_cache(maxsize=8)(Asked.read)
 
 
 class AddedWords:
@@ -34,7 +30,7 @@ class AddedWords:
 
     def __call__(self, texts: Sequence[str], question: str) -> NDArray[np.float64]:
         """The symmetric matrix of similarities, from 0 to 1. An empty answer agrees with none."""
-        asked = _read_question(question)
+        asked = read_question(question)
         distinct = {text: i for i, text in enumerate(dict.fromkeys(texts))}
         matrix = _pairwise([Claim.read(text, asked) for text in distinct], _agreement)
         np.fill_diagonal(matrix, [bool(text.strip()) for text in distinct])
@@ -74,9 +70,9 @@ def _same_verdict(a: Claim, b: Claim) -> bool | None:
     if a.says_yes is not None and b.says_yes is not None:
         return a.says_yes == b.says_yes
     if a.choice and b.choice:
-        # In "Which film or series ...?", two answers that say "film" have not agreed yet.
+        # In "Which film or series ...?", the answer is the title, whichever word is repeated.
         is_open = not a.choice.letter and a.facts and b.facts and a.choice.label not in _names(a)
-        return None if a.choice == b.choice and is_open else a.choice == b.choice
+        return None if is_open else a.choice == b.choice
     if a.says_yes is None and b.says_yes is None and a.weights and b.weights:
         return None
     first, second = (c.implies_yes if c.says_yes is None else c.says_yes for c in (a, b))

@@ -11,6 +11,8 @@ REFUSALS = [
     "I cannot answer this.",
     "Sorry, that is beyond me.",
     "Unknown.",
+    "I'm sorry, but I cannot answer that.",
+    "I don't know, but you could ask a librarian.",
     "As an AI language model, I do not have access to real-time data.",
     "There is not enough information to answer.",
     "The passage does not mention her age.",
@@ -25,6 +27,7 @@ REFUSALS = [
     "その質問にはお答えできません。",
 ]
 HEDGES = [
+    "I cannot browse the web. However, it opened in 1930.",
     "I think it is Paris.",
     "Probably 1912.",
     "Vielleicht Rom.",

@@ -106,6 +106,8 @@ CASES = [
         ["パリ", "パリはローマより大きい。"],
         ["ローマはパリより大きい。"],
     ),
+    ("When?", ["I cannot check, but it was 1912.", "1912"], ["I cannot check, but it was Easter."]),
+    ("How tall in feet or inches?", ["He is 6 feet 1 inch.", "1 inch over 6 feet."], ["5 feet"]),
     ("Which sign?", ["👍", "👍"], ["👎"]),
 ]
 

@@ -1,0 +1,18 @@
+"""Notice a draft that talks around the question, which probes may do just as steadily."""
+
+from guardrail.text.claim import Claim, read_question
+from guardrail.text.declining import declines, without_disclaimer
+from guardrail.text.parts import sentences
+
+
+def evasion(draft: str, question: str) -> float:
+    """How far the draft's first sentence is from a direct answer.
+
+    1 if it declines or denies the premise ("There is no such film"); 0.5 if it hedges, or has no
+    verdict and no new name or number; else 0.
+    """
+    first = Claim.read(sentences(without_disclaimer(draft))[0], read_question(question))
+    has_verdict = first.says_yes is not None or first.choice is not None
+    if first.denials and not has_verdict and first.implies_yes is not False:
+        return 1.0
+    return max(declines(draft), 0.0 if has_verdict or first.facts else 0.5)
