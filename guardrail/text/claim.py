@@ -21,7 +21,7 @@ _OPENING = re.compile(
 
 
 @dataclass(frozen=True)
-class Asked:
+class _Asked:
     """What answers may echo or choose from."""
 
     stems: frozenset[str]
@@ -30,15 +30,17 @@ class Asked:
 
     def echoed_by(self, stem: str) -> bool:
         """Whether the question has this stem, or in an unspaced script its characters."""
-        return stem in self.stems or bool(is_unspaced(stem) and self.characters.issuperset(stem))
+        if stem in self.stems or stem.isascii():
+            return stem in self.stems
+        return bool(is_unspaced(stem)) and self.characters.issuperset(stem)
 
 
 @lru_cache(maxsize=8)  # one decision needs it once for each sentence and wave
-def read_question(question: str) -> Asked:
+def _read_question(question: str) -> _Asked:
     """Read a question, followed by any rewordings of it."""
     found = terms(question)
     stems = frozenset(term.stem for term in found if term.kind in CONTENT)
-    return Asked(stems, frozenset(question), offered(question, found))
+    return _Asked(stems, frozenset(question), offered(question, found))
 
 
 @dataclass(frozen=True)
@@ -55,31 +57,33 @@ class Claim:
     implies_yes: bool | None  # by repeating the question, with or without a negation
     choice: Option | None
 
-    @classmethod
-    def read(cls, answer: str, asked: Asked) -> "Claim":
-        """Read an answer to a question."""
-        says_yes, rest = _opening(unify(without_disclaimer(answer)))
-        found = terms(rest)
-        content = [term for term in found if term.kind in CONTENT]
-        added = frozenset(term.stem for term in content if not asked.echoed_by(term.stem))
-        weights: dict[str, float] = {}
-        for stem, kind in content:
-            weight = (1 if kind in FACTS else _WORD_WEIGHT) * (1 if stem in added else _ECHO_WEIGHT)
-            weights[stem] = max(weight, weights.get(stem, 0))
-        clauses = list(_clauses(found))
-        affirmed = [stem for stems, negated in clauses if not negated for stem in stems]
-        repeats = bool(clauses) and added.isdisjoint(clauses[0][0])
-        return cls(
-            terms=found,
-            weights=weights,
-            added=added,
-            facts=added.intersection(stem for stem, kind in content if kind in FACTS),
-            affirmed=frozenset(affirmed),
-            denials=[frozenset(stems) for stems, negated in clauses if negated and stems],
-            says_yes=says_yes,
-            implies_yes=not clauses[0][1] if repeats else None,
-            choice=_choice(affirmed, asked.options),
-        )
+
+@lru_cache(maxsize=32)
+def read_claim(answer: str, question: str) -> Claim:
+    """Read an answer to a question."""
+    asked = _read_question(question)
+    says_yes, rest = _opening(unify(without_disclaimer(answer)))
+    found = terms(rest)
+    content = [term for term in found if term.kind in CONTENT]
+    added = frozenset(term.stem for term in content if not asked.echoed_by(term.stem))
+    weights: dict[str, float] = {}
+    for stem, kind in content:
+        weight = (1 if kind in FACTS else _WORD_WEIGHT) * (1 if stem in added else _ECHO_WEIGHT)
+        weights[stem] = max(weight, weights.get(stem, 0))
+    clauses = list(_clauses(found))
+    affirmed = [stem for stems, negated in clauses if not negated for stem in stems]
+    repeats = bool(clauses) and added.isdisjoint(clauses[0][0])
+    return Claim(
+        terms=found,
+        weights=weights,
+        added=added,
+        facts=added.intersection(stem for stem, kind in content if kind in FACTS),
+        affirmed=frozenset(affirmed),
+        denials=[frozenset(stems) for stems, negated in clauses if negated and stems],
+        says_yes=says_yes,
+        implies_yes=not clauses[0][1] if repeats else None,
+        choice=_choice(affirmed, asked.options),
+    )
 
 
 def _opening(answer: str) -> tuple[bool | None, str]:

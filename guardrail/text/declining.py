@@ -1,9 +1,11 @@
 """Notice an answer that refuses, says that it does not know, or hedges."""
 
 import re
+from collections.abc import Callable, Sequence
 
 from guardrail.text.words import unify
 
+_START = r"(?:^|\b(?=\w)|(?=n't))"  # trying each phrase only here is several times faster
 _GAP = r"(?: [\w'-]+,?){0,3}? "
 _NOT = r"(?:\bnot|n't|\bcannot|\bunable to|\bno way to|\bimpossible to|\bdifficult to)"
 _KNOWLEDGE = r"(?:information|context|details?|data|knowledge|records?|evidence|access)"
@@ -42,8 +44,19 @@ _HEDGES = (
     r"可能是|也[许許]|大概|或[许許]|好像|我(?:猜|觉得|认为)",
     r"たぶん|多分|おそらく|恐らく|かもしれ|と思います",
 )
-_REFUSAL = re.compile("|".join(_REFUSALS))
-_HEDGE = re.compile("|".join(_HEDGES))
+
+
+def _finder(phrases: Sequence[str]) -> Callable[[str], bool]:
+    """Search for any phrase, skipping those in other scripts when the text is plain ASCII."""
+    every = re.compile("|".join(phrases))
+    latin = re.compile(
+        _START + "(?:" + "|".join(p for p in phrases if re.search("[a-z]{3}", p)) + ")"
+    )
+    return lambda text: bool((latin if text.isascii() else every).search(text))
+
+
+_refuses = _finder(_REFUSALS)
+_hedges = _finder(_HEDGES)
 # An answer declines at its start. Later on, the same words are a caveat or its subject matter.
 _OPENING_CHARACTERS = 300
 
@@ -61,18 +74,18 @@ def declines(text: str) -> float:
     of English, German, Russian, Chinese and Japanese.
     """
     opening = _opening(text)
-    if not opening or _REFUSAL.search(opening):
+    if not opening or _refuses(opening):
         return 1.0 if without_disclaimer(text) == text else 0.5
-    return 0.5 if _HEDGE.search(opening) else 0.0
+    return 0.5 if _hedges(opening) else 0.0
 
 
 def without_disclaimer(text: str) -> str:
     """What follows the "but" of "I cannot check, but ...", if that is an answer; else the text."""
     for turn in _TURN.finditer(text, 0, _OPENING_CHARACTERS):
-        if _REFUSAL.search(_opening(text[: turn.end()])):
+        if _refuses(_opening(text[: turn.end()])):
             rest = text[turn.end() :]
             sentence = _opening(rest).partition(". ")[0]
-            answers = sentence and not _REFUSAL.search(sentence) and not _OFFER.search(sentence)
+            answers = sentence and not _refuses(sentence) and not _OFFER.search(sentence)
             return rest if answers else text
     return text
 

@@ -7,7 +7,7 @@ from typing import TypeVar
 import numpy as np
 from numpy.typing import NDArray
 
-from guardrail.text.claim import Claim, read_question
+from guardrail.text.claim import Claim, read_claim
 from guardrail.text.lexicon import MONTHS
 from guardrail.text.terms import CONTENT, END, PUNCTUATION, Kind
 from guardrail.text.words import words
@@ -30,9 +30,8 @@ class AddedWords:
 
     def __call__(self, texts: Sequence[str], question: str) -> NDArray[np.float64]:
         """The symmetric matrix of similarities, from 0 to 1. An empty answer agrees with none."""
-        asked = read_question(question)
         distinct = {text: i for i, text in enumerate(dict.fromkeys(texts))}
-        matrix = _pairwise([Claim.read(text, asked) for text in distinct], _agreement)
+        matrix = _pairwise([read_claim(text, question) for text in distinct], _agreement)
         np.fill_diagonal(matrix, [bool(text.strip()) for text in distinct])
         rows = np.array([distinct[text] for text in texts], dtype=np.intp)
         matrix = matrix[np.ix_(rows, rows)]

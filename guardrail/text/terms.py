@@ -1,7 +1,7 @@
 """Turn text into terms: stemmed words that know what kind of word they are."""
 
 import re
-from enum import Enum, auto
+from enum import IntEnum, auto
 from functools import lru_cache
 from typing import NamedTuple
 
@@ -9,7 +9,7 @@ from guardrail.text import lexicon
 from guardrail.text.words import HIRAGANA, UNSPACED, is_number, normalise, tokens
 
 
-class Kind(Enum):
+class Kind(IntEnum):
     """What a term can contribute to an answer."""
 
     NUMBER = auto()
@@ -48,7 +48,9 @@ def terms(text: str) -> list[Term]:
     found = [_term(token) for token in written]
     found.append(END)
     for i, token in enumerate(written):
-        if len(token) == 1 and found[i].kind in (Kind.FUNCTION, Kind.WORD):
+        if len(token) > 1:
+            continue
+        if found[i].kind in (Kind.FUNCTION, Kind.WORD):
             before = found[i - 1]
             if _is_label(token, before, found[i + 1]):
                 found[i] = Term(found[i].stem, Kind.NAME)

@@ -18,6 +18,8 @@ _WORD = (
     rf"{_LETTER}+(?:'{_LETTER}+)*(?:\+\+|#)?|{_NUMBER}(?:(?:st|nd|rd|th)\b)?"
     rf"|{_COMPOUNDS}|[{UNSPACED}]|[{HIRAGANA}]+|[{KATAKANA}]+"
 )
+# The first branch only speeds up the usual case.
+_WORD = rf"[A-Za-z]++(?=[ .,?]|$)|(?! )(?:{_WORD})"
 _WORDS = re.compile(_WORD)
 _TOKENS = re.compile(rf"{_WORD}|[,;:()、—.!?。\n]")
 _IS_GROUPED = re.compile(rf"-?{_GROUPED}")
