@@ -1,0 +1,1 @@
+"""Bridges to other libraries, installed as ``guardrail.adapters``."""

@@ -1,0 +1,176 @@
+"""Any OpenAI-compatible chat API, through the official SDK."""
+
+import asyncio
+import os
+import re
+import time
+from collections.abc import AsyncIterator, Mapping
+from email.utils import parsedate_to_datetime
+from typing import Any
+
+import openai
+
+from guardrail.concurrency import in_thread
+from guardrail.errors import ModelError, PolicyError
+from guardrail.model import Answer
+from guardrail.policy.settings import ModelSpec
+from guardrail.request import Request
+
+from ._completion import read_completion
+
+__all__ = ["OpenAIModel"]
+
+# Settings that some models reject, and that an answer can do without.
+_OPTIONAL = (
+    "max_completion_tokens",
+    "max_tokens",
+    "temperature",
+    "top_logprobs",
+    "logprobs",
+    "seed",
+    "n",
+)
+_OUT_OF_RANGE = re.compile(r"above_max|below_min|too (?:large|long)|context|exceed")
+
+
+class OpenAIModel:
+    """A chat model behind an API. ``params`` are defaults for every request."""
+
+    def __init__(
+        self,
+        name: str,
+        *,
+        base_url: str | None = None,
+        api_key_env: str | None = None,
+        params: Mapping[str, Any] | None = None,
+    ) -> None:
+        self.name = name
+        self._base_url = base_url or os.environ.get("OPENAI_BASE_URL")
+        self._api_key_env = api_key_env
+        self._params = dict(params or {})
+        self._rejected: set[str] = set()
+        self._clients: dict[asyncio.AbstractEventLoop, _Client] = {}
+
+    async def prepare(self) -> None:
+        await self._client()
+
+    async def generate(self, request: Request) -> Answer:
+        client = await self._client()
+        wanted = {**self._params, **request.params}
+        if "max_completion_tokens" in request.params:
+            wanted.pop("max_tokens", None)
+        calls = 0
+        while True:
+            calls += 1
+            params = {key: value for key, value in wanted.items() if key not in self._rejected}
+            body = {**params, "model": self.name, "messages": request.messages}
+            try:
+                # The plain route passes unknown fields on, and skips the SDK's costly conversions.
+                reply = await client.post("/chat/completions", body=body, cast_to=bytes)
+                break
+            except openai.APIStatusError as error:
+                if error.code == "content_filter":
+                    return Answer("", finish_reason="content_filter", refused=True, calls=calls)
+                if not (rejected := _rejected_param(error, params)):
+                    raise _status_error(self.name, error, client.api_key) from None
+                self._rejected.add(rejected)
+            except openai.APIConnectionError as error:
+                cause = type(error.__cause__ or error).__name__
+                address = client.base_url.copy_with(userinfo=b"", query=None)
+                raise ModelError(f"no reply from {address} ({cause})", retryable=True) from None
+        left_out = sorted(wanted.keys() - params.keys())
+        notes = tuple(f"{self.name} rejects {key}, so it was left out" for key in left_out)
+        return read_completion(self.name, reply, calls=calls, notes=notes)
+
+    async def _client(self) -> openai.AsyncOpenAI:
+        """Connections belong to one event loop, so each loop gets a client of its own."""
+        loop = asyncio.get_running_loop()
+        if loop not in self._clients:
+            client = await in_thread(self._connect)
+            if loop not in self._clients:
+                closer = self._close_with(loop, client)
+                self._clients[loop] = client, closer
+                await anext(closer)
+        return self._clients[loop][0]
+
+    async def _close_with(
+        self, loop: asyncio.AbstractEventLoop, client: openai.AsyncOpenAI
+    ) -> AsyncIterator[None]:
+        """A loop finishes its async generators as it shuts down; it offers no other such hook."""
+        try:
+            yield
+        finally:
+            self._clients.pop(loop, None)
+            await client.close()
+
+    def _connect(self) -> openai.AsyncOpenAI:
+        variable = self._api_key_env or "OPENAI_API_KEY"
+        key = os.environ.get(variable, "").strip()
+        if not key and (self._api_key_env or not self._base_url):
+            raise PolicyError(
+                f"{self.name} needs a key: set {variable}. For a server of your own, set base_url."
+            )
+        # The guard does the retries and keeps the deadline.
+        return openai.AsyncOpenAI(
+            api_key=key or "no-key", base_url=self._base_url, max_retries=0, timeout=None
+        )
+
+
+_Client = tuple[openai.AsyncOpenAI, AsyncIterator[None]]
+
+
+def from_spec(spec: ModelSpec) -> OpenAIModel:
+    if spec.options:
+        raise PolicyError("the provider openai takes no options; request settings go under params")
+    return OpenAIModel(
+        spec.name, base_url=spec.base_url, api_key_env=spec.api_key_env, params=spec.params
+    )
+
+
+def _rejected_param(error: openai.APIStatusError, sent: Mapping[str, Any]) -> str | None:
+    """The optional setting that the upstream does not take, if that is its complaint.
+
+    A value that is merely out of range is the caller's mistake, and must not change later requests.
+    """
+    if error.status_code not in (400, 422):
+        return None
+    complaint = str(error.body).replace("\\n", " ")
+    if _OUT_OF_RANGE.search(complaint):
+        return None
+    named = [error.param] if error.param in _OPTIONAL else re.findall(r"\w+", complaint)
+    return next((k for k in named if k in _OPTIONAL and k in sent and _is_sane(k, sent[k])), None)
+
+
+def _is_sane(key: str, value: object) -> bool:
+    if key == "temperature":
+        return isinstance(value, int | float) and 0 <= value <= 2
+    return isinstance(value, int) and (key == "seed" or 0 < value < 100_000)
+
+
+def _status_error(name: str, error: openai.APIStatusError, key: str) -> ModelError:
+    status = error.status_code
+    body = error.body[0] if isinstance(error.body, list) and error.body else error.body
+    said = body.get("message", body) if isinstance(body, dict) else body
+    detail = str(said).replace(key, "[key]")[:2000]
+    hint = {401: "; check the key", 404: "; check the model's name and base_url"}.get(status, "")
+    code = f" ({error.code})" if re.fullmatch(r"[a-z_]{3,40}", str(error.code or "")) else ""
+    return ModelError(
+        f"{name} answered with status {status}{code}{hint}",
+        status=status,
+        retryable=(status in (408, 409, 429) or status >= 500)
+        and error.code != "insufficient_quota",
+        retry_after=_retry_after(error.response.headers),
+        detail=detail,  # some servers quote what the model wrote
+    )
+
+
+def _retry_after(headers: Mapping[str, str]) -> float | None:
+    value = headers.get("retry-after", "")
+    try:
+        is_number = re.fullmatch(r"[\d.]+", value)
+        seconds = (
+            float(value) if is_number else parsedate_to_datetime(value).timestamp() - time.time()
+        )
+    except ValueError:
+        return None
+    return max(seconds, 0)

@@ -1,0 +1,38 @@
+"""The command tree, and the one place where errors become messages and exit statuses."""
+
+import os
+import sys
+from pathlib import Path
+
+import typer
+
+from guardrail.cli import ask, policy
+from guardrail.cli.common import printable
+from guardrail.errors import GuardrailError, InputError, PolicyError
+
+app = typer.Typer(
+    help="Stop an LLM application from serving answers that its model is probably making up.",
+    no_args_is_help=True,
+    add_completion=False,
+    rich_markup_mode=None,
+    pretty_exceptions_enable=False,  # they would show local variables, and so prompts
+)
+policy_app = typer.Typer(help="Validate a policy, or try it on past traffic.", no_args_is_help=True)
+
+app.command()(ask.ask)
+app.command()(policy.init)
+policy_app.command()(policy.check)
+policy_app.command()(policy.schema)
+app.add_typer(policy_app, name="policy")
+
+
+def main() -> None:
+    sys.path.append(str(Path.cwd()))  # for a policy's module:name plug-ins
+    try:
+        app()
+    except BrokenPipeError:  # as in `guardrail audit export | head`
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+    except (GuardrailError, OSError) as error:
+        typer.echo(f"error: {printable(error)}", err=True)
+        is_wrong_input = isinstance(error, InputError | PolicyError | FileNotFoundError)
+        sys.exit(2 if is_wrong_input else 1)

@@ -1,0 +1,61 @@
+"""Options and output that the commands share."""
+
+from __future__ import annotations
+
+import json
+import re
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+from guardrail.errors import PolicyError
+
+if TYPE_CHECKING:
+    from collections.abc import Iterable
+
+    from guardrail.policy import Policy
+
+PolicyOption = Annotated[
+    str, typer.Option("--policy", "-p", help="A policy file, or a preset's name.")
+]
+ModelOption = Annotated[
+    str | None, typer.Option("--model", help="A model's name, in place of the policy's.")
+]
+BaseUrlOption = Annotated[
+    str | None, typer.Option("--base-url", help="The API's address, in place of the policy's.")
+]
+JsonOption = Annotated[bool, typer.Option("--json", help="Print JSON and nothing else.")]
+
+_CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
+
+
+def load_policy(source: str, model: str | None = None, base_url: str | None = None) -> Policy:
+    """Load a policy, with ``--model`` and ``--base-url`` applied."""
+    from guardrail.policy import Policy
+
+    policy = Policy.load(source)
+    changes = {key: value for key, value in (("name", model), ("base_url", base_url)) if value}
+    if not changes:
+        return policy
+    if policy.model is None and not model:
+        raise PolicyError(f"{source} names no model, so --base-url needs --model too")
+    current = dict(policy.model) if policy.model else {"provider": "openai"}
+    return policy.replace(model=current | changes)
+
+
+def printable(text: object) -> str:
+    """Spell out control characters, so that a prompt or an answer cannot steer the terminal."""
+    return _CONTROL.sub(lambda match: ascii(match[0])[1:-1], str(text))
+
+
+def print_json(data: Any) -> None:
+    typer.echo(json.dumps(data, indent=2, allow_nan=False))
+
+
+def print_fields(fields: Iterable[tuple[str, object]]) -> None:
+    """Print names and values in two columns, leaving out those that are empty."""
+    shown = [(name, printable(value)) for name, value in fields if value not in (None, "")]
+    width = max(len(name) for name, _ in shown) + 2
+    for name, value in shown:
+        indented = value.replace("\n", "\n" + " " * width)
+        typer.echo(typer.style(printable(name).ljust(width), dim=True) + indented)

@@ -1,0 +1,1 @@
+"""Detectors turn a draft, and probes of the model, into signals."""

@@ -1,0 +1,97 @@
+"""The black-box detector: reword the question, ask again, and see how the answers move."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import partial
+from statistics import fmean
+
+import numpy as np
+from pydantic import Field
+
+from guardrail.concurrency import in_thread
+from guardrail.detectors.base import (
+    Measurement,
+    PerturberOption,
+    ProbingDetector,
+    SimilarityOption,
+    compare,
+    named,
+)
+from guardrail.inquiry import PARAPHRASE, RESAMPLE, Inquiry, Probe, Probing
+from guardrail.model import Answer
+from guardrail.options import Whole
+from guardrail.text.declining import declines
+from guardrail.text.parts import part_scores
+from guardrail.text.similarity import word_overlap
+from guardrail.uncertainty.random_walk import Array, bootstrap
+
+
+class InvEntropy(ProbingDetector):
+    """Inv-Entropy, and how far the probes' answers are from the draft."""
+
+    perturber: PerturberOption = named(PARAPHRASE)
+    """How the question is varied: paraphrase, reframe, gaap, resample, or module:name."""
+    similarity: SimilarityOption = named("added_words")
+    """How answers are compared: added_words, embedding, entailment, or module:name."""
+    input_similarity: SimilarityOption | None = None
+    """How wordings are compared. By default, by the words that they share."""
+    replications: Whole = Field(1, ge=1, le=20)
+    """Answers to each wording. The paper uses 5."""
+    bootstrap: Whole = Field(30, ge=1, le=1000)
+    """With replications, the draws of one answer to each wording that are averaged."""
+
+    @property
+    def signals(self) -> tuple[str, ...]:
+        walks = () if self.perturber.name == RESAMPLE else ("inv_entropy", "instability")
+        return (*walks, "disagreement", "worst_part", "declined")
+
+    @property
+    def unit_signals(self) -> tuple[str, ...]:
+        return ("instability", "disagreement", "worst_part", "declined")
+
+    @property
+    def probing(self) -> Probing:
+        return replace(super().probing, replications=self.replications)
+
+    async def measure(self, inquiry: Inquiry) -> Measurement:
+        probes = await inquiry.probes(self.probing)
+        original = Probe(self.perturber.name, inquiry.question, inquiry.draft)
+        return await in_thread(self._score, [original, *probes])
+
+    def _score(self, observed: Sequence[Probe]) -> Measurement:
+        """Score the draft, which comes first, against the probes."""
+        answers = [probe.answer for probe in observed if probe.answer]
+        wordings = {probe.wording: probe.prompt for probe in observed}
+        # Answers echo the wording that they were given, so all wordings count as the question.
+        question = "\n".join(dict.fromkeys(wordings.values()))
+        agreement = self._agreement(answers, question)
+        draft, others = answers[0], [a.content for a in answers[1:] if not a.refused]
+        parts = part_scores(draft.content, others, question, partial(compare, self.similarity))
+        signals = {}
+        if self.perturber.name != RESAMPLE:
+            groups = [[i for i, p in enumerate(observed) if p.wording == w] for w in wordings]
+            signals = self._walk(list(wordings.values()), agreement, groups)
+        signals["disagreement"] = float(1 - agreement[0, 1:].mean())
+        signals["worst_part"] = max((part.score for part in parts), default=1.0)
+        signals["declined"] = fmean(1 if a.refused else declines(a.content) for a in answers)
+        return Measurement(signals, parts=tuple(parts))
+
+    def _agreement(self, answers: Sequence[Answer], question: str) -> Array:
+        matrix = compare(self.similarity, [answer.content for answer in answers], question)
+        refused = np.array([answer.refused for answer in answers])
+        matrix[refused, :] = matrix[:, refused] = 0  # refusals agree with nothing
+        np.fill_diagonal(matrix, 1)
+        return matrix
+
+    def _walk(
+        self, wordings: Sequence[str], agreement: Array, groups: Sequence[Sequence[int]]
+    ) -> dict[str, float]:
+        chosen = self.input_similarity
+        inputs = compare(chosen, wordings, "") if chosen else word_overlap(wordings)
+        draws = list(bootstrap(inputs, agreement, groups, self.bootstrap))
+        if draws[0].instability is None:
+            return {}  # identical wordings say nothing; a rule on these signals fails the check
+        return {
+            "inv_entropy": fmean(walks.inv_entropy for walks in draws),
+            "instability": fmean(walks.instability or 0 for walks in draws),
+        }

@@ -1,0 +1,166 @@
+"""The guard: draft, measure, decide, record, and only then release."""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING, Any, TypedDict, Unpack
+
+from guardrail import telemetry
+from guardrail.audit import AuditLog
+from guardrail.concurrency import in_thread, run_sync
+from guardrail.decision import Decision
+from guardrail.errors import InputError, ModelError
+from guardrail.escalation import Escalations
+from guardrail.images import ImageInput
+from guardrail.judge import Judge
+from guardrail.model import Answer, ModelLike, as_model
+from guardrail.policy.policy import Policy, PolicyLike
+from guardrail.record import Record
+from guardrail.request import Prompt, Request
+from guardrail.text.unicode import well_formed
+
+if TYPE_CHECKING:
+    from structlog.typing import FilteringBoundLogger
+
+
+class Details(TypedDict, total=False):
+    """What may go with a question."""
+
+    images: Sequence[ImageInput]
+    params: Mapping[str, Any]
+    reword: str
+    user: str | None
+    tags: Mapping[str, str] | None
+
+
+@dataclass(frozen=True)
+class Outcome:
+    """A decision and, if it released one, the model's own answer: what an integration returns."""
+
+    decision: Decision
+    answer: Answer | None
+
+
+class Guard:
+    """Guards a model with a policy. One guard serves any number of threads and event loops.
+
+    ``model``, ``paraphraser`` and ``escalate_to`` take the place of the policy's model blocks,
+    and ``audit`` of its database. ``logger`` is a structlog logger that gets an event per decision.
+    """
+
+    def __init__(
+        self,
+        policy: PolicyLike,
+        *,
+        model: ModelLike | None = None,
+        paraphraser: ModelLike | None = None,
+        escalate_to: ModelLike | None = None,
+        audit: AuditLog | str | None = None,
+        logger: FilteringBoundLogger | None = None,
+    ) -> None:
+        self.policy = Policy.load(policy)
+        self._judge = Judge.of(self.policy, model, paraphraser)
+        self._escalations = Escalations(self._judge, escalate_to)
+        self.audit = AuditLog.for_policy(self.policy, audit)
+        self._logger = logger
+
+    async def run(
+        self,
+        request: Request,
+        *,
+        given: Answer | None = None,
+        user: str | None = None,
+        tags: Mapping[str, str] | None = None,
+    ) -> Outcome:
+        """Take a request through every step. All entry points end up here."""
+        limits = self.policy.limits
+        if request.images:  # decoding them would hold up the loop
+            await in_thread(request.check, limits.prompt_chars, limits.image_bytes)
+        else:
+            request.check(limits.prompt_chars, limits.image_bytes)
+        labels = _labels(user, tags)
+        with telemetry.span("decision", {"guardrail.policy": self.policy.name}) as span:
+            record = await self._judge.judge(request, given=given)
+            record = await self._escalations.follow(record)
+            record = replace(record, trace_id=telemetry.trace_id(), **labels)
+            await self.audit.commit(record)
+            span.update(telemetry.attributes(record.decision))
+        if self._logger:
+            self._logger.info("guardrail.decision", **telemetry.event(record.decision))
+        return _release(record)
+
+    def ask(self, question: Prompt, **details: Unpack[Details]) -> Decision:
+        """Get a guarded answer to text or to OpenAI-style messages."""
+        return run_sync(self.aask(question, **details))
+
+    async def aask(self, question: Prompt, **details: Unpack[Details]) -> Decision:
+        return await self._decide(question, None, **details)
+
+    def check(self, question: Prompt, answer: str, **details: Unpack[Details]) -> Decision:
+        """Judge an answer that you already have."""
+        return run_sync(self.acheck(question, answer, **details))
+
+    async def acheck(self, question: Prompt, answer: str, **details: Unpack[Details]) -> Decision:
+        if not isinstance(answer, str):
+            raise InputError(f"the answer must be text, not {type(answer).__name__}")
+        if len(answer) > self.policy.limits.prompt_chars:
+            raise InputError("the answer is longer than limits.prompt_chars")
+        return await self._decide(question, Answer(answer), **details)
+
+    async def prepare(self) -> None:
+        """Load weights and find keys now, and not on the first request."""
+        await self._judge.prepare()
+        await self._escalations.prepare()
+
+    def using(self, model: ModelLike) -> Guard:
+        """This guard, with its policy and audit log, around another model."""
+        guard = copy.copy(self)
+        guard._judge = self._judge.using(as_model(model))
+        return guard
+
+    async def _decide(
+        self,
+        question: Prompt,
+        given: Answer | None,
+        /,
+        *,
+        images: Sequence[ImageInput] = (),
+        params: Mapping[str, Any] | None = None,
+        reword: str | None = None,
+        user: str | None = None,
+        tags: Mapping[str, str] | None = None,
+    ) -> Decision:
+        request = Request.of(
+            question,
+            images=images,
+            params=params,
+            reword=reword,
+            max_image_bytes=self.policy.limits.image_bytes,
+        )
+        return (await self.run(request, given=given, user=user, tags=tags)).decision
+
+
+def _release(record: Record) -> Outcome:
+    decision, error = record.decision, record.draft_error
+    if isinstance(error, ModelError):
+        # A fresh error: the first one's detail, context and frames may hold a model's text.
+        raise ModelError(
+            f"{error} (see `guardrail audit show {decision.id}`)",
+            status=error.status,
+            retry_after=error.retry_after,
+            decision_id=decision.id,
+        )
+    if error:
+        raise error
+    return Outcome(decision, (record.escalation or record).draft if decision.released else None)
+
+
+def _labels(user: object, tags: object) -> dict[str, Any]:
+    if not isinstance(tags, Mapping | None):
+        raise InputError('tags must be a mapping, such as {"app": "helpdesk"}')
+    return {
+        "user": None if user is None else well_formed(str(user)),
+        "tags": {well_formed(str(k)): well_formed(str(v)) for k, v in (tags or {}).items()},
+    }

@@ -1,0 +1,287 @@
+"""Draft, measure and decide: everything before the audit log. Evaluation uses it on its own."""
+
+from __future__ import annotations
+
+import asyncio
+import copy
+import math
+from dataclasses import dataclass, field, replace
+from typing import TYPE_CHECKING
+
+from guardrail import plugins
+from guardrail.decision import RELEASING, Decision, Timings
+from guardrail.detectors.base import Detector, Fittable, Measurement
+from guardrail.errors import CheckFailed, GuardrailError, ModelError, PolicyError
+from guardrail.inquiry import PARAPHRASE, Inquiry, Meter, Source
+from guardrail.model import Answer, Model, ModelLike, WhiteBox, as_model
+from guardrail.policy import Policy
+from guardrail.policy.decide import Verdict, decide
+from guardrail.policy.settings import ModelSpec
+from guardrail.record import Record, Revision
+from guardrail.request import Request
+from guardrail.text.words import words
+from guardrail.upstream import Upstream
+
+if TYPE_CHECKING:
+    from guardrail.calibration import Calibration
+
+
+@dataclass
+class _Findings:
+    """What is known so far. It outlives a failure, so that the record keeps it."""
+
+    draft: Answer | None = None
+    signals: dict[str, float] = field(default_factory=dict)
+    measurements: list[Measurement] = field(default_factory=list)
+    checked: bool = False
+    error: GuardrailError | None = None
+    failure: str | None = None
+
+
+class Judge:
+    """A policy, bound to the models and the calibration that it works with."""
+
+    def __init__(
+        self,
+        policy: Policy,
+        model: Model | None = None,
+        paraphraser: Model | None = None,
+        calibration: Calibration | None = None,
+    ) -> None:
+        self.policy = policy
+        self.model = model
+        self.paraphraser = paraphraser
+        self.calibration = calibration
+        self.detectors = [self._fitted(*item) for item in policy.measuring.items()]
+        self.revision = Revision(policy.document(), calibration and calibration.document())
+        self._probings = [d.probing for d in self.detectors if hasattr(d, "probing")]
+        self._paraphrases = any(p.perturber.name == PARAPHRASE for p in self._probings)
+        if model:
+            self._check_fit(model)
+
+    @classmethod
+    def of(
+        cls, policy: Policy, model: ModelLike | None = None, paraphraser: ModelLike | None = None
+    ) -> Judge:
+        """Build the models that were not passed, and load the policy's calibration."""
+        judge = cls(policy, None, _model(paraphraser, policy.paraphraser), _calibration(policy))
+        chosen = _model(model, policy.model)
+        return judge.using(chosen) if chosen else judge
+
+    def using(self, model: Model, *, as_calibrated: bool = True) -> Judge:
+        """The same judge around another model, which the calibration must have been made for."""
+        self._check_fit(model)
+        if self.calibration and as_calibrated:
+            self.calibration.verify_model(model.name)
+        judge = copy.copy(self)
+        judge.model = model
+        return judge
+
+    async def prepare(self) -> None:
+        """Load weights and connect, outside any deadline."""
+        paraphraser = self.paraphraser if self._paraphrases else None
+        await plugins.prepare(self.model, paraphraser, *self.detectors)
+
+    async def judge(
+        self, request: Request, *, given: Answer | None = None, source: Source | None = None
+    ) -> Record:
+        """Judge a fresh draft, a ``given`` answer, or what a recorded ``source`` holds."""
+        await self.prepare()
+        clock = asyncio.get_running_loop().time
+        started = clock()
+        deadline = started + self.policy.deadline_seconds
+        source = source or self._upstream(request, given, deadline)
+        # Probes are cut off a little early, to leave time for scoring those that did arrive.
+        cutoff = deadline - min(self.policy.deadline_seconds / 10, 2)
+        inquiry = Inquiry(request, source, self._probings, cutoff)
+        found, drafted = _Findings(), None
+        try:
+            async with asyncio.timeout_at(deadline):
+                inquiry.wave = self._waves[0]
+                if not (self.policy.wait_for_draft or request.params.get("tools") or given):
+                    inquiry.start()
+                found.draft = inquiry.draft = await source.draft()
+                drafted = clock()
+                verdict = await self._examine(inquiry, found)
+        except Exception as error:
+            verdict = self._failed(error, found)
+        finally:
+            probes = inquiry.close()
+        ended = clock()
+        drafted = drafted or ended
+        timings = Timings(
+            draft_ms=_ms(drafted - started),
+            check_ms=_ms(ended - drafted),
+            total_ms=_ms(ended - started),
+        )
+        answered = sum(probe.answer is not None for probe in probes)
+        return Record(
+            self._decision(request, verdict, found, source.meter, answered, timings),
+            self.revision,
+            request,
+            found.draft,
+            probes,
+            parts=tuple(part for m in found.measurements for part in m.parts),
+            tokens=tuple(token for m in found.measurements for token in m.tokens),
+            failure=found.failure,
+            draft_error=None if found.draft else found.error,
+        )
+
+    async def _examine(self, inquiry: Inquiry, found: _Findings) -> Verdict:
+        if self._passes(inquiry.request, inquiry.draft):
+            return Verdict("allow", "The draft is a tool call, and on_tool_call is pass.")
+        if inquiry.draft.is_empty:
+            raise CheckFailed("the draft is empty")
+        for inquiry.wave in self._waves:
+            await self._measure(inquiry, found)
+            if self.calibration is None:
+                break
+            if (risk := self.calibration.risk(found.signals, inquiry.wave)) is not None:
+                found.signals["risk"] = risk
+            if self.calibration.settled(self.policy, found.signals, inquiry.wave):
+                break
+        levels = self.calibration.threshold if self.calibration else None
+        verdict = decide(self.policy, found.signals, levels)
+        found.checked = True
+        return verdict
+
+    async def _measure(self, inquiry: Inquiry, found: _Findings) -> None:
+        results = await asyncio.gather(
+            *(detector.measure(inquiry) for detector in self.detectors), return_exceptions=True
+        )
+        found.measurements = [result for result in results if not isinstance(result, BaseException)]
+        signals = {name: float(v) for m in found.measurements for name, v in m.signals.items()}
+        found.signals = {name: value for name, value in signals.items() if math.isfinite(value)}
+        found.signals["answer_length"] = float(len(words(inquiry.draft.content)))
+        for result in results:
+            if isinstance(result, BaseException):
+                raise result
+        if broken := sorted(signals.keys() - found.signals.keys()):
+            raise CheckFailed(f"the signal {broken[0]} is not a finite number")
+
+    def _failed(self, error: Exception, found: _Findings) -> Verdict:
+        if isinstance(error, GuardrailError):
+            found.error, found.failure = error, getattr(error, "detail", None)
+        elif isinstance(error, TimeoutError):
+            late = "the check was not done" if found.draft else "the model did not answer"
+            found.error = ModelError(
+                f"{late} within {self.policy.deadline_seconds:g} s", status=504
+            )
+        else:  # a plug-in's fault, whose message may quote the draft
+            found.error = CheckFailed(f"a detector raised {type(error).__name__}")
+            found.failure = f"{type(error).__name__}: {error}"
+        cause = str(found.error).rstrip(".")
+        if found.draft is None:
+            return Verdict("abstain", f"There is no draft: {cause}.")
+        return Verdict(self.policy.on_error, f"The check could not be made: {cause}.")
+
+    def _decision(
+        self,
+        request: Request,
+        verdict: Verdict,
+        found: _Findings,
+        meter: Meter,
+        probes_used: int,
+        timings: Timings,
+    ) -> Decision:
+        policy, draft = self.policy, found.draft
+        enforced = policy.mode == "enforce"
+        message = verdict.message if enforced or not draft else None
+        answer = draft if verdict.action in RELEASING or not enforced else None
+        truncated = draft is not None and draft.finish_reason == "length"
+        notes = [*meter.notes, *(self.calibration.notes(request) if self.calibration else ())]
+        if truncated:
+            notes.append("the draft was cut off by the length limit")
+        return Decision(
+            action=verdict.action,
+            text=self._shown(request, answer, message) if answer else message or "",
+            released=answer is not None,
+            message=message,
+            tool_calls=answer.tool_calls if answer else (),
+            rule=verdict.rule.name if verdict.rule else None,
+            reason=verdict.reason,
+            signals=found.signals,
+            checked=found.checked,
+            error=str(found.error) if found.error else None,
+            truncated=truncated,
+            notes=tuple(dict.fromkeys(notes)),
+            calls=meter.calls,
+            probes_used=probes_used,
+            usage=meter.usage,
+            timings=timings,
+            model=self.model.name if self.model else "recorded",
+            policy=policy.name,
+            revision=self.revision.id,
+            mode=policy.mode,
+            awaits_review=enforced and verdict.to_human,
+        )
+
+    def _shown(self, request: Request, answer: Answer, caveat: str | None) -> str:
+        if self.policy.mode == "enforce" and self._passes(request, answer):
+            return ""  # text beside an unchecked call was not checked either
+        if caveat and not (request.wants_json or answer.tool_calls):
+            return f"{answer.text}\n\n{caveat}".strip()
+        return answer.text
+
+    def _passes(self, request: Request, draft: Answer) -> bool:
+        is_structured = any(request.is_answer_tool(call.name) for call in draft.tool_calls)
+        return bool(draft.tool_calls) and not is_structured and self.policy.on_tool_call == "pass"
+
+    @property
+    def _waves(self) -> tuple[int | None, ...]:
+        """How many wordings have been asked at each stop. ``None`` is all of them."""
+        stops_early = self.calibration and self.policy.early_stopping
+        return (*(self.calibration.waves if self.calibration and stops_early else ()), None)
+
+    def _upstream(self, request: Request, given: Answer | None, deadline: float) -> Upstream:
+        if self.model is None:
+            raise PolicyError(
+                f'the policy "{self.policy.name}" names no model. Add a model block to it, '
+                "or pass one: Guard(policy, model=...)."
+            )
+        params = {k: v for d in self.detectors for k, v in getattr(d, "draft_params", {}).items()}
+        return Upstream(
+            replace(request, params={**params, **request.params}) if params else request,
+            self.model,
+            self.paraphraser or self.model,
+            self.policy.limits,
+            deadline,
+            given,
+            self.policy.needs_trace,
+        )
+
+    def _fitted(self, name: str, detector: Detector) -> Detector:
+        state = self.calibration.detector_state(name) if self.calibration else None
+        return detector.fitted(state) if state and isinstance(detector, Fittable) else detector
+
+    def _check_fit(self, model: Model) -> None:
+        if self.policy.needs_trace and not isinstance(model, WhiteBox):
+            raise PolicyError(
+                f"euq reads the model's output head, which {model.name} does not show. "
+                "Use the transformers adapter, or the detector inv_entropy."
+            )
+        if self._paraphrases and not (self.paraphraser or getattr(model, "can_paraphrase", True)):
+            raise PolicyError(
+                f"{model.name} cannot be asked for paraphrases. Give the policy a `paraphraser` "
+                "model, or use `perturber: reframe`, which needs none."
+            )
+
+
+def _model(passed: ModelLike | None, spec: ModelSpec | None) -> Model | None:
+    if passed is not None:
+        return as_model(passed)
+    return spec.build() if spec else None
+
+
+def _calibration(policy: Policy) -> Calibration | None:
+    if policy.calibration is None:
+        return None
+    from guardrail.calibration import Calibration
+
+    calibration = Calibration.load(policy.beside(policy.calibration))
+    calibration.verify(policy)
+    return calibration
+
+
+def _ms(seconds: float) -> float:
+    return round(seconds * 1000, 1)

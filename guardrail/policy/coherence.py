@@ -1,0 +1,97 @@
+"""Checks across a policy's blocks: each is valid, but can they work together?"""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+from guardrail.errors import unknown
+from guardrail.options import Problem
+from guardrail.policy.detectors import giver_of
+from guardrail.policy.rules import CERTIFIED, Bound, Path
+
+if TYPE_CHECKING:
+    from guardrail.policy.policy import Policy
+
+_CALIBRATE = (
+    "Add `calibration: FILE` to the policy, and write that file with `guardrail calibrate`."
+)
+
+
+def check(policy: Policy) -> None:
+    _check_models(policy)
+    _check_review(policy)
+    names = [rule.name for rule in policy.rules]
+    for index, rule in enumerate(policy.rules):
+        if rule.name in names[:index]:
+            raise Problem(f'another rule is already named "{rule.name}"', "rules", index, "name")
+        for path, signal, bound in rule.when.walk("rules", index, "when"):
+            if signal not in policy.signals:
+                raise Problem(_why_not_given(policy, signal), *path)
+            _check_bound(policy, signal, bound, path)
+
+
+def _check_models(policy: Policy) -> None:
+    if not policy.needs_trace:
+        return
+    if policy.model and policy.model.is_black_box:
+        raise Problem(
+            f"euq reads the model's output head, which the provider {policy.model.provider} does "
+            "not show. Use `provider: transformers`, or the detector inv_entropy.",
+            *("detectors", "euq"),
+        )
+    for index, rule in enumerate(policy.rules):
+        if rule.target and rule.target.is_black_box and not rule.policy:
+            raise Problem(
+                f"euq cannot guard the answer of {rule.target.name}. Give this rule a policy for "
+                "that model, as in `policy: openai`.",
+                *("rules", index, "to"),
+            )
+
+
+def _check_review(policy: Policy) -> None:
+    if policy.audit.store == "text":
+        return
+    for_people: list[Path] = [
+        ("rules", index, "action")
+        for index, rule in enumerate(policy.rules)
+        if rule.action == "escalate" and not rule.target
+    ]
+    for_people += [(key,) for key in ("default", "on_error") if getattr(policy, key) == "escalate"]
+    if policy.review.spot_check:
+        for_people.append(("review", "spot_check"))
+    if for_people:
+        raise Problem(
+            "a person cannot review a draft that is not stored. Set `audit: {store: text}`, "
+            "with a redactor if need be.",
+            *for_people[0],
+        )
+
+
+def _why_not_given(policy: Policy, signal: str) -> str:
+    if signal == "risk":
+        return f"risk comes from a calibration. {_CALIBRATE}"
+    given = f"This policy's detectors give: {', '.join(policy.signals)}."
+    giver = giver_of(signal)
+    if giver in policy.detectors:
+        return f'{giver} does not give "{signal}" with these options (see its perturber). {given}'
+    if giver:
+        return f'no detector here gives "{signal}". Add `{giver}: {{}}` under detectors. {given}'
+    message = unknown("signal", signal, policy.signals)
+    return f"{message} {given}" if message.endswith("?") else message
+
+
+def _check_bound(policy: Policy, signal: str, bound: Bound, path: Path) -> None:
+    is_unit = signal == "risk" or any(
+        signal in getattr(detector, "unit_signals", ()) for detector in policy.measuring.values()
+    )
+    for side, threshold in bound.limits.items():
+        if isinstance(threshold, str):
+            if not policy.calibration:
+                raise Problem(f"{threshold} comes from a calibration. {_CALIBRATE}", *path, side)
+            if threshold == CERTIFIED and (signal, side) != ("risk", "above"):
+                raise Problem("certified is used as `risk: {above: certified}` only", *path, side)
+        elif is_unit and not 0 <= threshold <= 1:
+            hint = f" Did you mean {threshold / 100:g}?" if 1 < threshold <= 100 else ""
+            raise Problem(
+                f"{signal} runs from 0 to 1, so {threshold:g} is out of range.{hint}", *path, side
+            )

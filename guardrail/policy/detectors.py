@@ -1,0 +1,87 @@
+"""The ``detectors`` block: names and options in, detectors out, and back."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from pydantic import BaseModel, ValidationError
+
+from guardrail import plugins
+from guardrail.detectors.base import Detector, ProbingDetector
+from guardrail.errors import PolicyError
+from guardrail.options import Problem
+from guardrail.policy.problems import first_problem
+
+_SHARED = ("perturber", "probes", "temperature")
+
+
+@dataclass(frozen=True)
+class Configured:
+    """A detector that is no pydantic model, with the options that it was built from."""
+
+    detector: Detector
+    options: Mapping[str, Any]
+
+
+def build(block: object) -> dict[str, Configured]:
+    if not isinstance(block, Mapping) or not block:
+        raise Problem("name at least one detector, as in {inv_entropy: {}} or {euq: {}}")
+    built: dict[str, Configured] = {}
+    # Inv-Entropy goes first, since the others follow its probes.
+    for name in sorted(block, key=lambda name: name != "inv_entropy"):
+        probers = (c.detector for c in built.values() if isinstance(c.detector, ProbingDetector))
+        try:
+            built[name] = _build_one(str(name), block[name], next(probers, None))
+        except ValidationError as error:
+            problem = first_problem(error)
+            raise Problem(str(problem), name, *problem.path) from None
+        except (PolicyError, TypeError, ValueError) as error:
+            raise Problem(str(error), name) from None
+    return built
+
+
+def document(block: Mapping[str, Configured]) -> dict[str, Any]:
+    return {name: dict(configured.options) for name, configured in block.items()}
+
+
+def _build_one(name: str, value: object, leader: ProbingDetector | None) -> Configured:
+    if isinstance(value, Configured):
+        return value
+    options: dict[str, Any] = {}
+    if isinstance(value, Detector):
+        detector = value
+    elif isinstance(value, Mapping | None):
+        factory, options = plugins.find("detectors", name), dict(value or {})
+        if leader and isinstance(factory, type) and issubclass(factory, ProbingDetector):
+            options = {key: getattr(leader, key) for key in _SHARED} | options
+        detector = factory(**options) if callable(factory) else factory
+    else:
+        raise PolicyError(f"expected a map of options, as in {name}: {{}}")
+    if not isinstance(detector, Detector):
+        raise PolicyError(f"{name} is no detector: it needs signals and measure()")
+    if isinstance(detector, BaseModel):
+        options = detector.model_dump(mode="json", exclude_none=True)
+    return Configured(detector, options)
+
+
+def installed() -> Iterator[tuple[str, Any]]:
+    """Every registered detector's name and class."""
+    for name in plugins.names("detectors"):
+        try:
+            yield name, plugins.find("detectors", name)
+        except (ImportError, AttributeError, PolicyError):
+            continue  # another package's fault must not spoil the schema or a hint
+
+
+def giver_of(signal: str) -> str | None:
+    """The installed detector that gives this signal with its default options."""
+    for name, factory in installed():
+        try:
+            if signal in factory().signals:
+                return name
+        except (TypeError, ValueError, PolicyError):
+            if signal == name:
+                return name
+    return None

@@ -1,0 +1,164 @@
+"""The policy: what to measure, and what to do about it."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Mapping
+from importlib.resources import files
+from pathlib import Path
+from typing import Annotated, Any, Literal, Self, TypeAlias
+
+from pydantic import (
+    BeforeValidator,
+    Field,
+    PlainSerializer,
+    PlainValidator,
+    PrivateAttr,
+    ValidationError,
+    WithJsonSchema,
+    field_validator,
+    model_validator,
+)
+
+from guardrail.decision import Mode
+from guardrail.detectors.base import Detector
+from guardrail.errors import PolicyError, unknown
+from guardrail.options import Number, Options, Problem, number, one_of
+from guardrail.policy import coherence, yaml
+from guardrail.policy import detectors as detector_block
+from guardrail.policy.problems import first_problem
+from guardrail.policy.rules import ActionOption, Rule
+from guardrail.policy.settings import AuditSettings, Limits, ModelSpec, ReviewSettings
+
+PolicyLike: TypeAlias = "Policy | str | os.PathLike[str] | Mapping[str, Any]"
+OnToolCall = Literal["pass", "check"]
+
+
+def _version(value: object) -> int:
+    if number(value) != 1:
+        raise Problem(f"this release reads version 1, not {value}. Upgrade guardrail.")
+    return 1
+
+
+class Policy(Options):
+    """A guardrail policy."""
+
+    version: Annotated[Literal[1], BeforeValidator(_version)] = 1
+    name: str = Field("policy", min_length=1)
+    model: ModelSpec | None = None
+    """The model that answers. Optional when the code passes one."""
+    paraphraser: ModelSpec | None = None
+    """The model that rewords questions. By default the one that answers."""
+    detectors: Annotated[
+        dict[str, detector_block.Configured],
+        PlainValidator(detector_block.build),
+        PlainSerializer(detector_block.document),
+        WithJsonSchema({"type": "object", "minProperties": 1}),
+    ]
+    """What is measured: each detector's name and its options."""
+    calibration: str | None = Field(None, min_length=1)
+    """The file that `guardrail calibrate` wrote, relative to this one."""
+    rules: tuple[Rule, ...] = ()
+    """The first that matches decides."""
+    default: ActionOption = "allow"
+    """The action when no rule matches."""
+    on_error: ActionOption = "abstain"
+    """The action when the check could not be made."""
+    on_tool_call: Annotated[OnToolCall, one_of("choice", OnToolCall)] = "pass"
+    """Whether a tool call is passed on unchecked. Structured answers are always checked."""
+    deadline_seconds: Number = Field(30, gt=0)
+    """Over the draft, the probes and retries together."""
+    wait_for_draft: bool = False
+    """Send no probe until the draft is there: slower, but a failed draft wastes no calls."""
+    early_stopping: bool = True
+    """With a calibration, stop probing once more probes would not change the action."""
+    mode: Annotated[Mode, one_of("mode", Mode)] = "enforce"
+    """shadow records the action, and serves the draft whatever it is."""
+    limits: Limits = Limits()
+    audit: AuditSettings = AuditSettings()
+    review: ReviewSettings = ReviewSettings()
+
+    _folder: Path = PrivateAttr(default_factory=Path)
+
+    @field_validator("rules")
+    @classmethod
+    def _name_every_rule(cls, rules: tuple[Rule, ...]) -> tuple[Rule, ...]:
+        return tuple(
+            rule if rule.name else rule.model_copy(update={"name": f"rule {position}"})
+            for position, rule in enumerate(rules, 1)
+        )
+
+    @model_validator(mode="after")
+    def _is_coherent(self) -> Self:
+        coherence.check(self)
+        return self
+
+    @classmethod
+    def load(cls, source: PolicyLike) -> Policy:
+        """Read a YAML file, a preset's name, or a mapping with the same keys."""
+        if isinstance(source, Policy):
+            return source
+        if isinstance(source, Mapping):
+            return cls._validated(dict(source), Path.cwd())
+        if not isinstance(source, str | os.PathLike):
+            raise PolicyError(
+                f"a policy is a path, a preset or a Policy, not {type(source).__name__}"
+            )
+        path = find(source)
+        file = yaml.read(path)
+        data = {"name": path.stem, **file.data} if isinstance(file.data, dict) else file.data
+        return cls._validated(data, path.absolute().parent, file)
+
+    def replace(self, **changes: Any) -> Policy:
+        """A validated copy with some top-level keys changed."""
+        return self._validated(dict(self) | changes, self._folder)
+
+    @classmethod
+    def _validated(cls, data: object, folder: Path, file: yaml.YamlFile | None = None) -> Policy:
+        try:
+            policy = cls.model_validate(data)
+        except ValidationError as error:
+            problem = first_problem(error)
+            place = ".".join(map(str, ("policy", *problem.path)))
+            where = f"{file.name}:{file.line_of(problem.path)}" if file else place
+            raise PolicyError(f"{where}: {problem}") from None
+        policy._folder = folder
+        return policy
+
+    @property
+    def measuring(self) -> dict[str, Detector]:
+        """The detectors, by name."""
+        return {name: configured.detector for name, configured in self.detectors.items()}
+
+    @property
+    def signals(self) -> tuple[str, ...]:
+        """The signals that rules may use."""
+        measured = (signal for detector in self.measuring.values() for signal in detector.signals)
+        return (*dict.fromkeys(measured), "answer_length", *(["risk"] if self.calibration else []))
+
+    @property
+    def needs_trace(self) -> bool:
+        return any(getattr(d, "needs_trace", False) for d in self.measuring.values())
+
+    def beside(self, name: str) -> Path:
+        """A path that the policy names, relative to the policy's own file."""
+        return self._folder / Path(name).expanduser()
+
+    def document(self) -> dict[str, Any]:
+        """Every setting, defaults included, as JSON data. The database's URL is left out."""
+        return self.model_dump(mode="json", exclude_none=True, exclude={"audit": {"url"}})
+
+
+def presets() -> dict[str, Path]:
+    folder = Path(str(files("guardrail.policies")))
+    return {path.stem: path for path in sorted(folder.glob("*.yaml"))}
+
+
+def find(source: str | os.PathLike[str]) -> Path:
+    """The file that a path or a preset's name stands for. A file of that name wins."""
+    path = Path(source).expanduser()
+    if path.is_file() or path.suffix or len(path.parts) > 1:
+        return path
+    if str(source) not in presets():
+        raise PolicyError(f"no such file, and {unknown('preset', source, presets())}")
+    return presets()[str(source)]

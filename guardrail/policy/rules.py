@@ -1,0 +1,136 @@
+"""A rule: conditions on signals, and the action to take when they hold."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterator
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import (
+    BaseModel,
+    ConfigDict,
+    Field,
+    PlainValidator,
+    ValidatorFunctionWrapHandler,
+    WithJsonSchema,
+    field_validator,
+    model_validator,
+)
+
+from guardrail.decision import Action
+from guardrail.options import Options, Problem, number, one_of
+from guardrail.policy.settings import ModelSpec
+
+CERTIFIED = "certified"
+_LEVEL = r"certified|p[1-9][0-9]?(\.[0-9]+)?"
+
+
+def _threshold(value: object) -> float | str:
+    if isinstance(value, str) and re.match(r"\s*[pc]", value, re.IGNORECASE):
+        if not re.fullmatch(_LEVEL, level := value.strip().lower()):
+            raise Problem(
+                f'expected a number, a percentile such as p95, or certified, not "{value}"'
+            )
+        return level
+    return number(value)
+
+
+Threshold = Annotated[
+    float | str,
+    PlainValidator(_threshold),
+    WithJsonSchema({"anyOf": [{"type": "number"}, {"type": "string", "pattern": f"^({_LEVEL})$"}]}),
+]
+ActionOption = Annotated[Action, one_of("action", Action)]
+Path = tuple[str | int, ...]
+
+
+class Bound(Options):
+    """Both limits are exclusive. Each is a number, a percentile such as p95, or certified."""
+
+    above: Threshold | None = None
+    below: Threshold | None = None
+
+    @model_validator(mode="before")
+    @classmethod
+    def _is_a_map(cls, data: Any) -> Any:
+        if not isinstance(data, dict | Bound):
+            raise Problem("say which side of the threshold is meant, as in {above: 0.5}")
+        return data
+
+    @model_validator(mode="after")
+    def _can_hold(self) -> Self:
+        if not self.limits:
+            raise Problem("give a threshold with above or below")
+        is_range = isinstance(self.above, float) and isinstance(self.below, float)
+        if is_range and self.above >= self.below:  # type: ignore[operator]
+            raise Problem(f"no value is both above {self.above} and below {self.below}")
+        return self
+
+    @property
+    def limits(self) -> dict[str, float | str]:
+        return {side: threshold for side, threshold in self if threshold is not None}
+
+
+class When(BaseModel):
+    """Signals and their bounds, all of which must hold."""
+
+    model_config = ConfigDict(frozen=True, extra="allow", use_attribute_docstrings=True)
+    __pydantic_extra__: dict[str, Bound]
+
+    any: Annotated[tuple[When, ...], Field(min_length=1)] | None = None
+    """Further such maps, at least one of which must hold."""
+
+    @model_validator(mode="after")
+    def _is_not_empty(self) -> Self:
+        if not (self.bounds or self.any):
+            raise Problem("give at least one condition, as in {disagreement: {above: 0.5}}")
+        return self
+
+    @property
+    def bounds(self) -> dict[str, Bound]:
+        return self.__pydantic_extra__
+
+    def walk(self, *path: str | int) -> Iterator[tuple[Path, str, Bound]]:
+        """Every bound at any depth, with its place and its signal."""
+        for signal, bound in self.bounds.items():
+            yield (*path, signal), signal, bound
+        for index, option in enumerate(self.any or ()):
+            yield from option.walk(*path, "any", index)
+
+
+class Rule(Options):
+    name: str | None = Field(None, min_length=1)
+    """By default "rule 1", "rule 2" and so on."""
+    when: When
+    action: ActionOption
+    message: str | None = Field(None, min_length=1)
+    """The caveat of warn, or what the caller gets in place of a withheld answer."""
+    to: Literal["human"] | ModelSpec | None = None
+    """Who gets an escalation: a person (the default), or a stronger model."""
+    policy: str | None = None
+    """The policy, a file or a preset, that guards the stronger model. By default this one."""
+
+    @field_validator("to", mode="wrap")
+    @classmethod
+    def _is_a_target(cls, to: Any, _: ValidatorFunctionWrapHandler) -> Any:
+        if isinstance(to, dict):
+            return ModelSpec.model_validate(to)
+        if isinstance(to, str) and to.lower() == "human":
+            return "human"
+        if to is None or isinstance(to, ModelSpec):
+            return to
+        raise Problem('expected "human", or a model such as {provider: openai, name: gpt-4o}')
+
+    @model_validator(mode="after")
+    def _every_key_has_an_effect(self) -> Self:
+        if self.to and self.action != "escalate":
+            raise Problem(f"to goes with the action escalate, not {self.action}", "to")
+        if self.policy and not self.target:
+            raise Problem("policy goes with an escalation to a model", "policy")
+        if self.message and self.action == "allow":
+            raise Problem("allow shows no message; use warn for a caveat", "message")
+        return self
+
+    @property
+    def target(self) -> ModelSpec | None:
+        return self.to if isinstance(self.to, ModelSpec) else None

@@ -1,0 +1,125 @@
+"""The blocks of a policy that are not rules or detectors."""
+
+from typing import Annotated, Any, Literal, Self
+from urllib.parse import urlsplit
+
+from pydantic import AfterValidator, Field, JsonValue, field_validator, model_validator
+
+from guardrail import plugins
+from guardrail.errors import unknown
+from guardrail.model import Model
+from guardrail.options import Number, Options, Problem, Whole, one_of
+
+_ONLY_FOR = {
+    "base_url": ("openai", "langchain"),
+    "api_key_env": ("openai", "langchain"),
+    "device": ("transformers",),
+    "dtype": ("transformers",),
+    "revision": ("transformers",),
+}
+_OUR_PROVIDERS = ("openai", "langchain", "transformers")
+
+
+def _http_url(url: str) -> str:
+    parts = urlsplit(url)
+    if parts.scheme not in ("http", "https") or not parts.hostname:
+        raise Problem("expected an address that starts with http:// or https://")
+    if parts.password:
+        raise Problem("keys come from the environment only; take the password out of the address")
+    return url
+
+
+def _variable(name: str) -> str:
+    if not name.isidentifier():
+        raise Problem("expected the name of an environment variable, not the key itself")
+    return name
+
+
+HttpUrl = Annotated[str, AfterValidator(_http_url)]
+Variable = Annotated[str, AfterValidator(_variable)]
+Store = Literal["text", "digests"]
+
+
+class ModelSpec(Options):
+    """A model, and how to reach it."""
+
+    provider: str
+    """openai (any compatible API), transformers, langchain, or an installed plug-in."""
+    name: str = Field(min_length=1)
+    base_url: HttpUrl | None = None
+    api_key_env: Variable | None = None
+    """The environment variable that holds the key."""
+    device: str | None = None
+    dtype: str | None = None
+    revision: str | None = None
+    """The branch, tag or commit of a hub model."""
+    params: dict[str, JsonValue] = {}
+    """Defaults for every request, such as temperature and max_tokens."""
+    options: dict[str, JsonValue] = {}
+    """Further arguments for the provider's adapter."""
+
+    @field_validator("provider")
+    @classmethod
+    def _is_installed(cls, provider: str) -> str:
+        if ":" in provider:
+            return provider
+        if provider.lower() not in plugins.names("providers"):
+            raise Problem(unknown("provider", provider, plugins.names("providers")))
+        return provider.lower()
+
+    @field_validator("params", "options")
+    @classmethod
+    def _holds_no_key(cls, values: dict[str, Any]) -> dict[str, Any]:
+        for key in values:
+            if key.lower().endswith(("api_key", "secret", "password")) or key == "token":
+                raise Problem("keys come from the environment only; use api_key_env", key)
+        return values
+
+    @model_validator(mode="after")
+    def _suits_the_provider(self) -> Self:
+        for key, providers in _ONLY_FOR.items():
+            is_ignored = self.provider in _OUR_PROVIDERS and self.provider not in providers
+            if is_ignored and getattr(self, key) is not None:
+                raise Problem(f"{key} has no meaning for the provider {self.provider}", key)
+        return self
+
+    @property
+    def is_black_box(self) -> bool:
+        return self.provider in ("openai", "langchain")
+
+    def build(self) -> Model:
+        model: Model = plugins.find("providers", self.provider)(self)
+        return model
+
+
+class Limits(Options):
+    concurrency: Whole = Field(16, ge=1)
+    """Probes in flight for one decision."""
+    retries: Whole = Field(2, ge=0, le=10)
+    """Further attempts at a call that failed for a passing reason."""
+    prompt_chars: Whole = Field(400_000, ge=1)
+    """Characters of text in all of a request's messages."""
+    image_bytes: Whole = Field(20_000_000, ge=1)
+    """The size of each image."""
+
+
+class AuditSettings(Options):
+    url: str = "sqlite:///guardrail.db"
+    """A SQLAlchemy URL for SQLite or PostgreSQL. GUARDRAIL_AUDIT_URL overrides it."""
+    store: Annotated[Store, one_of("way to store", Store)] = "text"
+    """digests keeps no text or image, only proof of what they were."""
+    redactor: str | None = None
+    """module:function, from text to text, applied to everything that is stored."""
+
+
+class Webhook(Options):
+    url: HttpUrl
+    secret_env: Variable = "GUARDRAIL_WEBHOOK_SECRET"
+    """The environment variable that holds the signing key."""
+
+
+class ReviewSettings(Options):
+    spot_check: Number = Field(0, ge=0, le=1)
+    """The share of all decisions that is drawn at random for a person to label."""
+    webhook: Webhook | None = None
+    """Where the outcome of each review is sent."""

@@ -1,0 +1,1 @@
+"""The policy presets and their calibrations."""

@@ -1,0 +1,109 @@
+"""An OpenAI-compatible server on loopback, whose replies and faults a test scripts."""
+
+import json
+import socket
+import struct
+import threading
+from contextlib import suppress
+from dataclasses import dataclass, field
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+
+RESET, HANG, TRICKLE = object(), object(), object()
+
+
+@dataclass
+class Raw:
+    body: object
+    status: int = 200
+    headers: dict = field(default_factory=dict)
+
+
+def completion(content, finish_reason="stop", **message):
+    choice = {
+        "index": 0,
+        "message": {"role": "assistant", "content": content, **message},
+        "finish_reason": finish_reason,
+    }
+    usage = {"prompt_tokens": 10, "completion_tokens": 2, "total_tokens": 12}
+    head = {"id": "chatcmpl-1", "object": "chat.completion", "created": 1, "model": "mock"}
+    return Raw({**head, "choices": [choice], "usage": usage})
+
+
+def failure(status, message="no", headers=None, **error):
+    return Raw({"error": {"message": message, **error}}, status, headers or {})
+
+
+def is_probe(body):
+    return "seed" in body
+
+
+class Upstream(ThreadingHTTPServer):
+    """Set ``reply`` to a function from the request's body to text, a ``Raw``, or a fault."""
+
+    request_queue_size = 256
+
+    def __init__(self):
+        super().__init__(("127.0.0.1", 0), _Handler)
+        self.url = f"http://127.0.0.1:{self.server_port}/v1"
+        self.model = {"provider": "openai", "name": "mock", "base_url": self.url}
+        self.reply = lambda body: "Paris"
+        self.requests = []
+        self.hung_up = threading.Semaphore(0)  # released when a client abandons a stalled call
+        self.closing = threading.Event()
+
+    def __enter__(self):
+        threading.Thread(target=self.serve_forever, args=(0.01,), daemon=True).start()
+        return self
+
+    def __exit__(self, *error):
+        self.closing.set()
+        self.shutdown()
+        self.server_close()
+
+    def handle_error(self, request, client_address):
+        pass
+
+
+class _Handler(BaseHTTPRequestHandler):
+    protocol_version = "HTTP/1.1"
+    disable_nagle_algorithm = True
+
+    def do_POST(self):
+        body = json.loads(self.rfile.read(int(self.headers["content-length"])))
+        self.server.requests.append(body)
+        reply = self.server.reply(body)
+        if reply is RESET:
+            self.connection.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
+            self.close_connection = True
+        elif reply is HANG or reply is TRICKLE:
+            self._stall(trickle=reply is TRICKLE)
+        else:
+            reply = completion(reply) if isinstance(reply, str) else reply
+            is_text = isinstance(reply.body, str)
+            data = (reply.body if is_text else json.dumps(reply.body)).encode()
+            kind = "text/html" if is_text else "application/json"
+            self._begin(reply.status, len(data), {"content-type": kind, **reply.headers})
+            self.wfile.write(data)
+
+    def _begin(self, status, length, headers):
+        self.send_response(status)
+        for name, value in {"content-length": length, **headers}.items():
+            self.send_header(name, str(value))
+        self.end_headers()
+
+    def _stall(self, trickle):
+        self.close_connection = True
+        if trickle:
+            self._begin(200, 10**6, {"content-type": "application/json"})
+        self.connection.settimeout(0.05)
+        with suppress(ConnectionError):
+            while not self.server.closing.is_set():
+                if trickle:
+                    self.wfile.write(b" ")
+                with suppress(TimeoutError):
+                    if not self.connection.recv(1):
+                        break
+        self.server.hung_up.release()
+
+    def log_message(self, *args):
+        pass
