@@ -70,6 +70,26 @@ class AnswerWithheld(GuardrailError):
         return f"the answer was withheld ({self.decision.action}): {self.decision.reason}"
 
 
+class NotCertified(GuardrailError):
+    """The rows do not show that the policy keeps to the target.
+
+    ``max_error`` is the lowest target that they do support, at ``coverage``. ``more_rows`` is about
+    how many more would reach the one asked for. Each is None if there is no such thing.
+    """
+
+    def __init__(
+        self,
+        message: str,
+        max_error: float | None = None,
+        coverage: float | None = None,
+        more_rows: int | None = None,
+    ) -> None:
+        super().__init__(message)
+        self.max_error = max_error
+        self.coverage = coverage
+        self.more_rows = more_rows
+
+
 @contextmanager
 def needs_extra(extra: str, purpose: str) -> Iterator[None]:
     """Turn a failed import inside the block into an error that gives the install command."""

@@ -5,6 +5,7 @@ from __future__ import annotations
 import asyncio
 import copy
 import math
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING
 
@@ -23,7 +24,7 @@ from guardrail.text.words import words
 from guardrail.upstream import Upstream
 
 if TYPE_CHECKING:
-    from guardrail.calibration import Calibration
+    from guardrail.calibration.file import Calibration, Wave
 
 
 @dataclass
@@ -72,7 +73,7 @@ class Judge:
         """The same judge around another model, which the calibration must have been made for."""
         self._check_fit(model)
         if self.calibration and as_calibrated:
-            self.calibration.verify_model(model.name)
+            self.calibration.verify_model(model)
         judge = copy.copy(self)
         judge.model = model
         return judge
@@ -97,7 +98,7 @@ class Judge:
         found, drafted = _Findings(), None
         try:
             async with asyncio.timeout_at(deadline):
-                inquiry.wave = self._waves[0]
+                inquiry.wave = self._waves[0].probes if self._waves else None
                 if not (self.policy.wait_for_draft or request.params.get("tools") or given):
                     inquiry.start()
                 found.draft = inquiry.draft = await source.draft()
@@ -132,18 +133,27 @@ class Judge:
             return Verdict("allow", "The draft is a tool call, and on_tool_call is pass.")
         if inquiry.draft.is_empty:
             raise CheckFailed("the draft is empty")
-        for inquiry.wave in self._waves:
+        if not await self._settles_early(inquiry, found):
+            inquiry.wave = None
             await self._measure(inquiry, found)
-            if self.calibration is None:
-                break
-            if (risk := self.calibration.risk(found.signals, inquiry.wave)) is not None:
-                found.signals["risk"] = risk
-            if self.calibration.settled(self.policy, found.signals, inquiry.wave):
-                break
+            if self.calibration:
+                found.signals = self.calibration.with_risk(found.signals)
         levels = self.calibration.threshold if self.calibration else None
         verdict = decide(self.policy, found.signals, levels)
         found.checked = True
         return verdict
+
+    async def _settles_early(self, inquiry: Inquiry, found: _Findings) -> bool:
+        if self.calibration is None:
+            return False
+        for wave in self._waves:
+            inquiry.wave = wave.probes
+            with suppress(CheckFailed):  # later probes may make up for those that failed
+                await self._measure(inquiry, found)
+                found.signals = self.calibration.with_risk(found.signals, wave)
+                if self.calibration.settled(self.policy, found.signals, wave):
+                    return True
+        return False
 
     async def _measure(self, inquiry: Inquiry, found: _Findings) -> None:
         results = await asyncio.gather(
@@ -228,10 +238,8 @@ class Judge:
         return bool(draft.tool_calls) and not is_structured and self.policy.on_tool_call == "pass"
 
     @property
-    def _waves(self) -> tuple[int | None, ...]:
-        """How many wordings have been asked at each stop. ``None`` is all of them."""
-        stops_early = self.calibration and self.policy.early_stopping
-        return (*(self.calibration.waves if self.calibration and stops_early else ()), None)
+    def _waves(self) -> tuple[Wave, ...]:
+        return self.calibration.waves if self.calibration and self.policy.early_stopping else ()
 
     def _upstream(self, request: Request, given: Answer | None, deadline: float) -> Upstream:
         if self.model is None:
@@ -251,7 +259,7 @@ class Judge:
         )
 
     def _fitted(self, name: str, detector: Detector) -> Detector:
-        state = self.calibration.detector_state(name) if self.calibration else None
+        state = self.calibration.baselines.get(name) if self.calibration else None
         return detector.fitted(state) if state and isinstance(detector, Fittable) else detector
 
     def _check_fit(self, model: Model) -> None:
@@ -276,7 +284,7 @@ def _model(passed: ModelLike | None, spec: ModelSpec | None) -> Model | None:
 def _calibration(policy: Policy) -> Calibration | None:
     if policy.calibration is None:
         return None
-    from guardrail.calibration import Calibration
+    from guardrail.calibration.file import Calibration
 
     calibration = Calibration.load(policy.beside(policy.calibration))
     calibration.verify(policy)

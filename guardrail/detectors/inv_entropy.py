@@ -6,6 +6,7 @@ from functools import partial
 from statistics import fmean
 
 import numpy as np
+from numpy.typing import NDArray
 from pydantic import Field
 
 from guardrail.concurrency import in_thread
@@ -21,6 +22,8 @@ from guardrail.inquiry import PARAPHRASE, RESAMPLE, Inquiry, Probe, Probing
 from guardrail.model import Answer
 from guardrail.options import Whole
 from guardrail.text.declining import declines
+from guardrail.text.evasion import evasion
+from guardrail.text.options import option_lines
 from guardrail.text.parts import part_scores
 from guardrail.text.similarity import word_overlap
 from guardrail.uncertainty.random_walk import Array, bootstrap
@@ -43,11 +46,11 @@ class InvEntropy(ProbingDetector):
     @property
     def signals(self) -> tuple[str, ...]:
         walks = () if self.perturber.name == RESAMPLE else ("inv_entropy", "instability")
-        return (*walks, "disagreement", "worst_part", "declined")
+        return (*walks, "disagreement", "worst_part", "declined", "evasive")
 
     @property
     def unit_signals(self) -> tuple[str, ...]:
-        return ("instability", "disagreement", "worst_part", "declined")
+        return ("instability", "disagreement", "worst_part", "declined", "evasive")
 
     @property
     def probing(self) -> Probing:
@@ -56,15 +59,17 @@ class InvEntropy(ProbingDetector):
     async def measure(self, inquiry: Inquiry) -> Measurement:
         probes = await inquiry.probes(self.probing)
         original = Probe(self.perturber.name, inquiry.question, inquiry.draft)
-        return await in_thread(self._score, [original, *probes])
+        return await in_thread(self._score, [original, *probes], inquiry.request.prompt)
 
-    def _score(self, observed: Sequence[Probe]) -> Measurement:
+    def _score(self, observed: Sequence[Probe], prompt: str) -> Measurement:
         """Score the draft, which comes first, against the probes."""
         answers = [probe.answer for probe in observed if probe.answer]
         wordings = {probe.wording: probe.prompt for probe in observed}
         # Answers echo the wording that they were given, so all wordings count as the question.
-        question = "\n".join(dict.fromkeys(wordings.values()))
-        agreement = self._agreement(answers, question)
+        # A passage does not: what an answer takes from it is the very thing to compare.
+        question = "\n".join(dict.fromkeys([*wordings.values(), *option_lines(prompt)]))
+        declining = np.array([1 if a.refused else declines(a.content) for a in answers])
+        agreement = self._agreement(answers, question, declining == 1)
         draft, others = answers[0], [a.content for a in answers[1:] if not a.refused]
         parts = part_scores(draft.content, others, question, partial(compare, self.similarity))
         signals = {}
@@ -73,12 +78,14 @@ class InvEntropy(ProbingDetector):
             signals = self._walk(list(wordings.values()), agreement, groups)
         signals["disagreement"] = float(1 - agreement[0, 1:].mean())
         signals["worst_part"] = max((part.score for part in parts), default=1.0)
-        signals["declined"] = fmean(1 if a.refused else declines(a.content) for a in answers)
+        signals["declined"] = float(declining.mean())
+        signals["evasive"] = 1 if draft.refused else evasion(draft.content, question)
         return Measurement(signals, parts=tuple(parts))
 
-    def _agreement(self, answers: Sequence[Answer], question: str) -> Array:
+    def _agreement(
+        self, answers: Sequence[Answer], question: str, refused: NDArray[np.bool_]
+    ) -> Array:
         matrix = compare(self.similarity, [answer.content for answer in answers], question)
-        refused = np.array([answer.refused for answer in answers])
         matrix[refused, :] = matrix[:, refused] = 0  # refusals agree with nothing
         np.fill_diagonal(matrix, 1)
         return matrix

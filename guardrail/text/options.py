@@ -33,6 +33,12 @@ def offered(question: str, found: Sequence[Term]) -> list[Option]:
     return [Option(min(stems), stems) for stems in _distinct(_either_or(found)) if stems]
 
 
+def option_lines(prompt: str) -> list[str]:
+    """The lines of a prompt that hold lettered options."""
+    lines = [line for line in unify(prompt).splitlines() if _LETTERED.search(line)]
+    return lines if _lettered("\n".join(lines)) else []
+
+
 def _lettered(question: str) -> dict[str, set[str]]:
     options: dict[str, set[str]] = {}
     marks = list(_LETTERED.finditer(question))

@@ -3,6 +3,7 @@
 import re
 from enum import IntEnum, auto
 from functools import lru_cache
+from itertools import pairwise
 from typing import NamedTuple
 
 from guardrail.text import lexicon
@@ -107,7 +108,7 @@ def _pair_characters(found: list[Term]) -> list[Term]:
         elif len(run) == 1:
             paired.append(Term(run[0], Kind.WORD))
         else:
-            paired.extend(Term(a + b, Kind.NAME) for a, b in zip(run, run[1:], strict=False))
+            paired.extend(Term(a + b, Kind.NAME) for a, b in pairwise(run))
         paired.append(term)
         run.clear()
     return paired

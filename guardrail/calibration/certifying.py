@@ -1,0 +1,111 @@
+"""Certify a whole policy, on rows that nothing was fitted to."""
+
+import math
+from collections.abc import Sequence
+
+import numpy as np
+
+from guardrail.calibration.file import Calibration, Certificate, thresholds_of
+from guardrail.calibration.learn_then_test import (
+    Counts,
+    certify,
+    growth_needed,
+    least_certifiable,
+)
+from guardrail.calibration.simulation import Observation, Outcome, simulate
+from guardrail.errors import NotCertified
+from guardrail.policy import Policy
+from guardrail.policy.rules import CERTIFIED
+
+_CANDIDATE_PERCENTS = np.arange(2, 101, 2)
+
+
+def certified(
+    calibration: Calibration,
+    policy: Policy,
+    fitting: Sequence[Observation],
+    testing: Sequence[Observation],
+    max_error: float,
+    confidence: float,
+) -> Calibration:
+    """Add the loosest threshold that passes, or raise ``NotCertified``.
+
+    Each candidate is tried as the guard would use it: with the other rules, ``on_error`` and the
+    early stops that it leads to. A policy without the certified rule is tested as it stands.
+    """
+    has_rule = ("risk", CERTIFIED) in thresholds_of(policy)
+    thresholds = _candidates(calibration) if has_rule else [1.0]
+    untested = Certificate(
+        max_error=max_error, confidence=confidence, threshold=1, rows=0, released=0, wrong=0
+    )
+
+    def having(**fields: float) -> Calibration:
+        return calibration.model_copy(update={"certificate": untested.model_copy(update=fields)})
+
+    candidates = [having(threshold=threshold) for threshold in thresholds]
+    labelled = [row for row in fitting if row.is_random and row.correct is not None]
+    planned = _counts(policy, candidates, labelled, trust_in_risk=0.5)
+    tested = _counts(policy, candidates, testing, trust_in_risk=0)
+    index = certify(planned, tested, max_error, confidence)
+    if index is None:
+        raise _failure(planned, tested, len(testing), len(labelled), untested, has_rule)
+    released, wrong = int(tested.released[index]), int(tested.wrong[index])
+    return having(threshold=thresholds[index], rows=len(testing), released=released, wrong=wrong)
+
+
+def _candidates(calibration: Calibration) -> list[float]:
+    return sorted({calibration.percentiles["risk"][i] for i in _CANDIDATE_PERCENTS} | {1.0})
+
+
+def _counts(
+    policy: Policy,
+    candidates: Sequence[Calibration],
+    rows: Sequence[Observation],
+    trust_in_risk: float,
+) -> Counts:
+    """For planning, the labels are blended with the risk, which is less noisy. Never for a test."""
+
+    def wrongness(row: Observation, outcome: Outcome) -> float:
+        label = float(not row.correct)
+        return label if outcome.risk is None else label + trust_in_risk * (outcome.risk - label)
+
+    released = [
+        [wrongness(row, o) for row in rows if (o := simulate(policy, candidate, row)).released]
+        for candidate in candidates
+    ]
+    return Counts(np.array([len(r) for r in released], float), np.array([sum(r) for r in released]))
+
+
+def _failure(
+    planned: Counts, tested: Counts, rows: int, others: int, goal: Certificate, has_rule: bool
+) -> NotCertified:
+    said = [
+        f"an error of at most {goal.max_error * 100:g}% cannot be certified with "
+        f"{goal.confidence * 100:g}% confidence on {rows} independent rows."
+    ]
+    least = least_certifiable(planned, tested, goal.max_error, goal.confidence)
+    coverage = float(tested.released[least[1]]) / rows if least else None
+    if least:
+        said.append(
+            f"These rows support --max-error {least[0]:g}, releasing {coverage:.0%} of drafts."
+        )
+    else:
+        said.append("These rows support no target: the policy releases too few right answers.")
+    growth = growth_needed(tested, goal.max_error, goal.confidence)
+    more = None if math.isinf(growth) else _round_up(max(growth - 1, 0.25) * (rows + others))
+    if more:
+        said.append(f"About {more:,} more labelled rows would probably reach the target.")
+    else:
+        said.append(
+            "More rows are unlikely to help, since even the safest answers were wrong too often. "
+            "Try more probes, another detector or a better model."
+        )
+    if not has_rule:
+        said.append("No rule has `risk: {above: certified}`, so there was no threshold to tighten.")
+    return NotCertified(" ".join(said), least[0] if least else None, coverage, more)
+
+
+def _round_up(count: float) -> int:
+    """To two significant digits, which is all that such an estimate is good for."""
+    step: int = 10 ** max(1, int(math.log10(count)) - 1)
+    return math.ceil(count / step) * step

@@ -1,0 +1,89 @@
+"""From measured rows to percentiles, a risk model and a stopping rule."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from guardrail.calibration.file import PERCENTS, Calibration, Signals, Wave
+from guardrail.calibration.regression import fit_risk
+from guardrail.calibration.risk import RiskModel
+from guardrail.calibration.simulation import Observation
+
+FEWEST_ROWS = 10
+_DRIFT_PERCENTS = (2.5, 97.5)
+_USUALLY = 0.9  # a signal or wave that is missing more often than this allows is not relied on
+
+
+def fit(blank: Calibration, rows: Sequence[Observation]) -> Calibration:
+    """Fill in a calibration from rows whose check succeeded."""
+    stops = [
+        stop
+        for stop in rows[0].readings
+        if stop and np.mean([row.readings[stop].signals is not None for row in rows]) >= 0.5
+    ]
+    models = _risk_models(rows, [*stops, None])
+    calibration = blank.model_copy(update={"risk_model": models.get(None)})
+    # Rows that were singled out for review teach the risk model, but are not ordinary traffic.
+    ordinary = [row for row in rows if row.is_random]
+    final = [calibration.with_risk(row.signals or {}) for row in ordinary]
+    percentiles = {
+        name: tuple(
+            np.sort(np.percentile([s[name] for s in final if name in s], PERCENTS)).tolist()
+        )
+        for name in dict.fromkeys(name for signals in final for name in signals)
+    }
+    waves = tuple(_wave(stop, ordinary, models.get(stop), models.get(None)) for stop in stops)
+    return calibration.model_copy(
+        update={"rows": len(ordinary), "percentiles": percentiles, "waves": waves}
+    )
+
+
+def _risk_models(
+    rows: Sequence[Observation], stops: Sequence[int | None]
+) -> dict[int | None, RiskModel]:
+    labelled = [row for row in rows if row.correct is not None]
+    names = _usual_signals(labelled)
+    complete = [
+        row
+        for row in labelled
+        if all(set(names) <= set(row.readings[stop].signals or ()) for stop in stops)
+    ]
+    if len(stops) > 1 and len(complete) < max(len(labelled) / 2, FEWEST_ROWS):
+        return _risk_models(rows, stops[1:])  # some signal needs more probes than this wave has
+    if len({row.unit for row in complete}) < FEWEST_ROWS:
+        return {}
+    readings = [[row.readings[stop].signals or {} for row in complete] for stop in stops]
+    signals = np.array([[[found[name] for name in names] for found in wave] for wave in readings])
+    wrong = np.array([not row.correct for row in complete], dtype=np.float64)
+    models = fit_risk(names, signals, wrong, [row.unit for row in complete])
+    return dict(zip(stops, models, strict=True))
+
+
+def _usual_signals(rows: Sequence[Observation]) -> list[str]:
+    found = [row.signals or {} for row in rows]
+    names = dict.fromkeys(name for signals in found for name in signals)
+    return [name for name in names if np.mean([name in signals for signals in found]) >= _USUALLY]
+
+
+def _wave(
+    stop: int, rows: Sequence[Observation], early: RiskModel | None, final: RiskModel | None
+) -> Wave:
+    moves: dict[str, list[float]] = {}
+    for row in rows:
+        before = _with_log_odds(row.readings[stop].signals or {}, early)
+        for name, after in _with_log_odds(row.signals or {}, final).items():
+            if name in before:
+                moves.setdefault(name, []).append(after - before[name])
+    # Weibull's positions reach further into the tails, which few rows would otherwise understate.
+    drift = {
+        name: tuple(np.percentile(values, _DRIFT_PERCENTS, method="weibull"))
+        for name, values in moves.items()
+        if len(values) >= FEWEST_ROWS
+    }
+    return Wave(probes=stop, risk=early, drift=drift)
+
+
+def _with_log_odds(signals: Signals, model: RiskModel | None) -> Signals:
+    return (
+        {**signals, "risk": model.log_odds(signals)} if model and model.reads(signals) else signals
+    )

@@ -1,0 +1,81 @@
+"""Measured rows, and what a calibrated policy would do with them."""
+
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from statistics import fmean
+
+from guardrail.calibration.file import Calibration, Forecast, Signals
+from guardrail.decision import RELEASING
+from guardrail.errors import CheckFailed
+from guardrail.policy import Policy
+from guardrail.policy.decide import Verdict, decide
+
+
+@dataclass(frozen=True)
+class Reading:
+    """A row's signals after some of its probes; None if the check failed there."""
+
+    signals: Signals | None
+    probes: int
+    calls: int
+
+
+@dataclass(frozen=True)
+class Observation:
+    """One row, read after each wave and, under the key None, with all probes in."""
+
+    readings: Mapping[int | None, Reading]
+    correct: bool | None
+    unit: str
+    """Rows of one unit, such as the questions about one image, are not independent."""
+    is_random: bool = True
+    """False if the row got its label because of how it scored."""
+
+    @property
+    def signals(self) -> Signals | None:
+        return self.readings[None].signals
+
+
+@dataclass(frozen=True)
+class Outcome:
+    verdict: Verdict
+    reading: Reading
+    risk: float | None = None
+
+    @property
+    def released(self) -> bool:
+        return self.verdict.action in RELEASING
+
+
+def simulate(policy: Policy, calibration: Calibration, row: Observation) -> Outcome:
+    """Go through a row's waves as the guard would."""
+    for wave in (*(calibration.waves if policy.early_stopping else ()), None):
+        reading = row.readings[wave.probes if wave else None]
+        if reading.signals is None:
+            continue
+        signals = calibration.with_risk(reading.signals, wave)
+        if wave is None or calibration.settled(policy, signals, wave):
+            try:
+                verdict = decide(policy, signals, calibration.threshold)
+            except CheckFailed:
+                break
+            return Outcome(verdict, reading, signals.get("risk"))
+    return Outcome(Verdict(policy.on_error, "The check failed."), reading)
+
+
+def forecast(policy: Policy, calibration: Calibration, rows: Sequence[Observation]) -> Forecast:
+    outcomes = [simulate(policy, calibration, row) for row in rows]
+    labels = [row.correct for row, o in zip(rows, outcomes, strict=True) if o.released]
+    wrong = [not correct for correct in labels if correct is not None]
+    actions = Counter(outcome.verdict.action for outcome in outcomes)
+    fired = Counter(outcome.verdict.rule.name for outcome in outcomes if outcome.verdict.rule)
+    return Forecast(
+        rows=len(rows),
+        coverage=len(labels) / len(rows),
+        error=fmean(wrong) if wrong else None,
+        probes=fmean(outcome.reading.probes for outcome in outcomes),
+        calls=fmean(outcome.reading.calls for outcome in outcomes),
+        actions={action: count / len(rows) for action, count in actions.most_common()},
+        rules={str(rule.name): fired[rule.name] / len(rows) for rule in policy.rules},
+    )
