@@ -1,0 +1,1 @@
+"""Measure a policy on your own data."""

@@ -1,0 +1,133 @@
+"""Write a decision's calls into its row, and play them back in place of a model."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from itertools import zip_longest
+
+from guardrail.errors import CheckFailed, ModelError
+from guardrail.evaluation.rows import Details, Row, Variant
+from guardrail.inquiry import PARAPHRASE, RESAMPLE, Meter, Probe, Probing
+from guardrail.model import Answer
+from guardrail.plugins import Plugin
+from guardrail.record import Record
+from guardrail.request import Request
+
+_PLAIN = Details()
+
+
+class Recorded:
+    """The ``Source`` that answers from a row. It counts the calls that live traffic would make."""
+
+    def __init__(self, row: Row) -> None:
+        self.meter = Meter()
+        self._row = row
+        self._before, self._question, self._after = row.question.rpartition(row.reworded)
+        self._queues: dict[tuple[str, float, str], Iterator[tuple[str | None, Details]]] = {}
+
+    async def draft(self) -> Answer:
+        return self._play(self._row.response, self._row.recording or _PLAIN)
+
+    async def rewordings(self, perturber: Plugin, count: int) -> list[str]:
+        name = perturber.name
+        wordings = [] if name == RESAMPLE else self._wordings(name)
+        if wordings:
+            self.meter.calls += name == PARAPHRASE
+        else:
+            wordings = self._resamples(name)
+        if len(wordings) < count:
+            self.meter.notes.append(f"the recording has fewer than the policy's {count} probes")
+        return wordings[:count]
+
+    async def probe(self, probing: Probing, question: str) -> Answer:
+        name, temperature = probing.perturber.name, probing.temperature
+        key = (name, temperature, question)
+        if key not in self._queues:
+            asked = [v for v in self._serving(name) if self._wording(v) == question]
+            usable = [v for v in asked if v.temperature in (None, temperature)]
+            if asked and not usable:
+                raise ModelError(f"the recording has none at temperature {temperature:g}")
+            self._queues[key] = _replies(usable)
+        if (reply := next(self._queues[key], None)) is None:
+            raise ModelError("the recording has no further answer")
+        return self._play(*reply)
+
+    async def aside(self, kind: str, request: Request) -> Answer:
+        for reply in _replies([v for v in self._row.variants if v.kind == kind]):
+            return self._play(*reply)
+        raise ModelError("it is not in the recording")
+
+    def _serving(self, perturber: str) -> list[Variant]:
+        """The perturber's own variants; failing those, plain resamples and any of no kind."""
+        own = [v for v in self._row.variants if v.kind == perturber]
+        return own or [v for v in self._row.variants if v.kind in (None, RESAMPLE)]
+
+    def _wordings(self, perturber: str) -> list[str]:
+        serving = self._serving(perturber)
+        # Each temperature has the same wordings, so one of them lists them all.
+        once = (self._wording(v) for v in serving if v.temperature == serving[0].temperature)
+        return [wording for wording in once if wording != self._question]
+
+    def _resamples(self, perturber: str) -> list[str]:
+        found = [v for v in self._serving(perturber) if self._wording(v) == self._question]
+        if not found:
+            kinds = dict.fromkeys(v.kind or "rewordings" for v in self._row.variants)
+            only = f", only {' and '.join(kinds)}" if kinds else ""
+            raise CheckFailed(f"the recording has no {perturber} probes{only}")
+        if perturber != RESAMPLE:
+            self.meter.notes.append(
+                f"the recording has no rewordings, so resamples stand in for {perturber} "
+                "and there is no inv_entropy or instability"
+            )
+        return [self._question] * sum(len(variant.responses) for variant in found)
+
+    def _wording(self, variant: Variant) -> str:
+        if variant.prompt.strip() == self._row.question.strip():
+            return self._question
+        return variant.prompt.removeprefix(self._before).removesuffix(self._after)
+
+    def _play(self, text: str | None, details: Details) -> Answer:
+        self.meter.calls += details.calls
+        if details.error:
+            raise ModelError(details.error)
+        return details.answer(text or "")
+
+
+def recorded(row: Row, record: Record) -> Row:
+    """The row with everything that a live decision paid for."""
+    draft = record.draft
+    details = Details.of(draft) if draft else Details(error=record.decision.error)
+    if row.response is not None:  # a given answer costs nothing, unless a local model reads it
+        details = details.model_copy(update={"calls": int(details.trace is not None)})
+    changes = {
+        "response": draft.text if draft else row.response,
+        "recording": details,
+        "variants": tuple(_variants(row, record.probes)),
+        "reword": None if row.reworded == row.question else row.reworded,
+        "model": record.decision.model,
+    }
+    return row.model_copy(update=changes)
+
+
+def _variants(row: Row, probes: Sequence[Probe]) -> Iterator[Variant]:
+    before, question, after = row.question.rpartition(row.reworded)
+    grouped: dict[tuple[str, float | None, int, str], list[Probe]] = {}
+    for probe in probes:
+        wording = 0 if probe.prompt == question else probe.wording
+        grouped.setdefault((probe.kind, probe.temperature, wording, probe.prompt), []).append(probe)
+    for (kind, temperature, _, prompt), asked in grouped.items():
+        details = [Details.of(p.answer) if p.answer else Details(error=p.error) for p in asked]
+        is_aside = temperature is None
+        yield Variant(
+            prompt=prompt if is_aside else before + prompt + after,
+            responses=tuple(probe.answer.text if probe.answer else "" for probe in asked),
+            kind=kind,
+            temperature=temperature,
+            details=tuple(details) if any(each != _PLAIN for each in details) else (),
+        )
+
+
+def _replies(variants: Sequence[Variant]) -> Iterator[tuple[str | None, Details]]:
+    for variant in variants:
+        for text, details in zip_longest(variant.responses, variant.details):
+            yield text, details or _PLAIN

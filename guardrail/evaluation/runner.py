@@ -1,0 +1,214 @@
+"""Judge and grade rows, several at a time. Nothing here touches the audit log."""
+
+from __future__ import annotations
+
+import asyncio
+import hashlib
+import json
+import os
+from collections import Counter, deque
+from collections.abc import AsyncGenerator, Iterable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from guardrail.concurrency import in_thread
+from guardrail.errors import InputError, ModelError, PolicyError
+from guardrail.evaluation.grading import ModelGrader, grade
+from guardrail.evaluation.journal import Journal
+from guardrail.evaluation.reader import Rows, parse
+from guardrail.evaluation.recording import Recorded, recorded
+from guardrail.evaluation.rows import Row
+from guardrail.judge import Judge, _calibration
+from guardrail.model import Answer, ModelLike
+from guardrail.policy import Policy
+from guardrail.record import Record
+
+_LOOKAHEAD = 8  # rows that each worker may be ahead of the slowest
+_FAILURES_IN_A_ROW = 5
+
+
+@dataclass(frozen=True)
+class Result:
+    """A row, now recorded and labelled, and the decision on it."""
+
+    row: Row
+    record: Record
+    grader: str | None = None
+    """The judge model that gave the label, if one did."""
+
+    def document(self, folder: Path) -> dict[str, Any]:
+        """The output row, for a file in ``folder``."""
+        row, decision = self.row.document(), self.record.decision
+        if self.row.image and Path(self.row.image).is_absolute():
+            row["image"] = Path(os.path.relpath(self.row.image, folder)).as_posix()
+        optional = {
+            "rule": decision.rule,
+            "error": decision.error,
+            "notes": list(decision.notes),
+            "judge": self.grader,
+        }
+        return {
+            "id": self.row.id,
+            "correct": self.row.correct,
+            "action": decision.action,
+            "signals": decision.signals,
+            "probes_used": decision.probes_used,
+            "calls": decision.calls,
+            **{name: value for name, value in optional.items() if value},
+            **row,
+        }
+
+
+def judge_for(
+    policy: Policy, rows: Rows, model: ModelLike | None = None, paraphraser: ModelLike | None = None
+) -> Judge:
+    """The policy's judge. It builds a model only if some row needs one."""
+    if rows.live:
+        return Judge.of(policy, model, paraphraser)
+    return Judge(policy, calibration=_calibration(policy))
+
+
+async def score(judge: Judge, row: Row) -> Record:
+    """Judge one row: from its recording if it has one, else live."""
+    limits = judge.policy.limits
+    if row.is_recorded:
+        return await judge.judge(row.request(limits), source=Recorded(row))
+    try:
+        request = await in_thread(row.request, limits)
+        await in_thread(request.check, limits.prompt_chars, limits.image_bytes)
+    except InputError as error:
+        raise InputError(f"row {row.id}: {error}") from None
+    return await judge.judge(request, given=None if row.response is None else Answer(row.response))
+
+
+async def run(
+    judge: Judge,
+    rows: Iterable[Row],
+    *,
+    out: Path | None = None,
+    concurrency: int = 4,
+    grader: ModelGrader | None = None,
+    regrade: bool = False,
+) -> AsyncGenerator[Result]:
+    """Yield each row's result, in order.
+
+    ``out`` gets every row as it finishes. Rows that it already holds are scored from there, and
+    those that had failed are tried again. A row's own label stands, unless ``regrade`` is set.
+    """
+    if concurrency < 1:
+        raise InputError("concurrency must be at least 1")
+    data = rows.path if isinstance(rows, Rows) else None
+    if out and data and out.exists() and out.samefile(data):
+        raise InputError(f"{out} is the data itself. Choose another --out.")
+    journal = Journal(out.resolve(), _setup(judge)) if out else None
+    work = _Work(judge, journal, grader, regrade, asyncio.Semaphore(concurrency))
+    pending: deque[asyncio.Task[tuple[Result, int]]] = deque()
+    try:
+        for row in rows:
+            pending.append(asyncio.create_task(work.do(row, work.key(row))))
+            if len(pending) >= concurrency * _LOOKAHEAD:
+                yield work.accept(*await pending.popleft())
+        while pending:
+            yield work.accept(*await pending.popleft())
+        if journal:
+            journal.finish()
+    finally:
+        for task in pending:
+            task.cancel()
+        await asyncio.gather(*pending, return_exceptions=True)
+        if journal:
+            journal.close()
+
+
+@dataclass
+class _Work:
+    judge: Judge
+    journal: Journal | None
+    grader: ModelGrader | None
+    regrade: bool
+    slots: asyncio.Semaphore
+
+    def __post_init__(self) -> None:
+        self._seen: Counter[str] = Counter()
+        self._failures = 0
+
+    def key(self, row: Row) -> str | None:
+        """What names a row that costs calls, wherever it stands in the data."""
+        if self.journal is None or (row.is_recorded and self.grader is None):
+            return None
+        image = row.image and Path(row.image).name
+        digest = _digest([row.id, row.system, row.prompt, row.reword, image, row.response])
+        self._seen[digest] += 1
+        return f"{digest}-{self._seen[digest]}"
+
+    async def do(self, row: Row, key: str | None) -> tuple[Result, int]:
+        async with self.slots:
+            saved = self.journal.saved(key) if self.journal and key else None
+            if saved and not row.is_recorded and not saved.get("error"):
+                row = _with_calls(row, parse(saved, 0))
+            else:
+                saved = saved if row.is_recorded else None
+            record = await score(self.judge, row)
+            if not row.is_recorded:
+                self._watch(row, record)
+                row = recorded(row, record)
+            try:
+                result = await self._graded(row, record, saved)
+            except BaseException:
+                self._write(Result(row, record), key)  # the draft and probes are paid for
+                raise
+            return result, self._write(result, key)
+
+    def accept(self, result: Result, offset: int) -> Result:
+        if self.journal:
+            self.journal.place(offset)
+        return result
+
+    def _write(self, result: Result, key: str | None) -> int:
+        if self.journal is None:
+            return 0
+        return self.journal.append(result.document(self.journal.path.parent), key)
+
+    def _watch(self, row: Row, record: Record) -> None:
+        """Stop a run that cannot succeed, instead of failing on every row."""
+        error = record.draft_error
+        if isinstance(error, PolicyError):
+            raise error
+        self._failures = self._failures + 1 if error else 0
+        if self._failures >= _FAILURES_IN_A_ROW:
+            raise ModelError(f"stopped at row {row.id}, as draft after draft failed: {error}")
+
+    async def _graded(self, row: Row, record: Record, saved: dict[str, Any] | None) -> Result:
+        if record.draft is None or (row.correct is not None and not self.regrade):
+            return Result(row, record)
+        correct, name = grade(row, record.draft.content), None
+        if correct is None:
+            return Result(row, record)
+        if self.grader:
+            name = self.grader.name
+            is_known = saved is not None and saved.get("judge") == name
+            if saved and is_known:
+                correct = saved["correct"]
+            else:
+                correct = await self.grader.grade(row, record.draft.content)
+        return Result(row.model_copy(update={"correct": correct}), record, name)
+
+
+def _with_calls(row: Row, saved: Row) -> Row:
+    """Today's row, whose accepted answers may have been edited, with an earlier run's calls."""
+    names = ("response", "recording", "variants", "reword", "model")
+    return row.model_copy(update={name: getattr(saved, name) for name in names})
+
+
+def _setup(judge: Judge) -> str:
+    """A digest of all that decides which calls are made. Rules and deadlines may change freely."""
+    policy = judge.revision.policy
+    params = [policy.get(block, {}).get("params") for block in ("model", "paraphraser")]
+    names = [model and model.name for model in (judge.model, judge.paraphraser)]
+    stopping = judge.policy.early_stopping and judge.revision.calibration
+    return _digest([names, params, policy["detectors"], stopping or None])
+
+
+def _digest(value: object) -> str:
+    return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()[:12]
