@@ -36,8 +36,8 @@ class Trace:
     """(T,): of the token itself, in any of its spellings."""
     released_weights: Floats
     """(T, 2): the weights for and against, p and q, in the authors' released form."""
-    image_features: Floats
-    """(images, e): a summary of each image from the vision encoder; no rows without an image."""
+    input_features: Floats
+    """(inputs, e): a mid-depth summary of each image or, for a text model, of the question."""
 
     def to_json(self) -> dict[str, Any]:
         """A JSON value from which `from_json` restores the trace exactly."""

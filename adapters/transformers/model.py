@@ -1,0 +1,123 @@
+"""The adapter itself. It imports neither torch nor transformers until a model is needed."""
+
+from __future__ import annotations
+
+import os
+import threading
+from collections.abc import Mapping
+from dataclasses import replace
+from functools import partial
+from typing import TYPE_CHECKING, Any
+
+from guardrail.concurrency import in_thread
+from guardrail.errors import PolicyError, needs_extra, unknown
+from guardrail.model import Answer
+from guardrail.request import Request
+
+from .batching import Batcher, Call
+
+if TYPE_CHECKING:
+    from guardrail.policy.settings import ModelSpec
+
+
+class TransformersModel:
+    """A chat model that runs in this process. Concurrent requests are answered in batches.
+
+    Args:
+        model: A hub name or a folder, loaded on first use; or a loaded model, left as it is.
+        processor: The processor or tokenizer of a loaded model.
+        name: What decisions and calibrations call it. By default, where it was loaded from.
+        device: ``cpu``, ``cuda:1`` and so on. By default the accelerator, if there is one.
+        dtype: By default ``float32`` on a CPU, and the checkpoint's own elsewhere.
+        revision: The branch, tag or commit of a hub model.
+        params: Defaults for every request, such as ``temperature`` and ``max_tokens``.
+        split_images: Whether to read each image as tiles too, which sees finer detail at up to
+            17 times the cost. By default off, unless the processor is the caller's.
+    """
+
+    def __init__(
+        self,
+        model: str | os.PathLike[str] | Any,
+        processor: Any = None,
+        *,
+        name: str | None = None,
+        device: str | None = None,
+        dtype: str | None = None,
+        revision: str | None = None,
+        params: Mapping[str, Any] | None = None,
+        split_images: bool | None = None,
+    ) -> None:
+        if isinstance(model, str | os.PathLike):
+            model = os.fspath(model)
+        elif processor is None:
+            raise PolicyError(
+                "a loaded model needs its processor or tokenizer: "
+                "TransformersModel(model, processor)"
+            )
+        elif device or dtype or revision:
+            raise PolicyError("a loaded model is used as it is; leave out device, dtype, revision")
+        source = model if isinstance(model, str) else getattr(model, "name_or_path", "")
+        self.name: str = name or source or type(model).__name__
+        self._params = dict(params or {})
+        self._start = partial(_start, model, processor, device, dtype, revision, split_images)
+        self._starting = threading.Lock()
+        self._batcher: Batcher | None = None
+
+    async def prepare(self) -> None:
+        """Load the model, if that is still to do."""
+        await self._ready()
+
+    async def generate(self, request: Request) -> Answer:
+        return await self._submit(request, None)
+
+    async def read(self, request: Request, text: str) -> Answer:
+        """Trace an answer that is already written, in one pass."""
+        return await self._submit(request, text)
+
+    async def _submit(self, request: Request, given: str | None) -> Answer:
+        batcher = await self._ready()
+        params = {name: value for name, value in request.params.items() if value is not None}
+        return await batcher.submit(Call(replace(request, params=self._params | params), given))
+
+    async def _ready(self) -> Batcher:
+        return self._batcher or await in_thread(self._start_once)
+
+    def _start_once(self) -> Batcher:
+        with self._starting:
+            self._batcher = self._batcher or self._start()
+            return self._batcher
+
+
+def from_spec(spec: ModelSpec) -> TransformersModel:
+    """The model that a policy's ``provider: transformers`` block describes."""
+    for key in spec.options.keys() - {"split_images"}:
+        raise PolicyError(unknown("option of the provider transformers", key, ["split_images"]))
+    split_images = spec.options.get("split_images")
+    if not isinstance(split_images, bool | None):
+        raise PolicyError(f"split_images must be true or false, not {split_images!r}")
+    return TransformersModel(
+        spec.name,
+        device=spec.device,
+        dtype=spec.dtype,
+        revision=spec.revision,
+        params=spec.params,
+        split_images=split_images,
+    )
+
+
+def _start(
+    model: Any,
+    processor: Any,
+    device: str | None,
+    dtype: str | None,
+    revision: str | None,
+    split_images: bool | None,
+) -> Batcher:
+    with needs_extra("local", "a local model"):
+        from .engine import Engine
+        from .loading import load
+    if isinstance(model, str):
+        model, own_processor = load(model, device, dtype, revision)
+        if processor is None:
+            processor, split_images = own_processor, bool(split_images)
+    return Batcher(Engine(model, processor, split_images).run)

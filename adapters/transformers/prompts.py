@@ -1,0 +1,106 @@
+"""Chat messages as the text that a local model reads, and its tokens as text again."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from jinja2 import TemplateError
+
+from guardrail.errors import InputError, PolicyError
+
+Messages = Sequence[Mapping[str, Any]]
+
+_ZERO_WIDTH_SPACE = "\u200b"
+_PARTIAL_CHARACTER = "\ufffd"
+
+
+class Chat:
+    """A processor's or a tokenizer's chat template, with what users type kept as plain text."""
+
+    def __init__(self, processor: Any) -> None:
+        if not getattr(processor, "chat_template", None):
+            raise PolicyError("the model has no chat template. Use its instruction-tuned version.")
+        self._processor = processor
+        self.tokenizer = getattr(processor, "tokenizer", processor)
+        added = self.tokenizer.added_tokens_decoder.values()
+        markers = {*self.tokenizer.all_special_tokens, *(t.content for t in added if t.special)}
+        self._marker = re.compile("|".join(map(re.escape, sorted(markers))) or "(?!)")
+
+    def render(self, messages: Messages) -> str:
+        """The prompt, with one placeholder for each image, up to where the answer begins."""
+        return self._apply(messages, add_generation_prompt=True)
+
+    def render_without_question(self, messages: Messages) -> str:
+        """The prompt with its last user message emptied: the two part where that begins."""
+        last = max(turn for turn, message in enumerate(messages) if message["role"] == "user")
+        return self.render([*messages[:last], {"role": "user", "content": ""}])
+
+    def continuation(self, messages: Messages, answer: str) -> list[int]:
+        """The tokens of `answer` as the model would write them, with the template's spacing."""
+        prompt = self.render(messages)
+        whole = self._apply([*messages, {"role": "assistant", "content": "."}])
+        after = whole[len(prompt) :] if whole.startswith(prompt) else ""
+        spacing = after[: len(after) - len(after.lstrip())]
+        return self.encode(spacing + self._literal(answer.strip()))
+
+    def lacks_start(self, prompt: str) -> bool:
+        """Whether a processor's template has left the start token for the tokenizer to add."""
+        return not prompt.startswith(self.tokenizer.bos_token or "")
+
+    def encode(self, text: str, add_start: bool = False) -> list[int]:
+        return list(self.tokenizer.encode(text, add_special_tokens=add_start, verbose=False))
+
+    def decode(self, ids: Sequence[int]) -> str:
+        options = {"skip_special_tokens": True, "clean_up_tokenization_spaces": False}
+        return str(self.tokenizer.decode(list(ids), **options))
+
+    def pieces(self, ids: Sequence[int]) -> list[str]:
+        """The text that each token adds. A character that spans tokens goes to its last one."""
+        pieces, start, done = [], 0, 0
+        for end in range(1, len(ids) + 1):
+            text = self.decode(ids[start:end])
+            if text.endswith(_PARTIAL_CHARACTER) and end < len(ids):
+                pieces.append("")
+            else:
+                pieces.append(text[len(self.decode(ids[start:done])) :])
+                start, done = done, end
+        return pieces
+
+    def word(self, token: int) -> str | int:
+        """What is the same for "Yes" and " yes". A token that has no text of its own is itself."""
+        word = self.decode([token]).strip().casefold()
+        return word if word and _PARTIAL_CHARACTER not in word else token
+
+    def _apply(self, messages: Messages, **options: bool) -> str:
+        turns = [self._turn(message) for message in messages]
+        try:
+            return str(self._processor.apply_chat_template(turns, tokenize=False, **options))
+        except TemplateError as error:
+            raise InputError(f"the model's chat template rejects the messages: {error}") from error
+
+    def _turn(self, message: Mapping[str, Any]) -> dict[str, Any]:
+        role = "system" if message["role"] == "developer" else message["role"]
+        parts = [self._part(part) for part in _parts(message)]
+        if self.tokenizer is self._processor:
+            return {"role": role, "content": "\n".join(part["text"] for part in parts)}
+        return {"role": role, "content": parts}
+
+    def _part(self, part: Mapping[str, Any]) -> dict[str, str]:
+        if part["type"] == "text":
+            return {"type": "text", "text": self._literal(part["text"])}
+        if part["type"] == "image_url" and self.tokenizer is not self._processor:
+            return {"type": "image"}
+        kind = "images. Use a vision-language model" if part["type"] == "image_url" else None
+        raise InputError(f"this local model cannot read {kind or part['type'] + ' parts'}.")
+
+    def _literal(self, text: str) -> str:
+        """Break `<image>`, `<|im_end|>` and their like, invisibly, so that they stay text."""
+        text = text.encode(errors="replace").decode()  # tokenizers reject lone surrogates
+        return self._marker.sub(lambda found: found[0][0] + _ZERO_WIDTH_SPACE + found[0][1:], text)
+
+
+def _parts(message: Mapping[str, Any]) -> Sequence[Mapping[str, Any]]:
+    content = message.get("content") or ""
+    return [{"type": "text", "text": content}] if isinstance(content, str) else content

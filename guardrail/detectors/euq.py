@@ -1,0 +1,132 @@
+"""EUQ (Huang et al., arXiv 2602.05535): the output head's features, read as evidence."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, fields
+from typing import Annotated, Any, ClassVar, Literal, Self
+
+import numpy as np
+from pydantic import PrivateAttr
+
+from guardrail.detectors.base import Measurement, TokenScore
+from guardrail.errors import CheckFailed, InputError, PolicyError
+from guardrail.inquiry import Inquiry
+from guardrail.model import Answer
+from guardrail.options import Options, one_of
+from guardrail.trace import Trace, pack, unpack
+from guardrail.uncertainty import belief
+from guardrail.uncertainty.belief import Array
+from guardrail.uncertainty.familiarity import FEWEST_INPUTS, Familiarity, discount_rate
+
+Pooling = Literal["doubt", "mean", "max"]
+
+
+@dataclass(frozen=True, eq=False)
+class _Traffic:
+    """What is ordinary: μ, the mean of the head's features, and the spread of the inputs."""
+
+    mean: Array
+    familiarity: Familiarity | None
+
+
+class EUQ(Options):
+    """Conflict and ignorance of a local model, from the pass that wrote the draft."""
+
+    pooling: Annotated[Pooling, one_of("pooling", Pooling)] = "doubt"
+    """How the tokens' scores become the answer's: weighted by doubt, their mean, or the worst."""
+    discounting: bool = True
+    """With a calibration, raise ignorance as the input departs from the calibration's traffic."""
+
+    needs_trace: ClassVar[bool] = True
+    unit_signals: ClassVar[tuple[str, ...]] = (
+        "conflict",
+        "ignorance",
+        "habit",
+        "surprise",
+        "released_conflict",
+    )
+    signals: ClassVar[tuple[str, ...]] = (*unit_signals, "released_ignorance", "token_entropy")
+
+    _traffic: _Traffic | None = PrivateAttr(None)
+
+    async def measure(self, inquiry: Inquiry) -> Measurement:
+        return self.score(inquiry.draft.trace)
+
+    def score(self, trace: Trace | None) -> Measurement:
+        """The signals of a draft, and of each of its tokens."""
+        if trace is None or not trace.tokens:
+            raise CheckFailed("the draft has no trace of its tokens for euq to read")
+        scores = self._token_scores(trace)
+        tokens = tuple(
+            TokenScore(text, {name: float(values[index]) for name, values in scores.items()})
+            for index, text in enumerate(trace.tokens)
+        )
+        return Measurement(self._pooled(scores), tokens)
+
+    def fit(self, drafts: Sequence[Answer]) -> dict[str, Any]:
+        traces = [draft.trace for draft in drafts if draft.trace and draft.trace.tokens]
+        if not traces:
+            raise InputError("euq is calibrated on a local model's drafts, and there are none")
+        mean = np.concatenate([trace.features for trace in traces]).mean(0)
+        seen = [row for trace in traces for row in trace.input_features]
+        # A picture that is asked about ten times is still one picture.
+        inputs = np.unique(np.round(seen, 3), axis=0) if seen else []
+        if len(inputs) < FEWEST_INPUTS:
+            return {"mean": pack(mean), "familiarity": None}
+        familiarity = vars(Familiarity.fit(inputs))
+        return {"mean": pack(mean), "familiarity": {k: pack(v) for k, v in familiarity.items()}}
+
+    def fitted(self, state: Mapping[str, Any]) -> Self:
+        try:
+            stored = state["familiarity"]
+            parts = [_array(stored[field.name]) for field in fields(Familiarity)] if stored else []
+            traffic = _Traffic(_array(state["mean"]), Familiarity(*parts) if parts else None)
+        except (KeyError, TypeError, ValueError):
+            raise PolicyError("the calibration's part for euq is damaged. Make it again.") from None
+        detector = self.model_copy()
+        detector._traffic = traffic
+        return detector
+
+    def _token_scores(self, trace: Trace) -> dict[str, Array]:
+        width = trace.features.shape[1]
+        mean = self._traffic.mean if self._traffic else np.zeros(width)
+        if len(mean) != width:
+            raise CheckFailed("the calibration was made for a model of another width")
+        frame = belief.contender(trace.frame_weight, trace.frame_bias, trace.features, mean)
+        support, against = trace.released_weights.T
+        released_conflict, released_ignorance = belief.released(support, against, width)
+        ignorance = belief.scaled_ignorance(frame.log_ignorance)
+        return {
+            "conflict": belief.scaled_conflict(frame.conflict, trace.frame_weight.shape[1]),
+            "ignorance": belief.discounted(ignorance, self._discount(trace)),
+            "habit": belief.prior(trace.frame_weight, trace.frame_bias, mean)[:, 0],
+            "surprise": 1 - trace.probability.astype(np.float64),
+            "released_conflict": released_conflict,
+            "released_ignorance": released_ignorance,
+            "token_entropy": trace.entropy.astype(np.float64),
+        }
+
+    def _discount(self, trace: Trace) -> float:
+        """The share of the evidence that the least familiar input takes away."""
+        familiarity = self._traffic.familiarity if self._traffic and self.discounting else None
+        if familiarity is None or not len(trace.input_features):
+            return 0
+        if trace.input_features.shape[1] != len(familiarity.centre):
+            raise CheckFailed("the calibration was made for a model of another width")
+        return float(discount_rate(familiarity.distance(trace.input_features).max()))
+
+    def _pooled(self, scores: Mapping[str, Array]) -> dict[str, float]:
+        weights = scores["surprise"] + 1e-9 if self.pooling == "doubt" else None
+        pooled = {
+            name: values.max() if self.pooling == "max" else np.average(values, weights=weights)
+            for name, values in scores.items()
+        }
+        # The published baselines keep their published definition.
+        for name in ("released_conflict", "released_ignorance", "token_entropy"):
+            pooled[name] = scores[name].mean()
+        return {name: float(value) for name, value in pooled.items()}
+
+
+def _array(packed: Mapping[str, Any]) -> Array:
+    return unpack(packed).astype(np.float64)
