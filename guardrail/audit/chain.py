@@ -1,0 +1,163 @@
+"""The hash chain: hash(n) = H(hash(n - 1), table, row n), with H = SHA-256 or, keyed, its HMAC."""
+
+from __future__ import annotations
+
+import hashlib
+import hmac
+import json
+import os
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from datetime import UTC, datetime
+from typing import Any
+
+import sqlalchemy as sa
+from sqlalchemy.dialects import postgresql, sqlite
+
+from guardrail.audit import migrate, schema
+from guardrail.audit.content import Content, to_json
+from guardrail.audit.database import Database
+from guardrail.errors import AuditError
+
+KEY = "GUARDRAIL_AUDIT_KEY"
+OLD_KEYS = "GUARDRAIL_AUDIT_OLD_KEYS"
+START = "0" * 64
+
+_canonical = json.JSONEncoder(
+    sort_keys=True,
+    separators=(",", ":"),
+    default=lambda value: schema.iso(value) if isinstance(value, datetime) else repr(value),
+).encode
+_LOCK_HEAD = sa.select(
+    schema.head, migrate.stored_version.scalar_subquery().label("version")
+).with_for_update(of=schema.head)
+_INSERTS: dict[str, dict[sa.Table, Any]] = {
+    name: {
+        table: insert(table).on_conflict_do_nothing()
+        if table in (schema.blobs, schema.revisions, schema.deliveries)
+        else insert(table)
+        for table in schema.metadata.tables.values()
+    }
+    for name, insert in (("sqlite", sqlite.insert), ("postgresql", postgresql.insert))
+}
+_MOVE_HEAD = schema.head.update()
+
+
+@dataclass(frozen=True)
+class Keys:
+    """The key that signs new rows, and all that are known, by fingerprint."""
+
+    current: str | None
+    known: Mapping[str, bytes] = field(repr=False)
+
+    @classmethod
+    def of(cls, key: str | None) -> Keys:
+        key = (key or os.environ.get(KEY, "")).strip()
+        secrets = [os.fsencode(text) for text in (key, *os.environ.get(OLD_KEYS, "").split())]
+        known = {hmac.digest(s, b"key id", "sha256").hex()[:8]: s for s in secrets if s}
+        return cls(next(iter(known)) if key else None, known)
+
+    def sign(self, key_id: str | None, *values: object) -> str:
+        message = _canonical(values).encode()
+        if key_id is None:
+            return hashlib.sha256(message).hexdigest()
+        return hmac.digest(self.known[key_id], message, "sha256").hex()
+
+    def link(self, previous: str, table: sa.Table, row: Mapping[str, Any]) -> str:
+        """A row's hash. NULLs are left out, so that a later release can add a column."""
+        values = {name: v for name, v in row.items() if v is not None and name != "hash"}
+        return self.sign(row["key_id"], previous, table.name, values)
+
+    def seal(self, key_id: str | None, seq: int, last: str) -> str | None:
+        """Marks the end of a keyed chain, so that it cannot be moved back without the key."""
+        return key_id and self.sign(key_id, "head", seq, last)
+
+    def require(self, key_id: str | None) -> None:
+        if key_id is not None and key_id not in self.known:
+            raise AuditError(
+                f"the audit log is keyed, with a key that is not set here (fingerprint {key_id}). "
+                f"Put it in {KEY}, or in {OLD_KEYS} if a new key has replaced it."
+            )
+
+
+class Appender:
+    """The end of the chain, while it is locked. Rows are inserted when the block ends."""
+
+    def __init__(self, connection: sa.Connection, keys: Keys) -> None:
+        self.connection = connection
+        self._keys = keys
+        self._rows: dict[sa.Table, list[Mapping[str, Any]]] = defaultdict(list)
+        head = connection.execute(_LOCK_HEAD).first()
+        if head is None:
+            raise AuditError("the audit log has lost its head. Run: guardrail audit verify")
+        migrate.refuse_newer(head.version)
+        keys.require(head.key_id)
+        if head.key_id and not keys.current:
+            raise AuditError(f"the audit log is keyed, so writing to it needs {KEY}")
+        if head.seal != keys.seal(head.key_id, head.seq, head.hash):
+            raise AuditError("the audit log's head was changed. Run: guardrail audit verify")
+        self._seq: int = head.seq
+        self._hash: str = head.hash
+
+    def append(self, table: sa.Table, values: Mapping[str, Any], content: Content | None) -> int:
+        """Chain a row, and return its number."""
+        self._seq = seq = self._seq + 1
+        row = {**values, "seq": seq, "key_id": self._keys.current}
+        row["content_digest"] = content and content.digest
+        row["hash"] = self._hash = self._keys.link(self._hash, table, row)
+        self._rows[table].append(row)
+        if content:
+            self.add(schema.contents, seq=seq, **content.columns)
+            for digest in content.links:
+                self.add(schema.links, seq=seq, digest=digest, created_at=row["created_at"])
+            for digest, data in content.blobs.items():
+                self.add(schema.blobs, digest=digest, data=data)
+        return seq
+
+    def event(
+        self,
+        kind: str,
+        decision_seq: int | None,
+        details: Mapping[str, Any],
+        *,
+        correct: bool | None = None,
+        content: Content | None = None,
+    ) -> None:
+        values = {"kind": kind, "decision_seq": decision_seq, "correct": correct}
+        values |= {"created_at": datetime.now(UTC), "details": to_json(details)}  # type: ignore[dict-item]
+        self.append(schema.events, values, content)
+
+    def add(self, table: sa.Table, **row: Any) -> None:
+        """Insert a row that is not chained."""
+        self._rows[table].append(row)
+
+    def _finish(self) -> None:
+        for table, rows in self._rows.items():
+            self.connection.execute(_INSERTS[self.connection.dialect.name][table], rows)
+        if self._rows:
+            key_id = self._keys.current
+            seal = self._keys.seal(key_id, self._seq, self._hash)
+            head = {"seq": self._seq, "hash": self._hash, "key_id": key_id, "seal": seal}
+            self.connection.execute(_MOVE_HEAD, head)
+
+
+@dataclass(frozen=True)
+class Chain:
+    database: Database
+    keys: Keys
+
+    @contextmanager
+    def appending(self) -> Iterator[Appender]:
+        """A write transaction that excludes all others, in any process."""
+        with self.database.writing() as connection:
+            appender = Appender(connection, self.keys)
+            yield appender
+            appender._finish()
+
+
+def rows_of(connection: sa.Connection, query: sa.Executable) -> Sequence[dict[str, Any]]:
+    result = connection.execute(query)
+    names = [str(name) for name in result.keys()]  # noqa: SIM118 (a result is no dict)
+    return [dict(zip(names, row, strict=True)) for row in result.all()]

@@ -1,0 +1,211 @@
+"""Transactions on SQLite and PostgreSQL, whose failures become ``AuditError`` without any data."""
+
+from __future__ import annotations
+
+import os
+import sqlite3
+import threading
+import weakref
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Any
+
+import sqlalchemy as sa
+from tenacity import Retrying, retry_if_exception, stop_after_delay, wait_random
+
+from guardrail.audit import forking, migrate
+from guardrail.audit.schema import VERSION
+from guardrail.errors import AuditError, InputError, PolicyError, needs_extra
+
+_EXAMPLES = "sqlite:///guardrail.db or postgresql://user@host/database"
+
+
+class Refused(AuditError):
+    """The database works, and would not take these particular rows."""
+
+
+class Database:
+    """Connects, and migrates, on first use and again after any failure."""
+
+    _migrating = threading.Lock()
+
+    def __init__(self, url: str, *, timeout: float, create: bool) -> None:
+        self._url = _parse(url)
+        self.timeout = timeout
+        self._create = create
+        self._is_ready = False
+        self.is_sqlite = self._url.get_backend_name() == "sqlite"
+        in_file = self.is_sqlite and self._url.database not in (None, "", ":memory:")
+        self._file = Path(self._url.database or "").expanduser().absolute() if in_file else None
+        if self._file:  # so that it stays the same file when the working directory changes
+            self._url = self._url.set(database=str(self._file))
+        self._engine = self._sqlite() if self.is_sqlite else self._postgres()
+        weakref.finalize(self, _dispose, self._engine, os.getpid())
+        forking.watch(self)
+
+    @property
+    def name(self) -> str:
+        """The URL without its password or options."""
+        return self._url.set(query={}).render_as_string(hide_password=True)
+
+    @contextmanager
+    def reading(self) -> Iterator[sa.Connection]:
+        """One consistent view. Keep it short: page, and do not yield to a caller inside it."""
+        with self._guarded("read"), self._transaction(writes=False) as connection:
+            yield connection
+
+    @contextmanager
+    def writing(self) -> Iterator[sa.Connection]:
+        with self._guarded("write"), self._transaction(writes=True) as connection:
+            yield connection
+
+    def flush(self) -> None:
+        """Empty SQLite's write-ahead log, which holds copies of pages that were since erased."""
+        if self._file:
+            with self._guarded("write"), self._engine.connect() as connection:
+                connection.exec_driver_sql("PRAGMA wal_checkpoint(TRUNCATE)")
+
+    def close(self) -> None:
+        self._engine.dispose()
+
+    def before_fork(self) -> None:
+        if self._file:  # a child would believe that it holds its parent's file locks
+            self._engine.dispose()
+
+    def after_fork(self) -> None:
+        Database._migrating = threading.Lock()
+        if self._file or not self.is_sqlite:
+            self._engine.dispose(close=False)
+
+    @contextmanager
+    def _guarded(self, verb: str) -> Iterator[None]:
+        try:
+            with forking.postponed():
+                if not self._is_ready or (self._file and not self._file.exists()):
+                    self._prepare()
+                yield
+        except (sa.exc.SQLAlchemyError, sqlite3.Error, OSError) as error:
+            self._is_ready = False
+            is_data = isinstance(error, sa.exc.IntegrityError | sa.exc.DataError)
+            kind = Refused if is_data else AuditError
+            raise kind(f"cannot {verb} the audit log at {self.name}: {_cause(error)}") from None
+
+    @contextmanager
+    def _transaction(self, *, writes: bool) -> Iterator[sa.Connection]:
+        with self._engine.connect() as connection:
+            if self.is_sqlite:  # a deferred writer could not wait for the lock
+                connection.exec_driver_sql("BEGIN IMMEDIATE" if writes else "BEGIN")
+            elif not writes:
+                connection.exec_driver_sql("SET TRANSACTION ISOLATION LEVEL REPEATABLE READ")
+            yield connection
+            connection.commit()
+
+    def _prepare(self) -> None:
+        if self._file and not self._file.exists():
+            self._create_file(self._file)
+        with self._transaction(writes=False) as connection:
+            version = migrate.version(connection)
+        if version is None and not self._create:
+            raise InputError(f"{self.name} holds no audit log yet")
+        if version != VERSION:
+            if self._file:
+                self._use_write_ahead_log()
+            with self._migrating, self._transaction(writes=True) as connection:
+                migrate.upgrade(connection)
+        self._is_ready = True
+
+    def _create_file(self, file: Path) -> None:
+        if not self._create:
+            raise InputError(
+                f"there is no audit log at {file}. The first decision creates it. "
+                "To read another, give its policy or its URL."
+            )
+        self._engine.dispose()  # or rows would go on into a file that was deleted
+        with self._migrating, suppress(FileExistsError):
+            file.touch(mode=0o600, exist_ok=False)
+
+    def _use_write_ahead_log(self) -> None:
+        # This one statement fails at once when another process writes, whatever the timeout.
+        for attempt in Retrying(
+            retry=retry_if_exception(lambda error: "locked" in str(error)),
+            stop=stop_after_delay(self.timeout),
+            wait=wait_random(0.01, 0.1),
+            reraise=True,
+        ):
+            with attempt, self._engine.connect() as connection:
+                connection.exec_driver_sql("PRAGMA journal_mode = WAL")
+
+    def _sqlite(self) -> sa.Engine:
+        # A database in memory lives in its one connection, so threads take turns with it.
+        return self._build(
+            {"timeout": self.timeout, "check_same_thread": False, "isolation_level": None},
+            ["PRAGMA synchronous = FULL", "PRAGMA secure_delete = ON"],
+            **({"max_overflow": -1} if self._file else {"pool_size": 1, "max_overflow": 0}),
+        )
+
+    def _postgres(self) -> sa.Engine:
+        ms = round(self.timeout * 1000)
+        defaults = {
+            "connect_timeout": min(10, max(2, round(self.timeout))),
+            "tcp_user_timeout": ms,
+            "keepalives_idle": 10,
+            "keepalives_interval": 5,
+            "client_encoding": "utf8",
+            "application_name": "guardrail",
+        }
+        with needs_extra("postgres", "an audit log in PostgreSQL"):
+            return self._build(
+                {key: value for key, value in defaults.items() if key not in self._url.query},
+                # The second frees the chain from a writer that froze while it held the lock.
+                [f"SET lock_timeout = {ms}", "SET idle_in_transaction_session_timeout = 20000"],
+                isolation_level="READ COMMITTED",
+                pool_pre_ping=True,
+                max_overflow=20,
+            )
+
+    def _build(self, arguments: dict[str, Any], settings: list[str], **pool: Any) -> sa.Engine:
+        engine = sa.create_engine(
+            self._url,
+            connect_args=arguments,
+            hide_parameters=True,
+            poolclass=sa.QueuePool,
+            pool_timeout=self.timeout,
+            **pool,
+        )
+
+        @sa.event.listens_for(engine, "connect")
+        def configure(connection: Any, _: object) -> None:
+            for setting in settings:
+                connection.execute(setting)
+            connection.commit()
+
+        return engine
+
+
+def _parse(url: str) -> sa.URL:
+    try:
+        parsed = sa.make_url(url.strip())
+    except (sa.exc.ArgumentError, ValueError):
+        # The URL is not quoted, since it may hold a password.
+        raise PolicyError(f"the audit log's URL must look like {_EXAMPLES}") from None
+    drivers = {"sqlite": "sqlite"} | dict.fromkeys(("postgres", "postgresql"), "postgresql+psycopg")
+    if parsed.get_backend_name() not in drivers:
+        raise PolicyError(f"the audit log cannot be kept in {parsed.drivername}. Use {_EXAMPLES}")
+    if parsed.get_backend_name() == "sqlite" and (parsed.host or parsed.username or parsed.port):
+        raise PolicyError("a SQLite URL has three slashes before the path: sqlite:///guardrail.db")
+    return parsed.set(drivername=drivers[parsed.get_backend_name()])
+
+
+def _cause(error: Exception) -> str:
+    """The driver's first line. The lines after it, and complaints about data, can quote a row."""
+    cause = getattr(error, "orig", None) or error
+    if isinstance(error, sa.exc.StatementError) and not isinstance(error, sa.exc.DBAPIError):
+        return type(cause).__name__
+    if isinstance(error, sa.exc.DataError):
+        return type(cause).__name__
+    return str(cause).strip().partition("\n")[0]
+
+
+def _dispose(engine: sa.Engine, owner: int) -> None:
+    engine.dispose(close=os.getpid() == owner)

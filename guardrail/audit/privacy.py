@@ -1,0 +1,154 @@
+"""What may be stored of a text: all of it but keys, what a redactor leaves, or only a digest."""
+
+from __future__ import annotations
+
+import hmac
+import inspect
+import math
+import os
+import re
+import secrets
+from collections.abc import Callable, Iterator, Mapping
+from numbers import Integral, Real
+from typing import Any
+
+from guardrail import plugins
+from guardrail.errors import AuditError, InputError, PolicyError
+from guardrail.text.unicode import well_formed
+
+HIDDEN = "[key]"
+_KEY_VARIABLES = ("OPENAI_API_KEY", "GUARDRAIL_AUDIT_KEY", "GUARDRAIL_WEBHOOK_SECRET")
+_SHORTEST_KEY = 12
+"""Shorter values are stand-ins, such as "ollama", and occur in ordinary text."""
+_NAMES_A_KEY = re.compile(
+    r"(api[-_]?key|secret|password|authorization|cookie|(access|auth|api|bearer)[-_]token"
+    r"|subscription[-_]key|^token|headers)$",
+    re.IGNORECASE,
+)
+_STRUCTURE = ("role", "type")
+_MEDIA = re.compile(r"data:[\w.+/-]+;base64,[\w+/=\r\n]*")
+
+# A name read from the database is never imported: whoever can write there could run any function.
+_redactors: dict[str, Callable[[str], str]] = {}
+
+
+def load_redactor(name: str | None) -> None:
+    """Import the redactor of a policy that this process was given."""
+    if name is None:
+        return
+    if ":" not in name:
+        raise PolicyError(f'audit.redactor must look like "my_app.privacy:redact", not "{name}"')
+    redactor = plugins.find("detectors", name)  # the group has no bearing on an import path
+    if not callable(redactor) or inspect.iscoroutinefunction(redactor):
+        raise PolicyError(f"audit.redactor: {name} is not a plain function from text to text")
+    _redactors[name] = redactor
+
+
+def key_variables(policy: Mapping[str, Any]) -> frozenset[str]:
+    """The environment variables that hold the keys which a policy uses."""
+
+    def named(value: object) -> Iterator[str]:
+        items = value.items() if isinstance(value, dict) else enumerate(value)  # type: ignore[arg-type]
+        for key, item in items:
+            if key in ("api_key_env", "secret_env") and isinstance(item, str):
+                yield item
+            elif isinstance(item, dict | list):
+                yield from named(item)
+
+    return frozenset((*_KEY_VARIABLES, *named(dict(policy))))
+
+
+def without_keys(value: Any) -> Any:
+    """Copy settings, without the values whose names say that they are keys."""
+    if isinstance(value, Mapping):
+        return {name: _setting(str(name), item) for name, item in value.items()}
+    return [without_keys(item) for item in value] if isinstance(value, list | tuple) else value
+
+
+def _setting(name: str, value: Any) -> Any:
+    if _NAMES_A_KEY.search(name) and (isinstance(value, str) or name.endswith("headers")):
+        return HIDDEN
+    if name == "base_url" and isinstance(value, str):
+        return re.sub(r"(?<=//)[^/]*@|\?.*", "", value)
+    return without_keys(value)
+
+
+def text_digest(salt: str, text: str) -> str:
+    return "digest:" + hmac.digest(salt.encode(), well_formed(text).encode(), "sha256").hex()
+
+
+class Veil:
+    """A policy's storage settings, applied to the texts of one row."""
+
+    def __init__(self, policy: Mapping[str, Any], variables: frozenset[str]) -> None:
+        settings = policy.get("audit", {})
+        self.salt = secrets.token_hex(16)
+        self.store: str = settings.get("store", "text")
+        self._redactor: str | None = settings.get("redactor")
+        self._redacted: dict[str, str] = {}
+        values = (os.environ.get(name, "").strip() for name in variables)
+        self._keys = [value for value in values if len(value) >= _SHORTEST_KEY]
+
+    def text(self, text: str) -> str:
+        if text and self.store == "digests":
+            return text_digest(self.salt, text)
+        return self.readable(text)
+
+    def optional(self, text: str | None) -> str | None:
+        return text and self.text(text)
+
+    def readable(self, text: str) -> str:
+        """For the little that stays text even when digests are stored: tags and errors."""
+        for key in self._keys:
+            text = text.replace(key, HIDDEN)
+        return self._redact(text) if self._redactor and text else text
+
+    def piece(self, piece: str, whole: str) -> str:
+        """A piece of a text. Out of its context, the redactor might not know it for a secret."""
+        kept = self.text(piece)
+        if self.store == "digests" or piece not in whole:
+            return kept
+        return kept if kept in self.text(whole) else ""
+
+    def data(self, value: object) -> Any:
+        """Copy anything as JSON data, with every text in it veiled."""
+        match value:
+            case str():
+                is_media = self.store == "text" and _MEDIA.fullmatch(value)
+                return value if is_media else self.text(value)
+            case Mapping():
+                return {
+                    str(key): item if _is_structure(key, item) else self.data(item)
+                    for key, item in value.items()
+                }
+            case list() | tuple():
+                return [self.data(item) for item in value]
+            case None | bool():
+                return value
+            case Integral():
+                return int(value)
+            case Real():
+                return float(value) if math.isfinite(value) else None
+        # Such as a pydantic class for response_format. Its repr might show a key.
+        return f"<{getattr(value, '__name__', type(value).__name__)}>"
+
+    def _redact(self, text: str) -> str:
+        if text not in self._redacted:
+            if self._redactor not in _redactors:
+                raise InputError(
+                    f"this decision's policy passes text through {self._redactor}. "
+                    "Open the log with that policy (--policy), so that it can be applied."
+                )
+            try:
+                result: object = _redactors[self._redactor](text)
+            except Exception as error:  # its message may quote the text
+                result = error
+            if not isinstance(result, str):
+                verb = "raised" if isinstance(result, Exception) else "returned"
+                raise AuditError(f"the redactor {self._redactor} {verb} {type(result).__name__}")
+            self._redacted[text] = result
+        return self._redacted[text]
+
+
+def _is_structure(key: object, value: object) -> bool:
+    return key in _STRUCTURE and isinstance(value, str) and bool(re.fullmatch("[a-z_]{,20}", value))

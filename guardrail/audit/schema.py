@@ -1,0 +1,173 @@
+"""The tables. Any change here needs a migration.
+
+Decisions and events are append-only, and share one sequence and one hash chain. All that is
+textual or personal lies in contents, links and blobs, which can be erased: a chained row holds
+only a salted digest of it. JSON is kept as text, so that it reads back byte for byte as hashed.
+"""
+
+from datetime import UTC, datetime
+from typing import Any
+
+import sqlalchemy as sa
+
+VERSION = "0001"
+"""The newest migration."""
+VERSION_TABLE = "guardrail_version"
+
+
+class Moment(sa.TypeDecorator[datetime]):
+    """A time in UTC. SQLite holds it as ISO text of a fixed width, which sorts as times do."""
+
+    impl = sa.DateTime(timezone=True)
+    cache_ok = True
+
+    def load_dialect_impl(self, dialect: sa.Dialect) -> sa.types.TypeEngine[Any]:
+        return sa.Text() if dialect.name == "sqlite" else sa.DateTime(timezone=True)
+
+    def process_bind_param(self, value: datetime | None, dialect: sa.Dialect) -> Any:
+        return iso(value) if value and dialect.name == "sqlite" else value
+
+    def process_result_value(self, value: Any, dialect: sa.Dialect) -> Any:
+        if isinstance(value, datetime):
+            return value.astimezone(UTC)
+        try:
+            return datetime.fromisoformat(value)
+        except (TypeError, ValueError):
+            return value  # NULL, or a change that `verify` must get to see
+
+
+def iso(moment: datetime) -> str:
+    return moment.astimezone(UTC).isoformat(timespec="microseconds")
+
+
+metadata = sa.MetaData()
+_Seq = sa.BigInteger().with_variant(sa.Integer, "sqlite")  # there, INTEGER is the row's own key
+
+
+def _key(name: str, kind: Any = _Seq) -> sa.Column[Any]:
+    return sa.Column(name, kind, primary_key=True, autoincrement=False)
+
+
+def _column(name: str, kind: Any = sa.Text) -> sa.Column[Any]:
+    return sa.Column(name, kind, nullable=False)
+
+
+def _only(condition: str) -> dict[str, Any]:
+    return {"sqlite_where": sa.text(condition), "postgresql_where": sa.text(condition)}
+
+
+# One row: the end of the chain. Writers take turns by locking it.
+head = sa.Table(
+    "guardrail_head",
+    metadata,
+    _key("id", sa.Integer),
+    _column("seq", _Seq),
+    _column("hash"),
+    sa.Column("key_id", sa.Text),
+    sa.Column("seal", sa.Text),
+)
+
+decisions = sa.Table(
+    "guardrail_decisions",
+    metadata,
+    _key("seq"),
+    _column("id"),
+    _column("created_at", Moment),
+    _column("action"),
+    sa.Column("rule", sa.Text),
+    _column("policy"),
+    _column("revision"),
+    _column("model"),
+    _column("mode"),
+    _column("released", sa.Boolean),
+    _column("checked", sa.Boolean),
+    _column("failed", sa.Boolean),
+    _column("awaits_review", sa.Boolean),
+    _column("sampled", sa.Boolean),
+    _column("calls", sa.Integer),
+    _column("probes_used", sa.Integer),
+    _column("input_tokens", sa.BigInteger),
+    _column("output_tokens", sa.BigInteger),
+    _column("latency_ms", sa.BigInteger),
+    _column("signals"),
+    _column("details"),
+    _column("revision_digest"),
+    _column("content_digest"),
+    sa.Column("key_id", sa.Text),
+    _column("hash"),
+    sa.Index("guardrail_decisions_id", "id", unique=True),
+    sa.Index("guardrail_decisions_time", "created_at", "seq"),
+    *(
+        sa.Index(f"guardrail_decisions_{name}", name, "created_at", "seq")
+        for name in ("action", "rule", "policy", "revision", "model", "failed", "sampled")
+    ),
+)
+
+# What happened later: review, label, feedback, erase or prune.
+events = sa.Table(
+    "guardrail_events",
+    metadata,
+    _key("seq"),
+    _column("created_at", Moment),
+    _column("kind"),
+    sa.Column("decision_seq", _Seq),
+    sa.Column("correct", sa.Boolean),
+    _column("details"),
+    sa.Column("content_digest", sa.Text),
+    sa.Column("key_id", sa.Text),
+    _column("hash"),
+    sa.Index("guardrail_events_decision", "decision_seq", "seq"),
+    sa.Index("guardrail_events_kind", "kind", "seq"),
+    sa.Index(
+        "guardrail_events_one_review", "decision_seq", unique=True, **_only("kind = 'review'")
+    ),
+)
+
+revisions = sa.Table(
+    "guardrail_revisions", metadata, _key("digest", sa.Text), _column("id"), _column("document")
+)
+
+# The erasable part of a decision or an event. question and draft are excerpts, for lists.
+contents = sa.Table(
+    "guardrail_contents",
+    metadata,
+    _key("seq"),
+    _column("salt"),
+    _column("question"),
+    _column("draft"),
+    _column("tags"),
+    _column("body"),
+)
+
+# Images and long texts, once each.
+blobs = sa.Table(
+    "guardrail_blobs", metadata, _key("digest", sa.Text), _column("data", sa.LargeBinary)
+)
+
+# From a row to the digests of its blobs, its user and its tags, and back.
+links = sa.Table(
+    "guardrail_links",
+    metadata,
+    _key("seq"),
+    _key("digest", sa.Text),
+    _column("created_at", Moment),
+    sa.Index("guardrail_links_digest", "digest", "created_at", "seq"),
+)
+
+# Work still to do, by decision. A row goes when its work is done.
+queue = sa.Table(
+    "guardrail_queue",
+    metadata,
+    _key("seq"),
+    _column("kind"),
+    sa.Index("guardrail_queue_kind", "kind", "seq"),
+)
+deliveries = sa.Table(
+    "guardrail_deliveries",
+    metadata,
+    _key("seq"),
+    _column("attempts", sa.Integer),
+    _column("due_at", Moment),
+    sa.Column("error", sa.Text),
+    sa.Index("guardrail_deliveries_due", "due_at"),
+)

@@ -1,0 +1,1 @@
+"""Alembic migrations of the audit log. They are applied on first use."""
