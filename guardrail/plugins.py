@@ -1,4 +1,4 @@
-"""Find providers, detectors, perturbers and similarities by name: ours and other packages' alike."""
+"""Find providers, detectors, perturbers and similarities by name, whichever package has them."""
 
 from __future__ import annotations
 

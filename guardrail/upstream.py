@@ -56,7 +56,7 @@ class Upstream:
             return [question] * count
         if perturber.name == PARAPHRASE:
             candidates = await self._paraphrases(question, count)
-        elif perturber.target is reframe:  # too quick to be worth a thread
+        elif perturber.target is reframe and len(question) < 1000:  # not worth a thread
             candidates = reframe(question, count)
         else:
             candidates = await call(perturber.target, question, count)

@@ -53,9 +53,9 @@ class ModelSpec(Options):
     dtype: str | None = None
     revision: str | None = None
     """The branch, tag or commit of a hub model."""
-    params: dict[str, JsonValue] = {}
+    params: dict[str, JsonValue] = Field(default_factory=dict)
     """Defaults for every request, such as temperature and max_tokens."""
-    options: dict[str, JsonValue] = {}
+    options: dict[str, JsonValue] = Field(default_factory=dict)
     """Further arguments for the provider's adapter."""
 
     @field_validator("provider")

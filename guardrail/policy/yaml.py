@@ -1,4 +1,4 @@
-"""Read a policy's YAML, refusing what would not mean what it seems to, and keep the line numbers."""
+"""Read a policy's YAML with its line numbers, refusing what would not mean what it seems to."""
 
 import json
 import re

@@ -1,4 +1,4 @@
-"""Find the question in a prompt, so that context, code, options and instructions stay as they are."""
+"""Find the question in a prompt, so that context, code, options and instructions are kept."""
 
 import re
 from collections.abc import Iterable, Iterator
@@ -20,7 +20,7 @@ _BLOCK = re.compile(
 _HIDDEN = "\ue000"
 _SENTENCE = re.compile(
     r"\S.*?(?:[?？!！。]+(?![^\s?？!！。](?<=[\x00-\x7f]))"
-    r"|(?<!\b[A-Z])(?<!\b[A-Z][a-z])(?<!\bMrs)(?<!\bvs)(?<!\b[a-z]\.[a-z])\.(?=\s+[^\sa-z\d])"
+    r"|(?<!\.)(?<!\b[A-Z])(?<!\b[A-Z][a-z])(?<!\bMrs)(?<!\bvs)(?<!\b[a-z]\.[a-z])\.(?=\s+[^\sa-z\d?])"
     r"|$)",
     re.MULTILINE,
 )
@@ -32,7 +32,8 @@ _OPENER = re.compile(
 )
 _INSTRUCTION = re.compile(
     r"(?:please\s+)?(?:answer|reply|respond|use|using|keep|be|do not|don't|only|if you|options?"
-    r"|choices|explain (?:why|your|briefly)|antworte\w*|ответь\w*|context|passage)\b|请?只?回答|^A:",
+    r"|choices|explain (?:why|your|briefly)|antworte\w*|ответь\w*|context|passage)\b"
+    r"|请?只?回答|A:",
     re.IGNORECASE,
 )
 _SHORT = 200
@@ -63,7 +64,7 @@ def locate(prompt: str) -> slice:
 
 
 def _sentences(masked: str) -> Iterator[tuple[slice, bool]]:
-    """Each sentence without its label, and whether it is in a paragraph labelled as the question."""
+    """Each sentence without its label, and whether its line is labelled as the question."""
     is_labelled, previous_end = False, 0
     for match in _SENTENCE.finditer(masked):
         start, text = match.start(), match[0].rstrip()
@@ -79,7 +80,7 @@ def _sentences(masked: str) -> Iterator[tuple[slice, bool]]:
             previous_end = len(masked)
 
 
-def distinct(question: str, candidates: Iterable[str]) -> list[str]:
+def distinct(question: str, candidates: Iterable[str], most: int | None = None) -> list[str]:
     """The candidates whose words differ from the question's and from each other's."""
     seen = {frozenset(words(question)), frozenset[str]()}
     kept = []
@@ -87,4 +88,6 @@ def distinct(question: str, candidates: Iterable[str]) -> list[str]:
         if (key := frozenset(words(candidate))) not in seen:
             seen.add(key)
             kept.append(candidate.strip())
+            if len(kept) == most:
+                break
     return kept

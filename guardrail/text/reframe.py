@@ -1,23 +1,30 @@
 """Reword a question by rule, with no model: change its form, swap plain words, and recast it.
 
-Each rule applies only where it is safe, so how far a question changes depends on its shape. English
+Each rule fits a narrow pattern, so how far a question changes depends on its shape. English
 has all three kinds of rule; German, Russian, Chinese and Japanese have swaps and frames; in other
 languages only the layout changes, which is little more than resampling.
 """
 
 import re
 from collections.abc import Iterator
-from itertools import islice
 
 from guardrail.text.question import LITERAL, distinct
 
 _BE = r"(?P<be>is|are|was|were)"
+_INVERTS = r"(?:do|does|did|can|could|will|would|should|may|might|must)\b"
+_VERB = (
+    r"(?:(?:is|are|was|were) (?=the (?:\w+ ){1,2}(?:of|in) |(?!the )\w+ed\b|known|made)"
+    r"|(?:has|have|had) (?=an? |the \w+st |been |won |\w+ed )|\w+ed |wrote |won |sang |made |makes |became )"
+)
+"""The start of what is said about a subject, in cases where it cannot be an inverted question."""
+_WHOLE = r"(?!.*\b(?:\w+ing|\w+ed|of|for|as|in|to|from|by|with|on|about|like)$)"
+"""Rules out a question that ends in a word which belongs to its start: "What is it made of?"."""
 _SUBJECT = (
     r"(?P<subject>there|it|he|she|they|\d[\d,.]*"
     r"|(?:the |this )?(?-i:[A-Z][\w'-]*(?: [A-Z][\w'-]*)*)(?= an? | the | in | [a-z]+$)"
     r"|(?:the|this|that) \w+(?= an? | the | \w+$))"
 )
-_THING = r"(?P<thing>the (?:[\w'-]+ ){1,3}(?:of|in) (?!.*(?:ing|ed|\bof|\bfor|\bas|\bin|\bto)$).+)"
+_NOUN = rf"(?P<noun>(?!{_INVERTS}|(?:is|are|was|were|has|have|had|if|of|one|two|three)\b)[\w-]+"
 _PICTURE = r"(?P<picture>(?:the|this) (?:image|picture|photo))"
 
 # A pattern for the whole question without its closing mark, and what it can become.
@@ -32,33 +39,52 @@ _FORMS = {
         "Would it be right to say that {subject} {be} {rest}?",
         "Is it the case that {subject} {be} {rest}?",
     ),
-    rf"(?P<wh>what|who) {_BE} {_THING}": (
+    rf"(?P<wh>what|who) {_BE} {_WHOLE}(?P<thing>the (?:[\w'-]+ ){{1,4}}(?:of|in|for|to) .+)": (
         "{thing} {be} {wh}?",
         "Identify {thing}.",
         "Tell me {wh} {thing} {be}.",
     ),
-    r"who (?P<rest>(?!(?:is|are|was|were|do|does|did|has|have|had|can|will|would)\b)\w+ .+)": (
+    r"what (?:(?:is|are) (?=.* called$)|do (?:you|we) call )(?P<thing>.+?)(?: called)?": (
+        "What is the name for {thing}?",
+        "Give the term for {thing}.",
+    ),
+    rf"who (?P<rest>(?:{_VERB}|(?!{_INVERTS}|(?:is|are|was|were|has|have)\b)\w+ ).+)": (
         "Who is it that {rest}?",
         "Give the name of whoever {rest}.",
         "Identify the one who {rest}.",
     ),
-    r"(?P<lead>(?:in|on|at|from|to|by) (?:what|which) \w+) (?P<rest>(?:is|was|were|did|does) .+)": (
+    rf"(?:which|what) {_NOUN}(?: [\w-]+){{0,2}}?) (?P<rest>{_VERB}{_WHOLE}.+)": (
+        "Name the {noun} that {rest}.",
+        "I am looking for the {noun} that {rest}. Which is it?",
+    ),
+    rf"what (?P<rest>(?!is|are|was|were){_VERB}.+)": ("What is it that {rest}?",),
+    r"which of (?P<set>the following|these)\b(?P<rest>.+)": ("Among {set}, which{rest}?",),
+    rf"(?P<before>(?!wh|how)(?:\S+ ){{2,}}?)(?<!, )(?:which|what) {_NOUN}(?: \w+)??)(?<!s)"
+    rf"(?P<after>(?: (?:of|in) (?!.*\b(?:is|are|was|were|wh\w+|{_INVERTS})\b).+)?)": (
+        "{before}a certain {noun}{after}. Which {noun}?",
+    ),
+    r"(?P<before>(?!wh|how).+ (?:called|as|of|by|about)) (?P<wh>what|who|whom)": (
+        "Fill in the blank: {before} ___.",
+    ),
+    r"(?P<lead>(?:in|on|at|from|to|by) (?:what|which) \w+) (?P<rest>(?:is|was|were|did) .+)": (
         "{lead} exactly {rest}?",
     ),
-    r"(?P<first>(?:in|on|at|during) (?!what|which)[^,]+), (?P<rest>(?:wh|how)[^,]+)": (
+    r"(?P<first>(?:in|on|at|during|\w+ed) (?!what|which)[^,]+), (?P<rest>(?:wh|how)[^,]+)": (
         "{rest}, {first}?",
     ),
     rf"(?P<rest>(?:wh|how).+) (?P<place>in {_PICTURE})": ("{place}, {rest}?",),
     r"when (?P<rest>(?:is|was|were|did|does|will) .+)": ("At what point in time {rest}?",),
-    r"where (?P<rest>(?:is|are|was|were|did|does|do) (?!.*\bfrom$).+)": ("In what place {rest}?",),
+    r"where (?P<rest>(?:is|are|was|were|did|does|do) (?!.*\bfrom\b).+)": ("In what place {rest}?",),
     r"why (?P<rest>.+)": ("For what reason {rest}?",),
     r"how (?P<rest>(?:do|does|did|can) .+)": ("In what way {rest}?",),
     r"(?P<before>.*)\bhow many (?P<rest>.+)": ("{before}what number of {rest}?",),
-    r"(?P<before>(?:\w+ )?)which (?P<rest>(?!of|one|is|are|was|were)\w+ .+)": (
-        "{before}what {rest}?",
+    rf"(?P<before>(?:\w+ )?)which {_NOUN}) (?P<rest>(?!.*\bor\b).+)": (
+        "{before}what {noun} {rest}?",
     ),
-    r"(?P<before>(?:in |on )?)what (?P<rest>(?!is|are|was|were|do|did|can|will|would|ha|if)\w+ "
-    r"(?:is|are|was|were|do|does|did|has|would) .+)": ("{before}which {rest}?",),
+    rf"(?P<before>(?:\w+ )?)what {_NOUN}) (?P<rest>(?:is|are|was|were|has|of|{_INVERTS}) .+)": (
+        "{before}which {noun} {rest}?",
+    ),
+    r"(?P<wh>what|who) (?P<rest>(?:is|are|was|were|do|does|did) .+)": ("{wh} exactly {rest}?",),
 }
 
 # Lower-case words only, so names and titles stay. Each pair is tried in both directions.
@@ -120,19 +146,19 @@ _FRAMES = {
 
 def reframe(question: str, count: int) -> list[str]:
     """Up to ``count`` different wordings, those that change the most first."""
-    return distinct(question, islice(_candidates(question), 4 * count))[:count]
+    return distinct(question, _candidates(question), count)
 
 
 def _candidates(question: str) -> Iterator[str]:
     forms = list(_forms(question))
     swapped = [_swap(form) if index % 2 else form for index, form in enumerate(forms)]
-    wordings = distinct(question, [*swapped, _swap(question), *forms]) or [question]
+    wordings = distinct(question, [*swapped, _swap(question), *forms])
     yield from wordings
+    wordings.append(question if question.endswith(tuple(".?!:。？")) else f"{question}.")
     frames = next(frames for mark, frames in _FRAMES.items() if re.search(mark, question))
     for shift in range(len(wordings)):
         for index, frame in enumerate(frames):
             yield frame.format(wordings[(index + shift) % len(wordings)])
-    yield from (frame.format(question) for frame in frames)
 
 
 def _forms(question: str) -> Iterator[str]:
