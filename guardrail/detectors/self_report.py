@@ -1,0 +1,120 @@
+"""Detectors that ask the model what it thinks of its own draft."""
+
+import asyncio
+import math
+import re
+from collections.abc import Mapping
+from statistics import fmean
+from typing import Any, ClassVar
+
+from pydantic import Field
+
+from guardrail.detectors.base import Measurement
+from guardrail.inquiry import Inquiry
+from guardrail.model import Answer
+from guardrail.options import Options, Whole
+from guardrail.request import Request
+from guardrail.text.words import words
+
+_IS_IT_TRUE = "Is that answer true or false?"
+_HOW_SURE = "What percent chance is there that your answer is right? Reply with just the number."
+_VERDICTS = {"true": 1, "yes": 1, "correct": 1, "false": 0, "no": 0, "incorrect": 0}
+_NUMBER = r"(?<![\w.,-])(\d{1,3}(?:[.,]\d+)?|\.\d+)"
+_SHARE = re.compile(rf"{_NUMBER}\s*(?:%|per ?cent|(?:/|out of)\s*(100|10|5)\b)", re.IGNORECASE)
+_BARE_NUMBER = re.compile(rf"(?:[a-z ]+[:=])?[\s*]*{_NUMBER}[\s*.]*", re.IGNORECASE)
+
+
+class _SelfReport(Options):
+    signals: ClassVar[tuple[str]]
+    asks_aside: ClassVar[bool] = True
+
+    max_tokens: Whole = Field(16, ge=1)
+    """The room for the model's reply. A reasoning model needs far more."""
+
+    @property
+    def unit_signals(self) -> tuple[str, ...]:
+        return self.signals
+
+    def _follow_up(self, inquiry: Inquiry, question: str, **params: Any) -> Request:
+        """The conversation goes on, so the model still has its context and images."""
+        turns = (
+            {"role": "assistant", "content": inquiry.draft.content},
+            {"role": "user", "content": question},
+        )
+        return Request(inquiry.request.messages + turns, {"max_tokens": self.max_tokens, **params})
+
+    def _doubt(self, confidence: float | None) -> Measurement:
+        """With no confidence stated there is no signal, and a rule on it fails the check."""
+        return Measurement({} if confidence is None else {self.signals[0]: 1 - confidence})
+
+
+class PTrue(_SelfReport):
+    """One minus the probability that the model calls its draft true."""
+
+    signals = ("p_true",)
+
+    samples: Whole = Field(5, ge=1, le=100)
+    """How often a model that gives no log probabilities is asked. Others are asked once."""
+
+    async def measure(self, inquiry: Inquiry) -> Measurement:
+        request = self._follow_up(
+            inquiry, _IS_IT_TRUE, temperature=1, logprobs=True, top_logprobs=5
+        )
+        first = await inquiry.aside("p_true", request)
+        if (probability := _weighed_verdict(first)) is not None:
+            return self._doubt(probability)
+        # Its own seed keeps each sample a separate observation, even behind a cache.
+        more = (
+            inquiry.aside(
+                f"p_true {n}", self._follow_up(inquiry, _IS_IT_TRUE, temperature=1, seed=n)
+            )
+            for n in range(2, self.samples + 1)
+        )
+        verdicts = map(_stated_verdict, [first, *await asyncio.gather(*more)])
+        votes = [verdict for verdict in verdicts if verdict is not None]
+        return self._doubt(fmean(votes) if votes else None)
+
+
+class Verbalised(_SelfReport):
+    """One minus the confidence that the model states when it is asked for one."""
+
+    signals = ("verbalised",)
+
+    async def measure(self, inquiry: Inquiry) -> Measurement:
+        request = self._follow_up(inquiry, _HOW_SURE, temperature=0)
+        return self._doubt(_stated_confidence(await inquiry.aside("verbalised", request)))
+
+
+def _weighed_verdict(reply: Answer) -> float | None:
+    """P(true) / (P(true) + P(false)), at the token that is likeliest to be a verdict."""
+    false, true = max(map(_verdict_masses, reply.top_logprobs), key=sum, default=(0, 0))
+    return true / (true + false) if true + false else None
+
+
+def _verdict_masses(candidates: Mapping[str, float]) -> list[float]:
+    masses = [0.0, 0.0]
+    for token, logprob in candidates.items():
+        if (verdict := _VERDICTS.get(token.strip(' *"').lower())) is not None:
+            masses[verdict] += math.exp(min(logprob, 0))
+    return masses
+
+
+def _stated_verdict(reply: Answer) -> int | None:
+    said = [] if reply.refused else words(reply.text)
+    for before, word in zip(["", *said], said, strict=False):
+        if word in _VERDICTS:
+            negated = before == "not" or before.endswith("n't")
+            return _VERDICTS[word] ^ negated
+    return None
+
+
+def _stated_confidence(reply: Answer) -> float | None:
+    """Read 80%, 8/10, or a number alone. A number in a sentence may be the answer repeated."""
+    if share := _SHARE.search(reply.text):
+        confidence = float(share[1].replace(",", ".")) / int(share[2] or 100)
+    elif bare := _BARE_NUMBER.fullmatch(reply.text.strip()):
+        number = float(bare[1].replace(",", "."))
+        confidence = number if number <= 1 and not bare[1].isdecimal() else number / 100
+    else:
+        return None
+    return confidence if confidence <= 1 else None
