@@ -20,7 +20,7 @@ def run_sync(work: Coroutine[Any, Any, T]) -> T:
     """
     if isinstance(threading.current_thread(), _LoopThread):
         # An async model function made a blocking call; the private loop cannot wait for itself.
-        return _spawn(asyncio.run, work).result()
+        return _spawn(lambda: asyncio.run(work)).result()
     future = asyncio.run_coroutine_threadsafe(work, _private_loop())
     try:
         return future.result()

@@ -21,7 +21,7 @@ from guardrail.text import paraphrase
 from guardrail.text.question import distinct
 from guardrail.text.reframe import reframe
 
-_backoff = tenacity.wait_exponential_jitter(initial=0.25, max=4, jitter=0.25)
+_backoff = tenacity.wait_exponential(multiplier=0.25, max=4) + tenacity.wait_random(0, 0.25)
 
 
 @dataclass

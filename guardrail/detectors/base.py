@@ -93,7 +93,8 @@ def _plugin_option(group: plugins.Group, *built_in: str) -> tuple[Any, ...]:
 
 
 if TYPE_CHECKING:
-    PerturberOption = SimilarityOption = Plugin
+    PerturberOption = Plugin
+    SimilarityOption = Plugin
 else:
     PerturberOption = Annotated[Plugin, *_plugin_option("perturbers", PARAPHRASE, RESAMPLE)]
     SimilarityOption = Annotated[Plugin, *_plugin_option("similarities")]

@@ -82,10 +82,10 @@ def _sentences(masked: str) -> Iterator[tuple[slice, bool]]:
 
 def distinct(question: str, candidates: Iterable[str], most: int | None = None) -> list[str]:
     """The candidates whose words differ from the question's and from each other's."""
-    seen = {frozenset(words(question)), frozenset[str]()}
+    seen = {tuple(words(question)), ()}
     kept = []
     for candidate in candidates:
-        if (key := frozenset(words(candidate))) not in seen:
+        if (key := tuple(words(candidate))) not in seen:
             seen.add(key)
             kept.append(candidate.strip())
             if len(kept) == most:

@@ -14,7 +14,8 @@ _BE = r"(?P<be>is|are|was|were)"
 _INVERTS = r"(?:do|does|did|can|could|will|would|should|may|might|must)\b"
 _VERB = (
     r"(?:(?:is|are|was|were) (?=the (?:\w+ ){1,2}(?:of|in) |(?!the )\w+ed\b|known|made)"
-    r"|(?:has|have|had) (?=an? |the \w+st |been |won |\w+ed )|\w+ed |wrote |won |sang |made |makes |became )"
+    r"|(?:has|have|had) (?=an? |the \w+st |been |won |\w+ed )"
+    r"|\w+ed |wrote |won |sang |made |makes |became )"
 )
 """The start of what is said about a subject, in cases where it cannot be an inverted question."""
 _WHOLE = r"(?!.*\b(?:\w+ing|\w+ed|of|for|as|in|to|from|by|with|on|about|like)$)"

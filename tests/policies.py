@@ -1,0 +1,17 @@
+"""A small policy that tests vary."""
+
+RULES = [
+    {"name": "declined", "when": {"declined": {"above": 0.5}}, "action": "refuse"},
+    {"name": "unstable", "when": {"disagreement": {"above": 0.5}}, "action": "abstain"},
+]
+
+
+def policy(probing=None, **keys):
+    detector = {"perturber": "reframe", "probes": 4, **(probing or {})}
+    return {"name": "test", "detectors": {"inv_entropy": detector}, "rules": RULES, **keys}
+
+
+def on_disagreement(action, **rule):
+    return [
+        {"name": "unstable", "when": {"disagreement": {"above": 0.5}}, "action": action, **rule}
+    ]

@@ -1,0 +1,73 @@
+"""The manual's examples work.
+
+A page's blocks run in order, in one namespace and an empty folder, against a loopback API that
+answers "George Eliot". A yaml or json block whose fence names a file (```yaml policy.yaml) is
+written there, and every yaml block with `detectors:` at its top level must load. A python block
+whose fence says `fragment` needs something that the page does not have, and is only compiled.
+"""
+
+import re
+import shlex
+import sys
+import types
+from pathlib import Path
+
+import pytest
+import typer
+
+import guardrail
+from guardrail import Policy
+from guardrail.cli.app import app
+
+ROOT = Path(__file__).parents[1]
+each_page = pytest.mark.parametrize(
+    "page", [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))], ids=lambda page: page.name
+)
+
+
+def blocks(page):
+    return re.findall(r"^```(\w+) ?(\S*)\n(.*?)^```$", page.read_text(), re.DOTALL | re.MULTILINE)
+
+
+@each_page
+def test_examples_run(page, upstream, tmp_path, monkeypatch):
+    upstream.reply = lambda body: "George Eliot"
+    monkeypatch.setenv("OPENAI_BASE_URL", upstream.url)
+    monkeypatch.setenv("OPENAI_API_KEY", "test")
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.syspath_prepend(tmp_path)
+    module = types.ModuleType("manual")
+    monkeypatch.setitem(sys.modules, "manual", module)
+    for language, name, code in blocks(page):
+        if "." in name:
+            Path(name).write_text(code)
+        if language == "yaml" and re.search(r"^detectors:", code, re.MULTILINE):
+            Path("block.yaml").write_text(code)
+            assert Policy.load("block.yaml").signals
+        elif language == "python":
+            compiled = compile(code, str(page), "exec")
+            if not name:
+                exec(compiled, vars(module))
+
+
+@each_page
+def test_commands_and_flags_exist(page):
+    shell = "\n".join(code for language, _, code in blocks(page) if language in ("sh", "console"))
+    for line in re.findall(r"(?m)^(?:\$ |\w+=\S+ )*guardrail (.*)", shell.replace("\\\n", " ")):
+        arguments = shlex.split(re.split(r" [|>] ", line)[0], comments=True)
+        command = typer.main.get_command(app)
+        while hasattr(command, "commands") and not arguments[0].startswith("-"):
+            command = command.commands[arguments.pop(0)]
+        known = {flag for p in command.params for flag in (*p.opts, *p.secondary_opts)}
+        assert {word for word in arguments if word.startswith("--")} <= known | {"--help"}, line
+
+
+@each_page
+def test_links_lead_somewhere(page):
+    for target in re.findall(r"\]\((?!https?:)([^)#]+)", page.read_text()):
+        assert (page.parent / target).exists(), target
+
+
+def test_reference_lists_every_public_name():
+    reference = (ROOT / "docs/api.md").read_text()
+    assert [name for name in guardrail.__all__ if f"`{name}" not in reference] == []
