@@ -54,7 +54,7 @@ class Judge:
         self.paraphraser = paraphraser
         self.calibration = calibration
         self.detectors = [self._fitted(*item) for item in policy.measuring.items()]
-        self.revision = Revision(policy.document(), calibration and calibration.document())
+        self.revision = Revision(policy.document(), calibration.document() if calibration else None)
         self._probings = [d.probing for d in self.detectors if hasattr(d, "probing")]
         self._paraphrases = any(p.perturber.name == PARAPHRASE for p in self._probings)
         if model:
@@ -65,7 +65,7 @@ class Judge:
         cls, policy: Policy, model: ModelLike | None = None, paraphraser: ModelLike | None = None
     ) -> Judge:
         """Build the models that were not passed, and load the policy's calibration."""
-        judge = cls(policy, None, _model(paraphraser, policy.paraphraser), _calibration(policy))
+        judge = cls(policy, None, _model(paraphraser, policy.paraphraser), load_calibration(policy))
         chosen = _model(model, policy.model)
         return judge.using(chosen) if chosen else judge
 
@@ -281,7 +281,7 @@ def _model(passed: ModelLike | None, spec: ModelSpec | None) -> Model | None:
     return spec.build() if spec else None
 
 
-def _calibration(policy: Policy) -> Calibration | None:
+def load_calibration(policy: Policy) -> Calibration | None:
     if policy.calibration is None:
         return None
     from guardrail.calibration.file import Calibration

@@ -41,11 +41,16 @@ def certify(planning: Counts, testing: Counts, max_error: float, confidence: flo
 def least_certifiable(
     planning: Counts, testing: Counts, max_error: float, confidence: float
 ) -> tuple[float, int] | None:
-    """The lowest whole percentage above `max_error` that passes, and its threshold's index."""
-    for percent in range(int(max_error * 100) + 1, 100):
-        if (index := certify(planning, testing, percent / 100, confidence)) is not None:
-            return percent / 100, index
-    return None
+    """The lowest whole percentage that passes as all above it do, and its threshold's index.
+
+    A lower one that passes by itself would be a lucky draw among many tries.
+    """
+    least = None
+    for percent in range(99, int(max_error * 100), -1):
+        if (index := certify(planning, testing, percent / 100, confidence)) is None:
+            break
+        least = percent / 100, index
+    return least
 
 
 def growth_needed(seen: Counts, max_error: float, confidence: float) -> float:

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import typer
 
-from guardrail.cli import ask, evaluate, policy
+from guardrail.cli import ask, calibrate, evaluate, policy
 from guardrail.cli.common import printable
 from guardrail.errors import GuardrailError, InputError, PolicyError
 
@@ -22,6 +22,7 @@ policy_app = typer.Typer(help="Validate a policy, or try it on past traffic.", n
 app.command()(ask.ask)
 app.command()(policy.init)
 app.command("eval")(evaluate.evaluate)
+app.command()(calibrate.calibrate)
 policy_app.command()(policy.check)
 policy_app.command()(policy.schema)
 app.add_typer(policy_app, name="policy")

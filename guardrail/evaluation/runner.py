@@ -19,7 +19,7 @@ from guardrail.evaluation.journal import Journal
 from guardrail.evaluation.reader import Rows, parse
 from guardrail.evaluation.recording import Recorded, recorded
 from guardrail.evaluation.rows import Row
-from guardrail.judge import Judge, _calibration
+from guardrail.judge import Judge, load_calibration
 from guardrail.model import Answer, ModelLike
 from guardrail.policy import Policy
 from guardrail.record import Record
@@ -66,7 +66,7 @@ def judge_for(
     """The policy's judge. It builds a model only if some row needs one."""
     if rows.live:
         return Judge.of(policy, model, paraphraser)
-    return Judge(policy, calibration=_calibration(policy))
+    return Judge(policy, calibration=load_calibration(policy))
 
 
 async def score(judge: Judge, row: Row) -> Record:

@@ -1,0 +1,78 @@
+"""Collect what a calibration is fitted to: a draft and all its probes, for each row."""
+
+from collections.abc import Callable, Sequence
+from contextlib import aclosing
+from dataclasses import dataclass
+from pathlib import Path
+
+from guardrail.calibration.simulation import Observation, Reading
+from guardrail.calibration.validity import digest
+from guardrail.evaluation.reader import Rows
+from guardrail.evaluation.recording import Recorded
+from guardrail.evaluation.rows import Row
+from guardrail.evaluation.runner import run
+from guardrail.judge import Judge
+from guardrail.plugins import Plugin
+from guardrail.record import Record
+from guardrail.text.words import words
+
+Progress = Callable[[int, int], None]
+"""Is told how many rows are done, and how many there are."""
+
+
+@dataclass(frozen=True)
+class Sample:
+    """A row that can be scored again with no model call, and its first judging."""
+
+    row: Row
+    record: Record
+    unit: str
+    is_random: bool = True
+
+    @property
+    def wordings(self) -> int:
+        return max((probe.wording for probe in self.record.probes), default=0)
+
+
+async def from_rows(
+    judge: Judge, rows: Rows, out: Path | None, concurrency: int, progress: Progress
+) -> list[Sample]:
+    samples: list[Sample] = []
+    async with aclosing(run(judge, rows, out=out, concurrency=concurrency)) as results:
+        async for result in results:
+            samples.append(Sample(result.row, result.record, _unit(result.row)))
+            progress(len(samples), len(rows))
+    return samples
+
+
+async def observe(judge: Judge, sample: Sample, waves: Sequence[int]) -> Observation:
+    """Score a sample after each wave and with all its probes, by the same code as live traffic."""
+    request = sample.record.request
+    readings: dict[int | None, Reading] = {}
+    for wave in (*waves, None):
+        record = sample.record
+        if wave or judge.calibration:
+            record = await judge.judge(request, source=_FirstProbes(sample.row, wave))
+        decision = record.decision
+        signals = decision.signals if decision.checked else None
+        # A given draft cost no call here, but will when the policy is in use.
+        unpaid = bool(sample.row.recording and not sample.row.recording.calls)
+        readings[wave] = Reading(signals, decision.probes_used, decision.calls + unpaid)
+    return Observation(readings, sample.row.correct, sample.unit, sample.is_random)
+
+
+class _FirstProbes(Recorded):
+    def __init__(self, row: Row, wordings: int | None) -> None:
+        super().__init__(row)
+        self._most = wordings
+
+    async def rewordings(self, perturber: Plugin, count: int) -> list[str]:
+        return (await super().rewordings(perturber, count))[: self._most]
+
+
+def _unit(row: Row) -> str:
+    """Questions about one image are one unit, and so is a question that is there twice."""
+    if not row.image:
+        return digest(" ".join(words(row.prompt)))
+    # Not the whole path, so that the split is the same on every machine.
+    return digest(row.image if ":" in row.image[:6] else "/".join(Path(row.image).parts[-2:]))

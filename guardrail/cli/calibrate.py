@@ -1,0 +1,134 @@
+"""``guardrail calibrate``."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from pathlib import Path
+from tempfile import TemporaryFile
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from guardrail.cli.common import (
+    BaseUrlOption,
+    JsonOption,
+    ModelOption,
+    PolicyOption,
+    load_policy,
+    print_fields,
+    print_json,
+    printable,
+)
+from guardrail.errors import InputError, NotCertified
+
+if TYPE_CHECKING:
+    from guardrail.calibration import Calibration
+    from guardrail.policy import Policy
+
+_SUMMARY = ("valid_for", "rows", "certificate", "expected", "risk_model", "remarks")
+
+
+def calibrate(
+    data: Annotated[Path, typer.Argument(help="Rows like your traffic, as for `eval`.")],
+    policy: PolicyOption,
+    out: Annotated[
+        Path | None, typer.Option(help="The file to write. By default, the one the policy names.")
+    ] = None,
+    max_error: Annotated[
+        float | None, typer.Option(help="Certify that at most this share of answers is wrong.")
+    ] = None,
+    confidence: Annotated[float, typer.Option(help="How sure the certificate must be.")] = 0.9,
+    record: Annotated[
+        Path | None, typer.Option(help="Keep the model's answers here, and resume from them.")
+    ] = None,
+    system: Annotated[str | None, typer.Option(help="The application's system prompt.")] = None,
+    limit: Annotated[int | None, typer.Option(help="Use only the first rows.")] = None,
+    concurrency: Annotated[int, typer.Option(help="Rows in flight at once.")] = 4,
+    seed: Annotated[int, typer.Option(help="Draws the rows that certify. Choose it once.")] = 0,
+    model: ModelOption = None,
+    base_url: BaseUrlOption = None,
+    as_json: JsonOption = False,
+) -> None:
+    """Fit percentiles, risk and early stopping, and certify an error rate."""
+    from guardrail import calibration as library
+
+    loaded = load_policy(policy, model, base_url)
+    target = _target(loaded, out, record)
+    try:
+        calibration = library.calibrate(
+            data,
+            loaded,
+            max_error=max_error,
+            confidence=confidence,
+            system=system,
+            limit=limit,
+            record=record,
+            concurrency=concurrency,
+            seed=seed,
+            progress=_progress,
+        )
+    except NotCertified as error:
+        if as_json:
+            offer = {"max_error": error.max_error, "coverage": error.coverage}
+            print_json({"error": str(error), "certifiable": offer, "more_rows": error.more_rows})
+        raise
+    calibration.save(target)
+    for advice in _advice(loaded, calibration, target):
+        typer.echo(f"note: {printable(advice)}", err=True)
+    if as_json:
+        document = calibration.document()
+        print_json({"out": str(target), **{key: document[key] for key in _SUMMARY}})
+    else:
+        typer.echo(f"Wrote {target}\n")
+        print_fields(_summary(calibration))
+
+
+def _target(policy: Policy, out: Path | None, record: Path | None) -> Path:
+    """Where to write. Any fault in that is found before the calls are paid for."""
+    from guardrail.policy.policy import presets
+
+    if out is None:
+        own = policy.beside(policy.calibration) if policy.calibration else None
+        if own is None or own.parent in {path.parent for path in presets().values()}:
+            raise InputError("say where to write the calibration, with --out FILE")
+        out = own
+    is_other = out.is_file() and out.stat().st_size and b'"valid_for"' not in out.read_bytes()
+    if is_other or out.is_dir() or (record and record.resolve() == out.resolve()):
+        raise InputError(f"{out} is not a calibration, and would be lost. Choose another --out.")
+    out.parent.mkdir(parents=True, exist_ok=True)
+    TemporaryFile(dir=out.parent).close()
+    return out
+
+
+def _progress(done: int, total: int) -> None:
+    if done * 10 // total > (done - 1) * 10 // total:
+        typer.echo(f"{done}/{total} rows", err=True)
+
+
+def _advice(policy: Policy, calibration: Calibration, target: Path) -> Iterator[str]:
+    made_for = calibration.valid_for.model
+    if policy.model and made_for != policy.model.name:
+        yield f'the rows are from "{made_for}", so it will not load for "{policy.model.name}"'
+    if not policy.calibration or policy.beside(policy.calibration).resolve() != target.resolve():
+        yield f"to use it, put `calibration: {target.resolve()}` in the policy"
+
+
+def _summary(calibration: Calibration) -> Iterator[tuple[str, object]]:
+    yield "model", calibration.valid_for.model
+    yield "fitted to", f"{calibration.rows} rows"
+    if model := calibration.risk_model:
+        yield "risk from", ", ".join(model.weights)
+    if proof := calibration.certificate:
+        yield (
+            "certified",
+            f"at most {proof.max_error * 100:g}% of released answers wrong, with "
+            f"{proof.confidence * 100:g}% confidence, at risk up to {proof.threshold:.3f}\n"
+            f"({proof.wrong} wrong of {proof.released} released, in {proof.rows} other rows)",
+        )
+    if expected := calibration.expected:
+        yield "coverage", f"{expected.coverage:.0%} of drafts released"
+        if expected.error is not None and not calibration.certificate:
+            yield "error", f"{expected.error:.0%} of those wrong on these rows; not certified"
+        yield "cost", f"{expected.probes:.1f} probes and {expected.calls:.1f} calls an answer"
+        yield "rules fired", "\n".join(f"{k}: {share:.0%}" for k, share in expected.rules.items())
+    yield "remarks", "\n".join(calibration.remarks)
