@@ -22,6 +22,8 @@ def first_problem(error: ValidationError) -> Problem:
     key = next((step for step in reversed(path) if isinstance(step, str)), "the policy")
     if finding["type"] == "missing":
         return Problem(f'"{key}" is missing', *path)
+    if finding["input"] is None:
+        return Problem(f'"{key}" has no value. Give it one, or take the key out.', *path)
     if finding["type"] in _EXPECTED:
         return Problem(f"{key} must be {_EXPECTED[finding['type']]}", *path)
     return Problem(f"{key}: {cause or finding['msg'].removeprefix('Input ')}", *path)
