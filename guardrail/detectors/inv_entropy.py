@@ -4,10 +4,11 @@ from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
 from statistics import fmean
+from typing import Annotated, Self
 
 import numpy as np
 from numpy.typing import NDArray
-from pydantic import Field
+from pydantic import Field, model_validator
 
 from guardrail.concurrency import in_thread
 from guardrail.detectors.base import (
@@ -20,12 +21,13 @@ from guardrail.detectors.base import (
 )
 from guardrail.inquiry import PARAPHRASE, RESAMPLE, Inquiry, Probe, Probing
 from guardrail.model import Answer
-from guardrail.options import Whole
+from guardrail.options import Problem, Whole, one_of
 from guardrail.text.declining import declines
 from guardrail.text.evasion import evasion
 from guardrail.text.options import option_lines
 from guardrail.text.parts import part_scores
 from guardrail.text.similarity import word_overlap
+from guardrail.uncertainty.measures import MEASURES, UNIT_MEASURES, Measure
 from guardrail.uncertainty.random_walk import Array, bootstrap
 
 
@@ -42,15 +44,30 @@ class InvEntropy(ProbingDetector):
     """Answers to each wording. The paper uses 5."""
     bootstrap: Whole = Field(30, ge=1, le=1000)
     """With replications, the draws of one answer to each wording that are averaged."""
+    measures: tuple[Annotated[Measure, one_of("measure", Measure)], ...] = ()
+    """More of the paper's measures, each given as a signal of that name."""
+
+    @model_validator(mode="after")
+    def _can_walk(self) -> Self:
+        if self.measures and self.perturber.name == RESAMPLE:
+            raise Problem("measures compare wordings, and resample makes none", "measures")
+        return self
 
     @property
     def signals(self) -> tuple[str, ...]:
         walks = () if self.perturber.name == RESAMPLE else ("inv_entropy", "instability")
-        return (*walks, "disagreement", "worst_part", "declined", "evasive")
+        return (
+            *walks,
+            *dict.fromkeys(self.measures),
+            "disagreement",
+            "worst_part",
+            "declined",
+            "evasive",
+        )
 
     @property
     def unit_signals(self) -> tuple[str, ...]:
-        return ("instability", "disagreement", "worst_part", "declined", "evasive")
+        return (*UNIT_MEASURES, "instability", "disagreement", "worst_part", "declined", "evasive")
 
     @property
     def probing(self) -> Probing:
@@ -101,4 +118,5 @@ class InvEntropy(ProbingDetector):
         return {
             "inv_entropy": fmean(walks.inv_entropy for walks in draws),
             "instability": fmean(walks.instability or 0 for walks in draws),
+            **{name: fmean(map(MEASURES[name], draws)) for name in self.measures},
         }
