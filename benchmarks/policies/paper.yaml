@@ -7,7 +7,7 @@ model:
   base_url: http://127.0.0.1:11434/v1
   params: {temperature: 0, max_tokens: 16}
 detectors:
-  inv_entropy: {perturber: paraphrase, probes: 3}
+  inv_entropy: {perturber: reframe, probes: 3}
   # The baselines are published with plain resampling. All five share the same three probes.
   semantic_entropy: {perturber: resample}
   lexical_similarity: {perturber: resample}
@@ -20,7 +20,7 @@ detectors:
 rules:
   - {name: declined, when: {declined: {above: 0.5}}, action: abstain}
   - {name: unstable, when: {disagreement: {above: 0.5}}, action: abstain}
-# On one core, calls in turn are quickest: each finds the one before in the server's prompt cache.
+# One call at a time for each question, so that it finds the last in the server's prompt cache.
 wait_for_draft: true
 limits: {concurrency: 1}
 deadline_seconds: 600

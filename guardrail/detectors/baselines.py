@@ -19,6 +19,7 @@ from guardrail.detectors.base import (
 from guardrail.inquiry import Inquiry
 from guardrail.model import Answer
 from guardrail.options import Number, Options, Whole
+from guardrail.text.options import option_lines
 from guardrail.text.words import words
 from guardrail.uncertainty import baselines
 from guardrail.uncertainty.random_walk import Array
@@ -36,8 +37,12 @@ class _Spread(ProbingDetector):
     async def measure(self, inquiry: Inquiry) -> Measurement:
         probes = await inquiry.probes(self.probing)
         answers = [inquiry.draft, *(probe.answer for probe in probes if probe.answer)]
-        wordings = dict.fromkeys([inquiry.question, *(probe.prompt for probe in probes)])
-        score = await in_thread(self._score, answers, "\n".join(wordings))
+        asked = [
+            inquiry.question,
+            *(p.prompt for p in probes),
+            *option_lines(inquiry.request.prompt),
+        ]
+        score = await in_thread(self._score, answers, "\n".join(dict.fromkeys(asked)))
         return Measurement({self.signals[0]: score})
 
     @abstractmethod
