@@ -1,0 +1,100 @@
+"""The console put together: its pages, the headers on all of them, and what a failure shows."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from http import HTTPStatus
+from urllib.parse import urlencode
+
+from fastapi import FastAPI, Request
+from fastapi.exceptions import RequestValidationError
+from jinja2 import Environment, PackageLoader, StrictUndefined
+from starlette.datastructures import MutableHeaders
+from starlette.exceptions import HTTPException
+from starlette.responses import Response
+from starlette.staticfiles import StaticFiles
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
+
+from guardrail.console import formats, login, overview
+from guardrail.console.access import Access
+from guardrail.console.visit import SignInFirst, Site, Visit
+from guardrail.errors import AuditError, GuardrailError
+from guardrail.guard import Guard
+
+_HEADERS = {
+    "content-security-policy": (
+        "default-src 'none'; script-src 'self'; style-src 'self'; img-src 'self'; "
+        "connect-src 'self'; form-action 'self'; base-uri 'none'; frame-ancestors 'none'"
+    ),
+    "cross-origin-opener-policy": "same-origin",
+    "cross-origin-resource-policy": "same-origin",
+    "referrer-policy": "same-origin",
+    "x-content-type-options": "nosniff",
+}
+
+
+def create_console(
+    policies: Callable[[], Mapping[str, Guard]], *, admin_key: str | None
+) -> FastAPI:
+    """The console as an ASGI application, to be mounted at any path.
+
+    ``policies`` gives the guards by name, and is called for every request. With an ``admin_key``
+    of None there is no login: whoever can reach the console reads every draft.
+    """
+    app = FastAPI(openapi_url=None)
+    app.state.site = Site(policies, Access(admin_key), _templates())
+    for module in (login, overview):
+        app.include_router(module.router)
+    app.mount("/static", StaticFiles(packages=[("guardrail.console", "static")]))
+    app.add_exception_handler(SignInFirst, _to_login)
+    for kind in (HTTPException, RequestValidationError, GuardrailError):
+        app.add_exception_handler(kind, _explain)
+    app.add_middleware(_SafeHeaders)
+    return app
+
+
+def _templates() -> Environment:
+    templates = Environment(
+        loader=PackageLoader("guardrail.console"),
+        autoescape=True,
+        undefined=StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+    )
+    templates.filters |= formats.FILTERS
+    return templates
+
+
+def _to_login(request: Request, _: Exception) -> Response:
+    visit = Visit(request)
+    wanted = f"{visit.path}?{urlencode(visit.query)}".removesuffix("?")
+    is_worth_keeping = request.method == "GET" and wanted != "/"
+    return visit.redirect(visit.url("/login", next=wanted if is_worth_keeping else None))
+
+
+def _explain(request: Request, error: Exception) -> Response:
+    status, message = 400, str(error)
+    match error:
+        case HTTPException():
+            status, message = error.status_code, error.detail
+        case RequestValidationError():
+            first = error.errors()[0]
+            message = f"The value of {first['loc'][-1]} cannot be used. {first['msg']}."
+        case AuditError():
+            status = 503
+    return Visit(request).page("problem.html", status, status=HTTPStatus(status), message=message)
+
+
+@dataclass
+class _SafeHeaders:
+    app: ASGIApp
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        async def send_safely(message: Message) -> None:
+            if message["type"] == "http.response.start":
+                headers = MutableHeaders(scope=message)
+                headers.update(_HEADERS)
+                # Only static files have an etag. No draft may outlive its erasure in a cache.
+                headers["cache-control"] = "no-cache" if "etag" in headers else "no-store"
+            await send(message)
+
+        await self.app(scope, receive, send_safely)

@@ -1,0 +1,70 @@
+"""How numbers and times are written."""
+
+from collections.abc import Callable
+from datetime import UTC, datetime
+
+MISSING = "–"
+
+
+def whole(value: float | None) -> str:
+    return MISSING if value is None else f"{value:,.0f}"
+
+
+def compact(value: float) -> str:
+    for size, suffix in ((1e9, "B"), (1e6, "M"), (1e3, "k")):
+        if value >= size * 0.9995:
+            return f"{value / size:.3g}{suffix}"
+    return f"{value:.3g}"
+
+
+def number(value: float | None) -> str:
+    """A signal's value. A tiny one is not rounded to zero."""
+    if value is None:
+        return MISSING
+    if abs(value) >= 100 or (abs(value) > 1 and value == round(value)):
+        return whole(value)
+    return f"{value:.2g}" if 0 < abs(value) < 0.005 else f"{value:.2f}"
+
+
+def percent(share: float | None) -> str:
+    """Only none is 0%, and only all is 100%."""
+    if share is None:
+        return MISSING
+    if 0 < share < 0.001:
+        return "<0.1%"
+    if 0.999 < share < 1:
+        return ">99.9%"
+    return f"{share * 100:.1f}".removesuffix(".0") + "%"
+
+
+def duration(ms: float | None) -> str:
+    if ms is None:
+        return MISSING
+    return f"{ms:.0f} ms" if ms < 1000 else f"{ms / 1000:,.1f} s"
+
+
+def moment(time: datetime) -> str:
+    return f"{time.astimezone(UTC):%Y-%m-%d %H:%M:%S}"
+
+
+def age(time: datetime) -> str:
+    seconds = (datetime.now(UTC) - time).total_seconds()
+    for size, unit in ((86400, "d"), (3600, "h"), (60, "min")):
+        if seconds >= size:
+            return f"{seconds // size:.0f} {unit} ago"
+    return "just now"
+
+
+def plural(value: int, noun: str) -> str:
+    return f"{value:,} {noun}{'' if value == 1 else 's'}"
+
+
+def sentence(text: str) -> str:
+    """An error's message, which starts in lower case, as a sentence of its own."""
+    return text[:1].upper() + text[1:] + ("" if text.endswith((".", "?")) else ".")
+
+
+FILTERS: dict[str, Callable[..., str]] = {
+    function.__name__: function
+    for function in (whole, compact, number, percent, duration, moment, age, plural, sentence)
+}
