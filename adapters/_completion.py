@@ -23,13 +23,7 @@ def read_completion(name: str, reply: bytes, *, calls: int, notes: tuple[str, ..
             ),
             tool_calls=tuple(map(_tool_call, message.get("tool_calls") or ())),
             refused=bool(message.get("refusal")) or finish_reason == "content_filter",
-            top_logprobs=tuple(
-                {
-                    top["token"]: float(top["logprob"])
-                    for top in token.get("top_logprobs") or [token]
-                }
-                for token in (choice.get("logprobs") or {}).get("content") or ()
-            ),
+            top_logprobs=read_logprobs(choice.get("logprobs") or {}),
             notes=notes,
             calls=calls,
             native=body,
@@ -45,6 +39,13 @@ def read_completion(name: str, reply: bytes, *, calls: int, notes: tuple[str, ..
             detail=reply[:2000].decode(errors="replace"),
         ) from None
     return answer
+
+
+def read_logprobs(logprobs: dict[str, Any]) -> tuple[dict[str, float], ...]:
+    return tuple(
+        {top["token"]: float(top["logprob"]) for top in token.get("top_logprobs") or [token]}
+        for token in logprobs.get("content") or ()
+    )
 
 
 def _tool_call(call: dict[str, Any]) -> ToolCall:

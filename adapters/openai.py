@@ -3,9 +3,7 @@
 import asyncio
 import os
 import re
-import time
 from collections.abc import AsyncIterator, Mapping
-from email.utils import parsedate_to_datetime
 from typing import Any
 
 import openai
@@ -17,20 +15,9 @@ from guardrail.policy.settings import ModelSpec
 from guardrail.request import Request
 
 from ._completion import read_completion
+from ._http import is_retryable, rejected_param, retry_after
 
 __all__ = ["OpenAIModel"]
-
-# Settings that some models reject, and that an answer can do without.
-_OPTIONAL = (
-    "max_completion_tokens",
-    "max_tokens",
-    "temperature",
-    "top_logprobs",
-    "logprobs",
-    "seed",
-    "n",
-)
-_OUT_OF_RANGE = re.compile(r"above_max|below_min|too (?:large|long)|context|exceed")
 
 
 class OpenAIModel:
@@ -128,23 +115,8 @@ def from_spec(spec: ModelSpec) -> OpenAIModel:
 
 
 def _rejected_param(error: openai.APIStatusError, sent: Mapping[str, Any]) -> str | None:
-    """The optional setting that the upstream does not take, if that is its complaint.
-
-    A value that is merely out of range is the caller's mistake, and must not change later requests.
-    """
-    if error.status_code not in (400, 422):
-        return None
-    complaint = str(error.body).replace("\\n", " ")
-    if _OUT_OF_RANGE.search(complaint):
-        return None
-    named = [error.param] if error.param in _OPTIONAL else re.findall(r"\w+", complaint)
-    return next((k for k in named if k in _OPTIONAL and k in sent and _is_sane(k, sent[k])), None)
-
-
-def _is_sane(key: str, value: object) -> bool:
-    if key == "temperature":
-        return isinstance(value, int | float) and 0 <= value <= 2
-    return isinstance(value, int) and (key == "seed" or 0 < value < 100_000)
+    is_complaint = error.status_code in (400, 422)
+    return rejected_param(str(error.body), sent, error.param) if is_complaint else None
 
 
 def _status_error(name: str, error: openai.APIStatusError, key: str) -> ModelError:
@@ -157,20 +129,7 @@ def _status_error(name: str, error: openai.APIStatusError, key: str) -> ModelErr
     return ModelError(
         f"{name} answered with status {status}{code}{hint}",
         status=status,
-        retryable=(status in (408, 409, 429) or status >= 500)
-        and error.code != "insufficient_quota",
-        retry_after=_retry_after(error.response.headers),
+        retryable=is_retryable(status, error.code),
+        retry_after=retry_after(error.response.headers),
         detail=detail,  # some servers quote what the model wrote
     )
-
-
-def _retry_after(headers: Mapping[str, str]) -> float | None:
-    value = headers.get("retry-after", "")
-    try:
-        is_number = re.fullmatch(r"[\d.]+", value)
-        seconds = (
-            float(value) if is_number else parsedate_to_datetime(value).timestamp() - time.time()
-        )
-    except ValueError:
-        return None
-    return max(seconds, 0)

@@ -18,7 +18,7 @@ def run_sync(work: Coroutine[Any, Any, T]) -> T:
 
     It runs on a private loop in the caller's context, so the caller's own loop is never touched.
     """
-    if isinstance(threading.current_thread(), _LoopThread):
+    if caller_is_blocking():
         # An async model function made a blocking call; the private loop cannot wait for itself.
         return _spawn(lambda: asyncio.run(work)).result()
     future = asyncio.run_coroutine_threadsafe(work, _private_loop())
@@ -26,6 +26,11 @@ def run_sync(work: Coroutine[Any, Any, T]) -> T:
         return future.result()
     finally:
         future.cancel()  # on Ctrl-C, stop the calls that are still out
+
+
+def caller_is_blocking() -> bool:
+    """Whether this coroutine runs on the private loop, and so not on one of the application's."""
+    return isinstance(threading.current_thread(), _LoopThread)
 
 
 async def in_thread(function: Callable[..., T], *args: Any) -> T:

@@ -119,7 +119,7 @@ class Judge:
         return Record(
             self._decision(request, verdict, found, source.meter, answered, timings),
             self.revision,
-            request,
+            (found.draft and found.draft.request) or request,
             found.draft,
             probes,
             parts=tuple(part for m in found.measurements for part in m.parts),

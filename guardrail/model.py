@@ -57,6 +57,8 @@ class Answer:
     """Remarks for the decision, such as a parameter that the upstream would not take."""
     calls: int = 1
     """The upstream requests that it took."""
+    request: Request | None = field(default=None, repr=False)
+    """What the model was really asked, if a chain built the prompt. The record keeps this one."""
     native: Any = field(default=None, repr=False, compare=False)
     """The library's own reply, handed back on release and never stored."""
 
