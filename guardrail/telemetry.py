@@ -1,25 +1,53 @@
 """OpenTelemetry spans and structlog events, for applications that want them. They hold no text."""
 
+from __future__ import annotations
+
+import asyncio
 import sys
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from typing import Any
+from functools import lru_cache
+from typing import TYPE_CHECKING, Any
 
 from guardrail.decision import Decision
+
+if TYPE_CHECKING:
+    from opentelemetry.trace import Tracer, TracerProvider
+
+    from guardrail.model import Answer
 
 
 @contextmanager
 def span(name: str, attributes: Mapping[str, Any] | None = None) -> Iterator[dict[str, Any]]:
-    """Trace the block. What the block puts in the yielded dict becomes attributes."""
+    """Trace the block. What the block puts in the yielded dict becomes attributes.
+
+    A failure is recorded by its type alone, since its message or its cause may quote a model.
+    """
     found: dict[str, Any] = {}
-    trace = sys.modules.get("opentelemetry.trace")  # set up means imported
-    if trace is None:
+    trace = sys.modules.get("opentelemetry.trace")  # an application that uses it has imported it
+    if trace is None or isinstance(
+        provider := trace.get_tracer_provider(), trace.ProxyTracerProvider
+    ):
         yield found
         return
-    tracer = trace.get_tracer("guardrail")
-    with tracer.start_as_current_span(f"guardrail.{name}", attributes=attributes) as current:
-        yield found
-        current.set_attributes(found)
+    with _tracer(provider).start_as_current_span(
+        f"guardrail.{name}",
+        attributes=attributes,
+        record_exception=False,
+        set_status_on_exception=False,
+    ) as current:
+        try:
+            yield found
+        except asyncio.CancelledError:
+            found["guardrail.cancelled"] = True
+            raise
+        except Exception as error:
+            found["error.type"] = type(error).__name__
+            raise
+        finally:
+            current.set_attributes(found)
+            if "error.type" in found:
+                current.set_status(trace.StatusCode.ERROR)
 
 
 def trace_id() -> str | None:
@@ -29,17 +57,25 @@ def trace_id() -> str | None:
 
 
 def attributes(decision: Decision) -> dict[str, Any]:
-    """A decision as span attributes."""
+    """A decision as span attributes. Tokens are on the calls' spans, so that sums come out right."""
     return {
-        "gen_ai.request.model": decision.model,
-        "gen_ai.usage.input_tokens": decision.usage.input_tokens,
-        "gen_ai.usage.output_tokens": decision.usage.output_tokens,
         "guardrail.decision.id": decision.id,
+        "guardrail.revision": decision.revision,
         "guardrail.action": decision.action,
-        "guardrail.rule": decision.rule or "",
+        "guardrail.released": decision.released,
         "guardrail.checked": decision.checked,
         "guardrail.calls": decision.calls,
+        **({"guardrail.rule": decision.rule} if decision.rule else {}),
+        **({"error.type": "CheckFailed"} if decision.error else {}),
         **{f"guardrail.signal.{name}": value for name, value in decision.signals.items()},
+    }
+
+
+def usage(answer: Answer) -> dict[str, Any]:
+    """What one call cost, as span attributes."""
+    return {
+        "gen_ai.usage.input_tokens": answer.usage.input_tokens,
+        "gen_ai.usage.output_tokens": answer.usage.output_tokens,
     }
 
 
@@ -49,3 +85,8 @@ def event(decision: Decision) -> dict[str, Any]:
         mode="json", exclude={"text", "message", "tool_calls", "escalation"}
     )
     return {"decision_id": fields.pop("id"), **fields}
+
+
+@lru_cache(maxsize=1)
+def _tracer(provider: TracerProvider) -> Tracer:
+    return provider.get_tracer("guardrail")

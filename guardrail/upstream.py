@@ -43,12 +43,12 @@ class Upstream:
 
     async def draft(self) -> Answer:
         model, given = self.model, self.given
-        with telemetry.span("draft", {"gen_ai.request.model": model.name}):
-            if given is None:
-                return await self._ask(model, self.request)
-            if self.needs_trace and given.trace is None and isinstance(model, WhiteBox):
+        if given is None:
+            return await self._ask("draft", model, self.request)
+        if self.needs_trace and given.trace is None and isinstance(model, WhiteBox):
+            with telemetry.span("read", {"gen_ai.request.model": model.name}):
                 return await self._once(model, lambda: model.read(self.request, given.text))
-            return given
+        return given
 
     async def rewordings(self, perturber: Plugin, count: int) -> list[str]:
         question = self.request.question
@@ -72,12 +72,10 @@ class Upstream:
         request = self.request.as_probe(
             question, temperature=probing.temperature, seed=secrets.randbits(31)
         )
-        with telemetry.span("probe", {"guardrail.perturber": probing.perturber.name}):
-            return await self._ask(self.model, request)
+        return await self._ask("probe", self.model, request)
 
     async def aside(self, kind: str, request: Request) -> Answer:
-        with telemetry.span(kind):
-            return await self._ask(self.model, request)
+        return await self._ask(kind, self.model, request)
 
     async def _paraphrases(self, question: str, count: int) -> list[str]:
         """The paraphraser's usable lines, topped up by ``reframe``."""
@@ -85,8 +83,8 @@ class Upstream:
         try:
             # Half of the time is kept for the probes themselves.
             async with asyncio.timeout_at((now + self.deadline) / 2):
-                with telemetry.span("paraphrase", {"gen_ai.request.model": self.paraphraser.name}):
-                    reply = await self._ask(self.paraphraser, paraphrase.request(question, count))
+                asking = paraphrase.request(question, count)
+                reply = await self._ask(PARAPHRASE, self.paraphraser, asking)
             found = paraphrase.read(question, reply)
             cause = f"the paraphraser gave {len(found)} usable wordings of {count}"
         except (ModelError, InputError, TimeoutError) as error:
@@ -96,7 +94,7 @@ class Upstream:
         self.meter.notes.append(f"{cause}; reframe made the rest")
         return [*found, *reframe(question, count)]
 
-    async def _ask(self, model: Model, request: Request) -> Answer:
+    async def _ask(self, kind: str, model: Model, request: Request) -> Answer:
         limit: AbstractAsyncContextManager[None] = (
             nullcontext() if request.purpose == "draft" else self._slots
         )
@@ -112,7 +110,9 @@ class Upstream:
             | tenacity.stop_before_delay(self.deadline - asyncio.get_running_loop().time()),
             reraise=True,
         )
-        answer: Answer = await retrying(attempt)
+        with telemetry.span(kind, {"gen_ai.request.model": model.name}) as span:
+            answer: Answer = await retrying(attempt)
+            span.update(telemetry.usage(answer))
         return answer
 
     async def _once(self, model: Model, ask: Callable[[], Awaitable[Answer]]) -> Answer:
