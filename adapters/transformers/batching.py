@@ -16,27 +16,32 @@ _MOST_CALLS = 16
 _GATHERING_TICKS = 16
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(eq=False)
 class Call:
     """A request that waits for its answer."""
 
     request: Request
     given: str | None = None
     """The answer to read, when none is to be generated."""
+    outcome: Answer | Exception | None = None
     result: Future[Answer] = field(default_factory=Future)
 
     @property
     def over(self) -> bool:
         """Answered, failed or cancelled: no more work is to be spent on it."""
-        return self.result.done()
+        return self.outcome is not None or self.result.done()
 
     def settle(self, outcome: Answer | Exception) -> None:
+        self.outcome = self.outcome or outcome
+
+    def deliver(self) -> None:
+        """Wake the caller, if the call is settled."""
         # The caller may cancel at any moment, so asking first would be a race.
         with suppress(InvalidStateError):
-            if isinstance(outcome, Exception):
-                self.result.set_exception(outcome)
-            else:
-                self.result.set_result(outcome)
+            if isinstance(self.outcome, Exception):
+                self.result.set_exception(self.outcome)
+            elif self.outcome:
+                self.result.set_result(self.outcome)
 
 
 class Batcher:
@@ -75,6 +80,9 @@ class Batcher:
             except Exception as error:  # raised again in each caller
                 for call in batch:
                     call.settle(error)
+            # Only now, so that the last caller wakes to a model that has been handed back.
+            for call in batch:
+                call.deliver()
 
     def _next_batch(self) -> list[Call]:
         with self._lock:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from contextlib import nullcontext
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
 from itertools import accumulate
 from typing import Any
@@ -55,7 +55,7 @@ class Engine:
                 except InputError as error:
                     call.settle(error)
             for batch in self._batches(rows):
-                self._write(batch)
+                self._write(batch, calls)
 
     def _sampling(self, call: Call, prompt: Prompt) -> Sampling:
         sampling = Sampling.of(call.request.params, self._model.generation_config)
@@ -76,11 +76,13 @@ class Engine:
         most = min(self._inputs.context, _MOST_BATCH_TOKENS // len(rows))
         return self._inputs.separable and width <= most
 
-    def _write(self, rows: Sequence[Row]) -> None:
+    def _write(self, rows: Sequence[Row], calls: Sequence[Call]) -> None:
         shared = self._passes.shared([row.prompt for row in rows])
         with self._recording(passes=2 if shared else 1) as states:
 
             def look(row: Row, tokens: list[int]) -> None:
+                for call in calls:  # a short answer does not wait for a long one
+                    call.deliver()
                 if ending := self._ending(row.sampling, tokens):
                     answer, kept = ending
                     if row.is_traced:
@@ -90,7 +92,7 @@ class Engine:
                     row.call.settle(_accounted(answer, row.call, row.prompt, len(kept)))
 
             self._passes.write(rows, look)
-        for row in rows:
+        for row in rows:  # such as by its max_time
             row.call.settle(ModelError("the model's generation config ended the answer early"))
 
     def _read(self, call: Call, prompt: Prompt, text: str) -> Answer:
@@ -120,7 +122,7 @@ class Engine:
             return None
         return Answer(text.strip(), "length" if end is None else "stop"), tokens
 
-    def _recording(self, passes: int) -> Any:
+    def _recording(self, passes: int) -> AbstractContextManager[list[torch.Tensor]]:
         """Record the middle block's states, unless `Inputs` does so as it encodes an image."""
         inputs = self._inputs
         if inputs.sees and inputs.separable:

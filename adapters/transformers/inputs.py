@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from dataclasses import dataclass, field
 from functools import lru_cache
-from os.path import commonprefix
 from typing import Any
 
 import torch
@@ -15,7 +14,7 @@ from guardrail.errors import InputError
 from guardrail.request import Request
 
 from .hooks import middle_block, recording
-from .prompts import Chat
+from .prompts import Chat, common_length
 
 _SEPARABLE = ("idefics3", "smolvlm", "llava")
 """Architectures in which an image is a run of tokens that depends on nothing else in the prompt."""
@@ -70,8 +69,8 @@ class Inputs:
             prompt = self._with_pictures(text, tuple(map(self._picture, request.images)))
         else:
             before = self._chat.render_without_question(request.messages)
-            start = len(self._chat.encode(commonprefix([text, before])))
-            prompt = Prompt(self._chat.encode(text), start)
+            ids = self._chat.encode(text)
+            prompt = Prompt(ids, common_length(ids, self._chat.encode(before)))
         self.check_length(len(prompt.ids) + 1)
         return prompt
 

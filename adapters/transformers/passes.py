@@ -1,23 +1,35 @@
-"""The passes through the model: one that writes a batch of answers, and one that reads an answer."""
+"""Passes through the model, which write a batch of answers or read a given one."""
 
 from __future__ import annotations
 
 import inspect
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from os.path import commonprefix
 from typing import Any
 
 import torch
+from torch.nn.functional import pad
 from transformers import DynamicCache, DynamicLayer, LogitsProcessorList, StoppingCriteriaList
 
 from .batching import Call
 from .evidence import Head, Reading
 from .inputs import Inputs, Prompt
+from .prompts import common_length
 from .sampling import Sampling
 
 _STEPS_BETWEEN_LOOKS = 8
 """Looking at the tokens makes the host wait for an accelerator, so there it is done seldom."""
+
+_PLAIN_DECODING = {
+    "do_sample": False,
+    "num_beams": 1,
+    "num_return_sequences": 1,
+    "use_cache": True,
+    "return_dict_in_generate": False,
+    "max_length": None,
+    "disable_compile": True,  # a compiled pass would skip the hooks
+}
+"""Whatever the model's own generation config says, `Sampling` does the choosing."""
 
 
 @dataclass(eq=False)
@@ -34,19 +46,22 @@ class Row:
         return self.call.request.purpose == "draft"
 
 
+Look = Callable[[Row, list[int]], None]
+
+
 class Passes:
     def __init__(self, model: Any, inputs: Inputs, head: Head, padding: int) -> None:
         self._model, self._inputs, self._head, self._padding = model, inputs, head, padding
         # Padding can follow a shared prefix only where attention has no window and no recurrence.
         layers = DynamicCache(config=model.config).layers
-        self._can_share = all(type(layer) is DynamicLayer for layer in layers)
+        self._has_plain_cache = all(type(layer) is DynamicLayer for layer in layers)
         self._can_skip_logits = "logits_to_keep" in inspect.signature(model.forward).parameters
 
     def shared(self, prompts: Sequence[Prompt]) -> int:
         """How many leading tokens go through the model once for all `prompts`."""
-        if len(prompts) == 1 or not self._can_share:
+        if len(prompts) == 1 or not self._has_plain_cache:
             return 0
-        length = len(commonprefix([prompt.ids[:-1] for prompt in prompts]))
+        length = common_length(*(prompt.ids[:-1] for prompt in prompts))
         cuts_image = any(
             picture.ids[-1] in prompt.ids[length:]
             for prompt in prompts
@@ -54,22 +69,51 @@ class Passes:
         )
         return 0 if cuts_image else length
 
-    def write(self, rows: Sequence[Row], look: Callable[[Row, list[int]], None]) -> None:
+    def write(self, rows: Sequence[Row], look: Look) -> None:
         """Generate until every call is over. `look` sees a row's tokens, and may settle it."""
         prompts = [row.prompt for row in rows]
-        arguments, shared = self._padded(prompts), self.shared(prompts)
+        batch, shared = self._padded(prompts), self.shared(prompts)
+        start = batch["input_ids"].shape[1]
         pictures = self._inputs.encoded(prompts[0], 1 if shared else len(rows))
-        if all(row.call.over for row in rows):
+        if not _live(rows):
             return
-        if shared:
+        if len(rows) > 1 and self._has_plain_cache:
             cache = DynamicCache(config=self._model.config)
-            prefix = arguments["input_ids"][:1, :shared]
+            batch |= {"cache": cache, "cache_implementation": None}
+        if shared:
+            prefix = batch["input_ids"][:1, :shared]
             self._model(input_ids=prefix, cache=cache, use_cache=True, **pictures, **self._keep(1))
             cache.batch_repeat_interleave(len(rows))
-            arguments |= {"cache": cache, "cache_implementation": None}
-        else:
-            arguments |= pictures
-        start = arguments["input_ids"].shape[1]
+            pictures = {}
+        while True:
+            ids = self._generate(rows, batch | pictures, start, look)
+            live = _live(rows)
+            if not (live and "cache" in batch and len(live) < len(rows)):
+                return
+            mask = batch["attention_mask"]
+            mask = pad(mask, (0, ids.shape[1] - mask.shape[1]), value=1)
+            batch |= {"input_ids": ids[live], "attention_mask": mask[live]}
+            cache.batch_select_indices(torch.tensor(live, device=ids.device))
+            rows, pictures = [rows[index] for index in live], {}
+
+    def read(self, prompt: Prompt, tokens: list[int]) -> Reading:
+        """The head's view of each of `tokens`, had the model written them."""
+        ids = torch.tensor([prompt.ids + tokens], device=self._model.device)
+        pictures = {
+            name: pad(value, (0, len(tokens))) if name.endswith("token_type_ids") else value
+            for name, value in self._inputs.encoded(prompt, 1).items()
+        }
+        with self._head.watched():
+            self._model(input_ids=ids, use_cache=False, **pictures, **self._keep(len(tokens) + 1))
+            return self._head.read((0, slice(-len(tokens) - 1, -1)), ids[0, len(prompt.ids) :])
+
+    def _generate(
+        self, rows: Sequence[Row], arguments: dict[str, Any], start: int, look: Look
+    ) -> torch.Tensor:
+        """Extend the rows, whose answers begin at `start`, until the batch is worth shrinking."""
+        # On an accelerator a finished row costs little, and on a CPU as much as any other.
+        can_shrink = "cache" in arguments and arguments["input_ids"].is_cpu
+        fewest = len(rows) // 2 if can_shrink else 0
 
         def look_at_all(ids: torch.Tensor) -> None:
             for row, tokens in zip(rows, ids[:, start:].tolist(), strict=True):
@@ -79,32 +123,20 @@ class Passes:
         def finished(ids: torch.Tensor, *_: Any) -> torch.Tensor:
             if ids.is_cpu or (ids.shape[1] - start) % _STEPS_BETWEEN_LOOKS == 0:
                 look_at_all(ids)
-            all_over = all(row.call.over for row in rows)
-            return torch.full((len(rows),), all_over, device=ids.device)
+            return torch.full((len(rows),), len(_live(rows)) <= fewest, device=ids.device)
 
+        end = start + max(row.sampling.max_tokens for row in rows)
         with self._head.watched():
-            ids = self._model.generate(
+            ids: torch.Tensor = self._model.generate(
                 **arguments,
                 **_PLAIN_DECODING,
                 pad_token_id=self._padding,
-                max_new_tokens=max(row.sampling.max_tokens for row in rows),
+                max_new_tokens=end - arguments["input_ids"].shape[1],
                 logits_processor=LogitsProcessorList([lambda _, logits: self._step(rows, logits)]),
                 stopping_criteria=StoppingCriteriaList([finished]),
             )
         look_at_all(ids)
-
-    def read(self, prompt: Prompt, tokens: list[int]) -> Reading:
-        """The head's view of each of `tokens`, had the model written them."""
-        ids = torch.tensor([prompt.ids + tokens], device=self._model.device)
-        pictures = {
-            name: torch.nn.functional.pad(value, (0, len(tokens)))
-            if name.endswith("token_type_ids")
-            else value
-            for name, value in self._inputs.encoded(prompt, 1).items()
-        }
-        with self._head.watched():
-            self._model(input_ids=ids, use_cache=False, **pictures, **self._keep(len(tokens) + 1))
-            return self._head.read((0, slice(-len(tokens) - 1, -1)), ids[0, len(prompt.ids) :])
+        return ids
 
     def _step(self, rows: Sequence[Row], logits: torch.Tensor) -> torch.Tensor:
         """Choose each row's token, and leave the greedy search no other."""
@@ -134,13 +166,5 @@ class Passes:
         return {"logits_to_keep": positions} if self._can_skip_logits else {}
 
 
-_PLAIN_DECODING = {
-    "do_sample": False,
-    "num_beams": 1,
-    "num_return_sequences": 1,
-    "use_cache": True,
-    "return_dict_in_generate": False,
-    "max_length": None,
-    "disable_compile": True,  # a compiled pass would skip the hooks
-}
-"""Whatever the model's own generation config says, `Sampling` does the choosing."""
+def _live(rows: Sequence[Row]) -> list[int]:
+    return [index for index, row in enumerate(rows) if not row.call.over]

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import re
 from collections.abc import Mapping, Sequence
+from itertools import takewhile
 from typing import Any
 
 from jinja2 import TemplateError
@@ -99,6 +100,12 @@ class Chat:
         """Break `<image>`, `<|im_end|>` and their like, invisibly, so that they stay text."""
         text = text.encode(errors="replace").decode()  # tokenizers reject lone surrogates
         return self._marker.sub(lambda found: found[0][0] + _ZERO_WIDTH_SPACE + found[0][1:], text)
+
+
+def common_length(*sequences: Sequence[int]) -> int:
+    """How many leading tokens are the same in all."""
+    columns = zip(*sequences, strict=False)
+    return sum(1 for _ in takewhile(lambda column: len(set(column)) == 1, columns))
 
 
 def _parts(message: Mapping[str, Any]) -> Sequence[Mapping[str, Any]]:
