@@ -1,37 +1,132 @@
 """``guardrail eval``."""
 
+from __future__ import annotations
+
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from guardrail.cli.common import BaseUrlOption, ModelOption, PolicyOption, load_policy
+from guardrail.cli.common import (
+    BaseUrlOption,
+    JsonOption,
+    ModelOption,
+    PolicyOption,
+    load_policy,
+    print_json,
+    printable,
+)
+from guardrail.cli.progress import progress_bar
+from guardrail.errors import InputError
+
+if TYPE_CHECKING:
+    from guardrail.evaluation import Evaluation
+    from guardrail.model import Model
+    from guardrail.policy import Policy
 
 
 def evaluate(
-    data: Path,
+    data: Annotated[Path, typer.Argument(help="Rows in JSON Lines, JSON, CSV or TSV.")],
     policy: PolicyOption,
-    out: Annotated[Path | None, typer.Option(help="Write each row here, and resume.")] = None,
-    limit: int | None = None,
-    concurrency: int = 4,
-    system: str | None = None,
-    regrade: bool = False,
+    out: Annotated[
+        Path | None, typer.Option(help="Write each row and its recording here, and resume from it.")
+    ] = None,
+    report: Annotated[Path | None, typer.Option(help="Write an HTML report here.")] = None,
+    limit: Annotated[int | None, typer.Option(help="Use only the first rows.")] = None,
+    concurrency: Annotated[int, typer.Option(help="Rows in flight at once.")] = 4,
+    system: Annotated[str | None, typer.Option(help="The application's system prompt.")] = None,
+    temperatures: Annotated[
+        str | None, typer.Option(help="Measure TSU over these, such as 0.3,0.7,1,1.4.")
+    ] = None,
+    judge: Annotated[
+        str | None, typer.Option(help="A model that grades the answers, in place of matching.")
+    ] = None,
+    judge_base_url: Annotated[
+        str | None, typer.Option(help="The judge's API, if it is not the policy's.")
+    ] = None,
+    regrade: Annotated[
+        bool, typer.Option("--regrade", help="Grade rows that have a label, too.")
+    ] = False,
+    encoding: Annotated[
+        str | None, typer.Option(help="The data's encoding. By default it is detected.")
+    ] = None,
     model: ModelOption = None,
     base_url: BaseUrlOption = None,
+    as_json: JsonOption = False,
 ) -> None:
     """Measure a policy on your own data."""
-    from guardrail.concurrency import run_sync
-    from guardrail.evaluation.reader import Rows
-    from guardrail.evaluation.runner import judge_for, run
+    from guardrail import evaluation as library
 
-    rows = Rows(data, limit=limit, system=system)
-    judge = judge_for(load_policy(policy, model, base_url), rows)
+    loaded = load_policy(policy, model, base_url)
+    with progress_bar() as progress:
+        evaluation = library.evaluate(
+            data,
+            loaded,
+            judge=_judge(loaded, judge, judge_base_url),
+            regrade=regrade,
+            system=system,
+            temperatures=_numbers(temperatures) if temperatures else (),
+            out=out,
+            report=report,
+            limit=limit,
+            concurrency=concurrency,
+            encoding=encoding,
+            progress=progress,
+        )
+    if as_json:
+        print_json(evaluation.model_dump(mode="json"))
+    else:
+        _print(evaluation)
+    for path in filter(None, (out, report)):
+        typer.echo(f"Wrote {path}", err=True)
 
-    async def work() -> None:
-        done = 0
-        async for _ in run(judge, rows, out=out, concurrency=concurrency, regrade=regrade):
-            done += 1
-            if done % 10 == 0:
-                typer.echo(f"{done}/{len(rows)}", err=True)
 
-    run_sync(work())
+def _numbers(text: str) -> list[float]:
+    try:
+        return [float(number) for number in text.replace(",", " ").split()]
+    except ValueError:
+        raise InputError(f'write --temperatures like 0.3,0.7,1,1.4, not "{text}"') from None
+
+
+def _judge(policy: Policy, name: str | None, base_url: str | None) -> Model | None:
+    """A model from where the policy's comes, or from the API at ``base_url``."""
+    if name is None:
+        if base_url:
+            raise InputError("--judge-base-url needs --judge MODEL too")
+        return None
+    block: dict[str, object] = {"provider": "openai", "base_url": base_url}
+    if policy.model and not base_url:
+        block = policy.model.model_dump(exclude={"params", "revision"})
+    spec = policy.replace(paraphraser=block | {"name": name}).paraphraser
+    return spec.build() if spec else None
+
+
+def _print(evaluation: Evaluation) -> None:
+    from rich import box
+    from rich.console import Console
+    from rich.table import Table
+    from rich.text import Text
+
+    from guardrail.evaluation.tables import tables
+
+    console = Console(highlight=False)
+    if not console.is_terminal:
+        console.width = 200
+    for table in tables(evaluation):
+        console.print(Text(printable(table.title), "bold"))
+        shown = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False)
+        for position, name in enumerate(table.header):
+            shown.add_column(name, justify="right" if position else "left", overflow="fold")
+        gap = "\n" if console.width < 140 else " "
+        for row in table.rows:
+            texts = [Text(printable(cell.value)) for cell in row]
+            for text, cell in zip(texts, row, strict=True):
+                text.append(f"{gap}({cell.interval})" if cell.interval else "", "dim")
+            shown.add_row(*texts)
+        console.print(shown, "")
+    actions = ", ".join(
+        f"{count:,} {action}" for action, count in evaluation.overall.actions.items()
+    )
+    typer.echo(f"Actions: {actions}. Ranges are 95% bootstrap intervals.")
+    for note in evaluation.notes:
+        typer.echo(f"note: {printable(note)}")

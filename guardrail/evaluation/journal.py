@@ -33,10 +33,10 @@ class Journal:
             self.close()
             raise
 
-    def saved(self, key: str) -> dict[str, Any] | None:
-        """What an earlier run wrote for this row."""
+    def saved(self, key: str) -> dict[str, Any]:
+        """What an earlier run wrote for this row, if anything."""
         offset = self._paid.get(f"{self._setup}-{key}")
-        return None if offset is None else dict(json.loads(self._line(offset)))
+        return {} if offset is None else dict(json.loads(self._line(offset)))
 
     def append(self, document: dict[str, Any], key: str | None) -> int:
         """Write a row, and return where it is."""

@@ -95,14 +95,15 @@ class Recorded:
 
 def recorded(row: Row, record: Record) -> Row:
     """The row with everything that a live decision paid for."""
-    draft = record.draft
+    draft, variants = record.draft, tuple(_variants(row, record.probes))
     details = Details.of(draft) if draft else Details(error=record.decision.error)
-    if row.response is not None:  # a given answer costs nothing, unless a local model reads it
-        details = details.model_copy(update={"calls": int(details.trace is not None)})
+    # The draft bears all other calls, such as retries, so that playing back gives the same count.
+    probing = sum(each.calls for _, each in _replies(variants))
+    probing += any(variant.kind == PARAPHRASE for variant in variants)
     changes = {
         "response": draft.text if draft else row.response,
-        "recording": details,
-        "variants": tuple(_variants(row, record.probes)),
+        "recording": details.model_copy(update={"calls": max(0, record.decision.calls - probing)}),
+        "variants": variants,
         "reword": None if row.reworded == row.question else row.reworded,
         "model": record.decision.model,
     }

@@ -14,8 +14,10 @@ from typing import Any
 
 from guardrail.concurrency import in_thread
 from guardrail.errors import InputError, ModelError, PolicyError
-from guardrail.evaluation.grading import ModelGrader, grade
+from guardrail.evaluation.additions import AtTemperature
+from guardrail.evaluation.grading import grade
 from guardrail.evaluation.journal import Journal
+from guardrail.evaluation.model_grader import ModelGrader
 from guardrail.evaluation.reader import Rows, parse
 from guardrail.evaluation.recording import Recorded, recorded
 from guardrail.evaluation.rows import Row
@@ -98,10 +100,7 @@ async def run(
     """
     if concurrency < 1:
         raise InputError("concurrency must be at least 1")
-    data = rows.path if isinstance(rows, Rows) else None
-    if out and data and out.exists() and out.samefile(data):
-        raise InputError(f"{out} is the data itself. Choose another --out.")
-    journal = Journal(out.resolve(), _setup(judge)) if out else None
+    journal = _journal(out, judge, rows) if out else None
     work = _Work(judge, journal, grader, regrade, asyncio.Semaphore(concurrency))
     pending: deque[asyncio.Task[tuple[Result, int]]] = deque()
     try:
@@ -144,11 +143,9 @@ class _Work:
 
     async def do(self, row: Row, key: str | None) -> tuple[Result, int]:
         async with self.slots:
-            saved = self.journal.saved(key) if self.journal and key else None
+            saved = self.journal.saved(key) if self.journal and key else {}
             if saved and not row.is_recorded and not saved.get("error"):
                 row = _with_calls(row, parse(saved, 0))
-            else:
-                saved = saved if row.is_recorded else None
             record = await score(self.judge, row)
             if not row.is_recorded:
                 self._watch(row, record)
@@ -179,20 +176,26 @@ class _Work:
         if self._failures >= _FAILURES_IN_A_ROW:
             raise ModelError(f"stopped at row {row.id}, as draft after draft failed: {error}")
 
-    async def _graded(self, row: Row, record: Record, saved: dict[str, Any] | None) -> Result:
-        if record.draft is None or (row.correct is not None and not self.regrade):
+    async def _graded(self, row: Row, record: Record, saved: dict[str, Any]) -> Result:
+        draft = record.draft
+        if draft is None or (row.correct is not None and not self.regrade):
             return Result(row, record)
-        correct, name = grade(row, record.draft.content), None
-        if correct is None:
+        if (matched := grade(row, draft.content)) is None:
             return Result(row, record)
-        if self.grader:
-            name = self.grader.name
-            is_known = saved is not None and saved.get("judge") == name
-            if saved and is_known:
-                correct = saved["correct"]
-            else:
-                correct = await self.grader.grade(row, record.draft.content)
-        return Result(row.model_copy(update={"correct": correct}), record, name)
+        name = self.grader.model.name if self.grader else None
+        if self.grader is None:
+            judged = None
+        elif saved.get("judge") == name and _is_same_case(row, parse(saved, 0)):
+            judged = saved["correct"]
+        else:
+            judged = await self.grader.grade(row, draft.content)
+        if judged is None:
+            return Result(row.model_copy(update={"correct": matched}), record)
+        return Result(row.model_copy(update={"correct": judged}), record, name)
+
+
+def _is_same_case(row: Row, saved: Row) -> bool:
+    return (row.response, row.answers, row.letter) == (saved.response, saved.answers, saved.letter)
 
 
 def _with_calls(row: Row, saved: Row) -> Row:
@@ -201,13 +204,23 @@ def _with_calls(row: Row, saved: Row) -> Row:
     return row.model_copy(update={name: getattr(saved, name) for name in names})
 
 
+def _journal(out: Path, judge: Judge, rows: Iterable[Row]) -> Journal:
+    data = rows.path if isinstance(rows, Rows) else None
+    if data and out.exists() and out.samefile(data):
+        raise InputError(f"{out} is the data itself. Choose another --out.")
+    if out.exists() and not out.is_file():
+        raise InputError(f"{out} is not a plain file, so a run could not resume from it")
+    return Journal(out.resolve(), _setup(judge))
+
+
 def _setup(judge: Judge) -> str:
     """A digest of all that decides which calls are made. Rules and deadlines may change freely."""
     policy = judge.revision.policy
     params = [policy.get(block, {}).get("params") for block in ("model", "paraphraser")]
     names = [model and model.name for model in (judge.model, judge.paraphraser)]
     stopping = judge.policy.early_stopping and judge.revision.calibration
-    return _digest([names, params, policy["detectors"], stopping or None])
+    swept = [d.probing.temperature for d in judge.detectors if isinstance(d, AtTemperature)]
+    return _digest([names, params, policy["detectors"], stopping or None, *swept])
 
 
 def _digest(value: object) -> str:

@@ -1,0 +1,83 @@
+"""What an evaluation measures beyond the policy's own signals. No rule sees any of it."""
+
+import copy
+from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import pairwise
+from statistics import fmean
+
+from guardrail.detectors.base import Measurement, ProbingDetector
+from guardrail.detectors.baselines import TokenEntropy
+from guardrail.errors import CheckFailed, InputError
+from guardrail.inquiry import Inquiry, Probing
+from guardrail.judge import Judge
+from guardrail.policy import Policy
+
+_AT = "@"
+
+
+@dataclass(frozen=True)
+class _Entropy:
+    """Token entropy wherever the draft shows it: in its trace, or in its log probabilities."""
+
+    draft_params: dict[str, object]
+    signals = TokenEntropy.signals
+
+    async def measure(self, inquiry: Inquiry) -> Measurement:
+        if (trace := inquiry.draft.trace) and trace.tokens:
+            return Measurement({"token_entropy": fmean(trace.entropy)})
+        return await TokenEntropy().measure(inquiry)
+
+
+@dataclass(frozen=True)
+class AtTemperature:
+    """A detector's signals at another temperature, named like ``disagreement@0.3``."""
+
+    detector: ProbingDetector
+    signals = ()
+
+    @property
+    def probing(self) -> Probing:
+        return self.detector.probing
+
+    async def measure(self, inquiry: Inquiry) -> Measurement:
+        try:
+            found = await self.detector.measure(inquiry)  # type: ignore[attr-defined]
+        except CheckFailed:
+            return Measurement({})
+        temperature = self.probing.temperature
+        return Measurement({at_temperature(k, temperature): v for k, v in found.signals.items()})
+
+
+def at_temperature(signal: str, temperature: float) -> str:
+    return f"{signal}{_AT}{temperature:g}"
+
+
+def is_swept(signal: str) -> bool:
+    return _AT in signal
+
+
+def for_sweep(policy: Policy, temperatures: Sequence[float]) -> Policy:
+    """The policy, with the time and the probes that all the temperatures need."""
+    is_rising = len(temperatures) > 1 and all(a < b for a, b in pairwise(temperatures))
+    if not (is_rising and temperatures[0] >= 0 and temperatures[-1] <= 2):
+        raise InputError("give two or more rising temperatures from 0 to 2, such as 0.3,0.7,1,1.4")
+    if not any(isinstance(d, ProbingDetector) for d in policy.measuring.values()):
+        raise InputError(f'"{policy.name}" sends no probes, so it has no temperature to vary')
+    deadline = policy.deadline_seconds * (len(temperatures) + 1)
+    return policy.replace(deadline_seconds=deadline, early_stopping=False)
+
+
+def extended(judge: Judge, temperatures: Sequence[float], *, ask_for_logprobs: bool) -> Judge:
+    """The judge, also measuring token entropy, and each probing detector at each temperature."""
+    wider = copy.copy(judge)
+    wider.detectors = list(judge.detectors)
+    if "token_entropy" not in judge.policy.signals:
+        wider.detectors.append(_Entropy(TokenEntropy().draft_params if ask_for_logprobs else {}))
+    wider.detectors += [
+        AtTemperature(detector.model_copy(update={"temperature": temperature}))
+        for detector in judge.detectors
+        if isinstance(detector, ProbingDetector)
+        for temperature in temperatures
+    ]
+    return wider

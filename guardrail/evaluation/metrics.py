@@ -1,0 +1,99 @@
+"""How well a signal ranks wrong answers above right ones, as pure functions.
+
+Each takes a ``Tally`` with one line for each bootstrap resample, and gives one value for each.
+That is why scikit-learn's functions are not called here: one at a time, a thousand resamples of
+every signal and group would take minutes. The tests hold these to scikit-learn's values.
+"""
+
+from dataclasses import dataclass
+
+import numpy as np
+from scipy.special import digamma
+from sklearn.isotonic import IsotonicRegression
+from sklearn.model_selection import GroupKFold
+
+from guardrail.evaluation.intervals import Array, Indices, ratio
+
+_FOLDS = 5
+
+
+@dataclass(frozen=True)
+class Tally:
+    """The right and wrong answers at each distinct value of a signal, lowest value first."""
+
+    right: Array
+    wrong: Array
+
+
+class Ranking:
+    """Rows in the order of a signal. Those that lack it, or lack a label, are left out."""
+
+    def __init__(self, values: Array, wrong: Array) -> None:
+        usable = np.flatnonzero(~np.isnan(values + wrong))
+        self.rows = usable[np.argsort(values[usable], kind="stable")]
+        self.levels, self._starts = np.unique(values[self.rows], return_index=True)
+        self._wrong = wrong[self.rows]
+
+    def tally(self, weights: Array) -> Tally:
+        """Count the rows, each as often as ``weights`` (resamples × rows) says."""
+        drawn = weights[:, self.rows]
+        wrong = np.add.reduceat(drawn * self._wrong, self._starts, axis=1)
+        return Tally(np.add.reduceat(drawn, self._starts, axis=1) - wrong, wrong)
+
+
+def auroc(tally: Tally) -> Array:
+    """P(a wrong answer scores above a right one) + P(they tie) / 2."""
+    below = tally.right.cumsum(axis=1) - tally.right / 2
+    pairs = tally.right.sum(axis=1) * tally.wrong.sum(axis=1)
+    return ratio((tally.wrong * below).sum(axis=1), pairs)
+
+
+def prr_precision(tally: Tally) -> Array:
+    """The average precision of the right answers, surest first: Σ Δrecall · precision.
+
+    This is what Song et al. (arXiv 2506.09684) report as PRR. Chance is the accuracy.
+    """
+    right = tally.right.cumsum(axis=1)
+    precision = right / np.maximum(right + tally.wrong.cumsum(axis=1), 1)
+    return ratio((tally.right * precision).sum(axis=1), right[:, -1])
+
+
+def prr_rejection(tally: Tally) -> Array:
+    """(A − A_random) / (A_oracle − A_random), where A = Σₖ accuracy of the k surest answers.
+
+    This is LM-Polygraph's prediction rejection ratio. Tied answers are taken in random order: m of
+    them with accuracy p, after n answers of which r are right, add p·m + (r − p·n)(Hₙ₊ₘ − Hₙ),
+    where H is the harmonic number.
+    """
+    tied = tally.right + tally.wrong
+    kept, right = tied.cumsum(axis=1), tally.right.cumsum(axis=1)
+    harmonic = digamma(kept + 1)
+    steps = np.diff(harmonic, axis=1, prepend=digamma(1))
+    lead = right - kept * tally.right / np.maximum(tied, 1)
+    best = right[:, -1] * (harmonic[:, -1] - digamma(right[:, -1] + 1))
+    return ratio((lead * steps).sum(axis=1), best)
+
+
+def error_at(tally: Tally, coverages: Array) -> Array:
+    """The share of wrong answers among the surest, for each coverage: resamples × coverages."""
+    kept = np.pad((tally.right + tally.wrong).cumsum(axis=1), ((0, 0), (1, 0)))
+    wrong = np.pad(tally.wrong.cumsum(axis=1), ((0, 0), (1, 0)))
+    wanted = kept[:, -1:] * coverages
+    return ratio(np.array(list(map(np.interp, wanted, kept, wrong))), wanted)
+
+
+def held_out_probability(values: Array, wrong: Array, units: Indices) -> Array:
+    """Each row's P(wrong), from an isotonic fit of the signal on rows of other units.
+
+    It is NaN where a row lacks the signal or a label, or where there are no other units.
+    """
+    probability = np.full(len(values), np.nan)
+    rows = np.flatnonzero(~np.isnan(values + wrong))
+    folds = min(_FOLDS, len(np.unique(units[rows])))
+    if folds > 1:
+        splits = GroupKFold(folds, shuffle=True, random_state=0).split(rows, groups=units[rows])
+        for train, test in splits:
+            fit = IsotonicRegression(out_of_bounds="clip")
+            fit.fit(values[rows[train]], wrong[rows[train]])
+            probability[rows[test]] = fit.predict(values[rows[test]])
+    return probability
