@@ -1,4 +1,5 @@
 import os
+from uuid import uuid4
 
 import pytest
 from hypothesis import settings
@@ -27,3 +28,26 @@ def own_audit_log(tmp_path, monkeypatch):
 def upstream():
     with Upstream() as server:
         yield server
+
+
+@pytest.fixture
+def postgres_url():
+    """An empty database of the test's own, on the server that .ci/postgres starts."""
+    if not (server := os.environ.get("GUARDRAIL_TEST_POSTGRES")):
+        pytest.skip('no PostgreSQL; to start one, run: eval "$(.ci/postgres start)"')
+    import psycopg
+    import sqlalchemy
+
+    name = f"test_{uuid4().hex}"
+    with psycopg.connect(server, autocommit=True) as admin:
+        admin.execute(f"CREATE DATABASE {name}")
+        yield sqlalchemy.make_url(server).set(database=name).render_as_string(hide_password=False)
+        admin.execute(f"DROP DATABASE {name} WITH (FORCE)")
+
+
+@pytest.fixture(params=["sqlite", "postgres"])
+def audit_url(request, monkeypatch):
+    """Runs a test on both databases. Guards and commands find it in GUARDRAIL_AUDIT_URL."""
+    if request.param == "postgres":
+        monkeypatch.setenv("GUARDRAIL_AUDIT_URL", request.getfixturevalue("postgres_url"))
+    return os.environ["GUARDRAIL_AUDIT_URL"]

@@ -1,5 +1,24 @@
 """The audit log: every decision with its evidence, and what operators do with them."""
 
+from guardrail.audit.drift import Drift
+from guardrail.audit.entry import Entry, Outcome, Summary
+from guardrail.audit.errors import AlreadyResolved, UnknownDecision
 from guardrail.audit.log import AuditLog
+from guardrail.audit.query import Filter
+from guardrail.audit.replay import Replay
+from guardrail.audit.stats import Stats
+from guardrail.audit.verify import Verification
 
-__all__ = ["AuditLog"]
+__all__ = [
+    "AlreadyResolved",
+    "AuditLog",
+    "Drift",
+    "Entry",
+    "Filter",
+    "Outcome",
+    "Replay",
+    "Stats",
+    "Summary",
+    "UnknownDecision",
+    "Verification",
+]

@@ -7,7 +7,7 @@ import hmac
 import json
 import os
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from datetime import UTC, datetime
@@ -30,9 +30,8 @@ _canonical = json.JSONEncoder(
     separators=(",", ":"),
     default=lambda value: schema.iso(value) if isinstance(value, datetime) else repr(value),
 ).encode
-_LOCK_HEAD = sa.select(
-    schema.head, migrate.stored_version.scalar_subquery().label("version")
-).with_for_update(of=schema.head)
+_HEAD = sa.select(schema.head, migrate.stored_version.scalar_subquery().label("version"))
+_LOCK_HEAD = _HEAD.with_for_update(of=schema.head)
 _INSERTS: dict[str, dict[sa.Table, Any]] = {
     name: {
         table: insert(table).on_conflict_do_nothing()
@@ -89,15 +88,7 @@ class Appender:
         self.connection = connection
         self._keys = keys
         self._rows: dict[sa.Table, list[Mapping[str, Any]]] = defaultdict(list)
-        head = connection.execute(_LOCK_HEAD).first()
-        if head is None:
-            raise AuditError("the audit log has lost its head. Run: guardrail audit verify")
-        migrate.refuse_newer(head.version)
-        keys.require(head.key_id)
-        if head.key_id and not keys.current:
-            raise AuditError(f"the audit log is keyed, so writing to it needs {KEY}")
-        if head.seal != keys.seal(head.key_id, head.seq, head.hash):
-            raise AuditError("the audit log's head was changed. Run: guardrail audit verify")
+        head = _sound_head(connection, _LOCK_HEAD, keys)
         self._seq: int = head.seq
         self._hash: str = head.hash
 
@@ -125,8 +116,13 @@ class Appender:
         correct: bool | None = None,
         content: Content | None = None,
     ) -> None:
-        values = {"kind": kind, "decision_seq": decision_seq, "correct": correct}
-        values |= {"created_at": datetime.now(UTC), "details": to_json(details)}  # type: ignore[dict-item]
+        values = {
+            "created_at": datetime.now(UTC),
+            "kind": kind,
+            "decision_seq": decision_seq,
+            "correct": correct,
+            "details": to_json(details),
+        }
         self.append(schema.events, values, content)
 
     def add(self, table: sa.Table, **row: Any) -> None:
@@ -156,8 +152,20 @@ class Chain:
             yield appender
             appender._finish()
 
+    def check(self) -> None:
+        """Raise what an attempt to append would, short of taking the lock."""
+        with self.database.reading() as connection:
+            _sound_head(connection, _HEAD, self.keys)
 
-def rows_of(connection: sa.Connection, query: sa.Executable) -> Sequence[dict[str, Any]]:
-    result = connection.execute(query)
-    names = [str(name) for name in result.keys()]  # noqa: SIM118 (a result is no dict)
-    return [dict(zip(names, row, strict=True)) for row in result.all()]
+
+def _sound_head(connection: sa.Connection, query: sa.Executable, keys: Keys) -> Any:
+    head = connection.execute(query).first()
+    if head is None:
+        raise AuditError("the audit log has lost its head. Run: guardrail audit verify")
+    migrate.refuse_newer(head.version)
+    keys.require(head.key_id)
+    if head.key_id and not keys.current:
+        raise AuditError(f"the audit log is keyed, so writing to it needs {KEY}")
+    if head.seal != keys.seal(head.key_id, head.seq, head.hash):
+        raise AuditError("the audit log's head was changed. Run: guardrail audit verify")
+    return head

@@ -84,6 +84,11 @@ def tag_link(key: str, value: str) -> str:
     return _link("tag", key, value)
 
 
+def is_blob(link: str) -> bool:
+    """A blob's digest is whole, and that of a user or a tag is cut to half."""
+    return len(link) == 64
+
+
 def sha256(data: bytes) -> str:
     return hashlib.sha256(data).hexdigest()
 

@@ -179,6 +179,8 @@ class Database:
             for setting in settings:
                 connection.execute(setting)
             connection.commit()
+            if isinstance(connection, sqlite3.Connection):  # its own lower() knows only ASCII
+                connection.create_function("unicode_lower", 1, str.lower, deterministic=True)
 
         return engine
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import random
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -61,7 +62,7 @@ class Encoder:
         revisions = tuple(self._revision(stage.revision) for stage in stages)
         variables = frozenset().union(*(revision.key_variables for revision in revisions))
         veil = Veil(record.revision.policy, variables)
-        details = _details(record.decision) | {"trace_id": record.trace_id}
+        details = _details(record.decision) | {"draft": _kind(record), "trace_id": record.trace_id}
         if record.escalation:
             second = record.escalation.decision
             details["escalation"] = second.model_dump(mode="json", exclude=_TEXTUAL) | {
@@ -121,6 +122,14 @@ def _details(decision: Decision) -> dict[str, Any]:
     }
 
 
+def _kind(record: Record) -> str | None:
+    """What replay must know of a draft: whether there was one, and if ``on_tool_call`` applies."""
+    if record.draft is None:
+        return None
+    is_answer = [record.request.is_answer_tool(call.name) for call in record.draft.tool_calls]
+    return "tool_call" if is_answer and not any(is_answer) else "answer"
+
+
 def _content(record: Record, veil: Veil) -> Content:
     request, final = record.request, (record.escalation or record).draft
     question = veil.piece(request.question, request.prompt) or veil.text(request.prompt)
@@ -177,10 +186,11 @@ def _evidence(record: Record, veil: Veil) -> dict[str, Any]:
             for probe in record.probes
         ],
         "parts": [
-            [part.label, part.text, veil.data(part.score)]
+            [part.label, part.text, float(part.score)]
             if is_unchanged
-            else [veil.text(part.label), _part(part.text, whole, veil), veil.data(part.score)]
+            else [veil.text(part.label), _part(part.text, whole, veil), float(part.score)]
             for part in record.parts
+            if math.isfinite(part.score)
         ],
         "tokens": [[t.text if shows_tokens else "", _scores(t.scores)] for t in record.tokens],
         "failure": veil.optional(record.failure),
@@ -209,7 +219,7 @@ def _calls(calls: tuple[ToolCall, ...], veil: Veil) -> list[dict[str, str]]:
 
 def _scores(scores: Mapping[str, float]) -> dict[str, float]:
     """Plain floats, without NaN and the infinities, which JSON cannot spell."""
-    return {name: float(score) for name, score in scores.items() if abs(score) < float("inf")}
+    return {name: float(score) for name, score in scores.items() if math.isfinite(score)}
 
 
 def _count(tokens: int) -> int:

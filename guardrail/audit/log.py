@@ -1,34 +1,272 @@
-"""The audit log."""
+"""The audit log's public face. The work is done in the modules beside it."""
 
 from __future__ import annotations
 
+import builtins
+import json
 import os
-from typing import TYPE_CHECKING
+from collections import defaultdict
+from collections.abc import Callable, Iterator
+from typing import TYPE_CHECKING, Any, Literal, TextIO, TypeAlias, get_args
 
-from guardrail.audit import privacy
+import sqlalchemy as sa
+
+from guardrail.audit import decode, export, privacy, query, retention, review, schema, webhooks
 from guardrail.audit.chain import Chain, Keys
+from guardrail.audit.content import user_link
 from guardrail.audit.database import Database
+from guardrail.audit.drift import Drift, drift
+from guardrail.audit.entry import Entry, Outcome, Summary, Verdict, Waiting
+from guardrail.audit.query import Filter, Selection, Time
+from guardrail.audit.replay import Replay, replay
+from guardrail.audit.stats import Stats, stats
+from guardrail.audit.verify import Verification, verify
 from guardrail.audit.writer import Writer
+from guardrail.errors import InputError, PolicyError, unknown
+from guardrail.policy.policy import Policy, PolicyLike
+from guardrail.policy.settings import AuditSettings
 
 if TYPE_CHECKING:
-    from guardrail.policy import Policy
-    from guardrail.record import Record
+    from guardrail.record import Record, Revision
+
+Progress: TypeAlias = Callable[[int], None] | None
+"""Is told now and then how many rows are done."""
 
 
 class AuditLog:
+    """A log in SQLite or PostgreSQL, for any number of threads and processes.
+
+    Nothing is opened until first use. ``url`` and ``key`` default to ``GUARDRAIL_AUDIT_URL`` and
+    ``GUARDRAIL_AUDIT_KEY``. ``timeout`` is how many seconds a decision waits for its row. With
+    ``create=False``, a log that does not exist yet is an error.
+    """
+
     def __init__(
-        self, url: str, *, key: str | None = None, timeout: float = 30, create: bool = True
+        self,
+        url: str | None = None,
+        *,
+        key: str | None = None,
+        timeout: float = 30,
+        create: bool = True,
     ) -> None:
+        if not isinstance(url, str | None):
+            raise PolicyError('an audit log is given by its URL, such as "sqlite:///guardrail.db"')
+        url = url or os.environ.get("GUARDRAIL_AUDIT_URL") or AuditSettings().url
         self._database = Database(url, timeout=timeout, create=create)
         self._chain = Chain(self._database, Keys.of(key))
         self._writer = Writer(self._chain)
+        self._reader = decode.Reader()
 
     @classmethod
-    def for_policy(cls, policy: Policy, audit: AuditLog | str | None = None) -> AuditLog:
-        privacy.load_redactor(policy.audit.redactor)
+    def for_policy(
+        cls, policy: PolicyLike, audit: AuditLog | str | None = None, *, create: bool = True
+    ) -> AuditLog:
+        """The log that a guard would use: ``audit``, else the environment's, else the policy's."""
+        settings = Policy.load(policy).audit
+        privacy.load_redactor(settings.redactor)
         if isinstance(audit, AuditLog):
             return audit
-        return cls(audit or os.environ.get("GUARDRAIL_AUDIT_URL") or policy.audit.url)
+        return cls(audit or os.environ.get("GUARDRAIL_AUDIT_URL") or settings.url, create=create)
+
+    def __repr__(self) -> str:
+        return f"AuditLog({self._database.name!r})"
 
     async def commit(self, record: Record) -> None:
+        """Return once the decision is on disk, or raise ``AuditError``."""
         await self._writer.commit(record)
+
+    def ping(self) -> None:
+        """Raise ``AuditError`` unless the log can be reached, with the right schema and key."""
+        self._chain.check()
+
+    def close(self) -> None:
+        """Close idle connections. Further use opens new ones."""
+        self._database.close()
+
+    def get(self, decision_id: str) -> Entry:
+        """A decision with all its evidence, or ``UnknownDecision``."""
+        with self._database.reading() as connection:
+            return self._entry(connection, decision_id)
+
+    def complete_id(self, start: str) -> str:
+        """The one id that starts like this. It is for operators: a short id can be guessed."""
+        with self._database.reading() as connection:
+            return query.complete_id(connection, start)
+
+    def list(
+        self, where: Filter | None = None, limit: int = 50, before: str | None = None
+    ) -> builtins.list[Summary]:
+        """A page of decisions, newest first. For the next, give the last one's id as ``before``."""
+        with self._database.reading() as connection:
+            last = query.decision_row(connection, before) if before else None
+            columns = [schema.decisions.c.seq]
+            page = self._select(where).page(columns, _limit(limit), last, newest_first=True)
+            return decode.summaries(connection, connection.scalars(page).all())
+
+    def entries(self, where: Filter | None = None) -> Iterator[Entry]:
+        """Stream whole entries, oldest first."""
+        return self._reader.stream(self._database, self._select(where))
+
+    def labelled(self, where: Filter | None = None) -> Iterator[Entry]:
+        """Stream the entries that have a label and their text, for calibration.
+
+        Here ``sampled`` holds only for a spot check that a reviewer labelled. Feedback is never
+        a random sample, since users choose when to give it.
+        """
+        judged = sa.select(schema.events.c.decision_seq).where(schema.events.c.correct.isnot(None))
+        selection = self._select(where, schema.decisions.c.seq.in_(judged))
+        for entry in self._reader.stream(self._database, selection):
+            if entry.stored == "text":
+                is_reviewed = any(label.source != "feedback" for label in entry.labels)
+                yield entry.model_copy(update={"sampled": entry.sampled and is_reviewed})
+
+    def export(
+        self,
+        out: TextIO,
+        where: Filter | None = None,
+        *,
+        format: Literal["jsonl", "csv"] = "jsonl",
+        progress: Progress = None,
+    ) -> int:
+        """Write entries to an open file, oldest first, and return their number."""
+        if format not in ("jsonl", "csv"):
+            raise InputError(unknown("format", format, ("jsonl", "csv")))
+        entries = export.counted(self.entries(where), progress)
+        if format == "jsonl":
+            return export.write_json_lines(entries, out)
+        stored = query.scan(self._database, where, ["signals"])
+        signals = {name for row in stored for name in json.loads(row["signals"])}
+        return export.write_csv(entries, sorted(signals), out)
+
+    def queue(
+        self, kind: Waiting | None = None, limit: int = 50, after: str | None = None
+    ) -> builtins.list[Summary]:
+        """A page of the drafts that wait for a reviewer, oldest first."""
+        if kind and kind not in get_args(Waiting):
+            raise InputError(unknown("kind", kind, get_args(Waiting)))
+        with self._database.reading() as connection:
+            start = query.decision_row(connection, after)["seq"] if after else 0
+            seqs = review.waiting(connection, kind, _limit(limit), start)
+            return decode.summaries(connection, seqs)
+
+    def queue_size(self) -> dict[str, int]:
+        kind = schema.queue.c.kind
+        with self._database.reading() as connection:
+            counts = connection.execute(sa.select(kind, sa.func.count()).group_by(kind))
+            return dict.fromkeys(get_args(Waiting), 0) | {row[0]: row[1] for row in counts}
+
+    def resolve(
+        self,
+        decision_id: str,
+        verdict: Verdict,
+        *,
+        reviewer: str | None = None,
+        text: str | None = None,
+        note: str | None = None,
+        deliver: bool = True,
+    ) -> Outcome:
+        """Approve, correct or reject a waiting draft, or raise ``AlreadyResolved``.
+
+        The webhook is tried once, unless ``deliver`` is false. Retries are the job of `deliver`.
+        """
+        with self._chain.appending() as end:
+            entry = self._entry(end.connection, decision_id)
+            review.resolve(end, entry, verdict, reviewer, text, note)
+        if deliver and entry.waiting == "escalation":
+            webhooks.deliver(self._database, self._to_deliver, only=entry.seq)
+        return self.outcome(decision_id)
+
+    def outcome(self, decision_id: str) -> Outcome:
+        """What the application may show now."""
+        return review.outcome(self.get(decision_id))
+
+    def label(
+        self,
+        decision_id: str,
+        correct: bool,
+        *,
+        reviewer: str | None = None,
+        note: str | None = None,
+    ) -> None:
+        """Say whether a draft was right. A later label replaces an earlier one."""
+        with self._chain.appending() as end:
+            entry = self._entry(end.connection, decision_id)
+            review.label(end, entry, "label", correct, reviewer, note)
+
+    def feedback(self, decision_id: str, correct: bool, *, note: str | None = None) -> None:
+        """A label from the application's user. It never counts as a spot check."""
+        with self._chain.appending() as end:
+            entry = self._entry(end.connection, decision_id)
+            review.label(end, entry, "feedback", correct, None, note)
+
+    def deliver(self, *, force: bool = False) -> webhooks.Deliveries:
+        """Send the webhooks that are due or, with ``force``, all that are undelivered."""
+        return webhooks.deliver(self._database, self._to_deliver, force=force)
+
+    def stats(self, where: Filter | None = None, by: str | None = None) -> builtins.list[Stats]:
+        """Totals, as a whole or by a period such as "day", a column such as "model", or tag:KEY."""
+        return stats(self._database, where, by)
+
+    def signals(
+        self, where: Filter | None = None, limit: int = 5000
+    ) -> dict[str, builtins.list[float]]:
+        """Each signal's values in the latest decisions, newest first."""
+        values = defaultdict(list)
+        for row in query.scan(self._database, where, ["signals"], limit=limit):
+            for name, value in json.loads(row["signals"]).items():
+                values[name].append(value)
+        return dict(values)
+
+    def drift(
+        self, where: Filter | None = None, *, window: int = 1000, false_alarm_rate: float = 0.01
+    ) -> builtins.list[Drift]:
+        """Test each policy's latest ``window`` decisions against its calibration."""
+        return drift(self._database, where or Filter(), window, false_alarm_rate)
+
+    def replay(
+        self,
+        policy: PolicyLike,
+        where: Filter | None = None,
+        *,
+        examples: int = 3,
+        limit: int | None = None,
+        progress: Progress = None,
+    ) -> Replay:
+        """What ``policy`` would have changed in all, or the latest ``limit``, decisions."""
+        return replay(self._database, Policy.load(policy), where, _limit(examples), limit, progress)
+
+    def verify(self, head: str | None = None, *, progress: Progress = None) -> Verification:
+        """Check the whole chain, and that it passes through a ``head`` from an earlier check."""
+        return verify(self._chain, head, progress)
+
+    def erase(self, decision_id: str | None = None, *, user: str | None = None) -> int:
+        """Remove all that is textual or personal of a decision, or of a user's. Say of how many."""
+        if (decision_id is None) == (user is None):
+            raise InputError("say what to erase: either a decision's id or a user")
+        seq, links = schema.decisions.c.seq, schema.links.c
+        if user is not None:
+            theirs = sa.select(links.seq).where(links.digest == user_link(user))
+            return retention.erase(self._chain, seq.in_(theirs))
+        with self._database.reading() as connection:
+            row = query.decision_row(connection, str(decision_id))
+        return retention.erase(self._chain, seq == row["seq"])
+
+    def prune(self, older_than: Time) -> retention.Pruned:
+        """Remove the decisions from before a moment, or older than an age such as "90d"."""
+        return retention.prune(self._chain, query.moment(older_than))
+
+    def _select(self, where: Filter | None, *conditions: Any) -> Selection:
+        return Selection(where, *conditions, is_sqlite=self._database.is_sqlite)
+
+    def _entry(self, connection: sa.Connection, decision_id: str) -> Entry:
+        return self._reader.entries(connection, [query.decision_row(connection, decision_id)])[0]
+
+    def _to_deliver(self, decision_id: str) -> tuple[Outcome, Revision]:
+        entry = self.get(decision_id)
+        return review.outcome(entry), entry.revision
+
+
+def _limit(limit: int) -> int:
+    if not 0 <= limit <= 10_000:
+        raise InputError(f"a page holds 0 to 10,000 decisions, not {limit:,}. For more, export.")
+    return limit

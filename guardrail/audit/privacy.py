@@ -21,11 +21,16 @@ _KEY_VARIABLES = ("OPENAI_API_KEY", "GUARDRAIL_AUDIT_KEY", "GUARDRAIL_WEBHOOK_SE
 _SHORTEST_KEY = 12
 """Shorter values are stand-ins, such as "ollama", and occur in ordinary text."""
 _NAMES_A_KEY = re.compile(
-    r"(api[-_]?key|secret|password|authorization|cookie|(access|auth|api|bearer)[-_]token"
+    r"(api[-_]?key|secret|password|authorization|cookie|(access|auth|api|bearer|hf)[-_]token"
     r"|subscription[-_]key|^token|headers)$",
     re.IGNORECASE,
 )
-_STRUCTURE = ("role", "type")
+_LOOKS_LIKE_A_KEY = re.compile(r"(?:sk-(?<!\wsk-)|Bearer )(?=[\w.-]{0,40}\d)[\w.-]{20,}")
+"""Finds keys that the code passed itself, which an upstream may quote in its error."""
+_STRUCTURE = {
+    "role": ("system", "developer", "user", "assistant", "tool", "function"),
+    "type": ("text", "image_url", "function"),
+}
 _MEDIA = re.compile(r"data:[\w.+/-]+;base64,[\w+/=\r\n]*")
 
 # A name read from the database is never imported: whoever can write there could run any function.
@@ -47,8 +52,8 @@ def load_redactor(name: str | None) -> None:
 def key_variables(policy: Mapping[str, Any]) -> frozenset[str]:
     """The environment variables that hold the keys which a policy uses."""
 
-    def named(value: object) -> Iterator[str]:
-        items = value.items() if isinstance(value, dict) else enumerate(value)  # type: ignore[arg-type]
+    def named(value: Any) -> Iterator[str]:
+        items = value.items() if isinstance(value, dict) else enumerate(value)
         for key, item in items:
             if key in ("api_key_env", "secret_env") and isinstance(item, str):
                 yield item
@@ -101,6 +106,7 @@ class Veil:
         """For the little that stays text even when digests are stored: tags and errors."""
         for key in self._keys:
             text = text.replace(key, HIDDEN)
+        text = _LOOKS_LIKE_A_KEY.sub(HIDDEN, text)
         return self._redact(text) if self._redactor and text else text
 
     def piece(self, piece: str, whole: str) -> str:
@@ -150,5 +156,5 @@ class Veil:
         return self._redacted[text]
 
 
-def _is_structure(key: object, value: object) -> bool:
-    return key in _STRUCTURE and isinstance(value, str) and bool(re.fullmatch("[a-z_]{,20}", value))
+def _is_structure(key: str, value: object) -> bool:
+    return isinstance(value, str) and value in _STRUCTURE.get(key, ())

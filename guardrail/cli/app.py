@@ -6,7 +6,7 @@ from pathlib import Path
 
 import typer
 
-from guardrail.cli import ask, calibrate, evaluate, policy
+from guardrail.cli import ask, audit, calibrate, evaluate, policy, replay, review, serve
 from guardrail.cli.common import printable
 from guardrail.errors import GuardrailError, InputError, PolicyError
 
@@ -23,9 +23,13 @@ app.command()(ask.ask)
 app.command()(policy.init)
 app.command("eval")(evaluate.evaluate)
 app.command()(calibrate.calibrate)
+app.command()(serve.serve)
 policy_app.command()(policy.check)
 policy_app.command()(policy.schema)
+policy_app.command()(replay.replay)
 app.add_typer(policy_app, name="policy")
+app.add_typer(audit.app, name="audit")
+app.add_typer(review.app, name="review")
 
 
 def main() -> None:

@@ -11,11 +11,11 @@ from guardrail.cli.common import (
     ModelOption,
     PolicyOption,
     load_policy,
+    parse_tags,
     print_fields,
     print_json,
     printable,
 )
-from guardrail.errors import InputError
 
 
 def ask(
@@ -32,14 +32,12 @@ def ask(
     """Get one guarded answer."""
     from guardrail.guard import Guard
 
-    if any("=" not in pair for pair in tag or ()):
-        raise InputError("write --tag as KEY=VALUE")
     messages = [{"role": "system", "content": system}] if system else []
     decision = Guard(load_policy(policy, model, base_url)).ask(
         [*messages, {"role": "user", "content": question}],
         images=image or [],
         user=user,
-        tags=dict(pair.split("=", 1) for pair in tag or ()),
+        tags=parse_tags(tag),
     )
     if as_json:
         print_json(decision.model_dump(mode="json"))

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from guardrail.errors import PolicyError
+from guardrail.errors import InputError, PolicyError
 
 if TYPE_CHECKING:
     from collections.abc import Iterable
@@ -41,6 +41,12 @@ def load_policy(source: str, model: str | None = None, base_url: str | None = No
         raise PolicyError(f"{source} names no model, so --base-url needs --model too")
     current = dict(policy.model) if policy.model else {"provider": "openai"}
     return policy.replace(model=current | changes)
+
+
+def parse_tags(pairs: list[str] | None) -> dict[str, str]:
+    if any("=" not in pair for pair in pairs or ()):
+        raise InputError("write --tag as KEY=VALUE")
+    return dict(pair.split("=", 1) for pair in pairs or ())
 
 
 def printable(text: object) -> str:

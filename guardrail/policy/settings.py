@@ -122,4 +122,4 @@ class ReviewSettings(Options):
     spot_check: Number = Field(0, ge=0, le=1)
     """The share of all decisions that is drawn at random for a person to label."""
     webhook: Webhook | None = None
-    """Where the outcome of each review is sent."""
+    """Where the outcome of each escalation to a person is sent."""

@@ -1,0 +1,200 @@
+"""From stored rows back to entries and summaries, with a few queries for a whole page."""
+
+from __future__ import annotations
+
+import json
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import sqlalchemy as sa
+
+from guardrail.audit.content import blob_digests, put_back
+from guardrail.audit.database import Database
+from guardrail.audit.entry import Entry, Summary
+from guardrail.audit.query import Row, Selection, rows
+from guardrail.audit.schema import blobs, contents, decisions, events, queue, revisions
+from guardrail.errors import AuditError
+from guardrail.record import Revision
+from guardrail.text.parts import Part
+
+_PAGE = 300
+_PAGE_BYTES = 16_000_000
+
+
+def label(*sources: str) -> sa.ScalarSelect[Any]:
+    """A decision's latest label from these sources, as a column."""
+    # `|| ''` keeps the planner off the index of kinds, under which it would read every label.
+    mine = events.c.decision_seq == decisions.c.seq, (events.c.kind + "").in_(sources)
+    query = sa.select(events.c.correct).where(*mine).order_by(events.c.seq.desc())
+    return query.limit(1).correlate(decisions).scalar_subquery()
+
+
+REVIEWERS_LABEL = label("review", "label")
+CORRECT = sa.func.coalesce(REVIEWERS_LABEL, label("feedback")).label("correct")
+_LATER = (
+    sa.select(decisions.c.seq, CORRECT, queue.c.kind.label("waiting"))
+    .add_columns(contents.c.salt, contents.c.question, contents.c.draft, contents.c.tags)
+    .outerjoin_from(decisions, contents, contents.c.seq == decisions.c.seq)
+    .outerjoin_from(decisions, queue, queue.c.seq == decisions.c.seq)
+)
+
+
+def summaries(connection: sa.Connection, seqs: Sequence[int]) -> list[Summary]:
+    query = _LATER.add_columns(*(column for column in decisions.c if column.name != "seq"))
+    found = _by_seq(connection, query, seqs)
+    return [_summary(found[seq]) for seq in seqs if seq in found]
+
+
+def _summary(row: Row) -> Summary:
+    with _readable(row):
+        decoded = {
+            "signals": json.loads(row["signals"]),
+            "question": row["question"] or "",
+            "draft": row["draft"] or "",
+            "tags": json.loads(row["tags"] or "{}"),
+            "erased": row["salt"] is None,
+        }
+        return Summary.model_validate(row | decoded)
+
+
+class Reader:
+    """Reads entries. It keeps the revisions that it has met."""
+
+    def __init__(self) -> None:
+        self._revisions: dict[str, Revision] = {}
+
+    def revision(self, connection: sa.Connection, digest: str) -> Revision:
+        if (revision := self._revisions.get(digest)) is None:
+            query = sa.select(revisions.c.document).where(revisions.c.digest == digest)
+            try:
+                stored = json.loads(connection.scalar(query) or "")
+                revision = Revision(
+                    stored["policy"], stored["calibration"], stored["signal_version"]
+                )
+            except (ValueError, LookupError, TypeError):
+                raise AuditError(_damaged("a policy revision")) from None
+            if len(self._revisions) >= 64:
+                self._revisions.clear()
+            self._revisions[digest] = revision
+        return revision
+
+    def stream(self, database: Database, selection: Selection) -> Iterator[Entry]:
+        """The chosen entries, oldest first, a page per transaction."""
+        last, size = None, _PAGE
+        while True:
+            with database.reading() as connection:
+                query = selection.page([decisions], size, last, newest_first=False)
+                if not (page := rows(connection, query)):
+                    return
+                entries = self.entries(connection, page)
+            yield from entries
+            last, size = page[len(entries) - 1], min(_PAGE, 2 * len(entries))
+
+    def entries(self, connection: sa.Connection, page: Sequence[Row]) -> list[Entry]:
+        """The entries of the page's first rows: all of them, unless their images are large."""
+        seqs = [row["seq"] for row in page]
+        later = _by_seq(connection, _LATER.add_columns(contents.c.body), seqs)
+        happened = defaultdict(list)
+        query = sa.select(events, contents.c.body).where(events.c.decision_seq.in_(seqs))
+        query = query.outerjoin_from(events, contents, contents.c.seq == events.c.seq)
+        for event in rows(connection, query.order_by(events.c.seq)):
+            happened[event["decision_seq"]].append(_with_body(event))
+        whole = [_with_body(row | later[row["seq"]]) for row in page]
+        bodies = [[one["body"] for one in (row, *happened[row["seq"]])] for row in whole]
+        count = _fill(connection, bodies)
+        return [self._entry(connection, row, happened[row["seq"]]) for row in whole[:count]]
+
+    def _entry(self, connection: sa.Connection, row: Row, happened: list[Row]) -> Entry:
+        with _readable(row):
+            body, details = row["body"], json.loads(row["details"])
+            usage = {name: row[name] for name in ("input_tokens", "output_tokens")}
+            facts = row | details | {"signals": json.loads(row["signals"]), "usage": usage}
+            data = self._evidence(connection, facts, body)
+            second = details.get("escalation")
+            escalation = second and self._evidence(connection, second, body.get("escalation", {}))
+            data["decision"]["escalation"] = escalation and escalation["decision"]
+            labels = [_label(event) for event in happened if event["correct"] is not None]
+            return Entry(
+                **data,
+                **{name: row[name] for name in ("seq", "sampled", "waiting", "correct")},
+                **{name: body[name] for name in ("question", "messages", "user") if body},
+                stored=body.get("store", "erased"),
+                params=json.loads(body.get("params", "{}")),
+                tags=json.loads(row["tags"] or "{}"),
+                trace_id=details["trace_id"],
+                escalation=escalation,
+                review=next((one for one in labels if one["source"] == "review"), None),
+                labels=tuple(labels),
+                salt=row["salt"] if body.get("store") == "digests" else None,
+            )
+
+    def _evidence(self, connection: sa.Connection, facts: Row, body: Row) -> dict[str, Any]:
+        erased = {"text": "", "error": "erased" if facts["failed"] else None}
+        draft = body.get("draft") or {}
+        return {
+            "decision": facts | body.get("decision", erased),
+            "revision": self.revision(connection, facts["revision_digest"]),
+            "draft": draft.get("text"),
+            "draft_tool_calls": draft.get("tool_calls", ()),
+            "finish_reason": draft.get("finish_reason"),
+            "refused": draft.get("refused", False),
+            "probes": body.get("probes", ()),
+            "parts": [Part(*part) for part in body.get("parts", ())],
+            "tokens": [{"text": text, "scores": scores} for text, scores in body.get("tokens", ())],
+            "failure": body.get("failure"),
+        }
+
+
+def _label(event: Row) -> Any:
+    details = json.loads(event["details"])
+    return {**event, **details, **event["body"], "source": event["kind"]}
+
+
+def _with_body(row: Row) -> Row:
+    with _readable(row):
+        return row | {"body": dict(json.loads(row["body"] or "{}"))}
+
+
+def _by_seq(connection: sa.Connection, query: Any, seqs: Sequence[int]) -> dict[int, Row]:
+    return {row["seq"]: row for row in rows(connection, query.where(decisions.c.seq.in_(seqs)))}
+
+
+def _fill(connection: sa.Connection, bodies: Sequence[Sequence[Row]]) -> int:
+    """Put the blobs back into as many groups of bodies as fit in a page, and say how many."""
+    needs = [[digest for body in group for digest in blob_digests(body)] for group in bodies]
+    sizes = _blobs(connection, sa.func.length(blobs.c.data), needs)
+    count = total = 0
+    while count < len(needs) and total < _PAGE_BYTES:
+        total += sum(sizes.get(digest, 0) for digest in needs[count])
+        count += 1
+    data = _blobs(connection, blobs.c.data, needs[:count])
+    for group in bodies[:count]:
+        for body in group:
+            put_back(body, data)
+    return count
+
+
+def _blobs(
+    connection: sa.Connection, column: Any, needs: Iterable[Iterable[str]]
+) -> Mapping[str, Any]:
+    digests = sorted({digest for need in needs for digest in need})
+    found: dict[str, Any] = {}
+    for start in range(0, len(digests), 5000):  # a statement takes only so many values
+        wanted = blobs.c.digest.in_(digests[start : start + 5000])
+        query = sa.select(blobs.c.digest, column).where(wanted)
+        found |= {row[0]: row[1] for row in connection.execute(query)}
+    return found
+
+
+@contextmanager
+def _readable(row: Row) -> Iterator[None]:
+    try:
+        yield
+    except (ValueError, LookupError, TypeError, AttributeError):
+        raise AuditError(_damaged(f"row {row['seq']}")) from None
+
+
+def _damaged(what: str) -> str:
+    return f"{what} in the audit log is damaged. Run: guardrail audit verify"

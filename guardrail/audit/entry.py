@@ -1,0 +1,166 @@
+"""What is read from the log. All but ``Outcome`` hold drafts, and are for operators only."""
+
+from __future__ import annotations
+
+from datetime import datetime
+from typing import Any, Literal, TypeAlias
+
+from pydantic import BaseModel, Field, InstanceOf
+
+from guardrail.audit.privacy import text_digest
+from guardrail.decision import Action, Decision, Mode
+from guardrail.detectors.base import TokenScore
+from guardrail.model import Answer, ToolCall
+from guardrail.record import Revision
+from guardrail.request import Request
+from guardrail.text.parts import Part
+
+Verdict: TypeAlias = Literal["approve", "correct", "reject"]
+Waiting: TypeAlias = Literal["escalation", "spot_check"]
+Status: TypeAlias = Literal["final", "pending", "approved", "corrected", "rejected", "erased"]
+
+
+class StoredProbe(BaseModel, frozen=True):
+    kind: str
+    prompt: str
+    answer: str | None
+    refused: bool
+    error: str | None
+    wording: int
+    temperature: float | None
+
+
+class Review(BaseModel, frozen=True):
+    verdict: Verdict
+    reviewer: str | None = None
+    text: str | None = None
+    """The correction."""
+    note: str | None = None
+    created_at: datetime
+
+
+class Label(BaseModel, frozen=True):
+    """Whether the final draft was right. A review gives one too."""
+
+    correct: bool
+    source: Literal["review", "label", "feedback"]
+    reviewer: str | None = None
+    note: str | None = None
+    created_at: datetime
+
+
+class Evidence(BaseModel, frozen=True):
+    """One model's draft, and how it was judged."""
+
+    decision: Decision
+    revision: InstanceOf[Revision] = Field(repr=False, exclude=True)
+    draft: str | None = None
+    draft_tool_calls: tuple[ToolCall, ...] = ()
+    finish_reason: str | None = None
+    refused: bool = False
+    probes: tuple[StoredProbe, ...] = ()
+    parts: tuple[Part, ...] = ()
+    tokens: tuple[TokenScore, ...] = ()
+    failure: str | None = None
+    """The full account of ``decision.error``."""
+
+    @property
+    def answer(self) -> Answer | None:
+        """The draft with its tool calls."""
+        if self.draft is None:
+            return None
+        reason, calls = self.finish_reason or "stop", self.draft_tool_calls
+        return Answer(self.draft, reason, tool_calls=calls, refused=self.refused)
+
+    def document(self, *, calibration: bool = False) -> dict[str, Any]:
+        """JSON data, with the decision's fields at the top. A calibration can be large."""
+        revision = {"policy": self.revision.policy, "signal_version": self.revision.signal_version}
+        if calibration:
+            revision["calibration"] = self.revision.calibration
+        data = self.model_dump(mode="json")
+        return {**data.pop("decision"), **data, "policy_revision": revision}
+
+
+class Entry(Evidence, frozen=True):
+    """A decision with its request, its evidence, and what people made of it."""
+
+    seq: int
+    """Its place in the chain."""
+    stored: Literal["text", "digests", "erased"]
+    sampled: bool
+    """It was drawn at random for a spot check."""
+    waiting: Waiting | None
+    question: str = ""
+    messages: tuple[dict[str, Any], ...] = ()
+    params: dict[str, Any] = {}
+    user: str | None = None
+    tags: dict[str, str] = {}
+    trace_id: str | None = None
+    escalation: Evidence | None = None
+    review: Review | None = None
+    labels: tuple[Label, ...] = ()
+    correct: bool | None = None
+    """The latest label from a reviewer or, without one, from the application."""
+    salt: str | None = Field(None, repr=False)
+    """What its digests were salted with, if it stores digests."""
+
+    @property
+    def final(self) -> Evidence:
+        """The draft that reviews and labels are about: the stronger model's, if one was asked."""
+        return self.escalation or self
+
+    @property
+    def request(self) -> Request:
+        request = Request(self.messages, self.params)
+        is_found = self.question and self.question in request.prompt
+        return Request(self.messages, self.params, reword=self.question if is_found else None)
+
+    @property
+    def images(self) -> list[str]:
+        """The URLs of the request's images."""
+        return Request(self.messages).images
+
+    def digest(self, text: str) -> str | None:
+        """What ``text`` would be stored as here, under ``store: digests``."""
+        return self.salt and text_digest(self.salt, text)
+
+    def document(self, *, calibration: bool = False) -> dict[str, Any]:
+        second = self.escalation and self.escalation.document(calibration=calibration)
+        return super().document(calibration=calibration) | {"escalation": second}
+
+
+class Summary(BaseModel, frozen=True):
+    """A line in a list. ``question`` and ``draft`` are their first 500 characters."""
+
+    id: str
+    created_at: datetime
+    action: Action
+    rule: str | None
+    policy: str
+    revision: str
+    model: str
+    mode: Mode
+    released: bool
+    checked: bool
+    failed: bool
+    sampled: bool
+    signals: dict[str, float]
+    question: str
+    draft: str
+    tags: dict[str, str]
+    erased: bool
+    correct: bool | None
+    waiting: Waiting | None
+
+
+class Outcome(BaseModel, frozen=True):
+    """What an application may show for a decision now. It holds no draft that is withheld."""
+
+    decision_id: str
+    action: Action
+    status: Status
+    released: bool
+    """Whether ``text`` and ``tool_calls`` hold an answer."""
+    text: str
+    tool_calls: tuple[ToolCall, ...] = ()
+    resolved_at: datetime | None = None

@@ -1,0 +1,176 @@
+"""Choose decisions, and page through an index, so that a page costs the same at any size."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from datetime import UTC, datetime, timedelta
+from typing import Any, TypeAlias, get_args
+
+import sqlalchemy as sa
+
+from guardrail.audit.content import storable, tag_link, user_link
+from guardrail.audit.database import Database
+from guardrail.audit.encode import short_name
+from guardrail.audit.errors import UnknownDecision
+from guardrail.audit.schema import Moment, contents, decisions, links
+from guardrail.decision import Action
+from guardrail.errors import InputError, unknown
+
+Row: TypeAlias = dict[str, Any]
+Time: TypeAlias = datetime | timedelta | str
+"""A moment (in UTC unless it says otherwise), or an age such as "90d"."""
+
+_UNITS = {"s": "seconds", "m": "minutes", "h": "hours", "d": "days", "w": "weeks"}
+
+
+@dataclass(frozen=True, kw_only=True)
+class Filter:
+    """Which decisions are meant. All that is given must hold."""
+
+    since: Time | None = None
+    until: Time | None = None
+    """Exclusive."""
+    action: str | None = None
+    rule: str | None = None
+    policy: str | None = None
+    revision: str | None = None
+    model: str | None = None
+    user: str | None = None
+    tags: Mapping[str, str] = field(default_factory=dict)
+    failed: bool | None = None
+    sampled: bool | None = None
+    search: str | None = None
+    """Text in the first 500 characters of the question or the draft, or the start of an id."""
+
+    def __post_init__(self) -> None:
+        for name in ("since", "until"):  # an age is fixed now, so that all pages agree on it
+            if (value := getattr(self, name)) is not None:
+                object.__setattr__(self, name, moment(value))
+        if self.action is not None:
+            object.__setattr__(self, "action", self.action.strip().lower())
+            if self.action not in get_args(Action):
+                raise InputError(unknown("action", self.action, get_args(Action)))
+
+
+def moment(time: Time) -> datetime:
+    try:
+        if isinstance(time, str):
+            age = re.fullmatch(r"(\d+(?:\.\d+)?) ?([smhdw])", time.strip(), re.IGNORECASE)
+            if age and age[2] != "M":  # that could be meant as months
+                time = timedelta(**{_UNITS[age[2].lower()]: float(age[1])})
+            else:
+                time = datetime.fromisoformat(time.strip())
+        if isinstance(time, timedelta):
+            return datetime.now(UTC) - time
+        return time.astimezone(UTC) if time.tzinfo else time.replace(tzinfo=UTC)
+    except (ValueError, OverflowError, AttributeError):
+        raise InputError(
+            f'cannot read the time "{time}". Write an age, such as 30m, 12h, 90d or 2w, '
+            "or a date, such as 2026-03-01 or 2026-03-01T09:00+01:00."
+        ) from None
+
+
+class Selection:
+    """A filter as SQL, with the two columns by which an index has its rows in order."""
+
+    def __init__(
+        self, where: Filter | None, *conditions: sa.ColumnElement[bool], is_sqlite: bool
+    ) -> None:
+        where = where or Filter()
+        digests = [tag_link(key, value) for key, value in where.tags.items()]
+        if where.user is not None:
+            digests.insert(0, user_link(where.user))
+        self._source: sa.FromClause = decisions
+        self._conditions = list(conditions)
+        aliases = [links.alias() for _ in digests]
+        for link, digest in zip(aliases, digests, strict=True):
+            self._source = self._source.join(link, link.c.seq == decisions.c.seq)
+            self._conditions.append(link.c.digest == digest)
+        ordered = aliases[0] if aliases else decisions
+        self._order = ordered.c.created_at, ordered.c.seq
+        if where.since:
+            self._conditions.append(ordered.c.created_at >= where.since)
+        if where.until:
+            self._conditions.append(ordered.c.created_at < where.until)
+        for name in ("action", "rule", "policy", "revision", "model", "failed", "sampled"):
+            if (value := getattr(where, name)) is not None:
+                stored = short_name(value) if isinstance(value, str) else value
+                self._conditions.append(decisions.c[name] == stored)
+        if where.search:
+            self._conditions.append(_mentions(storable(where.search), is_sqlite))
+
+    def select(self, *columns: Any) -> sa.Select[*tuple[Any, ...]]:
+        return sa.select(*columns).select_from(self._source).where(*self._conditions)
+
+    def page(
+        self, columns: Sequence[Any], size: int, after: Row | None, *, newest_first: bool
+    ) -> sa.Select[*tuple[Any, ...]]:
+        query = self.select(*columns).limit(size)
+        if after:
+            place = sa.tuple_(*self._order)
+            mark = sa.tuple_(sa.literal(after["created_at"], Moment), after["seq"])
+            query = query.where(place < mark if newest_first else place > mark)
+        return query.order_by(*(c.desc() if newest_first else c for c in self._order))
+
+
+def scan(
+    database: Database,
+    where: Filter | None,
+    names: Sequence[str],
+    *,
+    limit: int | None = None,
+    also: Sequence[Any] = (),
+) -> Iterator[Row]:
+    """Stream some columns of the chosen decisions, newest first, a page per transaction."""
+    selection = Selection(where, is_sqlite=database.is_sqlite)
+    columns = [*(decisions.c[name] for name in ("seq", "created_at", *names)), *also]
+    last, left = None, float("inf") if limit is None else limit
+    while left > 0:
+        size = int(min(left, 2000))
+        with database.reading() as connection:
+            page = rows(connection, selection.page(columns, size, last, newest_first=True))
+        yield from page
+        if len(page) < size:
+            return
+        last, left = page[-1], left - size
+
+
+def rows(connection: sa.Connection, query: sa.Executable) -> list[Row]:
+    result = connection.execute(query)
+    names = list(map(str, result.keys()))
+    return [dict(zip(names, row, strict=True)) for row in result.all()]
+
+
+def decision_row(connection: sa.Connection, decision_id: str) -> Row:
+    wanted = storable(str(decision_id).strip().lower())
+    for row in rows(connection, decisions.select().where(decisions.c.id == wanted)):
+        return row
+    raise UnknownDecision(f'the audit log holds no decision "{wanted[:80]}"')
+
+
+def complete_id(connection: sa.Connection, start: str) -> str:
+    start = storable(start.strip().lower())
+    query = sa.select(decisions.c.id).where(decisions.c.id >= start).order_by(decisions.c.id)
+    found: list[str] = [one for one in connection.scalars(query.limit(2)) if one.startswith(start)]
+    if not found or len(start) < 4:
+        raise UnknownDecision(
+            f'the audit log holds no decision "{start[:80]}". '
+            "Give an id from `guardrail audit list`, or at least its first 4 characters."
+        )
+    if len(found) > 1:
+        raise InputError(f'several decisions start with "{start}". Give more of the id.')
+    return found[0]
+
+
+def _mentions(text: str, is_sqlite: bool) -> sa.ColumnElement[bool]:
+    searched = contents.alias()
+    lower = sa.func.unicode_lower if is_sqlite and not text.isascii() else sa.func.lower
+    found = (
+        lower(column, type_=sa.Text).contains(text.lower(), autoescape=True)
+        for column in (searched.c.question, searched.c.draft)
+    )
+    mentions = sa.exists().where(searched.c.seq == decisions.c.seq, sa.or_(*found))
+    is_id = re.fullmatch("[0-9a-f]{8,32}", text)
+    return sa.or_(decisions.c.id.startswith(text), mentions) if is_id else mentions

@@ -1,0 +1,112 @@
+"""Erase and prune. Each says in the chain what it removed, so that ``verify`` still passes."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from datetime import datetime
+
+import sqlalchemy as sa
+from pydantic import BaseModel
+
+from guardrail.audit import webhooks
+from guardrail.audit.chain import Appender, Chain
+from guardrail.audit.decode import Reader
+from guardrail.audit.query import rows
+from guardrail.audit.schema import blobs, contents, decisions, deliveries, events, iso, links, queue
+
+_STEP = 1000
+"""Rows in one transaction. Live decisions get their turn between two."""
+
+
+class Pruned(BaseModel, frozen=True):
+    decisions: int
+    unreviewed: int
+    """Escalations among them that were still waiting, or whose outcome was not yet delivered."""
+    erased: int
+    """Old decisions that lie behind a younger row in the chain. Only their content could go."""
+
+
+def erase(chain: Chain, chosen: sa.ColumnElement[bool]) -> int:
+    """Remove the content of the chosen decisions, and of their reviews and labels."""
+    query = (
+        sa.select(decisions.c.seq, decisions.c.revision_digest, queue.c.kind)
+        .join_from(decisions, contents, contents.c.seq == decisions.c.seq)
+        .outerjoin_from(decisions, queue, queue.c.seq == decisions.c.seq)
+        .where(chosen)
+        .limit(_STEP)
+    )
+    reader, total, count = Reader(), 0, _STEP
+    while count == _STEP:
+        with chain.appending() as end:
+            found = rows(end.connection, query)
+            _forget(end.connection, [row["seq"] for row in found])
+            for row in found:
+                end.event("erase", row["seq"], {})
+                if row["kind"] == "escalation":  # or the application would wait for ever
+                    revision = reader.revision(end.connection, row["revision_digest"])
+                    webhooks.enqueue(end, row["seq"], revision)
+        total += (count := len(found))
+    chain.database.flush()
+    return total
+
+
+def prune(chain: Chain, before: datetime) -> Pruned:
+    """Remove the chain's oldest rows, up to the first that is not older than ``before``."""
+    removed = unreviewed = 0
+    with chain.database.reading() as connection:
+        last = _last_old_row(connection, before)
+    while True:
+        with chain.appending() as end:
+            if (counts := _prune_step(end, last, before)) is None:
+                break
+        removed, unreviewed = removed + counts[0], unreviewed + counts[1]
+    erased = erase(chain, decisions.c.created_at < before)
+    return Pruned(decisions=removed, unreviewed=unreviewed, erased=erased)
+
+
+def _last_old_row(connection: sa.Connection, before: datetime) -> int:
+    newest, young = [0], []
+    for table in (decisions, events):
+        newest += connection.scalars(sa.select(table.c.seq).order_by(table.c.seq.desc()).limit(1))
+        query = sa.select(table.c.seq).where(table.c.created_at >= before).order_by(table.c.seq)
+        young += connection.scalars(query.limit(1))
+    return min(young) - 1 if young else max(newest)
+
+
+def _prune_step(end: Appender, last: int, before: datetime) -> tuple[int, int] | None:
+    connection = end.connection
+    oldest = sorted(
+        (row.seq, row.hash)
+        for table in (decisions, events)
+        for row in connection.execute(
+            sa.select(table.c.seq, table.c.hash)
+            .where(table.c.seq <= last)
+            .order_by(table.c.seq)
+            .limit(_STEP)
+        )
+    )[:_STEP]
+    if not oldest:
+        return None
+    through, its_hash = oldest[-1]
+    waiting = queue.delete().where(queue.c.seq <= through, queue.c.kind == "escalation")
+    unsent = deliveries.delete().where(deliveries.c.seq <= through)
+    unreviewed = connection.execute(waiting).rowcount + connection.execute(unsent).rowcount
+    _forget(connection, [seq for seq, _ in oldest])
+    connection.execute(events.delete().where(events.c.seq <= through))
+    count = connection.execute(decisions.delete().where(decisions.c.seq <= through)).rowcount
+    details = {"through": through, "hash": its_hash, "before": iso(before), "decisions": count}
+    end.event("prune", None, details)
+    return count, unreviewed
+
+
+def _forget(connection: sa.Connection, seqs: Sequence[int]) -> None:
+    later = connection.scalars(sa.select(events.c.seq).where(events.c.decision_seq.in_(seqs)))
+    gone = sorted({*seqs, *later})
+    for start in range(0, len(gone), _STEP):
+        some = gone[start : start + _STEP]
+        others = links.alias()
+        is_shared = sa.exists().where(others.c.digest == blobs.c.digest, others.c.seq.not_in(some))
+        theirs = sa.select(links.c.digest).where(links.c.seq.in_(some))
+        connection.execute(blobs.delete().where(blobs.c.digest.in_(theirs), ~is_shared))
+        for table in (links, contents, queue):
+            connection.execute(table.delete().where(table.c.seq.in_(some)))

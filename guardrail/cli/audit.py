@@ -1,0 +1,237 @@
+"""``guardrail audit``."""
+
+from __future__ import annotations
+
+import io
+import os
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any, TextIO
+
+import typer
+
+from guardrail.cli import log_output
+from guardrail.cli.common import JsonOption, print_fields, print_json, printable
+from guardrail.cli.log_options import (
+    IdArgument,
+    LimitOption,
+    LogPolicyOption,
+    UrlOption,
+    counting,
+    filtered,
+    open_log,
+)
+from guardrail.errors import InputError
+
+if TYPE_CHECKING:
+    from guardrail.audit import Filter
+
+app = typer.Typer(help="Read, check and trim the audit log.", no_args_is_help=True)
+
+
+@app.command("list")
+@filtered
+def list_decisions(
+    where: Filter,
+    policy: LogPolicyOption = None,
+    url: UrlOption = None,
+    limit: LimitOption = 20,
+    before: Annotated[str | None, typer.Option(help="Go on from this decision's id.")] = None,
+    as_json: JsonOption = False,
+) -> None:
+    """List decisions, newest first."""
+    log = open_log(policy, url)
+    page = log.list(where, limit, before and log.complete_id(before))
+    if as_json:
+        print_json([summary.model_dump(mode="json") for summary in page])
+    elif not page:
+        typer.echo("No decisions match.")
+    else:
+        log_output.print_table(
+            ["id", "time (UTC)", "action", "rule", "question → draft"],
+            (
+                [s.id[:12], f"{s.created_at:%Y-%m-%d %H:%M}", s.action, rule, log_output.gist(s)]
+                for s in page
+                for rule in [s.rule or ("(error)" if s.failed else "")]
+            ),
+        )
+
+
+@app.command()
+def show(
+    decision_id: IdArgument,
+    policy: LogPolicyOption = None,
+    url: UrlOption = None,
+    as_json: JsonOption = False,
+) -> None:
+    """Show a decision with its draft and evidence."""
+    log = open_log(policy, url)
+    entry = log.get(log.complete_id(decision_id))
+    if as_json:
+        print_json(entry.document(calibration=True))
+    else:
+        log_output.print_entry(entry)
+
+
+@app.command()
+@filtered
+def stats(
+    where: Filter,
+    policy: LogPolicyOption = None,
+    url: UrlOption = None,
+    by: Annotated[
+        str | None,
+        typer.Option(
+            help="minute, hour, day, month, policy, revision, model, rule, action or tag:KEY."
+        ),
+    ] = None,
+    false_alarm_rate: Annotated[float, typer.Option(help="Of the drift alarm.")] = 0.01,
+    fail_on_drift: Annotated[
+        bool, typer.Option("--fail-on-drift", help="Exit with 1 on a drift alarm.")
+    ] = False,
+    as_json: JsonOption = False,
+) -> None:
+    """Show actions, coverage, live error, cost and drift."""
+    log = open_log(policy, url)
+    groups = log.stats(where, by) if by else []
+    total = next(iter(log.stats(where)), None)
+    drifts = log.drift(where, false_alarm_rate=false_alarm_rate)
+    if as_json:
+        print_json(
+            {
+                "total": total and total.model_dump(mode="json"),
+                "groups": [group.model_dump(mode="json") for group in groups],
+                "drift": [drift.model_dump(mode="json") for drift in drifts],
+            }
+        )
+    elif total is None:
+        typer.echo("No decisions match.")
+    else:
+        log_output.print_totals(total)
+        if by and groups:
+            typer.echo()
+            log_output.print_groups(by, groups)
+        for drift in drifts:
+            log_output.print_drift(drift)
+    if fail_on_drift and any(drift.alarm for drift in drifts):
+        raise typer.Exit(1)
+
+
+@app.command()
+@filtered
+def export(
+    where: Filter,
+    policy: LogPolicyOption = None,
+    url: UrlOption = None,
+    format: Annotated[
+        str | None, typer.Option(help="jsonl, or csv (the default when --out ends in .csv).")
+    ] = None,
+    out: Annotated[Path | None, typer.Option(help="A file, in place of stdout.")] = None,
+) -> None:
+    """Write decisions as JSON Lines or CSV, oldest first."""
+    log = open_log(policy, url)
+    is_csv_file = out is not None and out.suffix.lower() == ".csv"
+    kind: Any = (format or ("csv" if is_csv_file else "jsonl")).lower()
+    # Excel reads CSV as UTF-8 only if it starts with a byte order mark.
+    encoding = "utf-8-sig" if out and kind == "csv" else "utf-8"
+    with counting("exported") as progress, _output(out, encoding) as file:
+        count = log.export(file, where, format=kind, progress=progress)
+    if out:
+        typer.echo(f"Wrote {_decisions(count)} to {out}.", err=True)
+
+
+@contextmanager
+def _output(path: Path | None, encoding: str) -> Iterator[TextIO]:
+    """A file takes the place of an earlier one only once it is whole."""
+    if path is None:
+        if isinstance(sys.stdout, io.TextIOWrapper):
+            sys.stdout.reconfigure(encoding=encoding, newline="")
+        yield sys.stdout
+        return
+    if not path.parent.is_dir() or (path.exists() and not path.is_file()):
+        raise InputError(f"--out must name a file in a folder that exists, and {path} does not")
+    if path.exists():
+        with path.open("rb") as earlier:
+            if earlier.read(15) == b"SQLite format 3":
+                raise InputError(
+                    f"{path} is a database. --url names the log, and --out the export."
+                )
+    partial = path.with_name(f".{path.name}.{os.getpid()}")
+    try:
+        with partial.open("w", encoding=encoding, newline="") as file:
+            yield file
+        partial.replace(path)
+    finally:
+        partial.unlink(missing_ok=True)
+
+
+@app.command()
+def verify(
+    policy: LogPolicyOption = None,
+    url: UrlOption = None,
+    head: Annotated[str | None, typer.Option(help="The head of an earlier check.")] = None,
+    as_json: JsonOption = False,
+) -> None:
+    """Check the hash chain. Exit with 1 if a row was changed, removed or inserted."""
+    with counting("verified") as progress:
+        result = open_log(policy, url).verify(head, progress=progress)
+    if as_json:
+        print_json(result.model_dump(mode="json"))
+    elif result.fault:
+        typer.echo(f"The chain is broken: {printable(result.fault.message)}.")
+    else:
+        typer.echo("The chain is intact.")
+        print_fields(
+            [
+                ("rows", f"{result.rows:,}"),
+                ("pruned", f"through row {result.pruned_through}" if result.pruned_through else ""),
+                ("keyed", f"from row {result.keyed_from}" if result.keyed_from else "no"),
+                ("head", result.head),
+            ]
+        )
+    if not result.ok:
+        raise typer.Exit(1)
+
+
+@app.command()
+def erase(
+    decision_id: Annotated[
+        str | None, typer.Argument(metavar="[ID]", help="A decision's id, or its start.")
+    ] = None,
+    user: Annotated[str | None, typer.Option(help="Erase all decisions of this user.")] = None,
+    policy: LogPolicyOption = None,
+    url: UrlOption = None,
+    as_json: JsonOption = False,
+) -> None:
+    """Remove the texts, images, user and tags of a decision, or of a user's decisions."""
+    log = open_log(policy, url)
+    count = log.erase(None if decision_id is None else log.complete_id(decision_id), user=user)
+    if as_json:
+        print_json({"erased": count})
+    else:
+        typer.echo(f"Erased {_decisions(count)}.")
+
+
+@app.command()
+def prune(
+    older_than: Annotated[str, typer.Option(help="An age such as 90d, or a date in UTC.")],
+    policy: LogPolicyOption = None,
+    url: UrlOption = None,
+    as_json: JsonOption = False,
+) -> None:
+    """Remove old decisions altogether."""
+    pruned = open_log(policy, url).prune(older_than)
+    if as_json:
+        print_json(pruned.model_dump(mode="json"))
+        return
+    typer.echo(f"Pruned {_decisions(pruned.decisions)}.")
+    if pruned.unreviewed:
+        typer.echo(f"{pruned.unreviewed:,} of them still waited for a review or a webhook.")
+    if pruned.erased:
+        typer.echo(f"Erased {_decisions(pruned.erased)} that younger rows precede in the chain.")
+
+
+def _decisions(count: int) -> str:
+    return f"{count:,} decision{'' if count == 1 else 's'}"

@@ -1,0 +1,177 @@
+"""The audit log's values, as text for a terminal."""
+
+from __future__ import annotations
+
+import shutil
+from collections.abc import Iterable, Iterator, Sequence
+from typing import TYPE_CHECKING
+
+import typer
+
+from guardrail.cli.common import print_fields, printable
+
+if TYPE_CHECKING:
+    from guardrail.audit import Drift, Entry, Stats, Summary
+    from guardrail.audit.entry import Evidence
+
+_TOKEN_SIGNALS = ("conflict", "token_entropy")
+_LEAST_CERTAIN = 8
+
+
+def print_table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
+    """Print a line for each row. Only the last column is cut to fit the terminal."""
+    lines = [list(header), *([one_line(cell) for cell in row] for row in rows)]
+    widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
+    room = max(shutil.get_terminal_size((140, 0)).columns - sum(widths[:-1]) - 2 * len(header), 30)
+    for number, (*cells, last) in enumerate(lines):
+        padded = (cell.ljust(width) for cell, width in zip(cells, widths, strict=False))
+        line = "  ".join((*padded, shorten(last, room))).rstrip()
+        typer.echo(typer.style(line, dim=True) if number == 0 else line)
+
+
+def one_line(value: object) -> str:
+    return "" if value is None else " ".join(printable(value).split())
+
+
+def shorten(text: str, length: int) -> str:
+    return text if len(text) <= length else text[: length - 1] + "…"
+
+
+def gist(summary: Summary) -> str:
+    if summary.erased:
+        return "(erased)"
+    if not summary.question:
+        return "(digests only)"
+    return f"{shorten(one_line(summary.question), 60)} → {one_line(summary.draft)}"
+
+
+def print_entry(entry: Entry) -> None:
+    from guardrail.request import text_of
+
+    decision, usage = entry.decision, entry.decision.usage
+    cost = f"{decision.calls} calls, {usage.input_tokens} + {usage.output_tokens} tokens"
+    messages = [(message["role"], text_of(message)) for message in entry.messages]
+    print_fields(
+        [
+            ("decision", decision.id),
+            ("time", f"{decision.created_at:%Y-%m-%d %H:%M:%S} UTC"),
+            ("policy", f"{decision.policy}, revision {decision.revision}"),
+            ("stored", None if entry.stored == "text" else entry.stored),
+            ("user id", entry.user),
+            ("tags", ", ".join(f"{key}={value}" for key, value in entry.tags.items())),
+            ("trace", entry.trace_id),
+            *messages,
+            ("images", len(entry.images) or None),
+            *_evidence(entry),
+            ("served", decision.text),
+            ("notes", "\n".join(decision.notes)),
+            ("cost", f"{cost}, {decision.timings.total_ms / 1000:.1f} s"),
+            *_judgements(entry),
+        ]
+    )
+    if entry.escalation:
+        typer.echo("\nThe escalation:")
+        print_fields(_evidence(entry.escalation))
+
+
+def _evidence(evidence: Evidence) -> Iterator[tuple[str, object]]:
+    decision, answer = evidence.decision, evidence.answer
+    yield "model", decision.model
+    yield "draft", answer and (answer.content or "(empty)")
+    yield "action", decision.action + (" (shadow mode)" if decision.mode == "shadow" else "")
+    yield "rule", decision.rule
+    yield "reason", decision.reason
+    yield "failure", evidence.failure
+    yield "signals", "\n".join(f"{name:<20}{value:.3f}" for name, value in decision.signals.items())
+    for number, probe in enumerate(evidence.probes, 1):
+        reply = f"(failed: {probe.error})" if probe.answer is None else probe.answer
+        refused = "(refused) " if probe.refused else ""
+        yield f"probe {number}", f"{shorten(one_line(probe.prompt), 200)}\n→ {refused}{reply}"
+    if len(evidence.parts) > 1:
+        yield "parts", "\n".join(f"{p.score:.2f}  {one_line(p.text)}" for p in evidence.parts)
+    yield "least certain", "\n".join(_least_certain(evidence))
+
+
+def _least_certain(evidence: Evidence) -> Iterator[str]:
+    if not evidence.tokens:
+        return
+    names = list(evidence.tokens[0].scores)
+    shown = [name for name in names if name in (*_TOKEN_SIGNALS, "ignorance")] or names
+    by = next((name for name in (*_TOKEN_SIGNALS, *names) if name in names), "")
+    ranked = sorted(enumerate(evidence.tokens, 1), key=lambda pair: -pair[1].scores.get(by, 0))
+    for place, token in ranked[:_LEAST_CERTAIN]:
+        scores = "  ".join(f"{n} {token.scores[n]:.3f}" for n in shown if n in token.scores)
+        yield f"{place:>3} {token.text!r:<16} {scores}"
+
+
+def _judgements(entry: Entry) -> Iterator[tuple[str, object]]:
+    yield "waiting", entry.waiting and f"for review ({entry.waiting.replace('_', ' ')})"
+    for label in entry.labels:
+        said = "right" if label.correct else "wrong"
+        said = entry.review.verdict if entry.review and label.source == "review" else said
+        who = f" by {label.reviewer}" if label.reviewer else ""
+        note = f"\n{label.note}" if label.note else ""
+        yield label.source, f"{said},{who} at {label.created_at:%Y-%m-%d %H:%M} UTC{note}"
+    yield "correction", entry.review and entry.review.text
+
+
+def print_totals(stats: Stats) -> None:
+    count = stats.decisions
+    actions = (f"{name:<10}{n:,} ({n / count:.1%})" for name, n in stats.actions.items() if n)
+    latency = ", ".join(f"{name} {ms:,} ms" for name, ms in stats.latency_ms.items())
+    print_fields(
+        [
+            ("decisions", f"{count:,}"),
+            ("actions", "\n".join(actions)),
+            ("coverage", f"{stats.coverage:.1%}"),
+            ("error", _error(stats) or "unknown: no spot check of a released answer is labelled"),
+            ("failures", f"{stats.failures:,} ({stats.failures / count:.1%})"),
+            ("latency", latency),
+            ("calls", f"{stats.calls:,} ({stats.calls / count:.1f} a decision)"),
+            ("tokens", f"{stats.input_tokens:,} in, {stats.output_tokens:,} out"),
+        ]
+    )
+
+
+def print_groups(by: str, groups: Sequence[Stats]) -> None:
+    actions = [name for name in groups[0].actions if any(group.actions[name] for group in groups)]
+    costs = ("failures", "p50 ms", "p95 ms", "calls", "tokens")
+    print_table(
+        [one_line(by), "decisions", *actions, "coverage", *costs, "error"],
+        (
+            [
+                *(g.group or "(none)", g.decisions, *(g.actions[name] for name in actions)),
+                *(f"{g.coverage:.1%}", g.failures, g.latency_ms["p50"], g.latency_ms["p95"]),
+                *(g.calls, g.input_tokens + g.output_tokens, _error(g, briefly=True)),
+            ]
+            for g in groups
+        ),
+    )
+
+
+def _error(stats: Stats, *, briefly: bool = False) -> str | None:
+    if not (e := stats.error):
+        return None
+    if briefly:
+        return f"{e.rate:.0%} ({e.low:.0%} to {e.high:.0%}) of {e.n:,}"
+    return f"{e.rate:.1%} of {e.n:,} spot checks (95% interval {e.low:.1%} to {e.high:.1%})"
+
+
+def print_drift(drift: Drift) -> None:
+    title = f"\nDrift of {one_line(drift.policy)}, revision {one_line(drift.revision)}: "
+    if not drift.checks:
+        typer.echo(f"{title}not tested; {drift.note or 'no decision was checked'}.")
+        return
+    verdict = typer.style("ALARM", fg="red", bold=True) if drift.alarm else "no alarm"
+    chance = f"{drift.false_alarm_rate * 100:g}%"
+    typer.echo(f"{title}{verdict} (the chance of a false alarm is at most {chance})")
+    print_table(
+        ["test", "calibrated", "now", "n", "p", ""],
+        (
+            [c.name, f"{c.expected:.3g}", f"{c.observed:.3g}", c.n, f"{c.p_value:.2g}", mark]
+            for c in drift.checks
+            for mark in ["ALARM" if c.alarm else ""]
+        ),
+    )
+    if drift.note:
+        typer.echo(f"Note: {printable(drift.note)}.")

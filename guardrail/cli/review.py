@@ -1,0 +1,128 @@
+"""``guardrail review``."""
+
+from __future__ import annotations
+
+import time
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+from guardrail.cli import log_output
+from guardrail.cli.common import JsonOption, print_fields, print_json, printable
+from guardrail.cli.log_options import IdArgument, LimitOption, LogPolicyOption, UrlOption, open_log
+from guardrail.errors import AuditError, InputError, unknown
+
+if TYPE_CHECKING:
+    from guardrail.audit.webhooks import Deliveries
+
+app = typer.Typer(help="Work through the drafts that wait for a person.", no_args_is_help=True)
+
+ReviewerOption = Annotated[str | None, typer.Option(help="Your name, for the log.")]
+NoteOption = Annotated[str | None, typer.Option(help="A remark that only operators see.")]
+_LABELS = {"right": True, "wrong": False}
+
+
+@app.command("list")
+def list_waiting(
+    policy: LogPolicyOption = None,
+    url: UrlOption = None,
+    kind: Annotated[str | None, typer.Option(help="escalation or spot_check.")] = None,
+    limit: LimitOption = 20,
+    after: Annotated[str | None, typer.Option(help="Go on from this decision's id.")] = None,
+    as_json: JsonOption = False,
+) -> None:
+    """List the waiting drafts, oldest first."""
+    log = open_log(policy, url)
+    chosen: Any = kind and kind.lower().replace("-", "_")
+    page = log.queue(chosen, limit, after and log.complete_id(after))
+    if as_json:
+        print_json([summary.model_dump(mode="json") for summary in page])
+        return
+    if page:
+        log_output.print_table(
+            ["id", "time (UTC)", "kind", "rule", "question → draft"],
+            (
+                [s.id[:12], f"{s.created_at:%Y-%m-%d %H:%M}", s.waiting, s.rule, log_output.gist(s)]
+                for s in page
+            ),
+        )
+    typer.echo("Waiting: " + ", ".join(f"{name} {n:,}" for name, n in log.queue_size().items()))
+
+
+@app.command()
+def resolve(
+    decision_id: IdArgument,
+    verdict: Annotated[str, typer.Argument(help="approve, correct or reject.")],
+    text: Annotated[str | None, typer.Option(help="With correct: the right answer.")] = None,
+    reviewer: ReviewerOption = None,
+    note: NoteOption = None,
+    policy: LogPolicyOption = None,
+    url: UrlOption = None,
+    as_json: JsonOption = False,
+) -> None:
+    """Approve, correct or reject a waiting draft, and send its webhook."""
+    log = open_log(policy, url)
+    chosen: Any = verdict.lower()
+    outcome = log.resolve(
+        log.complete_id(decision_id), chosen, reviewer=reviewer, text=text, note=note, deliver=False
+    )
+    if as_json:
+        print_json(outcome.model_dump(mode="json"))
+    elif outcome.status == "final":
+        typer.echo("The spot check is recorded.")
+    else:
+        print_fields([("status", outcome.status), ("the caller gets", outcome.text)])
+    for error in log.deliver().errors:
+        retry = "`guardrail review deliver` or a gateway will try again"
+        typer.echo(f"warning: {printable(error)}; {retry}", err=True)
+
+
+@app.command()
+def label(
+    decision_id: IdArgument,
+    label: Annotated[str, typer.Argument(help="right or wrong.")],
+    reviewer: ReviewerOption = None,
+    note: NoteOption = None,
+    policy: LogPolicyOption = None,
+    url: UrlOption = None,
+) -> None:
+    """Say whether the draft of any decision was right."""
+    if label.lower() not in _LABELS:
+        raise InputError(unknown("label", label, _LABELS))
+    log = open_log(policy, url)
+    log.label(log.complete_id(decision_id), _LABELS[label.lower()], reviewer=reviewer, note=note)
+    typer.echo(f"Labelled as {label.lower()}.")
+
+
+@app.command()
+def deliver(
+    policy: LogPolicyOption = None,
+    url: UrlOption = None,
+    watch: Annotated[
+        bool, typer.Option("--watch", help="Keep running, and retry each when it is due.")
+    ] = False,
+    as_json: JsonOption = False,
+) -> None:
+    """Send all undelivered webhooks now. Exit with 1 if some remain."""
+    log = open_log(policy, url)
+    _report(result := log.deliver(force=True), as_json)
+    while watch:
+        time.sleep(2)
+        try:
+            result = log.deliver()
+        except AuditError as error:  # the database may well come back
+            typer.echo(f"warning: {printable(error)}", err=True)
+            continue
+        if result.delivered or result.failed:
+            _report(result, as_json)
+    if result.pending:
+        raise typer.Exit(1)
+
+
+def _report(result: Deliveries, as_json: bool) -> None:
+    if as_json:
+        typer.echo(result.model_dump_json())
+        return
+    typer.echo(f"Delivered {result.delivered:,}; {result.pending:,} pending.")
+    for error in result.errors:
+        typer.echo(f"warning: {printable(error)}", err=True)
