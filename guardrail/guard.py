@@ -24,6 +24,8 @@ from guardrail.text.unicode import well_formed
 if TYPE_CHECKING:
     from structlog.typing import FilteringBoundLogger
 
+    from guardrail.calibration.file import Calibration
+
 
 class Details(TypedDict, total=False):
     """What may go with a question."""
@@ -113,6 +115,11 @@ class Guard:
         """Load weights and find keys now, and not on the first request."""
         await self._judge.prepare()
         await self._escalations.prepare()
+
+    @property
+    def calibration(self) -> Calibration | None:
+        """The calibration that is in force."""
+        return self._judge.calibration
 
     def using(self, model: ModelLike) -> Guard:
         """This guard, with its policy and audit log, around another model."""

@@ -6,14 +6,13 @@ import asyncio
 import copy
 import math
 from contextlib import suppress
-from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING
 
 from guardrail import plugins
-from guardrail.decision import RELEASING, Decision, Timings
-from guardrail.detectors.base import Detector, Fittable, Measurement
-from guardrail.errors import CheckFailed, GuardrailError, ModelError, PolicyError
-from guardrail.inquiry import PARAPHRASE, Inquiry, Meter, Source
+from guardrail.detectors.base import Detector, Fittable
+from guardrail.errors import CheckFailed, PolicyError
+from guardrail.findings import Findings
+from guardrail.inquiry import PARAPHRASE, Inquiry, Source
 from guardrail.model import Answer, Model, ModelLike, WhiteBox, as_model
 from guardrail.policy import Policy
 from guardrail.policy.decide import Verdict, decide
@@ -25,18 +24,6 @@ from guardrail.upstream import Upstream
 
 if TYPE_CHECKING:
     from guardrail.calibration.file import Calibration, Wave
-
-
-@dataclass
-class _Findings:
-    """What is known so far. It outlives a failure, so that the record keeps it."""
-
-    draft: Answer | None = None
-    signals: dict[str, float] = field(default_factory=dict)
-    measurements: list[Measurement] = field(default_factory=list)
-    checked: bool = False
-    error: GuardrailError | None = None
-    failure: str | None = None
 
 
 class Judge:
@@ -88,48 +75,30 @@ class Judge:
     ) -> Record:
         """Judge a fresh draft, a ``given`` answer, or what a recorded ``source`` holds."""
         await self.prepare()
-        clock = asyncio.get_running_loop().time
-        started = clock()
-        deadline = started + self.policy.deadline_seconds
+        deadline = asyncio.get_running_loop().time() + self.policy.deadline_seconds
         source = source or self._upstream(request, given, deadline)
         # Probes are cut off a little early, to leave time for scoring those that did arrive.
         cutoff = deadline - min(self.policy.deadline_seconds / 10, 2)
         inquiry = Inquiry(request, source, self._probings, cutoff)
-        found, drafted = _Findings(), None
+        found = Findings(self.policy, request)
         try:
             async with asyncio.timeout_at(deadline):
                 inquiry.wave = self._waves[0].probes if self._waves else None
                 if not (self.policy.wait_for_draft or request.params.get("tools") or given):
                     inquiry.start()
-                found.draft = inquiry.draft = await source.draft()
-                drafted = clock()
+                inquiry.draft = found.drafted(await source.draft())
                 verdict = await self._examine(inquiry, found)
         except Exception as error:
-            verdict = self._failed(error, found)
+            verdict = found.failed(error)
         finally:
             probes = inquiry.close()
-        ended = clock()
-        drafted = drafted or ended
-        timings = Timings(
-            draft_ms=_ms(drafted - started),
-            check_ms=_ms(ended - drafted),
-            total_ms=_ms(ended - started),
-        )
-        answered = sum(probe.answer is not None for probe in probes)
-        return Record(
-            self._decision(request, verdict, found, source.meter, answered, timings),
-            self.revision,
-            (found.draft and found.draft.request) or request,
-            found.draft,
-            probes,
-            parts=tuple(part for m in found.measurements for part in m.parts),
-            tokens=tuple(token for m in found.measurements for token in m.tokens),
-            failure=found.failure,
-            draft_error=None if found.draft else found.error,
-        )
+        if self.calibration:
+            source.meter.notes += self.calibration.notes(request)
+        model = self.model.name if self.model else "recorded"
+        return found.record(verdict, probes, source.meter, model, self.revision)
 
-    async def _examine(self, inquiry: Inquiry, found: _Findings) -> Verdict:
-        if self._passes(inquiry.request, inquiry.draft):
+    async def _examine(self, inquiry: Inquiry, found: Findings) -> Verdict:
+        if found.passes_unchecked:
             return Verdict("allow", "The draft is a tool call, and on_tool_call is pass.")
         if inquiry.draft.is_empty:
             raise CheckFailed("the draft is empty")
@@ -143,7 +112,7 @@ class Judge:
         found.checked = True
         return verdict
 
-    async def _settles_early(self, inquiry: Inquiry, found: _Findings) -> bool:
+    async def _settles_early(self, inquiry: Inquiry, found: Findings) -> bool:
         if self.calibration is None:
             return False
         for wave in self._waves:
@@ -155,7 +124,7 @@ class Judge:
                     return True
         return False
 
-    async def _measure(self, inquiry: Inquiry, found: _Findings) -> None:
+    async def _measure(self, inquiry: Inquiry, found: Findings) -> None:
         results = await asyncio.gather(
             *(detector.measure(inquiry) for detector in self.detectors), return_exceptions=True
         )
@@ -169,74 +138,6 @@ class Judge:
         if broken := sorted(signals.keys() - found.signals.keys()):
             raise CheckFailed(f"the signal {broken[0]} is not a finite number")
 
-    def _failed(self, error: Exception, found: _Findings) -> Verdict:
-        if isinstance(error, GuardrailError):
-            found.error, found.failure = error, getattr(error, "detail", None)
-        elif isinstance(error, TimeoutError):
-            late = "the check was not done" if found.draft else "the model did not answer"
-            found.error = ModelError(
-                f"{late} within {self.policy.deadline_seconds:g} s", status=504
-            )
-        else:  # a plug-in's fault, whose message may quote the draft
-            found.error = CheckFailed(f"a detector raised {type(error).__name__}")
-            found.failure = f"{type(error).__name__}: {error}"
-        cause = str(found.error).rstrip(".")
-        if found.draft is None:
-            return Verdict("abstain", f"There is no draft: {cause}.")
-        return Verdict(self.policy.on_error, f"The check could not be made: {cause}.")
-
-    def _decision(
-        self,
-        request: Request,
-        verdict: Verdict,
-        found: _Findings,
-        meter: Meter,
-        probes_used: int,
-        timings: Timings,
-    ) -> Decision:
-        policy, draft = self.policy, found.draft
-        enforced = policy.mode == "enforce"
-        message = verdict.message if enforced or not draft else None
-        answer = draft if verdict.action in RELEASING or not enforced else None
-        truncated = draft is not None and draft.finish_reason == "length"
-        notes = [*meter.notes, *(self.calibration.notes(request) if self.calibration else ())]
-        if truncated:
-            notes.append("the draft was cut off by the length limit")
-        return Decision(
-            action=verdict.action,
-            text=self._shown(request, answer, message) if answer else message or "",
-            released=answer is not None,
-            message=message,
-            tool_calls=answer.tool_calls if answer else (),
-            rule=verdict.rule.name if verdict.rule else None,
-            reason=verdict.reason,
-            signals=found.signals,
-            checked=found.checked,
-            error=str(found.error) if found.error else None,
-            truncated=truncated,
-            notes=tuple(dict.fromkeys(notes)),
-            calls=meter.calls,
-            probes_used=probes_used,
-            usage=meter.usage,
-            timings=timings,
-            model=self.model.name if self.model else "recorded",
-            policy=policy.name,
-            revision=self.revision.id,
-            mode=policy.mode,
-            awaits_review=enforced and verdict.to_human,
-        )
-
-    def _shown(self, request: Request, answer: Answer, caveat: str | None) -> str:
-        if self.policy.mode == "enforce" and self._passes(request, answer):
-            return ""  # text beside an unchecked call was not checked either
-        if caveat and not (request.wants_json or answer.tool_calls):
-            return f"{answer.text}\n\n{caveat}".strip()
-        return answer.text
-
-    def _passes(self, request: Request, draft: Answer) -> bool:
-        is_structured = any(request.is_answer_tool(call.name) for call in draft.tool_calls)
-        return bool(draft.tool_calls) and not is_structured and self.policy.on_tool_call == "pass"
-
     @property
     def _waves(self) -> tuple[Wave, ...]:
         return self.calibration.waves if self.calibration and self.policy.early_stopping else ()
@@ -249,13 +150,14 @@ class Judge:
             )
         params = {k: v for d in self.detectors for k, v in getattr(d, "draft_params", {}).items()}
         return Upstream(
-            replace(request, params={**params, **request.params}) if params else request,
+            request,
             self.model,
             self.paraphraser or self.model,
             self.policy.limits,
             deadline,
             given,
             self.policy.needs_trace,
+            params,
         )
 
     def _fitted(self, name: str, detector: Detector) -> Detector:
@@ -268,7 +170,15 @@ class Judge:
                 f"euq reads the model's output head, which {model.name} does not show. "
                 "Use the transformers adapter, or the detector inv_entropy."
             )
-        if self._paraphrases and not (self.paraphraser or getattr(model, "can_paraphrase", True)):
+        if getattr(model, "takes_asides", True):
+            return
+        for name, detector in self.policy.measuring.items():
+            if getattr(detector, "asks_aside", False):
+                raise PolicyError(
+                    f"{name} puts a question of its own to the model, which {model.name} cannot "
+                    "take. Guard the chat model itself, or use another detector."
+                )
+        if self._paraphrases and not self.paraphraser:
             raise PolicyError(
                 f"{model.name} cannot be asked for paraphrases. Give the policy a `paraphraser` "
                 "model, or use `perturber: reframe`, which needs none."
@@ -289,7 +199,3 @@ def load_calibration(policy: Policy) -> Calibration | None:
     calibration = Calibration.load(policy.beside(policy.calibration))
     calibration.verify(policy)
     return calibration
-
-
-def _ms(seconds: float) -> float:
-    return round(seconds * 1000, 1)

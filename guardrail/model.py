@@ -83,7 +83,7 @@ class Model(Protocol):
     """Anything that answers requests. It raises ``ModelError``, and leaves retries to the guard.
 
     It may also have ``async prepare()``, for slow set-up that the deadline should not cover, and
-    ``can_paraphrase = False``, if it cannot be asked anything but the application's questions.
+    ``takes_asides = False``, if it cannot be asked anything but the application's questions.
     """
 
     @property

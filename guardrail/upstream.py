@@ -2,10 +2,11 @@
 
 import asyncio
 import secrets
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Mapping
 from contextlib import AbstractAsyncContextManager, nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from itertools import cycle, islice
+from typing import Any
 
 import tenacity
 
@@ -36,6 +37,8 @@ class Upstream:
     given: Answer | None = None
     """An answer that the caller already has, to be judged in place of a draft."""
     needs_trace: bool = False
+    draft_params: Mapping[str, Any] = field(default_factory=dict)
+    """Settings that detectors need on the draft alone, such as logprobs."""
 
     def __post_init__(self) -> None:
         self.meter = Meter()
@@ -44,7 +47,8 @@ class Upstream:
     async def draft(self) -> Answer:
         model, given = self.model, self.given
         if given is None:
-            return await self._ask("draft", model, self.request)
+            params = {**self.draft_params, **self.request.params}
+            return await self._ask("draft", model, replace(self.request, params=params))
         if self.needs_trace and given.trace is None and isinstance(model, WhiteBox):
             with telemetry.span("read", {"gen_ai.request.model": model.name}):
                 return await self._once(model, lambda: model.read(self.request, given.text))

@@ -45,7 +45,8 @@ class Detector(Protocol):
 
     It may also have ``unit_signals`` (those that lie in 0..1), ``probing`` (the probes that it
     will want), ``draft_params`` (settings that the draft's request needs), ``needs_trace`` (it
-    works on white-box models only) and ``async prepare()``.
+    works on white-box models only), ``asks_aside`` (it uses ``Inquiry.aside``) and
+    ``async prepare()``.
     """
 
     @property
