@@ -14,8 +14,9 @@ from starlette.responses import Response
 from starlette.staticfiles import StaticFiles
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from guardrail.console import formats, login, overview
+from guardrail.console import decisions, formats, login, overview, review, shading, what_if
 from guardrail.console.access import Access
+from guardrail.console.periods import PERIODS
 from guardrail.console.visit import SignInFirst, Site, Visit
 from guardrail.errors import AuditError, GuardrailError
 from guardrail.guard import Guard
@@ -42,7 +43,7 @@ def create_console(
     """
     app = FastAPI(openapi_url=None)
     app.state.site = Site(policies, Access(admin_key), _templates())
-    for module in (login, overview):
+    for module in (login, overview, decisions, review, what_if):
         app.include_router(module.router)
     app.mount("/static", StaticFiles(packages=[("guardrail.console", "static")]))
     app.add_exception_handler(SignInFirst, _to_login)
@@ -61,6 +62,7 @@ def _templates() -> Environment:
         lstrip_blocks=True,
     )
     templates.filters |= formats.FILTERS
+    templates.globals |= {"ACTIONS": formats.ACTIONS, "PERIODS": PERIODS, "shade": shading.shade}
     return templates
 
 

@@ -1,8 +1,13 @@
-"""How numbers and times are written."""
+"""How numbers, times and data are written."""
 
-from collections.abc import Callable
+import json
+from collections.abc import Callable, Mapping
 from datetime import UTC, datetime
+from typing import Any, get_args
 
+from guardrail.decision import Action
+
+ACTIONS: tuple[Action, ...] = get_args(Action)
 MISSING = "–"
 
 
@@ -64,7 +69,32 @@ def sentence(text: str) -> str:
     return text[:1].upper() + text[1:] + ("" if text.endswith((".", "?")) else ".")
 
 
+def pretty(data: object) -> str:
+    return json.dumps(data, indent=2, ensure_ascii=False, default=dict)
+
+
+def said(message: Mapping[str, Any]) -> str:
+    """A chat message as text, with a note in place of each part that is not."""
+    content = message.get("content") or ""
+    if not isinstance(content, str):
+        content = "\n".join(part.get("text") or f"[{part.get('type')}]" for part in content)
+    calls = message.get("tool_calls")
+    return f"{content}\n{pretty(calls)}".strip() if calls else content
+
+
 FILTERS: dict[str, Callable[..., str]] = {
     function.__name__: function
-    for function in (whole, compact, number, percent, duration, moment, age, plural, sentence)
+    for function in (
+        whole,
+        compact,
+        number,
+        percent,
+        duration,
+        moment,
+        age,
+        plural,
+        sentence,
+        pretty,
+        said,
+    )
 }

@@ -53,10 +53,10 @@ class Visit:
             raise HTTPException(404, unknown("policy", self.policy, self.guards))
         return self.guards[self.policy]
 
-    @property
+    @cached_property
     def waiting(self) -> int | None:
         """The length of the review queue. A page that has all else is worth showing without it."""
-        with suppress(AuditError):
+        with suppress(AuditError, HTTPException):
             return sum(self.guard.audit.queue_size().values())
         return None
 

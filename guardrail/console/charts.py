@@ -1,0 +1,127 @@
+"""What the charts show. All are columns, and templates/charts.html draws them as inline SVG.
+
+They are drawn there, and not by a plotting library, so that the style sheet colours them in light
+and dark, and so that they need none of the inline styles that the console's pages forbid.
+"""
+
+import math
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from datetime import datetime
+
+import numpy as np
+
+from guardrail.console import formats
+from guardrail.console.periods import Period
+from guardrail.console.thresholds import Threshold
+
+_BINS = 20
+
+
+@dataclass(frozen=True)
+class Column:
+    caption: str
+    parts: Mapping[str, float]
+    """Stacked from the bottom, by their class in the style sheet."""
+    link: str | None = None
+
+
+@dataclass(frozen=True)
+class Mark:
+    at: float
+    """From 0 to 1 along its axis."""
+    label: str
+
+
+@dataclass(frozen=True)
+class Chart:
+    columns: Sequence[Column]
+    top: float
+    x_ticks: Sequence[Mark]
+    y_ticks: Sequence[Mark] = ()
+    x_lines: Sequence[Mark] = ()
+    y_lines: Sequence[Mark] = ()
+
+
+@dataclass(frozen=True)
+class Distribution:
+    signal: str
+    low: float
+    high: float
+    median: float
+    crossed: float | None
+    """The share of values beyond a threshold, if the signal has one."""
+    chart: Chart
+
+
+def ceiling(value: float) -> float:
+    """The least round number from ``value`` up. Half of it is round too."""
+    if value <= 0:
+        return 1
+    decade = 10.0 ** math.floor(math.log10(value))
+    return next(m * decade for m in (1, 2, 3, 4, 6, 8, 10, 20) if m * decade >= value)
+
+
+def over_time(
+    period: Period,
+    columns: Mapping[datetime, Column],
+    *,
+    top: float | None = None,
+    write: Callable[[float], str] = formats.compact,
+    lines: Sequence[Mark] = (),
+) -> Chart:
+    """A column for every unit of the period, empty where there was no traffic."""
+    starts = period.starts()
+    top = top or ceiling(max([2, *(sum(column.parts.values()) for column in columns.values())]))
+    return Chart(
+        [columns.get(start, Column("", {})) for start in starts],
+        top,
+        x_ticks=[
+            Mark((index + 0.5) / len(starts), f"{start:{period.tick_format}}")
+            for index, start in enumerate(starts)
+            if period.has_tick(start)
+        ],
+        y_ticks=[Mark(at, write(at * top)) for at in (0, 0.5, 1)],
+        y_lines=lines,
+    )
+
+
+def distributions(
+    signals: Mapping[str, Sequence[float]], thresholds: Sequence[Threshold]
+) -> dict[str, Distribution]:
+    """A histogram of each signal. Those that rules use come first."""
+    names = dict.fromkeys([*(threshold.signal for threshold in thresholds), *signals])
+    return {
+        name: _distribution(name, signals[name], [t for t in thresholds if t.signal == name])
+        for name in names
+        if signals.get(name)
+    }
+
+
+def _distribution(signal: str, values: Sequence[float], own: Sequence[Threshold]) -> Distribution:
+    shown = [*values, *(threshold.value for threshold in own)]
+    low = -ceiling(-min(shown)) if min(shown) < 0 else 0
+    high = ceiling(max(1, *shown))
+    beyond = [value for value in values if any(t.is_crossed_by(value) for t in own)]
+    totals, edges = np.histogram(values, _BINS, (low, high))
+    crossed, _ = np.histogram(beyond, edges)
+    columns = [
+        Column(
+            f"{left:.3g} to {right:.3g}: {formats.plural(total, 'decision')}",
+            {"within": total - over, "beyond": over},
+        )
+        for left, right, total, over in zip(
+            edges[:-1], edges[1:], totals.tolist(), crossed.tolist(), strict=True
+        )
+    ]
+    chart = Chart(
+        columns,
+        top=int(totals.max()),
+        x_ticks=[Mark(at, f"{low + at * (high - low):g}") for at in (0, 0.5, 1)],
+        x_lines=[
+            Mark((t.value - low) / (high - low), f"{t.rule.action} {t.side} {t.value:.3g}")
+            for t in own
+        ],
+    )
+    share = len(beyond) / len(values) if own else None
+    return Distribution(signal, low, high, float(np.median(values)), share, chart)

@@ -1,0 +1,121 @@
+"""The list of decisions, and the page of one."""
+
+import io
+from contextlib import suppress
+from typing import Annotated, Any, Literal
+
+from fastapi import APIRouter, Form, HTTPException, Query
+from pydantic import BaseModel, model_validator
+from starlette.responses import Response
+
+from guardrail import images
+from guardrail.audit import AuditLog, Entry, Filter, UnknownDecision
+from guardrail.console.thresholds import thresholds
+from guardrail.console.visit import OWN_FORM, Admitted, Visit
+from guardrail.decision import Action
+from guardrail.errors import InputError
+
+router = APIRouter(prefix="/decisions")
+
+_PAGE = 50
+_SIGNAL_COLUMNS = 3
+_LARGEST_IMAGE = (2048, 2048)
+
+
+class Search(BaseModel, frozen=True):
+    """The form above the list."""
+
+    q: str | None = None
+    action: Action | None = None
+    only: Literal["failed", "sampled"] | None = None
+    since: str | None = None
+    until: str | None = None
+    rule: str | None = None
+    model: str | None = None
+    revision: str | None = None
+    user: str | None = None
+    tag: str | None = None
+    every_policy: bool = False
+    before: str | None = None
+
+    @model_validator(mode="before")
+    @classmethod
+    def _skip_blanks(cls, fields: dict[str, Any]) -> dict[str, Any]:
+        return {name: text for name, value in fields.items() if (text := str(value).strip())}
+
+    def filter(self, policy: str) -> Filter:
+        key, is_pair, value = (self.tag or "").partition("=")
+        if self.tag and not is_pair:
+            raise InputError("write a tag as key=value, such as app=helpdesk")
+        return Filter(
+            search=self.q,
+            action=self.action,
+            failed=self.only == "failed" or None,
+            sampled=self.only == "sampled" or None,
+            since=self.since,
+            until=self.until,
+            rule=self.rule,
+            model=self.model,
+            revision=self.revision,
+            user=self.user,
+            tags={key.strip(): value.strip()} if self.tag else {},
+            policy=None if self.every_policy else policy,
+        )
+
+
+@router.get("")
+def decisions(visit: Admitted, search: Annotated[Search, Query()]) -> Response:
+    guard = visit.guard
+    if search.q and len(search.q) == 32 and search.q.isalnum():
+        with suppress(HTTPException):
+            _, entry = find(visit, search.q)
+            return visit.redirect(visit.url(f"/decisions/{entry.decision.id}"))
+    try:
+        rows = guard.audit.list(search.filter(visit.policy), limit=_PAGE + 1, before=search.before)
+    except InputError as error:
+        return visit.page("decisions.html", 400, search=search, problem=str(error))
+    limits = thresholds(guard.policy, guard.calibration)
+    signals = dict.fromkeys([limit.signal for limit in limits] or guard.policy.signals)
+    return visit.page(
+        "decisions.html",
+        search=search,
+        problem=None,
+        rows=rows[:_PAGE],
+        has_older=len(rows) > _PAGE,
+        signals=list(signals)[:_SIGNAL_COLUMNS],
+    )
+
+
+@router.get("/{id}")
+def decision(visit: Admitted, id: str) -> Response:
+    _, entry = find(visit, id)
+    return visit.page("decision.html", entry=entry)
+
+
+@router.get("/{id}/images/{index}")
+def image(visit: Admitted, id: str, index: int) -> Response:
+    """Only pixels are passed on. The stored bytes and their media type are the caller's word."""
+    _, entry = find(visit, id)
+    if not 0 <= index < len(entry.images):
+        raise HTTPException(404, "This decision has no such image.")
+    picture, buffer = images.decode(entry.images[index]), io.BytesIO()
+    picture.thumbnail(_LARGEST_IMAGE)
+    picture.save(buffer, "PNG", compress_level=1, icc_profile=None)
+    return Response(buffer.getvalue(), media_type="image/png")
+
+
+@router.post("/{id}/label", dependencies=OWN_FORM)
+def label(
+    visit: Admitted, id: str, correct: Annotated[bool, Form()], note: Annotated[str, Form()] = ""
+) -> Response:
+    log, _ = find(visit, id)
+    log.label(id, correct, reviewer=visit.visitor.name, note=note.strip() or None)
+    return visit.redirect(visit.url(f"/decisions/{id}") + "#labels")
+
+
+def find(visit: Visit, id: str) -> tuple[AuditLog, Entry]:
+    """A decision from any policy's log, since a link or a header gives nothing but its id."""
+    for log in dict.fromkeys(guard.audit for guard in (visit.guard, *visit.guards.values())):
+        with suppress(UnknownDecision):
+            return log, log.get(id)
+    raise HTTPException(404, "No decision has this id.")

@@ -1,0 +1,73 @@
+"""Other thresholds, tried on past traffic. No model is called, and no policy is changed."""
+
+import io
+import re
+from typing import Any
+
+from fastapi import APIRouter
+from ruamel.yaml import YAML
+from starlette.responses import Response
+
+from guardrail.audit import Filter
+from guardrail.console import charts
+from guardrail.console.periods import PERIODS, PeriodName
+from guardrail.console.thresholds import rules_with, thresholds
+from guardrail.console.visit import Admitted, Visit
+from guardrail.errors import CheckFailed, PolicyError
+from guardrail.policy import Policy
+
+router = APIRouter(prefix="/what-if")
+
+_SAMPLE = 5000
+_NEW_RULE = "new rule"
+
+
+@router.get("")
+def what_if(visit: Admitted, period: PeriodName = "30d") -> Response:
+    guard = visit.guard
+    chosen = Filter(policy=visit.policy, since=PERIODS[period].starts()[0])
+    in_force = thresholds(guard.policy, guard.calibration)
+    signals = guard.audit.signals(chosen, limit=_SAMPLE)
+    context = {
+        "period": period,
+        "sample": _SAMPLE,
+        "in_force": in_force,
+        "scales": charts.distributions(signals, in_force),
+    }
+    try:
+        policy = guard.policy.replace(rules=_rules(visit))
+        tried = thresholds(policy, guard.calibration)
+        replay = guard.audit.replay(policy, chosen, examples=3, limit=_SAMPLE)
+    except (PolicyError, CheckFailed) as error:
+        problem = re.sub(r"^policy\.rules\S*: ", "", str(error))
+        return visit.page("what_if.html", 400, problem=problem, tried={}, **context)
+    return visit.page(
+        "what_if.html",
+        problem=None,
+        replay=replay,
+        tried={threshold.key: threshold for threshold in tried},
+        distributions=charts.distributions(
+            {t.signal: signals.get(t.signal, ()) for t in tried}, tried
+        ),
+        yaml=_as_yaml(policy) if policy.rules != guard.policy.rules else None,
+        **context,
+    )
+
+
+def _rules(visit: Visit) -> list[dict[str, Any]]:
+    """The rules in force, as the form has changed them."""
+    guard, query = visit.guard, visit.query
+    limits = thresholds(guard.policy, guard.calibration)
+    rules = rules_with(guard.policy, {t.place: query[t.key] for t in limits if t.key in query})
+    if "above" in query:
+        when = {query.get("signal", ""): {"above": query["above"]}}
+        rules.append({"name": _NEW_RULE, "when": when, "action": query.get("action", "abstain")})
+    return rules
+
+
+def _as_yaml(policy: Policy) -> str:
+    writer, text = YAML(), io.StringIO()
+    writer.default_flow_style = None
+    writer.indent(sequence=4, offset=2)
+    writer.dump({"rules": rules_with(policy, {})}, text)
+    return text.getvalue()
