@@ -64,7 +64,7 @@ class GAAP:
             self._is_prepared = True
 
     def __call__(self, question: str, count: int) -> list[str]:
-        """Up to ``count`` wordings, drawn evenly from the first and each ``every``-th generation."""
+        """Up to ``count`` wordings, drawn evenly from each ``every``-th generation."""
         random = Random(f"{self._settings.seed} {question}")
         generations = [*self._generations(question, random)][:: self._settings.every]
         shuffled = (random.sample(each, len(each)) for each in generations)
@@ -102,7 +102,7 @@ class GAAP:
         return ranked[: min(math.ceil(len(ranked) * self._settings.key_share), _MOST_KEY_WORDS)]
 
     def _changes(self, wording: _Wording, at: int) -> list[_Wording]:
-        """The wording with one word deleted, and with each of that word's relatives in its place."""
+        """The wording without one word, and with each of its relatives in its place."""
         swaps = self._wordnet.related(wording[at])[:_MOST_SWAPS]
         return [(*wording[:at], word, *wording[at + 1 :]) for word in ("", *swaps)]
 

@@ -1,0 +1,164 @@
+"""Print the tables that compare Inv-Entropy with its baselines. No language model is called.
+
+    python benchmarks/paper.py DATA RUNS [--only TABLE ...]
+
+RUNS holds what paper_record.py recorded. The neural similarities need the extra `local`.
+"""
+
+import argparse
+from pathlib import Path
+
+from paper_record import POLICIES, TEMPERATURES, plan, probing, read
+
+from guardrail import Policy
+from guardrail.evaluation import evaluate
+
+SETS = {"triviaqa": "TriviaQA", "sciq": "SciQ", "mmlu": "MMLU"}
+SPREADS = ("semantic_entropy", "lexical_similarity", "degree_matrix", "luq", "kernel_entropy")
+OURS = ("inv_entropy", "instability", "disagreement")
+LIVE = (*SPREADS, "verbalised", "p_true", *OURS, "token_entropy", "answer_length")
+NEURAL = {
+    "semantic_entropy": "entailment",
+    "degree_matrix": "entailment",
+    "luq": "entailment",
+    "kernel_entropy": "entailment",
+    "inv_entropy": "embedding",
+}
+
+
+def load(name):
+    return Policy.load(POLICIES / f"{name}.yaml")
+
+
+def show(title, header, rows):
+    print(f"\n{title}\n")
+    for row in (header, ["---"] * len(header), *rows):
+        print("| " + " | ".join(row) + " |", flush=True)
+
+
+def auroc(metrics, signal):
+    found = metrics.signals.get(signal)
+    if not (found and found.auroc):
+        return "–"
+    return f"{found.auroc:.2f}" + (f" ({found.rows} rows)" if found.rows < metrics.labelled else "")
+
+
+def wrong(metrics):
+    return f"{metrics.rows} rows, {metrics.error_unguarded.value:.0%} wrong"
+
+
+def rescored(runs, name, policy):
+    return evaluate(runs / f"{name}.jsonl", policy, regrade=True).overall
+
+
+def by_method(runs, name):
+    """Each method's label, with the metrics that hold it and its signal's name there."""
+    plain, neural = (rescored(runs, name, load(policy)) for policy in ("paper", "published"))
+    methods = {}
+    for signal in LIVE:
+        if signal in NEURAL:
+            methods[f"`{signal}`, {NEURAL[signal]}"] = neural, signal
+        methods[f"`{signal}`"] = plain, signal
+    return methods
+
+
+def paper(data, runs):
+    sets = {title: by_method(runs, name) for name, title in SETS.items()}
+    labels = [*sets["SciQ"]]
+    header = [f"{title} ({wrong(methods[labels[0]][0])})" for title, methods in sets.items()]
+    rows = [[label, *(auroc(*methods[label]) for methods in sets.values())] for label in labels]
+    show("AUROC", ["Signal", *header], rows)
+
+    def others(metrics, signal):
+        found = metrics.signals[signal]
+        estimates = (found.prr_precision, found.prr_rejection, found.brier)
+        return " / ".join(f"{each.value:.2f}" if each else "–" for each in estimates)
+
+    rows = [[label, *(others(*methods[label]) for methods in sets.values())] for label in labels]
+    show("PRR as precision / PRR as rejection / Brier score", ["Signal", *sets], rows)
+
+
+def context(data, runs):
+    rows = read(runs / "squad2.jsonl")
+    parts = {"All": rows, "Answerable": [row for row in rows if row["answers"]]}
+    found = {k: evaluate(part, load("paper"), regrade=True).overall for k, part in parts.items()}
+    header = [f"{title} ({wrong(metrics)})" for title, metrics in found.items()]
+    table = [[f"`{s}`", *(auroc(metrics, s) for metrics in found.values())] for s in LIVE]
+    show("AUROC with retrieved context", ["Signal", *header], table)
+
+
+def tsu(data, runs):
+    _, policy = plan("tsu", data, runs, load("paper"))
+    shares = evaluate(runs / "tsu.jsonl", policy, temperatures=TEMPERATURES).overall.tsu
+    ends = evaluate(runs / "tsu.jsonl", policy, temperatures=TEMPERATURES[::3]).overall.tsu
+    rows = [[f"`{s}`", f"{shares[s]:.2f}", f"{ends[s]:.2f}"] for s in (*SPREADS, *OURS)]
+    show("TSU", ["Signal", "0.3, 0.7, 1.0, 1.4", "0.3, 1.4"], rows)
+
+
+def perturbers(data, runs):
+    size = len(read(runs / "gaap.jsonl"))
+    sources = {"resample": "triviaqa", "reframe": "triviaqa", "paraphrase": None, "gaap": None}
+    rows = []
+    for name, source in sources.items():
+        policy = probing(load("paper"), perturber=name)
+        found = evaluate(runs / f"{source or name}.jsonl", policy, limit=size, regrade=True).overall
+        rows.append([f"`{name}`", *(auroc(found, signal) for signal in OURS)])
+    header = ["Perturber", *(f"`{signal}`" for signal in OURS)]
+    show(f"AUROC on TriviaQA ({wrong(found)})", header, rows)
+
+    rows = []
+    for name in ("gpt35_confidently_wrong", "gpt35_paraphrased"):
+        cells = []
+        for perturber in ("resample", "paraphrase"):
+            policy = probing(load("recorded"), perturber=perturber, probes=9)
+            found = evaluate(data / f"recorded/{name}.jsonl", policy).overall
+            cells.append(auroc(found, "disagreement"))
+        rows.append([f"`{name}` ({wrong(found)})", *cells])
+    show("AUROC of `disagreement`", ["Recording", "`resample`", "`paraphrase`"], rows)
+
+
+def recorded(data, runs):
+    names = ("gpt35_paraphrased", "gpt35_confidently_wrong", "llama13b_sampled")
+    policy = load("recorded")
+    found = {name: evaluate(data / f"recorded/{name}.jsonl", policy).overall for name in names}
+    rows = [[f"`{s}`", *(auroc(metrics, s) for metrics in found.values())] for s in policy.signals]
+    header = [f"`{name}` ({wrong(metrics)})" for name, metrics in found.items()]
+    show("AUROC on recorded sets", ["Signal", *header], rows)
+
+
+def recorded_neural(data, runs):
+    """With three probes, since the pairs that entailment scores grow with their square."""
+    names = ("gpt35_paraphrased", "gpt35_confidently_wrong", "llama13b_sampled")
+    rows = {signal: [] for signal in NEURAL}
+    for name in names:
+        path = data / f"recorded/{name}.jsonl"
+        found = [evaluate(path, p).overall for p in (load("published"), _plain(load("published")))]
+        for signal, cells in rows.items():
+            estimates = (getattr(metrics.signals.get(signal), "auroc", None) for metrics in found)
+            cells.append(" / ".join(f"{each.value:.2f}" if each else "–" for each in estimates))
+    table = [[f"`{signal}`, {NEURAL[signal]}", *cells] for signal, cells in rows.items()]
+    show("AUROC, neural / default similarity", ["Signal", *(f"`{n}`" for n in names)], table)
+
+
+def _plain(policy):
+    """The policy with the default similarities."""
+    detectors = {
+        name: {key: value for key, value in options.items() if not key.endswith("similarity")}
+        for name, options in policy.document()["detectors"].items()
+    }
+    return policy.replace(detectors=detectors)
+
+
+def main():
+    tables = {t.__name__: t for t in (paper, context, tsu, perturbers, recorded, recorded_neural)}
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("data", type=Path)
+    parser.add_argument("runs", type=Path)
+    parser.add_argument("--only", nargs="+", choices=tables, default=tables)
+    arguments = parser.parse_args()
+    for name in arguments.only:
+        tables[name](arguments.data, arguments.runs)
+
+
+if __name__ == "__main__":
+    main()
