@@ -1,0 +1,61 @@
+"""One of the guard's own models, such as a local one, as a LangChain chat model."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+from langchain_core.language_models import LangSmithParams, LanguageModelInput
+from langchain_core.messages import AIMessage, BaseMessage
+from langchain_core.runnables import Runnable
+from pydantic import Field, field_validator
+
+from guardrail import plugins
+from guardrail.model import as_model
+from guardrail.request import Request
+
+from .hidden import current_watcher
+from .messages import to_openai, write
+from .params import portable
+from .whole import WholeChatModel
+
+
+class AdapterChatModel(WholeChatModel):
+    """A chat model over an adapter. It guards nothing itself.
+
+    Over ``TransformersModel`` it hands its trace to a guard around it, so that EUQ works. Over a
+    model from ``guardrail.testing`` it tells drafts from probes, so that a chain can be tested.
+    """
+
+    model: Any = Field(exclude=True)
+    temperature: float | None = None
+    max_tokens: int | None = None
+    top_p: float | None = None
+    seed: int | None = None
+    stop: list[str] | None = None
+
+    _is_a_model = field_validator("model")(staticmethod(as_model))
+
+    @property
+    def _llm_type(self) -> str:
+        return "guardrail-adapter"
+
+    def bind_tools(
+        self, tools: Sequence[Any], *, tool_choice: str | None = None, **kwargs: Any
+    ) -> Runnable[LanguageModelInput, AIMessage]:
+        return self.bind(**kwargs, **portable({"tools": tools, "tool_choice": tool_choice}))
+
+    def _get_ls_params(self, stop: list[str] | None = None, **kwargs: Any) -> LangSmithParams:
+        return super()._get_ls_params(stop or self.stop, **{"model": self.model.name, **kwargs})
+
+    async def _reply(
+        self, messages: list[BaseMessage], arguments: dict[str, Any], metadata: Mapping[str, Any]
+    ) -> AIMessage:
+        watcher = current_watcher.get()
+        request = Request.of(to_openai(messages), params=portable(dict(self) | arguments))
+        await plugins.prepare(self.model)
+        answer = await self.model.generate(
+            replace(request, purpose=watcher.purpose) if watcher else request
+        )
+        if watcher:  # not in the message, which histories and checkpoints would store
+            watcher.trace = answer.trace
+        return write(answer, self.model.name)

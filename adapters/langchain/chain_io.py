@@ -1,0 +1,156 @@
+"""Find the question in a chain's input and the answer in its output, and put others there."""
+
+import json
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+from langchain_core.documents import Document
+from langchain_core.messages import BaseMessage, HumanMessage, convert_to_messages
+from langchain_core.prompt_values import ChatPromptValue, PromptValue
+from langchain_core.prompts import BasePromptTemplate
+from langchain_core.runnables import Runnable, RunnableSequence
+from pydantic_core import to_jsonable_python
+
+from guardrail.errors import InputError, PolicyError, unknown
+from guardrail.model import Answer
+from guardrail.request import Request
+
+from .messages import read, reworded
+from .structure import unbind
+
+_USUAL_KEYS = ("question", "input", "query", "messages")
+
+
+@dataclass(frozen=True)
+class ChainInput:
+    whole: Any
+    key: str | None
+    messages: list[BaseMessage]
+    """The part that holds the question."""
+
+    @classmethod
+    def of(cls, whole: Any, key: str | None) -> "ChainInput":
+        if isinstance(whole, Mapping):
+            key = _question_key(list(whole), key)
+        value = whole[key] if isinstance(whole, Mapping) else whole
+        return cls(whole, key, _as_messages(value))
+
+    def reworded(self, draft: Request, probe: Request) -> Any:
+        """The input in the shape in which it came, with the probe's question."""
+        value = self.whole[self.key] if isinstance(self.whole, Mapping) else self.whole
+        messages = reworded(self.messages, draft, probe)
+        match value:
+            case str():
+                value = probe.prompt
+            case BaseMessage():
+                value = messages[0]
+            case PromptValue():
+                value = ChatPromptValue(messages=messages)
+            case _ if _is_content(value):
+                value = messages[0].content
+            case _:
+                value = list(map(_in_shape, value, self.messages, messages))
+        return {**self.whole, self.key: value} if isinstance(self.whole, Mapping) else value
+
+
+def check_input_key(chain: Runnable[Any, Any], key: str | None) -> None:
+    """A chain that starts with a prompt shows its keys before any request."""
+    first = unbind(chain)[0]
+    first = first.first if isinstance(first, RunnableSequence) else first
+    if isinstance(first, BasePromptTemplate):
+        optional = [name for name in first.optional_variables if name in (key, *_USUAL_KEYS)]
+        try:
+            _question_key([*first.input_variables, *optional], key)
+        except InputError as error:
+            raise PolicyError(str(error)) from None
+
+
+def read_output(output: Any, key: str | None) -> Answer:
+    """Text and messages are compared as they are, and anything else as JSON."""
+    value = answer_in(output, key)
+    if isinstance(value, BaseMessage):
+        return replace(read(value), native=output)
+    if not isinstance(value, str):
+        value = "" if value is None else json.dumps(_plain(value), ensure_ascii=False)
+    return Answer(str(value), native=output)
+
+
+def answer_in(output: Any, key: str | None) -> Any:
+    if key is None:
+        return output
+    if not isinstance(output, Mapping) or key not in output:
+        # The keys are not listed: a model may have written them.
+        raise PolicyError(f'output_key is "{key}", but the chain\'s output has no such key')
+    return output[key]
+
+
+def without_draft(output: Mapping[str, Any], given: Any) -> dict[str, Any]:
+    """Keep the input that was passed through and the documents. The rest may tell of the draft."""
+    inputs = given if isinstance(given, Mapping) else dict.fromkeys(output, given)
+
+    def is_safe(key: str, value: Any) -> bool:
+        is_documents = isinstance(value, list) and all(isinstance(v, Document) for v in value)
+        return is_documents or value is inputs.get(key)
+
+    return {key: value if is_safe(key, value) else None for key, value in output.items()}
+
+
+def _question_key(keys: Sequence[str], key: str | None) -> str:
+    if key is not None:
+        if key not in keys:
+            raise InputError(unknown("input_key", key, keys))
+        return key
+    candidates = keys if len(keys) == 1 else [name for name in keys if name in _USUAL_KEYS]
+    if len(candidates) != 1:
+        raise InputError(
+            f"which of the keys {list(keys)} holds the question? "
+            'Say so: guarded(chain, policy, input_key="...").'
+        )
+    return candidates[0]
+
+
+def _as_messages(value: Any) -> list[BaseMessage]:
+    if isinstance(value, PromptValue):
+        return value.to_messages()
+    if isinstance(value, str) or _is_content(value):
+        return [HumanMessage(value)]
+    try:
+        if isinstance(value, BaseMessage | list | tuple):
+            return convert_to_messages([value] if isinstance(value, BaseMessage) else value)
+    except (ValueError, NotImplementedError):
+        pass
+    raise InputError(
+        f"the question must be text, a message or a list of messages, not {type(value).__name__}"
+    )
+
+
+def _is_content(value: Any) -> bool:
+    """Whether this is one message's list of text and image blocks."""
+    return isinstance(value, list) and all(
+        isinstance(block, dict) and "type" in block and "content" not in block for block in value
+    )
+
+
+def _in_shape(given: Any, before: BaseMessage, after: BaseMessage) -> Any:
+    """A chain may index into messages that came as tuples or dicts."""
+    if after is before:
+        return given
+    match given:
+        case str():
+            return after.content
+        case (role, _):
+            return role, after.content
+        case dict():
+            return given | {"content": after.content}
+    return after
+
+
+def _plain(value: Any) -> Any:
+    if isinstance(value, BaseMessage):  # its id and metadata would differ in every probe
+        return read(value).content
+    if isinstance(value, Mapping):
+        return {str(key): _plain(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return list(map(_plain, value))
+    return to_jsonable_python(value, fallback=str)

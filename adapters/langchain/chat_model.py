@@ -1,0 +1,198 @@
+"""A chat model whose every answer has passed a guard."""
+
+from __future__ import annotations
+
+from collections.abc import AsyncIterator, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
+from contextvars import copy_context
+from functools import partial
+from typing import Any, Self
+
+from langchain_core.callbacks import UsageMetadataCallbackHandler
+from langchain_core.language_models import (
+    BaseChatModel,
+    LangSmithParams,
+    LanguageModelInput,
+    ModelProfile,
+)
+from langchain_core.messages import AIMessage, AIMessageChunk, BaseMessage
+from langchain_core.runnables import Runnable, RunnableBinding, RunnableConfig, ensure_config
+from pydantic import Field, PrivateAttr, model_validator
+
+from guardrail.errors import AnswerWithheld, PolicyError
+from guardrail.guard import Outcome
+from guardrail.model import Answer
+from guardrail.request import Request
+
+from .conversation import Conversation
+from .hidden import detached, quietly
+from .messages import parse_json, shown
+from .model import ChatModel
+from .params import Settings, answer_tools, portable, response_format, tuned
+from .structure import is_chat_model, replace_models, unbind, walk
+from .whole import WholeChatModel
+from .wrapped import Wrapped, decide, guard_for
+
+
+class GuardedChatModel(WholeChatModel):
+    """Stands wherever ``model`` did. The decision is in ``response_metadata["guardrail"]``.
+
+    A withheld answer is replaced by the rule's message. Where structured output was asked for, or
+    with ``raise_on_withheld``, ``AnswerWithheld`` is raised.
+    """
+
+    model: Any = Field(exclude=True)
+    """A chat model, which may have tools or settings bound to it."""
+    guard: Any = Field(exclude=True)
+    """A ``Guard``, or a policy."""
+    raise_on_withheld: bool = False
+    temperature: float | None = None
+    """This and the next two take the place of the inner model's own settings."""
+    max_tokens: int | None = None
+    stop: list[str] | None = None
+
+    _settings: Settings = PrivateAttr(default_factory=Settings)
+    _answer_tools: frozenset[str] = frozenset()
+    _structure: dict[str, Any] | None = None
+
+    @model_validator(mode="after")
+    def _can_work(self) -> Self:
+        if not (isinstance(self.model, Runnable) and is_chat_model(self.model)):
+            raise PolicyError(
+                f"model must be a chat model, not {type(self.model).__name__}. "
+                "For a chain, or a model with fallbacks, use guarded(chain, policy)."
+            )
+        if self.cache is not False:
+            raise PolicyError("a cache here would skip the guard. Set it on the inner model.")
+        settings = portable({"temperature": self.temperature, "max_tokens": self.max_tokens})
+        self.model = replace_models(self.model, partial(tuned, settings=settings))
+        if self.stop:
+            self.model = self.model.bind(stop=self.stop)
+        self.guard = guard_for(self.guard, Wrapped(self.model))
+        return self
+
+    @property
+    def _llm_type(self) -> str:
+        return "guarded"
+
+    @property
+    def _bare(self) -> Any:
+        return unbind(self.model)[0]
+
+    def _resolve_model_profile(self) -> ModelProfile | None:
+        return getattr(self._bare, "profile", None)
+
+    def _get_ls_params(self, stop: list[str] | None = None, **kwargs: Any) -> LangSmithParams:
+        arguments = unbind(self.model)[1] | kwargs | ({"stop": stop} if stop else {})
+        params: LangSmithParams = self._bare._get_ls_params(**arguments)
+        return params
+
+    def get_num_tokens_from_messages(
+        self, messages: list[BaseMessage], tools: Sequence[Any] | None = None
+    ) -> int:
+        return int(self._bare.get_num_tokens_from_messages(messages, tools))
+
+    def get_token_ids(self, text: str) -> list[int]:
+        return list(self._bare.get_token_ids(text))
+
+    def bind_tools(
+        self, tools: Sequence[Any], *, tool_choice: Any = None, **kwargs: Any
+    ) -> Runnable[LanguageModelInput, AIMessage]:
+        if tool_choice is not None:
+            kwargs["tool_choice"] = tool_choice
+        template = self.model_copy()
+        template._answer_tools = answer_tools(tools, tool_choice)
+        bound = template._around(self._bare.bind_tools(tools, **kwargs))
+        return bound if isinstance(bound, RunnableBinding) else bound.bind()
+
+    def with_structured_output(
+        self, schema: Any = None, *, include_raw: bool = False, **kwargs: Any
+    ) -> Runnable[LanguageModelInput, Any]:
+        template = self.model_copy()
+        template._answer_tools = answer_tools([schema] if schema else [], "any")
+        template._structure = response_format(schema or {"type": "json_object"})
+        structured = self._bare.with_structured_output(schema, include_raw=include_raw, **kwargs)
+        return template._around(structured)
+
+    def stream(
+        self, input: LanguageModelInput, config: RunnableConfig | None = None, **kwargs: Any
+    ) -> Iterator[AIMessageChunk]:
+        return BaseChatModel.stream(self._told(config), input, config, **kwargs)
+
+    def astream(
+        self, input: LanguageModelInput, config: RunnableConfig | None = None, **kwargs: Any
+    ) -> AsyncIterator[AIMessageChunk]:
+        return BaseChatModel.astream(self._told(config), input, config, **kwargs)
+
+    def _told(self, config: RunnableConfig | None) -> Self:
+        """LangChain gives a streaming model no config, and the audit row needs its metadata."""
+        metadata = ensure_config(config)["metadata"] | (self.metadata or {})
+        return self.model_copy(update={"metadata": metadata})
+
+    def _around(self, built: Runnable[Any, Any]) -> Runnable[Any, Any]:
+        """Keep the bindings and parsers that the provider built, and guard the model in them."""
+
+        def guard_model(model: BaseChatModel) -> BaseChatModel:
+            rebound = replace_models(self.model, lambda _: model)
+            return self.model_copy(update={"model": rebound})
+
+        guarded: Runnable[Any, Any] = replace_models(built, guard_model)
+        models = [part for part in walk(guarded) if isinstance(part, BaseChatModel)]
+        if not models or not all(isinstance(model, GuardedChatModel) for model in models):
+            raise PolicyError(
+                f"{type(self._bare).__name__} binds in a way that would bypass the guard. "
+                "Bind first, and wrap the result with guarded(...)."
+            )
+        return guarded
+
+    async def _reply(
+        self, messages: list[BaseMessage], arguments: dict[str, Any], metadata: Mapping[str, Any]
+    ) -> AIMessage:
+        params = portable(unbind(self.model)[1] | arguments)
+        if self._structure and "tools" not in params:  # asked for in a provider's own terms
+            params.setdefault("response_format", self._structure)
+        model = self.model.bind(model=arguments["model"]) if "model" in arguments else self.model
+        call = Conversation(
+            ChatModel(model, self._settings), messages, arguments, params, self._answer_tools
+        )
+        drafts: list[Answer] = []
+
+        async def generate(request: Request) -> Answer:
+            if request.purpose != "draft":
+                return await call.generate(request)
+            with _uncounted():
+                drafts.append(await call.generate(request))
+            return drafts[-1]
+
+        outcome = await decide(
+            self.guard, Wrapped(model).answering(generate), call.request, metadata
+        )
+        return self._release(outcome, call.request, drafts[-1].native)
+
+    def _release(self, outcome: Outcome, request: Request, draft: AIMessage | None) -> AIMessage:
+        decision = outcome.decision
+        is_forced = isinstance(request.params.get("tool_choice"), dict)
+        is_structured = request.wants_json or request.answer_tools or is_forced
+        if not decision.released and (is_structured or self.raise_on_withheld):
+            raise AnswerWithheld(decision)
+        message = shown(decision, outcome.answer)
+        if not decision.released and draft:
+            message.usage_metadata = draft.usage_metadata
+            message.response_metadata["model_name"] = draft.response_metadata.get("model_name")
+        if decision.escalation and request.wants_json:  # where OpenAI's parser looks for it
+            message.additional_kwargs = message.additional_kwargs | {
+                "parsed": parse_json(decision.text)
+            }
+        return message
+
+
+@contextmanager
+def _uncounted() -> Iterator[None]:
+    """Hide a call from token counters, which get its usage from the guarded model's message."""
+    config = detached()
+    config["callbacks"] = None
+    with quietly(config), ExitStack() as restore:
+        for variable, value in copy_context().items():
+            if isinstance(value, UsageMetadataCallbackHandler):
+                restore.callback(variable.reset, variable.set(None))
+        yield

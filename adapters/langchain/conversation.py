@@ -1,0 +1,41 @@
+"""One call to a chat model, as the guard sees it."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+from langchain_core.messages import BaseMessage
+
+from guardrail.model import Answer
+from guardrail.request import Request
+
+from .messages import reworded, to_openai
+from .model import ChatModel
+
+
+class Conversation:
+    """Sends the caller's own messages and arguments, which say more than a ``Request`` can."""
+
+    def __init__(
+        self,
+        model: ChatModel,
+        messages: Sequence[BaseMessage],
+        arguments: Mapping[str, Any],
+        params: Mapping[str, Any],
+        answer_tools: frozenset[str] = frozenset(),
+    ) -> None:
+        request = Request.of(to_openai(messages), params=params)
+        self.request = replace(request, answer_tools=answer_tools)
+        self._model = model
+        self._messages = messages
+        self._arguments = arguments
+
+    async def generate(self, request: Request) -> Answer:
+        if request.purpose == "aside":
+            return await self._model.generate(request)
+        messages = self._messages
+        if request.purpose == "probe":
+            messages = reworded(messages, self.request, request)
+        send = partial(self._model.send, request, messages)
+        return await self._model.ask(request, send, self._arguments, given=self.request.params)

@@ -1,0 +1,200 @@
+"""LangChain's messages to the guard's requests and answers, and back."""
+
+import json
+from collections.abc import Sequence
+from contextlib import suppress
+from typing import Any
+from uuid import uuid4
+
+from langchain_core.messages import (
+    AIMessage,
+    AIMessageChunk,
+    BaseMessage,
+    HumanMessage,
+    convert_to_openai_messages,
+)
+from langchain_core.messages.ai import UsageMetadata
+from langchain_core.messages.tool import tool_call_chunk
+from langchain_core.output_parsers.openai_tools import make_invalid_tool_call
+
+from guardrail.decision import Decision
+from guardrail.errors import InputError
+from guardrail.model import Answer, ToolCall, Usage
+from guardrail.request import Message, Request
+
+from .._completion import read_logprobs
+
+METADATA_KEY = "guardrail"
+
+_FINISH_KEYS = ("finish_reason", "stop_reason", "stopReason", "done_reason")
+_CUT_OFF = {"length", "max_tokens", "max_output_tokens", "model_context_window_exceeded"}
+_FILTERED = {"content_filter", "content_filtered", "refusal", "safety", "guardrail_intervened"}
+
+
+def to_openai(messages: Sequence[BaseMessage]) -> list[Message]:
+    """The messages in a form that any model can read, such as the one escalated to."""
+    try:
+        return [converted for message in messages for converted in _to_openai(message)]
+    except ValueError as error:
+        raise InputError(f"a message cannot be read: {error}") from None
+
+
+def reworded(messages: Sequence[BaseMessage], draft: Request, probe: Request) -> list[BaseMessage]:
+    """The caller's own messages with the probe's question, so that no provider's extra is lost."""
+    changes = {
+        old: new
+        for before, after in zip(draft.messages, probe.messages, strict=True)
+        for old, new in zip(_texts(before), _texts(after), strict=True)
+        if old != new
+    }
+    turn = max(i for i, m in enumerate(messages) if any(o["role"] == "user" for o in _to_openai(m)))
+    message = messages[turn]
+
+    def change(block: Any) -> Any:
+        if isinstance(block, str):
+            return changes.get(block, block)
+        return block | {"text": change(block["text"])} if block.get("type") == "text" else block
+
+    content = message.content
+    update = {
+        "content": change(content) if isinstance(content, str) else list(map(change, content)),
+        # No provider is sent this, but it is part of the key of any cache on the way.
+        "response_metadata": {**message.response_metadata, "probe": uuid4().hex},
+    }
+    return [*messages[:turn], message.model_copy(update=update), *messages[turn + 1 :]]
+
+
+def read(message: BaseMessage) -> Answer:
+    """A chat model's reply, which stays at hand as ``native``."""
+    if not isinstance(message, AIMessage):
+        return Answer(str(message.text), native=message)
+    metadata = message.response_metadata
+    reasons = (
+        *map(metadata.get, _FINISH_KEYS),
+        _dict(metadata, "incomplete_details").get("reason"),
+    )
+    reason = next((str(reason).lower() for reason in reasons if reason), "stop")
+    blocks: Sequence[Any] = message.content_blocks
+    refusals = [block["refusal"] for block in blocks if block["type"] == "refusal"]
+    refusal = "".join(refusals) or message.additional_kwargs.get("refusal") or ""
+    calls = [
+        ToolCall(call["name"], json.dumps(call["args"], default=str), call["id"] or "")
+        for call in message.tool_calls
+    ] + [
+        ToolCall(call["name"] or "", call["args"] or "", call["id"] or "")
+        for call in message.invalid_tool_calls
+    ]
+    usage = _dict(vars(message), "usage_metadata")
+    return Answer(
+        str(message.text) or refusal,
+        finish_reason="length" if reason in _CUT_OFF else "tool_calls" if calls else "stop",
+        usage=Usage(usage.get("input_tokens", 0), usage.get("output_tokens", 0)),
+        tool_calls=tuple(calls),
+        refused=bool(refusals or refusal) or reason in _FILTERED,
+        top_logprobs=read_logprobs(_dict(metadata, "logprobs")),
+        native=message,
+    )
+
+
+def write(answer: Answer, model: str) -> AIMessage:
+    """The message for an answer, which is built anew unless a chat model gave it."""
+    if isinstance(answer.native, AIMessage):
+        return answer.native
+    tokens = answer.usage
+    message = AIMessage(
+        answer.text,
+        response_metadata={"model_name": model, "finish_reason": answer.finish_reason},
+        additional_kwargs={"refusal": answer.text or "refused"} if answer.refused else {},
+        usage_metadata=UsageMetadata(
+            input_tokens=tokens.input_tokens,
+            output_tokens=tokens.output_tokens,
+            total_tokens=tokens.input_tokens + tokens.output_tokens,
+        ),
+    )
+    for call in answer.tool_calls:
+        call_id = call.id or f"call_{uuid4().hex}"
+        if isinstance(arguments := parse_json(call.arguments or "{}"), dict):
+            message.tool_calls.append(
+                {"type": "tool_call", "name": call.name, "args": arguments, "id": call_id}
+            )
+        else:
+            raw = {"id": call_id, "function": {"name": call.name, "arguments": call.arguments}}
+            message.invalid_tool_calls.append(make_invalid_tool_call(raw, "not a JSON object"))
+    return message
+
+
+def shown(decision: Decision, answer: Answer | None) -> AIMessage:
+    """What the application gets: the released answer, or the message that stands in for it."""
+    if answer is None:
+        message = AIMessage(decision.text)
+    else:
+        message = write(answer, (decision.escalation or decision).model)
+        if decision.text != answer.text:
+            content = _with_text(message.content, answer.text, decision.text)
+            message = message.model_copy(update={"content": content})
+    metadata = {**message.response_metadata, METADATA_KEY: decision.model_dump(mode="json")}
+    return message.model_copy(update={"response_metadata": metadata})
+
+
+def as_chunk(message: AIMessage) -> AIMessageChunk:
+    """A whole message as the only chunk of a stream. Adding chunks would garble the decision."""
+    answer = read(message)
+    calls = [
+        tool_call_chunk(name=call.name, args=call.arguments, id=call.id or None, index=index)
+        for index, call in enumerate(answer.tool_calls)
+    ]
+    fields = {key: value for key, value in message if key != "type"}
+    chunk = AIMessageChunk(**fields, tool_call_chunks=calls, chunk_position="last")
+    # A chunk repairs broken arguments by guessing, which would release a call that was not judged.
+    chunk.tool_calls, chunk.invalid_tool_calls = message.tool_calls, message.invalid_tool_calls
+    return chunk
+
+
+def parse_json(text: str) -> Any:
+    """``None`` if the text is not JSON."""
+    with suppress(ValueError, RecursionError):
+        return json.loads(text)
+    return None
+
+
+def _to_openai(message: BaseMessage) -> list[Message]:
+    if isinstance(message, AIMessage):  # its reasoning means nothing to another provider
+        message = message.model_copy(update={"content": str(message.text)})
+    if isinstance(message.content, str):
+        return convert_to_openai_messages([message])
+    message = message.model_copy(update={"content": list(map(_convertible, message.content))})
+    return convert_to_openai_messages([message], text_format="block")
+
+
+def _convertible(block: Any) -> Any:
+    if isinstance(block, str):
+        return block
+    if isinstance(block.get("image_url"), str):
+        return {"type": "image_url", "image_url": {"url": block["image_url"]}}
+    try:
+        convert_to_openai_messages(HumanMessage([block]))
+    except ValueError:  # such as video, which OpenAI's format has no part for
+        return {"type": "non_standard", "value": block}
+    return block if "type" in block else {"type": "non_standard", **block}
+
+
+def _texts(message: Message) -> list[str]:
+    content = message.get("content") or []
+    if isinstance(content, str):
+        return [content]
+    return [part["text"] for part in content if part["type"] == "text"]
+
+
+def _with_text(content: str | list[Any], old: str, new: str) -> str | list[Any]:
+    """Add a caveat or drop unchecked text. Other blocks stay: providers want them sent back."""
+    if isinstance(content, str):
+        return new
+    if new.startswith(old):
+        return [*content, {"type": "text", "text": new.removeprefix(old)}]
+    others = [block for block in content if isinstance(block, dict) and block.get("type") != "text"]
+    return [*others, {"type": "text", "text": new}] if new else others
+
+
+def _dict(values: dict[str, Any], key: str) -> dict[str, Any]:
+    value = values.get(key)
+    return value if isinstance(value, dict) else {}

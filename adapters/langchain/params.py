@@ -1,0 +1,128 @@
+"""A chat model's arguments as the guard's OpenAI-style params, and the other way round."""
+
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from typing import Any
+
+from langchain_core.caches import BaseCache
+from langchain_core.globals import get_llm_cache
+from langchain_core.language_models import BaseChatModel
+from langchain_core.tools import StructuredTool
+from langchain_core.utils.function_calling import convert_to_json_schema, convert_to_openai_tool
+
+from guardrail.errors import ModelError
+
+from .._http import rejected_param
+
+_LIMIT = ("max_tokens", "max_output_tokens", "num_predict", "max_new_tokens")
+_PLAIN = (
+    "temperature",
+    "seed",
+    "top_p",
+    "frequency_penalty",
+    "presence_penalty",
+    "top_logprobs",
+    "logprobs",
+)
+# Params can come from a gateway's client, so nothing but these may ever reach a chat model.
+_FIELDS = {"max_tokens": _LIMIT, "max_completion_tokens": _LIMIT} | {k: (k,) for k in _PLAIN}
+
+
+def portable(arguments: Mapping[str, Any]) -> dict[str, Any]:
+    """Those of a provider's arguments that the guard, or another model, can use."""
+    params = {key: arguments[key] for key in (*_FIELDS, "stop") if arguments.get(key) is not None}
+    if tools := _openai_tools(arguments.get("tools") or ()):
+        params["tools"] = tools
+        names = [tool["function"]["name"] for tool in tools]
+        if choice := _tool_choice(arguments.get("tool_choice"), names):
+            params["tool_choice"] = choice
+    if wanted := arguments.get("response_format"):
+        params["response_format"] = response_format(wanted)
+    return params
+
+
+def response_format(schema: Any) -> dict[str, Any]:
+    if isinstance(schema, dict) and schema.get("type") in ("text", "json_object", "json_schema"):
+        return schema
+    described = schema if isinstance(schema, dict) else convert_to_json_schema(schema)
+    name = described.get("title", "answer")
+    return {"type": "json_schema", "json_schema": {"name": name, "schema": described}}
+
+
+def answer_tools(tools: Sequence[Any], tool_choice: object) -> frozenset[str]:
+    """If some call is forced, the tools that have nothing to run: they carry the answer."""
+    if _tool_choice(tool_choice, []) != "required":
+        return frozenset()
+    schemas = [
+        tool
+        for tool in tools
+        if isinstance(tool, type | dict)
+        or (isinstance(tool, StructuredTool) and not (tool.func or tool.coroutine))
+    ]
+    return frozenset(tool["function"]["name"] for tool in _openai_tools(schemas))
+
+
+def uncached(model: BaseChatModel) -> BaseChatModel:
+    is_cached = isinstance(model.cache, BaseCache) or get_llm_cache() is not None
+    return model.model_copy(update={"cache": False}) if is_cached else model
+
+
+class Settings:
+    """Sets sampling params on copies of chat models, and learns which ones a provider rejects."""
+
+    def __init__(self) -> None:
+        self._rejected: set[tuple[str, str]] = set()
+
+    def usable(self, name: str, params: Mapping[str, Any]) -> dict[str, Any]:
+        return {
+            key: value
+            for key, value in params.items()
+            if key in _FIELDS and value is not None and (name, key) not in self._rejected
+        }
+
+    def notes(self, name: str, params: Mapping[str, Any]) -> tuple[str, ...]:
+        left_out = sorted(key for key in params if (name, key) in self._rejected)
+        return tuple(f"{name} rejects {key}, so it was left out" for key in left_out)
+
+    def learn(self, name: str, sent: Mapping[str, Any], error: ModelError) -> bool:
+        """Whether the error is a complaint about one of the settings, which is then left out."""
+        detail = error.detail or ""
+        # An SDK that lacks a setting, as the Responses API lacks seed, raises TypeError.
+        is_complaint = error.status in (400, 422) or detail.startswith("TypeError")
+        key = rejected_param(detail, sent) if is_complaint else None
+        if key:
+            self._rejected.add((name, key))
+        return key is not None
+
+
+def tuned(model: BaseChatModel, settings: Mapping[str, Any]) -> BaseChatModel:
+    """A copy with the settings that it has fields for. Providers differ too much in keywords."""
+    update = {
+        field: value
+        for key, value in settings.items()
+        for field in _FIELDS[key]
+        if field in type(model).model_fields
+    }
+    if (model.profile or {}).get("temperature") is False:
+        update.pop("temperature", None)
+    # A copy keeps the original's cache key, whatever its settings.
+    return uncached(model.model_copy(update=update)) if update else model
+
+
+def _openai_tools(tools: Sequence[Any]) -> list[dict[str, Any]]:
+    converted = []
+    for tool in tools:
+        with suppress(ValueError):  # a provider's built-in tool, which no other model has
+            converted.append(convert_to_openai_tool(tool))
+    return [tool for tool in converted if "function" in tool]
+
+
+def _tool_choice(choice: object, names: Sequence[str]) -> str | dict[str, Any] | None:
+    match choice:
+        case "any" | "required" | True | {"type": "any"}:
+            return "required"
+        case "auto" | "none":
+            return str(choice)
+        case {"function": {"name": name}} | {"name": name} | (str() as name) if name in names:
+            return {"type": "function", "function": {"name": name}}
+    return None

@@ -1,0 +1,83 @@
+"""Pause an agent until a person has reviewed its draft.
+
+The draft stays in the audit log. Neither the interrupt nor the checkpoint holds it, and what is
+released is read back from the log, so it is the very text that the reviewer saw.
+"""
+
+from collections.abc import Callable
+from contextlib import suppress
+from typing import Any, Literal
+
+from langgraph.config import get_config
+from langgraph.types import interrupt
+from pydantic import BaseModel, ConfigDict, ValidationError
+
+from guardrail.audit import AlreadyResolved, AuditLog
+from guardrail.decision import Decision
+from guardrail.errors import InputError, PolicyError
+from guardrail.guard import Outcome
+from guardrail.model import Answer
+
+from .messages import METADATA_KEY
+
+_HOW = (
+    'Resume with {"verdict": "approve" | "correct" | "reject", "reviewer": NAME}. '
+    'A correction needs "text", and any verdict may have a "note".'
+)
+
+
+class Resolution(BaseModel):
+    model_config = ConfigDict(frozen=True, extra="forbid")
+
+    verdict: Literal["approve", "correct", "reject"]
+    reviewer: str
+    text: str | None = None
+    note: str | None = None
+
+
+def check_resumable() -> None:
+    if not get_config().get("configurable", {}).get("__pregel_checkpointer"):
+        raise PolicyError(
+            "with interrupt=True the agent needs a checkpointer, or it could never be resumed. "
+            "Pass one to create_agent."
+        )
+
+
+def wait_for_review(log: AuditLog, decision: Decision, fits: Callable[[str], bool]) -> Outcome:
+    """Interrupt until the decision is resolved, by the resume value or in the review queue."""
+    payload: dict[str, Any] = {METADATA_KEY: decision.model_dump(mode="json")}
+    while True:
+        # LangGraph replays each resume value in turn, so raising on a bad one would be for ever.
+        reply = interrupt(payload)
+        try:
+            if log.outcome(decision.id).status == "pending":
+                _resolve(log, decision, reply, fits)
+            break
+        except InputError as error:
+            payload = payload | {"error": str(error)}
+    result = log.outcome(decision.id)
+    reviewed = decision.model_copy(
+        update={
+            "text": result.text,
+            "message": None if result.released else result.text,
+            "tool_calls": result.tool_calls,
+            "released": result.released,
+            "awaits_review": False,
+            "notes": (*decision.notes, f"review: {result.status}"),
+        }
+    )
+    answer = Answer(result.text, tool_calls=result.tool_calls) if result.released else None
+    return Outcome(reviewed, answer)
+
+
+def _resolve(log: AuditLog, decision: Decision, reply: object, fits: Callable[[str], bool]) -> None:
+    try:
+        given = Resolution.model_validate(reply)
+    except ValidationError:
+        raise InputError(f"the draft has not been reviewed. {_HOW}") from None
+    if given.text and not fits(given.text):
+        raise InputError("the text must be JSON that fits the agent's response_format")
+    with suppress(AlreadyResolved):  # someone else was quicker, and their verdict stands
+        log.resolve(
+            decision.id, given.verdict, reviewer=given.reviewer, text=given.text, note=given.note
+        )

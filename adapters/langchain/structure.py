@@ -1,0 +1,88 @@
+"""Look inside a Runnable, and copy it with other chat models in it. The original never changes."""
+
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from langchain_core.language_models import BaseChatModel, BaseLanguageModel
+from langchain_core.output_parsers import BaseLLMOutputParser
+from langchain_core.prompts import BasePromptTemplate
+from langchain_core.retrievers import BaseRetriever
+from langchain_core.runnables import Runnable, RunnableLambda, RunnableWithFallbacks
+from langchain_core.runnables.base import RunnableBindingBase
+from langchain_core.tools import BaseTool
+from pydantic import BaseModel
+
+_LEAVES = (BaseLanguageModel, BasePromptTemplate, BaseLLMOutputParser, BaseRetriever, BaseTool)
+
+
+def walk(runnable: Runnable[Any, Any]) -> Iterator[Runnable[Any, Any]]:
+    """Every part, in the order of running. Fallbacks come before what they stand in for."""
+    seen = set()
+
+    def visit(value: object) -> Iterator[Runnable[Any, Any]]:
+        if isinstance(value, list | tuple | dict):
+            for item in value.values() if isinstance(value, dict) else value:
+                yield from visit(item)
+        elif isinstance(value, Runnable) and id(value) not in seen:
+            seen.add(id(value))
+            yield value
+            if isinstance(value, RunnableWithFallbacks):
+                yield from visit(value.fallbacks)
+            yield from visit(value.deps if isinstance(value, RunnableLambda) else _fields(value))
+
+    return visit(runnable)
+
+
+def replace_models(value: Any, change: Callable[[BaseChatModel], BaseChatModel]) -> Any:
+    """Apply ``change`` to each chat model, except those that only a function's body refers to."""
+    if isinstance(value, BaseChatModel):
+        return change(value)
+    if isinstance(value, list | tuple):
+        items = [replace_models(item, change) for item in value]
+        is_same = all(new is old for new, old in zip(items, value, strict=True))
+        return value if is_same else type(value)(items)
+    parts = value if isinstance(value, dict) else _fields(value)
+    changed = {
+        key: new for key, old in parts.items() if (new := replace_models(old, change)) is not old
+    }
+    if not changed:
+        return value
+    return value | changed if isinstance(value, dict) else value.model_copy(update=changed)
+
+
+def unbind(runnable: Runnable[Any, Any]) -> tuple[Runnable[Any, Any], dict[str, Any]]:
+    """What is under ``bind``, ``with_config`` and the like, and the arguments bound to it."""
+    arguments: dict[str, Any] = {}
+    while isinstance(runnable, RunnableBindingBase):
+        runnable, arguments = runnable.bound, {**runnable.kwargs, **arguments}
+    return runnable, arguments
+
+
+def is_chat_model(runnable: Runnable[Any, Any]) -> bool:
+    return isinstance(unbind(runnable)[0], BaseChatModel)
+
+
+def answering_model(runnable: Runnable[Any, Any]) -> tuple[Runnable[Any, Any], dict[str, Any]]:
+    """The last language model and its bound arguments, or else the Runnable itself."""
+    found = [p for p in map(unbind, walk(runnable)) if isinstance(p[0], BaseLanguageModel)]
+    # A model comes up once for each binding around it, and the outermost has all the arguments.
+    return next((pair for pair in found if pair[0] is found[-1][0]), (runnable, {}))
+
+
+def name_of(runnable: Runnable[Any, Any]) -> str:
+    """The provider's name for the model that answers, to which a calibration is tied."""
+    model, arguments = answering_model(runnable)
+    if not isinstance(model, BaseLanguageModel):
+        return model.get_name()
+    reported = model._get_ls_params(**arguments) if isinstance(model, BaseChatModel) else {}
+    names = (reported.get("ls_model_name"), getattr(model, "model_name", None))
+    return next((name for name in names if isinstance(name, str) and name), model.get_name())
+
+
+def _fields(value: object) -> dict[str, Any]:
+    if isinstance(value, RunnableBindingBase):  # its arguments may offer tools, but run none
+        return {"bound": value.bound}
+    if isinstance(value, Runnable) and isinstance(value, BaseModel):
+        names = () if isinstance(value, _LEAVES) else type(value).model_fields
+        return {name: getattr(value, name, None) for name in names}
+    return {}
