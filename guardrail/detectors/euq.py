@@ -71,7 +71,7 @@ class EUQ(Options):
         mean = np.concatenate([trace.features for trace in traces]).mean(0)
         seen = [row for trace in traces for row in trace.input_features]
         # A picture that is asked about ten times is still one picture.
-        inputs = np.unique(np.round(seen, 3), axis=0) if seen else []
+        inputs = np.unique(np.round(seen, 3), axis=0)
         if len(inputs) < FEWEST_INPUTS:
             return {"mean": pack(mean), "familiarity": None}
         familiarity = vars(Familiarity.fit(inputs))
