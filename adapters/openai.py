@@ -14,6 +14,7 @@ from guardrail.model import Answer
 from guardrail.policy.settings import ModelSpec
 from guardrail.request import Request
 
+from ._clients import Clients
 from ._completion import read_completion
 from ._http import is_retryable, rejected_param, retry_after
 
@@ -36,13 +37,16 @@ class OpenAIModel:
         self._api_key_env = api_key_env
         self._params = dict(params or {})
         self._rejected: set[str] = set()
-        self._clients: dict[asyncio.AbstractEventLoop, _Client] = {}
+        self._clients: dict[asyncio.AbstractEventLoop, tuple[Clients, AsyncIterator[None]]] = {}
 
     async def prepare(self) -> None:
-        await self._client()
+        await self._for_this_loop()
 
     async def generate(self, request: Request) -> Answer:
-        client = await self._client()
+        with (await self._for_this_loop()).borrow() as client:
+            return await self._generate(client, request)
+
+    async def _generate(self, client: openai.AsyncOpenAI, request: Request) -> Answer:
         wanted = {**self._params, **request.params}
         if "max_completion_tokens" in request.params:
             wanted.pop("max_tokens", None)
@@ -69,41 +73,35 @@ class OpenAIModel:
         notes = tuple(f"{self.name} rejects {key}, so it was left out" for key in left_out)
         return read_completion(self.name, reply, calls=calls, notes=notes)
 
-    async def _client(self) -> openai.AsyncOpenAI:
-        """Connections belong to one event loop, so each loop gets a client of its own."""
+    async def _for_this_loop(self) -> Clients:
+        """Connections belong to one event loop, so each loop gets clients of its own."""
         loop = asyncio.get_running_loop()
         if loop not in self._clients:
-            client = await in_thread(self._connect)
+            clients = await in_thread(self._connect)
             if loop not in self._clients:
-                closer = self._close_with(loop, client)
-                self._clients[loop] = client, closer
+                closer = self._close_with(loop, clients)
+                self._clients[loop] = clients, closer
                 await anext(closer)
         return self._clients[loop][0]
 
     async def _close_with(
-        self, loop: asyncio.AbstractEventLoop, client: openai.AsyncOpenAI
+        self, loop: asyncio.AbstractEventLoop, clients: Clients
     ) -> AsyncIterator[None]:
         """A loop finishes its async generators as it shuts down; it offers no other such hook."""
         try:
             yield
         finally:
             self._clients.pop(loop, None)
-            await client.close()
+            await clients.close()
 
-    def _connect(self) -> openai.AsyncOpenAI:
+    def _connect(self) -> Clients:
         variable = self._api_key_env or "OPENAI_API_KEY"
         key = os.environ.get(variable, "").strip()
         if not key and (self._api_key_env or not self._base_url):
             raise PolicyError(
                 f"{self.name} needs a key: set {variable}. For a server of your own, set base_url."
             )
-        # The guard does the retries and keeps the deadline.
-        return openai.AsyncOpenAI(
-            api_key=key or "no-key", base_url=self._base_url, max_retries=0, timeout=None
-        )
-
-
-_Client = tuple[openai.AsyncOpenAI, AsyncIterator[None]]
+        return Clients(key or "no-key", self._base_url)
 
 
 def from_spec(spec: ModelSpec) -> OpenAIModel:

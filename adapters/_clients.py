@@ -1,0 +1,46 @@
+"""As many of the SDK's clients as the load needs.
+
+A client walks through all of its connections twice for each call, and keeps only 100 of them open.
+With 600 calls in flight on one client, each costs nearly twice the CPU that it does alone.
+"""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import httpx2
+import openai
+
+_CALLS_EACH = 16
+
+
+class Clients:
+    """Clients of one API, for one event loop."""
+
+    def __init__(self, api_key: str, base_url: str | None) -> None:
+        self._api_key, self._base_url = api_key, base_url
+        self._tls = httpx2.create_ssl_context()  # the slow part of making a client
+        self._in_flight = {self._connect(): 0}
+
+    @contextmanager
+    def borrow(self) -> Iterator[openai.AsyncOpenAI]:
+        """The first client with room, whose connections are the likeliest to be open still."""
+        in_flight = self._in_flight
+        client = next((c for c, n in in_flight.items() if n < _CALLS_EACH), None) or self._connect()
+        in_flight[client] = in_flight.get(client, 0) + 1
+        try:
+            yield client
+        finally:
+            in_flight[client] -= 1
+
+    async def close(self) -> None:
+        for client in list(self._in_flight):
+            await client.close()
+
+    def _connect(self) -> openai.AsyncOpenAI:
+        return openai.AsyncOpenAI(
+            api_key=self._api_key,
+            base_url=self._base_url,
+            max_retries=0,  # the guard does the retries and keeps the deadline
+            timeout=None,
+            http_client=openai.DefaultAsyncHttpxClient(verify=self._tls),
+        )
