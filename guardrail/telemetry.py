@@ -57,7 +57,7 @@ def trace_id() -> str | None:
 
 
 def attributes(decision: Decision) -> dict[str, Any]:
-    """A decision as span attributes. Tokens are on the calls' spans, so that sums come out right."""
+    """A decision as span attributes. Tokens are on the calls' spans, to be summed once."""
     return {
         "guardrail.decision.id": decision.id,
         "guardrail.revision": decision.revision,

@@ -1,0 +1,51 @@
+"""The gateway as a Ray Serve application. Each replica loads its own copy of the model."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from pydantic import Field, ValidationError
+
+from guardrail.errors import InputError, needs_extra
+from guardrail.options import Number, Options, Whole
+from guardrail.policy import Policy
+from guardrail.policy.problems import first_problem
+
+with needs_extra("ray", "the Ray Serve deployment"):
+    from ray import serve
+
+    from guardrail.server import create_app
+
+__all__ = ["application"]
+
+# A replica takes few requests at once. The rest wait at Ray's proxy for whichever replica is free.
+_AT_ONCE = 8
+_WAITING = 256
+
+
+class _Arguments(Options):
+    policy: str | list[str]
+    replicas: Whole = Field(1, ge=1)
+    cpus: Number = Field(1, ge=0)
+    gpus: Number = Field(0, ge=0)
+
+
+def application(arguments: Mapping[str, Any]) -> serve.Application:
+    """Build the application from ``policy``, ``replicas``, and each one's ``cpus`` and ``gpus``."""
+    try:
+        given = _Arguments.model_validate(arguments)
+    except ValidationError as error:
+        raise InputError(f"the application's arguments: {first_problem(error)}") from None
+    sources = [given.policy] if isinstance(given.policy, str) else given.policy
+    # A fault shows here at once, where in a replica it would show as a loop of restarts.
+    deadline = max((Policy.load(source).deadline_seconds for source in sources), default=0)
+    deployment = serve.deployment(
+        serve.ingress(lambda: create_app(*sources))(),
+        name="gateway",
+        num_replicas=given.replicas,
+        ray_actor_options={"num_cpus": given.cpus, "num_gpus": given.gpus},
+        max_ongoing_requests=_AT_ONCE,
+        max_queued_requests=_WAITING,
+        graceful_shutdown_timeout_s=2 * deadline + 5,  # an escalation has a deadline of its own
+    )
+    built: serve.Application = deployment.bind()
+    return built

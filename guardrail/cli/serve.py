@@ -1,0 +1,36 @@
+"""``guardrail serve``."""
+
+from functools import partial
+from typing import Annotated
+
+import typer
+
+from guardrail.cli.common import BaseUrlOption, ModelOption, load_policy
+
+
+def serve(
+    policy: Annotated[
+        list[str],
+        typer.Option("--policy", "-p", help="A policy file, or a preset's name. Repeatable."),
+    ],
+    host: Annotated[
+        str, typer.Option(help="Any address but loopback needs GUARDRAIL_API_KEYS.")
+    ] = "127.0.0.1",
+    port: Annotated[int, typer.Option(min=0, max=65535, help="0 takes any free port.")] = 8000,
+    max_body_bytes: Annotated[
+        int, typer.Option(min=1, help="A larger request gets 413.")
+    ] = 32_000_000,
+    max_in_flight: Annotated[int, typer.Option(min=1, help="Further requests get 429.")] = 256,
+    model: ModelOption = None,
+    base_url: BaseUrlOption = None,
+) -> None:
+    """Run the OpenAI-compatible gateway and the console."""
+    from guardrail.server.access import Keys
+    from guardrail.server.app import Gateway
+    from guardrail.server.listener import listen
+    from guardrail.server.policies import Policies
+
+    keys = Keys.from_environment()
+    keys.check_host(host)
+    policies = Policies(policy, partial(load_policy, model=model, base_url=base_url))
+    listen(Gateway(policies, keys, max_body_bytes, max_in_flight), host, port)

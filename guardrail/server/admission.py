@@ -1,0 +1,89 @@
+"""What every API request goes through: its key, the limits, and its client's staying connected."""
+
+import asyncio
+from collections.abc import Awaitable, Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import TypeAlias
+
+from starlette.requests import ClientDisconnect, Request
+from starlette.responses import Response
+
+from guardrail.server.access import Keys
+from guardrail.server.errors import Rejected, error_response
+from guardrail.server.metrics import Metrics
+
+Endpoint: TypeAlias = Callable[[Request, bytes], Awaitable[Response]]
+
+_CLIENT_CLOSED = 499  # nginx's status for it. Only the metrics see it.
+_BODY_SECONDS = 60
+
+
+@dataclass
+class Admission:
+    keys: Keys
+    metrics: Metrics
+    max_body_bytes: int
+    max_in_flight: int
+    in_flight: int = 0
+
+    def __post_init__(self) -> None:
+        self.metrics.in_flight.set_function(lambda: self.in_flight)
+
+    def around(self, endpoint: Endpoint) -> Callable[[Request], Awaitable[Response]]:
+        async def admitted(request: Request) -> Response:
+            try:
+                self.keys.require(request.method, request.headers)
+                with self._place():  # taken before the body is read, so that memory is bounded too
+                    body = await self._read(request)
+                    response = await _while_connected(request, endpoint(request, body))
+            except ClientDisconnect:
+                response = Response(status_code=_CLIENT_CLOSED)
+            except Exception as error:
+                response = error_response(error)
+            self.metrics.responses.labels(response.status_code).inc()
+            return response
+
+        return admitted
+
+    @contextmanager
+    def _place(self) -> Iterator[None]:
+        if self.in_flight >= self.max_in_flight:
+            message = f"the gateway is at its limit of {self.max_in_flight} requests in flight"
+            raise Rejected(429, "too_many_requests", message, {"retry-after": "1"})
+        self.in_flight += 1
+        try:
+            yield
+        finally:
+            self.in_flight -= 1
+
+    async def _read(self, request: Request) -> bytes:
+        self._check_size(int(request.headers.get("content-length", 0)))
+        body = bytearray()
+        try:
+            async with asyncio.timeout(_BODY_SECONDS):  # a stalled upload must give up its place
+                async for chunk in request.stream():
+                    body += chunk
+                    self._check_size(len(body))
+        except TimeoutError:
+            message = f"the body did not arrive within {_BODY_SECONDS} s"
+            raise Rejected(408, "request_timeout", message) from None
+        return bytes(body)
+
+    def _check_size(self, size: int) -> None:
+        if size > self.max_body_bytes:
+            message = f"the body is over the gateway's limit of {self.max_body_bytes:,} bytes"
+            raise Rejected(413, "request_too_large", message)
+
+
+async def _while_connected(request: Request, work: Awaitable[Response]) -> Response:
+    """Cancel the work if the client leaves. After the body, that is the only news to come."""
+    working, leaving = asyncio.ensure_future(work), asyncio.ensure_future(request.receive())
+    try:
+        await asyncio.wait((working, leaving), return_when=asyncio.FIRST_COMPLETED)
+        if not working.done():
+            raise ClientDisconnect
+        return working.result()
+    finally:
+        working.cancel()
+        leaving.cancel()

@@ -1,0 +1,134 @@
+"""The gateway put together: the API, the console, health, metrics and background work."""
+
+import asyncio
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+from dataclasses import dataclass, field
+
+from fastapi import FastAPI
+from prometheus_client.exposition import choose_encoder
+from starlette.exceptions import HTTPException
+from starlette.middleware.body_limit import RequestBodyLimitMiddleware
+from starlette.requests import Request
+from starlette.responses import JSONResponse, RedirectResponse, Response
+
+from guardrail.concurrency import in_thread
+from guardrail.errors import AuditError, GuardrailError
+from guardrail.server.access import ADMIN_KEY, Keys, LocalOnly
+from guardrail.server.admission import Admission
+from guardrail.server.api import Api
+from guardrail.server.errors import Rejected, error_response, log
+from guardrail.server.metrics import Metrics
+from guardrail.server.policies import Policies, Source
+
+MAX_BODY_BYTES = 32_000_000
+MAX_IN_FLIGHT = 256
+
+_CONSOLE_BODY_BYTES = 1_000_000
+_WEBHOOK_SECONDS = 2
+_HEALTH_SECONDS = 5
+
+
+def create_app(
+    *policies: Source, max_body_bytes: int = MAX_BODY_BYTES, max_in_flight: int = MAX_IN_FLIGHT
+) -> FastAPI:
+    """The gateway as an ASGI application. Its keys come from the environment.
+
+    Each policy is a file or a preset, which is reloaded when edited, or a ready ``Guard``.
+    """
+    keys = Keys.from_environment()
+    return Gateway(Policies(policies), keys, max_body_bytes, max_in_flight).app()
+
+
+@dataclass
+class Gateway:
+    policies: Policies
+    keys: Keys
+    max_body_bytes: int
+    max_in_flight: int
+    metrics: Metrics = field(default_factory=Metrics)
+
+    def app(self) -> FastAPI:
+        app = FastAPI(
+            openapi_url=None,
+            lifespan=self._lifespan,
+            exception_handlers={HTTPException: _turn_down},
+            # FastAPI continues an incoming trace. Its log events would quote exceptions.
+            telemetry={"logs": False, "operation_spans": False},
+        )
+        admission = Admission(self.keys, self.metrics, self.max_body_bytes, self.max_in_flight)
+        for method, path, endpoint in Api(self.policies, self.metrics).routes():
+            app.add_route(path, admission.around(endpoint), [method])
+        app.add_route("/healthz", self._health)
+        app.add_route("/metrics", self._scrape)
+        app.add_route("/", _to_console)
+        if self.keys.allow_console:
+            from guardrail.console import create_console
+
+            console = create_console(self.policies.guards, admin_key=self.keys.admin)
+            app.mount("/console", RequestBodyLimitMiddleware(console, _CONSOLE_BODY_BYTES))
+        else:
+            app.add_route("/console{rest:path}", _no_console, ["GET", "POST"])
+        if not self.keys.applications:
+            app.add_middleware(LocalOnly)
+        return app
+
+    @asynccontextmanager
+    async def _lifespan(self, _: FastAPI) -> AsyncIterator[None]:
+        await self.policies.prepare()
+        await self._logs_answer()  # migrates, or says early what is wrong
+        chores = [asyncio.create_task(c) for c in (self.policies.watch(), self._send_webhooks())]
+        try:
+            yield
+        finally:
+            for chore in chores:
+                chore.cancel()
+
+    async def _health(self, request: Request) -> Response:
+        """A broken edit is no reason to stop sending traffic here. A log that is down is one."""
+        served = self.policies.served
+        status = "degraded" if any(each.error for each in served) else "ok"
+        if not await self._logs_answer():
+            status = "unavailable"
+        report: dict[str, object] = {"status": status}
+        if self.keys.admit(request.headers):
+            report["policies"] = {each.guard.policy.name: {"error": each.error} for each in served}
+        return JSONResponse(report, 503 if status == "unavailable" else 200)
+
+    async def _logs_answer(self) -> bool:
+        try:
+            async with asyncio.timeout(_HEALTH_SECONDS):
+                for audit in self.policies.logs():
+                    await in_thread(audit.ping)
+        except (AuditError, TimeoutError) as error:
+            log.error("%s", str(error) or "the audit log does not answer")
+            return False
+        return True
+
+    async def _scrape(self, request: Request) -> Response:
+        self.keys.require(request.method, request.headers)
+        self.metrics.broken_edits.set(sum(bool(each.error) for each in self.policies.served))
+        encode, media_type = choose_encoder(request.headers.get("accept", ""))
+        return Response(encode(self.metrics.registry), headers={"content-type": media_type})
+
+    async def _send_webhooks(self) -> None:
+        while True:
+            await asyncio.sleep(_WEBHOOK_SECONDS)
+            for guard in self.policies.guards().values():
+                try:
+                    if guard.policy.review.webhook:
+                        await in_thread(guard.audit.deliver)
+                except GuardrailError as error:
+                    log.error("webhooks were not sent: %s", error)
+
+
+async def _turn_down(_: Request, error: Exception) -> Response:
+    return error_response(error)
+
+
+async def _to_console(_: Request) -> Response:
+    return RedirectResponse("console/")
+
+
+async def _no_console(_: Request) -> Response:
+    raise Rejected(404, "console_off", f"the console is off until {ADMIN_KEY} is set")

@@ -1,0 +1,67 @@
+"""Failures as responses, in the shape that OpenAI's clients read."""
+
+import logging
+import math
+import traceback
+from collections.abc import Mapping
+from http import HTTPStatus
+
+from starlette.exceptions import HTTPException
+from starlette.responses import JSONResponse
+
+from guardrail.errors import AuditError, GuardrailError, InputError, ModelError
+from guardrail.text.unicode import well_formed
+
+DECISION_HEADER = "x-guardrail-decision"
+
+log = logging.getLogger("guardrail.server")
+
+
+class Rejected(HTTPException):
+    """A request that the gateway turns down. ``code`` is for programs, the message for people."""
+
+    def __init__(
+        self, status: int, code: str, message: str, headers: Mapping[str, str] | None = None
+    ) -> None:
+        super().__init__(status, message, headers)
+        self.code = code
+
+
+def error_response(error: Exception) -> JSONResponse:
+    """Say what the caller may know. What only an operator should see goes to the log."""
+    match error:
+        case Rejected():
+            return _response(error.status_code, error.code, error.detail, error.headers)
+        case HTTPException():
+            code = HTTPStatus(error.status_code).name.lower()
+            return _response(error.status_code, code, error.detail, error.headers)
+        case InputError():
+            return _response(400, "invalid_input", str(error))
+        case ModelError():
+            status = error.status if error.status and 400 <= error.status < 600 else 502
+            return _response(status, "upstream_error", str(error), _upstream_headers(error))
+        case AuditError():
+            log.error("%s", error)
+            message = "the audit log is unavailable, so nothing was released. Try again later."
+            return _response(503, "audit_unavailable", message, {"retry-after": "1"})
+        case GuardrailError():
+            log.error("%s", error)
+        case _:  # its message may quote a model, so only its frames are logged
+            frames = "".join(traceback.format_tb(error.__traceback__))
+            log.error("a request failed with %s:\n%s", type(error).__name__, frames)
+    return _response(500, "internal_error", "the gateway failed. Its log has the cause.")
+
+
+def _upstream_headers(error: ModelError) -> dict[str, str]:
+    headers = {DECISION_HEADER: error.decision_id} if error.decision_id else {}
+    if error.retry_after is not None and math.isfinite(error.retry_after):
+        headers["retry-after"] = str(math.ceil(error.retry_after))
+    return headers
+
+
+def _response(
+    status: int, code: str, message: str, headers: Mapping[str, str] | None = None
+) -> JSONResponse:
+    kind = "invalid_request_error" if status < 500 else "server_error"
+    error = {"message": well_formed(message), "type": kind, "param": None, "code": code}
+    return JSONResponse({"error": error}, status, headers)

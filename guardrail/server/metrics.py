@@ -1,0 +1,46 @@
+"""Prometheus metrics. Each gateway has its own registry, and no label comes from a request."""
+
+from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, ProcessCollector
+
+from guardrail.decision import Decision
+
+_SECONDS = (0.01, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 120)
+
+
+class Metrics:
+    def __init__(self) -> None:
+        self.registry = registry = CollectorRegistry()
+        ProcessCollector(registry=registry)
+
+        def counter(name: str, meaning: str, *labels: str) -> Counter:
+            return Counter(f"guardrail_{name}", meaning, labels, registry=registry)
+
+        self.responses = counter("responses", "Responses of the API.", "status")
+        self._decisions = counter("decisions", "Decisions.", "policy", "action")
+        self._failed = counter("failed_checks", "Checks that could not be made.", "policy")
+        self._calls = counter("upstream_calls", "Drafts, probes and retries.", "policy")
+        self._tokens = counter("tokens", "Tokens of all upstream calls.", "policy", "kind")
+        self._seconds = Histogram(
+            "guardrail_decision_seconds",
+            "The time to draft and check.",
+            ["policy"],
+            buckets=_SECONDS,
+            registry=registry,
+        )
+        self.in_flight = Gauge(
+            "guardrail_requests_in_flight", "API requests in progress.", registry=registry
+        )
+        self.broken_edits = Gauge(
+            "guardrail_broken_policy_edits",
+            "Policies whose file does not load, so that an older revision is in force.",
+            registry=registry,
+        )
+
+    def count(self, decision: Decision) -> None:
+        policy = decision.policy
+        self._decisions.labels(policy, decision.action).inc()
+        self._failed.labels(policy).inc(decision.error is not None)
+        self._calls.labels(policy).inc(decision.calls)
+        self._tokens.labels(policy, "input").inc(max(decision.usage.input_tokens, 0))
+        self._tokens.labels(policy, "output").inc(max(decision.usage.output_tokens, 0))
+        self._seconds.labels(policy).observe(decision.timings.total_ms / 1000)

@@ -1,0 +1,145 @@
+"""The policies in force, by the names that clients ask for, and their reloading when edited."""
+
+import asyncio
+import os
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import TypeAlias
+from weakref import WeakValueDictionary
+
+from guardrail.audit import AuditLog
+from guardrail.concurrency import in_thread
+from guardrail.errors import GuardrailError, PolicyError, unknown
+from guardrail.guard import Guard
+from guardrail.model import Model
+from guardrail.policy.policy import Policy, find
+from guardrail.policy.settings import ModelSpec
+from guardrail.server.errors import Rejected, log
+
+Source: TypeAlias = str | Path | Guard
+
+_Stamps: TypeAlias = dict[Path, tuple[int, ...] | None]
+_POLL_SECONDS = 0.5
+
+
+@dataclass
+class Served:
+    """One policy's guard, and the state of the files that it was made from."""
+
+    guard: Guard
+    path: Path | None = None
+    loaded: _Stamps = field(default_factory=dict)
+    """The files as they were at the last attempt to load them."""
+    seen: _Stamps = field(default_factory=dict)
+    """The files as they were at the last look."""
+    error: str | None = None
+    """Why the latest edit is not in force."""
+
+
+class Policies:
+    """A request keeps the guard that it began with, so replacing one drops nothing."""
+
+    def __init__(self, sources: Sequence[Source], load: Callable[[str], Policy] = Policy.load):
+        if not sources:
+            raise PolicyError("the gateway needs at least one policy")
+        self._load = load
+        # Weights and connections outlive an edit, and are shared by the policies that name them.
+        self._models: WeakValueDictionary[str, Model] = WeakValueDictionary()
+        self._logs: WeakValueDictionary[str, AuditLog] = WeakValueDictionary()
+        self.served: list[Served] = []
+        for source in sources:
+            if isinstance(source, Guard):
+                served = Served(source)
+            else:
+                path, stamps = find(source).absolute(), _Stamps()
+                served = Served(self._build(path, stamps), path, stamps)
+            self._check_name(served, served.guard)
+            self.served.append(served)
+
+    def guards(self) -> dict[str, Guard]:
+        return {served.guard.policy.name: served.guard for served in self.served}
+
+    def logs(self) -> set[AuditLog]:
+        return {served.guard.audit for served in self.served}
+
+    def choose(self, name: str | None) -> Guard:
+        """The policy of that name, else the first for a model of that name, else the only one."""
+        guards = self.guards()
+        if name in guards:
+            return guards[name]
+        for guard in guards.values():
+            if len(guards) == 1 or (guard.policy.model and guard.policy.model.name == name):
+                return guard
+        raise Rejected(404, "model_not_found", unknown("model", (name or "")[:200], guards))
+
+    async def prepare(self) -> None:
+        for served in self.served:
+            await served.guard.prepare()
+
+    async def watch(self) -> None:
+        while True:
+            await asyncio.sleep(_POLL_SECONDS)
+            await self.refresh()
+
+    async def refresh(self) -> None:
+        """Load each edit that has not changed since the last look, and so is written in full."""
+        for served in self.served:
+            before, served.seen = served.seen, _stamps(served.loaded)
+            if served.path and served.loaded != served.seen == before:
+                await self._reload(served, served.path)
+
+    async def _reload(self, served: Served, path: Path) -> None:
+        stamps = _Stamps()
+        try:
+            guard = await in_thread(self._build, path, stamps)
+            self._check_name(served, guard)
+            await guard.prepare()
+            if guard.audit not in self.logs():
+                await in_thread(guard.audit.ping)
+        except Exception as error:  # a plug-in can raise anything, and the watch must go on
+            served.error = str(error) if isinstance(error, GuardrailError) else repr(error)
+            log.error("the edit is not in force, and the old policy is: %s", served.error)
+        else:
+            served.guard, served.error = guard, None
+            log.info("reloaded %s", path)
+        served.loaded = stamps
+
+    def _build(self, path: Path, stamps: _Stamps) -> Guard:
+        """Each file is stamped before it is read, so an edit in between is not missed."""
+        stamps |= _stamps([path])
+        policy = self._load(str(path))
+        named = (policy.calibration, *(rule.policy for rule in policy.rules))
+        stamps |= _stamps(policy.beside(name) for name in named if name)
+        if policy.model is None:
+            raise PolicyError(f"{path}: the gateway needs a model block, to know whom to ask")
+        paraphraser = policy.paraphraser and self._model(policy.paraphraser)
+        model, audit = self._model(policy.model), self._log(policy)
+        return Guard(policy, model=model, paraphraser=paraphraser, audit=audit)
+
+    def _log(self, policy: Policy) -> AuditLog:
+        url = os.environ.get("GUARDRAIL_AUDIT_URL") or policy.audit.url
+        return self._logs.get(url) or self._logs.setdefault(url, AuditLog.for_policy(policy))
+
+    def _model(self, spec: ModelSpec) -> Model:
+        key = spec.model_dump_json()
+        return self._models.get(key) or self._models.setdefault(key, spec.build())
+
+    def _check_name(self, served: Served, guard: Guard) -> None:
+        name = guard.policy.name
+        if any(other is not served and other.guard.policy.name == name for other in self.served):
+            raise PolicyError(
+                f'two policies are named "{name}". Clients choose one by its name, so change one.'
+            )
+
+
+def _stamps(paths: Iterable[Path]) -> _Stamps:
+    """Polling sees what file events miss: swapped symbolic links and network file systems."""
+    stamps: _Stamps = dict.fromkeys(paths)
+    for path in stamps:
+        try:
+            status = path.stat()
+        except OSError:
+            continue
+        stamps[path] = status.st_ino, status.st_mtime_ns, status.st_ctime_ns, status.st_size
+    return stamps

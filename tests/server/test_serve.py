@@ -1,0 +1,74 @@
+"""``guardrail serve``, as a process."""
+
+import re
+import signal
+import socket
+import subprocess
+import sys
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
+import httpx2
+import pytest
+
+from guardrail.cli.app import main
+from tests.server.running import Client, eventually, policy, write
+
+
+@pytest.fixture
+def fails(monkeypatch, capsys):
+    """Runs the command in this process, where it must end before it serves anything."""
+
+    def run(*arguments):
+        monkeypatch.setattr(sys, "argv", ["guardrail", "serve", *map(str, arguments)])
+        with pytest.raises(SystemExit) as raised:
+            main()
+        return raised.value.code, capsys.readouterr().err
+
+    return run
+
+
+def test_shutdown_finishes_what_is_in_flight(upstream, tmp_path):
+    go_on = threading.Event()
+    upstream.reply = lambda body: go_on.wait(60) and "Paris"
+    path = write(tmp_path / "p.yaml", policy(deadline_seconds=120))
+    command = [sys.executable, "-c", "from guardrail.cli.app import main; main()", "serve"]
+    options = ["-p", path, "--port", "0", "--model", "mock", "--base-url", upstream.url]
+    with (
+        subprocess.Popen([*command, *options], stderr=subprocess.PIPE, text=True) as process,
+        ThreadPoolExecutor() as pool,
+    ):
+        try:
+            announced = re.search(r"(http://127.0.0.1:\d+)/v1", process.stderr.readline())
+            gateway = Client(announced[1])
+            held = pool.submit(gateway.chat)
+            eventually(lambda: upstream.requests)
+            process.send_signal(signal.SIGTERM)
+            with pytest.raises(httpx2.TransportError):
+                eventually(lambda: not gateway.http.get("/v1/models"))
+            go_on.set()
+            assert held.result().json()["guardrail"]["text"] == "Paris"
+            assert process.wait(60) == 0
+            assert "Traceback" not in process.stderr.read()
+        finally:
+            process.kill()
+
+
+@pytest.mark.parametrize("host", ["0.0.0.0", "::", ""])
+def test_other_address_is_refused_before_any_socket_is_bound(fails, monkeypatch, host):
+    monkeypatch.setattr("guardrail.server.listener._bind", lambda *_: pytest.fail("it was bound"))
+    status, message = fails("-p", "openai", "--host", host)
+    assert status == 2 and "Set GUARDRAIL_API_KEYS" in message
+
+
+def test_taken_port_is_a_message(fails):
+    with socket.create_server(("127.0.0.1", 0)) as taken:
+        status, message = fails("-p", "openai", "--port", taken.getsockname()[1])
+    assert status == 1 and "Change --host or --port" in message
+
+
+def test_missing_upstream_key_stops_the_start(fails, monkeypatch):
+    monkeypatch.delenv("OPENAI_BASE_URL")
+    monkeypatch.setattr("uvicorn.Server", lambda *_: pytest.fail("it went on to serve"))
+    status, message = fails("-p", "openai", "--port", 0)
+    assert status == 2 and "set OPENAI_API_KEY" in message
