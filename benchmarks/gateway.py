@@ -1,0 +1,81 @@
+"""The gateway under 100 concurrent clients, on SQLite, before an upstream that answers at once.
+
+    python -m benchmarks.gateway throughput [--requests 500] [--rounds 5] [--probes 5]
+    python -m benchmarks.gateway memory [--requests 20000] [--probes 2]
+
+The sides take turns. Requests per second of the server's own CPU time change little with other work
+on the machine; requests per second on the clock need a quiet one.
+"""
+
+import argparse
+import sys
+import tempfile
+import time
+from contextlib import ExitStack
+from pathlib import Path
+from statistics import median
+
+from benchmarks import gateway_rig as rig
+
+CLIENTS = 100
+
+
+def drive(server: rig.Server, numbers: range) -> tuple[float, float]:
+    """Requests per second on the clock, and per second of the server's CPU."""
+
+    async def send(session, number):
+        reply = await rig.ask(session, server, number)
+        assert reply.get("guardrail", {"checked": True})["checked"], "a failed check is less work"
+
+    clock, cpu = time.perf_counter(), server.cpu_seconds
+    rig.load(send, numbers, CLIENTS)
+    return len(numbers) / (time.perf_counter() - clock), len(numbers) / (server.cpu_seconds - cpu)
+
+
+def throughput(sides: dict[str, rig.Server], requests: int, rounds: int) -> None:
+    rates = {name: [] for name in sides}
+    for turn in range(rounds + 1):
+        for name, server in sides.items():
+            rate = drive(server, range(turn * requests, (turn + 1) * requests))
+            if turn:  # the first warms up
+                rates[name].append(rate)
+    print("| Server | Requests/s | Gateway's share | Requests per CPU second | Gateway's share |")
+    print("|---|---|---|---|---|")
+    ours = [median(column) for column in zip(*rates["gateway"], strict=True)]
+    for name, found in rates.items():
+        medians = map(median, zip(*found, strict=True))
+        cells = (f"{rate:.0f} | {own / rate:.2f}" for rate, own in zip(medians, ours, strict=True))
+        print(f"| {name} | {' | '.join(cells)} |")
+
+
+def memory(server: rig.Server, requests: int) -> None:
+    print("| Requests | Resident MB |\n|---|---|")
+    step = requests // 10
+    for done in range(step, requests + 1, step):
+        drive(server, range(done - step, done))
+        print(f"| {done:,} | {server.resident_mb:.1f} |", flush=True)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("measure", choices=["throughput", "memory"])
+    parser.add_argument("--requests", type=int)
+    parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--probes", type=int)
+    given = parser.parse_args()
+    probes = given.probes or (2 if given.measure == "memory" else 5)
+    with ExitStack() as stack:
+        folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
+        api = stack.enter_context(rig.upstream())
+        policy = rig.policy(api, f"sqlite:///{folder}/audit.db", probes)
+        sides = {"gateway": stack.enter_context(rig.gateway(folder, policy))}
+        if given.measure == "memory":
+            return memory(sides["gateway"], given.requests or 20_000)
+        for way in ("sdk", "adapter"):
+            command = (sys.executable, "-m", "benchmarks.gateway_passthrough", "PORT", api.url)
+            sides[f"pass-through, {way}"] = stack.enter_context(rig.started(*command, probes, way))
+        return throughput(sides, given.requests or 500, given.rounds)
+
+
+if __name__ == "__main__":
+    main()
