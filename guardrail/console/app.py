@@ -61,8 +61,8 @@ def _templates() -> Environment:
         trim_blocks=True,
         lstrip_blocks=True,
     )
-    templates.filters |= formats.FILTERS
-    templates.globals |= {"ACTIONS": formats.ACTIONS, "PERIODS": PERIODS, "shade": shading.shade}
+    templates.filters |= formats.FILTERS | {"shaded": shading.shaded, "unshaded": shading.unshaded}
+    templates.globals |= {"ACTIONS": formats.ACTIONS, "PERIODS": PERIODS}
     return templates
 
 

@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from datetime import datetime
 
 import numpy as np
+from numpy.typing import NDArray
 
 from guardrail.console import formats
 from guardrail.console.periods import Period
@@ -103,20 +104,20 @@ def _distribution(signal: str, values: Sequence[float], own: Sequence[Threshold]
     low = -ceiling(-min(shown)) if min(shown) < 0 else 0
     high = ceiling(max(1, *shown))
     beyond = [value for value in values if any(t.is_crossed_by(value) for t in own)]
-    totals, edges = np.histogram(values, _BINS, (low, high))
-    crossed, _ = np.histogram(beyond, edges)
+    edges = np.linspace(low, high, _BINS + 1).round(9)
+    totals, crossed = _counts(values, edges), _counts(beyond, edges)
     columns = [
         Column(
             f"{left:.3g} to {right:.3g}: {formats.plural(total, 'decision')}",
             {"within": total - over, "beyond": over},
         )
         for left, right, total, over in zip(
-            edges[:-1], edges[1:], totals.tolist(), crossed.tolist(), strict=True
+            edges[:-1], edges[1:], totals, crossed, strict=True
         )
     ]
     chart = Chart(
         columns,
-        top=int(totals.max()),
+        top=max(totals),
         x_ticks=[Mark(at, f"{low + at * (high - low):g}") for at in (0, 0.5, 1)],
         x_lines=[
             Mark((t.value - low) / (high - low), f"{t.rule.action} {t.side} {t.value:.3g}")
@@ -125,3 +126,9 @@ def _distribution(signal: str, values: Sequence[float], own: Sequence[Threshold]
     )
     share = len(beyond) / len(values) if own else None
     return Distribution(signal, low, high, float(np.median(values)), share, chart)
+
+
+def _counts(values: Sequence[float], edges: NDArray[np.float64]) -> list[int]:
+    """A value on an edge goes to the left, since it is not above a threshold that stands there."""
+    bins = np.digitize(values, edges[1:-1], right=True)
+    return [int(count) for count in np.bincount(bins, minlength=_BINS)]

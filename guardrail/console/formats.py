@@ -28,7 +28,7 @@ def number(value: float | None) -> str:
         return MISSING
     if abs(value) >= 100 or (abs(value) > 1 and value == round(value)):
         return whole(value)
-    return f"{value:.2g}" if 0 < abs(value) < 0.005 else f"{value:.2f}"
+    return f"{value:.1g}" if 0 < abs(value) < 0.005 else f"{value:.2f}"
 
 
 def percent(share: float | None) -> str:

@@ -48,7 +48,7 @@ def overview(visit: Admitted, period: PeriodName = "24h") -> Response:
         certificate=certificate,
         actions=_actions(visit, span, series),
         coverage=_coverage(span, series, expected.coverage if expected else None),
-        tokens=_tokens(span, series),
+        calls=_calls(span, series),
         error_top=charts.ceiling(highest_error),
         distributions=charts.distributions(log.signals(chosen, limit=_SAMPLE), limits),
         sampled=min(_SAMPLE, total.decisions),
@@ -86,12 +86,12 @@ def _coverage(period: Period, series: Mapping[datetime, Stats], expected: float 
     return charts.over_time(period, columns, top=1, write=percent, lines=lines)
 
 
-def _tokens(period: Period, series: Mapping[datetime, Stats]) -> Chart:
+def _calls(period: Period, series: Mapping[datetime, Stats]) -> Chart:
     columns = {
         start: Column(
-            f"{period.name(start)}: {whole(s.input_tokens)} tokens in, "
-            f"{whole(s.output_tokens)} out, {plural(s.calls, 'call')}",
-            {"within": s.input_tokens, "accent": s.output_tokens},
+            f"{period.name(start)}: {plural(s.calls, 'call')}, "
+            f"{whole(s.input_tokens)} tokens in, {whole(s.output_tokens)} out",
+            {"within": s.calls},
         )
         for start, s in series.items()
     }

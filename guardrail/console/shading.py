@@ -28,7 +28,7 @@ class Shading:
     is_by_field: bool = False
 
 
-def shade(evidence: Evidence, wanted: str | None = None) -> Shading:
+def shaded(evidence: Evidence, wanted: str | None = None) -> Shading:
     """Shade by the ``wanted`` score, else by one that the decision rests on, else by any."""
     draft, tokens, parts = evidence.draft or "", evidence.tokens, evidence.parts
     choices = [_BY_PART] if any(part.text for part in parts) else []
@@ -36,7 +36,7 @@ def shade(evidence: Evidence, wanted: str | None = None) -> Shading:
     cited = evidence.decision.reason.split()
     by = next((name for name in (wanted, *cited, *choices) if name in choices), None)
     if by is None:
-        return Shading([Span(draft)])
+        return unshaded(evidence)
     if by == _BY_PART:
         pieces = [(part.text, part.score, part.label) for part in parts]
     else:
@@ -50,6 +50,10 @@ def shade(evidence: Evidence, wanted: str | None = None) -> Shading:
     if by == _BY_PART and parts[0].label != "sentence 1":
         return Shading(spans, by, choices, top, is_by_field=True)
     return Shading(list(_laid_over(draft, spans)), by, choices, top)
+
+
+def unshaded(evidence: Evidence) -> Shading:
+    return Shading([Span(evidence.draft or "")])
 
 
 def _laid_over(draft: str, spans: Iterable[Span]) -> Iterator[Span]:
