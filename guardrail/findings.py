@@ -28,6 +28,7 @@ class Findings:
     checked: bool = False
     error: GuardrailError | None = None
     failure: str | None = None
+    wave: int | None = None
     _started_at: float = field(default_factory=time.perf_counter)
     _drafted_at: float | None = None
 
@@ -102,6 +103,7 @@ class Findings:
             parts=tuple(part for m in self.measurements for part in m.parts),
             tokens=tuple(token for m in self.measurements for token in m.tokens),
             failure=self.failure,
+            wave=self.wave,
             draft_error=None if draft else self.error,
         )
 

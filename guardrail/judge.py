@@ -121,6 +121,7 @@ class Judge:
                 await self._measure(inquiry, found)
                 found.signals = self.calibration.with_risk(found.signals, wave)
                 if self.calibration.settled(self.policy, found.signals, wave):
+                    found.wave = wave.probes
                     return True
         return False
 

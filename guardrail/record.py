@@ -45,6 +45,8 @@ class Record:
     """The full account of ``decision.error``, which may quote the model."""
     draft_error: GuardrailError | None = None
     """Why there is no draft."""
+    wave: int | None = None
+    """The number of wordings at which probing stopped early, if it did."""
     escalation: Record | None = None
     user: str | None = None
     tags: Mapping[str, str] = field(default_factory=dict)

@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from guardrail.calibration.file import Calibration, thresholds_of
+from guardrail.calibration.file import Calibration, thresholds_of, uses_risk
 from guardrail.concurrency import run_sync
 from guardrail.errors import InputError, needs_extra
 from guardrail.judge import Judge
@@ -16,12 +16,13 @@ from guardrail.policy.policy import Policy, PolicyLike
 from guardrail.policy.rules import CERTIFIED
 
 if TYPE_CHECKING:
+    from guardrail.audit import AuditLog
     from guardrail.calibration.samples import Sample
     from guardrail.evaluation.reader import Data, Rows
 
 
 def calibrate(
-    data: Data,
+    data: Data | AuditLog,
     policy: PolicyLike,
     *,
     max_error: float | None = None,
@@ -35,13 +36,16 @@ def calibrate(
     seed: int = 0,
     progress: Callable[[int, int], None] = lambda done, total: None,
 ) -> Calibration:
-    """Fit a calibration to a file or list of rows. The policy's own file need not exist yet.
+    """Fit a calibration to a file of rows, a list of them, or the labels in an audit log.
 
     Unlabelled rows give percentiles and a stopping rule, and labels add ``risk``. With
     ``max_error``, a threshold is certified or ``NotCertified`` is raised. ``record`` is a file
     that keeps the model's answers, so that a second run does not pay for them again.
+    The calibration that the policy names need not exist yet.
     """
     with needs_extra("eval", "calibrating"):
+        from guardrail.audit import AuditLog, Filter
+        from guardrail.calibration.from_log import from_entries
         from guardrail.calibration.learning import Goal, learn, measuring
         from guardrail.calibration.samples import from_rows
         from guardrail.evaluation.reader import Rows
@@ -49,19 +53,24 @@ def calibrate(
 
     loaded = Policy.load(policy)
     _check_goal(loaded, max_error, confidence)
-    rows = Rows(data, limit=limit, system=system)
-    if max_error or any(signal == "risk" for signal, _ in thresholds_of(loaded)):
-        _check_labelled(rows)
-    judge = judge_for(measuring(loaded), rows, model, paraphraser)
-
-    async def work() -> Calibration:
+    if isinstance(data, AuditLog):
+        if system or limit or record or concurrency < 1:
+            raise InputError(
+                "the audit log takes no system, limit or record, and a concurrency of at least 1"
+            )
+        judge = Judge.of(measuring(loaded), model, paraphraser)
+        entries = list(data.labelled(Filter(policy=loaded.name)))
+        samples = run_sync(from_entries(judge, entries, concurrency, progress))
+    else:
+        rows = Rows(data, limit=limit, system=system)
+        if max_error or uses_risk(loaded):
+            _check_labelled(rows)
+        judge = judge_for(measuring(loaded), rows, model, paraphraser)
         out = Path(record) if record else None
-        samples = await from_rows(judge, rows, out, concurrency, progress)
-        named = _model_of(samples) or _named(judge, model)
-        goal = Goal(max_error, confidence, seed)
-        return await learn(loaded, samples, goal, named, recorded=judge.model is None)
-
-    return run_sync(work())
+        samples = run_sync(from_rows(judge, rows, out, concurrency, progress))
+    named = _model_of(samples) or _named(judge, model)
+    goal = Goal(max_error, confidence, seed)
+    return run_sync(learn(loaded, samples, goal, named, recorded=judge.model is None))
 
 
 def _check_goal(policy: Policy, max_error: float | None, confidence: float) -> None:

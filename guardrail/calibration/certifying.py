@@ -12,7 +12,7 @@ from guardrail.calibration.learn_then_test import (
     growth_needed,
     least_certifiable,
 )
-from guardrail.calibration.simulation import Observation, Outcome, simulate
+from guardrail.calibration.simulation import Observation, sweep
 from guardrail.errors import NotCertified
 from guardrail.policy import Policy
 from guardrail.policy.rules import CERTIFIED
@@ -64,16 +64,15 @@ def _counts(
     trust_in_risk: float,
 ) -> Counts:
     """For planning, the labels are blended with the risk, which is less noisy. Never for a test."""
-
-    def wrongness(row: Observation, outcome: Outcome) -> float:
+    counts = Counts(np.zeros(len(candidates)), np.zeros(len(candidates)))
+    for row in rows:
         label = float(not row.correct)
-        return label if outcome.risk is None else label + trust_in_risk * (outcome.risk - label)
-
-    released = [
-        [wrongness(row, o) for row in rows if (o := simulate(policy, candidate, row)).released]
-        for candidate in candidates
-    ]
-    return Counts(np.array([len(r) for r in released], float), np.array([sum(r) for r in released]))
+        for index, outcome in enumerate(sweep(policy, candidates, row)):
+            if outcome.released:
+                risk = label if outcome.risk is None else outcome.risk
+                counts.released[index] += 1
+                counts.wrong[index] += label + trust_in_risk * (risk - label)
+    return counts
 
 
 def _failure(

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import json
 import os
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from itertools import pairwise
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
@@ -36,6 +36,16 @@ class Wave(Stored):
     risk: RiskModel | None = None
     drift: dict[str, tuple[float, float]]
     """The range by which the remaining probes usually move each signal; for risk, its log-odds."""
+
+    def outlooks(self, signals: Signals) -> Iterator[Signals]:
+        """The signals as they are, and at the low and the high end of their drift."""
+        yield signals
+        for end in (0, 1):
+            shifts = {name: drift[end] for name, drift in self.drift.items() if name in signals}
+            moved = {name: signals[name] + shift for name, shift in shifts.items()}
+            if self.risk and "risk" in shifts:
+                moved["risk"] = probability(self.risk.log_odds(signals) + shifts["risk"])
+            yield moved
 
 
 class Certificate(Stored):
@@ -173,15 +183,10 @@ class Calibration(Stored):
 
     def settled(self, policy: Policy, signals: Signals, wave: Wave) -> bool:
         """Whether the action is the same now as at both ends of every signal's usual drift."""
-        outlooks = [signals]
-        for end in (0, 1):
-            shifts = {name: drift[end] for name, drift in wave.drift.items() if name in signals}
-            moved = {name: signals[name] + shift for name, shift in shifts.items()}
-            if wave.risk and "risk" in shifts:
-                moved["risk"] = probability(wave.risk.log_odds(signals) + shifts["risk"])
-            outlooks.append(moved)
         try:
-            first, *rest = (decide(policy, outlook, self.threshold) for outlook in outlooks)
+            first, *rest = (
+                decide(policy, outlook, self.threshold) for outlook in wave.outlooks(signals)
+            )
         except CheckFailed:
             return False
         return all((v.action, v.to_human) == (first.action, first.to_human) for v in rest)
@@ -201,3 +206,7 @@ def thresholds_of(policy: Policy) -> list[tuple[str, float | str]]:
         for _, signal, bound in rule.when.walk()
         for threshold in bound.limits.values()
     ]
+
+
+def uses_risk(policy: Policy) -> bool:
+    return any(signal == "risk" for signal, _ in thresholds_of(policy))

@@ -6,13 +6,13 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from guardrail.calibration.certifying import certified
-from guardrail.calibration.file import Calibration, thresholds_of
+from guardrail.calibration.file import Calibration, uses_risk
 from guardrail.calibration.fitting import FEWEST_ROWS, fit
 from guardrail.calibration.learn_then_test import fewest_released
 from guardrail.calibration.samples import Sample, observe
 from guardrail.calibration.simulation import Observation, forecast
 from guardrail.calibration.validity import ValidFor, deciding_settings, digest
-from guardrail.detectors.base import SIGNAL_VERSION, Fittable
+from guardrail.detectors.base import Fittable
 from guardrail.errors import InputError, NotCertified
 from guardrail.judge import Judge
 from guardrail.policy import Policy
@@ -51,11 +51,10 @@ async def learn(
     fitting, testing = split(usable, goal)
     _check_enough(policy, samples, fitting, goal)
     prompts = Counter(digest(sample.record.request.system_prompt) for sample in usable)
-    valid_for = ValidFor(
+    valid_for = ValidFor.of(
+        policy,
         model=model,
         recorded=recorded,
-        signal_version=SIGNAL_VERSION,
-        detectors=policy.document()["detectors"],
         decisions=deciding_settings(policy) if goal.max_error else None,
         system_prompts=tuple(prompt for prompt, _ in prompts.most_common(_MOST_SYSTEM_PROMPTS)),
     )
@@ -77,7 +76,7 @@ def conclude(
 ) -> Calibration:
     """The statistics of `learn`, once the rows are measured."""
     calibration = fit(blank, [row for row in fitting if row.signals is not None])
-    if not calibration.risk_model and (goal.max_error or _uses_risk(policy)):
+    if not calibration.risk_model and (goal.max_error or uses_risk(policy)):
         raise InputError(
             f"fewer than {FEWEST_ROWS} labelled rows have all the signals that risk needs. "
             "Add rows, and see what `guardrail eval` says about these."
@@ -114,6 +113,11 @@ def _check_enough(
     random = [sample for sample in samples if sample.is_random]
     if goal.max_error and len(fitting) == sum(bool(s.record.draft) for s in samples):
         labelled = {sample.unit for sample in random if sample.row.correct is not None}
+        if not random:
+            raise InputError(
+                "only spot checks count towards a certificate, and none has a label. "
+                "Set `review: {spot_check: 0.05}`, and label those with `guardrail review resolve`."
+            )
         if labelled:
             raise _too_few(len(labelled), goal.max_error, goal.confidence)
     checked = [sample for sample in fitting if sample.record.decision.checked]
@@ -125,7 +129,7 @@ def _check_enough(
             + (f" The first failure was: {cause}" if cause else "")
         )
     count = len({sample.unit for sample in checked if sample.row.correct is not None})
-    if count < FEWEST_ROWS and (goal.max_error or _uses_risk(policy)):
+    if count < FEWEST_ROWS and (goal.max_error or uses_risk(policy)):
         raise InputError(
             f"risk needs at least {FEWEST_ROWS} labelled questions or images, and there are "
             f"{count}. Give each row its accepted `answers`, or a `response` and `correct`."
@@ -173,10 +177,6 @@ def _with_baselines(policy: Policy, blank: Calibration, samples: Sequence[Sample
     drafts = [record.draft for record in records if record.draft and record.decision.checked]
     baselines = {n: d.fit(drafts) for n, d in policy.measuring.items() if isinstance(d, Fittable)}
     return blank.model_copy(update={"baselines": baselines})
-
-
-def _uses_risk(policy: Policy) -> bool:
-    return any(signal == "risk" for signal, _ in thresholds_of(policy))
 
 
 def _remarks(samples: Sequence[Sample], calibration: Calibration) -> Iterator[str]:

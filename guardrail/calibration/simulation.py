@@ -1,8 +1,10 @@
 """Measured rows, and what a calibrated policy would do with them."""
 
+from bisect import bisect
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from itertools import groupby
 from statistics import fmean
 
 from guardrail.calibration.file import Calibration, Forecast, Signals
@@ -10,6 +12,7 @@ from guardrail.decision import RELEASING
 from guardrail.errors import CheckFailed
 from guardrail.policy import Policy
 from guardrail.policy.decide import Verdict, decide
+from guardrail.policy.rules import CERTIFIED
 
 
 @dataclass(frozen=True)
@@ -62,6 +65,21 @@ def simulate(policy: Policy, calibration: Calibration, row: Observation) -> Outc
                 break
             return Outcome(verdict, reading, signals.get("risk"))
     return Outcome(Verdict(policy.on_error, "The check failed."), reading)
+
+
+def sweep(policy: Policy, candidates: Sequence[Calibration], row: Observation) -> Iterator[Outcome]:
+    """`simulate` for calibrations that differ only in their certified threshold.
+
+    The outcome changes only where the threshold passes a risk that the row can be tested at.
+    """
+    first = candidates[0]
+    tested = [first.with_risk(row.signals or {})]
+    for wave in first.waves:
+        tested += wave.outlooks(first.with_risk(row.readings[wave.probes].signals or {}, wave))
+    risks = sorted(signals["risk"] for signals in tested if "risk" in signals)
+    for _, alike in groupby(candidates, lambda c: bisect(risks, c.threshold("risk", CERTIFIED))):
+        group = list(alike)
+        yield from [simulate(policy, group[0], row)] * len(group)
 
 
 def forecast(policy: Policy, calibration: Calibration, rows: Sequence[Observation]) -> Forecast:

@@ -19,6 +19,8 @@ from guardrail.cli.common import (
     print_json,
     printable,
 )
+from guardrail.cli.log_options import open_log
+from guardrail.cli.progress import progress_bar
 from guardrail.errors import InputError, NotCertified
 
 if TYPE_CHECKING:
@@ -29,8 +31,10 @@ _SUMMARY = ("valid_for", "rows", "certificate", "expected", "risk_model", "remar
 
 
 def calibrate(
-    data: Annotated[Path, typer.Argument(help="Rows like your traffic, as for `eval`.")],
     policy: PolicyOption,
+    data: Annotated[
+        Path | None, typer.Argument(help="Rows like your traffic, as for eval.")
+    ] = None,
     out: Annotated[
         Path | None, typer.Option(help="The file to write. By default, the one the policy names.")
     ] = None,
@@ -38,6 +42,9 @@ def calibrate(
         float | None, typer.Option(help="Certify that at most this share of answers is wrong.")
     ] = None,
     confidence: Annotated[float, typer.Option(help="How sure the certificate must be.")] = 0.9,
+    from_audit: Annotated[
+        bool, typer.Option("--from-audit", help="Use the labels in the policy's audit log.")
+    ] = False,
     record: Annotated[
         Path | None, typer.Option(help="Keep the model's answers here, and resume from them.")
     ] = None,
@@ -52,21 +59,24 @@ def calibrate(
     """Fit percentiles, risk and early stopping, and certify an error rate."""
     from guardrail import calibration as library
 
+    if (data is not None) == from_audit:
+        raise InputError("give either a file of rows or --from-audit")
     loaded = load_policy(policy, model, base_url)
     target = _target(loaded, out, record)
     try:
-        calibration = library.calibrate(
-            data,
-            loaded,
-            max_error=max_error,
-            confidence=confidence,
-            system=system,
-            limit=limit,
-            record=record,
-            concurrency=concurrency,
-            seed=seed,
-            progress=_progress,
-        )
+        with progress_bar() as progress:
+            calibration = library.calibrate(
+                data or open_log(policy, None),
+                loaded,
+                max_error=max_error,
+                confidence=confidence,
+                system=system,
+                limit=limit,
+                record=record,
+                concurrency=concurrency,
+                seed=seed,
+                progress=progress,
+            )
     except NotCertified as error:
         if as_json:
             offer = {"max_error": error.max_error, "coverage": error.coverage}
@@ -98,11 +108,6 @@ def _target(policy: Policy, out: Path | None, record: Path | None) -> Path:
     out.parent.mkdir(parents=True, exist_ok=True)
     TemporaryFile(dir=out.parent).close()
     return out
-
-
-def _progress(done: int, total: int) -> None:
-    if done * 10 // total > (done - 1) * 10 // total:
-        typer.echo(f"{done}/{total} rows", err=True)
 
 
 def _advice(policy: Policy, calibration: Calibration, target: Path) -> Iterator[str]:
