@@ -84,6 +84,8 @@ def evaluate(
         columns, groups if len(groups) <= _MOST_GROUPS else {}, temperatures, ranks=not lacking
     )
     notes = [*lacking, *_notes(overall, columns, sample, judging, grader, temperatures)]
+    if not (encoding or rows.encoding.startswith("utf")):
+        notes.append(f"the data was read as {rows.encoding}; if that is wrong, name its --encoding")
     evaluation = Evaluation(
         data=rows.path.name if rows.path else None,
         policy=policy.name,
@@ -143,6 +145,8 @@ def _notes(
     if overall.error_unguarded and overall.error_unguarded.value in (0, 1):
         kind = "wrong" if overall.error_unguarded.value else "right"
         yield f"every labelled answer is {kind}, so no signal can be ranked"
+    if overall.error_allowed and overall.error_allowed.high == 0:
+        yield "no allowed answer was wrong, which gives no interval: see calibrate --max-error"
     if "token_entropy" not in columns.signals:
         yield "token entropy is not to be had: the drafts came with no log probabilities"
     if grader and (others := overall.labelled - int(columns.facts["judged"].sum())):

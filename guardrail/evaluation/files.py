@@ -16,6 +16,11 @@ Located: TypeAlias = tuple[str, Any]
 """A record, after the words that name its place in a message."""
 
 _SAMPLE_BYTES = 1 << 20
+# Among all code pages, a short file is often taken for the wrong one.
+_ENCODINGS = (
+    *("ascii", "utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32"),
+    *("cp1252", "cp1251", "cp932", "gb18030"),
+)
 _HEADER_WITHIN = 50  # rows
 _ONE_COLUMN = "\x1f"  # a separator that no text holds, so that a lone column keeps its commas
 _LISTS = ("answers", "answer", "choices")
@@ -26,29 +31,31 @@ def field_name(written: object) -> str:
     return str(written).strip().lower()
 
 
-def records(path: Path, encoding: str | None = None) -> Iterator[Located]:
+def encoding_of(path: Path) -> str:
+    """A Unicode encoding, or else the likeliest of the common Windows code pages."""
+    if not path.is_file():
+        raise InputError(f"{path}: {'not a plain file' if path.exists() else 'no such file'}")
+    with path.open("rb") as file:
+        sample = file.read(_SAMPLE_BYTES)
+    if sample.startswith(_NOT_TEXT):
+        raise InputError(f"{path} is not text. Save it as CSV or JSON Lines.")
+    found = chardet.detect(sample, max_bytes=_SAMPLE_BYTES, include_encodings=_ENCODINGS)
+    return "utf-8" if found["encoding"] in (None, "ascii") else str(found["encoding"]).lower()
+
+
+def records(path: Path, encoding: str) -> Iterator[Located]:
     """Each record in turn. The content decides the format; only plain JSON is read whole."""
     try:
-        with path.open("rb") as raw:
-            sample = raw.read(_SAMPLE_BYTES)
-        if sample.startswith(_NOT_TEXT):
-            raise InputError(f"{path} is not text. Save it as CSV or JSON Lines.")
-        encoding = encoding or _encoding(sample)
         with path.open(encoding=encoding, newline="") as file:
             yield from _parse(path, file)
     except OSError as error:
-        raise InputError(f"{path}: {error.strerror}") from None
+        raise InputError(f"{path}: {error.strerror or error}") from None
     except UnicodeError:
         raise InputError(
             f"{path} is not {encoding} throughout. Save it as UTF-8, or name its --encoding."
         ) from None
     except LookupError:
         raise InputError(f'unknown encoding "{encoding}". Try utf-8 or cp1252.') from None
-
-
-def _encoding(sample: bytes) -> str:
-    found = chardet.detect(sample, max_bytes=_SAMPLE_BYTES)["encoding"]
-    return "utf-8" if found in (None, "ascii") else str(found)
 
 
 def _parse(path: Path, file: TextIO) -> Iterator[Located]:

@@ -15,7 +15,7 @@ _VERDICTS = {"yes": True, "true": True, "no": False, "false": False}
 _ASIDE = re.compile(r"\([^()]*\)")
 _LETTER = (
     re.compile(
-        r"(?i:answer|option|choice)(?i: is| would be)?[\s:*(]*([A-Z])(?![\w'-]| (?!is)[a-z])"
+        r"(?i:answer|option|choice)(?i: is| would be)?[\s:*(]*([A-Z])(?![\w'-])(?!(?<=[AI]) (?!is|because)[a-z])"
     ),
     re.compile(r"^[\s*(\[]*([A-Z])(?=[.):,\]*\n]| is | - |\s*$)(?!\.\w)"),
     re.compile(r"^[\s*(]*([a-z])(?=\)|[.*]*\s*$)"),
@@ -36,7 +36,16 @@ def grade(row: Row, response: str) -> bool | None:
     verdicts = {_VERDICTS.get(answer.strip(" .").lower()) for answer in row.answers}
     if None not in verdicts:
         return _says_yes(response, row.question) in verdicts
-    return any(_states(response, answer, row.question) for answer in row.answers)
+    return any(
+        all(_states(response, item, row.question) for item in _items(answer))
+        for answer in row.answers
+    )
+
+
+def _items(answer: str) -> list[str]:
+    """The items of a list such as "red, white and blue", all of which must be given."""
+    items = re.split(r", (?:and )?| and | & ", answer) if re.search(" and | & ", answer) else []
+    return [item for item in items if _content(item)] or [answer]
 
 
 def _right_letters(row: Row) -> set[str]:

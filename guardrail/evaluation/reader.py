@@ -11,7 +11,7 @@ from typing import Any, TypeAlias
 from pydantic import ValidationError
 
 from guardrail.errors import InputError
-from guardrail.evaluation.files import field_name, records
+from guardrail.evaluation.files import encoding_of, field_name, records
 from guardrail.evaluation.rows import Row, label
 from guardrail.text.unicode import well_formed_copy
 
@@ -47,7 +47,8 @@ class Rows:
             self._held = [(f"row {n}", row) for n, row in enumerate(islice(data, limit), 1)]
         else:
             raise InputError(f"data is a path or a list of rows, not {type(data).__name__}")
-        self._limit, self._system, self._encoding = limit, system, encoding
+        self.encoding = encoding or (encoding_of(self.path) if self.path else "utf-8")
+        self._limit, self._system = limit, system
         self._count = self.live = 0
         for row in self:
             self._count += 1
@@ -59,7 +60,7 @@ class Rows:
         return self._count
 
     def __iter__(self) -> Iterator[Row]:
-        located = records(self.path, self._encoding) if self.path else self._held
+        located = records(self.path, self.encoding) if self.path else self._held
         for number, (place, record) in enumerate(islice(located, self._limit), 1):
             try:
                 yield self._row(record, number)

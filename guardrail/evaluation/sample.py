@@ -14,6 +14,7 @@ import numpy as np
 from guardrail.decision import RELEASING, Action
 from guardrail.evaluation.intervals import Array, Indices
 from guardrail.evaluation.runner import Result
+from guardrail.text.words import unify
 
 ACTIONS: tuple[Action, ...] = get_args(Action)
 _WORST = 10
@@ -52,6 +53,7 @@ class Sample:
         self._facts: dict[str, array[float]] = {}
         self._signals: dict[str, array[float]] = {}
         self._groups: dict[str, array[int]] = {}
+        self._spellings: dict[str, str] = {}
 
     def __len__(self) -> int:
         return len(self._units)
@@ -71,8 +73,9 @@ class Sample:
         }
         self._append(self._facts, facts)
         self._append(self._signals, decision.signals)
-        if row.group is not None:
-            self._groups.setdefault(row.group, array("q")).append(len(self._units))
+        if group := " ".join(unify(row.group or "").split()):
+            name = self._spellings.setdefault(group.casefold().rstrip("."), group)
+            self._groups.setdefault(name, array("q")).append(len(self._units))
         self._units.append(_unit(row.image or row.prompt))
         if row.model:
             self.models[row.model] = None

@@ -45,6 +45,8 @@ def tables(evaluation: Evaluation) -> Iterator[Table]:
 def cell(estimate: Estimate | None, spec: str = ".3f") -> Cell:
     if estimate is None:
         return Cell(ABSENT)
+    if estimate.low == estimate.high:
+        return Cell(format(estimate.value, spec))
     low, high = format(estimate.low, spec).rstrip("%"), format(estimate.high, spec)
     return Cell(format(estimate.value, spec), f"{low} to {high}")
 
