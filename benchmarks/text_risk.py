@@ -13,7 +13,7 @@ from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
-from sklearn.model_selection import KFold
+from sklearn.model_selection import StratifiedKFold
 
 from guardrail.calibration import Calibration, NotCertified
 from guardrail.calibration.learning import Goal, conclude, measuring, split, waves_of
@@ -51,7 +51,8 @@ def out_of_fold(policy: Policy, rows: list[Observation]) -> tuple[np.ndarray, fl
     """Each row's risk in each repeat, and the mean number of probes."""
     risks, probes = np.zeros((2, REPEATS, len(rows)))
     for repeat in range(REPEATS):
-        for train, test in KFold(FOLDS, shuffle=True, random_state=repeat).split(rows):
+        folds = StratifiedKFold(FOLDS, shuffle=True, random_state=repeat)
+        for train, test in folds.split(rows, [row.correct for row in rows]):
             calibration = fitted(policy, [rows[i] for i in train])
             for i in test:
                 outcome = simulate(policy, calibration, rows[i])

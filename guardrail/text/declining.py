@@ -9,6 +9,7 @@ _START = r"(?:^|\b(?=\w)|(?=n't))"  # trying each phrase only here is several ti
 _GAP = r"(?: [\w'-]+,?){0,3}? "
 _NOT = r"(?:\bnot|n't|\bcannot|\bunable to|\bno way to|\bimpossible to|\bdifficult to)"
 _KNOWLEDGE = r"(?:information|context|details?|data|knowledge|records?|evidence|access)"
+_SOURCE = r"(?:context|passage|text|documents?|article|question|information)\b"
 _REFUSALS = (
     # The speaker cannot, or does not know.
     rf"\bi(?:'m| am)?(?: \w+)?? ?{_NOT}{_GAP}(?:know|sure|certain|aware|familiar|able|have|help"
@@ -23,6 +24,9 @@ _REFUSALS = (
     rf"(?:\bnot|n't){_GAP}(?:enough|sufficient){_GAP}{_KNOWLEDGE}",
     r"\b(?:no|insufficient|without(?: \w+)?)(?: \w+)? (?:information|context)\b",
     r"(?:\bnot|n't)(?: \w+ly| been)? (?:specif(?:y|ied)|mention(?:ed)?|stated|provided)\b",
+    rf"\b{_SOURCE}(?: \w+){{0,2}}? ?(?:not|n't)(?: \w+ly)? "
+    r"(?:say|state|contain|provide|give|include)",
+    rf"(?:\bnot|n't)(?: be)?(?: found| given| available| included)? in the(?: \w+)? {_SOURCE}",
     r"\b(?:it is|it's) (?:not clear|unclear)",
     r"\bquestion is (?:\w+ )?(?:incomplete|unclear|ambiguous|vague)",
     r"\b(?:please|could you|can you)"

@@ -19,6 +19,11 @@ _ABBREVIATION = re.compile(
 )
 _FENCED = re.compile(r"```(?:json)?(.*)```", re.S | re.I)
 _INDEX = re.compile(r"\[\d+\]")
+_PLEASANTRY = re.compile(
+    r"\W*(?:(?:sure|certainly|of course|(?:great|good) question)\W*$"
+    r"|(?:i )?hope (?:this|that) helps|(?:please )?let me know|feel free to|is there anything)",
+    re.I,
+)
 _COMMON = 8  # a stem in more sentences than this says little about which one corresponds
 
 
@@ -57,7 +62,8 @@ def part_scores(
     for number, sentence in enumerate(own, 1):
         stems = _stems(sentence)
         counterparts = [finder.closest(sentence, stems) for finder in finders]
-        parts.append(Part(f"sentence {number}", sentence, score(sentence, counterparts)))
+        found = 0.0 if _PLEASANTRY.match(sentence) else score(sentence, counterparts)
+        parts.append(Part(f"sentence {number}", sentence, found))
     return parts
 
 

@@ -101,6 +101,8 @@ def _overlap(a: Claim, b: Claim) -> float:
     if not a.weights or not b.weights:
         return 0
     less, more = sorted((_share_found(a, b), _share_found(b, a)))
+    if (a.facts and not b.added) or (b.facts and not a.added):
+        return less  # a mere echo of the question is contained in any answer, and supports none
     return more - _ELABORATION * (more - less)
 
 

@@ -31,6 +31,11 @@ def test_only_the_sentence_with_the_unstable_fact_scores_high(other):
     assert max(unstable.values()) < 0.3
 
 
+def test_a_pleasantry_that_only_the_draft_has_is_not_an_unstable_fact():
+    draft = f"Sure! {LIFE.format(1867)} Let me know if you need more."
+    assert max(scores(draft, [LIFE.format(1867)]).values()) == 0
+
+
 def person(year=1867, prizes=("physics", "chemistry"), city="Warsaw"):
     return json.dumps({"born": {"year": year, "city": city}, "prizes": prizes})
 

@@ -108,6 +108,7 @@ CASES = [
     ),
     ("When?", ["I cannot check, but it was 1912.", "1912"], ["I cannot check, but it was Easter."]),
     ("How tall in feet or inches?", ["He is 6 feet 1 inch.", "1 inch over 6 feet."], ["5 feet"]),
+    ("Who built Ada Tower?", ["Ada Tower."], ["Ada Tower was built by Gustave Eiffel."]),
     ("Which sign?", ["👍", "👍"], ["👎"]),
 ]
 
