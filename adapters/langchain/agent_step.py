@@ -13,8 +13,9 @@ from guardrail.concurrency import call
 from guardrail.model import Answer
 from guardrail.request import Request
 
+from .conversation import request_for
 from .hidden import Watcher, observe
-from .messages import read, reworded, to_openai
+from .messages import read, reworded
 from .model import ChatModel
 from .params import Settings, portable
 from .structured import Structure
@@ -65,9 +66,8 @@ class AgentStep:
         arguments = {"tool_choice": asked.tool_choice, **asked.model_settings}
         arguments |= self.structure.arguments if self.structure else {}
         arguments["tools"] = [*asked.tools, *arguments.get("tools", ())]
-        request = Request.of(to_openai(self.messages), params=portable(arguments))
         names = self.structure.names if self.structure else frozenset()
-        return replace(request, answer_tools=names | {_ANSWER})
+        return request_for(self.messages, portable(arguments), names | {_ANSWER})
 
     def _changes(self, request: Request) -> dict[str, Any]:
         if request.purpose == "aside":  # through the handler too, which may redact what is sent

@@ -11,7 +11,6 @@ from langchain_core.messages import AIMessage, BaseMessage
 from langchain_core.runnables import Runnable, RunnableConfig, ensure_config
 from langchain_core.runnables.base import RunnableLike, coerce_to_runnable
 from langchain_core.runnables.utils import ConfigurableFieldSpec
-from pydantic import BaseModel
 
 from guardrail.concurrency import run_sync
 from guardrail.decision import Decision
@@ -21,11 +20,11 @@ from guardrail.model import Answer
 from guardrail.request import Request
 
 from .chain_io import ChainInput, answer_in, check_input_key, read_output, without_draft
-from .conversation import Conversation
+from .conversation import Conversation, request_for
 from .hidden import Watcher, invoke, observe
-from .messages import as_chunk, shown, to_openai
+from .messages import as_chunk, shown
 from .model import ChatModel
-from .params import portable, uncached
+from .params import portable, uncached, wants_structure
 from .repeatable import Tripwire, check_repeatable
 from .structure import answering_model, is_chat_model, replace_models
 from .whole import announce
@@ -53,7 +52,7 @@ def guarded(
     ``raise_on_withheld``, ``AnswerWithheld`` is raised.
     """
     try:
-        runnable = coerce_to_runnable(chain)
+        runnable: Runnable[In, Out] = coerce_to_runnable(cast("Any", chain))
     except TypeError:
         raise PolicyError(f"guarded needs a Runnable, not {type(chain).__name__}") from None
     return GuardedRunnable(runnable, policy, input_key, output_key, raise_on_withheld)
@@ -100,7 +99,7 @@ class GuardedRunnable(Runnable[In, Out]):
     def config_specs(self) -> list[ConfigurableFieldSpec]:
         return self._chain.config_specs
 
-    def get_input_schema(self, config: RunnableConfig | None = None) -> type[BaseModel]:
+    def get_input_schema(self, config: RunnableConfig | None = None) -> Any:
         return self._chain.get_input_schema(config)
 
     def invoke(self, input: In, config: RunnableConfig | None = None, **kwargs: Any) -> Out:
@@ -151,6 +150,8 @@ class GuardedRunnable(Runnable[In, Out]):
         outcome = await decide(self.guard, model, call.request, ensure_config()["metadata"])
         if self._gives_decision:
             return outcome.decision
+        if not outcome.decision.released and (self._raises or wants_structure(call.request)):
+            raise AnswerWithheld(outcome.decision)
         return await self._output(outcome, given, drafts[-1].native)
 
     async def _output(self, outcome: Outcome, given: ChainInput, draft: Any) -> Any:
@@ -161,8 +162,6 @@ class GuardedRunnable(Runnable[In, Out]):
         if not isinstance(value, str | BaseMessage):
             if is_own:
                 return draft
-            raise AnswerWithheld(decision)
-        if self._raises and not decision.released:
             raise AnswerWithheld(decision)
         if answer and is_own:
             answer = replace(answer, native=value)
@@ -179,7 +178,7 @@ class _ChainCall:
     def __init__(
         self, owner: GuardedRunnable[Any, Any], given: ChainInput, arguments: dict[str, Any]
     ) -> None:
-        self.request = Request.of(to_openai(given.messages), params=portable(owner._bound))
+        self.request = request_for(given.messages, portable(owner._bound))
         self._owner = owner
         self._given = given
         self._arguments = arguments
@@ -205,7 +204,7 @@ class _ChainCall:
     def _as_sent(self, messages: list[BaseMessage]) -> Request | None:
         """The prompt that the chain built, for the audit log and for a stronger model."""
         try:
-            sent = Request.of(to_openai(messages), params=self.request.params)
+            sent = request_for(messages, self.request.params)
         except InputError:  # no model was called, or none with a user's message
             return None
         question = self.request.question

@@ -28,7 +28,7 @@ from .conversation import Conversation
 from .hidden import detached, quietly
 from .messages import parse_json, shown
 from .model import ChatModel
-from .params import Settings, answer_tools, portable, response_format, tuned
+from .params import Settings, answer_tools, portable, response_format, tuned, wants_structure
 from .structure import is_chat_model, replace_models, unbind, walk
 from .whole import WholeChatModel
 from .wrapped import Wrapped, decide, guard_for
@@ -52,7 +52,7 @@ class GuardedChatModel(WholeChatModel):
     stop: list[str] | None = None
 
     _settings: Settings = PrivateAttr(default_factory=Settings)
-    _answer_tools: frozenset[str] = frozenset()
+    _answer_tools: frozenset[str] | None = None
     _structure: dict[str, Any] | None = None
 
     @model_validator(mode="after")
@@ -171,9 +171,7 @@ class GuardedChatModel(WholeChatModel):
 
     def _release(self, outcome: Outcome, request: Request, draft: AIMessage | None) -> AIMessage:
         decision = outcome.decision
-        is_forced = isinstance(request.params.get("tool_choice"), dict)
-        is_structured = request.wants_json or request.answer_tools or is_forced
-        if not decision.released and (is_structured or self.raise_on_withheld):
+        if not decision.released and (self.raise_on_withheld or wants_structure(request)):
             raise AnswerWithheld(decision)
         message = shown(decision, outcome.answer)
         if not decision.released and draft:

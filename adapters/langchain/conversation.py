@@ -12,6 +12,18 @@ from guardrail.request import Request
 
 from .messages import reworded, to_openai
 from .model import ChatModel
+from .params import answer_tools
+
+
+def request_for(
+    messages: Sequence[BaseMessage],
+    params: Mapping[str, Any],
+    carrying: frozenset[str] | None = None,
+) -> Request:
+    """``carrying`` names the tools that carry the answer, if more is known than ``params`` say."""
+    if carrying is None:
+        carrying = answer_tools(params.get("tools", ()), params.get("tool_choice"))
+    return replace(Request.of(to_openai(messages), params=params), answer_tools=carrying)
 
 
 class Conversation:
@@ -23,10 +35,9 @@ class Conversation:
         messages: Sequence[BaseMessage],
         arguments: Mapping[str, Any],
         params: Mapping[str, Any],
-        answer_tools: frozenset[str] = frozenset(),
+        carrying: frozenset[str] | None = None,
     ) -> None:
-        request = Request.of(to_openai(messages), params=params)
-        self.request = replace(request, answer_tools=answer_tools)
+        self.request = request_for(messages, params, carrying)
         self._model = model
         self._messages = messages
         self._arguments = arguments

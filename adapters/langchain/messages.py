@@ -172,10 +172,10 @@ def _convertible(block: Any) -> Any:
     if isinstance(block.get("image_url"), str):
         return {"type": "image_url", "image_url": {"url": block["image_url"]}}
     try:
-        convert_to_openai_messages(HumanMessage([block]))
+        convert_to_openai_messages(HumanMessage([block]), text_format="block")
     except ValueError:  # such as video, which OpenAI's format has no part for
         return {"type": "non_standard", "value": block}
-    return block if "type" in block else {"type": "non_standard", **block}
+    return {"type": "non_standard"} | block  # Bedrock's blocks name no type
 
 
 def _texts(message: Message) -> list[str]:

@@ -98,6 +98,7 @@ class GuardMiddleware(AgentMiddleware[Any, Any, Any]):
         if not decision.released and (self._raises or step.structure or was_structured):
             raise AnswerWithheld(decision)
         message = shown(decision, outcome.answer)
+        message.name = message.name or step.config["metadata"].get("lc_agent_name")
         if draft and outcome.answer and not decision.escalation:
             original = outcome.answer.native
             if was_structured:  # a caveat would break the JSON
@@ -116,7 +117,7 @@ class GuardMiddleware(AgentMiddleware[Any, Any, Any]):
 
 async def _as_task(work: Callable[[], Any]) -> Any:
     """Run a coroutine function as a LangGraph task, of the kind that the running graph takes."""
-    as_task = task(name="guardrail")
+    as_task: Any = task(name="guardrail")
     if caller_is_blocking():
         return await in_thread(lambda: as_task(lambda: run_sync(work()))().result())
     return await as_task(work)()

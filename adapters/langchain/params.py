@@ -11,6 +11,7 @@ from langchain_core.tools import StructuredTool
 from langchain_core.utils.function_calling import convert_to_json_schema, convert_to_openai_tool
 
 from guardrail.errors import ModelError
+from guardrail.request import Request
 
 from .._http import rejected_param
 
@@ -60,6 +61,12 @@ def answer_tools(tools: Sequence[Any], tool_choice: object) -> frozenset[str]:
         or (isinstance(tool, StructuredTool) and not (tool.func or tool.coroutine))
     ]
     return frozenset(tool["function"]["name"] for tool in _openai_tools(schemas))
+
+
+def wants_structure(request: Request) -> bool:
+    """Whether a parser waits for the answer, and would make ``None`` of a stand-in message."""
+    is_forced = isinstance(request.params.get("tool_choice"), dict)
+    return request.wants_json or bool(request.answer_tools) or is_forced
 
 
 def uncached(model: BaseChatModel) -> BaseChatModel:

@@ -56,10 +56,11 @@ def wait_for_review(log: AuditLog, decision: Decision, fits: Callable[[str], boo
         except InputError as error:
             payload = payload | {"error": str(error)}
     result = log.outcome(decision.id)
+    text = decision.text if result.status == "erased" else result.text
     reviewed = decision.model_copy(
         update={
-            "text": result.text,
-            "message": None if result.released else result.text,
+            "text": text,
+            "message": None if result.released else text,
             "tool_calls": result.tool_calls,
             "released": result.released,
             "awaits_review": False,

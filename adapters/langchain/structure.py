@@ -54,7 +54,8 @@ def unbind(runnable: Runnable[Any, Any]) -> tuple[Runnable[Any, Any], dict[str, 
     """What is under ``bind``, ``with_config`` and the like, and the arguments bound to it."""
     arguments: dict[str, Any] = {}
     while isinstance(runnable, RunnableBindingBase):
-        runnable, arguments = runnable.bound, {**runnable.kwargs, **arguments}
+        arguments = {**runnable.kwargs, **arguments}
+        runnable = runnable.bound
     return runnable, arguments
 
 

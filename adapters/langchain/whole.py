@@ -87,7 +87,7 @@ class ReleasedAnswer(WholeChatModel):
     def _llm_type(self) -> str:
         return "guardrail"
 
-    async def _reply(self, *args: Any) -> AIMessage:  # type: ignore[override]
+    async def _reply(self, *args: Any) -> AIMessage:
         return self.message
 
 

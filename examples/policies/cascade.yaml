@@ -1,0 +1,10 @@
+version: 1
+name: cascade
+detectors:
+  inv_entropy: {perturber: reframe, probes: 4}
+rules:
+  - name: unstable
+    when: {disagreement: {above: 0.5}}
+    action: escalate
+    to: {provider: langchain, name: "openai:gpt-4o"}  # its answer is checked by these rules too
+deadline_seconds: 120
