@@ -1,7 +1,7 @@
 """The gateway under 100 concurrent clients, on SQLite, before an upstream that answers at once.
 
     python -m benchmarks.gateway throughput [--requests 500] [--rounds 5] [--probes 5]
-    python -m benchmarks.gateway memory [--requests 20000] [--probes 2]
+    python -m benchmarks.gateway memory [--requests 20000] [--probes 1]
 
 The sides take turns. Requests per second of the server's own CPU time change little with other work
 on the machine; requests per second on the clock need a quiet one.
@@ -63,7 +63,7 @@ def main() -> None:
     parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--probes", type=int)
     given = parser.parse_args()
-    probes = given.probes or (2 if given.measure == "memory" else 5)
+    probes = given.probes or (1 if given.measure == "memory" else 5)
     with ExitStack() as stack:
         folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
         api = stack.enter_context(rig.upstream())

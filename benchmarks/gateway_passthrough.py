@@ -15,6 +15,7 @@ import openai
 from benchmarks.gateway_upstream import run
 from guardrail import Request
 from guardrail.adapters.openai import OpenAIModel
+from guardrail.server.listener import tune_process
 
 
 def passthrough(upstream: str, probes: int, way: str) -> fastapi.FastAPI:
@@ -43,4 +44,5 @@ def passthrough(upstream: str, probes: int, way: str) -> fastapi.FastAPI:
 
 if __name__ == "__main__":
     port, upstream, probes, way = sys.argv[1:]
+    tune_process()
     run(passthrough(upstream, int(probes), way), int(port))

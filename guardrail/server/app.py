@@ -1,7 +1,7 @@
 """The gateway put together: the API, the console, health, metrics and background work."""
 
 import asyncio
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Iterable
 from contextlib import asynccontextmanager
 from dataclasses import dataclass, field
 
@@ -12,12 +12,13 @@ from starlette.middleware.body_limit import RequestBodyLimitMiddleware
 from starlette.requests import Request
 from starlette.responses import JSONResponse, RedirectResponse, Response
 
+from guardrail.audit import AuditLog
 from guardrail.concurrency import in_thread
-from guardrail.errors import AuditError, GuardrailError
+from guardrail.errors import GuardrailError
 from guardrail.server.access import ADMIN_KEY, Keys, LocalOnly
 from guardrail.server.admission import Admission
 from guardrail.server.api import Api
-from guardrail.server.errors import Rejected, error_response, log
+from guardrail.server.errors import Rejected, error_response, log, loggable
 from guardrail.server.metrics import Metrics
 from guardrail.server.policies import Policies, Source
 
@@ -47,6 +48,7 @@ class Gateway:
     max_body_bytes: int
     max_in_flight: int
     metrics: Metrics = field(default_factory=Metrics)
+    _ping: asyncio.Task[bool] | None = None
 
     def app(self) -> FastAPI:
         app = FastAPI(
@@ -96,14 +98,12 @@ class Gateway:
         return JSONResponse(report, 503 if status == "unavailable" else 200)
 
     async def _logs_answer(self) -> bool:
-        try:
-            async with asyncio.timeout(_HEALTH_SECONDS):
-                for audit in self.policies.logs():
-                    await in_thread(audit.ping)
-        except (AuditError, TimeoutError) as error:
-            log.error("%s", str(error) or "the audit log does not answer")
-            return False
-        return True
+        """Callers share one ping, so that those without a key cannot pile up on the database."""
+        if self._ping is None or self._ping.done():
+            self._ping = asyncio.create_task(in_thread(_all_answer, self.policies.logs()))
+        ping = self._ping
+        await asyncio.wait([ping], timeout=_HEALTH_SECONDS)
+        return ping.done() and ping.result()
 
     async def _scrape(self, request: Request) -> Response:
         self.keys.require(request.method, request.headers)
@@ -114,12 +114,24 @@ class Gateway:
     async def _send_webhooks(self) -> None:
         while True:
             await asyncio.sleep(_WEBHOOK_SECONDS)
-            for guard in self.policies.guards().values():
+            guards = self.policies.guards().values()
+            for audit in {guard.audit for guard in guards if guard.policy.review.webhook}:
                 try:
-                    if guard.policy.review.webhook:
-                        await in_thread(guard.audit.deliver)
-                except GuardrailError as error:
-                    log.error("webhooks were not sent: %s", error)
+                    errors = (await in_thread(audit.deliver)).errors
+                except Exception as error:  # the next round must still come
+                    errors = (loggable(error),)
+                for cause in errors:
+                    log.error("a webhook was not delivered, and will be tried again: %s", cause)
+
+
+def _all_answer(logs: Iterable[AuditLog]) -> bool:
+    try:
+        for audit in logs:
+            audit.ping()
+    except GuardrailError as error:
+        log.error("%s", error)
+        return False
+    return True
 
 
 async def _turn_down(_: Request, error: Exception) -> Response:

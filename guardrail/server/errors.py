@@ -44,12 +44,15 @@ def error_response(error: Exception) -> JSONResponse:
             log.error("%s", error)
             message = "the audit log is unavailable, so nothing was released. Try again later."
             return _response(503, "audit_unavailable", message, {"retry-after": "1"})
-        case GuardrailError():
-            log.error("%s", error)
-        case _:  # its message may quote a model, so only its frames are logged
-            frames = "".join(traceback.format_tb(error.__traceback__))
-            log.error("a request failed with %s:\n%s", type(error).__name__, frames)
+    log.error("a request failed: %s", loggable(error))
     return _response(500, "internal_error", "the gateway failed. Its log has the cause.")
+
+
+def loggable(error: Exception) -> str:
+    """A foreign error's message may quote a model, so its type and frames stand in for it."""
+    if isinstance(error, GuardrailError):
+        return str(error)
+    return "".join([f"{type(error).__name__} at\n", *traceback.format_tb(error.__traceback__)])
 
 
 def _upstream_headers(error: ModelError) -> dict[str, str]:

@@ -1,6 +1,7 @@
 """Run the gateway under uvicorn, as ``guardrail serve`` does."""
 
 import asyncio
+import gc
 import logging
 import signal
 import socket
@@ -18,7 +19,6 @@ _KEEP_ALIVE_SECONDS = 75  # longer than clients and load balancers keep theirs, 
 
 def listen(gateway: Gateway, host: str, port: int) -> None:
     """Serve until SIGINT or SIGTERM, and then until the requests in flight are answered."""
-    _allow_more_sockets()
     config = uvicorn.Config(
         gateway.app(),
         log_config=None,
@@ -33,14 +33,18 @@ def listen(gateway: Gateway, host: str, port: int) -> None:
             # uvicorn raises the signal again once it has shut down, which was the clean exit.
             signal.signal(number, server.handle_exit)
         bound.listen(config.backlog)
+        tune_process()
         logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s")
         log.setLevel(logging.INFO)
         _announce(gateway, bound)
         loop.run(server.serve([bound]))
 
 
-def _allow_more_sockets() -> None:
-    """Each probe in flight holds one, and many systems start a process with room for 1,024."""
+def tune_process() -> None:
+    """Settings for a process that does nothing but serve."""
+    # By default, a sixth of the CPU goes into scanning the objects of requests still in flight.
+    gc.set_threshold(20_000)
+    # Each probe holds a socket, and many systems start a process with room for only 1,024.
     if sys.platform != "win32":
         import resource
 

@@ -77,6 +77,15 @@ def test_nothing_is_released_while_the_database_is_down(serve, upstream, monkeyp
     assert gateway.http.get("/healthz").status_code == 200
 
 
+def test_gateway_starts_without_its_database_and_recovers(serve, upstream, tmp_path, monkeypatch):
+    monkeypatch.setenv("GUARDRAIL_AUDIT_URL", f"sqlite:///{tmp_path}/unmounted/audit.db")
+    gateway = serve(guard(upstream))
+    assert gateway.http.get("/healthz").json()["status"] == "unavailable"
+    assert gateway.chat().json()["error"]["code"] == "audit_unavailable"
+    (tmp_path / "unmounted").mkdir()
+    assert gateway.chat().status_code == gateway.http.get("/healthz").status_code == 200
+
+
 def test_unforeseen_error_quotes_no_text_to_the_client_or_the_log(
     serve, upstream, monkeypatch, caplog
 ):

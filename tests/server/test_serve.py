@@ -1,5 +1,6 @@
 """``guardrail serve``, as a process."""
 
+import inspect
 import re
 import signal
 import socket
@@ -12,6 +13,8 @@ import httpx2
 import pytest
 
 from guardrail.cli.app import main
+from guardrail.cli.serve import serve
+from guardrail.server import create_app
 from tests.server.running import Client, eventually, policy, write
 
 
@@ -59,6 +62,12 @@ def test_other_address_is_refused_before_any_socket_is_bound(fails, monkeypatch,
     monkeypatch.setattr("guardrail.server.listener._bind", lambda *_: pytest.fail("it was bound"))
     status, message = fails("-p", "openai", "--host", host)
     assert status == 2 and "Set GUARDRAIL_API_KEYS" in message
+
+
+@pytest.mark.parametrize("limit", ["max_body_bytes", "max_in_flight"])
+def test_command_and_app_have_the_same_limits(limit):
+    command, app = (inspect.signature(f).parameters[limit] for f in (serve, create_app))
+    assert command.default == app.default
 
 
 def test_taken_port_is_a_message(fails):
