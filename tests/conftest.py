@@ -1,9 +1,11 @@
 import os
+import sys
 from uuid import uuid4
 
 import pytest
 from hypothesis import settings
 
+from guardrail.cli.app import main
 from tests.upstream import Upstream
 
 os.environ |= {
@@ -28,6 +30,21 @@ def own_audit_log(tmp_path, monkeypatch):
 def upstream():
     with Upstream() as server:
         yield server
+
+
+@pytest.fixture
+def guardrail(monkeypatch, capsys, tmp_path):
+    """Runs the command in an empty folder, and returns its exit status, stdout and stderr."""
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(sys, "path", list(sys.path))
+
+    def run(*args):
+        monkeypatch.setattr(sys, "argv", ["guardrail", *map(str, args)])
+        with pytest.raises(SystemExit) as stopped:
+            main()
+        return stopped.value.code, *capsys.readouterr()
+
+    return run
 
 
 @pytest.fixture

@@ -2,7 +2,6 @@ import pytest
 
 from guardrail.calibration import calibrate
 from tests.calibration.rows import certifying, recorded
-from tests.core.test_cli import guardrail  # noqa: F401  (a fixture)
 
 
 @pytest.fixture(scope="session")

@@ -1,25 +1,9 @@
 import json
-import sys
 
 import pytest
 
-from guardrail.cli.app import main
 from guardrail.policy.policy import presets
 from tests.upstream import failure, is_probe
-
-
-@pytest.fixture
-def guardrail(monkeypatch, capsys, tmp_path):
-    monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(sys, "path", list(sys.path))
-
-    def run(*args):
-        monkeypatch.setattr(sys, "argv", ["guardrail", *args])
-        with pytest.raises(SystemExit) as stopped:
-            main()
-        return stopped.value.code, *capsys.readouterr()
-
-    return run
 
 
 @pytest.fixture
