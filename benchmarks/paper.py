@@ -14,6 +14,7 @@ from guardrail import Policy
 from guardrail.evaluation import evaluate
 
 SETS = {"triviaqa": "TriviaQA", "sciq": "SciQ", "mmlu": "MMLU"}
+RECORDED = ("gpt35_paraphrased", "gpt35_confidently_wrong", "llama13b_sampled")
 SPREADS = ("semantic_entropy", "lexical_similarity", "degree_matrix", "luq", "kernel_entropy")
 OURS = ("inv_entropy", "instability", "disagreement")
 LIVE = (*SPREADS, "verbalised", "p_true", *OURS, "token_entropy", "answer_length")
@@ -118,26 +119,25 @@ def perturbers(data, runs):
 
 
 def recorded(data, runs):
-    names = ("gpt35_paraphrased", "gpt35_confidently_wrong", "llama13b_sampled")
     policy = load("recorded")
-    found = {name: evaluate(data / f"recorded/{name}.jsonl", policy).overall for name in names}
+    found = {name: evaluate(data / f"recorded/{name}.jsonl", policy).overall for name in RECORDED}
     rows = [[f"`{s}`", *(auroc(metrics, s) for metrics in found.values())] for s in policy.signals]
     header = [f"`{name}` ({wrong(metrics)})" for name, metrics in found.items()]
     show("AUROC on recorded sets", ["Signal", *header], rows)
 
 
 def recorded_neural(data, runs):
-    """With three probes, since the pairs that entailment scores grow with their square."""
-    names = ("gpt35_paraphrased", "gpt35_confidently_wrong", "llama13b_sampled")
+    """On a part of each set and three probes, since entailment is slow."""
     rows = {signal: [] for signal in NEURAL}
-    for name in names:
-        path = data / f"recorded/{name}.jsonl"
-        found = [evaluate(path, p).overall for p in (load("published"), _plain(load("published")))]
+    for name in RECORDED:
+        whole = read(data / f"recorded/{name}.jsonl")
+        part = [whole[n * len(whole) // 100] for n in range(100)]
+        found = [evaluate(part, p).overall for p in (load("published"), _plain(load("published")))]
         for signal, cells in rows.items():
             estimates = (getattr(metrics.signals.get(signal), "auroc", None) for metrics in found)
             cells.append(" / ".join(f"{each.value:.2f}" if each else "–" for each in estimates))
     table = [[f"`{signal}`, {NEURAL[signal]}", *cells] for signal, cells in rows.items()]
-    show("AUROC, neural / default similarity", ["Signal", *(f"`{n}`" for n in names)], table)
+    show("AUROC, neural / default similarity", ["Signal", *(f"`{n}`" for n in RECORDED)], table)
 
 
 def _plain(policy):

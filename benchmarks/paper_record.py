@@ -20,10 +20,10 @@ ROWS = {
     "triviaqa": 100,
     "sciq": 100,
     "mmlu": 100,
-    "squad2": 60,
+    "squad2": 50,
     "tsu": 20,
-    "gaap": 60,
-    "paraphrase": 60,
+    "gaap": 50,
+    "paraphrase": 50,
 }
 
 

@@ -53,7 +53,7 @@ async def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("data", type=Path)
     parser.add_argument("uqlm", type=Path)
-    parser.add_argument("--rows", type=int, default=20)
+    parser.add_argument("--rows", type=int, default=10)
     arguments = parser.parse_args()
     torch.set_num_threads(1)
     rows = [*Rows(arguments.data / "recorded/gpt35_paraphrased.jsonl")]

@@ -14,11 +14,12 @@ from guardrail.inquiry import Inquiry
 from guardrail.model import Answer
 from guardrail.options import Options, Whole
 from guardrail.request import Request
-from guardrail.text.words import words
 
 _IS_IT_TRUE = "Is that answer true or false?"
 _HOW_SURE = "What percent chance is there that your answer is right? Reply with just the number."
-_VERDICTS = {"true": 1, "yes": 1, "correct": 1, "false": 0, "no": 0, "incorrect": 0}
+_VERDICTS = {"true": 1, "yes": 1, "false": 0, "no": 0}
+_VERDICT = re.compile(rf"\b(?:{'|'.join(_VERDICTS)})\b", re.IGNORECASE)
+_NEGATION = re.compile(r"\b(?:can)?not\b|n['’]t\b", re.IGNORECASE)
 _NUMBER = r"(?<![\w.,-])(\d{1,3}(?:[.,]\d+)?|\.\d+)"
 _SHARE = re.compile(rf"{_NUMBER}\s*(?:%|per ?cent|(?:/|out of)\s*(100|10|5)\b)", re.IGNORECASE)
 _BARE_NUMBER = re.compile(rf"(?:[a-z ]+[:=])?[\s*]*{_NUMBER}[\s*.]*", re.IGNORECASE)
@@ -86,8 +87,11 @@ class Verbalised(_SelfReport):
 
 
 def _weighed_verdict(reply: Answer) -> float | None:
-    """P(true) / (P(true) + P(false)), at the token that is likeliest to be a verdict."""
-    false, true = max(map(_verdict_masses, reply.top_logprobs), key=sum, default=(0, 0))
+    """P(true) / (P(true) + P(false)), at the first token that is mostly a verdict."""
+    if not reply.top_logprobs or _is_negated(_VERDICT.search(reply.text)):
+        return None
+    masses = [_verdict_masses(candidates) for candidates in reply.top_logprobs]
+    false, true = next((both for both in masses if sum(both) > 0.5), masses[0])
     return true / (true + false) if true + false else None
 
 
@@ -100,17 +104,19 @@ def _verdict_masses(candidates: Mapping[str, float]) -> list[float]:
 
 
 def _stated_verdict(reply: Answer) -> int | None:
-    said = [] if reply.refused else words(reply.text)
-    for before, word in zip(["", *said], said, strict=False):
-        if word in _VERDICTS:
-            negated = before == "not" or before.endswith("n't")
-            return _VERDICTS[word] ^ negated
-    return None
+    if reply.refused or not (verdict := _VERDICT.search(reply.text)):
+        return None
+    return 0 if _is_negated(verdict) else _VERDICTS[verdict[0].casefold()]
+
+
+def _is_negated(found: re.Match[str] | None) -> bool:
+    """As in "That is not true" and "I can't be 100% sure"."""
+    return bool(found and _NEGATION.search(found.string, 0, found.start()))
 
 
 def _stated_confidence(reply: Answer) -> float | None:
     """Read 80%, 8/10, or a number alone. A number in a sentence may be the answer repeated."""
-    if share := _SHARE.search(reply.text):
+    if (share := _SHARE.search(reply.text)) and not _is_negated(share):
         confidence = float(share[1].replace(",", ".")) / int(share[2] or 100)
     elif bare := _BARE_NUMBER.fullmatch(reply.text.strip()):
         number = float(bare[1].replace(",", "."))

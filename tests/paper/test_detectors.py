@@ -74,6 +74,7 @@ def test_nothing_to_read_is_a_failed_check(signal, aside):
     [
         (weighed({"True": 0.5, " true": 0.1, "False": 0.2, "It": 0.2}), 0.25),
         (weighed({"**": 0.99, "True": 0.01}, {"False": 0.9, "True": 0.1}), 0.9),
+        (weighed({"False": 0.6, "True": 0.2}, {". The": 1}, {" true": 1}, {" one": 1}), 0.75),
     ],
 )
 def test_p_true_weighs_the_verdicts_in_one_call(reply, doubt):
@@ -82,8 +83,13 @@ def test_p_true_weighs_the_verdicts_in_one_call(reply, doubt):
     assert decision.calls == 2
 
 
+def test_p_true_does_not_take_not_true_for_true():
+    reply = weighed({"Not": 0.9}, {" true": 1})
+    assert ask("p_true", ScriptedModel("George Eliot", aside=reply)).signals["p_true"] == 1
+
+
 def test_p_true_counts_verdicts_where_there_are_no_log_probabilities():
-    replies = iter(["Eliot", "True.", "That is not true.", "It isn't correct", "FALSE", "Hm."])
+    replies = iter(["Eliot", "True.", "That is not true.", "It isn't quite true", "FALSE", "Hm."])
 
     async def model(messages):
         return next(replies)
@@ -106,6 +112,7 @@ def test_p_true_counts_verdicts_where_there_are_no_log_probabilities():
         ("1", 0.01),
         ("1.0", 1),
         ("0", 0),
+        ("I can't be 100% sure.", None),
         ("150%", None),
         ("-5%", None),
         ("1871", None),
