@@ -19,7 +19,7 @@ from .hooks import borrowed, recording
 from .inputs import Inputs, Prompt, summarise
 from .passes import Passes, Row
 from .prompts import Chat
-from .sampling import HONOURED, Sampling
+from .sampling import Sampling, left_out
 
 _MOST_BATCH_TOKENS = 16_384
 """Bounds the memory that a batch's attention cache takes."""
@@ -141,6 +141,6 @@ class Engine:
 
 
 def _accounted(answer: Answer, call: Call, prompt: Prompt, written: int) -> Answer:
-    ignored = sorted(call.request.params.keys() - HONOURED)
+    ignored = left_out(call.request.params)
     notes = tuple(f"the local model does not take {name}; it was left out" for name in ignored)
     return replace(answer, usage=Usage(len(prompt.ids), written), notes=notes)

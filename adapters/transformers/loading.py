@@ -2,15 +2,20 @@
 
 from __future__ import annotations
 
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 import torch
 import transformers
+from transformers.utils.logging import set_tqdm_hook
 
 from guardrail.errors import PolicyError, unknown
 
 _DTYPES = ("auto", "float32", "bfloat16", "float16")
+_LOADING = threading.Lock()
 
 
 def load(name: str, device: str | None, dtype: str | None, revision: str | None) -> tuple[Any, Any]:
@@ -30,10 +35,23 @@ def load(name: str, device: str | None, dtype: str | None, revision: str | None)
         else:
             model_class, processor_class = auto.AutoModelForCausalLM, auto.AutoTokenizer
         processor = processor_class.from_pretrained(source, **options)
-        return model_class.from_pretrained(source, dtype=dtype, **options).to(place), processor
+        with bars_on_terminals_only():
+            model = model_class.from_pretrained(source, dtype=dtype, **options)
+        return model.to(place), processor
     except Exception as error:  # the hub, each file format and torch all have errors of their own
         cause = str(error).strip().partition("\n")[0] or type(error).__name__
         raise PolicyError(f'the model "{name}" could not be loaded: {cause}') from error
+
+
+@contextmanager
+def bars_on_terminals_only() -> Iterator[None]:
+    """In a server's log, a progress bar is a hundred lines."""
+    with _LOADING:
+        before = set_tqdm_hook(lambda bar, args, options: bar(*args, **{"disable": None} | options))
+        try:
+            yield
+        finally:
+            set_tqdm_hook(before)
 
 
 def _source(name: str) -> str:

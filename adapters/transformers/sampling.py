@@ -12,9 +12,8 @@ import torch
 
 from guardrail.errors import InputError
 
-HONOURED = {"temperature", "top_p", "seed", "stop", "max_tokens", "max_completion_tokens"}
-"""The request parameters that a local model acts on."""
-
+_HONOURED = {"temperature", "top_p", "seed", "stop", "max_tokens", "max_completion_tokens"}
+_NO_BEARING = {"user", "safety_identifier", "metadata", "store", "n", "stream"}
 _MAX_TOKENS = 256
 _GREEDY_BELOW = 1e-5
 
@@ -63,6 +62,11 @@ class Sampling:
         cumulative = chances.cumsum(-1)
         point = cumulative[-1] * (1 - self.rng.random())
         return torch.searchsorted(cumulative, point).clamp(max=len(chances) - 1)
+
+
+def left_out(params: Mapping[str, Any]) -> list[str]:
+    """The settings that would have changed an API's answer, and change nothing here."""
+    return sorted(params.keys() - _HONOURED - _NO_BEARING)
 
 
 def _number(params: Mapping[str, Any], name: str, default: float, least: float) -> float:

@@ -113,7 +113,7 @@ async def test_settings_that_cannot_work_are_refused_before_any_pass(params, mod
 
 
 async def test_unknown_setting_is_noted_and_never_reaches_generate(adapter):
-    draft = await adapter.generate(request(num_beams=3))
+    draft = await adapter.generate(request(num_beams=3, user="u17"))
     assert draft.notes == ("the local model does not take num_beams; it was left out",)
 
 
