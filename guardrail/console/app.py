@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from functools import cache
 from http import HTTPStatus
 from urllib.parse import urlencode
 
@@ -16,6 +17,7 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from guardrail.console import decisions, formats, login, overview, review, shading, what_if
 from guardrail.console.access import Access
+from guardrail.console.charts import SAMPLE
 from guardrail.console.periods import PERIODS
 from guardrail.console.visit import SignInFirst, Site, Visit
 from guardrail.errors import AuditError, GuardrailError
@@ -53,6 +55,7 @@ def create_console(
     return app
 
 
+@cache
 def _templates() -> Environment:
     templates = Environment(
         loader=PackageLoader("guardrail.console"),
@@ -62,7 +65,7 @@ def _templates() -> Environment:
         lstrip_blocks=True,
     )
     templates.filters |= formats.FILTERS | {"shaded": shading.shaded, "unshaded": shading.unshaded}
-    templates.globals |= {"ACTIONS": formats.ACTIONS, "PERIODS": PERIODS}
+    templates.globals |= {"ACTIONS": formats.ACTIONS, "PERIODS": PERIODS, "SAMPLE": SAMPLE}
     return templates
 
 

@@ -16,6 +16,8 @@ from guardrail.console import formats
 from guardrail.console.periods import Period
 from guardrail.console.thresholds import Threshold
 
+SAMPLE = 5000
+"""Histograms and replays take this many of the latest decisions, to stay quick on any log."""
 _BINS = 20
 
 
@@ -111,9 +113,7 @@ def _distribution(signal: str, values: Sequence[float], own: Sequence[Threshold]
             f"{left:.3g} to {right:.3g}: {formats.plural(total, 'decision')}",
             {"within": total - over, "beyond": over},
         )
-        for left, right, total, over in zip(
-            edges[:-1], edges[1:], totals, crossed, strict=True
-        )
+        for left, right, total, over in zip(edges[:-1], edges[1:], totals, crossed, strict=True)
     ]
     chart = Chart(
         columns,

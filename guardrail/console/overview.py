@@ -1,12 +1,14 @@
 """The first page: is the guard still working, and what does it cost?"""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from datetime import UTC, datetime
+from typing import Self
 
 from fastapi import APIRouter
 from starlette.responses import Response
 
-from guardrail.audit import Filter, Stats
+from guardrail.audit import AuditLog, Drift, Filter, Stats
 from guardrail.console import charts
 from guardrail.console.charts import Chart, Column, Mark
 from guardrail.console.formats import ACTIONS, percent, plural, whole
@@ -16,43 +18,49 @@ from guardrail.console.visit import Admitted, Visit
 
 router = APIRouter()
 
-_SAMPLE = 5000
+
+@dataclass(frozen=True)
+class Figures:
+    read_at: datetime
+    since: datetime
+    total: Stats
+    series: Mapping[datetime, Stats]
+    signals: Mapping[str, Sequence[float]]
+    drifts: Sequence[Drift]
+
+    @classmethod
+    def read(cls, log: AuditLog, policy: str, period: Period) -> Self | None:
+        now, since = datetime.now(UTC), period.starts()[0]
+        chosen = Filter(policy=policy, since=since)
+        if not (totals := log.stats(chosen)):
+            return None
+        series = {_start(stats): stats for stats in log.stats(chosen, by=period.unit)}
+        signals = log.signals(chosen, limit=charts.SAMPLE)
+        return cls(now, since, totals[0], series, signals, log.drift(chosen))
 
 
 @router.get("/")
 def overview(visit: Admitted, period: PeriodName = "24h") -> Response:
     guard, span = visit.guard, PERIODS[period]
-    log, calibration = guard.audit, guard.calibration
-    since = span.starts()[0]
-    chosen = Filter(policy=visit.policy, since=since)
-    totals = log.stats(chosen)
-    if not totals:
-        latest = log.list(Filter(policy=visit.policy), limit=1)
+    subject = guard.audit, visit.policy, span
+    figures = visit.site.recent.get(subject, lambda: Figures.read(*subject))
+    if figures is None:
+        latest = guard.audit.list(Filter(policy=visit.policy), limit=1)
         return visit.page("quiet.html", period=period, latest=latest[0] if latest else None)
-    total = totals[0]
-    series = {_start(stats): stats for stats in log.stats(chosen, by=span.unit)}
-    limits = thresholds(guard.policy, calibration)
-    expected = calibration.expected if calibration else None
-    certificate = calibration.certificate if calibration else None
-    highest_error = max(
-        total.error.high if total.error else 0, certificate.max_error if certificate else 0
-    )
+    calibration, error = guard.calibration, figures.total.error
+    expected = calibration.expected.coverage if calibration and calibration.expected else None
+    target = calibration.certificate.max_error if calibration and calibration.certificate else None
     return visit.page(
         "overview.html",
         period=period,
-        since=_typed(since),
-        total=total,
-        series=series,
-        thresholds=limits,
-        expected=expected,
-        certificate=certificate,
-        actions=_actions(visit, span, series),
-        coverage=_coverage(span, series, expected.coverage if expected else None),
-        calls=_calls(span, series),
-        error_top=charts.ceiling(highest_error),
-        distributions=charts.distributions(log.signals(chosen, limit=_SAMPLE), limits),
-        sampled=min(_SAMPLE, total.decisions),
-        drifts=log.drift(chosen),
+        figures=figures,
+        since=_typed(figures.since),
+        actions=_actions(visit, span, figures.series),
+        distributions=charts.distributions(figures.signals, thresholds(guard.policy, calibration)),
+        coverage=_coverage(span, figures.series, expected),
+        calls=_calls(span, figures.series),
+        max_error=target,
+        error_top=charts.ceiling(max(error.high if error else 0, target or 0)),
     )
 
 

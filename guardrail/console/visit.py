@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Mapping
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Annotated, Any
 from urllib.parse import urlencode
@@ -12,6 +12,7 @@ from jinja2 import Environment
 from starlette.responses import HTMLResponse, RedirectResponse, Response
 
 from guardrail.console.access import Access, Visitor
+from guardrail.console.recent import Recent
 from guardrail.errors import AuditError, unknown
 from guardrail.guard import Guard
 
@@ -21,6 +22,7 @@ class Site:
     policies: Callable[[], Mapping[str, Guard]]
     access: Access
     templates: Environment
+    recent: Recent = field(default_factory=Recent)
 
 
 class SignInFirst(Exception):

@@ -18,7 +18,6 @@ from guardrail.policy import Policy
 
 router = APIRouter(prefix="/what-if")
 
-_SAMPLE = 5000
 _NEW_RULE = "new rule"
 
 
@@ -27,17 +26,16 @@ def what_if(visit: Admitted, period: PeriodName = "30d") -> Response:
     guard = visit.guard
     chosen = Filter(policy=visit.policy, since=PERIODS[period].starts()[0])
     in_force = thresholds(guard.policy, guard.calibration)
-    signals = guard.audit.signals(chosen, limit=_SAMPLE)
+    signals = guard.audit.signals(chosen, limit=charts.SAMPLE)
     context = {
         "period": period,
-        "sample": _SAMPLE,
         "in_force": in_force,
         "scales": charts.distributions(signals, in_force),
     }
     try:
         policy = guard.policy.replace(rules=_rules(visit))
         tried = thresholds(policy, guard.calibration)
-        replay = guard.audit.replay(policy, chosen, examples=3, limit=_SAMPLE)
+        replay = guard.audit.replay(policy, chosen, examples=3, limit=charts.SAMPLE)
     except (PolicyError, CheckFailed) as error:
         problem = re.sub(r"^policy\.rules\S*: ", "", str(error))
         return visit.page("what_if.html", 400, problem=problem, tried={}, **context)
