@@ -112,16 +112,16 @@ def _print(evaluation: Evaluation) -> None:
     console = Console(highlight=False)
     if not console.is_terminal:
         console.width = 200
+    layout = "\n{}" if console.width < 140 else " ({})"
     for table in tables(evaluation):
         console.print(Text(printable(table.title), "bold"))
-        shown = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False)
+        shown = Table(box=box.SIMPLE_HEAD, show_edge=False, padding=0)
         for position, name in enumerate(table.header):
             shown.add_column(name, justify="right" if position else "left", overflow="fold")
-        gap = "\n" if console.width < 140 else " "
         for row in table.rows:
             texts = [Text(printable(cell.value)) for cell in row]
             for text, cell in zip(texts, row, strict=True):
-                text.append(f"{gap}({cell.interval})" if cell.interval else "", "dim")
+                text.append(layout.format(cell.interval) if cell.interval else "", "dim")
             shown.add_row(*texts)
         console.print(shown, "")
     actions = ", ".join(

@@ -141,7 +141,7 @@ def _notes(
 ) -> Iterator[str]:
     """What a reader needs to know in order to trust the figures."""
     if unlabelled := overall.rows - overall.labelled:
-        yield f"{_count(unlabelled)} with no label or no draft: left out of errors and rankings"
+        yield f"{_count(unlabelled)} left out of errors and rankings: no `answers`, or no draft"
     if overall.error_unguarded and overall.error_unguarded.value in (0, 1):
         kind = "wrong" if overall.error_unguarded.value else "right"
         yield f"every labelled answer is {kind}, so no signal can be ranked"

@@ -15,7 +15,8 @@ _VERDICTS = {"yes": True, "true": True, "no": False, "false": False}
 _ASIDE = re.compile(r"\([^()]*\)")
 _LETTER = (
     re.compile(
-        r"(?i:answer|option|choice)(?i: is| would be)?[\s:*(]*([A-Z])(?![\w'-])(?!(?<=[AI]) (?!is|because)[a-z])"
+        r"(?i:answer|option|choice)(?i: is| would be)?[\s:*(]*([A-Z])(?![\w'-])"
+        r"(?!(?<=[AI]) (?!is|because)[a-z])"  # the article and the pronoun are no letters
     ),
     re.compile(r"^[\s*(\[]*([A-Z])(?=[.):,\]*\n]| is | - |\s*$)(?!\.\w)"),
     re.compile(r"^[\s*(]*([a-z])(?=\)|[.*]*\s*$)"),

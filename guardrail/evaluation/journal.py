@@ -42,7 +42,7 @@ class Journal:
         """Write a row, and return where it is."""
         if key:
             document = {**document, "resume_key": f"{self._setup}-{key}"}
-        line = json.dumps(document, ensure_ascii=False).encode() + b"\n"
+        line = json.dumps(document).encode() + b"\n"
         offset = self._paid.pop(document.get("resume_key", ""), None)
         if offset is None or self._line(offset) != line:
             offset = self._file.seek(0, os.SEEK_END)

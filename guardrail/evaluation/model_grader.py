@@ -39,7 +39,7 @@ class ModelGrader:
             async with asyncio.timeout_at(deadline):
                 reply = await upstream.draft()
         except (ModelError, TimeoutError) as error:
-            cause = str(error) or f"no answer within {seconds:g} s"
+            cause = str(error) or f"no answer within {seconds:g} s. Raise deadline_seconds."
             raise ModelError(f"the judge model failed on row {row.id}: {cause}") from None
         return _VERDICTS.get(next(iter(words(reply.text)), ""))
 

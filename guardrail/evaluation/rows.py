@@ -203,4 +203,4 @@ class Row(BaseModel):
 
     def document(self) -> dict[str, Any]:
         """The row as JSON data, without the fields that are at their defaults."""
-        return self.model_dump(mode="json", exclude_defaults=True)
+        return self.model_dump(mode="json", exclude_defaults=True, fallback=str)

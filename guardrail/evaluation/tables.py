@@ -48,7 +48,9 @@ def cell(estimate: Estimate | None, spec: str = ".3f") -> Cell:
     if estimate.low == estimate.high:
         return Cell(format(estimate.value, spec))
     low, high = format(estimate.low, spec).rstrip("%"), format(estimate.high, spec)
-    return Cell(format(estimate.value, spec), f"{low} to {high}")
+    return Cell(
+        format(estimate.value, spec), f"{low} to {high}" if low[0] in "+-" else f"{low}–{high}"
+    )
 
 
 def _policy_row(name: str, metrics: Metrics) -> tuple[Cell, ...]:

@@ -198,6 +198,17 @@ def test_the_command_runs_live_and_gets_the_entropy_baseline(tmp_path, upstream)
     assert len(upstream.requests) == 10
 
 
+def test_the_judge_is_asked_at_the_policys_address(tmp_path, upstream):
+    upstream.reply = lambda body: "No."
+    data, settings = tmp_path / "data.json", tmp_path / "policy.yaml"
+    data.write_text(json.dumps([RECORDED[0] | {"answers": ["Lima"]}]))
+    settings.write_text(json.dumps(policy(model=upstream.model)))
+    command = ["eval", str(data), "-p", str(settings), "--judge", "wise", "--regrade", "--json"]
+    printed = json.loads(CliRunner().invoke(app, command).stdout)
+    assert printed["overall"]["error_allowed"]["value"] == 1
+    assert [body["model"] for body in upstream.requests] == ["wise"]
+
+
 def test_recorded_rows_are_scored_on_the_base_install_with_no_key(tmp_path):
     script = f"""
 import sys
