@@ -19,7 +19,7 @@ from guardrail.errors import AuditError
 from guardrail.record import Revision
 from guardrail.text.parts import Part
 
-_PAGE = 300
+_PAGE = 100
 _PAGE_BYTES = 16_000_000
 
 

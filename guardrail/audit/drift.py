@@ -19,13 +19,12 @@ from guardrail.audit import statistics
 from guardrail.audit.database import Database
 from guardrail.audit.decode import REVIEWERS_LABEL, Reader
 from guardrail.audit.query import Filter, Row, scan
-from guardrail.audit.revisions import calibration_of, probe_dependent, stops_early
+from guardrail.audit.revisions import calibration_of, cut_short
 from guardrail.decision import RELEASING
 from guardrail.errors import InputError
 
 if TYPE_CHECKING:
     from guardrail.calibration.file import Calibration
-    from guardrail.record import Revision
 
 _Test: TypeAlias = tuple[str, float, float, int, float]
 _COLUMNS = ("action", "checked", "signals")
@@ -68,7 +67,7 @@ def drift(database: Database, where: Filter, window: int, rate: float) -> list[D
         tests: list[_Test] = []
         note: str | None = "the policy has no calibration to compare with"
         if calibration := calibration_of(revision):
-            skipped = _incomparable(revision, calibration)
+            skipped = cut_short(revision, calibration) & calibration.percentiles.keys()
             tests += _signal_tests(calibration, recent, skipped)
             tests += _coverage_test(calibration, recent)
             tests += _error_test(calibration, _spot_checks(database, own, window))
@@ -92,12 +91,6 @@ def drift(database: Database, where: Filter, window: int, rate: float) -> list[D
             )
         )
     return reports
-
-
-def _incomparable(revision: Revision, calibration: Calibration) -> set[str]:
-    """The percentiles are of all the probes, which traffic that stops early does not have."""
-    is_cut_short = stops_early(revision, calibration)
-    return probe_dependent(calibration) & calibration.percentiles.keys() if is_cut_short else set()
 
 
 def _signal_tests(calibration: Calibration, recent: list[Row], skip: set[str]) -> Iterator[_Test]:

@@ -62,7 +62,8 @@ class Encoder:
         revisions = tuple(self._revision(stage.revision) for stage in stages)
         variables = frozenset().union(*(revision.key_variables for revision in revisions))
         veil = Veil(record.revision.policy, variables)
-        details = _details(record.decision) | {"draft": _kind(record), "trace_id": record.trace_id}
+        details = _details(record.decision)
+        details |= {"draft": _kind(record), "wave": record.wave, "trace_id": record.trace_id}
         if record.escalation:
             second = record.escalation.decision
             details["escalation"] = second.model_dump(mode="json", exclude=_TEXTUAL) | {

@@ -27,6 +27,7 @@ from guardrail.policy.policy import Policy, PolicyLike
 from guardrail.policy.settings import AuditSettings
 
 if TYPE_CHECKING:
+    from guardrail.calibration.file import Calibration
     from guardrail.record import Record, Revision
 
 Progress: TypeAlias = Callable[[int], None] | None
@@ -230,10 +231,15 @@ class AuditLog:
         *,
         examples: int = 3,
         limit: int | None = None,
+        calibration: Calibration | None = None,
         progress: Progress = None,
     ) -> Replay:
-        """What ``policy`` would have changed in all, or the latest ``limit``, decisions."""
-        return replay(self._database, Policy.load(policy), where, _limit(examples), limit, progress)
+        """What ``policy`` would have changed in all, or the latest ``limit``, decisions.
+
+        ``calibration`` takes the place of the policy's file.
+        """
+        tried = Policy.load(policy)
+        return replay(self._database, tried, calibration, where, _limit(examples), limit, progress)
 
     def verify(self, head: str | None = None, *, progress: Progress = None) -> Verification:
         """Check the whole chain, and that it passes through a ``head`` from an earlier check."""

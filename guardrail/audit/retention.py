@@ -65,7 +65,8 @@ def prune(chain: Chain, before: datetime) -> Pruned:
 
 
 def _last_old_row(connection: sa.Connection, before: datetime) -> int:
-    newest, young = [0], []
+    newest = [0]
+    young: list[int] = []
     for table in (decisions, events):
         newest += connection.scalars(sa.select(table.c.seq).order_by(table.c.seq.desc()).limit(1))
         query = sa.select(table.c.seq).where(table.c.created_at >= before).order_by(table.c.seq)

@@ -15,6 +15,8 @@ if TYPE_CHECKING:
     from guardrail.calibration.file import Calibration, Wave
     from guardrail.record import Revision
 
+_OF_THE_DRAFT_ALONE = {"answer_length", "evasive"}
+
 
 def calibration_of(revision: Revision) -> Calibration | None:
     if revision.calibration is None:
@@ -30,22 +32,14 @@ def calibration_of(revision: Revision) -> Calibration | None:
         ) from None
 
 
-def stops_early(revision: Revision, calibration: Calibration) -> bool:
-    return bool(calibration.waves and revision.policy["early_stopping"])
-
-
-def probe_dependent(calibration: Calibration) -> set[str]:
-    """The signals that may move as more probes come in."""
+def cut_short(revision: Revision, calibration: Calibration) -> set[str]:
+    """The signals whose stored values may come from fewer probes than the calibration's did."""
+    if not (calibration.waves and revision.policy["early_stopping"]):
+        return set()
     moving = {name for wave in calibration.waves for name in wave.drift}
-    return (moving | {"risk"}) - {"answer_length"}
+    return (moving | {"risk"}) - _OF_THE_DRAFT_ALONE
 
 
-def stopped_at(revision: Revision, calibration: Calibration | None, probes: int) -> Wave | None:
-    """The wave after which a decision with so many answered probes may have stopped."""
-    if calibration is None or not stops_early(revision, calibration):
-        return None
-    repeats = max(
-        options.get("replications", 1) for options in revision.policy["detectors"].values()
-    )
-    # Each wording is answered `repeats` times, the original too, for which the draft is one answer.
-    return next((w for w in calibration.waves if probes < (w.probes + 1) * repeats), None)
+def wave_of(calibration: Calibration | None, probes: int | None) -> Wave | None:
+    waves = calibration.waves if calibration else ()
+    return next((wave for wave in waves if wave.probes == probes), None)

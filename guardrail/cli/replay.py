@@ -55,6 +55,8 @@ def _print(result: Replay) -> None:
     for group in result.unknown:
         typer.echo(f"\ncannot tell: {group.count:,} ({one_line(group.reason)})")
         _print_examples(group.examples)
+    for note in result.notes:
+        typer.echo(f"\nNote: {note}.")
 
 
 def _print_examples(examples: Iterable[Summary]) -> None:
