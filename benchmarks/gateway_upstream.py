@@ -36,7 +36,7 @@ def question(number: int) -> str:
 
 
 def reply(prompt: str) -> str:
-    number, call = int(re.findall(r"\d+", prompt)[-1]), next(calls)
+    number, call = int(re.findall(r"\d+", f"1 {prompt}")[-1]), next(calls)
     if prompt.startswith("Reword"):
         return "\n".join(REWORDINGS).format(n=number)
     who = PEOPLE[call % len(PEOPLE) if number % 4 == 0 else 0]

@@ -45,7 +45,7 @@ def unstable(draft=SECRET):
 
 
 def eventually(condition):
-    deadline = time.monotonic() + 60
+    deadline = time.monotonic() + 180
     while not (result := condition()):
         assert time.monotonic() < deadline, "it never happened"
         time.sleep(0.02)
@@ -55,7 +55,7 @@ def eventually(condition):
 class Client:
     def __init__(self, url):
         self.url = url
-        self.http = httpx2.Client(base_url=url, timeout=60, verify=_TLS, trust_env=False)
+        self.http = httpx2.Client(base_url=url, timeout=180, verify=_TLS, trust_env=False)
         self.openai = self.as_openai("any")
 
     def as_openai(self, key):

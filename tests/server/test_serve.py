@@ -12,23 +12,9 @@ from concurrent.futures import ThreadPoolExecutor
 import httpx2
 import pytest
 
-from guardrail.cli.app import main
 from guardrail.cli.serve import serve
 from guardrail.server import create_app
 from tests.server.running import Client, eventually, policy, write
-
-
-@pytest.fixture
-def fails(monkeypatch, capsys):
-    """Runs the command in this process, where it must end before it serves anything."""
-
-    def run(*arguments):
-        monkeypatch.setattr(sys, "argv", ["guardrail", "serve", *map(str, arguments)])
-        with pytest.raises(SystemExit) as raised:
-            main()
-        return raised.value.code, capsys.readouterr().err
-
-    return run
 
 
 def test_shutdown_finishes_what_is_in_flight(upstream, tmp_path):
@@ -58,9 +44,9 @@ def test_shutdown_finishes_what_is_in_flight(upstream, tmp_path):
 
 
 @pytest.mark.parametrize("host", ["0.0.0.0", "::", ""])
-def test_other_address_is_refused_before_any_socket_is_bound(fails, monkeypatch, host):
+def test_other_address_is_refused_before_any_socket_is_bound(guardrail, monkeypatch, host):
     monkeypatch.setattr("guardrail.server.listener._bind", lambda *_: pytest.fail("it was bound"))
-    status, message = fails("-p", "openai", "--host", host)
+    status, _, message = guardrail("serve", "-p", "openai", "--host", host)
     assert status == 2 and "Set GUARDRAIL_API_KEYS" in message
 
 
@@ -70,14 +56,14 @@ def test_command_and_app_have_the_same_limits(limit):
     assert command.default == app.default
 
 
-def test_taken_port_is_a_message(fails):
+def test_taken_port_is_a_message(guardrail):
     with socket.create_server(("127.0.0.1", 0)) as taken:
-        status, message = fails("-p", "openai", "--port", taken.getsockname()[1])
+        status, _, message = guardrail("serve", "-p", "openai", "--port", taken.getsockname()[1])
     assert status == 1 and "Change --host or --port" in message
 
 
-def test_missing_upstream_key_stops_the_start(fails, monkeypatch):
+def test_missing_upstream_key_stops_the_start(guardrail, monkeypatch):
     monkeypatch.delenv("OPENAI_BASE_URL")
     monkeypatch.setattr("uvicorn.Server", lambda *_: pytest.fail("it went on to serve"))
-    status, message = fails("-p", "openai", "--port", 0)
+    status, _, message = guardrail("serve", "-p", "openai", "--port", 0)
     assert status == 2 and "set OPENAI_API_KEY" in message
