@@ -18,6 +18,9 @@ from guardrail.console.visit import Admitted, Visit
 
 router = APIRouter()
 
+_LARGE = 20_000
+"""Decisions in a period. The figures of fewer are read afresh for every request."""
+
 
 @dataclass(frozen=True)
 class Figures:
@@ -43,7 +46,7 @@ class Figures:
 def overview(visit: Admitted, period: PeriodName = "24h") -> Response:
     guard, span = visit.guard, PERIODS[period]
     subject = guard.audit, visit.policy, span
-    figures = visit.site.recent.get(subject, lambda: Figures.read(*subject))
+    figures = visit.site.recent.get(subject, lambda: Figures.read(*subject), keep=_is_large)
     if figures is None:
         latest = guard.audit.list(Filter(policy=visit.policy), limit=1)
         return visit.page("quiet.html", period=period, latest=latest[0] if latest else None)
@@ -62,6 +65,10 @@ def overview(visit: Admitted, period: PeriodName = "24h") -> Response:
         max_error=target,
         error_top=charts.ceiling(max(error.high if error else 0, target or 0)),
     )
+
+
+def _is_large(figures: Figures | None) -> bool:
+    return figures is not None and figures.total.decisions >= _LARGE
 
 
 def _start(stats: Stats) -> datetime:

@@ -9,7 +9,6 @@ from typing import Any, TypeVar
 
 T = TypeVar("T")
 
-_QUICK_SECONDS = 0.5
 _REUSE = 20
 """A result is good for this many times as long as it took, which caps the load at a twentieth."""
 
@@ -26,12 +25,12 @@ class Recent:
         self._clock = clock
         self._slots: dict[Hashable, _Slot] = defaultdict(_Slot)
 
-    def get(self, key: Hashable, read: Callable[[], T]) -> T:
+    def get(self, key: Hashable, read: Callable[[], T], keep: Callable[[T], bool]) -> T:
         slot = self._slots[key]
         with slot.lock:  # those who ask meanwhile wait for the one reading
             if (started := self._clock()) >= slot.good_until:
                 slot.value = read()
-                if (seconds := self._clock() - started) > _QUICK_SECONDS:
-                    slot.good_until = started + seconds * _REUSE
+                if keep(slot.value):
+                    slot.good_until = started + (self._clock() - started) * _REUSE
             value: T = slot.value
         return value

@@ -35,7 +35,9 @@ def what_if(visit: Admitted, period: PeriodName = "30d") -> Response:
     try:
         policy = guard.policy.replace(rules=_rules(visit))
         tried = thresholds(policy, guard.calibration)
-        replay = guard.audit.replay(policy, chosen, examples=3, limit=charts.SAMPLE)
+        replay = guard.audit.replay(
+            policy, chosen, calibration=guard.calibration, limit=charts.SAMPLE
+        )
     except (PolicyError, CheckFailed) as error:
         problem = re.sub(r"^policy\.rules\S*: ", "", str(error))
         return visit.page("what_if.html", 400, problem=problem, tried={}, **context)

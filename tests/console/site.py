@@ -1,0 +1,75 @@
+"""A console mounted as the gateway mounts it, with a way to put decisions in its log."""
+
+import html
+import io
+import re
+
+from fastapi import FastAPI
+from PIL import Image
+from starlette.testclient import TestClient
+
+from guardrail import Guard
+from guardrail.console import create_console
+from guardrail.testing import confident, guessing
+from tests import policies
+
+KEY = "the-admin-key"
+SECRET = "Zanzibar"
+PAGES = ("/", "/decisions", "/review", "/what-if")
+
+
+def guard(action="escalate", audit=None, escalate_to=None, **keys):
+    policy = policies.policy(**{"rules": policies.on_disagreement(action), **keys})
+    return Guard(policy, audit=audit, escalate_to=escalate_to)
+
+
+def mounted(guards, key=KEY):
+    app = FastAPI()
+    app.mount("/console", create_console(lambda: {g.policy.name: g for g in guards}, admin_key=key))
+    return app
+
+
+def ask(guard, model, question="What is the capital of France?", **details):
+    return guard.using(model).ask(question, **details).id
+
+
+def png(size=(40, 30)):
+    buffer = io.BytesIO()
+    Image.new("RGB", size, "teal").save(buffer, "PNG")
+    return buffer.getvalue()
+
+
+def words(response):
+    """What a reader sees of a page."""
+    return " ".join(html.unescape(re.sub(r"<[^>]*>", " ", response.text)).split())
+
+
+def link(response, text):
+    """Where the link with this text leads, within the console."""
+    return html.unescape(re.search(rf'href="/console([^"]*)"[^>]*>{text}<', response.text)[1])
+
+
+class Console:
+    def __init__(self, *guards, key=KEY, address="http://testserver"):
+        self.guards = list(guards or [guard()])
+        self.guard, self.log = self.guards[0], self.guards[0].audit
+        self.http = TestClient(mounted(self.guards, key), base_url=f"{address}/console")
+
+    def signed_in(self, name="tester"):
+        assert self.post("/login", name=name, key=KEY).status_code == 200
+        return self
+
+    def get(self, path, **query):
+        return self.http.get(path, params=query or None)
+
+    def token(self):
+        return re.search(r'name="token" value="([^"]*)"', self.get("/login").text)[1]
+
+    def post(self, path, headers=None, **fields):
+        return self.http.post(path, data={"token": self.token(), **fields}, headers=headers)
+
+    def allowed(self, question="What is the capital of France?", answer="Paris", **details):
+        return ask(self.guard, confident(answer), question, **details)
+
+    def withheld(self, question="What is the capital of Atlantis?", draft=SECRET, **details):
+        return ask(self.guard, guessing(draft), question, **details)

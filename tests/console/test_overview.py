@@ -1,0 +1,97 @@
+import asyncio
+import html
+import re
+from dataclasses import replace
+from datetime import timedelta
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from guardrail import Policy, Request
+from guardrail.console import charts, formats
+from guardrail.console.recent import Recent
+from guardrail.console.thresholds import thresholds
+from guardrail.judge import Judge
+from guardrail.testing import confident
+from tests import policies
+from tests.console.site import Console, guard, words
+
+UNSTABLE = thresholds(Policy.load(policies.policy(rules=policies.on_disagreement("warn"))), None)
+
+
+@pytest.mark.parametrize("period", ["1h", "24h", "90d"])
+def test_figures_and_columns_are_the_logs(audit_url, period):
+    console = Console(guard("abstain", review={"spot_check": 1})).signed_in()
+    for correct in (True, True, False):
+        console.log.label(console.allowed(), correct)
+    console.withheld()
+    page = console.get("/", period=period)
+    for figure in (
+        "Decisions 4",
+        "Coverage 75%",
+        "Live error 33.3% 6.1% to 79.2%",
+        "To review 1",
+        "allow 3 75%",
+        "Calls per decision 5.0",
+        "disagreement median 0.00 · 25% beyond",
+        "abstain above 0.5",
+    ):
+        assert figure in words(page)
+    columns = re.findall(r'href="/console(/decisions\?since=[^"]*until=[^"]*)"', page.text)
+    lists = [console.get(html.unescape(column)).text for column in columns]
+    assert sum(text.count("What is the capital") for text in lists) == 4
+
+
+def test_older_traffic_is_pointed_to(console):
+    judge = Judge.of(console.guard.policy, confident("Paris"))
+    record = asyncio.run(judge.judge(Request.of("What is the capital of France?")))
+    then = {"created_at": record.decision.created_at - timedelta(days=3, hours=1)}
+    old = replace(record, decision=record.decision.model_copy(update=then))
+    asyncio.run(console.log.commit(old))
+    assert "The latest was made 3 d ago" in console.get("/").text
+    assert "Decisions 1" in words(console.get("/", period="7d"))
+
+
+def test_reloaded_policy_is_shown_at_once(console):
+    console.allowed()
+    assert "shadow mode" not in console.get("/").text
+    console.guards[0] = guard(mode="shadow")
+    assert "shadow mode" in console.get("/").text
+
+
+@given(st.lists(st.floats(-1e12, 1e12, allow_subnormal=False), min_size=1))
+def test_histogram_holds_every_value_and_its_threshold(values):
+    chart = charts.distributions({"disagreement": values}, UNSTABLE)["disagreement"].chart
+    assert sum(sum(column.parts.values()) for column in chart.columns) == len(values)
+    assert sum(column.parts["beyond"] for column in chart.columns) == sum(v > 0.5 for v in values)
+    assert 0 <= chart.x_lines[0].at <= 1
+
+
+def test_value_at_a_threshold_is_drawn_on_its_near_side():
+    chart = charts.distributions({"disagreement": [0.5]}, UNSTABLE)["disagreement"].chart
+    assert chart.columns[9].parts == {"within": 1, "beyond": 0}
+
+
+def test_rounding_hides_nothing():
+    assert [formats.percent(x) for x in (0, 1e-5, 0.99999, 1)] == ["0%", "<0.1%", ">99.9%", "100%"]
+    assert [formats.number(x) for x in (0, 3e-4, 0.5, 36)] == ["0.00", "0.0003", "0.50", "36"]
+    assert [formats.compact(x) for x in (999, 1500, 999_999)] == ["999", "1.5k", "1M"]
+
+
+def test_only_large_figures_are_reused_and_not_for_long():
+    clock, readings = [0.0], []
+    recent = Recent(clock=lambda: clock[0])
+
+    def get(key, seconds):
+        def read():
+            clock[0] += seconds
+            readings.append(key)
+            return len(readings)
+
+        return recent.get(key, read, keep=lambda _: key != "small")
+
+    assert [get("small", 2), get("small", 2)] == [1, 2]
+    assert [get("large", 2), get("large", 2), get("other", 2)] == [3, 3, 4]
+    clock[0] += 60
+    assert get("large", 2) == 5
