@@ -11,6 +11,8 @@ from typing import TYPE_CHECKING, Any
 from guardrail.audit import privacy
 from guardrail.audit.content import Content, sha256, storable, tag_link, to_json, user_link
 from guardrail.audit.privacy import Veil
+from guardrail.errors import InputError
+from guardrail.request import Request, text_of
 
 if TYPE_CHECKING:
     from guardrail.decision import Decision
@@ -133,7 +135,7 @@ def _kind(record: Record) -> str | None:
 
 def _content(record: Record, veil: Veil) -> Content:
     request, final = record.request, (record.escalation or record).draft
-    question = veil.piece(request.question, request.prompt) or veil.text(request.prompt)
+    question = _question(request, veil)
     params = privacy.without_keys(request.params)
     if veil.store == "digests":  # even the keys of a tool's schema are the caller's text
         params = {k: repr(v) if isinstance(v, dict | list) else v for k, v in params.items()}
@@ -155,6 +157,13 @@ def _content(record: Record, veil: Veil) -> Content:
         tags={key: veil.readable(value) for key, value in record.tags.items()},
         links=links if record.user is None else [*links, user_link(record.user)],
     )
+
+
+def _question(request: Request, veil: Veil) -> str:
+    try:
+        return veil.piece(request.question, request.prompt) or veil.text(request.prompt)
+    except InputError:  # a prompt that a chain built need not have a user's turn
+        return veil.text("\n\n".join(map(text_of, request.messages)))
 
 
 def _evidence(record: Record, veil: Veil) -> dict[str, Any]:

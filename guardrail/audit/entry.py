@@ -12,7 +12,7 @@ from guardrail.decision import Action, Decision, Mode
 from guardrail.detectors.base import TokenScore
 from guardrail.model import Answer, ToolCall
 from guardrail.record import Revision
-from guardrail.request import Request
+from guardrail.request import Request, text_of
 from guardrail.text.parts import Part
 
 Verdict: TypeAlias = Literal["approve", "correct", "reject"]
@@ -111,8 +111,8 @@ class Entry(Evidence, frozen=True):
 
     @property
     def request(self) -> Request:
-        request = Request(self.messages, self.params)
-        is_found = self.question and self.question in request.prompt
+        asked = [text_of(message) for message in self.messages if message["role"] == "user"]
+        is_found = asked and self.question in asked[-1]
         return Request(self.messages, self.params, reword=self.question if is_found else None)
 
     @property

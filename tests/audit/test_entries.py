@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from guardrail import Answer, Guard, InputError, ModelError, ToolCall, Usage
+from guardrail import Answer, Guard, InputError, ModelError, Request, ToolCall, Usage
 from guardrail.audit import AuditLog, Filter, UnknownDecision, decode
 from guardrail.detectors.base import TokenScore
 from guardrail.testing import ScriptedModel, confident, guessing
@@ -95,6 +95,14 @@ def test_awkward_values_are_stored_and_still_verify(log):
     assert [summary.id for summary in log.list(where)] == [decision.id]
     assert log.stats(by=f"tag:{kept}")[0].group == kept * 500
     assert log.verify().ok
+
+
+def test_a_prompt_without_a_users_turn_is_stored():
+    log, request = AuditLog(), Request(({"role": "system", "content": "Name the author."},))
+
+    (stored,) = commit(log, [replace(record(), request=request)])
+
+    assert log.get(stored).question == "Name the author."
 
 
 def test_images_and_long_texts_are_stored_once(log, monkeypatch):
