@@ -64,7 +64,8 @@ class Access:
             signer.dumps([visitor.name, visitor.token]),
             max_age=SESSION_SECONDS,
             path=request.scope.get("root_path") or "/",
-            secure=request.url.scheme == "https",
+            # Behind a proxy that ends TLS, only the origin tells what the browser is using.
+            secure=request.headers.get("origin", str(request.url)).startswith("https://"),
             httponly=True,
             samesite="lax",
         )

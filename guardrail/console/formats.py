@@ -77,7 +77,7 @@ def said(message: Mapping[str, Any]) -> str:
     """A chat message as text, with a note in place of each part that is not."""
     content = message.get("content") or ""
     if not isinstance(content, str):
-        content = "\n".join(part.get("text") or f"[{part.get('type')}]" for part in content)
+        content = "\n".join(p["text"] if p["type"] == "text" else f"[{p['type']}]" for p in content)
     calls = message.get("tool_calls")
     return f"{content}\n{pretty(calls)}".strip() if calls else content
 

@@ -38,7 +38,7 @@ class Period:
 
 
 PERIODS: dict[PeriodName, Period] = {
-    "1h": Period("1 hour", "minute", 60, 15, "%H:%M"),
+    "1h": Period("60 minutes", "minute", 60, 15, "%H:%M"),
     "24h": Period("24 hours", "hour", 24, 6, "%H:%M"),
     "7d": Period("7 days", "hour", 168, 48, "%d %b"),
     "30d": Period("30 days", "day", 30, 7, "%d %b"),

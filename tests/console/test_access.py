@@ -102,6 +102,11 @@ def test_cookie_stays_with_the_console_and_away_from_scripts():
     assert {"HttpOnly", "Secure", "SameSite=lax", "Path=/console"} <= set(cookie.split("; "))
 
 
+def test_cookie_is_secure_behind_a_proxy_that_ends_tls():
+    reply = Console().post("/login", {"origin": "https://testserver"}, key=KEY).history[0]
+    assert "Secure" in reply.headers["set-cookie"]
+
+
 def test_damaged_cookie_is_a_stranger():
     page = Console().http.get("/", headers={"cookie": f"{COOKIE}=a.b.c"})
     assert page.url.path == "/console/login"

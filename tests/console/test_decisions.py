@@ -108,13 +108,14 @@ def test_escalation_to_a_model_shows_both_drafts():
 def test_tool_call_and_the_history_before_it_are_shown(console):
     call = {"id": "c0", "type": "function", "function": {"name": "locate", "arguments": "{}"}}
     messages = [
+        {"role": "user", "content": [{"type": "file", "text": 5}]},
         {"role": "user", "content": "Is it warm?"},
         {"role": "assistant", "content": None, "tool_calls": [call]},
         {"role": "tool", "tool_call_id": "c0", "content": "Oslo"},
     ]
     draft = Answer("", tool_calls=(ToolCall(name="weather", arguments='{"in": "Oslo"}', id="c1"),))
     page = words(console.get(f"/decisions/{ask(console.guard, ScriptedModel(draft), messages)}"))
-    assert 'weather({"in": "Oslo"})' in page and '"locate"' in page
+    assert 'weather({"in": "Oslo"})' in page and '"locate"' in page and "[file]" in page
 
 
 def test_failed_draft_has_a_page_and_no_label(console):

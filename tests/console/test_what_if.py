@@ -78,7 +78,7 @@ def test_certified_policy_can_be_tried_with_other_thresholds(certified):
 
 def test_overview_raises_the_drift_alarm(certified):
     certified.allowed()
-    assert "Drift None" in words(certified.get("/"))
+    assert "Drift No alarm" in words(certified.get("/"))
     for _ in range(12):
         ask(certified.guard, guessing("Some far longer answer than any before"))
     page = words(certified.get("/"))
