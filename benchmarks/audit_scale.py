@@ -3,7 +3,8 @@
     python benchmarks/audit_scale.py [--rows 1000000] [--postgres SERVER_URL] [--keep FOLDER]
 
 It fills one log with a tenth of the rows and one with all of them, through the real chain. Pages
-are timed on the two in turn. Export, verify and replay each run as a command, for their memory.
+are timed on the two in turn, and the lower quartile of 41 is shown.
+Export, verify and replay each run as a command, for their memory.
 """
 
 import argparse
@@ -126,6 +127,8 @@ def postgres_logs(server, rows):
 
 def time_pages(urls):
     logs = [AuditLog(url) for url in urls]
+    # SQLite works in this process. Waits for a busy machine would pull every ratio towards 1.
+    clock = time.process_time if urls[0].startswith("sqlite") else time.perf_counter
     known = logs[0].list(PAGES["an old hour"])[0].id
     jobs = {name: lambda log, where=where: log.list(where) for name, where in PAGES.items()}
     jobs["a page far back"] = lambda log: log.list(before=known)
@@ -136,10 +139,10 @@ def time_pages(urls):
         times = [[], []]
         for _ in range(41):
             for log, own in zip(logs, times, strict=True):
-                started = time.perf_counter()
+                started = clock()
                 job(log)
-                own.append(1000 * (time.perf_counter() - started))
-        small, large = map(statistics.median, times)
+                own.append(1000 * (clock() - started))
+        small, large = (statistics.quantiles(own)[0] for own in times)
         print(f"| {name} | {small:.2f} | {large:.2f} | {large / small:.2f} |", flush=True)
 
 
