@@ -81,7 +81,7 @@ def _typed(time: datetime) -> str:
 
 def _actions(visit: Visit, period: Period, series: Mapping[datetime, Stats]) -> Chart:
     def column(start: datetime, stats: Stats) -> Column:
-        parts = {action: n for action in ACTIONS if (n := stats.actions.get(action))}
+        parts: dict[str, int] = {a: stats.actions[a] for a in ACTIONS if stats.actions[a]}
         counts = ", ".join(f"{whole(n)} {action}" for action, n in parts.items())
         link = visit.url("/decisions", since=_typed(start), until=_typed(start + period.step))
         return Column(f"{period.name(start)}: {counts}", parts, link)

@@ -37,6 +37,7 @@ def shaded(evidence: Evidence, wanted: str | None = None) -> Shading:
     by = next((name for name in (wanted, *cited, *choices) if name in choices), None)
     if by is None:
         return unshaded(evidence)
+    pieces: Sequence[tuple[str, float | None, str]]
     if by == _BY_PART:
         pieces = [(part.text, part.score, part.label) for part in parts]
     else:
