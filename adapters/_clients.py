@@ -4,13 +4,22 @@ A client walks through all of its connections twice for each call, and keeps onl
 With 600 calls in flight on one client, each costs nearly twice the CPU that it does alone.
 """
 
+import ssl
+import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import cache
 
 import httpx2
 import openai
 
 _CALLS_EACH = 16
+_loading = threading.Lock()
+
+
+@cache
+def _certificates() -> ssl.SSLContext:
+    return httpx2.create_ssl_context()
 
 
 class Clients:
@@ -18,7 +27,8 @@ class Clients:
 
     def __init__(self, api_key: str, base_url: str | None) -> None:
         self._api_key, self._base_url = api_key, base_url
-        self._tls = httpx2.create_ssl_context()  # the slow part of making a client
+        with _loading:  # this is slow, and a burst of first requests would each do it
+            self._tls = _certificates()
         self._in_flight = {self._connect(): 0}
 
     @contextmanager

@@ -19,7 +19,7 @@ from guardrail.server.listener import tune_process
 
 
 def passthrough(upstream: str, probes: int, way: str) -> fastapi.FastAPI:
-    client = openai.AsyncOpenAI(base_url=upstream, api_key="none")
+    client = openai.AsyncOpenAI(base_url=upstream, api_key="none", timeout=None, max_retries=0)
     model = OpenAIModel("mock", base_url=upstream)
 
     async def by_sdk(messages, **params):
