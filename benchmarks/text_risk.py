@@ -105,7 +105,8 @@ def certificates(samples, rows: list[Observation], max_error: float) -> None:
     """Calibrate on the whole file; then on four fifths, to report on rows that it never saw."""
     policy = policy_of("certified", probes=9)
     observed = {sample.row.id: row for sample, row in zip(samples, rows, strict=True)}
-    for name, spared in (("all, reported on the certifying rows", 0), ("200, 50 others", 50)):
+    ways = {"all 250; reported on the certifying rows": 0, "200; reported on the other 50": 50}
+    for name, spared in ways.items():
         found = []
         for seed in range(SPLITS):
             order = np.random.default_rng(seed).permutation(len(samples))
@@ -151,8 +152,7 @@ async def paraphrased(folder: Path) -> None:
     table(path.stem, samples, scores, groups=["answered"])
     print("\n| Target | Rows | Certified | Coverage: median (quartiles) | Error | Probes |")
     print("|---" * 6 + "|")
-    for max_error in (0.3, 0.2):
-        certificates(samples, rows, max_error)
+    certificates(samples, rows, 0.3)
 
     calibration = fitted(policy, rows)
     path = folder / "gpt35_confidently_wrong.jsonl"
@@ -174,7 +174,7 @@ async def sampled(folder: Path, similarity: str) -> None:
     detectors["lexical_similarity"] = probing
     _, others = await measured(path, Policy.load({"detectors": detectors}), waves=())
     scores = {
-        "`risk`, always 19 probes": out_of_fold(policy.replace(early_stopping=False), rows),
+        "`risk`, all probes": out_of_fold(policy.replace(early_stopping=False), rows),
         "`risk`, stopping early": out_of_fold(policy, rows),
         **{f"`{name}`": alone(others, name) for name in detectors},
     }

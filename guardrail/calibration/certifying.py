@@ -17,8 +17,6 @@ from guardrail.errors import NotCertified
 from guardrail.policy import Policy
 from guardrail.policy.rules import CERTIFIED
 
-_CANDIDATE_PERCENTS = np.arange(2, 101, 2)
-
 
 def certified(
     calibration: Calibration,
@@ -54,7 +52,7 @@ def certified(
 
 
 def _candidates(calibration: Calibration) -> list[float]:
-    return sorted({calibration.percentiles["risk"][i] for i in _CANDIDATE_PERCENTS} | {1.0})
+    return sorted({*calibration.percentiles["risk"], 1.0})
 
 
 def _counts(

@@ -18,7 +18,7 @@ from guardrail.judge import Judge
 from guardrail.policy import Policy
 
 _WAVES = (1, 3, 9)
-_FITTED_SHARE = 1 / 3  # a risk model has few parameters, and a certificate needs many rows
+_FITTED_SHARE = 1 / 4  # a risk model has few parameters, and a certificate needs many rows
 _FOLDS = 5
 _ENOUGH_ROWS = 100
 _MOST_SYSTEM_PROMPTS = 100
@@ -134,8 +134,9 @@ def _check_enough(
             f"risk needs at least {FEWEST_ROWS} labelled questions or images, and there are "
             f"{count}. Give each row its accepted `answers`, or a `response` and `correct`."
         )
-    most = max(sample.wordings for sample in checked)
-    if sum(s.wordings in _WAVES and s.wordings < most for s in checked) > len(checked) / 4:
+    counts = [sample.wordings for sample in samples]
+    most = max(counts)
+    if sum(count in _WAVES and count < most for count in counts) > len(counts) / 4:
         raise InputError(
             "these rows were recorded with early stopping, so most of their probes are missing. "
             "Calibrate on the questions themselves, or record with `early_stopping: false`."

@@ -73,7 +73,7 @@ def sweep(policy: Policy, candidates: Sequence[Calibration], row: Observation) -
     The outcome changes only where the threshold passes a risk that the row can be tested at.
     """
     first = candidates[0]
-    tested = [first.with_risk(row.signals or {})]
+    tested: list[Signals] = [first.with_risk(row.signals or {})]
     for wave in first.waves:
         tested += wave.outlooks(first.with_risk(row.readings[wave.probes].signals or {}, wave))
     risks = sorted(signals["risk"] for signals in tested if "risk" in signals)

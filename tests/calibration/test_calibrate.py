@@ -15,7 +15,7 @@ from tests.policies import policy
 
 def test_a_certificate_rests_on_rows_that_were_not_fitted_to(calibration):
     proof = calibration.certificate
-    assert (calibration.rows, proof.rows) == (50, 100)
+    assert (calibration.rows, proof.rows) == (38, 112)
     assert proof.wrong / proof.released < proof.max_error
     assert calibration.expected.coverage == proof.released / proof.rows > 0.5
     assert calibration.expected.calls == pytest.approx(calibration.expected.probes + 1)
@@ -141,7 +141,7 @@ def test_wrong_input_is_explained(rows, settings, message):
 
 
 def test_a_handful_of_rows_is_too_few():
-    with pytest.raises(NotCertified, match="needs 28 more"):
+    with pytest.raises(NotCertified, match="needs 27 more"):
         calibrate(recorded(5), certifying(), max_error=0.1)
     with pytest.raises(InputError, match="at least 10"):
         calibrate(recorded(5), policy())

@@ -23,7 +23,7 @@ def test_it_writes_the_file_that_the_policy_names_and_says_what_to_expect(calibr
 
 def test_failure_leaves_the_old_file_and_offers_another_target(calibrate):
     _, out, _ = calibrate("rows.jsonl", "--max-error", "0.4", "--json")
-    assert json.loads(out)["certificate"]["rows"] == 30
+    assert json.loads(out)["certificate"]["rows"] == 33
     before = Path("own.json").read_bytes()
     status, out, err = calibrate("rows.jsonl", "--max-error", "0.01", "--json")
     assert (status, Path("own.json").read_bytes()) == (1, before)
