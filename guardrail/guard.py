@@ -38,7 +38,7 @@ class Details(TypedDict, total=False):
 
 
 @dataclass(frozen=True)
-class Outcome:
+class Ruling:
     """A decision and, if it released one, the model's own answer: what an integration returns."""
 
     decision: Decision
@@ -75,9 +75,11 @@ class Guard:
         given: Answer | None = None,
         user: str | None = None,
         tags: Mapping[str, str] | None = None,
-    ) -> Outcome:
+    ) -> Ruling:
         """Take a request through every step. All entry points end up here."""
         limits = self.policy.limits
+        if given and len(given.text) > limits.prompt_chars:
+            raise InputError("the answer is longer than limits.prompt_chars")
         if request.images:  # decoding them would hold up the loop
             await in_thread(request.check, limits.prompt_chars, limits.image_bytes)
         else:
@@ -107,8 +109,6 @@ class Guard:
     async def acheck(self, question: Prompt, answer: str, **details: Unpack[Details]) -> Decision:
         if not isinstance(answer, str):
             raise InputError(f"the answer must be text, not {type(answer).__name__}")
-        if len(answer) > self.policy.limits.prompt_chars:
-            raise InputError("the answer is longer than limits.prompt_chars")
         return await self._decide(question, Answer(answer), **details)
 
     async def prepare(self) -> None:
@@ -149,7 +149,7 @@ class Guard:
         return (await self.run(request, given=given, user=user, tags=tags)).decision
 
 
-def _release(record: Record) -> Outcome:
+def _release(record: Record) -> Ruling:
     decision, error = record.decision, record.draft_error
     if isinstance(error, ModelError):
         # A fresh error: the first one's detail, context and frames may hold a model's text.
@@ -161,7 +161,7 @@ def _release(record: Record) -> Outcome:
         )
     if error:
         raise error
-    return Outcome(decision, (record.escalation or record).draft if decision.released else None)
+    return Ruling(decision, (record.escalation or record).draft if decision.released else None)
 
 
 def _labels(user: object, tags: object) -> dict[str, Any]:

@@ -15,7 +15,7 @@ from langchain_core.runnables.utils import ConfigurableFieldSpec
 from guardrail.concurrency import run_sync
 from guardrail.decision import Decision
 from guardrail.errors import AnswerWithheld, InputError, PolicyError
-from guardrail.guard import Guard, Outcome
+from guardrail.guard import Guard, Ruling
 from guardrail.model import Answer
 from guardrail.request import Request
 
@@ -147,16 +147,16 @@ class GuardedRunnable(Runnable[In, Out]):
             return answer
 
         model = self._model.answering(generate)
-        outcome = await decide(self.guard, model, call.request, ensure_config()["metadata"])
+        ruling = await decide(self.guard, model, call.request, ensure_config()["metadata"])
         if self._gives_decision:
-            return outcome.decision
-        if not outcome.decision.released and (self._raises or wants_structure(call.request)):
-            raise AnswerWithheld(outcome.decision)
-        return await self._output(outcome, given, drafts[-1].native)
+            return ruling.decision
+        if not ruling.decision.released and (self._raises or wants_structure(call.request)):
+            raise AnswerWithheld(ruling.decision)
+        return await self._output(ruling, given, drafts[-1].native)
 
-    async def _output(self, outcome: Outcome, given: ChainInput, draft: Any) -> Any:
-        """Give the outcome the shape of the chain's own output."""
-        decision, answer, key = outcome.decision, outcome.answer, self._output_key
+    async def _output(self, ruling: Ruling, given: ChainInput, draft: Any) -> Any:
+        """Give the ruling the shape of the chain's own output."""
+        decision, answer, key = ruling.decision, ruling.answer, self._output_key
         is_own = decision.released and not decision.escalation and draft is not None
         value = answer_in(draft, key) if draft is not None else None
         if not isinstance(value, str | BaseMessage):

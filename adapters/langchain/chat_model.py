@@ -20,7 +20,7 @@ from langchain_core.runnables import Runnable, RunnableBinding, RunnableConfig, 
 from pydantic import Field, PrivateAttr, model_validator
 
 from guardrail.errors import AnswerWithheld, PolicyError
-from guardrail.guard import Outcome
+from guardrail.guard import Ruling
 from guardrail.model import Answer
 from guardrail.request import Request
 
@@ -164,16 +164,16 @@ class GuardedChatModel(WholeChatModel):
                 drafts.append(await call.generate(request))
             return drafts[-1]
 
-        outcome = await decide(
+        ruling = await decide(
             self.guard, Wrapped(model).answering(generate), call.request, metadata
         )
-        return self._release(outcome, call.request, drafts[-1].native)
+        return self._release(ruling, call.request, drafts[-1].native)
 
-    def _release(self, outcome: Outcome, request: Request, draft: AIMessage | None) -> AIMessage:
-        decision = outcome.decision
+    def _release(self, ruling: Ruling, request: Request, draft: AIMessage | None) -> AIMessage:
+        decision = ruling.decision
         if not decision.released and (self.raise_on_withheld or wants_structure(request)):
             raise AnswerWithheld(decision)
-        message = shown(decision, outcome.answer)
+        message = shown(decision, ruling.answer)
         if not decision.released and draft:
             message.usage_metadata = draft.usage_metadata
             message.response_metadata["model_name"] = draft.response_metadata.get("model_name")

@@ -12,7 +12,7 @@ from langgraph.func import task
 from guardrail.concurrency import caller_is_blocking, in_thread, run_sync
 from guardrail.decision import Decision
 from guardrail.errors import AnswerWithheld, ModelError
-from guardrail.guard import Guard, Outcome
+from guardrail.guard import Guard, Ruling
 
 from .agent_step import AgentStep
 from .messages import shown
@@ -60,7 +60,7 @@ class GuardMiddleware(AgentMiddleware[Any, Any, Any]):
         step = AgentStep(request, handler, self._settings)
         model = Wrapped(request.model).answering(step.generate)
 
-        async def judge() -> Outcome:
+        async def judge() -> Ruling:
             try:
                 return await decide(self.guard, model, step.request, step.config["metadata"])
             except ModelError:
@@ -68,17 +68,17 @@ class GuardMiddleware(AgentMiddleware[Any, Any, Any]):
                     raise step.pause from None
                 raise
 
-        outcome = await (self._reviewed(step, judge) if self._interrupts else judge())
-        return await self._release(step, outcome)
+        ruling = await (self._reviewed(step, judge) if self._interrupts else judge())
+        return await self._release(step, ruling)
 
-    async def _reviewed(self, step: AgentStep, judge: Callable[[], Awaitable[Outcome]]) -> Outcome:
+    async def _reviewed(self, step: AgentStep, judge: Callable[[], Awaitable[Ruling]]) -> Ruling:
         """Resuming runs this again. A task's result is saved, so no second draft is made."""
         check_resumable()
-        fresh: list[Outcome] = []
+        fresh: list[Ruling] = []
 
         async def held_decision() -> dict[str, Any] | None:
-            fresh.append(outcome := await judge())
-            decision = outcome.decision
+            fresh.append(ruling := await judge())
+            decision = ruling.decision
             return decision.model_dump(mode="json") if decision.awaits_review else None
 
         def fits(text: str) -> bool:
@@ -92,15 +92,15 @@ class GuardMiddleware(AgentMiddleware[Any, Any, Any]):
         decision = Decision.model_validate(held)
         return await in_thread(wait_for_review, self.guard.audit, decision, fits)
 
-    async def _release(self, step: AgentStep, outcome: Outcome) -> ModelResponse[Any]:
-        decision, draft = outcome.decision, step.response
+    async def _release(self, step: AgentStep, ruling: Ruling) -> ModelResponse[Any]:
+        decision, draft = ruling.decision, step.response
         was_structured = draft is not None and draft.structured_response is not None
         if not decision.released and (self._raises or step.structure or was_structured):
             raise AnswerWithheld(decision)
-        message = shown(decision, outcome.answer)
+        message = shown(decision, ruling.answer)
         message.name = message.name or step.config["metadata"].get("lc_agent_name")
-        if draft and outcome.answer and not decision.escalation:
-            original = outcome.answer.native
+        if draft and ruling.answer and not decision.escalation:
+            original = ruling.answer.native
             if was_structured:  # a caveat would break the JSON
                 message.content = original.content
             result = [message if m is original else m for m in draft.result]

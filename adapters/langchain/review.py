@@ -15,7 +15,7 @@ from pydantic import BaseModel, ConfigDict, ValidationError
 from guardrail.audit import AlreadyResolved, AuditLog
 from guardrail.decision import Decision
 from guardrail.errors import InputError, PolicyError
-from guardrail.guard import Outcome
+from guardrail.guard import Ruling
 from guardrail.model import Answer
 
 from .messages import METADATA_KEY
@@ -43,7 +43,7 @@ def check_resumable() -> None:
         )
 
 
-def wait_for_review(log: AuditLog, decision: Decision, fits: Callable[[str], bool]) -> Outcome:
+def wait_for_review(log: AuditLog, decision: Decision, fits: Callable[[str], bool]) -> Ruling:
     """Interrupt until the decision is resolved, by the resume value or in the review queue."""
     payload: dict[str, Any] = {METADATA_KEY: decision.model_dump(mode="json")}
     while True:
@@ -68,7 +68,7 @@ def wait_for_review(log: AuditLog, decision: Decision, fits: Callable[[str], boo
         }
     )
     answer = Answer(result.text, tool_calls=result.tool_calls) if result.released else None
-    return Outcome(reviewed, answer)
+    return Ruling(reviewed, answer)
 
 
 def _resolve(log: AuditLog, decision: Decision, reply: object, fits: Callable[[str], bool]) -> None:

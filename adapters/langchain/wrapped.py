@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, Self
 from langchain_core.runnables import Runnable
 
 from guardrail import plugins
-from guardrail.guard import Guard, Outcome
+from guardrail.guard import Guard, Ruling
 from guardrail.model import Answer, WhiteBox
 from guardrail.request import Request
 
@@ -54,7 +54,7 @@ def guard_for(policy: Guard | PolicyLike, model: Wrapped) -> Guard:
 
 async def decide(
     guard: Guard, model: Wrapped, request: Request, metadata: Mapping[str, Any]
-) -> Outcome:
+) -> Ruling:
     """Run the guard quietly: a user's own paraphraser or detector may call LangChain too."""
     with quietly(detached()):
         return await guard.using(model).run(

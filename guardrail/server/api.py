@@ -11,8 +11,7 @@ from starlette.responses import Response
 from guardrail import request as chat
 from guardrail.audit import AuditLog, UnknownDecision
 from guardrail.concurrency import in_thread
-from guardrail.errors import InputError
-from guardrail.guard import Guard, Outcome
+from guardrail.guard import Guard, Ruling
 from guardrail.model import Answer
 from guardrail.server import replies
 from guardrail.server.admission import Endpoint
@@ -41,20 +40,18 @@ class Api:
     async def complete(self, _: Request, raw: bytes) -> Response:
         body = Chat.read(raw)
         guard, request = self.policies.choose(body.model), body.request()
-        outcome = await self._run(guard, body, request)
-        whole = replies.completion(outcome, request)
+        ruling = await self._run(guard, body, request)
+        whole = replies.completion(ruling, request)
         if not body.stream:
-            return replies.as_json(whole, outcome.decision)
+            return replies.as_json(whole, ruling.decision)
         options = body.stream_options
         return replies.as_stream(whole, include_usage=bool(options and options.include_usage))
 
     async def check(self, _: Request, raw: bytes) -> Response:
         body = Check.read(raw)
         guard = self.policies.choose(body.model)
-        if len(body.answer) > guard.policy.limits.prompt_chars:
-            raise InputError("the answer is longer than limits.prompt_chars")
-        outcome = await self._run(guard, body, body.request(), Answer(body.answer))
-        return replies.as_json(outcome.decision, outcome.decision)
+        ruling = await self._run(guard, body, body.request(), Answer(body.answer))
+        return replies.as_json(ruling.decision, ruling.decision)
 
     async def models(self, _: Request, __: bytes) -> Response:
         listed = [self._describe(guard) for guard in self.policies.guards().values()]
@@ -75,10 +72,10 @@ class Api:
 
     async def _run(
         self, guard: Guard, body: Asking, request: chat.Request, given: Answer | None = None
-    ) -> Outcome:
-        outcome = await guard.run(request, given=given, user=body.user, tags=body.guardrail.tags)
-        self.metrics.count(outcome.decision)
-        return outcome
+    ) -> Ruling:
+        ruling = await guard.run(request, given=given, user=body.user, tags=body.guardrail.tags)
+        self.metrics.count(ruling.decision)
+        return ruling
 
     def _describe(self, guard: Guard) -> dict[str, Any]:
         name = guard.policy.name

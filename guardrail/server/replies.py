@@ -1,4 +1,4 @@
-"""An outcome as a chat completion, whole or as a stream of events.
+"""An ruling as a chat completion, whole or as a stream of events.
 
 A reply is built up from what the policy released. It is never the upstream's body with parts taken
 out, since that can hold text which nobody checked: reasoning, further choices, debugging fields.
@@ -11,7 +11,7 @@ from pydantic_core import to_json
 from starlette.responses import Response
 
 from guardrail.decision import Decision
-from guardrail.guard import Outcome
+from guardrail.guard import Ruling
 from guardrail.model import ToolCall
 from guardrail.request import Request
 from guardrail.server.errors import DECISION_HEADER
@@ -22,16 +22,16 @@ _METADATA = ("id", "created", "model", "system_fingerprint", "service_tier", "us
 _SOURCES = ("citations", "search_results")
 
 
-def completion(outcome: Outcome, request: Request) -> Json:
-    decision, answer = outcome.decision, outcome.answer
+def completion(ruling: Ruling, request: Request) -> Json:
+    decision, answer = ruling.decision, ruling.answer
     native = answer.native if answer else None
     upstream = native if isinstance(native, dict) and "choices" in native else {}
     usage = answer.usage if answer else decision.usage
     if decision.mode == "shadow":  # nothing is held back, so the application must see no change
-        kept, choice = upstream, upstream["choices"][0] if upstream else _choice(outcome, {})
+        kept, choice = upstream, upstream["choices"][0] if upstream else _choice(ruling, {})
     else:
         kept = _pick(upstream, *_METADATA, *_SOURCES)
-        choice = _choice(outcome, upstream["choices"][0] if upstream else {})
+        choice = _choice(ruling, upstream["choices"][0] if upstream else {})
     if answer is None and _is_structured(request):
         choice["message"]["refusal"] = decision.text  # so that no client tries to parse the message
     return {
@@ -64,8 +64,8 @@ def as_stream(whole: Json, *, include_usage: bool) -> Response:
     )
 
 
-def _choice(outcome: Outcome, upstream: Mapping[str, Any]) -> Json:
-    decision, answer = outcome.decision, outcome.answer
+def _choice(ruling: Ruling, upstream: Mapping[str, Any]) -> Json:
+    decision, answer = ruling.decision, ruling.answer
     said = upstream.get("message", {})
     message: Json = {"role": "assistant", "content": decision.text, "refusal": None}
     choice = {"index": 0, "message": message, "logprobs": None, "finish_reason": "stop"}
