@@ -16,7 +16,7 @@ from benchmarks.local_risk import Study
 from guardrail import Policy
 from guardrail.evaluation.reader import Rows
 
-SETS = {"sciq": 96, "triviaqa": 80, "nq_open": 32, "mmlu": 16, "squad2": 32}
+SETS = {"sciq": 96, "triviaqa": 80, "nq_open": 32, "mmlu": 16, "squad2": 16}
 BATCH = 16
 _QUESTION_ALONE = {"context": None, "choices": (), "letter": None}
 
