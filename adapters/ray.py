@@ -17,8 +17,9 @@ with needs_extra("ray", "the Ray Serve deployment"):
 
 __all__ = ["application"]
 
-# A replica takes few requests at once. The rest wait at Ray's proxy for whichever replica is free.
-_AT_ONCE = 8
+# Requests that wait inside a replica spend their deadline there. So it takes few, and the rest wait
+# at Ray's proxy for whichever replica is free.
+_AT_ONCE = 4
 _WAITING = 256
 
 

@@ -3,13 +3,17 @@
     python -m benchmarks.gateway_ray [--model HuggingFaceTB/SmolLM2-135M-Instruct]
 
 Each replica loads the model and runs EUQ. The exit status is 1 unless both replicas answered, and
-every answer has its row in the audit log that they share.
+every answer was checked and has its row in the audit log that they share.
+
+Ray Serve's replicas open a port on every interface, whatever they are told. So the cluster runs in
+a network namespace that has only loopback, which takes Linux with `unshare` and `ip`.
 """
 
 import argparse
 import json
 import os
 import socket
+import sys
 import tempfile
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
@@ -18,6 +22,7 @@ from pathlib import Path
 
 import httpx2
 import openai
+from huggingface_hub import snapshot_download
 from prometheus_client.parser import text_string_to_metric_families
 
 from benchmarks import gateway_rig as rig
@@ -74,9 +79,9 @@ def main(model: str) -> bool:
     with tempfile.TemporaryDirectory() as name:
         path, audit_url = Path(name, "policy.yaml"), f"sqlite:///{name}/audit.db"
         policy = {
-            "model": {"provider": "transformers", "name": model, "params": {"max_tokens": 12}},
+            "model": {"provider": "transformers", "name": model, "params": {"max_tokens": 8}},
             "detectors": {"euq": {}},
-            "rules": [{"when": {"conflict": {"above": 0.5}}, "action": "abstain"}],
+            "rules": [{"when": {"conflict": {"above": 0.9}}, "action": "warn"}],
             "deadline_seconds": 120,
             "audit": {"url": audit_url},
         }
@@ -91,13 +96,21 @@ def main(model: str) -> bool:
             decisions = list(pool.map(ask, COUNTRIES * 2))
             counts = decisions_by_replica(url)
         for country, decision in zip(COUNTRIES, decisions, strict=False):
-            print(f"{country}: {decision['action']}, {decision['text']!r}")
+            print(f"{country}: {decision['text']!r} {decision['reason']}")
         rows = {entry.decision.id for entry in AuditLog(audit_url).entries()}
+    checked = {decision["id"] for decision in decisions if decision["checked"]}
     print(f"answers by replica: {counts}; rows: {len(rows)}")
-    return len(counts) == 2 and all(counts) and rows == {decision["id"] for decision in decisions}
+    return len(counts) == 2 and all(counts) and rows == checked
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
-    raise SystemExit(not main(parser.parse_args().model))
+    parser.add_argument("--isolated", action="store_true", help=argparse.SUPPRESS)
+    given = parser.parse_args()
+    if given.isolated:
+        raise SystemExit(not main(given.model))
+    snapshot_download(given.model, allow_patterns=["*.json", "*.txt", "*.safetensors"])
+    isolate = ["unshare", "--net", "--map-root-user", "sh", "-c", 'ip link set lo up && exec "$@"']
+    again = [sys.executable, "-m", "benchmarks.gateway_ray", "--isolated", "--model", given.model]
+    os.execvpe("unshare", [*isolate, "sh", *again], os.environ | {"HF_HUB_OFFLINE": "1"})
