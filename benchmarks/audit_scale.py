@@ -89,9 +89,11 @@ def fill(url, start, stop):
         content = replace(one.content, columns=columns, links=links, blobs=blobs, digest=digest)
         return replace(one, row=one.row | row, content=content)
 
-    for first in range(start, stop, 10_000):
-        store(log._chain, [copy(n) for n in range(first, min(first + 10_000, stop))])
-        print(f"\r{min(first + 10_000, stop):,} rows", end="", file=sys.stderr)
+    # PostgreSQL ends a writer that keeps it idle, as a large batch on a busy machine does.
+    step = 10_000 if url.startswith("sqlite") else 1000
+    for first in range(start, stop, step):
+        store(log._chain, [copy(n) for n in range(first, min(first + step, stop))])
+        print(f"\r{min(first + step, stop):,} rows", end="", file=sys.stderr)
     print(file=sys.stderr)
     log.close()
 

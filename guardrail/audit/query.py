@@ -171,6 +171,7 @@ def _mentions(text: str, is_sqlite: bool) -> sa.ColumnElement[bool]:
         lower(column, type_=sa.Text).contains(text.lower(), autoescape=True)
         for column in (searched.c.question, searched.c.draft)
     )
-    mentions = sa.exists().where(searched.c.seq == decisions.c.seq, sa.or_(*found))
+    # Not EXISTS, for which PostgreSQL reads every text before it gives the first page.
+    mentions = sa.select(sa.or_(*found)).where(searched.c.seq == decisions.c.seq).scalar_subquery()
     is_id = re.fullmatch("[0-9a-f]{8,32}", text)
     return sa.or_(decisions.c.id.startswith(text), mentions) if is_id else mentions
