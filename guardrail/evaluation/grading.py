@@ -112,8 +112,11 @@ def _states(response: str, answer: str, question: str) -> bool:
         return _is_vaguer_date(new, missing, stems - asked)
     if any(_is_replaced(term, wanted, said, asked) for term in missing):
         return False
-    ends_alike = new[-1] not in missing
-    return 2 * len(missing) < len(new) or (2 * len(missing) == len(new) and ends_alike)
+    # A surname stands for the whole name, but "mapping" does not stand for "genome mapping".
+    has_surname = new[-1] not in missing and any(
+        term.kind is Kind.NAME and term.stem == new[-1].stem for term in (*new, *said)
+    )
+    return 2 * len(missing) < len(new) or (2 * len(missing) == len(new) and has_surname)
 
 
 def _content(text: str) -> list[Term]:

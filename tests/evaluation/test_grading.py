@@ -29,6 +29,8 @@ from tests.policies import policy
         ("John Adams", "John Kennedy", False),
         ("King Henry VII", "King Henry VIII", False),
         ("carbon dioxide", "It is sulfur dioxide.", False),
+        ("genome mapping", "Chromosome mapping", False),
+        ("dead zone", "Anoxic zones", False),
         ("Colombia", "He is Colombian.", True),
         ("Austria", "Australia", False),
         ("red, white and blue", "Blue, white and red.", True),
