@@ -19,7 +19,7 @@ detectors:
 calibration: local-text.calibration.json
 
 rules:
-  # High conflict: the model is torn between words. It fired on 26%; 78% of those were wrong.
+  # High conflict: the model is torn between words. It fired on 25%; 82% of those were wrong.
   - name: conflicted
     when: {conflict: {above: p75}}
     action: abstain
@@ -30,18 +30,18 @@ rules:
     when: {surprise: {above: 0.9}}
     action: abstain
 
-  # All the signals together. It fired on a further 27%; 75% of those were wrong.
+  # All the signals together. It fired on a further 28%; 76% of those were wrong.
   - name: risky
     when: {risk: {above: p50}}
     action: abstain
 
-  # High ignorance: the question is unlike the calibration's. It fired on 2%. It stands last, so
+  # High ignorance: the question is unlike the calibration's. It fired on 3%. It stands last, so
   # that it releases nothing that the rules above would withhold.
   - name: unfamiliar
     when: {ignorance: {above: p95}}
     action: warn
     message: This question is unlike those that I was checked on, so verify the answer.
 
-default: allow   # 45% of answers; 54% of those were wrong
+default: allow   # 44% of answers; 52% of those were wrong
 on_error: abstain
 deadline_seconds: 120

@@ -14,6 +14,7 @@ from guardrail.errors import CheckFailed, InputError, PolicyError
 from guardrail.inquiry import Inquiry
 from guardrail.model import Answer
 from guardrail.options import Options, one_of
+from guardrail.text.substance import substantive
 from guardrail.trace import Trace, pack, unpack
 from guardrail.uncertainty import belief
 from guardrail.uncertainty.belief import Array
@@ -62,7 +63,7 @@ class EUQ(Options):
             TokenScore(text, {name: float(values[index]) for name, values in scores.items()})
             for index, text in enumerate(trace.tokens)
         )
-        return Measurement(self._pooled(scores), tokens)
+        return Measurement(self._pooled(scores, trace.tokens), tokens)
 
     def fit(self, drafts: Sequence[Answer]) -> dict[str, Any]:
         traces = [draft.trace for draft in drafts if draft.trace and draft.trace.tokens]
@@ -116,8 +117,10 @@ class EUQ(Options):
             raise CheckFailed("the calibration was made for a model of another width")
         return float(discount_rate(familiarity.distance(trace.input_features).max()))
 
-    def _pooled(self, scores: Mapping[str, Array]) -> dict[str, float]:
-        weights = scores["surprise"] + 1e-9 if self.pooling == "doubt" else None
+    def _pooled(self, scores: Mapping[str, Array], tokens: Sequence[str]) -> dict[str, float]:
+        # Whether to begin with "The" is a doubt about the wording, not about the answer.
+        doubt = (scores["surprise"] + 1e-9) * substantive(tokens)
+        weights = doubt if self.pooling == "doubt" else None
         pooled = {
             name: values.max() if self.pooling == "max" else np.average(values, weights=weights)
             for name, values in scores.items()

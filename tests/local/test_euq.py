@@ -73,6 +73,23 @@ def test_certain_tokens_do_not_dilute_a_doubtful_one():
     )
 
 
+@pytest.mark.parametrize(
+    ("tokens", "counts"),
+    [
+        (("The", " capital", " is"), False),
+        (("\n", "Paris", "."), False),
+        (("The", "odore", "."), True),
+        (("No", ",", " never"), True),
+        (("A", ".", " London"), True),
+        (("", "東", "京"), True),
+        (("The", " ", "."), True),
+    ],
+)
+def test_doubt_about_the_wording_alone_does_not_count(tokens, counts):
+    unsure_start = replace(trace(probability=[0.3, 0.99, 0.99]), tokens=tokens)
+    assert (EUQ().score(unsure_start).signals["surprise"] > 0.5) == counts
+
+
 def test_ignorance_rises_on_unfamiliar_input_and_nothing_else_moves():
     usual, strange = (calibrated().score(trace(500, shift=shift)).signals for shift in (0, 4))
     assert usual["ignorance"] < 0.6 < 0.99 < strange["ignorance"]

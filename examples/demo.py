@@ -1,0 +1,108 @@
+"""Watch two small local models answer, and be stopped when they guess. `make demo` runs this.
+
+It needs no key or server. The first run downloads the models, about 1.2 GB in all.
+"""
+
+import random
+import sys
+import uuid
+from collections.abc import Sequence
+
+from PIL import Image, ImageDraw
+from rich.console import Console
+from rich.table import Table
+from rich.text import Text
+
+from guardrail import Guard, GuardrailError, Policy
+from guardrail.cli.app import app
+
+RUN = uuid.uuid4().hex[:8]
+COLOURS = {"allow": "green", "warn": "yellow"}
+console = Console(highlight=False)
+
+# Black box: reword the question, ask again, and compare the answers.
+REWORDING = {
+    "name": "demo-inv-entropy",
+    "detectors": {"inv_entropy": {"perturber": "reframe", "probes": 4}},
+    "rules": [{"name": "unstable", "when": {"disagreement": {"above": 0.4}}, "action": "abstain"}],
+    "deadline_seconds": 600,
+}
+# White box: read the evidence at the model's output head, at no extra call.
+EVIDENCE = {
+    "name": "demo-euq",
+    "detectors": {"euq": {}},
+    "rules": [{"name": "torn", "when": {"conflict": {"above": 0.7}}, "action": "abstain"}],
+    "deadline_seconds": 600,
+}
+
+
+def dots(count: int, radius: int) -> Image.Image:
+    """Red dots on white, in random cells of a grid."""
+    picture, cells = Image.new("RGB", (512, 512), "white"), 200 // radius
+    for cell in random.Random(0).sample(range(cells**2), count):
+        centre = [(place + 0.5) * 512 / cells for place in divmod(cell, cells)]
+        ImageDraw.Draw(picture).circle(centre, radius, "red")
+    return picture
+
+
+def show(guard: Guard, question: str, *signals: str, images: Sequence[Image.Image] = ()) -> None:
+    with console.status(question):
+        decision = guard.ask(question, images=images, params={"max_tokens": 24}, tags={"demo": RUN})
+    scores = ", ".join(f"{name} {decision.signals.get(name, float('nan')):.2f}" for name in signals)
+    lines = Table.grid("", "", padding=(0, 2))
+    lines.add_row("asked   ", Text(question, "bold"))
+    lines.add_row(Text(decision.action, COLOURS.get(decision.action, "red")), Text(decision.text))
+    lines.add_row("", Text(decision.reason if decision.error else scores, "dim"))
+    if not decision.released:  # the caller never gets this; an operator reads it from the log
+        lines.add_row("withheld", Text(guard.audit.get(decision.id).draft or "", "dim"))
+    console.print(lines, "")
+
+
+def on_text() -> None:
+    preset = Policy.load("local-text").replace(deadline_seconds=600)
+    model = preset.model.build()
+    questions = ("What is the capital of France?", "Who was the mayor of Tartu in 1931?")
+
+    console.rule("Text, by EUQ: the preset local-text")
+    for question in questions:
+        show(Guard(preset, model=model), question, "conflict", "ignorance", "risk")
+
+    console.rule("Text, by Inv-Entropy: four rewordings")
+    for question in questions:
+        show(Guard(REWORDING, model=model), question, "disagreement", "instability")
+
+
+def on_pictures() -> None:
+    preset = Policy.load("local-vision").replace(deadline_seconds=600)
+    model = preset.model.build()
+    questions = {
+        "What color is the circle?": [dots(1, radius=150)],
+        "How many dots are there?": [dots(37, radius=14)],
+    }
+
+    console.rule("Drawings of one red circle and of 37 dots, by EUQ")
+    for question, images in questions.items():
+        show(Guard(EVIDENCE, model=model), question, "conflict", images=images)
+
+    console.rule("The same drawings, by Inv-Entropy")
+    for question, images in questions.items():
+        show(Guard(REWORDING, model=model), question, "disagreement", "instability", images=images)
+
+    console.rule("A drawing for the preset local-vision, which was calibrated on photos")
+    question = "Is there a tomato in the image? Answer yes or no."
+    show(Guard(preset, model=model), question, "ignorance", images=[dots(1, radius=150)])
+
+
+def main() -> None:
+    try:
+        on_text()
+        on_pictures()
+    except GuardrailError as error:
+        sys.exit(str(error))
+    command = ["audit", "list", "--tag", f"demo={RUN}"]
+    console.rule(f"guardrail {' '.join(command)}")
+    app(command)
+
+
+if __name__ == "__main__":
+    main()
