@@ -116,13 +116,16 @@ class _Network(Generic[T]):
     def _load(self) -> Any:
         with needs_extra("local", "a neural similarity"):
             import sentence_transformers
+
+            from .transformers.loading import bars_on_terminals_only
         try:
-            return getattr(sentence_transformers, self.kind)(self._name, device=self._device)
-        except (OSError, ValueError, RuntimeError, AssertionError) as error:
-            cause = str(error).strip().partition("\n")[0]
+            with bars_on_terminals_only():
+                return getattr(sentence_transformers, self.kind)(self._name, device=self._device)
+        except Exception as error:  # the hub, each file format and torch have errors of their own
+            cause = str(error).strip().partition("\n")[0] or type(error).__name__
             raise PolicyError(
                 f'cannot load "{self._name}" ({cause}). Check its name and device.'
-            ) from None
+            ) from error
 
     def _run(self, inputs: list[T]) -> Sequence[Array]:
         raise NotImplementedError

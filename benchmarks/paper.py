@@ -8,14 +8,13 @@ RUNS holds what paper_record.py recorded. The neural similarities need the extra
 import argparse
 from pathlib import Path
 
-from paper_record import POLICIES, TEMPERATURES, plan, probing, read
+from paper_record import POLICIES, SPREADS, TEMPERATURES, probing, read, sharing
 
 from guardrail import Policy
 from guardrail.evaluation import evaluate
 
 SETS = {"triviaqa": "TriviaQA", "sciq": "SciQ", "mmlu": "MMLU"}
 RECORDED = ("gpt35_paraphrased", "gpt35_confidently_wrong", "llama13b_sampled")
-SPREADS = ("semantic_entropy", "lexical_similarity", "degree_matrix", "luq", "kernel_entropy")
 OURS = ("inv_entropy", "instability", "disagreement")
 LIVE = (*SPREADS, "verbalised", "p_true", *OURS, "token_entropy", "answer_length")
 NEURAL = {
@@ -82,14 +81,16 @@ def paper(data, runs):
 def context(data, runs):
     rows = read(runs / "squad2.jsonl")
     parts = {"All": rows, "Answerable": [row for row in rows if row["answers"]]}
-    found = {k: evaluate(part, load("paper"), regrade=True).overall for k, part in parts.items()}
+    policy = sharing(load("paper"))
+    found = {k: evaluate(part, policy, regrade=True).overall for k, part in parts.items()}
     header = [f"{title} ({wrong(metrics)})" for title, metrics in found.items()]
-    table = [[f"`{s}`", *(auroc(metrics, s) for metrics in found.values())] for s in LIVE]
+    signals = (*SPREADS, *OURS, "declined", "token_entropy", "answer_length")
+    table = [[f"`{s}`", *(auroc(metrics, s) for metrics in found.values())] for s in signals]
     show("AUROC with retrieved context", ["Signal", *header], table)
 
 
 def tsu(data, runs):
-    _, policy = plan("tsu", data, runs, load("paper"))
+    policy = sharing(load("paper"))
     shares = evaluate(runs / "tsu.jsonl", policy, temperatures=TEMPERATURES).overall.tsu
     ends = evaluate(runs / "tsu.jsonl", policy, temperatures=TEMPERATURES[::3]).overall.tsu
     rows = [[f"`{s}`", f"{shares[s]:.2f}", f"{ends[s]:.2f}"] for s in (*SPREADS, *OURS)]
@@ -98,14 +99,14 @@ def tsu(data, runs):
 
 def perturbers(data, runs):
     size = len(read(runs / "gaap.jsonl"))
-    sources = {"resample": "triviaqa", "reframe": "triviaqa", "paraphrase": None, "gaap": None}
+    sources = {"resample": "sciq", "reframe": "sciq", "paraphrase": None, "gaap": None}
     rows = []
     for name, source in sources.items():
         policy = probing(load("paper"), perturber=name)
         found = evaluate(runs / f"{source or name}.jsonl", policy, limit=size, regrade=True).overall
         rows.append([f"`{name}`", *(auroc(found, signal) for signal in OURS)])
     header = ["Perturber", *(f"`{signal}`" for signal in OURS)]
-    show(f"AUROC on TriviaQA ({wrong(found)})", header, rows)
+    show(f"AUROC on SciQ ({wrong(found)})", header, rows)
 
     rows = []
     for name in ("gpt35_confidently_wrong", "gpt35_paraphrased"):

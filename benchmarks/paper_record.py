@@ -16,14 +16,15 @@ from guardrail.evaluation import evaluate
 POLICIES = Path(__file__).parent / "policies"
 SYSTEM = "Answer in a few words."
 TEMPERATURES = (0.3, 0.7, 1.0, 1.4)
+SPREADS = ("semantic_entropy", "lexical_similarity", "degree_matrix", "luq", "kernel_entropy")
 ROWS = {
     "triviaqa": 100,
     "sciq": 100,
     "mmlu": 100,
-    "squad2": 50,
-    "tsu": 20,
-    "gaap": 50,
-    "paraphrase": 50,
+    "squad2": 40,
+    "tsu": 15,
+    "gaap": 30,
+    "paraphrase": 30,
 }
 
 
@@ -40,6 +41,12 @@ def probing(policy, **options):
     return policy.replace(detectors={"inv_entropy": {"probes": 3, **options}})
 
 
+def sharing(policy):
+    """The policy with three calls beside the draft: the baselines follow Inv-Entropy's probes."""
+    leader = {"inv_entropy": {"perturber": "reframe", "probes": 3}}
+    return policy.replace(detectors=leader | dict.fromkeys(SPREADS))
+
+
 def plan(name, data, runs, policy):
     """A run's rows and its policy. Long rows are left out, as the model reads slowly."""
     match name:
@@ -51,20 +58,12 @@ def plan(name, data, runs, policy):
             return [r for r in rows if len("".join([r["question"], *r["choices"]])) <= 200], policy
         case "squad2":
             rows = read(data / "questions/squad2.jsonl")
-            return [row for row in rows if len(row["context"]) <= 600], policy
-        case "tsu":  # the baselines follow Inv-Entropy's probes here, which halves the calls
-            names = (
-                "semantic_entropy",
-                "lexical_similarity",
-                "degree_matrix",
-                "luq",
-                "kernel_entropy",
-            )
-            detectors = {"inv_entropy": {"perturber": "reframe", "probes": 3}}
-            rows = only(("id", "question", "answers"), read(data / "questions/triviaqa.jsonl"))
-            return rows, policy.replace(detectors=detectors | dict.fromkeys(names))
+            return [row for row in rows if len(row["context"]) <= 600], sharing(policy)
+        case "tsu":
+            rows = read(data / "questions/triviaqa.jsonl")
+            return only(("id", "question", "answers"), rows), sharing(policy)
     # Another perturber, on drafts that are already recorded.
-    rows = only(("id", "question", "answers", "response"), read(runs / "triviaqa.jsonl"))
+    rows = only(("id", "question", "answers", "response"), read(runs / "sciq.jsonl"))
     return rows, probing(policy, perturber=name)
 
 
