@@ -1,7 +1,7 @@
 # A small language model on this machine, judged by EUQ at no extra call.
 #
 # The calibration and the rates below come from 240 questions on science and general knowledge,
-# of which the model gets 66% wrong. Each rate was measured on questions that were not fitted to.
+# of which the model gets 69% wrong. Each rate was measured on questions that were not fitted to.
 # The signals are weak on a model this small, so check what is allowed. For other questions or
 # models, make your own calibration:
 #   guardrail calibrate questions.jsonl --policy this-file.yaml
@@ -30,7 +30,7 @@ rules:
     when: {surprise: {above: 0.9}}
     action: abstain
 
-  # All the signals together. It fired on a further 28%; 76% of those were wrong.
+  # All the signals together. It fired on a further 28%; 79% of those were wrong.
   - name: risky
     when: {risk: {above: p50}}
     action: abstain
@@ -42,6 +42,6 @@ rules:
     action: warn
     message: This question is unlike those that I was checked on, so verify the answer.
 
-default: allow   # 44% of answers; 52% of those were wrong
+default: allow   # 44% of answers; 57% of those were wrong
 on_error: abstain
 deadline_seconds: 120

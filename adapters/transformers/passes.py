@@ -14,6 +14,7 @@ from transformers import DynamicCache, DynamicLayer, LogitsProcessorList, Stoppi
 from .batching import Call
 from .evidence import Head, Reading
 from .inputs import Inputs, Prompt
+from .products import products_for
 from .prompts import common_length
 from .sampling import Sampling
 
@@ -126,7 +127,7 @@ class Passes:
             return torch.full((len(rows),), len(_live(rows)) <= fewest, device=ids.device)
 
         end = start + max(row.sampling.max_tokens for row in rows)
-        with self._head.watched():
+        with self._head.watched(), products_for(arguments["input_ids"]):
             ids: torch.Tensor = self._model.generate(
                 **arguments,
                 **_PLAIN_DECODING,

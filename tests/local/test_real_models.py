@@ -30,7 +30,7 @@ async def test_reading_a_draft_gives_the_trace_of_writing_it(smollm, smolvlm, re
     asked = request("What color is the circle?", [red_circle], max_tokens=4)
     for model, question, word in (
         (smollm, request(CAPITAL, max_tokens=8), "Paris"),
-        (smolvlm, asked, "Red"),
+        (smolvlm, asked, "red"),
     ):
         draft = await model.generate(question)
         assert word in draft.text
