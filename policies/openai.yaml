@@ -1,12 +1,40 @@
+# Any OpenAI-compatible API, judged by rewording the question: 7 calls an answer.
+#
+# The rates below come from 250 recorded answers of gpt-3.5-turbo to hard factual questions (SAC3,
+# Zhang et al., 2023), of which 57% are wrong. The thresholds are round numbers that suit those
+# rows. Yours will differ, and a very small model gains far less, so measure:
+#   guardrail eval questions.jsonl --policy this-file.yaml
 version: 1
 name: openai
-model: {provider: openai, name: gpt-4o-mini}
+
+model:
+  provider: openai
+  name: gpt-4o-mini
+  # base_url: http://127.0.0.1:11434/v1   # another server; by default OPENAI_BASE_URL, or OpenAI's
+  # api_key_env: MY_KEY                   # by default OPENAI_API_KEY
+
 detectors:
-  inv_entropy: {perturber: paraphrase, probes: 5}
+  inv_entropy:
+    perturber: paraphrase   # reframe needs no call, and is the better choice for a small model
+    probes: 5
+
 rules:
+  # The model mostly says that it does not know. It fired on 26%; 91% of those were wrong.
   - name: declined
     when: {declined: {above: 0.5}}
     action: abstain
+    message: I do not know the answer to that.
+
+  # Most rewordings got another answer. It fired on a further 26%; 84% of those were wrong.
   - name: unstable
     when: {disagreement: {above: 0.5}}
     action: abstain
+
+  # Some did. It fired on a further 12%; half of those were wrong.
+  - name: doubtful
+    when: {disagreement: {above: 0.3}}
+    action: warn
+
+default: allow   # 36% of answers; 16% of those were wrong
+on_error: abstain
+deadline_seconds: 30   # raise it for a server that runs on a CPU
