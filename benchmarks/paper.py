@@ -98,15 +98,19 @@ def tsu(data, runs):
 
 
 def perturbers(data, runs):
-    size = len(read(runs / "gaap.jsonl"))
-    sources = {"resample": "sciq", "reframe": "sciq", "paraphrase": None, "gaap": None}
     rows = []
-    for name, source in sources.items():
-        policy = probing(load("paper"), perturber=name)
-        found = evaluate(runs / f"{source or name}.jsonl", policy, limit=size, regrade=True).overall
-        rows.append([f"`{name}`", *(auroc(found, signal) for signal in OURS)])
-    header = ["Perturber", *(f"`{signal}`" for signal in OURS)]
-    show(f"AUROC on SciQ ({wrong(found)})", header, rows)
+    resampling = probing(load("paper"), perturber="resample")
+    for name, source in {"reframe": "sciq", "gaap": "gaap", "paraphrase": "paraphrase"}.items():
+        found = rescored(runs, source, probing(load("paper"), perturber=name))
+        plain = evaluate(runs / "sciq.jsonl", resampling, limit=found.rows, regrade=True).overall
+        cells = [
+            auroc(found, "inv_entropy"),
+            auroc(found, "disagreement"),
+            auroc(plain, "disagreement"),
+        ]
+        rows.append([f"`{name}` ({wrong(found)})", *cells])
+    header = ["Perturber", "`inv_entropy`", "`disagreement`", "`disagreement` by `resample`"]
+    show("AUROC on SciQ", header, rows)
 
     rows = []
     for name in ("gpt35_confidently_wrong", "gpt35_paraphrased"):
@@ -127,31 +131,8 @@ def recorded(data, runs):
     show("AUROC on recorded sets", ["Signal", *header], rows)
 
 
-def recorded_neural(data, runs):
-    """On a part of each set and three probes, since entailment is slow."""
-    rows = {signal: [] for signal in NEURAL}
-    for name in RECORDED:
-        whole = read(data / f"recorded/{name}.jsonl")
-        part = [whole[n * len(whole) // 100] for n in range(100)]
-        found = [evaluate(part, p).overall for p in (load("published"), _plain(load("published")))]
-        for signal, cells in rows.items():
-            estimates = (getattr(metrics.signals.get(signal), "auroc", None) for metrics in found)
-            cells.append(" / ".join(f"{each.value:.2f}" if each else "–" for each in estimates))
-    table = [[f"`{signal}`, {NEURAL[signal]}", *cells] for signal, cells in rows.items()]
-    show("AUROC, neural / default similarity", ["Signal", *(f"`{n}`" for n in RECORDED)], table)
-
-
-def _plain(policy):
-    """The policy with the default similarities."""
-    detectors = {
-        name: {key: value for key, value in options.items() if not key.endswith("similarity")}
-        for name, options in policy.document()["detectors"].items()
-    }
-    return policy.replace(detectors=detectors)
-
-
 def main():
-    tables = {t.__name__: t for t in (paper, context, tsu, perturbers, recorded, recorded_neural)}
+    tables = {t.__name__: t for t in (paper, context, tsu, perturbers, recorded)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("data", type=Path)
     parser.add_argument("runs", type=Path)

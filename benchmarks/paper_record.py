@@ -24,7 +24,7 @@ ROWS = {
     "squad2": 40,
     "tsu": 15,
     "gaap": 30,
-    "paraphrase": 30,
+    "paraphrase": 14,
 }
 
 
