@@ -5,8 +5,7 @@ from __future__ import annotations
 import hashlib
 import threading
 from collections import OrderedDict
-from collections.abc import Sequence
-from functools import cache
+from collections.abc import Callable, Sequence
 from importlib.util import find_spec
 from itertools import permutations
 from typing import Any, Generic, TypeVar
@@ -24,7 +23,10 @@ T = TypeVar("T", str, tuple[str, str])
 
 EMBEDDING_MODEL = "sentence-transformers/all-MiniLM-L6-v2"
 _ENTAILMENT_MODEL = "cross-encoder/nli-deberta-v3-xsmall"
-_SCALES = {"shifted": lambda cosine: (1 + cosine) / 2, "absolute": np.abs}
+_SCALES: dict[str, Callable[[Array], Array]] = {
+    "shifted": lambda cosine: (1 + cosine) / 2,
+    "absolute": np.abs,
+}
 _RELATIONS = ("entail", "neutral", "contradict")
 _REMEMBERED = 4096
 
@@ -48,8 +50,7 @@ class Embedding:
 
     def __call__(self, texts: Sequence[str], question: str = "") -> Array:
         vectors = self.vectors(texts)
-        similarity: Array = _SCALES[self._scale]((vectors @ vectors.T).clip(-1, 1))
-        return similarity
+        return _SCALES[self._scale]((vectors @ vectors.T).clip(-1, 1))
 
     def vectors(self, texts: Sequence[str]) -> Array:
         """One vector of length 1 for each text."""
@@ -105,7 +106,9 @@ class _Network(Generic[T]):
         with self._lock:
             if self._model is None:
                 self._model = self._load()
-            new = {k: item for k, item in zip(keys, inputs, strict=True) if k not in self._recent}
+            new: dict[bytes, T] = {
+                key: item for key, item in zip(keys, inputs, strict=True) if key not in self._recent
+            }
             if new:
                 self._recent.update(zip(new, self._run([*new.values()]), strict=True))
             found = np.array([self._recent[key] for key in keys], dtype=np.float64)
@@ -178,6 +181,7 @@ class _Classifier(_Network[tuple[str, str]]):
 
 
 N = TypeVar("N", _Encoder, _Classifier)
+_networks: dict[tuple[type, str, str | None], Any] = {}
 
 
 def _shared(kind: type[N], name: str, device: str | None) -> N:
@@ -187,10 +191,5 @@ def _shared(kind: type[N], name: str, device: str | None) -> N:
     with needs_extra("local", "a neural similarity"):
         if not find_spec("sentence_transformers"):  # importing it would take seconds
             raise ModuleNotFoundError(name="sentence_transformers")
-    network: N = _one(kind, name, device)
+    network: N = _networks.setdefault((kind, name, device), kind(name, device))
     return network
-
-
-@cache
-def _one(kind: Any, name: str, device: str | None) -> Any:
-    return kind(name, device)
