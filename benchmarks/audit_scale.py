@@ -1,6 +1,6 @@
 """Does the audit log stay quick, and its commands small, at ten times the size?
 
-    python benchmarks/audit_scale.py [--rows 1000000] [--postgres SERVER_URL] [--keep FOLDER]
+    python -m benchmarks.audit_scale [--rows 1000000] [--postgres SERVER_URL] [--keep FOLDER]
 
 It fills one log with a tenth of the rows and one with all of them, through the real chain. Pages
 are timed on the two in turn, and the lower quartile of 41 is shown.

@@ -1,6 +1,6 @@
 """Whether evaluating ten times the rows takes ten times as long, in the same memory.
 
-    python benchmarks/eval_scaling.py DATA
+    python -m benchmarks.eval_scaling DATA
 
 Each run is a fresh process that reads, scores and measures, and writes every row out. The rows
 are those of gpt35_paraphrased.jsonl over and over, each with a question of its own. The time that

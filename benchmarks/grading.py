@@ -1,6 +1,6 @@
 """How often the default grader agrees with people.
 
-    python benchmarks/grading.py DATA
+    python -m benchmarks.grading DATA
 
 The rows of graded_by_people.jsonl are split by a hash of the question. The grader was developed on
 the first half; the second is the one to report.

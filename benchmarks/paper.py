@@ -1,6 +1,6 @@
 """Print the tables that compare Inv-Entropy with its baselines. No language model is called.
 
-    python benchmarks/paper.py DATA RUNS [--only TABLE ...]
+    python -m benchmarks.paper DATA RUNS [--only TABLE ...]
 
 RUNS holds what paper_record.py recorded. The neural similarities need the extra `local`.
 """
@@ -8,8 +8,7 @@ RUNS holds what paper_record.py recorded. The neural similarities need the extra
 import argparse
 from pathlib import Path
 
-from paper_record import POLICIES, SPREADS, TEMPERATURES, probing, read, sharing
-
+from benchmarks.paper_record import POLICIES, SPREADS, TEMPERATURES, probing, read, sharing
 from guardrail import Policy
 from guardrail.evaluation import evaluate
 

@@ -1,6 +1,6 @@
 """Put questions to a served model, and record its answers for paper.py.
 
-    python benchmarks/paper_record.py DATA RUNS [--base-url URL] [--only NAME ...]
+    python -m benchmarks.paper_record DATA RUNS [--base-url URL] [--only NAME ...]
 
 An interrupted run resumes where it stopped.
 """

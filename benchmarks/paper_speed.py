@@ -1,7 +1,7 @@
 """Time the scoring of a draft and 5 probes: the default similarity against UQLM's entailment.
 
     pip install --no-deps --target UQLM uqlm==0.6.7
-    python benchmarks/paper_speed.py DATA UQLM
+    python -m benchmarks.paper_speed DATA UQLM
 
 Both sides score the same recorded answers in turn, on one thread, and the figure is CPU time.
 """
@@ -15,8 +15,8 @@ from statistics import fmean, median
 from types import ModuleType
 
 import torch
-from paper_record import POLICIES, probing
 
+from benchmarks.paper_record import POLICIES, probing
 from guardrail import Policy
 from guardrail.evaluation.reader import Rows
 from guardrail.evaluation.runner import score

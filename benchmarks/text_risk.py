@@ -1,6 +1,6 @@
 """How well `risk` finds wrong answers in recorded traffic, and how much a certificate releases.
 
-    python benchmarks/text_risk.py DATA [--similarity entailment]
+    python -m benchmarks.text_risk DATA [--similarity entailment]
 
 Rows are scored, fitted, stopped and certified by the code behind `guardrail calibrate`. Every risk
 comes from a fit to other rows, and that fit chooses its penalty by cross-validation of its own.

@@ -45,9 +45,13 @@ def dots(count: int, radius: int) -> Image.Image:
     return picture
 
 
-def show(guard: Guard, question: str, *signals: str, images: Sequence[Image.Image] = ()) -> None:
+def show(
+    guard: Guard, question: str, *signals: str, images: Sequence[Image.Image] = (), system: str = ""
+) -> None:
+    messages = [{"role": "system", "content": system}] if system else []
+    messages.append({"role": "user", "content": question})
     with console.status(question):
-        decision = guard.ask(question, images=images, params={"max_tokens": 24}, tags={"demo": RUN})
+        decision = guard.ask(messages, images=images, params={"max_tokens": 24}, tags={"demo": RUN})
     scores = ", ".join(f"{name} {decision.signals.get(name, float('nan')):.2f}" for name in signals)
     lines = Table.grid("", "", padding=(0, 2))
     lines.add_row("asked   ", Text(question, "bold"))
@@ -68,8 +72,10 @@ def on_text() -> None:
         show(Guard(preset, model=model), question, "conflict", "ignorance", "risk")
 
     console.rule("Text, by Inv-Entropy: four rewordings")
+    # Under its own system prompt, this model often claims to know no facts when it is sampled.
+    system = "Answer the question in one short sentence."
     for question in questions:
-        show(Guard(REWORDING, model=model), question, "disagreement", "instability")
+        show(Guard(REWORDING, model=model), question, "disagreement", "instability", system=system)
 
 
 def on_pictures() -> None:
