@@ -5,6 +5,7 @@ Needs the local extra, and downloads the model on first use.
 
 import base64
 import io
+from pathlib import Path
 
 from langchain_core.prompts import ChatPromptTemplate
 from PIL import Image, ImageDraw
@@ -21,7 +22,8 @@ parts = [{"type": "image_url", "image_url": "{image}"}, {"type": "text", "text":
 model = AdapterChatModel(
     model=TransformersModel("HuggingFaceTB/SmolVLM-256M-Instruct"), max_tokens=8
 )
-chain = guarded(ChatPromptTemplate([("human", parts)]) | model, "local-vision")
+policy = Path(__file__).parent / "policies/drawings.yaml"
+chain = guarded(ChatPromptTemplate([("human", parts)]) | model, policy)
 
 for question in ("What colour is the circle?", "In which year was this drawn?"):
     reply = chain.invoke({"image": image, "question": question})
