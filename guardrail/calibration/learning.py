@@ -134,7 +134,7 @@ def _check_enough(
             f"risk needs at least {FEWEST_ROWS} labelled questions or images, and there are "
             f"{count}. Give each row its accepted `answers`, or a `response` and `correct`."
         )
-    counts = [sample.wordings for sample in checked]
+    counts = [sample.wordings for sample in samples if sample.record.decision.checked]
     most = max(counts)
     if sum(count in _WAVES and count < most for count in counts) > len(counts) / 4:
         raise InputError(
