@@ -19,7 +19,7 @@ from guardrail.uncertainty.random_walk import Array
 
 __all__ = ["Embedding", "Entailment"]
 
-T = TypeVar("T", str, tuple[str, str])
+T = TypeVar("T")
 
 EMBEDDING_MODEL = "sentence-transformers/all-MiniLM-L6-v2"
 _ENTAILMENT_MODEL = "cross-encoder/nli-deberta-v3-xsmall"
@@ -106,9 +106,7 @@ class _Network(Generic[T]):
         with self._lock:
             if self._model is None:
                 self._model = self._load()
-            new: dict[bytes, T] = {
-                key: item for key, item in zip(keys, inputs, strict=True) if key not in self._recent
-            }
+            new = {k: item for k, item in zip(keys, inputs, strict=True) if k not in self._recent}
             if new:
                 self._recent.update(zip(new, self._run([*new.values()]), strict=True))
             found = np.array([self._recent[key] for key in keys], dtype=np.float64)

@@ -53,6 +53,8 @@ class Request:
             )
         if not isinstance(images, list | tuple):
             raise InputError("images must be a list, even of one")
+        if not isinstance(params, Mapping | None):
+            raise InputError('params must be a mapping, such as {"max_tokens": 100}')
         messages = well_formed_copy(prompt)
         for number, message in enumerate(messages, 1):
             _check_shape(f"message {number}", message)

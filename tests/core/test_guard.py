@@ -189,6 +189,7 @@ def test_nothing_is_released_without_its_audit_row(tmp_path):
         (QUESTION, {"params": {"n": 2}}, "one whole answer"),
         (QUESTION, {"reword": "elsewhere"}, "not in the last user message"),
         (QUESTION, {"images": "cat.png"}, "a list"),
+        (QUESTION, {"params": 3}, "mapping"),
         (QUESTION, {"tags": ["a"]}, "mapping"),
     ],
     ids=lambda value: str(value)[:20],
