@@ -75,7 +75,7 @@ class Walks:
         It is undefined when the wordings are all alike, since the answers then change nothing.
         """
         spread = self.px.trace() - 1
-        if spread < 1e-9:
+        if spread < 1e-5:  # embeddings of one text differ by float32 rounding
             return None
         return float(np.clip((self.x_given_y.trace() - 1) / spread, 0, 1))
 

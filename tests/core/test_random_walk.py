@@ -59,6 +59,12 @@ def test_identical_inputs_say_nothing_about_the_answers(pair):
     assert walks.instability is None
 
 
+def test_inputs_that_differ_only_by_rounding_count_as_identical():
+    inputs = np.full((10, 10), 1 - 2e-7)
+    np.fill_diagonal(inputs, 1)
+    assert Walks.of(inputs, np.ones((10, 10))).instability is None
+
+
 def test_bootstrap_averages_over_one_answer_to_each_wording():
     inputs = np.array([[1, 0.5], [0.5, 1]])
     answers = np.array(["a", "a", "a", "b"])
