@@ -9,7 +9,7 @@ from contextlib import suppress
 from typing import TYPE_CHECKING
 
 from guardrail import plugins
-from guardrail.detectors.base import Detector, Fittable
+from guardrail.detectors.base import Detector, Fittable, probings_of
 from guardrail.errors import CheckFailed, PolicyError
 from guardrail.findings import Findings
 from guardrail.inquiry import PARAPHRASE, Inquiry, Source
@@ -42,7 +42,7 @@ class Judge:
         self.calibration = calibration
         self.detectors = [self._fitted(*item) for item in policy.measuring.items()]
         self.revision = Revision(policy.document(), calibration.document() if calibration else None)
-        self._probings = [d.probing for d in self.detectors if hasattr(d, "probing")]
+        self._probings = probings_of(self.detectors)
         self._paraphrases = any(p.perturber.name == PARAPHRASE for p in self._probings)
         if model:
             self._check_fit(model)

@@ -12,7 +12,7 @@ from guardrail.calibration.learn_then_test import fewest_released
 from guardrail.calibration.samples import Sample, observe
 from guardrail.calibration.simulation import Observation, forecast
 from guardrail.calibration.validity import ValidFor, deciding_settings, digest
-from guardrail.detectors.base import Fittable
+from guardrail.detectors.base import Fittable, probings_of
 from guardrail.errors import InputError, NotCertified
 from guardrail.judge import Judge
 from guardrail.policy import Policy
@@ -38,7 +38,7 @@ def measuring(policy: Policy) -> Policy:
 
 def waves_of(policy: Policy) -> list[int]:
     """The numbers of probes after which it is worth asking whether to go on."""
-    probings = [d.probing for d in policy.measuring.values() if hasattr(d, "probing")]
+    probings = probings_of(policy.measuring.values())
     least = max((probing.min_probes or 1 for probing in probings), default=1)
     most = max((probing.probes for probing in probings), default=0)
     return sorted({max(wave, least) for wave in _WAVES if max(wave, least) * 1.5 <= most})

@@ -11,9 +11,12 @@ import typer
 
 from guardrail.cli.common import (
     BaseUrlOption,
+    ConcurrencyOption,
     JsonOption,
+    LimitOption,
     ModelOption,
     PolicyOption,
+    SystemOption,
     load_policy,
     print_fields,
     print_json,
@@ -48,9 +51,9 @@ def calibrate(
     record: Annotated[
         Path | None, typer.Option(help="Keep the model's answers here, and resume from them.")
     ] = None,
-    system: Annotated[str | None, typer.Option(help="The application's system prompt.")] = None,
-    limit: Annotated[int | None, typer.Option(help="Use only the first rows.")] = None,
-    concurrency: Annotated[int, typer.Option(help="Rows in flight at once.")] = 4,
+    system: SystemOption = None,
+    limit: LimitOption = None,
+    concurrency: ConcurrencyOption = 4,
     seed: Annotated[int, typer.Option(help="Draws the rows that certify. Choose it once.")] = 0,
     model: ModelOption = None,
     base_url: BaseUrlOption = None,

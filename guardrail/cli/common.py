@@ -24,6 +24,9 @@ ModelOption = Annotated[
 BaseUrlOption = Annotated[
     str | None, typer.Option("--base-url", help="The API's address, in place of the policy's.")
 ]
+SystemOption = Annotated[str | None, typer.Option(help="The application's system prompt.")]
+LimitOption = Annotated[int | None, typer.Option(help="Use only the first rows.")]
+ConcurrencyOption = Annotated[int, typer.Option(help="Rows in flight at once.")]
 JsonOption = Annotated[bool, typer.Option("--json", help="Print JSON and nothing else.")]
 
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")

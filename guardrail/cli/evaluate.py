@@ -9,9 +9,12 @@ import typer
 
 from guardrail.cli.common import (
     BaseUrlOption,
+    ConcurrencyOption,
     JsonOption,
+    LimitOption,
     ModelOption,
     PolicyOption,
+    SystemOption,
     load_policy,
     print_json,
     printable,
@@ -32,9 +35,9 @@ def evaluate(
         Path | None, typer.Option(help="Write each row and its recording here, and resume from it.")
     ] = None,
     report: Annotated[Path | None, typer.Option(help="Write an HTML report here.")] = None,
-    limit: Annotated[int | None, typer.Option(help="Use only the first rows.")] = None,
-    concurrency: Annotated[int, typer.Option(help="Rows in flight at once.")] = 4,
-    system: Annotated[str | None, typer.Option(help="The application's system prompt.")] = None,
+    limit: LimitOption = None,
+    concurrency: ConcurrencyOption = 4,
+    system: SystemOption = None,
     temperatures: Annotated[
         str | None, typer.Option(help="Measure TSU over these, such as 0.3,0.7,1,1.4.")
     ] = None,

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Awaitable, Mapping, Sequence
+from collections.abc import Awaitable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Annotated, Any, Protocol, Self, runtime_checkable
 
@@ -64,6 +64,11 @@ class Fittable(Protocol):
         ...
 
     def fitted(self, state: Mapping[str, Any]) -> Detector: ...
+
+
+def probings_of(detectors: Iterable[Detector]) -> list[Probing]:
+    """The probes that these detectors will want."""
+    return [detector.probing for detector in detectors if hasattr(detector, "probing")]
 
 
 class Perturber(Protocol):
