@@ -16,6 +16,7 @@ lint: .venv/dev.installed
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+	$(BIN)/lint-imports
 
 # Records the versions that are in .venv now.
 pin: .venv/dev.installed

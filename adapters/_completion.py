@@ -3,10 +3,10 @@
 import json
 from typing import Any
 
-from guardrail.errors import ModelError
-from guardrail.model import Answer, ToolCall, Usage
-from guardrail.request import text_of
+from guardrail.base.errors import ModelError
 from guardrail.text.unicode import well_formed_copy
+from guardrail.values.answer import Answer, ToolCall, Usage
+from guardrail.values.request import text_of
 
 
 def read_completion(name: str, reply: bytes, *, calls: int, notes: tuple[str, ...]) -> Answer:

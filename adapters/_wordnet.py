@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from functools import cache, cached_property
 from pathlib import Path
 
-from guardrail.errors import PolicyError
+from guardrail.base.errors import PolicyError
 
 _DEBIAN = "/usr/share/wordnet"
 # For each part of speech, the regular endings and what they become in the base form.

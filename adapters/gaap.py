@@ -9,9 +9,9 @@ from typing import TypeAlias
 
 from pydantic import Field, ValidationError
 
-from guardrail.concurrency import in_thread
-from guardrail.errors import PolicyError
-from guardrail.options import Number, Options, Whole
+from guardrail.base.concurrency import in_thread
+from guardrail.base.errors import PolicyError
+from guardrail.base.options import Number, Options, Whole
 from guardrail.policy.problems import first_problem
 from guardrail.text.lexicon import FUNCTION_WORDS, NEGATIONS
 from guardrail.text.question import LITERAL, distinct

@@ -8,11 +8,11 @@ from typing import Any
 
 import openai
 
-from guardrail.concurrency import in_thread
-from guardrail.errors import ModelError, PolicyError
-from guardrail.model import Answer
+from guardrail.base.concurrency import in_thread
+from guardrail.base.errors import ModelError, PolicyError
 from guardrail.policy.settings import ModelSpec
-from guardrail.request import Request
+from guardrail.values.answer import Answer
+from guardrail.values.request import Request
 
 from ._clients import Clients
 from ._completion import read_completion

@@ -5,8 +5,8 @@ from typing import Any
 
 from pydantic import Field, ValidationError
 
-from guardrail.errors import InputError, needs_extra
-from guardrail.options import Number, Options, Whole
+from guardrail.base.errors import InputError, needs_extra
+from guardrail.base.options import Number, Options, Whole
 from guardrail.policy import Policy
 from guardrail.policy.problems import first_problem
 

@@ -12,8 +12,8 @@ from typing import Any, Generic, TypeVar
 
 import numpy as np
 
-from guardrail.concurrency import in_thread
-from guardrail.errors import CheckFailed, PolicyError, needs_extra, unknown
+from guardrail.base.concurrency import in_thread
+from guardrail.base.errors import CheckFailed, PolicyError, needs_extra, unknown
 from guardrail.uncertainty.baselines import ENTAILS
 from guardrail.uncertainty.random_walk import Array
 

@@ -30,7 +30,7 @@ from guardrail.audit import AuditLog, Filter
 from guardrail.audit.content import content_digest, tag_link, to_json, user_link
 from guardrail.audit.encode import Encoder
 from guardrail.audit.writer import store
-from guardrail.judge import Judge
+from guardrail.judging.judge import Judge
 from guardrail.testing import ScriptedModel
 
 START = datetime(2026, 1, 1, tzinfo=UTC)

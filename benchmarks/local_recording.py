@@ -9,8 +9,8 @@ from pathlib import Path
 
 from guardrail.evaluation.grading import grade
 from guardrail.evaluation.rows import Details, Row
-from guardrail.model import Model
 from guardrail.policy.settings import Limits
+from guardrail.values.model import Model
 
 
 def record(model: Model | None, rows: Sequence[Row], file: Path) -> list[Row]:

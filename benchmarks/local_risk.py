@@ -16,7 +16,7 @@ from guardrail.evaluation.intervals import estimate
 from guardrail.evaluation.metrics import Ranking, auroc
 from guardrail.evaluation.rows import Row
 from guardrail.evaluation.runner import score
-from guardrail.judge import Judge
+from guardrail.judging.judge import Judge
 
 FOLDS = 5
 PUBLISHED = ("conflict", "ignorance")
@@ -69,12 +69,14 @@ class Study:
         nested, chosen = self._nested()
         scores: dict[str, np.ndarray] = {}
         for name in ("token_entropy", "released_conflict", "released_ignorance"):
-            scores[f"`{name}`"] = ours[:, EUQ.signals.index(name)]
+            scores[f"`{name}`"] = ours[:, EUQ.declaration.signals.index(name)]
         for name in PUBLISHED:
-            scores[f"contender {name}, as published"] = as_published[:, EUQ.signals.index(name)]
+            scores[f"contender {name}, as published"] = as_published[
+                :, EUQ.declaration.signals.index(name)
+            ]
         scores["a logistic fit of those two"] = self._risks(published, self._all, PUBLISHED)
         for name in ("conflict", "ignorance", "habit", "surprise"):
-            scores[f"`{name}`"] = ours[:, EUQ.signals.index(name)]
+            scores[f"`{name}`"] = ours[:, EUQ.declaration.signals.index(name)]
         for pooling in get_args(Pooling):
             scores[f"fit of all, `pooling: {pooling}`"] = self._risks(
                 EUQ(pooling=pooling), self._all
@@ -122,9 +124,13 @@ class Study:
             risks[test] = self._risks(EUQ(pooling=chosen[-1]), self._all)[test]
         return risks, list(dict.fromkeys(chosen))
 
-    def _risks(self, euq: EUQ, among: np.ndarray, names: Sequence[str] = EUQ.signals) -> np.ndarray:
+    def _risks(
+        self, euq: EUQ, among: np.ndarray, names: Sequence[str] = EUQ.declaration.signals
+    ) -> np.ndarray:
         """Held-out log-odds. Only the unlabelled baseline is cross-fitted once for all folds."""
-        signals = self._crossed(euq, among)[:, [EUQ.signals.index(name) for name in names]]
+        signals = self._crossed(euq, among)[
+            :, [EUQ.declaration.signals.index(name) for name in names]
+        ]
         wrong, units, risks = self.wrong[among] * 1.0, self.units[among], np.zeros(len(among))
         for train, test in folds(units):
             [model] = fit_risk(names, signals[None, train], wrong[train], list(units[train]))
@@ -133,11 +139,11 @@ class Study:
 
     def _crossed(self, euq: EUQ, among: np.ndarray) -> np.ndarray:
         """Each row's signals, under a baseline that was fitted to the other folds."""
-        signals = np.zeros((len(among), len(EUQ.signals)))
+        signals = np.zeros((len(among), len(EUQ.declaration.signals)))
         for train, test in folds(self.units[among]):
             if (key := among[train].tobytes()) not in self._states:
                 self._states[key] = euq.fit([self.drafts[i] for i in among[train]])
             fitted = euq.fitted(self._states[key])
             found = (fitted.score(self.drafts[i].trace).signals for i in among[test])
-            signals[test] = [[each[name] for name in EUQ.signals] for each in found]
+            signals[test] = [[each[name] for name in EUQ.declaration.signals] for each in found]
         return signals

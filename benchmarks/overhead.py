@@ -20,7 +20,7 @@ import openai
 from benchmarks import gateway_rig as rig
 from benchmarks.gateway_upstream import question
 from guardrail import Guard
-from guardrail.text import paraphrase
+from guardrail.detectors.perturbers import paraphrase
 
 Side = Callable[[str], Awaitable[object]]
 

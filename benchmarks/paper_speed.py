@@ -20,7 +20,7 @@ from benchmarks.paper_record import POLICIES, probing
 from guardrail import Policy
 from guardrail.evaluation.reader import Rows
 from guardrail.evaluation.runner import score
-from guardrail.judge import Judge
+from guardrail.judging.judge import Judge
 
 PROBES = 5
 

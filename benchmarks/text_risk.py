@@ -19,12 +19,12 @@ from guardrail.calibration import Calibration, NotCertified
 from guardrail.calibration.learning import Goal, conclude, measuring, split, waves_of
 from guardrail.calibration.samples import from_rows, observe
 from guardrail.calibration.simulation import Observation, forecast, simulate
-from guardrail.calibration.validity import ValidFor
 from guardrail.evaluation.intervals import estimate
 from guardrail.evaluation.metrics import Ranking, auroc
 from guardrail.evaluation.reader import Rows
-from guardrail.judge import Judge
+from guardrail.judging.judge import Judge
 from guardrail.policy import Policy
+from guardrail.policy.validity import ValidFor
 
 REPEATS, FOLDS, SPLITS = 10, 5, 50
 BASELINES = ("semantic_entropy", "degree_matrix", "luq", "kernel_entropy")

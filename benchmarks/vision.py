@@ -21,8 +21,8 @@ from benchmarks.vision_images import ALTERATIONS, KINDS, tone
 from benchmarks.vision_recording import DEPTHS, Picture, Recorder
 from guardrail.detectors.euq import EUQ
 from guardrail.evaluation.rows import Row
-from guardrail.model import Answer
 from guardrail.uncertainty.familiarity import Familiarity
+from guardrail.values.answer import Answer
 
 RANKS = (0, 8, 32)
 UNFAMILIAR = ("microscopy", "handwriting")

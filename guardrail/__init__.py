@@ -3,8 +3,7 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from guardrail.errors import (
-    AnswerWithheld,
+from guardrail.base.errors import (
     AuditError,
     CheckFailed,
     GuardrailError,
@@ -14,13 +13,15 @@ from guardrail.errors import (
 )
 
 if TYPE_CHECKING:
-    from guardrail.decision import Decision
-    from guardrail.detectors.base import Detector, Measurement, Perturber, Similarity
+    from guardrail.detectors.contract import Declaration, Detector, Measurement
+    from guardrail.detectors.inquiry import Inquiry
+    from guardrail.detectors.probing import Perturber, Similarity
     from guardrail.guard import Guard
-    from guardrail.inquiry import Inquiry
-    from guardrail.model import Answer, Model, ToolCall, Usage
     from guardrail.policy import Policy
-    from guardrail.request import Request
+    from guardrail.values.answer import Answer, ToolCall, Usage
+    from guardrail.values.decision import AnswerWithheld, Decision
+    from guardrail.values.model import Model
+    from guardrail.values.request import Request
 
 __all__ = [
     "Answer",
@@ -28,6 +29,7 @@ __all__ = [
     "AuditError",
     "CheckFailed",
     "Decision",
+    "Declaration",
     "Detector",
     "Guard",
     "GuardrailError",
@@ -47,13 +49,15 @@ __all__ = [
 
 # Imported on first use, so that `import guardrail` and `guardrail --help` cost next to nothing.
 _HOMES = {
-    "decision": ("Decision",),
-    "detectors.base": ("Detector", "Measurement", "Perturber", "Similarity"),
+    "values.decision": ("AnswerWithheld", "Decision"),
+    "detectors.contract": ("Declaration", "Detector", "Measurement"),
+    "detectors.probing": ("Perturber", "Similarity"),
     "guard": ("Guard",),
-    "inquiry": ("Inquiry",),
-    "model": ("Answer", "Model", "ToolCall", "Usage"),
+    "detectors.inquiry": ("Inquiry",),
+    "values.answer": ("Answer", "ToolCall", "Usage"),
+    "values.model": ("Model",),
     "policy": ("Policy",),
-    "request": ("Request",),
+    "values.request": ("Request",),
 }
 
 if not TYPE_CHECKING:

@@ -7,27 +7,27 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any, TypedDict, Unpack
 
-from guardrail import telemetry
 from guardrail.audit import AuditLog
-from guardrail.concurrency import in_thread, run_sync
-from guardrail.decision import Decision
-from guardrail.errors import InputError, ModelError
-from guardrail.escalation import Escalations
-from guardrail.images import ImageInput
-from guardrail.judge import Judge
-from guardrail.model import Answer, ModelLike, as_model
+from guardrail.base.concurrency import in_thread, run_sync
+from guardrail.base.errors import InputError, ModelError
+from guardrail.judging import telemetry
+from guardrail.judging.escalation import Escalations
+from guardrail.judging.judge import Judge
+from guardrail.judging.record import Record
+from guardrail.policy.calibration import Calibration
 from guardrail.policy.policy import Policy, PolicyLike
-from guardrail.record import Record
-from guardrail.request import Prompt, Request
 from guardrail.text.unicode import well_formed
+from guardrail.values.answer import Answer
+from guardrail.values.decision import Decision
+from guardrail.values.images import ImageInput
+from guardrail.values.model import ModelLike, as_model
+from guardrail.values.request import Prompt, Request
 
 if TYPE_CHECKING:
     from structlog.typing import FilteringBoundLogger
 
-    from guardrail.calibration.file import Calibration
 
-
-class Details(TypedDict, total=False):
+class Keywords(TypedDict, total=False):
     """What may go with a question."""
 
     images: Sequence[ImageInput]
@@ -95,21 +95,21 @@ class Guard:
             self._logger.info("guardrail.decision", **telemetry.event(record.decision))
         return _release(record)
 
-    def ask(self, question: Prompt, **details: Unpack[Details]) -> Decision:
+    def ask(self, question: Prompt, **keywords: Unpack[Keywords]) -> Decision:
         """Get a guarded answer to text or to OpenAI-style messages."""
-        return run_sync(self.aask(question, **details))
+        return run_sync(self.aask(question, **keywords))
 
-    async def aask(self, question: Prompt, **details: Unpack[Details]) -> Decision:
-        return await self._decide(question, None, **details)
+    async def aask(self, question: Prompt, **keywords: Unpack[Keywords]) -> Decision:
+        return await self._decide(question, None, **keywords)
 
-    def check(self, question: Prompt, answer: str, **details: Unpack[Details]) -> Decision:
+    def check(self, question: Prompt, answer: str, **keywords: Unpack[Keywords]) -> Decision:
         """Judge an answer that you already have."""
-        return run_sync(self.acheck(question, answer, **details))
+        return run_sync(self.acheck(question, answer, **keywords))
 
-    async def acheck(self, question: Prompt, answer: str, **details: Unpack[Details]) -> Decision:
+    async def acheck(self, question: Prompt, answer: str, **keywords: Unpack[Keywords]) -> Decision:
         if not isinstance(answer, str):
             raise InputError(f"the answer must be text, not {type(answer).__name__}")
-        return await self._decide(question, Answer(answer), **details)
+        return await self._decide(question, Answer(answer), **keywords)
 
     async def prepare(self) -> None:
         """Load weights and find keys now, and not on the first request."""

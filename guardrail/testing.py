@@ -5,8 +5,8 @@ from collections.abc import Sequence
 from itertools import cycle
 from typing import TypeAlias
 
-from guardrail.model import Answer
-from guardrail.request import Request
+from guardrail.values.answer import Answer
+from guardrail.values.request import Request
 
 __all__ = ["ScriptedModel", "confident", "guessing"]
 

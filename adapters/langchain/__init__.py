@@ -2,7 +2,7 @@
 
 from typing import TYPE_CHECKING, Any
 
-from guardrail.errors import needs_extra
+from guardrail.base.errors import needs_extra
 
 from .adapter_chat_model import AdapterChatModel
 from .chain import GuardedRunnable, guarded

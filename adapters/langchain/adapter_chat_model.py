@@ -9,9 +9,9 @@ from langchain_core.messages import AIMessage, BaseMessage
 from langchain_core.runnables import Runnable
 from pydantic import Field, field_validator
 
-from guardrail import plugins
-from guardrail.model import as_model
-from guardrail.request import Request
+from guardrail.base import plugins
+from guardrail.values.model import as_model
+from guardrail.values.request import Request
 
 from .hidden import current_watcher
 from .messages import to_openai, write

@@ -9,9 +9,9 @@ from langchain_core.messages import AIMessage, BaseMessage, ToolMessage, convert
 from langchain_core.runnables import Runnable, ensure_config
 from langgraph.errors import GraphBubbleUp
 
-from guardrail.concurrency import call
-from guardrail.model import Answer
-from guardrail.request import Request
+from guardrail.base.concurrency import call
+from guardrail.values.answer import Answer
+from guardrail.values.request import Request
 
 from .conversation import request_for
 from .hidden import Watcher, observe

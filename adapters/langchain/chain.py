@@ -12,12 +12,12 @@ from langchain_core.runnables import Runnable, RunnableConfig, ensure_config
 from langchain_core.runnables.base import RunnableLike, coerce_to_runnable
 from langchain_core.runnables.utils import ConfigurableFieldSpec
 
-from guardrail.concurrency import run_sync
-from guardrail.decision import Decision
-from guardrail.errors import AnswerWithheld, InputError, PolicyError
+from guardrail.base.concurrency import run_sync
+from guardrail.base.errors import InputError, PolicyError
 from guardrail.guard import Guard, Ruling
-from guardrail.model import Answer
-from guardrail.request import Request
+from guardrail.values.answer import Answer
+from guardrail.values.decision import AnswerWithheld, Decision
+from guardrail.values.request import Request
 
 from .chain_io import ChainInput, answer_in, check_input_key, read_output, without_draft
 from .conversation import Conversation, request_for

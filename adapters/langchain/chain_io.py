@@ -12,9 +12,9 @@ from langchain_core.prompts import BasePromptTemplate
 from langchain_core.runnables import Runnable, RunnableSequence
 from pydantic_core import to_jsonable_python
 
-from guardrail.errors import InputError, PolicyError, unknown
-from guardrail.model import Answer
-from guardrail.request import Request
+from guardrail.base.errors import InputError, PolicyError, unknown
+from guardrail.values.answer import Answer
+from guardrail.values.request import Request
 
 from .messages import read, reworded
 from .structure import unbind

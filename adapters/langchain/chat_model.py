@@ -19,10 +19,11 @@ from langchain_core.messages import AIMessage, AIMessageChunk, BaseMessage
 from langchain_core.runnables import Runnable, RunnableBinding, RunnableConfig, ensure_config
 from pydantic import Field, PrivateAttr, model_validator
 
-from guardrail.errors import AnswerWithheld, PolicyError
+from guardrail.base.errors import PolicyError
 from guardrail.guard import Ruling
-from guardrail.model import Answer
-from guardrail.request import Request
+from guardrail.values.answer import Answer
+from guardrail.values.decision import AnswerWithheld
+from guardrail.values.request import Request
 
 from .conversation import Conversation
 from .hidden import detached, quietly

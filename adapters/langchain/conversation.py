@@ -7,8 +7,8 @@ from typing import Any
 
 from langchain_core.messages import BaseMessage
 
-from guardrail.model import Answer
-from guardrail.request import Request
+from guardrail.values.answer import Answer
+from guardrail.values.request import Request
 
 from .messages import reworded, to_openai
 from .model import ChatModel

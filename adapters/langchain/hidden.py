@@ -14,11 +14,11 @@ from langchain_core.outputs import ChatGeneration, LLMResult
 from langchain_core.runnables import Runnable, RunnableConfig, ensure_config
 from langchain_core.runnables.config import var_child_runnable_config
 
-from guardrail.concurrency import caller_is_blocking, in_thread
-from guardrail.errors import GuardrailError, ModelError
-from guardrail.model import Answer, Usage
-from guardrail.request import Request
-from guardrail.trace import Trace
+from guardrail.base.concurrency import caller_is_blocking, in_thread
+from guardrail.base.errors import GuardrailError, ModelError
+from guardrail.values.answer import Answer, Usage
+from guardrail.values.request import Request
+from guardrail.values.trace import Trace
 
 from .._http import is_retryable, retry_after
 from .messages import read

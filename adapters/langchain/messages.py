@@ -17,10 +17,10 @@ from langchain_core.messages.ai import UsageMetadata
 from langchain_core.messages.tool import tool_call_chunk
 from langchain_core.output_parsers.openai_tools import make_invalid_tool_call
 
-from guardrail.decision import Decision
-from guardrail.errors import InputError
-from guardrail.model import Answer, ToolCall, Usage
-from guardrail.request import Message, Request
+from guardrail.base.errors import InputError
+from guardrail.values.answer import Answer, ToolCall, Usage
+from guardrail.values.decision import Decision
+from guardrail.values.request import Message, Request
 
 from .._completion import read_logprobs
 

@@ -9,10 +9,10 @@ from langchain.agents.middleware import AgentMiddleware, ModelRequest, ModelResp
 from langchain_core.messages import AIMessage
 from langgraph.func import task
 
-from guardrail.concurrency import caller_is_blocking, in_thread, run_sync
-from guardrail.decision import Decision
-from guardrail.errors import AnswerWithheld, ModelError
+from guardrail.base.concurrency import caller_is_blocking, in_thread, run_sync
+from guardrail.base.errors import ModelError
 from guardrail.guard import Guard, Ruling
+from guardrail.values.decision import AnswerWithheld, Decision
 
 from .agent_step import AgentStep
 from .messages import shown

@@ -9,10 +9,11 @@ from typing import Any, TypeAlias
 from langchain_core.messages import AIMessage, BaseMessage, convert_to_messages
 from langchain_core.runnables import Runnable, RunnableSequence
 
-from guardrail.errors import InputError, ModelError, PolicyError, needs_extra
-from guardrail.model import Answer, Model
+from guardrail.base.errors import InputError, ModelError, PolicyError, needs_extra
 from guardrail.policy.settings import ModelSpec
-from guardrail.request import Request
+from guardrail.values.answer import Answer
+from guardrail.values.model import Model
+from guardrail.values.request import Request
 
 from .hidden import Watcher, invoke, observe
 from .messages import read

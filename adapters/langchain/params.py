@@ -10,8 +10,8 @@ from langchain_core.language_models import BaseChatModel
 from langchain_core.tools import StructuredTool
 from langchain_core.utils.function_calling import convert_to_json_schema, convert_to_openai_tool
 
-from guardrail.errors import ModelError
-from guardrail.request import Request
+from guardrail.base.errors import ModelError
+from guardrail.values.request import Request
 
 from .._http import rejected_param
 

@@ -7,7 +7,7 @@ from langchain_core.callbacks import BaseCallbackHandler
 from langchain_core.runnables import Runnable
 from langchain_core.tools import BaseTool
 
-from guardrail.errors import PolicyError
+from guardrail.base.errors import PolicyError
 
 from .structure import walk
 

@@ -13,10 +13,10 @@ from langgraph.types import interrupt
 from pydantic import BaseModel, ConfigDict, ValidationError
 
 from guardrail.audit import AlreadyResolved, AuditLog
-from guardrail.decision import Decision
-from guardrail.errors import InputError, PolicyError
+from guardrail.base.errors import InputError, PolicyError
 from guardrail.guard import Ruling
-from guardrail.model import Answer
+from guardrail.values.answer import Answer
+from guardrail.values.decision import Decision
 
 from .messages import METADATA_KEY
 

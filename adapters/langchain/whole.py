@@ -11,7 +11,7 @@ from langchain_core.messages import AIMessage, BaseMessage
 from langchain_core.outputs import ChatGeneration, ChatGenerationChunk, ChatResult
 from langchain_core.runnables import ensure_config
 
-from guardrail.concurrency import run_sync
+from guardrail.base.concurrency import run_sync
 
 from .hidden import invoke
 from .messages import as_chunk

@@ -8,10 +8,11 @@ from typing import TYPE_CHECKING, Any, Self
 
 from langchain_core.runnables import Runnable
 
-from guardrail import plugins
+from guardrail.base import plugins
 from guardrail.guard import Guard, Ruling
-from guardrail.model import Answer, WhiteBox
-from guardrail.request import Request
+from guardrail.values.answer import Answer
+from guardrail.values.model import WhiteBox
+from guardrail.values.request import Request
 
 from .adapter_chat_model import AdapterChatModel
 from .hidden import detached, quietly

@@ -9,8 +9,8 @@ from concurrent.futures import Future, InvalidStateError
 from contextlib import suppress
 from dataclasses import dataclass, field
 
-from guardrail.model import Answer
-from guardrail.request import Request
+from guardrail.values.answer import Answer
+from guardrail.values.request import Request
 
 _MOST_CALLS = 16
 _GATHERING_TICKS = 16

@@ -10,8 +10,8 @@ from typing import Any
 
 import torch
 
-from guardrail.errors import InputError, ModelError, PolicyError
-from guardrail.model import Answer, Usage
+from guardrail.base.errors import InputError, ModelError, PolicyError
+from guardrail.values.answer import Answer, Usage
 
 from .batching import Call
 from .evidence import Head, Reading

@@ -13,8 +13,8 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from guardrail.errors import PolicyError
-from guardrail.trace import Floats, Trace
+from guardrail.base.errors import PolicyError
+from guardrail.values.trace import Floats, Trace
 
 from .hooks import watching
 from .prompts import Chat

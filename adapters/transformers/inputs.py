@@ -9,9 +9,9 @@ from typing import Any
 import torch
 from transformers.modeling_outputs import BaseModelOutputWithPooling
 
-from guardrail import images
-from guardrail.errors import InputError
-from guardrail.request import Request
+from guardrail.base.errors import InputError
+from guardrail.values import images
+from guardrail.values.request import Request
 
 from .hooks import middle_block, recording
 from .prompts import Chat, common_length

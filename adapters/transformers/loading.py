@@ -12,7 +12,7 @@ import torch
 import transformers
 from transformers.utils.logging import set_tqdm_hook
 
-from guardrail.errors import PolicyError, unknown
+from guardrail.base.errors import PolicyError, unknown
 
 _DTYPES = ("auto", "float32", "bfloat16", "float16")
 _LOADING = threading.Lock()

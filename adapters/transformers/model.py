@@ -9,10 +9,10 @@ from dataclasses import replace
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
-from guardrail.concurrency import in_thread
-from guardrail.errors import PolicyError, needs_extra, unknown
-from guardrail.model import Answer
-from guardrail.request import Request
+from guardrail.base.concurrency import in_thread
+from guardrail.base.errors import PolicyError, needs_extra, unknown
+from guardrail.values.answer import Answer
+from guardrail.values.request import Request
 
 from .batching import Batcher, Call
 

@@ -9,7 +9,7 @@ from typing import Any
 
 from jinja2 import TemplateError
 
-from guardrail.errors import InputError, PolicyError
+from guardrail.base.errors import InputError, PolicyError
 
 Messages = Sequence[Mapping[str, Any]]
 

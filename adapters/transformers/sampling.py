@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from guardrail.errors import InputError
+from guardrail.base.errors import InputError
 
 _HONOURED = {"temperature", "top_p", "seed", "stop", "max_tokens", "max_completion_tokens"}
 _NO_BEARING = {"user", "safety_identifier", "metadata", "store", "n", "stream"}

@@ -19,7 +19,7 @@ from sqlalchemy.dialects import postgresql, sqlite
 from guardrail.audit import migrate, schema
 from guardrail.audit.content import Content, to_json
 from guardrail.audit.database import Database
-from guardrail.errors import AuditError
+from guardrail.base.errors import AuditError
 
 KEY = "GUARDRAIL_AUDIT_KEY"
 OLD_KEYS = "GUARDRAIL_AUDIT_OLD_KEYS"

@@ -3,20 +3,17 @@
 from __future__ import annotations
 
 import json
-from typing import TYPE_CHECKING
 
 from guardrail.audit.privacy import without_keys
 from guardrail.audit.query import Row
 from guardrail.audit.revisions import calibration_of, wave_of
-from guardrail.decision import Action
-from guardrail.detectors.base import SIGNAL_VERSION
-from guardrail.errors import CheckFailed
+from guardrail.base.errors import CheckFailed
+from guardrail.detectors.contract import SIGNAL_VERSION
+from guardrail.judging.record import Revision
 from guardrail.policy import Policy
+from guardrail.policy.calibration import Calibration
 from guardrail.policy.decide import decide
-
-if TYPE_CHECKING:
-    from guardrail.calibration.file import Calibration
-    from guardrail.record import Revision
+from guardrail.values.decision import Action
 
 
 class CannotTell(Exception):
@@ -32,9 +29,9 @@ class Comparison:
         self._document = without_keys(policy.document())
         self._stale = {
             signal: why
-            for name, detector in policy.measuring.items()
+            for name, declaration in policy.declarations.items()
             if (why := self._difference(name))
-            for signal in detector.signals
+            for signal in declaration.signals
         }
 
     def action(self, row: Row, details: Row) -> Action:

@@ -16,7 +16,7 @@ from tenacity import Retrying, retry_if_exception, stop_after_delay, wait_random
 
 from guardrail.audit import forking, migrate
 from guardrail.audit.schema import VERSION
-from guardrail.errors import AuditError, InputError, PolicyError, needs_extra
+from guardrail.base.errors import AuditError, InputError, PolicyError, needs_extra
 
 _EXAMPLES = "sqlite:///guardrail.db or postgresql://user@host/database"
 

@@ -15,8 +15,8 @@ from guardrail.audit.database import Database
 from guardrail.audit.entry import Entry, Summary
 from guardrail.audit.query import Row, Selection, rows
 from guardrail.audit.schema import blobs, contents, decisions, events, queue, revisions
-from guardrail.errors import AuditError
-from guardrail.record import Revision
+from guardrail.base.errors import AuditError
+from guardrail.judging.record import Revision
 from guardrail.text.parts import Part
 
 _PAGE = 100

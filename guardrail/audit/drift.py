@@ -11,7 +11,7 @@ import json
 from collections.abc import Iterator
 from dataclasses import replace
 from statistics import median
-from typing import TYPE_CHECKING, TypeAlias
+from typing import TypeAlias
 
 from pydantic import BaseModel
 
@@ -20,11 +20,9 @@ from guardrail.audit.database import Database
 from guardrail.audit.decode import REVIEWERS_LABEL, Reader
 from guardrail.audit.query import Filter, Row, scan
 from guardrail.audit.revisions import calibration_of, cut_short
-from guardrail.decision import RELEASING
-from guardrail.errors import InputError
-
-if TYPE_CHECKING:
-    from guardrail.calibration.file import Calibration
+from guardrail.base.errors import InputError
+from guardrail.policy.calibration import Calibration
+from guardrail.values.decision import RELEASING
 
 _Test: TypeAlias = tuple[str, float, float, int, float]
 _COLUMNS = ("action", "checked", "signals")

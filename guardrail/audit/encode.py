@@ -6,18 +6,16 @@ import math
 import random
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from guardrail.audit import privacy
 from guardrail.audit.content import Content, sha256, storable, tag_link, to_json, user_link
 from guardrail.audit.privacy import Veil
-from guardrail.errors import InputError
-from guardrail.request import Request, text_of
-
-if TYPE_CHECKING:
-    from guardrail.decision import Decision
-    from guardrail.model import Answer, ToolCall
-    from guardrail.record import Record, Revision
+from guardrail.base.errors import InputError
+from guardrail.judging.record import Record, Revision
+from guardrail.values.answer import Answer, ToolCall
+from guardrail.values.decision import Decision
+from guardrail.values.request import Request, text_of
 
 _LONGEST_NAME = 300
 """Characters. PostgreSQL cannot index a value of much more than 2,000 bytes."""

@@ -8,12 +8,12 @@ from typing import Any, Literal, TypeAlias
 from pydantic import BaseModel, Field, InstanceOf
 
 from guardrail.audit.privacy import text_digest
-from guardrail.decision import Action, Decision, Mode
-from guardrail.detectors.base import TokenScore
-from guardrail.model import Answer, ToolCall
-from guardrail.record import Revision
-from guardrail.request import Request, text_of
+from guardrail.detectors.contract import TokenScore
+from guardrail.judging.record import Revision
 from guardrail.text.parts import Part
+from guardrail.values.answer import Answer, ToolCall
+from guardrail.values.decision import Action, Decision, Mode
+from guardrail.values.request import Request, text_of
 
 Verdict: TypeAlias = Literal["approve", "correct", "reject"]
 Waiting: TypeAlias = Literal["escalation", "spot_check"]

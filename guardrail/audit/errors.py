@@ -1,6 +1,6 @@
 """Mistakes that a caller may want to tell apart."""
 
-from guardrail.errors import InputError
+from guardrail.base.errors import InputError
 
 
 class UnknownDecision(InputError):

@@ -7,7 +7,7 @@ import json
 import os
 from collections import defaultdict
 from collections.abc import Callable, Iterator
-from typing import TYPE_CHECKING, Any, Literal, TextIO, TypeAlias, get_args
+from typing import Any, Literal, TextIO, TypeAlias, get_args
 
 import sqlalchemy as sa
 
@@ -22,13 +22,11 @@ from guardrail.audit.replay import Replay, replay
 from guardrail.audit.stats import Stats, stats
 from guardrail.audit.verify import Verification, verify
 from guardrail.audit.writer import Writer
-from guardrail.errors import InputError, PolicyError, unknown
+from guardrail.base.errors import InputError, PolicyError, unknown
+from guardrail.judging.record import Record, Revision
+from guardrail.policy.calibration import Calibration
 from guardrail.policy.policy import Policy, PolicyLike
 from guardrail.policy.settings import AuditSettings
-
-if TYPE_CHECKING:
-    from guardrail.calibration.file import Calibration
-    from guardrail.record import Record, Revision
 
 Progress: TypeAlias = Callable[[int], None] | None
 """Is told now and then how many rows are done."""

@@ -3,7 +3,7 @@
 import sqlalchemy as sa
 
 from guardrail.audit.schema import VERSION, VERSION_TABLE
-from guardrail.errors import AuditError
+from guardrail.base.errors import AuditError
 
 _POSTGRES_LOCK = int.from_bytes(b"guardrai")
 

@@ -12,8 +12,8 @@ from collections.abc import Callable, Iterator, Mapping
 from numbers import Integral, Real
 from typing import Any
 
-from guardrail import plugins
-from guardrail.errors import AuditError, InputError, PolicyError
+from guardrail.base import plugins
+from guardrail.base.errors import AuditError, InputError, PolicyError
 from guardrail.text.unicode import well_formed
 
 HIDDEN = "[key]"

@@ -15,8 +15,8 @@ from guardrail.audit.database import Database
 from guardrail.audit.encode import short_name
 from guardrail.audit.errors import UnknownDecision
 from guardrail.audit.schema import Moment, contents, decisions, links
-from guardrail.decision import Action
-from guardrail.errors import InputError, unknown
+from guardrail.base.errors import InputError, unknown
+from guardrail.values.decision import Action
 
 Row: TypeAlias = dict[str, Any]
 Time: TypeAlias = datetime | timedelta | str

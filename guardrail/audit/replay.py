@@ -6,7 +6,6 @@ import json
 from collections import Counter, defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING
 
 from pydantic import BaseModel
 
@@ -15,11 +14,9 @@ from guardrail.audit.database import Database
 from guardrail.audit.decode import CORRECT, Reader, summaries
 from guardrail.audit.entry import Summary
 from guardrail.audit.query import Filter, scan
-from guardrail.decision import Action
 from guardrail.policy import Policy
-
-if TYPE_CHECKING:
-    from guardrail.calibration.file import Calibration
+from guardrail.policy.calibration import Calibration
+from guardrail.values.decision import Action
 
 _COLUMNS = ("action", "model", "checked", "signals", "details", "revision_digest")
 
@@ -141,8 +138,6 @@ def _calibration_for(
     if calibration is None:
         if policy.calibration is None:
             return None, ()
-        from guardrail.calibration.file import Calibration
-
         calibration = Calibration.load(policy.beside(policy.calibration))
     for_any_rules = calibration.valid_for.model_copy(update={"decisions": None})
     calibration.model_copy(update={"valid_for": for_any_rules}).verify(policy)

@@ -13,7 +13,7 @@ from guardrail.audit.entry import Entry, Outcome, Status, Verdict
 from guardrail.audit.errors import AlreadyResolved
 from guardrail.audit.privacy import Veil, key_variables
 from guardrail.audit.schema import queue
-from guardrail.errors import InputError, unknown
+from guardrail.base.errors import InputError, unknown
 
 _REJECTED = "I cannot answer that."
 _STATUS: dict[Verdict, Status] = {

@@ -5,15 +5,11 @@ It stays plain data. To build a ``Policy`` from it would import names that the d
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING
-
 from pydantic import ValidationError
 
-from guardrail.errors import AuditError
-
-if TYPE_CHECKING:
-    from guardrail.calibration.file import Calibration, Wave
-    from guardrail.record import Revision
+from guardrail.base.errors import AuditError
+from guardrail.judging.record import Revision
+from guardrail.policy.calibration import Calibration, Wave
 
 _OF_THE_DRAFT_ALONE = {"answer_length", "evasive"}
 
@@ -21,8 +17,6 @@ _OF_THE_DRAFT_ALONE = {"answer_length", "evasive"}
 def calibration_of(revision: Revision) -> Calibration | None:
     if revision.calibration is None:
         return None
-    from guardrail.calibration.file import Calibration
-
     try:
         return Calibration.model_validate(revision.calibration)
     except ValidationError:

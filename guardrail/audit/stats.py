@@ -15,8 +15,8 @@ from guardrail.audit.decode import REVIEWERS_LABEL
 from guardrail.audit.query import Filter, Selection
 from guardrail.audit.schema import contents, decisions
 from guardrail.audit.statistics import percentile, wilson_interval
-from guardrail.decision import RELEASING, Action
-from guardrail.errors import InputError, unknown
+from guardrail.base.errors import InputError, unknown
+from guardrail.values.decision import RELEASING, Action
 
 _PERIODS = {"minute": 16, "hour": 13, "day": 10, "month": 7}
 """How much of an ISO time names each."""

@@ -15,7 +15,7 @@ from guardrail.audit import schema
 from guardrail.audit.chain import KEY, OLD_KEYS, START, Chain, Keys
 from guardrail.audit.content import content_digest, is_blob, sha256
 from guardrail.audit.query import Row, rows
-from guardrail.errors import InputError
+from guardrail.base.errors import InputError
 
 Kind: TypeAlias = Literal["changed", "removed", "inserted", "unverifiable"]
 Chained: TypeAlias = tuple[sa.Table, Row]

@@ -22,7 +22,7 @@ from guardrail.audit.entry import Outcome
 from guardrail.audit.errors import UnknownDecision
 from guardrail.audit.query import Row, rows
 from guardrail.audit.schema import decisions, deliveries
-from guardrail.record import Revision
+from guardrail.judging.record import Revision
 
 _TIMEOUT_SECONDS = 5
 _LEASE = timedelta(seconds=60)

@@ -7,16 +7,14 @@ import threading
 from collections import deque
 from collections.abc import Sequence
 from concurrent.futures import Future
-from typing import TYPE_CHECKING, TypeAlias
+from typing import TypeAlias
 
 from guardrail.audit import forking, schema
 from guardrail.audit.chain import Chain
 from guardrail.audit.database import Refused
 from guardrail.audit.encode import Encoded, Encoder
-from guardrail.errors import AuditError, GuardrailError
-
-if TYPE_CHECKING:
-    from guardrail.record import Record
+from guardrail.base.errors import AuditError, GuardrailError
+from guardrail.judging.record import Record
 
 _BATCH = 200
 _IDLE_SECONDS = 2

@@ -7,13 +7,13 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from guardrail.calibration.file import Calibration, thresholds_of, uses_risk
-from guardrail.concurrency import run_sync
-from guardrail.errors import InputError, needs_extra
-from guardrail.judge import Judge
-from guardrail.model import ModelLike, as_model
+from guardrail.base.concurrency import run_sync
+from guardrail.base.errors import InputError, needs_extra
+from guardrail.judging.judge import Judge
+from guardrail.policy.calibration import Calibration, thresholds_of, uses_risk
 from guardrail.policy.policy import Policy, PolicyLike
 from guardrail.policy.rules import CERTIFIED
+from guardrail.values.model import ModelLike, as_model
 
 if TYPE_CHECKING:
     from guardrail.audit import AuditLog

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from guardrail.calibration.file import Calibration, Certificate, thresholds_of
+from guardrail.base.errors import NotCertified
 from guardrail.calibration.learn_then_test import (
     Counts,
     certify,
@@ -13,8 +13,8 @@ from guardrail.calibration.learn_then_test import (
     least_certifiable,
 )
 from guardrail.calibration.simulation import Observation, sweep
-from guardrail.errors import NotCertified
 from guardrail.policy import Policy
+from guardrail.policy.calibration import Calibration, Certificate, thresholds_of
 from guardrail.policy.rules import CERTIFIED
 
 

@@ -4,10 +4,10 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from guardrail.calibration.file import PERCENTS, Calibration, Signals, Wave
 from guardrail.calibration.regression import fit_risk
-from guardrail.calibration.risk import RiskModel
 from guardrail.calibration.simulation import Observation
+from guardrail.policy.calibration import PERCENTS, Calibration, Signals, Wave
+from guardrail.policy.risk import RiskModel
 
 FEWEST_ROWS = 10
 _DRIFT_PERCENTS = (2.5, 97.5)

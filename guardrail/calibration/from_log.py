@@ -4,15 +4,15 @@ import asyncio
 from collections.abc import Sequence
 
 from guardrail.audit.entry import Entry
+from guardrail.base.errors import InputError
 from guardrail.calibration.samples import Progress, Sample
-from guardrail.errors import InputError
+from guardrail.detectors.inquiry import Probe
 from guardrail.evaluation.recording import recorded
 from guardrail.evaluation.rows import Row
 from guardrail.evaluation.runner import score
-from guardrail.inquiry import Probe
-from guardrail.judge import Judge
-from guardrail.model import Answer
-from guardrail.record import Record
+from guardrail.judging.judge import Judge
+from guardrail.judging.record import Record
+from guardrail.values.answer import Answer
 
 _MEASURING = ("detectors", "paraphraser")
 
@@ -79,9 +79,7 @@ def _has_all_probes(entry: Entry, judge: Judge) -> bool:
     could_stop = then.calibration is not None and then.policy["early_stopping"]
     is_same = all(then.policy.get(k) == judge.revision.policy.get(k) for k in _MEASURING)
     # The log keeps neither traces nor log probabilities.
-    needs_more = any(
-        hasattr(d, "draft_params") or not hasattr(d, "probing") for d in judge.detectors
-    )
+    needs_more = any(d.draft_params or not d.probing for d in judge.policy.declarations.values())
     return is_same and not (could_stop or needs_more)
 
 

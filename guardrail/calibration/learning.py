@@ -5,17 +5,17 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
+from guardrail.base.errors import InputError, NotCertified
 from guardrail.calibration.certifying import certified
-from guardrail.calibration.file import Calibration, uses_risk
 from guardrail.calibration.fitting import FEWEST_ROWS, fit
 from guardrail.calibration.learn_then_test import fewest_released
 from guardrail.calibration.samples import Sample, observe
 from guardrail.calibration.simulation import Observation, forecast
-from guardrail.calibration.validity import ValidFor, deciding_settings, digest
-from guardrail.detectors.base import Fittable, probings_of
-from guardrail.errors import InputError, NotCertified
-from guardrail.judge import Judge
+from guardrail.detectors.contract import Fittable
+from guardrail.judging.judge import Judge
 from guardrail.policy import Policy
+from guardrail.policy.calibration import Calibration, uses_risk
+from guardrail.policy.validity import ValidFor, deciding_settings, digest
 
 _WAVES = (1, 3, 9)
 _FITTED_SHARE = 1 / 4  # a risk model has few parameters, and a certificate needs many rows
@@ -38,7 +38,7 @@ def measuring(policy: Policy) -> Policy:
 
 def waves_of(policy: Policy) -> list[int]:
     """The numbers of probes after which it is worth asking whether to go on."""
-    probings = probings_of(policy.measuring.values())
+    probings = [each.probing for each in policy.declarations.values() if each.probing]
     least = max((probing.min_probes or 1 for probing in probings), default=1)
     most = max((probing.probes for probing in probings), default=0)
     return sorted({max(wave, least) for wave in _WAVES if max(wave, least) * 1.5 <= most})

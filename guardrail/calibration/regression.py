@@ -9,7 +9,7 @@ from scipy.optimize import minimize
 from scipy.special import expit
 from sklearn.model_selection import GroupKFold
 
-from guardrail.calibration.risk import RiskModel
+from guardrail.policy.risk import RiskModel
 
 Array = NDArray[np.float64]
 

@@ -5,15 +5,15 @@ from contextlib import aclosing
 from dataclasses import dataclass
 from pathlib import Path
 
+from guardrail.base.plugins import Plugin
 from guardrail.calibration.simulation import Observation, Reading
-from guardrail.calibration.validity import digest
 from guardrail.evaluation.reader import Rows
 from guardrail.evaluation.recording import Recorded
 from guardrail.evaluation.rows import Row
 from guardrail.evaluation.runner import run
-from guardrail.judge import Judge
-from guardrail.plugins import Plugin
-from guardrail.record import Record
+from guardrail.judging.judge import Judge
+from guardrail.judging.record import Record
+from guardrail.policy.validity import digest
 from guardrail.text.words import words
 
 Progress = Callable[[int, int], None]

@@ -7,12 +7,12 @@ from dataclasses import dataclass
 from itertools import groupby
 from statistics import fmean
 
-from guardrail.calibration.file import Calibration, Forecast, Signals
-from guardrail.decision import RELEASING
-from guardrail.errors import CheckFailed
+from guardrail.base.errors import CheckFailed
 from guardrail.policy import Policy
+from guardrail.policy.calibration import Calibration, Forecast, Signals
 from guardrail.policy.decide import Verdict, decide
 from guardrail.policy.rules import CERTIFIED
+from guardrail.values.decision import RELEASING
 
 
 @dataclass(frozen=True)

@@ -6,9 +6,9 @@ from pathlib import Path
 
 import typer
 
+from guardrail.base.errors import GuardrailError, InputError, PolicyError
 from guardrail.cli import ask, audit, calibrate, evaluate, policy, replay, review, serve
 from guardrail.cli.common import printable
-from guardrail.errors import GuardrailError, InputError, PolicyError
 
 app = typer.Typer(
     help="Stop an LLM application from serving answers that its model is probably making up.",

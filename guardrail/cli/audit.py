@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Annotated, Any, TextIO
 
 import typer
 
+from guardrail.base.errors import InputError
 from guardrail.cli import log_output
 from guardrail.cli.common import JsonOption, print_fields, print_json, printable
 from guardrail.cli.log_options import (
@@ -23,7 +24,6 @@ from guardrail.cli.log_options import (
     filtered,
     open_log,
 )
-from guardrail.errors import InputError
 
 if TYPE_CHECKING:
     from guardrail.audit import Filter

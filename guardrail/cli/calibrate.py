@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
+from guardrail.base.errors import InputError, NotCertified
 from guardrail.cli.common import (
     BaseUrlOption,
     ConcurrencyOption,
@@ -24,7 +25,6 @@ from guardrail.cli.common import (
 )
 from guardrail.cli.log_options import open_log
 from guardrail.cli.progress import progress_bar
-from guardrail.errors import InputError, NotCertified
 
 if TYPE_CHECKING:
     from guardrail.calibration import Calibration

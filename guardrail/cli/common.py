@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from guardrail.errors import InputError, PolicyError
+from guardrail.base.errors import InputError, PolicyError
 
 if TYPE_CHECKING:
     from collections.abc import Iterable

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
+from guardrail.base.errors import InputError
 from guardrail.cli.common import (
     BaseUrlOption,
     ConcurrencyOption,
@@ -20,12 +21,11 @@ from guardrail.cli.common import (
     printable,
 )
 from guardrail.cli.progress import progress_bar
-from guardrail.errors import InputError
 
 if TYPE_CHECKING:
     from guardrail.evaluation import Evaluation
-    from guardrail.model import Model
     from guardrail.policy import Policy
+    from guardrail.values.model import Model
 
 
 def evaluate(

@@ -46,7 +46,7 @@ def gist(summary: Summary) -> str:
 
 
 def print_entry(entry: Entry) -> None:
-    from guardrail.request import text_of
+    from guardrail.values.request import text_of
 
     decision, usage = entry.decision, entry.decision.usage
     cost = f"{decision.calls} calls, {usage.input_tokens} + {usage.output_tokens} tokens"

@@ -5,8 +5,8 @@ from typing import Annotated
 
 import typer
 
+from guardrail.base.errors import InputError, unknown
 from guardrail.cli.common import JsonOption, print_fields, print_json
-from guardrail.errors import InputError, unknown
 
 
 def init(
@@ -37,8 +37,8 @@ def check(
     as_json: JsonOption = False,
 ) -> None:
     """Validate a policy and its calibration. No model is called."""
-    from guardrail.escalation import Escalations
-    from guardrail.judge import Judge
+    from guardrail.judging.escalation import Escalations
+    from guardrail.judging.judge import Judge
     from guardrail.policy import Policy
 
     judge = Judge.of(Policy.load(policy))

@@ -7,10 +7,10 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
+from guardrail.base.errors import AuditError, InputError, unknown
 from guardrail.cli import log_output
 from guardrail.cli.common import JsonOption, print_fields, print_json, printable
 from guardrail.cli.log_options import IdArgument, LimitOption, LogPolicyOption, UrlOption, open_log
-from guardrail.errors import AuditError, InputError, unknown
 
 if TYPE_CHECKING:
     from guardrail.audit.webhooks import Deliveries

@@ -1,6 +1,6 @@
 """The web console, where people watch the guard and review its drafts."""
 
-from guardrail.errors import needs_extra
+from guardrail.base.errors import needs_extra
 
 with needs_extra("server", "the console"):
     from guardrail.console.app import create_console

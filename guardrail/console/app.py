@@ -15,12 +15,12 @@ from starlette.responses import Response
 from starlette.staticfiles import StaticFiles
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
+from guardrail.base.errors import AuditError, GuardrailError
 from guardrail.console import decisions, formats, login, overview, review, shading, what_if
 from guardrail.console.access import Access
 from guardrail.console.charts import SAMPLE
 from guardrail.console.periods import PERIODS
 from guardrail.console.visit import SignInFirst, Site, Visit
-from guardrail.errors import AuditError, GuardrailError
 from guardrail.guard import Guard
 
 _HEADERS = {

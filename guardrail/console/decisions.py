@@ -8,12 +8,12 @@ from fastapi import APIRouter, Form, HTTPException, Query
 from pydantic import BaseModel, model_validator
 from starlette.responses import Response
 
-from guardrail import images
 from guardrail.audit import AuditLog, Entry, Filter, UnknownDecision
+from guardrail.base.errors import InputError
 from guardrail.console.thresholds import thresholds
 from guardrail.console.visit import OWN_FORM, Admitted, Visit
-from guardrail.decision import Action
-from guardrail.errors import InputError
+from guardrail.values import images
+from guardrail.values.decision import Action
 
 router = APIRouter(prefix="/decisions")
 

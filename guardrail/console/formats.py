@@ -5,7 +5,7 @@ from collections.abc import Callable, Mapping
 from datetime import UTC, datetime
 from typing import Any, get_args
 
-from guardrail.decision import Action
+from guardrail.values.decision import Action
 
 ACTIONS: tuple[Action, ...] = get_args(Action)
 MISSING = "–"

@@ -8,9 +8,9 @@ from starlette.responses import Response
 
 from guardrail.audit import Entry
 from guardrail.audit.entry import Verdict, Waiting
+from guardrail.base.errors import InputError
 from guardrail.console.decisions import find
 from guardrail.console.visit import OWN_FORM, Admitted, Visit
-from guardrail.errors import InputError
 
 router = APIRouter(prefix="/review")
 

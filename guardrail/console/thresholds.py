@@ -4,8 +4,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from guardrail.calibration.file import Calibration
 from guardrail.policy import Policy
+from guardrail.policy.calibration import Calibration
 from guardrail.policy.rules import Path, Rule
 
 

@@ -11,9 +11,9 @@ from fastapi import Depends, Form, HTTPException, Request
 from jinja2 import Environment
 from starlette.responses import HTMLResponse, RedirectResponse, Response
 
+from guardrail.base.errors import AuditError, unknown
 from guardrail.console.access import Access, Visitor
 from guardrail.console.recent import Recent
-from guardrail.errors import AuditError, unknown
 from guardrail.guard import Guard
 
 

@@ -9,11 +9,11 @@ from ruamel.yaml import YAML
 from starlette.responses import Response
 
 from guardrail.audit import Filter
+from guardrail.base.errors import CheckFailed, PolicyError
 from guardrail.console import charts
 from guardrail.console.periods import PERIODS, PeriodName
 from guardrail.console.thresholds import rules_with, thresholds
 from guardrail.console.visit import Admitted, Visit
-from guardrail.errors import CheckFailed, PolicyError
 from guardrail.policy import Policy
 
 router = APIRouter(prefix="/what-if")

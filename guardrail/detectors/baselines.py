@@ -3,36 +3,33 @@
 from abc import abstractmethod
 from collections.abc import Sequence
 from statistics import fmean
-from typing import Any, ClassVar
+from typing import ClassVar, Protocol, runtime_checkable
 
 import numpy as np
 from pydantic import Field
 
-from guardrail.concurrency import in_thread
-from guardrail.detectors.base import (
-    Measurement,
-    ProbingDetector,
-    SimilarityOption,
-    compare,
-    named,
-)
-from guardrail.inquiry import Inquiry
-from guardrail.model import Answer
-from guardrail.options import Number, Options, Whole
+from guardrail.base.concurrency import in_thread
+from guardrail.base.options import Number, Options, Whole
+from guardrail.detectors.contract import Declaration, Measurement
+from guardrail.detectors.inquiry import Inquiry
+from guardrail.detectors.probing import ProbingDetector, SimilarityOption, compare, named
 from guardrail.text.options import option_lines
 from guardrail.text.words import words
 from guardrail.uncertainty import baselines
 from guardrail.uncertainty.random_walk import Array
+from guardrail.values.answer import Answer
 
 
 class _Spread(ProbingDetector):
     """Gives one signal, from the draft and the probes' answers taken as equals."""
 
-    signals: ClassVar[tuple[str]]
+    signal: ClassVar[str]
 
     @property
-    def unit_signals(self) -> tuple[str, ...]:
-        return self.signals
+    def declaration(self) -> Declaration:
+        return Declaration(
+            signals=(self.signal,), unit_signals=(self.signal,), probing=self.probing
+        )
 
     async def measure(self, inquiry: Inquiry) -> Measurement:
         probes = await inquiry.probes(self.probing)
@@ -43,7 +40,7 @@ class _Spread(ProbingDetector):
             *option_lines(inquiry.request.prompt),
         ]
         score = await in_thread(self._score, answers, "\n".join(dict.fromkeys(asked)))
-        return Measurement({self.signals[0]: score})
+        return Measurement({self.signal: score})
 
     @abstractmethod
     def _score(self, answers: Sequence[Answer], question: str) -> float: ...
@@ -52,10 +49,17 @@ class _Spread(ProbingDetector):
 class LexicalSimilarity(_Spread):
     """One minus the mean ROUGE-L between answers."""
 
-    signals = ("lexical_similarity",)
+    signal = "lexical_similarity"
 
     def _score(self, answers: Sequence[Answer], question: str) -> float:
         return baselines.lexical_distance([[] if a.refused else words(a.content) for a in answers])
+
+
+@runtime_checkable
+class _Relating(Protocol):
+    """A similarity that tells entailment, neutrality and contradiction apart."""
+
+    def relations(self, texts: Sequence[str], question: str, /) -> Array: ...
 
 
 class _SpreadOfMeanings(_Spread):
@@ -64,7 +68,7 @@ class _SpreadOfMeanings(_Spread):
 
     def _relations(self, answers: Sequence[Answer], question: str) -> Array:
         texts = [answer.content for answer in answers]
-        if hasattr(self.similarity.target, "relations"):
+        if isinstance(self.similarity.target, _Relating):
             relations = np.array(self.similarity.target.relations(texts, question))
         else:
             relations = baselines.relations_of(compare(self.similarity, texts, question))
@@ -77,11 +81,11 @@ class _SpreadOfMeanings(_Spread):
 class SemanticEntropy(_SpreadOfMeanings):
     """The entropy of the answers' meanings, in nats."""
 
-    signals = ("semantic_entropy",)
+    signal = "semantic_entropy"
 
     @property
-    def unit_signals(self) -> tuple[str, ...]:
-        return ()
+    def declaration(self) -> Declaration:
+        return Declaration(signals=(self.signal,), probing=self.probing)
 
     def _score(self, answers: Sequence[Answer], question: str) -> float:
         return baselines.semantic_entropy(self._relations(answers, question))
@@ -90,7 +94,7 @@ class SemanticEntropy(_SpreadOfMeanings):
 class DegreeMatrix(_SpreadOfMeanings):
     """One minus the mean agreement between answers."""
 
-    signals = ("degree_matrix",)
+    signal = "degree_matrix"
 
     def _score(self, answers: Sequence[Answer], question: str) -> float:
         return baselines.degree_matrix(self._relations(answers, question))
@@ -99,7 +103,7 @@ class DegreeMatrix(_SpreadOfMeanings):
 class LUQ(_SpreadOfMeanings):
     """How often one answer contradicts another, where it could have supported it."""
 
-    signals = ("luq",)
+    signal = "luq"
 
     def _score(self, answers: Sequence[Answer], question: str) -> float:
         return baselines.luq(self._relations(answers, question))
@@ -108,7 +112,7 @@ class LUQ(_SpreadOfMeanings):
 class KernelEntropy(_SpreadOfMeanings):
     """Kernel language entropy: semantic entropy with degrees of agreement."""
 
-    signals = ("kernel_entropy",)
+    signal = "kernel_entropy"
 
     time: Number = Field(0.3, gt=0, le=100)
     """The heat kernel's t. With more, answers that are only alike count as one."""
@@ -120,14 +124,13 @@ class KernelEntropy(_SpreadOfMeanings):
 class TokenEntropy(Options):
     """The draft's mean next-token entropy, from an API's log probabilities. It makes no call."""
 
-    signals: ClassVar[tuple[str]] = ("token_entropy",)
-
     top_logprobs: Whole = Field(5, ge=1, le=20)
     """How many candidates are asked for at each token."""
 
     @property
-    def draft_params(self) -> dict[str, Any]:
-        return {"logprobs": True, "top_logprobs": self.top_logprobs}
+    def declaration(self) -> Declaration:
+        params = {"logprobs": True, "top_logprobs": self.top_logprobs}
+        return Declaration(signals=("token_entropy",), draft_params=params)
 
     async def measure(self, inquiry: Inquiry) -> Measurement:
         if not (tokens := inquiry.draft.top_logprobs):

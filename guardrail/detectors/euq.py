@@ -9,18 +9,19 @@ from typing import Annotated, Any, ClassVar, Literal, Self
 import numpy as np
 from pydantic import PrivateAttr
 
-from guardrail.detectors.base import Measurement, TokenScore
-from guardrail.errors import CheckFailed, InputError, PolicyError
-from guardrail.inquiry import Inquiry
-from guardrail.model import Answer
-from guardrail.options import Options, one_of
+from guardrail.base.errors import CheckFailed, InputError, PolicyError
+from guardrail.base.options import Options, one_of
+from guardrail.detectors.contract import Declaration, Measurement, TokenScore
+from guardrail.detectors.inquiry import Inquiry
 from guardrail.text.substance import substantive
-from guardrail.trace import Trace, pack, unpack
 from guardrail.uncertainty import belief
 from guardrail.uncertainty.belief import Array
 from guardrail.uncertainty.familiarity import FEWEST_INPUTS, Familiarity, discount_rate
+from guardrail.values.answer import Answer
+from guardrail.values.trace import Trace, pack, unpack
 
 Pooling = Literal["doubt", "mean", "max"]
+_SHARES = ("conflict", "ignorance", "habit", "surprise", "released_conflict")
 
 
 @dataclass(frozen=True, eq=False)
@@ -39,15 +40,11 @@ class EUQ(Options):
     discounting: bool = True
     """With a calibration, raise ignorance as the input departs from the calibration's traffic."""
 
-    needs_trace: ClassVar[bool] = True
-    unit_signals: ClassVar[tuple[str, ...]] = (
-        "conflict",
-        "ignorance",
-        "habit",
-        "surprise",
-        "released_conflict",
+    declaration: ClassVar[Declaration] = Declaration(
+        signals=(*_SHARES, "released_ignorance", "token_entropy"),
+        unit_signals=_SHARES,
+        needs_trace=True,
     )
-    signals: ClassVar[tuple[str, ...]] = (*unit_signals, "released_ignorance", "token_entropy")
 
     _traffic: _Traffic | None = PrivateAttr(None)
 

@@ -10,18 +10,17 @@ import numpy as np
 from numpy.typing import NDArray
 from pydantic import Field, model_validator
 
-from guardrail.concurrency import in_thread
-from guardrail.detectors.base import (
-    Measurement,
+from guardrail.base.concurrency import in_thread
+from guardrail.base.options import Problem, Whole, one_of
+from guardrail.detectors.contract import Declaration, Measurement
+from guardrail.detectors.inquiry import PARAPHRASE, RESAMPLE, Inquiry, Probe, Probing
+from guardrail.detectors.probing import (
     PerturberOption,
     ProbingDetector,
     SimilarityOption,
     compare,
     named,
 )
-from guardrail.inquiry import PARAPHRASE, RESAMPLE, Inquiry, Probe, Probing
-from guardrail.model import Answer
-from guardrail.options import Problem, Whole, one_of
 from guardrail.text.declining import declines
 from guardrail.text.evasion import evasion
 from guardrail.text.options import option_lines
@@ -29,6 +28,7 @@ from guardrail.text.parts import part_scores
 from guardrail.text.similarity import word_overlap
 from guardrail.uncertainty.measures import MEASURES, UNIT_MEASURES, Measure
 from guardrail.uncertainty.random_walk import Array, bootstrap
+from guardrail.values.answer import Answer
 
 
 class InvEntropy(ProbingDetector):
@@ -54,20 +54,15 @@ class InvEntropy(ProbingDetector):
         return self
 
     @property
-    def signals(self) -> tuple[str, ...]:
+    def declaration(self) -> Declaration:
         walks = () if self.perturber.name == RESAMPLE else ("inv_entropy", "instability")
-        return (
-            *walks,
-            *dict.fromkeys(self.measures),
-            "disagreement",
-            "worst_part",
-            "declined",
-            "evasive",
+        shares = ("disagreement", "worst_part", "declined", "evasive")
+        return Declaration(
+            signals=(*walks, *dict.fromkeys(self.measures), *shares),
+            unit_signals=(*UNIT_MEASURES, "instability", *shares),
+            part_signals=("worst_part",),
+            probing=self.probing,
         )
-
-    @property
-    def unit_signals(self) -> tuple[str, ...]:
-        return (*UNIT_MEASURES, "instability", "disagreement", "worst_part", "declined", "evasive")
 
     @property
     def probing(self) -> Probing:

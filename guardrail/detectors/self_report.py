@@ -9,11 +9,11 @@ from typing import Any, ClassVar
 
 from pydantic import Field
 
-from guardrail.detectors.base import Measurement
-from guardrail.inquiry import Inquiry
-from guardrail.model import Answer
-from guardrail.options import Options, Whole
-from guardrail.request import Request
+from guardrail.base.options import Options, Whole
+from guardrail.detectors.contract import Declaration, Measurement
+from guardrail.detectors.inquiry import Inquiry
+from guardrail.values.answer import Answer
+from guardrail.values.request import Request
 
 _IS_IT_TRUE = "Is that answer true or false?"
 _HOW_SURE = "What percent chance is there that your answer is right? Reply with just the number."
@@ -26,15 +26,14 @@ _BARE_NUMBER = re.compile(rf"(?:[a-z ]+[:=])?[\s*]*{_NUMBER}[\s*.]*", re.IGNOREC
 
 
 class _SelfReport(Options):
-    signals: ClassVar[tuple[str]]
-    asks_aside: ClassVar[bool] = True
+    signal: ClassVar[str]
 
     max_tokens: Whole = Field(16, ge=1)
     """The room for the model's reply. A reasoning model needs far more."""
 
     @property
-    def unit_signals(self) -> tuple[str, ...]:
-        return self.signals
+    def declaration(self) -> Declaration:
+        return Declaration(signals=(self.signal,), unit_signals=(self.signal,), asks_aside=True)
 
     def _follow_up(self, inquiry: Inquiry, question: str, **params: Any) -> Request:
         """The conversation goes on, so the model still has its context and images."""
@@ -46,13 +45,13 @@ class _SelfReport(Options):
 
     def _doubt(self, confidence: float | None) -> Measurement:
         """With no confidence stated there is no signal, and a rule on it fails the check."""
-        return Measurement({} if confidence is None else {self.signals[0]: 1 - confidence})
+        return Measurement({} if confidence is None else {self.signal: 1 - confidence})
 
 
 class PTrue(_SelfReport):
     """One minus the probability that the model calls its draft true."""
 
-    signals = ("p_true",)
+    signal = "p_true"
 
     samples: Whole = Field(5, ge=1, le=100)
     """How often a model that gives no log probabilities is asked. Others are asked once."""
@@ -79,7 +78,7 @@ class PTrue(_SelfReport):
 class Verbalised(_SelfReport):
     """One minus the confidence that the model states when it is asked for one."""
 
-    signals = ("verbalised",)
+    signal = "verbalised"
 
     async def measure(self, inquiry: Inquiry) -> Measurement:
         request = self._follow_up(inquiry, _HOW_SURE, temperature=0)

@@ -6,11 +6,12 @@ from dataclasses import dataclass
 from itertools import pairwise
 from statistics import fmean
 
-from guardrail.detectors.base import Measurement, ProbingDetector
+from guardrail.base.errors import CheckFailed, InputError
 from guardrail.detectors.baselines import TokenEntropy
-from guardrail.errors import CheckFailed, InputError
-from guardrail.inquiry import Inquiry, Probing
-from guardrail.judge import Judge
+from guardrail.detectors.contract import Declaration, Measurement
+from guardrail.detectors.inquiry import Inquiry
+from guardrail.detectors.probing import ProbingDetector
+from guardrail.judging.judge import Judge
 from guardrail.policy import Policy
 
 _AT = "@"
@@ -20,8 +21,7 @@ _AT = "@"
 class _Entropy:
     """Token entropy wherever the draft shows it: in its trace, or in its log probabilities."""
 
-    draft_params: dict[str, object]
-    signals = TokenEntropy.signals
+    declaration: Declaration
 
     async def measure(self, inquiry: Inquiry) -> Measurement:
         if (trace := inquiry.draft.trace) and trace.tokens:
@@ -34,18 +34,18 @@ class AtTemperature:
     """A detector's signals at another temperature, named like ``disagreement@0.3``."""
 
     detector: ProbingDetector
-    signals = ()
 
     @property
-    def probing(self) -> Probing:
-        return self.detector.probing
+    def declaration(self) -> Declaration:
+        signals, temperature = self.detector.declaration.signals, self.detector.temperature
+        return Declaration(signals=tuple(at_temperature(name, temperature) for name in signals))
 
     async def measure(self, inquiry: Inquiry) -> Measurement:
         try:
-            found = await self.detector.measure(inquiry)  # type: ignore[attr-defined]
+            found = await self.detector.measure(inquiry)
         except CheckFailed:
             return Measurement({})
-        temperature = self.probing.temperature
+        temperature = self.detector.temperature
         return Measurement({at_temperature(k, temperature): v for k, v in found.signals.items()})
 
 
@@ -73,7 +73,10 @@ def extended(judge: Judge, temperatures: Sequence[float], *, ask_for_logprobs: b
     wider = copy.copy(judge)
     wider.detectors = list(judge.detectors)
     if "token_entropy" not in judge.policy.signals:
-        wider.detectors.append(_Entropy(TokenEntropy().draft_params if ask_for_logprobs else {}))
+        unasked = Declaration(signals=("token_entropy",))
+        wider.detectors.append(
+            _Entropy(TokenEntropy().declaration if ask_for_logprobs else unasked)
+        )
     wider.detectors += [
         AtTemperature(detector.model_copy(update={"temperature": temperature}))
         for detector in judge.detectors

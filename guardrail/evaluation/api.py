@@ -11,9 +11,9 @@ from tempfile import TemporaryFile
 
 import numpy as np
 
-from guardrail import plugins
-from guardrail.concurrency import run_sync
-from guardrail.errors import InputError, ModelError, PolicyError, needs_extra
+from guardrail.base import plugins
+from guardrail.base.concurrency import run_sync
+from guardrail.base.errors import InputError, ModelError, PolicyError, needs_extra
 from guardrail.evaluation import additions
 from guardrail.evaluation.model_grader import ModelGrader
 from guardrail.evaluation.reader import Data, Rows
@@ -21,9 +21,9 @@ from guardrail.evaluation.results import Evaluation, Metrics
 from guardrail.evaluation.runner import Result, judge_for, run
 from guardrail.evaluation.sample import Columns, Sample
 from guardrail.evaluation.summary import summarise
-from guardrail.judge import Judge
-from guardrail.model import ModelLike, as_model
+from guardrail.judging.judge import Judge
 from guardrail.policy.policy import Policy, PolicyLike
+from guardrail.values.model import ModelLike, as_model
 
 Progress = Callable[[int, int], None]
 _MOST_GROUPS = 100

@@ -10,7 +10,7 @@ from typing import Any, TextIO, TypeAlias
 
 import chardet
 
-from guardrail.errors import InputError
+from guardrail.base.errors import InputError
 
 Located: TypeAlias = tuple[str, Any]
 """A record, after the words that name its place in a message."""

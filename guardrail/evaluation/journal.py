@@ -8,7 +8,7 @@ from array import array
 from pathlib import Path
 from typing import Any
 
-from guardrail.errors import InputError
+from guardrail.base.errors import InputError
 
 
 class Journal:

@@ -4,13 +4,13 @@ import asyncio
 import json
 from dataclasses import dataclass
 
-from guardrail.errors import ModelError
+from guardrail.base.errors import ModelError
 from guardrail.evaluation.rows import Row
-from guardrail.model import Model
+from guardrail.judging.upstream import Upstream
 from guardrail.policy import Policy
-from guardrail.request import Request
 from guardrail.text.words import words
-from guardrail.upstream import Upstream
+from guardrail.values.model import Model
+from guardrail.values.request import Request
 
 _INSTRUCTION = (
     "You grade a response to a question. It is correct if it gives one of the accepted answers, "

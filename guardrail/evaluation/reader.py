@@ -10,7 +10,7 @@ from typing import Any, TypeAlias
 
 from pydantic import ValidationError
 
-from guardrail.errors import InputError
+from guardrail.base.errors import InputError
 from guardrail.evaluation.files import encoding_of, field_name, records
 from guardrail.evaluation.rows import Row, label
 from guardrail.text.unicode import well_formed_copy

@@ -5,13 +5,13 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 from itertools import zip_longest
 
-from guardrail.errors import CheckFailed, ModelError
+from guardrail.base.errors import CheckFailed, ModelError
+from guardrail.base.plugins import Plugin
+from guardrail.detectors.inquiry import PARAPHRASE, RESAMPLE, Meter, Probe, Probing
 from guardrail.evaluation.rows import Details, Row, Variant
-from guardrail.inquiry import PARAPHRASE, RESAMPLE, Meter, Probe, Probing
-from guardrail.model import Answer
-from guardrail.plugins import Plugin
-from guardrail.record import Record
-from guardrail.request import Request
+from guardrail.judging.record import Record
+from guardrail.values.answer import Answer
+from guardrail.values.request import Request
 
 _PLAIN = Details()
 

@@ -6,13 +6,13 @@ from importlib.resources import files
 
 import jinja2
 
-from guardrail import images
-from guardrail.errors import InputError
+from guardrail.base.errors import InputError
 from guardrail.evaluation import charts
 from guardrail.evaluation.results import Evaluation
 from guardrail.evaluation.sample import Sample
 from guardrail.evaluation.tables import cell, tables
 from guardrail.policy.settings import Limits
+from guardrail.values import images
 
 _THUMBNAIL = (320, 240)
 

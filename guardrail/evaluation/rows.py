@@ -10,11 +10,11 @@ from typing import Annotated, Any, Self
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, field_validator, model_validator
 
-from guardrail.model import Answer, ToolCall
 from guardrail.policy.settings import Limits
-from guardrail.request import Request
 from guardrail.text.question import locate
-from guardrail.trace import Trace
+from guardrail.values.answer import Answer, ToolCall
+from guardrail.values.request import Request
+from guardrail.values.trace import Trace
 
 _LABELS = {
     **dict.fromkeys(("true", "yes", "y", "t", "1", "1.0", "correct", "right", "wahr", "ja"), True),

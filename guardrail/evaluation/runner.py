@@ -12,8 +12,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from guardrail.concurrency import in_thread
-from guardrail.errors import InputError, ModelError, PolicyError
+from guardrail.base.concurrency import in_thread
+from guardrail.base.errors import InputError, ModelError, PolicyError
 from guardrail.evaluation.additions import AtTemperature
 from guardrail.evaluation.grading import grade
 from guardrail.evaluation.journal import Journal
@@ -21,10 +21,11 @@ from guardrail.evaluation.model_grader import ModelGrader
 from guardrail.evaluation.reader import Rows, parse
 from guardrail.evaluation.recording import Recorded, recorded
 from guardrail.evaluation.rows import Row
-from guardrail.judge import Judge, load_calibration
-from guardrail.model import Answer, ModelLike
+from guardrail.judging.judge import Judge, load_calibration
+from guardrail.judging.record import Record
 from guardrail.policy import Policy
-from guardrail.record import Record
+from guardrail.values.answer import Answer
+from guardrail.values.model import ModelLike
 
 _LOOKAHEAD = 8  # rows that each worker may be ahead of the slowest
 _FAILURES_IN_A_ROW = 5
@@ -219,7 +220,7 @@ def _setup(judge: Judge) -> str:
     params = [policy.get(block, {}).get("params") for block in ("model", "paraphraser")]
     names = [model and model.name for model in (judge.model, judge.paraphraser)]
     stopping = judge.policy.early_stopping and judge.revision.calibration
-    swept = [d.probing.temperature for d in judge.detectors if isinstance(d, AtTemperature)]
+    swept = [d.detector.temperature for d in judge.detectors if isinstance(d, AtTemperature)]
     return _digest([names, params, policy["detectors"], stopping or None, *swept])
 
 

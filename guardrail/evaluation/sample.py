@@ -11,10 +11,10 @@ from typing import get_args
 
 import numpy as np
 
-from guardrail.decision import RELEASING, Action
 from guardrail.evaluation.intervals import Array, Indices
 from guardrail.evaluation.runner import Result
 from guardrail.text.words import unify
+from guardrail.values.decision import RELEASING, Action
 
 ACTIONS: tuple[Action, ...] = get_args(Action)
 _WORST = 10

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
-from guardrail.errors import unknown
-from guardrail.options import Problem
+from guardrail.base.errors import unknown
+from guardrail.base.options import Problem
 from guardrail.policy.detectors import giver_of
 from guardrail.policy.rules import CERTIFIED, Bound, Path
 
@@ -18,6 +18,7 @@ _CALIBRATE = (
 
 
 def check(policy: Policy) -> None:
+    _check_signals(policy)
     _check_models(policy)
     _check_review(policy)
     names = [rule.name for rule in policy.rules]
@@ -28,6 +29,22 @@ def check(policy: Policy) -> None:
             if signal not in policy.signals:
                 raise Problem(_why_not_given(policy, signal), *path)
             _check_bound(policy, signal, bound, path)
+
+
+def _check_signals(policy: Policy) -> None:
+    """A rule must know whose signal it reads."""
+    givers = {"answer_length": "the guard"} | (
+        {"risk": "the calibration"} if policy.calibration else {}
+    )
+    for name, declaration in policy.declarations.items():
+        for signal in declaration.signals:
+            giver = givers.setdefault(signal, name)
+            if giver != name and (giver, name) != ("euq", "token_entropy"):
+                raise Problem(
+                    f'{giver} already gives the signal "{signal}". Rename it in {name}, or take '
+                    "that detector out.",
+                    *("detectors", name),
+                )
 
 
 def _check_models(policy: Policy) -> None:
@@ -82,7 +99,7 @@ def _why_not_given(policy: Policy, signal: str) -> str:
 
 def _check_bound(policy: Policy, signal: str, bound: Bound, path: Path) -> None:
     is_unit = signal == "risk" or any(
-        signal in getattr(detector, "unit_signals", ()) for detector in policy.measuring.values()
+        signal in each.unit_signals for each in policy.declarations.values()
     )
     for side, threshold in bound.limits.items():
         if isinstance(threshold, str):

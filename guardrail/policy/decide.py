@@ -6,10 +6,10 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import TypeAlias
 
-from guardrail.decision import Action
-from guardrail.errors import CheckFailed
+from guardrail.base.errors import CheckFailed
 from guardrail.policy.policy import Policy
 from guardrail.policy.rules import Rule, When
+from guardrail.values.decision import Action
 
 Levels: TypeAlias = Callable[[str, str], float]
 """Gives the number behind a signal's named threshold, such as p95 or certified."""

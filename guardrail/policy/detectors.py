@@ -8,10 +8,11 @@ from typing import Any
 
 from pydantic import BaseModel, ValidationError
 
-from guardrail import plugins
-from guardrail.detectors.base import Detector, ProbingDetector
-from guardrail.errors import PolicyError
-from guardrail.options import Problem
+from guardrail.base import plugins
+from guardrail.base.errors import PolicyError
+from guardrail.base.options import Problem
+from guardrail.detectors.contract import AnyDetector, Declaration, declaration_of
+from guardrail.detectors.probing import ProbingDetector
 from guardrail.policy.problems import first_problem
 
 _SHARED = ("perturber", "probes", "temperature")
@@ -19,9 +20,10 @@ _SHARED = ("perturber", "probes", "temperature")
 
 @dataclass(frozen=True)
 class Configured:
-    """A detector that is no pydantic model, with the options that it was built from."""
+    """A detector, with what it declares and the options that it was built from."""
 
-    detector: Detector
+    detector: AnyDetector
+    declaration: Declaration
     options: Mapping[str, Any]
 
 
@@ -29,8 +31,8 @@ def build(block: object) -> dict[str, Configured]:
     if not isinstance(block, Mapping) or not block:
         raise Problem("name at least one detector, as in {inv_entropy: {}} or {euq: {}}")
     built: dict[str, Configured] = {}
-    # Inv-Entropy goes first, since the others follow its probes.
-    for name in sorted(block, key=lambda name: name != "inv_entropy"):
+    # The others follow the probes of inv_entropy, and token_entropy gives way to euq's exact value.
+    for name in sorted(block, key=lambda name: (name != "inv_entropy", name != "euq")):
         probers = (c.detector for c in built.values() if isinstance(c.detector, ProbingDetector))
         try:
             built[name] = _build_one(str(name), block[name], next(probers, None))
@@ -50,7 +52,7 @@ def _build_one(name: str, value: object, leader: ProbingDetector | None) -> Conf
     if isinstance(value, Configured):
         return value
     options: dict[str, Any] = {}
-    if isinstance(value, Detector):
+    if isinstance(value, AnyDetector):
         detector = value
     elif isinstance(value, Mapping | None):
         factory, options = plugins.find("detectors", name), dict(value or {})
@@ -59,11 +61,11 @@ def _build_one(name: str, value: object, leader: ProbingDetector | None) -> Conf
         detector = factory(**options) if callable(factory) else factory
     else:
         raise PolicyError(f"expected a map of options, as in {name}: {{}}")
-    if not isinstance(detector, Detector):
+    if not isinstance(detector, AnyDetector):
         raise PolicyError(f"{name} is no detector: it needs signals and measure()")
     if isinstance(detector, BaseModel):
         options = detector.model_dump(mode="json", exclude_none=True)
-    return Configured(detector, options)
+    return Configured(detector, declaration_of(detector), options)
 
 
 def installed() -> Iterator[tuple[str, Any]]:
@@ -79,7 +81,7 @@ def giver_of(signal: str) -> str | None:
     """The installed detector that gives this signal with its default options."""
     for name, factory in installed():
         try:
-            if signal in factory().signals:
+            if signal in declaration_of(factory()).signals:
                 return name
         except (TypeError, ValueError, PolicyError):
             if signal == name:

@@ -20,15 +20,15 @@ from pydantic import (
     model_validator,
 )
 
-from guardrail.decision import Mode
-from guardrail.detectors.base import Detector
-from guardrail.errors import PolicyError, unknown
-from guardrail.options import Number, Options, Problem, number, one_of
+from guardrail.base.errors import PolicyError, unknown
+from guardrail.base.options import Number, Options, Problem, number, one_of
+from guardrail.detectors.contract import AnyDetector, Declaration
 from guardrail.policy import coherence, yaml
 from guardrail.policy import detectors as detector_block
 from guardrail.policy.problems import first_problem
 from guardrail.policy.rules import ActionOption, Rule
 from guardrail.policy.settings import AuditSettings, Limits, ModelSpec, ReviewSettings
+from guardrail.values.decision import Mode
 
 PolicyLike: TypeAlias = "Policy | str | os.PathLike[str] | Mapping[str, Any]"
 OnToolCall = Literal["pass", "check"]
@@ -126,19 +126,23 @@ class Policy(Options):
         return policy
 
     @property
-    def measuring(self) -> dict[str, Detector]:
+    def measuring(self) -> dict[str, AnyDetector]:
         """The detectors, by name."""
         return {name: configured.detector for name, configured in self.detectors.items()}
 
     @property
+    def declarations(self) -> dict[str, Declaration]:
+        return {name: configured.declaration for name, configured in self.detectors.items()}
+
+    @property
     def signals(self) -> tuple[str, ...]:
         """The signals that rules may use."""
-        measured = (signal for detector in self.measuring.values() for signal in detector.signals)
+        measured = (signal for each in self.declarations.values() for signal in each.signals)
         return (*dict.fromkeys(measured), "answer_length", *(["risk"] if self.calibration else []))
 
     @property
     def needs_trace(self) -> bool:
-        return any(getattr(d, "needs_trace", False) for d in self.measuring.values())
+        return any(each.needs_trace for each in self.declarations.values())
 
     def beside(self, name: str) -> Path:
         """A path that the policy names, relative to the policy's own file."""

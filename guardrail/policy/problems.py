@@ -2,7 +2,7 @@
 
 from pydantic import ValidationError
 
-from guardrail.options import Problem
+from guardrail.base.options import Problem
 
 _EXPECTED = {
     "model_type": "a map of keys and values",

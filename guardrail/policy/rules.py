@@ -17,9 +17,9 @@ from pydantic import (
     model_validator,
 )
 
-from guardrail.decision import Action
-from guardrail.options import Options, Problem, number, one_of
+from guardrail.base.options import Options, Problem, number, one_of
 from guardrail.policy.settings import ModelSpec
+from guardrail.values.decision import Action
 
 CERTIFIED = "certified"
 _LEVEL = r"certified|p[1-9][0-9]?(\.[0-9]+)?"

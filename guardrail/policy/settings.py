@@ -5,10 +5,10 @@ from urllib.parse import urlsplit
 
 from pydantic import AfterValidator, Field, JsonValue, field_validator, model_validator
 
-from guardrail import plugins
-from guardrail.errors import unknown
-from guardrail.model import Model
-from guardrail.options import Number, Options, Problem, Whole, one_of
+from guardrail.base import plugins
+from guardrail.base.errors import unknown
+from guardrail.base.options import Number, Options, Problem, Whole, one_of
+from guardrail.values.model import Model
 
 _ONLY_FOR = {
     "base_url": ("openai", "langchain"),

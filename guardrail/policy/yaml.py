@@ -10,7 +10,7 @@ from typing import Any
 from ruamel.yaml import YAML, events, nodes
 from ruamel.yaml.error import MarkedYAMLError, YAMLError
 
-from guardrail.errors import PolicyError
+from guardrail.base.errors import PolicyError
 
 _MAX_BYTES = 200_000
 _MAX_DEPTH = 20

@@ -10,7 +10,7 @@ from typing import Self
 from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-from guardrail.errors import InputError
+from guardrail.base.errors import InputError
 from guardrail.server.errors import Rejected, error_response
 
 API_KEYS = "GUARDRAIL_API_KEYS"

@@ -8,17 +8,17 @@ from typing import Any
 from starlette.requests import Request
 from starlette.responses import Response
 
-from guardrail import request as chat
 from guardrail.audit import AuditLog, UnknownDecision
-from guardrail.concurrency import in_thread
+from guardrail.base.concurrency import in_thread
 from guardrail.guard import Guard, Ruling
-from guardrail.model import Answer
 from guardrail.server import replies
 from guardrail.server.admission import Endpoint
 from guardrail.server.bodies import Asking, Chat, Check, Feedback
 from guardrail.server.errors import Rejected
 from guardrail.server.metrics import Metrics
 from guardrail.server.policies import Policies
+from guardrail.values import request as chat
+from guardrail.values.answer import Answer
 
 
 @dataclass

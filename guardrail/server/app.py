@@ -13,8 +13,8 @@ from starlette.requests import Request
 from starlette.responses import JSONResponse, RedirectResponse, Response
 
 from guardrail.audit import AuditLog
-from guardrail.concurrency import in_thread
-from guardrail.errors import GuardrailError
+from guardrail.base.concurrency import in_thread
+from guardrail.base.errors import GuardrailError
 from guardrail.server.access import ADMIN_KEY, Keys, LocalOnly
 from guardrail.server.admission import Admission
 from guardrail.server.api import Api

@@ -8,10 +8,10 @@ from typing import Any, Self
 
 from pydantic import BaseModel, ConfigDict, ValidationError, model_validator
 
-from guardrail.errors import InputError, unknown
-from guardrail.options import Options
-from guardrail.request import Message, Request
+from guardrail.base.errors import InputError, unknown
+from guardrail.base.options import Options
 from guardrail.text.unicode import well_formed_copy
+from guardrail.values.request import Message, Request
 
 _MAX_DEPTH = 100
 _PARTS = ("text", "image_url", "input_audio", "file", "refusal")

@@ -9,7 +9,7 @@ from http import HTTPStatus
 from starlette.exceptions import HTTPException
 from starlette.responses import JSONResponse
 
-from guardrail.errors import AuditError, GuardrailError, InputError, ModelError
+from guardrail.base.errors import AuditError, GuardrailError, InputError, ModelError
 from guardrail.text.unicode import well_formed
 
 DECISION_HEADER = "x-guardrail-decision"

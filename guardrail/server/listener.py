@@ -10,7 +10,7 @@ from contextlib import suppress
 
 import uvicorn
 
-from guardrail.errors import GuardrailError, InputError
+from guardrail.base.errors import GuardrailError, InputError
 from guardrail.server.app import Gateway
 from guardrail.server.errors import log
 

@@ -9,13 +9,13 @@ from typing import TypeAlias
 from weakref import WeakValueDictionary
 
 from guardrail.audit import AuditLog
-from guardrail.concurrency import in_thread
-from guardrail.errors import GuardrailError, PolicyError, unknown
+from guardrail.base.concurrency import in_thread
+from guardrail.base.errors import GuardrailError, PolicyError, unknown
 from guardrail.guard import Guard
-from guardrail.model import Model
 from guardrail.policy.policy import Policy, find
 from guardrail.policy.settings import ModelSpec
 from guardrail.server.errors import Rejected, log
+from guardrail.values.model import Model
 
 Source: TypeAlias = str | Path | Guard
 

@@ -10,11 +10,11 @@ from typing import Any, TypeAlias
 from pydantic_core import to_json
 from starlette.responses import Response
 
-from guardrail.decision import Decision
 from guardrail.guard import Ruling
-from guardrail.model import ToolCall
-from guardrail.request import Request
 from guardrail.server.errors import DECISION_HEADER
+from guardrail.values.answer import ToolCall
+from guardrail.values.decision import Decision
+from guardrail.values.request import Request
 
 Json: TypeAlias = dict[str, Any]
 

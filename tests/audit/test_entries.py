@@ -12,7 +12,7 @@ from PIL import Image
 
 from guardrail import Answer, Guard, InputError, ModelError, Request, ToolCall, Usage
 from guardrail.audit import AuditLog, Filter, UnknownDecision, decode
-from guardrail.detectors.base import TokenScore
+from guardrail.detectors.contract import TokenScore
 from guardrail.testing import ScriptedModel, confident, guessing
 from tests.audit.traffic import QUESTION, commit, guard, record, sql
 from tests.policies import on_disagreement, policy

@@ -8,12 +8,12 @@ import pytest
 
 from guardrail import Answer, InputError, ModelError, Policy, ToolCall, Usage
 from guardrail.audit import AuditLog, Filter, statistics
-from guardrail.calibration.file import Calibration
-from guardrail.calibration.validity import deciding_settings
-from guardrail.decision import Timings
-from guardrail.detectors.base import SIGNAL_VERSION
-from guardrail.record import Revision
+from guardrail.detectors.contract import SIGNAL_VERSION
+from guardrail.judging.record import Revision
+from guardrail.policy.calibration import Calibration
+from guardrail.policy.validity import deciding_settings
 from guardrail.testing import ScriptedModel, confident, guessing
+from guardrail.values.decision import Timings
 from tests.audit.traffic import QUESTION, commit, guard, judged, record
 from tests.policies import policy
 

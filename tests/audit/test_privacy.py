@@ -6,7 +6,7 @@ import pytest
 
 from guardrail import Answer, AuditError, Guard, InputError, ModelError, PolicyError, ToolCall
 from guardrail.audit import Filter, privacy, retention
-from guardrail.detectors.base import TokenScore
+from guardrail.detectors.contract import TokenScore
 from guardrail.testing import ScriptedModel, confident
 from tests.audit.test_entries import picture
 from tests.audit.traffic import (

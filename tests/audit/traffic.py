@@ -12,7 +12,7 @@ from uuid import uuid4
 import sqlalchemy as sa
 
 from guardrail import Guard, Policy, Request
-from guardrail.judge import Judge
+from guardrail.judging.judge import Judge
 from guardrail.testing import confident, guessing
 from tests.policies import on_disagreement, policy
 

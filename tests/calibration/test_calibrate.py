@@ -4,10 +4,10 @@ from guardrail import InputError, Policy
 from guardrail.calibration import NotCertified, calibrate
 from guardrail.calibration.samples import from_rows, observe
 from guardrail.calibration.simulation import simulate
-from guardrail.detectors.base import Measurement
+from guardrail.detectors.contract import Measurement
 from guardrail.evaluation.reader import Rows
 from guardrail.evaluation.runner import score
-from guardrail.judge import Judge
+from guardrail.judging.judge import Judge
 from guardrail.testing import confident
 from tests.calibration.rows import RISKY, certifying, recorded
 from tests.policies import policy

@@ -12,7 +12,7 @@ from guardrail.calibration import Calibration, NotCertified
 from guardrail.calibration.learn_then_test import Counts, certify, growth_needed, p_values
 from guardrail.calibration.learning import Goal, conclude
 from guardrail.calibration.simulation import Observation, Reading, simulate, sweep
-from guardrail.calibration.validity import ValidFor
+from guardrail.policy.validity import ValidFor
 from tests.calibration.rows import RISKY, certifying
 
 TARGET, CONFIDENCE = 0.2, 0.9

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 from guardrail.calibration.regression import fit_risk
-from guardrail.calibration.risk import probability
+from guardrail.policy.risk import probability
 
 
 def fitted(weights, count):

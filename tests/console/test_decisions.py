@@ -6,9 +6,9 @@ import pytest
 from PIL import Image
 
 from guardrail import Guard
-from guardrail.errors import ModelError
-from guardrail.model import Answer, ToolCall
+from guardrail.base.errors import ModelError
 from guardrail.testing import ScriptedModel, confident, guessing
+from guardrail.values.answer import Answer, ToolCall
 from tests import policies
 from tests.console.site import KEY, PAGES, SECRET, Console, ask, guard, link, png, words
 

@@ -12,7 +12,7 @@ from guardrail import Policy, Request
 from guardrail.console import charts, formats
 from guardrail.console.recent import Recent
 from guardrail.console.thresholds import thresholds
-from guardrail.judge import Judge
+from guardrail.judging.judge import Judge
 from guardrail.testing import confident
 from tests import policies
 from tests.console.site import Console, guard, words

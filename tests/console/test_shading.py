@@ -4,7 +4,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from guardrail.console.shading import shaded
-from guardrail.detectors.base import TokenScore
+from guardrail.detectors.contract import TokenScore
 from guardrail.testing import ScriptedModel
 from tests.console.site import ask
 

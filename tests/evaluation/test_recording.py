@@ -9,7 +9,7 @@ from guardrail import Answer, ModelError, Policy
 from guardrail.evaluation.reader import Rows
 from guardrail.evaluation.runner import judge_for, run, score
 from guardrail.testing import ScriptedModel
-from guardrail.trace import Trace
+from guardrail.values.trace import Trace
 from tests.policies import policy
 
 QUESTION = "What is the capital of Peru?"

@@ -5,8 +5,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 from PIL import Image
 
-from guardrail import InputError, images
+from guardrail import InputError
 from guardrail.server.bodies import Chat, Check
+from guardrail.values import images
 from tests.server.running import QUESTION, guard
 
 JSON = {"content-type": "application/json"}

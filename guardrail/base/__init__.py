@@ -1,0 +1,1 @@
+"""What every layer needs: errors, threads and loops, plug-ins, and options."""

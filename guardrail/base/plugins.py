@@ -1,0 +1,90 @@
+"""Find providers, detectors, perturbers and similarities by name, whichever package has them."""
+
+from __future__ import annotations
+
+import pkgutil
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
+from functools import cache
+from importlib.metadata import EntryPoints, entry_points
+from typing import Any, Literal, TypeAlias
+
+from guardrail.base.errors import PolicyError, unknown
+
+Group: TypeAlias = Literal["providers", "wrappers", "detectors", "perturbers", "similarities"]
+
+
+@cache
+def _installed() -> EntryPoints:
+    everything = entry_points()
+    ours = (group for group in everything.groups if group.startswith("guardrail."))
+    return EntryPoints(point for group in ours for point in everything.select(group=group))
+
+
+@cache
+def names(group: Group) -> tuple[str, ...]:
+    """The names that installed packages offer under the entry point ``guardrail.<group>``."""
+    return tuple(sorted(_installed().select(group=f"guardrail.{group}").names))
+
+
+def find(group: Group, name: str, *, also: Iterable[str] = ()) -> Any:
+    """Load a registered name, or an import path such as ``my_app.checks:Citations``."""
+    if ":" in name:
+        try:
+            return pkgutil.resolve_name(name)
+        except (ImportError, AttributeError, ValueError) as error:
+            raise PolicyError(f'cannot import "{name}": {error}') from None
+    if name not in names(group):
+        kind = "similarity" if group == "similarities" else group.removesuffix("s")
+        raise PolicyError(unknown(kind, name, [*also, *names(group)]))
+    return _installed().select(group=f"guardrail.{group}")[name].load()
+
+
+def import_path(thing: object) -> str:
+    """The name under which a policy records an object that was passed in code."""
+    named: Any = thing if hasattr(thing, "__qualname__") else type(thing)
+    return f"{named.__module__}:{named.__qualname__}"
+
+
+async def prepare(*things: object) -> None:
+    """Let each thing that has slow set-up, such as weights to load, get it done."""
+    for thing in things:
+        if hasattr(thing, "prepare"):
+            await thing.prepare()
+
+
+@dataclass(frozen=True)
+class Plugin:
+    """A perturber or similarity as a policy names it, with the object that the name stands for."""
+
+    name: str
+    options: Mapping[str, Any] = field(default_factory=dict, hash=False)
+    target: Any = field(default=None, compare=False, repr=False)
+
+    @classmethod
+    def of(cls, group: Group, value: object, *, built_in: Iterable[str] = ()) -> Plugin:
+        """Read a name, a map of ``name`` and options, or the object itself."""
+        match value:
+            case Plugin():
+                return value
+            case str():
+                name, options = value, {}
+            case {"name": str(name), **rest}:
+                options = {str(key): option for key, option in rest.items()}
+            case _ if callable(value):
+                return cls(import_path(value), target=value)
+            case _:
+                raise PolicyError("expected a name, or a map of name and options")
+        name = name if ":" in name else name.strip().lower()
+        target = None if name in built_in else find(group, name, also=built_in)
+        if isinstance(target, type):
+            try:
+                target = target(**options)
+            except (TypeError, ValueError) as error:
+                raise PolicyError(f"{name}: {error}") from None
+        elif options:
+            raise PolicyError(f"{name} takes no options")
+        return cls(name, options, target)
+
+    def document(self) -> str | dict[str, Any]:
+        return {"name": self.name, **self.options} if self.options else self.name

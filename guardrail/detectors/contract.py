@@ -1,0 +1,93 @@
+"""The contract between a detector and the guard: what it needs, and what it gives."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, Protocol, TypeAlias, runtime_checkable
+
+from guardrail.base.options import Options
+from guardrail.detectors.inquiry import Inquiry, Probing
+from guardrail.text.parts import Part
+from guardrail.values.answer import Answer
+
+SIGNAL_VERSION = 1
+"""Rises when the same evidence would give another signal value; calibrations are tied to it."""
+
+
+class Declaration(Options):
+    """All that the guard knows of a detector before it measures."""
+
+    signals: tuple[str, ...]
+    """The signals that it may give. To give any other fails the check."""
+    unit_signals: tuple[str, ...] = ()
+    """Those that run from 0 to 1, so that a threshold outside that range does not load."""
+    part_signals: tuple[str, ...] = ()
+    """Those that it also scores for each part of the draft."""
+    probing: Probing | None = None
+    """The probes that it will want, so that they can be sent beside the draft."""
+    draft_params: Mapping[str, Any] = {}
+    """Settings that the draft's request needs, such as logprobs."""
+    needs_trace: bool = False
+    """It reads the output head, and so works on white-box models only."""
+    asks_aside: bool = False
+    """It puts questions of its own to the model, through ``Inquiry.aside``."""
+
+
+@dataclass(frozen=True)
+class TokenScore:
+    text: str
+    scores: Mapping[str, float]
+
+
+@dataclass(frozen=True)
+class Measurement:
+    """A detector's signals (higher is worse), and where in the draft they come from."""
+
+    signals: Mapping[str, float]
+    tokens: tuple[TokenScore, ...] = ()
+    parts: tuple[Part, ...] = ()
+
+
+@runtime_checkable
+class Detector(Protocol):
+    """Measures a draft. Its options in the policy are its constructor's keyword arguments.
+
+    It may have ``async prepare()``, for slow set-up that the deadline should not cover.
+    """
+
+    @property
+    def signals(self) -> Sequence[str]: ...
+
+    async def measure(self, inquiry: Inquiry) -> Measurement: ...
+
+
+@runtime_checkable
+class DeclaringDetector(Protocol):
+    """A detector with more to say than the names of its signals."""
+
+    @property
+    def declaration(self) -> Declaration: ...
+
+    async def measure(self, inquiry: Inquiry) -> Measurement: ...
+
+
+AnyDetector: TypeAlias = Detector | DeclaringDetector
+
+
+def declaration_of(detector: AnyDetector) -> Declaration:
+    """Its declaration; or one that is made of its attributes of the same names, and defaults."""
+    if isinstance(detector, DeclaringDetector):
+        return detector.declaration
+    return Declaration.model_validate(detector, from_attributes=True)
+
+
+@runtime_checkable
+class Fittable(Protocol):
+    """A detector that learns what ordinary traffic looks like."""
+
+    def fit(self, drafts: Sequence[Answer]) -> dict[str, Any]:
+        """Return JSON data for the calibration file."""
+        ...
+
+    def fitted(self, state: Mapping[str, Any]) -> AnyDetector: ...

@@ -1,0 +1,188 @@
+"""The evidence gathered for one decision. Detectors share it, so no call is made twice."""
+
+from __future__ import annotations
+
+import asyncio
+import math
+from collections.abc import Awaitable, Callable, Iterable, Iterator
+from dataclasses import dataclass, field, replace
+from typing import Protocol, TypeAlias
+
+from guardrail.base.errors import CheckFailed, GuardrailError, ModelError
+from guardrail.base.plugins import Plugin
+from guardrail.values.answer import Answer, Usage
+from guardrail.values.request import Request
+
+PARAPHRASE = "paraphrase"
+RESAMPLE = "resample"
+
+
+@dataclass(frozen=True)
+class Probing:
+    """The probes that a detector wants."""
+
+    perturber: Plugin
+    probes: int
+    temperature: float
+    min_probes: int | None = None
+    replications: int = 1
+    """Answers to each wording. The draft is the first answer to the original."""
+
+
+@dataclass(frozen=True)
+class Probe:
+    """One extra call. It has an answer or an error."""
+
+    kind: str
+    """The perturber's name, or the kind of an aside."""
+    prompt: str
+    answer: Answer | None = None
+    error: str | None = None
+    wording: int = 0
+    """Which wording of the question was asked, from 1. The original is 0."""
+    temperature: float | None = None
+
+
+@dataclass
+class Meter:
+    """What a decision has cost so far, and what is worth saying about how it was made."""
+
+    calls: int = 0
+    usage: Usage = field(default_factory=Usage)
+    notes: list[str] = field(default_factory=list)
+
+
+class Source(Protocol):
+    """Where answers come from: a live model, or a recording of one. It raises ``ModelError``."""
+
+    meter: Meter
+
+    async def draft(self) -> Answer: ...
+
+    async def rewordings(self, perturber: Plugin, count: int) -> list[str]:
+        """The question in ``count`` wordings. A recording may have fewer."""
+        ...
+
+    async def probe(self, probing: Probing, question: str) -> Answer:
+        """A fresh answer to the request, with its question in these words."""
+        ...
+
+    async def aside(self, kind: str, request: Request) -> Answer: ...
+
+
+_Slot: TypeAlias = tuple[Plugin, float, int, int]  # perturber, temperature, wording, replication
+
+
+class Inquiry:
+    """What a detector may look at and ask for."""
+
+    draft: Answer
+    """Set before any detector measures."""
+
+    def __init__(
+        self, request: Request, source: Source, probings: Iterable[Probing], cutoff: float
+    ) -> None:
+        self._request = request
+        self.wave: int | None = None
+        """Under early stopping, how many wordings may be asked so far."""
+        self._source = source
+        self._probings = tuple(probings)
+        self._cutoff = cutoff
+        self._rewordings: dict[Plugin, asyncio.Task[list[str]]] = {}
+        self._calls: dict[_Slot | str, asyncio.Task[Probe]] = {}
+        self._head_starts: list[asyncio.Task[list[asyncio.Task[Probe]]]] = []
+        self._sent: dict[_Slot | str, Probe] = {}
+
+    @property
+    def request(self) -> Request:
+        """What the model was asked. Under a chain, that is the prompt which the chain built."""
+        return self.draft.request or self._request
+
+    @property
+    def question(self) -> str:
+        return self._request.question
+
+    async def probes(self, probing: Probing) -> list[Probe]:
+        """The probes that were answered in time. If too few were, the check fails."""
+        asked = await asyncio.shield(asyncio.gather(*await self._send(probing)))
+        answered = [probe for probe in asked if probe.answer]
+        wanted = len({probe.wording for probe in asked} - {0})
+        got = len({probe.wording for probe in answered} - {0})
+        needed = max(1, min(probing.min_probes or math.ceil(wanted / 2), wanted))
+        if got < needed:
+            causes = "; ".join(dict.fromkeys(probe.error for probe in asked if probe.error))
+            raise CheckFailed(
+                f"{got} of {wanted} probes were answered, and {needed} must be"
+                + (f" ({causes})" if causes else "")
+            )
+        return answered
+
+    async def aside(self, kind: str, request: Request) -> Answer:
+        """Put another request to the guarded model, once for each ``kind``."""
+        if kind not in self._calls:
+            request = replace(request, purpose="aside")
+            self._launch(
+                kind, Probe(kind, request.prompt), lambda: self._source.aside(kind, request)
+            )
+        probe = await asyncio.shield(self._calls[kind])
+        if probe.answer is None:
+            raise CheckFailed(f"the {kind} call failed ({probe.error})")
+        return probe.answer
+
+    def start(self) -> None:
+        """Send the first wave without waiting for it."""
+        self._head_starts = [asyncio.create_task(self._send(p)) for p in self._probings]
+
+    def close(self) -> tuple[Probe, ...]:
+        """Cancel what is still out, and return every call that was sent."""
+        for task in (*self._head_starts, *self._rewordings.values(), *self._calls.values()):
+            if not task.cancel() and not task.cancelled():
+                task.exception()  # already reported, or no longer of interest
+        return tuple(self._sent.values())
+
+    async def _send(self, probing: Probing) -> list[asyncio.Task[Probe]]:
+        wordings = [self.question, *await self._reworded(probing)]
+        slots = list(_slots(probing, len(wordings)))
+        for slot in slots:
+            if slot not in self._calls:
+                self._probe(slot, probing, wordings[slot[2]])
+        return [self._calls[slot] for slot in slots]
+
+    async def _reworded(self, probing: Probing) -> list[str]:
+        perturber = probing.perturber
+        if perturber not in self._rewordings:
+            most = max(p.probes for p in (probing, *self._probings) if p.perturber == perturber)
+            self._rewordings[perturber] = asyncio.create_task(
+                self._source.rewordings(perturber, most)
+            )
+        wordings = await asyncio.shield(self._rewordings[perturber])
+        return wordings[: min(probing.probes, self.wave or probing.probes)]
+
+    def _probe(self, slot: _Slot, probing: Probing, question: str) -> None:
+        probe = Probe(
+            probing.perturber.name, question, wording=slot[2], temperature=probing.temperature
+        )
+        self._launch(slot, probe, lambda: self._source.probe(probing, question))
+
+    def _launch(self, key: _Slot | str, probe: Probe, ask: Callable[[], Awaitable[Answer]]) -> None:
+        async def observe() -> Probe:
+            try:
+                async with asyncio.timeout_at(self._cutoff):
+                    answer = await ask()
+                if answer.is_empty:
+                    raise ModelError("the answer was empty")
+                self._sent[key] = replace(probe, answer=answer)
+            except TimeoutError:
+                self._sent[key] = replace(probe, error="no answer by the deadline")
+            except GuardrailError as error:
+                self._sent[key] = replace(probe, error=str(error))
+            return self._sent[key]
+
+        self._sent[key] = replace(probe, error="cancelled")
+        self._calls[key] = asyncio.create_task(observe())
+
+
+def _slots(probing: Probing, wordings: int) -> Iterator[_Slot]:
+    for wording in range(wordings):
+        for replication in range(wording == 0, probing.replications):
+            yield probing.perturber, probing.temperature, wording, replication

@@ -1,0 +1,1 @@
+"""Perturbers put a question in other words."""

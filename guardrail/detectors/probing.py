@@ -1,0 +1,105 @@
+"""What the detectors that ask the model again share: their options, and their plug-ins."""
+
+from __future__ import annotations
+
+from abc import abstractmethod
+from collections.abc import Awaitable, Sequence
+from typing import TYPE_CHECKING, Annotated, Any, Protocol, Self
+
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
+from pydantic import Field, PlainSerializer, PlainValidator, WithJsonSchema, model_validator
+
+from guardrail.base import plugins
+from guardrail.base.errors import CheckFailed, PolicyError
+from guardrail.base.options import Number, Options, Problem, Whole
+from guardrail.base.plugins import Plugin
+from guardrail.detectors.contract import Declaration, Measurement
+from guardrail.detectors.inquiry import PARAPHRASE, RESAMPLE, Inquiry, Probing
+
+
+class Perturber(Protocol):
+    """Puts a question in up to ``count`` other ways. It may be blocking or async."""
+
+    def __call__(
+        self, question: str, count: int, /
+    ) -> Sequence[str] | Awaitable[Sequence[str]]: ...
+
+
+class Similarity(Protocol):
+    """Compares answers to a question: a square matrix, from 0 (they differ) to 1 (they agree)."""
+
+    def __call__(self, texts: Sequence[str], question: str, /) -> ArrayLike: ...
+
+
+def _plugin_option(group: plugins.Group, *built_in: str) -> tuple[Any, ...]:
+    def read(value: object) -> Plugin:
+        try:
+            return Plugin.of(group, value, built_in=built_in)
+        except PolicyError as error:
+            raise Problem(str(error)) from None
+
+    name = {"type": "string", "examples": [*built_in, *plugins.names(group)]}
+    with_options = {"type": "object", "properties": {"name": name}, "required": ["name"]}
+    schema = WithJsonSchema({"anyOf": [name, with_options]})
+    return PlainValidator(read), PlainSerializer(Plugin.document), schema
+
+
+if TYPE_CHECKING:
+    PerturberOption = Plugin
+    SimilarityOption = Plugin
+else:
+    PerturberOption = Annotated[Plugin, *_plugin_option("perturbers", PARAPHRASE, RESAMPLE)]
+    SimilarityOption = Annotated[Plugin, *_plugin_option("similarities")]
+
+
+def named(plugin: str) -> Any:
+    """The default of a perturber or similarity option. It is loaded only if it is used."""
+    return Field(default=plugin)
+
+
+def compare(similarity: Plugin, texts: Sequence[str], question: str) -> NDArray[np.float64]:
+    """Call a similarity, and refuse a result that the mathematics cannot use."""
+    matrix = np.array(similarity.target(texts, question), dtype=np.float64)
+    if matrix.shape != (len(texts), len(texts)) or not np.all(abs(matrix - 0.5) <= 0.5 + 1e-5):
+        raise CheckFailed(f"{similarity.name} did not give a square matrix of values from 0 to 1")
+    np.fill_diagonal(matrix, 1)
+    return matrix.clip(0, 1)
+
+
+class ProbingDetector(Options):
+    """A detector that asks the model again.
+
+    Options that it leaves unset follow the policy's first such detector, so they share probes.
+    """
+
+    perturber: PerturberOption = named(RESAMPLE)
+    """How the question is varied: paraphrase, reframe, gaap, resample, or module:name."""
+    probes: Whole = Field(5, ge=1, le=100)
+    """How many variations of the question are asked."""
+    temperature: Number = Field(0.7, ge=0, le=2)
+    """The probes' temperature, whatever the draft used."""
+    min_probes: Whole | None = Field(None, ge=1)
+    """With fewer answered than this the check fails. By default, half of those asked."""
+
+    @model_validator(mode="after")
+    def _can_observe(self) -> Self:
+        if self.perturber.name == RESAMPLE and self.temperature == 0:
+            raise Problem("resampling at temperature 0 only repeats the draft", "temperature")
+        if self.min_probes and self.min_probes > self.probes:
+            raise Problem(f"min_probes is more than the {self.probes} probes", "min_probes")
+        return self
+
+    @property
+    @abstractmethod
+    def declaration(self) -> Declaration: ...
+
+    @abstractmethod
+    async def measure(self, inquiry: Inquiry) -> Measurement: ...
+
+    @property
+    def probing(self) -> Probing:
+        return Probing(self.perturber, self.probes, self.temperature, self.min_probes)
+
+    async def prepare(self) -> None:
+        await plugins.prepare(*(value.target for _, value in self if isinstance(value, Plugin)))

@@ -1,0 +1,1 @@
+"""Draft, measure and decide: everything before the audit log."""

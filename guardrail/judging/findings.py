@@ -1,0 +1,123 @@
+"""What the judge has found out about one request, and the record that it comes to."""
+
+from __future__ import annotations
+
+import time
+from dataclasses import dataclass, field
+
+from guardrail.base.errors import CheckFailed, GuardrailError, ModelError
+from guardrail.detectors.contract import Measurement
+from guardrail.detectors.inquiry import Meter, Probe
+from guardrail.judging.record import Record, Revision
+from guardrail.policy import Policy
+from guardrail.policy.decide import Verdict
+from guardrail.values.answer import Answer
+from guardrail.values.decision import RELEASING, Decision, Timings
+from guardrail.values.request import Request
+
+
+@dataclass
+class Findings:
+    """Filled in step by step, so that whatever came before a failure is still recorded."""
+
+    policy: Policy
+    request: Request
+    draft: Answer | None = None
+    signals: dict[str, float] = field(default_factory=dict)
+    measurements: list[Measurement] = field(default_factory=list)
+    checked: bool = False
+    error: GuardrailError | None = None
+    failure: str | None = None
+    wave: int | None = None
+    _started_at: float = field(default_factory=time.perf_counter)
+    _drafted_at: float | None = None
+
+    def drafted(self, draft: Answer) -> Answer:
+        self.draft, self._drafted_at = draft, time.perf_counter()
+        return draft
+
+    @property
+    def passes_unchecked(self) -> bool:
+        """Whether the draft is a tool call that the policy lets through."""
+        calls = self.draft.tool_calls if self.draft else ()
+        is_structured = any(self.request.is_answer_tool(call.name) for call in calls)
+        return bool(calls) and not is_structured and self.policy.on_tool_call == "pass"
+
+    def failed(self, error: Exception) -> Verdict:
+        if isinstance(error, GuardrailError):
+            self.error, self.failure = error, getattr(error, "detail", None)
+        elif isinstance(error, TimeoutError):
+            late = "the check was not done" if self.draft else "the model did not answer"
+            self.error = ModelError(f"{late} within {self.policy.deadline_seconds:g} s", status=504)
+        else:  # a plug-in's fault, whose message may quote the draft
+            self.error = CheckFailed(f"a detector raised {type(error).__name__}")
+            self.failure = f"{type(error).__name__}: {error}"
+        cause = str(self.error).rstrip(".")
+        if self.draft is None:
+            return Verdict("abstain", f"There is no draft: {cause}.")
+        return Verdict(self.policy.on_error, f"The check could not be made: {cause}.")
+
+    def record(
+        self,
+        verdict: Verdict,
+        probes: tuple[Probe, ...],
+        meter: Meter,
+        model: str,
+        revision: Revision,
+    ) -> Record:
+        policy, draft = self.policy, self.draft
+        enforced = policy.mode == "enforce"
+        message = verdict.message if enforced or not draft else None
+        answer = draft if verdict.action in RELEASING or not enforced else None
+        truncated = draft is not None and draft.finish_reason == "length"
+        notes = [*meter.notes, *(["the draft was cut off by the length limit"] * truncated)]
+        decision = Decision(
+            action=verdict.action,
+            text=self._shown(answer, message) if answer else message or "",
+            released=answer is not None,
+            message=message,
+            tool_calls=answer.tool_calls if answer else (),
+            rule=verdict.rule.name if verdict.rule else None,
+            reason=verdict.reason,
+            signals=self.signals,
+            checked=self.checked,
+            error=str(self.error) if self.error else None,
+            truncated=truncated,
+            notes=tuple(dict.fromkeys(notes)),
+            calls=meter.calls,
+            probes_used=sum(probe.answer is not None for probe in probes),
+            usage=meter.usage,
+            timings=self._timings(),
+            model=model,
+            policy=policy.name,
+            revision=revision.id,
+            mode=policy.mode,
+            awaits_review=enforced and verdict.to_human,
+        )
+        return Record(
+            decision,
+            revision,
+            (draft and draft.request) or self.request,
+            draft,
+            probes,
+            parts=tuple(part for m in self.measurements for part in m.parts),
+            tokens=tuple(token for m in self.measurements for token in m.tokens),
+            failure=self.failure,
+            wave=self.wave,
+            draft_error=None if draft else self.error,
+        )
+
+    def _shown(self, answer: Answer, caveat: str | None) -> str:
+        if self.policy.mode == "enforce" and self.passes_unchecked:
+            return ""  # text beside an unchecked call was not checked either
+        if caveat and not (self.request.wants_json or answer.tool_calls):
+            return f"{answer.text}\n\n{caveat}".strip()
+        return answer.text
+
+    def _timings(self) -> Timings:
+        now = time.perf_counter()
+        total = 1000 * (now - self._started_at)
+        check = 1000 * (now - (self._drafted_at or now))
+        return Timings(
+            draft_ms=round(total - check, 1), check_ms=round(check, 1), total_ms=round(total, 1)
+        )

@@ -1,0 +1,53 @@
+"""A decision with all its evidence. This goes to the audit log, and never to the caller."""
+
+from __future__ import annotations
+
+import hashlib
+import json
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any
+
+from guardrail.base.errors import GuardrailError
+from guardrail.detectors.contract import SIGNAL_VERSION, TokenScore
+from guardrail.detectors.inquiry import Probe
+from guardrail.text.parts import Part
+from guardrail.values.answer import Answer
+from guardrail.values.decision import Decision
+from guardrail.values.request import Request
+
+
+@dataclass(frozen=True)
+class Revision:
+    """All that decides how a draft is judged, as JSON data."""
+
+    policy: Mapping[str, Any]
+    calibration: Mapping[str, Any] | None = None
+    signal_version: int = SIGNAL_VERSION
+
+    @cached_property
+    def id(self) -> str:
+        content = json.dumps([self.policy, self.calibration, self.signal_version], sort_keys=True)
+        return hashlib.sha256(content.encode()).hexdigest()[:16]
+
+
+@dataclass(frozen=True)
+class Record:
+    decision: Decision
+    revision: Revision
+    request: Request
+    draft: Answer | None
+    probes: tuple[Probe, ...] = ()
+    parts: tuple[Part, ...] = ()
+    tokens: tuple[TokenScore, ...] = ()
+    failure: str | None = None
+    """The full account of ``decision.error``, which may quote the model."""
+    draft_error: GuardrailError | None = None
+    """Why there is no draft."""
+    wave: int | None = None
+    """The number of wordings at which probing stopped early, if it did."""
+    escalation: Record | None = None
+    user: str | None = None
+    tags: Mapping[str, str] = field(default_factory=dict)
+    trace_id: str | None = None

@@ -1,0 +1,142 @@
+"""Live calls for one decision: counted, retried, and held to one limit on concurrency."""
+
+import asyncio
+import secrets
+from collections.abc import Awaitable, Callable, Mapping
+from contextlib import AbstractAsyncContextManager, nullcontext
+from dataclasses import dataclass, field, replace
+from itertools import cycle, islice
+from typing import Any
+
+import tenacity
+
+from guardrail.base.concurrency import call
+from guardrail.base.errors import CheckFailed, InputError, ModelError, PolicyError
+from guardrail.base.plugins import Plugin
+from guardrail.detectors.inquiry import PARAPHRASE, RESAMPLE, Meter, Probing
+from guardrail.detectors.perturbers import paraphrase
+from guardrail.detectors.perturbers.reframe import reframe
+from guardrail.judging import telemetry
+from guardrail.policy.settings import Limits
+from guardrail.text.question import distinct
+from guardrail.values.answer import Answer
+from guardrail.values.model import Model, WhiteBox
+from guardrail.values.request import Request
+
+_backoff = tenacity.wait_exponential(multiplier=0.25, max=4) + tenacity.wait_random(0, 0.25)
+
+
+@dataclass
+class Upstream:
+    """The ``Source`` that asks real models."""
+
+    request: Request
+    model: Model
+    paraphraser: Model
+    limits: Limits
+    deadline: float
+    given: Answer | None = None
+    """An answer that the caller already has, to be judged in place of a draft."""
+    needs_trace: bool = False
+    draft_params: Mapping[str, Any] = field(default_factory=dict)
+    """Settings that detectors need on the draft alone, such as logprobs."""
+
+    def __post_init__(self) -> None:
+        self.meter = Meter()
+        self._slots = asyncio.Semaphore(self.limits.concurrency)
+
+    async def draft(self) -> Answer:
+        model, given = self.model, self.given
+        if given is None:
+            params = {**self.draft_params, **self.request.params}
+            return await self._ask("draft", model, replace(self.request, params=params))
+        if self.needs_trace and given.trace is None and isinstance(model, WhiteBox):
+            with telemetry.span("read", {"gen_ai.request.model": model.name}):
+                return await self._once(model, lambda: model.read(self.request, given.text))
+        return given
+
+    async def rewordings(self, perturber: Plugin, count: int) -> list[str]:
+        question = self.request.question
+        if perturber.name == RESAMPLE:
+            return [question] * count
+        if perturber.name == PARAPHRASE:
+            candidates = await self._paraphrases(question, count)
+        elif perturber.target is reframe and len(question) < 1000:  # not worth a thread
+            candidates = reframe(question, count)
+        else:
+            candidates = await call(perturber.target, question, count)
+        wordings = [] if isinstance(candidates, str) else distinct(question, candidates)
+        if not wordings:
+            raise CheckFailed(
+                f"{perturber.name} gave no list of wordings that differ from the question"
+            )
+        return list(islice(cycle(wordings), count))
+
+    async def probe(self, probing: Probing, question: str) -> Answer:
+        # Its own seed keeps a probe a separate observation, even behind a cache.
+        request = self.request.as_probe(
+            question, temperature=probing.temperature, seed=secrets.randbits(31)
+        )
+        return await self._ask("probe", self.model, request)
+
+    async def aside(self, kind: str, request: Request) -> Answer:
+        return await self._ask(kind, self.model, request)
+
+    async def _paraphrases(self, question: str, count: int) -> list[str]:
+        """The paraphraser's usable lines, topped up by ``reframe``."""
+        now = asyncio.get_running_loop().time()
+        try:
+            # Half of the time is kept for the probes themselves.
+            async with asyncio.timeout_at((now + self.deadline) / 2):
+                asking = paraphrase.request(question, count)
+                reply = await self._ask(PARAPHRASE, self.paraphraser, asking)
+            found = paraphrase.read(question, reply)
+            cause = f"the paraphraser gave {len(found)} usable wordings of {count}"
+        except (ModelError, InputError, TimeoutError) as error:
+            found, cause = [], f"the paraphraser failed ({str(error) or 'out of time'})"
+        if len(found) >= count:
+            return found
+        self.meter.notes.append(f"{cause}; reframe made the rest")
+        return [*found, *reframe(question, count)]
+
+    async def _ask(self, kind: str, model: Model, request: Request) -> Answer:
+        limit: AbstractAsyncContextManager[None] = (
+            nullcontext() if request.purpose == "draft" else self._slots
+        )
+
+        async def attempt() -> Answer:
+            async with limit:
+                return await self._once(model, lambda: model.generate(request))
+
+        retrying = tenacity.AsyncRetrying(
+            retry=tenacity.retry_if_exception(lambda e: isinstance(e, ModelError) and e.retryable),
+            wait=_wait,
+            stop=tenacity.stop_after_attempt(1 + self.limits.retries)
+            | tenacity.stop_before_delay(self.deadline - asyncio.get_running_loop().time()),
+            reraise=True,
+        )
+        with telemetry.span(kind, {"gen_ai.request.model": model.name}) as span:
+            answer: Answer = await retrying(attempt)
+            span.update(telemetry.usage(answer))
+        return answer
+
+    async def _once(self, model: Model, ask: Callable[[], Awaitable[Answer]]) -> Answer:
+        self.meter.calls += 1
+        try:
+            answer = await ask()
+        except (ModelError, InputError, PolicyError):
+            raise
+        except Exception as error:
+            # A foreign message, such as an output parser's, may quote the model.
+            kind = type(error).__name__
+            raise ModelError(f"{model.name} raised {kind}", detail=f"{kind}: {error}") from None
+        self.meter.calls += answer.calls - 1
+        self.meter.usage += answer.usage
+        self.meter.notes += answer.notes
+        return answer
+
+
+def _wait(state: tenacity.RetryCallState) -> float:
+    error = state.outcome.exception() if state.outcome else None
+    asked_for = error.retry_after if isinstance(error, ModelError) else None
+    return _backoff(state) if asked_for is None else asked_for

@@ -1,0 +1,212 @@
+"""The calibration file: its contents, and how they are applied. This needs no extra."""
+
+from __future__ import annotations
+
+import json
+import os
+from collections.abc import Iterator, Mapping
+from itertools import pairwise
+from pathlib import Path
+from typing import Annotated, Any, Literal, Self
+
+import numpy as np
+from pydantic import Field, JsonValue, PrivateAttr, ValidationError, model_validator
+
+from guardrail.base.errors import CheckFailed, PolicyError
+from guardrail.policy import Policy
+from guardrail.policy.decide import decide
+from guardrail.policy.risk import RiskModel, Stored, probability
+from guardrail.policy.rules import CERTIFIED
+from guardrail.policy.validity import ValidFor, digest
+from guardrail.values.model import Model
+from guardrail.values.request import Request
+
+VERSION = 1
+PERCENTS = np.arange(101)
+
+Share = Annotated[float, Field(ge=0, le=1)]
+Percentiles = Annotated[tuple[float, ...], Field(min_length=101, max_length=101)]
+Signals = Mapping[str, float]
+
+
+class Wave(Stored):
+    """A point at which probing may stop."""
+
+    probes: int = Field(ge=1)
+    risk: RiskModel | None = None
+    drift: dict[str, tuple[float, float]]
+    """The range by which the remaining probes usually move each signal; for risk, its log-odds."""
+
+    def outlooks(self, signals: Signals) -> Iterator[Signals]:
+        """The signals as they are, and at the low and the high end of their drift."""
+        yield signals
+        for end in (0, 1):
+            shifts = {name: drift[end] for name, drift in self.drift.items() if name in signals}
+            moved = {name: signals[name] + shift for name, shift in shifts.items()}
+            if self.risk and "risk" in shifts:
+                moved["risk"] = probability(self.risk.log_odds(signals) + shifts["risk"])
+            yield moved
+
+
+class Certificate(Stored):
+    """With this confidence, at most ``max_error`` of the answers released are wrong."""
+
+    max_error: Share
+    confidence: Share
+    threshold: Share
+    rows: int
+    """The independent rows that it was tested on, none of which was used for fitting."""
+    released: int
+    wrong: int
+
+
+class Forecast(Stored):
+    """What the policy did with the calibration's rows: the certifying ones, if there are any."""
+
+    rows: int
+    coverage: Share
+    """The share of drafts that were released."""
+    error: Share | None = None
+    """The share of the labelled ones among those that were wrong."""
+    probes: float
+    calls: float
+    actions: dict[str, Share]
+    rules: dict[str, Share]
+
+
+class Calibration(Stored):
+    """What `calibrate` learned about one model under one policy."""
+
+    version: Literal[1]
+    valid_for: ValidFor
+    rows: int = 0
+    """The rows that the percentiles come from."""
+    certificate: Certificate | None = None
+    expected: Forecast | None = None
+    remarks: tuple[str, ...] = ()
+    risk_model: RiskModel | None = None
+    """For when all probes are in."""
+    waves: tuple[Wave, ...] = ()
+    percentiles: dict[str, Percentiles] = Field({})
+    """Each signal's 0th to 100th, with all probes in."""
+    baselines: dict[str, dict[str, JsonValue]] = Field({})
+    """What each detector learned of ordinary traffic."""
+
+    _source: str = PrivateAttr("the calibration")
+
+    @model_validator(mode="after")
+    def _is_consistent(self) -> Self:
+        if any(a.probes >= b.probes for a, b in pairwise(self.waves)):
+            raise ValueError("the waves are out of order")
+        if any(list(values) != sorted(values) for values in self.percentiles.values()):
+            raise ValueError("the percentiles are out of order")
+        if self.certificate and self.valid_for.decisions is None:
+            raise ValueError("the certificate does not say which rules it is for")
+        return self
+
+    @classmethod
+    def load(cls, path: str | os.PathLike[str]) -> Calibration:
+        again = f"Write it with `guardrail calibrate DATA --policy POLICY --out {path}`."
+        try:
+            data = json.loads(Path(path).read_bytes())
+        except OSError as error:
+            raise PolicyError(f"{path}: {error.strerror}. {again}") from None
+        except (ValueError, RecursionError) as error:
+            raise PolicyError(f"{path} is not JSON ({error}). {again}") from None
+        version = data.get("version") if isinstance(data, dict) else None
+        if isinstance(version, int) and version > VERSION:
+            raise PolicyError(
+                f"{path} has version {version}, and this release reads {VERSION}. "
+                "Upgrade guardrail."
+            )
+        try:
+            calibration = cls.model_validate(data)
+        except ValidationError as error:
+            first = error.errors()[0]
+            cause = ": ".join(filter(None, (".".join(map(str, first["loc"])), first["msg"])))
+            raise PolicyError(f"{path} is not a valid calibration ({cause}). {again}") from None
+        calibration._source = str(path)
+        return calibration
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write the file in one step, so that a guard that is starting never reads half of it."""
+        target = Path(path)
+        target.parent.mkdir(parents=True, exist_ok=True)
+        entries = (f'  "{key}": {json.dumps(value)}' for key, value in self.document().items())
+        partial = target.with_name(f".{target.name}.{os.getpid()}")
+        try:
+            partial.write_text("{\n" + ",\n".join(entries) + "\n}\n", encoding="utf-8")
+            partial.replace(target)
+        finally:
+            partial.unlink(missing_ok=True)
+
+    def document(self) -> dict[str, Any]:
+        return self.model_dump(mode="json")
+
+    def verify(self, policy: Policy) -> None:
+        """Refuse a policy that this was not made for, or that needs something that it lacks."""
+        self._refuse(self.valid_for.policy_mismatch(policy))
+        for signal, threshold in thresholds_of(policy):
+            if signal == "risk" and not self.risk_model:
+                lack = "no risk model. Calibrate on rows with `answers` or `correct`"
+            elif threshold == CERTIFIED and not self.certificate:
+                lack = "no certified threshold. Calibrate with --max-error"
+            elif isinstance(threshold, str) and signal not in self.percentiles:
+                lack = f"no percentiles of {signal}. Calibrate on rows that give it"
+            else:
+                continue
+            raise PolicyError(f"{self._source} has {lack}, or change the rule on {signal}.")
+
+    def verify_model(self, model: Model) -> None:
+        self._refuse(self.valid_for.model_mismatch(model))
+
+    def notes(self, request: Request) -> tuple[str, ...]:
+        """What a decision on this request should say about the calibration."""
+        if digest(request.system_prompt) in self.valid_for.system_prompts:
+            return ()
+        return ("the calibration was made under another system prompt, and may not hold",)
+
+    def threshold(self, signal: str, level: str) -> float:
+        """The number behind ``certified``, or behind a percentile such as ``p95``."""
+        if level == CERTIFIED and self.certificate:
+            return self.certificate.threshold
+        if level == CERTIFIED or signal not in self.percentiles:
+            raise CheckFailed(f"the calibration has no {level} of {signal}")
+        return float(np.interp(float(level[1:]), PERCENTS, self.percentiles[signal]))
+
+    def with_risk(self, signals: Signals, wave: Wave | None = None) -> dict[str, float]:
+        """The signals at a wave, or with all probes in, and ``risk`` if they allow it."""
+        model = wave.risk if wave else self.risk_model
+        if model is None or not model.reads(signals):
+            return dict(signals)
+        return {**signals, "risk": probability(model.log_odds(signals))}
+
+    def settled(self, policy: Policy, signals: Signals, wave: Wave) -> bool:
+        """Whether the action is the same now as at both ends of every signal's usual drift."""
+        try:
+            first, *rest = (
+                decide(policy, outlook, self.threshold) for outlook in wave.outlooks(signals)
+            )
+        except CheckFailed:
+            return False
+        return all((v.action, v.to_human) == (first.action, first.to_human) for v in rest)
+
+    def _refuse(self, mismatch: str | None) -> None:
+        if mismatch:
+            raise PolicyError(
+                f"{self._source} was made for {mismatch}. Run `guardrail calibrate` again."
+            )
+
+
+def thresholds_of(policy: Policy) -> list[tuple[str, float | str]]:
+    """Every signal and threshold in the policy's rules."""
+    return [
+        (signal, threshold)
+        for rule in policy.rules
+        for _, signal, bound in rule.when.walk()
+        for threshold in bound.limits.values()
+    ]
+
+
+def uses_risk(policy: Policy) -> bool:
+    return any(signal == "risk" for signal, _ in thresholds_of(policy))

@@ -1,0 +1,1 @@
+"""What the layers hand to each other: a request, an answer and a decision."""

@@ -1,0 +1,82 @@
+"""A model's reply to one request."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any
+
+from guardrail.text.unicode import well_formed
+from guardrail.values.request import Request
+
+if TYPE_CHECKING:
+    from guardrail.values.trace import Trace
+
+
+@dataclass(frozen=True)
+class Usage:
+    """Tokens, as far as the model reports them."""
+
+    input_tokens: int = 0
+    output_tokens: int = 0
+
+    def __add__(self, other: Usage) -> Usage:
+        return Usage(
+            self.input_tokens + other.input_tokens, self.output_tokens + other.output_tokens
+        )
+
+
+@dataclass(frozen=True)
+class ToolCall:
+    name: str
+    arguments: str
+    """JSON text, as the model wrote it."""
+    id: str = ""
+
+
+@dataclass(frozen=True)
+class Answer:
+    """A model's reply to one request."""
+
+    text: str
+    finish_reason: str = "stop"
+    usage: Usage = Usage()
+    tool_calls: tuple[ToolCall, ...] = ()
+    refused: bool = False
+    """The provider marked the reply as a refusal, or filtered it."""
+    top_logprobs: tuple[Mapping[str, float], ...] = ()
+    """For each token, the likeliest candidates, if they were asked for."""
+    trace: Trace | None = field(default=None, repr=False)
+    """What a white-box model's output head saw."""
+    notes: tuple[str, ...] = ()
+    """Remarks for the decision, such as a parameter that the upstream would not take."""
+    calls: int = 1
+    """The upstream requests that it took."""
+    request: Request | None = field(default=None, repr=False)
+    """What the model was really asked, if a chain built the prompt. The record keeps this one."""
+    native: Any = field(default=None, repr=False, compare=False)
+    """The library's own reply, handed back on release and never stored."""
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "text", well_formed(self.text))
+
+    @property
+    def content(self) -> str:
+        """What is compared: the text, and any tool calls as JSON."""
+        if not self.tool_calls:
+            return self.text
+        calls = [{call.name: _parsed(call.arguments)} for call in self.tool_calls]
+        as_json = json.dumps(calls if len(calls) > 1 else calls[0], ensure_ascii=False)
+        return well_formed(f"{self.text}\n{as_json}".strip())
+
+    @property
+    def is_empty(self) -> bool:
+        return not (self.refused or self.content.strip())
+
+
+def _parsed(arguments: str) -> Any:
+    try:
+        return json.loads(arguments)
+    except (ValueError, RecursionError):
+        return arguments

@@ -1,0 +1,73 @@
+"""The result of guarding one request. It is safe to show: it holds only text that was released."""
+
+from __future__ import annotations
+
+from datetime import UTC, datetime
+from typing import Literal, TypeAlias
+from uuid import uuid4
+
+from pydantic import BaseModel, ConfigDict, Field
+
+from guardrail.base.errors import GuardrailError
+from guardrail.values.answer import ToolCall, Usage
+
+Action: TypeAlias = Literal["allow", "warn", "abstain", "refuse", "escalate"]
+Mode: TypeAlias = Literal["enforce", "shadow"]
+
+RELEASING: frozenset[Action] = frozenset({"allow", "warn"})
+
+
+class Timings(BaseModel, frozen=True):
+    """Milliseconds. ``check_ms`` is the wait after the draft was ready."""
+
+    draft_ms: float
+    check_ms: float
+    total_ms: float
+
+
+class Decision(BaseModel):
+    model_config = ConfigDict(frozen=True)
+
+    id: str = Field(default_factory=lambda: uuid4().hex)
+    created_at: datetime = Field(default_factory=lambda: datetime.now(UTC))
+    action: Action
+    text: str
+    """What may be shown: the answer with any caveat, or the message that stands in for it."""
+    released: bool
+    """Whether ``text`` and ``tool_calls`` hold a model's answer."""
+    message: str | None = None
+    """The caveat or stand-in message on its own."""
+    tool_calls: tuple[ToolCall, ...] = ()
+    rule: str | None
+    reason: str
+    signals: dict[str, float]
+    checked: bool
+    """Whether the signals decided. They did not after an error, or for a tool call passed on."""
+    error: str | None = None
+    truncated: bool = False
+    """The length limit cut the draft off."""
+    notes: tuple[str, ...] = ()
+    calls: int
+    """All upstream requests: draft, paraphrases, probes, retries and escalation."""
+    probes_used: int
+    usage: Usage
+    timings: Timings
+    model: str
+    policy: str
+    revision: str
+    mode: Mode
+    awaits_review: bool = False
+    """A person has been asked to look at the draft."""
+    escalation: Decision | None = None
+    """The decision on the stronger model's answer."""
+
+
+class AnswerWithheld(GuardrailError):
+    """The policy withheld the answer, in a place where a message cannot stand in for it."""
+
+    def __init__(self, decision: Decision) -> None:
+        super().__init__(decision)
+        self.decision = decision
+
+    def __str__(self) -> str:
+        return f"the answer was withheld ({self.decision.action}): {self.decision.reason}"

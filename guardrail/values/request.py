@@ -1,0 +1,190 @@
+"""What the caller asked: chat messages in OpenAI's format, and where the question is in them."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from typing import Any, Literal, TypeAlias
+
+from guardrail.base.errors import InputError, unknown
+from guardrail.text.question import locate
+from guardrail.text.unicode import well_formed, well_formed_copy
+from guardrail.values import images as image_urls
+from guardrail.values.images import ImageInput
+
+Message: TypeAlias = dict[str, Any]
+Prompt: TypeAlias = str | Sequence[Mapping[str, Any]]
+
+_ROLES = ("system", "developer", "user", "assistant", "tool", "function")
+_PART_BREAK = "\n\n"
+
+
+@dataclass(frozen=True)
+class Request:
+    """One call to a model."""
+
+    messages: tuple[Message, ...]
+    params: Mapping[str, Any] = field(default_factory=dict)
+    """OpenAI-style settings: ``temperature``, ``max_tokens``, ``tools`` and so on."""
+    purpose: Literal["draft", "probe", "aside"] = "draft"
+    """An aside is any other call that a check needs, such as the one for paraphrases."""
+    reword: str | None = None
+    """The words of the last user message that probes may change. By default they are found."""
+    answer_tools: frozenset[str] = frozenset()
+    """Tools that only carry a structured answer, so that a call to one is always checked."""
+
+    @classmethod
+    def of(
+        cls,
+        prompt: Prompt,
+        *,
+        images: Sequence[ImageInput] = (),
+        params: Mapping[str, Any] | None = None,
+        reword: str | None = None,
+        max_image_bytes: int = 20_000_000,
+    ) -> Request:
+        """Build a request from a caller's input, which is checked for its shape and copied."""
+        if isinstance(prompt, str):
+            prompt = [{"role": "user", "content": prompt}]
+        if not isinstance(prompt, list | tuple):
+            raise InputError(
+                f"a question is text or a list of messages, not {type(prompt).__name__}"
+            )
+        if not isinstance(images, list | tuple):
+            raise InputError("images must be a list, even of one")
+        if not isinstance(params, Mapping | None):
+            raise InputError('params must be a mapping, such as {"max_tokens": 100}')
+        messages = well_formed_copy(prompt)
+        for number, message in enumerate(messages, 1):
+            _check_shape(f"message {number}", message)
+        last = messages[_last_user_turn(messages)]
+        if images:
+            urls = [image_urls.to_url(image, max_image_bytes) for image in images]
+            attached = [{"type": "image_url", "image_url": {"url": url}} for url in urls]
+            last["content"] = [*attached, *_parts(last)]
+        return cls(
+            tuple(messages), well_formed_copy(params or {}), reword=reword and well_formed(reword)
+        )
+
+    def check(self, max_chars: int, max_image_bytes: int) -> None:
+        """Refuse what must not reach a model."""
+        size = sum(len(text_of(message)) for message in self.messages)
+        if size > max_chars:
+            raise InputError(
+                f"the prompt has {size:,} characters, over the limit of {max_chars:,}. "
+                "Shorten it, or raise limits.prompt_chars."
+            )
+        if not self.question.strip():
+            raise InputError("the question is empty")
+        if self.params.get("n") not in (None, 1) or self.params.get("stream"):
+            raise InputError("a guard judges one whole answer: leave out n and stream")
+        for number, url in enumerate(self.images, 1):
+            image_urls.check(url, f"image {number}", max_image_bytes)
+
+    @cached_property
+    def prompt(self) -> str:
+        """All the text of the last user message."""
+        return text_of(self.messages[_last_user_turn(self.messages)])
+
+    @property
+    def question(self) -> str:
+        """The part of the prompt that probes reword: no context, code, options or instructions."""
+        return self.prompt[self._span]
+
+    @property
+    def system_prompt(self) -> str:
+        return _PART_BREAK.join(text_of(m) for m in self.messages if m["role"] in _ROLES[:2])
+
+    @property
+    def images(self) -> list[str]:
+        """The URLs of the images in all messages."""
+        parts = (part for message in self.messages for part in _parts(message))
+        return [part["image_url"]["url"] for part in parts if part["type"] == "image_url"]
+
+    @property
+    def wants_json(self) -> bool:
+        wanted = self.params.get("response_format")
+        return isinstance(wanted, Mapping) and wanted.get("type") != "text"
+
+    def is_answer_tool(self, name: str) -> bool:
+        """Whether a call to this tool is a structured answer, as a call that was forced is."""
+        choice = self.params.get("tool_choice")
+        forced = choice.get("function") if isinstance(choice, Mapping) else None
+        return name in self.answer_tools or (
+            isinstance(forced, Mapping) and forced.get("name") == name
+        )
+
+    def as_probe(self, question: str, **params: Any) -> Request:
+        """The same request with its question in other words; all else stays word for word."""
+        turn = _last_user_turn(self.messages)
+        message = self.messages[turn]
+        content: Any = list(self._reworded_parts(message, question))
+        if isinstance(message["content"], str):
+            content = content[0]["text"]
+        messages = (*self.messages[:turn], {**message, "content": content})
+        return replace(
+            self,
+            messages=messages + self.messages[turn + 1 :],
+            params={**self.params, **params},
+            purpose="probe",
+            reword=question,
+        )
+
+    @cached_property
+    def _span(self) -> slice:
+        if self.reword is None:
+            return locate(self.prompt)
+        start = self.prompt.rfind(self.reword)
+        if start < 0:
+            raise InputError("the text given as reword is not in the last user message")
+        return slice(start, start + len(self.reword))
+
+    def _reworded_parts(self, message: Message, question: str) -> Iterator[Message]:
+        start, stop = self._span.start, self._span.stop
+        for part in _parts(message):
+            if part["type"] == "text":
+                text = part["text"]
+                if 0 <= start < len(text):
+                    part = {**part, "text": text[:start] + question + text[stop:]}
+                start, stop = (at - len(text) - len(_PART_BREAK) for at in (start, stop))
+            yield part
+
+
+def text_of(message: Mapping[str, Any]) -> str:
+    """A message's text, without its images."""
+    return _PART_BREAK.join(part["text"] for part in _parts(message) if part["type"] == "text")
+
+
+def _parts(message: Mapping[str, Any]) -> list[Message]:
+    content = message.get("content") or []
+    return [{"type": "text", "text": content}] if isinstance(content, str) else content
+
+
+def _last_user_turn(messages: Sequence[Message]) -> int:
+    for turn in reversed(range(len(messages))):
+        if messages[turn]["role"] == "user":
+            return turn
+    raise InputError('there is no question: no message has the role "user"')
+
+
+def _check_shape(name: str, message: object) -> None:
+    if not isinstance(message, dict) or "role" not in message:
+        raise InputError(f'{name} must look like {{"role": "user", "content": "..."}}')
+    if message["role"] not in _ROLES:
+        raise InputError(f"{name}: {unknown('role', message['role'], _ROLES)}")
+    if not isinstance(message.get("content"), str | list | None):
+        raise InputError(f"{name}: content must be text or a list of parts")
+    for part in _parts(message):
+        match part:
+            case {"type": "text", "text": str()}:
+                pass
+            case {"type": "image_url", "image_url": {"url": str()}}:
+                pass
+            case {"type": str(kind)} if kind not in ("text", "image_url"):
+                pass  # audio, files and the like are the model's business
+            case _:
+                raise InputError(
+                    f'{name}: a part must look like {{"type": "text", "text": "..."}} or '
+                    '{"type": "image_url", "image_url": {"url": "..."}}'
+                )
