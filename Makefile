@@ -1,22 +1,41 @@
 # Each target makes .venv, with the versions in constraints.txt, if it is not there yet.
 PYTHON ?= python3
+WORKERS ?= auto
 BIN := .venv/bin
+PIP_INSTALL := $(BIN)/pip install --quiet --no-compile --constraint constraints.txt
+PARALLEL := --numprocesses $(WORKERS) --maxprocesses 4 --dist loadgroup
+LOWEST := build/lowest
 export OMP_WAIT_POLICY ?= passive
 export HF_HUB_DISABLE_TELEMETRY ?= 1
 
-.PHONY: demo test lint pin
+.PHONY: demo test lint layers test-lowest pin
 
 demo: .venv/local.installed
 	$(BIN)/python examples/demo.py
 
+# The workers fill the cores, so each keeps to one thread.
 test: .venv/dev.installed
-	$(BIN)/pytest
+	OMP_NUM_THREADS=1 $(BIN)/pytest $(PARALLEL)
 
-lint: .venv/dev.installed
+lint: .venv/dev.installed layers
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
-	$(BIN)/lint-imports
+
+# import-linter reads folders, so it gets a copy in which they lie as they do once installed.
+layers: .venv/dev.installed
+	rm -rf build/layers && mkdir -p build/layers
+	cp -R guardrail build/layers && cp -R adapters migrations build/layers/guardrail
+	cd build/layers && ../../$(BIN)/lint-imports --no-cache --config ../../pyproject.toml
+
+# The tests that need neither a model nor Ray, on the lowest versions that pyproject.toml allows.
+test-lowest: | $(BIN)/uv
+	$(BIN)/uv venv --quiet --clear --python $(BIN)/python $(LOWEST)
+	$(BIN)/uv pip compile --quiet --python $(LOWEST) --resolution lowest-direct pyproject.toml \
+		--extra eval --extra langchain --extra postgres --extra server > $(LOWEST)/versions.txt
+	$(BIN)/uv pip install --quiet --python $(LOWEST) -r $(LOWEST)/versions.txt --editable '.[test]'
+	$(LOWEST)/bin/pytest $(PARALLEL) -m 'not model' \
+		--ignore tests/adapters/transformers --ignore tests/server/test_ray.py
 
 # Records the versions that are in .venv now.
 pin: .venv/dev.installed
@@ -26,6 +45,11 @@ $(BIN)/python:
 	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or sys.exit("guardrail needs Python 3.11 or newer: make PYTHON=python3.11")'
 	$(PYTHON) -m venv .venv
 
-.venv/%.installed: pyproject.toml constraints.txt | $(BIN)/python
-	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[$*]'
+$(BIN)/uv: | $(BIN)/python
+	$(PIP_INSTALL) uv
+
+# uv is much quicker, but ignores pip's settings, which may name the build of torch for this machine.
+.venv/%.installed: pyproject.toml constraints.txt | $(BIN)/uv
+	$(PIP_INSTALL) --no-deps torch
+	$(BIN)/uv pip install --quiet --python .venv --constraint constraints.txt --editable '.[$*]'
 	touch $@

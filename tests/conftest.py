@@ -17,6 +17,26 @@ os.environ |= {
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
 settings.load_profile("seeded")
 
+# These get the mark `model`, which a test elsewhere can also carry itself.
+NEED_A_MODEL = (
+    "tests/adapters/transformers/",
+    "tests/adapters/test_gaap.py",
+    "tests/adapters/test_sentence_transformers.py",
+    "tests/server/test_local_model.py",
+    "::test_euq_reads_a_local_model_in_every_wrapper",
+    "::test_visual_questions",
+)
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """One worker takes all tests of real models, and one each file, so that nothing loads twice."""
+    for item in items:
+        if any(place in item.nodeid for place in NEED_A_MODEL):
+            item.add_marker("model")
+        group = "model" if item.get_closest_marker("model") else item.path.stem
+        item.add_marker(pytest.mark.xdist_group(group))
+
 
 @pytest.fixture(autouse=True)
 def own_audit_log(tmp_path, monkeypatch):
@@ -49,7 +69,10 @@ def guardrail(monkeypatch, capsys, tmp_path):
 
 @pytest.fixture
 def postgres_url():
-    """An empty database of the test's own, on the server that .ci/postgres starts."""
+    """An empty database of the test's own, on the server that .ci/postgres starts.
+
+    Other tests use that server at the same time: disturb this database, never the server.
+    """
     if not (server := os.environ.get("GUARDRAIL_TEST_POSTGRES")):
         pytest.skip('no PostgreSQL; to start one, run: eval "$(.ci/postgres start)"')
     import psycopg
