@@ -7,6 +7,8 @@ PARALLEL := --numprocesses $(WORKERS) --maxprocesses 4 --dist loadgroup
 LOWEST := build/lowest
 export OMP_WAIT_POLICY ?= passive
 export HF_HUB_DISABLE_TELEMETRY ?= 1
+# Nothing is compiled when it is installed, so what is imported must keep its bytecode.
+unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: demo test lint layers test-lowest pin
 
@@ -26,7 +28,7 @@ lint: .venv/dev.installed layers
 layers: .venv/dev.installed
 	rm -rf build/layers && mkdir -p build/layers
 	cp -R guardrail build/layers && cp -R adapters migrations build/layers/guardrail
-	cd build/layers && ../../$(BIN)/lint-imports --no-cache --config ../../pyproject.toml
+	cd build/layers && ../../$(BIN)/lint-imports --no-cache --no-logo ../../pyproject.toml
 
 # The tests that need neither a model nor Ray, on the lowest versions that pyproject.toml allows.
 test-lowest: | $(BIN)/uv
