@@ -4,6 +4,7 @@ A page's blocks run in order, in one namespace and an empty folder, against a lo
 answers "George Eliot". A yaml or json block whose fence names a file (```yaml policy.yaml) is
 written there, and every yaml block with `detectors:` at its top level must load. A python block
 whose fence says `fragment` needs something that the page does not have, and is only compiled.
+A block whose fence says `output` is exactly what the block before it prints.
 """
 
 import re
@@ -30,7 +31,7 @@ def blocks(page):
 
 
 @each_page
-def test_examples_run(page, upstream, tmp_path, monkeypatch):
+def test_examples_run(page, upstream, tmp_path, monkeypatch, capsys):
     upstream.reply = lambda body: "George Eliot"
     monkeypatch.setenv("OPENAI_BASE_URL", upstream.url)
     monkeypatch.setenv("OPENAI_API_KEY", "test")
@@ -44,10 +45,22 @@ def test_examples_run(page, upstream, tmp_path, monkeypatch):
         if language == "yaml" and re.search(r"^detectors:", code, re.MULTILINE):
             Path("block.yaml").write_text(code)
             assert Policy.load("block.yaml").signals
+        elif name == "output":
+            assert capsys.readouterr().out == code
         elif language == "python":
+            capsys.readouterr()
             compiled = compile(code, str(page), "exec")
             if not name:
                 exec(compiled, vars(module))
+
+
+def test_first_example_needs_no_key_and_stops_a_guess(tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    (_, _, example), (_, _, output), *_ = blocks(ROOT / "README.md")
+    names = {}
+    exec(example, names)
+    assert capsys.readouterr().out == output
+    assert (names["decision"].action, names["decision"].checked) == ("abstain", True)
 
 
 @each_page
