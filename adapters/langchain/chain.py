@@ -1,13 +1,14 @@
-"""A guard around any Runnable that can be run again for each probe."""
+"""``guarded``: a guard around any Runnable that can be run again for each probe."""
 
 from __future__ import annotations
 
 import copy
 from collections.abc import AsyncIterator, Iterator
 from dataclasses import replace
-from typing import TYPE_CHECKING, Any, TypeVar, cast
+from functools import partial
+from typing import Any, TypeVar, cast
 
-from langchain_core.messages import AIMessage, BaseMessage
+from langchain_core.messages import BaseMessage
 from langchain_core.runnables import Runnable, RunnableConfig, ensure_config
 from langchain_core.runnables.base import RunnableLike, coerce_to_runnable
 from langchain_core.runnables.utils import ConfigurableFieldSpec
@@ -15,26 +16,30 @@ from langchain_core.runnables.utils import ConfigurableFieldSpec
 from guardrail.base.concurrency import run_sync
 from guardrail.base.errors import InputError, PolicyError
 from guardrail.guard import Guard, Ruling
+from guardrail.policy.policy import PolicyLike
 from guardrail.values.answer import Answer
 from guardrail.values.decision import AnswerWithheld, Decision
 from guardrail.values.request import Request
 
+from .adapter_chat_model import show_to_callbacks
 from .chain_io import ChainInput, answer_in, check_input_key, read_output, without_draft
-from .conversation import Conversation, request_for
-from .hidden import Watcher, invoke, observe
-from .messages import as_chunk, shown
-from .model import ChatModel
-from .params import portable, uncached, wants_structure
-from .repeatable import Tripwire, check_repeatable
-from .structure import answering_model, is_chat_model, replace_models
-from .whole import announce
-from .wrapped import Wrapped, decide, guard_for
-
-if TYPE_CHECKING:
-    from guardrail.policy.policy import PolicyLike
+from .hidden_calls import Watcher, invoke
+from .messages import as_chunk, request_for, shown, to_openai
+from .model import Call, RunnableModel
+from .params import Rejected, portable, uncached, wants_structure
+from .runnables import (
+    Tripwire,
+    answering_model,
+    check_repeatable,
+    is_chat_model,
+    replace_models,
+)
 
 In = TypeVar("In")
 Out = TypeVar("Out")
+
+_ROLES = ("developer", "user", "assistant", "tool", "function")
+"""A message with any other role, such as "context", counts as a system message."""
 
 
 def guarded(
@@ -73,13 +78,13 @@ class GuardedRunnable(Runnable[In, Out]):
         check_input_key(chain, input_key)
         self.name = "Guarded"
         self._chain = chain
-        self._chat = ChatModel(chain) if is_chat_model(chain) else None
-        self._model = Wrapped(chain, takes_asides=self._chat is not None)
-        self._bound = answering_model(chain)[1]
+        self._rejected: Rejected = set()
         self._input_key, self._output_key = input_key, output_key
         self._raises = raise_on_withheld
         self._gives_decision = False
-        self.guard = guard_for(policy, self._model)
+        model = RunnableModel(chain)
+        model.takes_asides = is_chat_model(chain)
+        self.guard = model.guard(policy)
 
     def as_decision(self) -> Runnable[In, Decision]:
         """The same chain, returning the ``Decision`` whether or not it released the answer."""
@@ -106,16 +111,13 @@ class GuardedRunnable(Runnable[In, Out]):
         return self._call_with_config(lambda i: run_sync(self._run(i, kwargs)), input, config)
 
     async def ainvoke(self, input: In, config: RunnableConfig | None = None, **kwargs: Any) -> Out:
-        async def run(value: In) -> Any:
-            return await self._run(value, kwargs)
-
-        return await self._acall_with_config(run, input, config)
+        return await self._acall_with_config(partial(self._run, arguments=kwargs), input, config)
 
     def stream(
         self, input: In, config: RunnableConfig | None = None, **kwargs: Any
     ) -> Iterator[Out]:
         def run(values: Iterator[In]) -> Iterator[Out]:
-            yield _chunk(run_sync(self._run(next(values), kwargs)))
+            yield as_chunk(run_sync(self._run(next(values), kwargs)))
 
         return self._transform_stream_with_config(iter([input]), run, config)
 
@@ -126,33 +128,25 @@ class GuardedRunnable(Runnable[In, Out]):
             yield input
 
         async def run(values: AsyncIterator[In]) -> AsyncIterator[Out]:
-            yield _chunk(await self._run(await anext(values), kwargs))
+            yield as_chunk(await self._run(await anext(values), kwargs))
 
         return self._atransform_stream_with_config(once(), run, config)
 
     async def _run(self, value: In, arguments: dict[str, Any]) -> Any:
         given = ChainInput.of(value, self._input_key)
-        call: Conversation | _ChainCall
-        if self._chat:
-            params = portable(self._bound | arguments)
-            call = Conversation(self._chat, given.messages, arguments, params)
+        is_chat = is_chat_model(self._chain)
+        params = portable(answering_model(self._chain)[1] | (arguments if is_chat else {}))
+        request = request_for(given.messages, params)
+        if is_chat:
+            call = Call(self._chain, request, given.messages, arguments, self._rejected)
         else:
-            call = _ChainCall(self, given, arguments)
-        drafts: list[Answer] = []
-
-        async def generate(request: Request) -> Answer:
-            answer = await call.generate(request)
-            if request.purpose == "draft":
-                drafts.append(answer)
-            return answer
-
-        model = self._model.answering(generate)
-        ruling = await decide(self.guard, model, call.request, ensure_config()["metadata"])
+            call = _ChainCall(self._chain, request, given, arguments, self._output_key)
+        ruling = await call.decide(self.guard, ensure_config()["metadata"])
         if self._gives_decision:
             return ruling.decision
         if not ruling.decision.released and (self._raises or wants_structure(call.request)):
             raise AnswerWithheld(ruling.decision)
-        return await self._output(ruling, given, drafts[-1].native)
+        return await self._output(ruling, given, call.draft)
 
     async def _output(self, ruling: Ruling, given: ChainInput, draft: Any) -> Any:
         """Give the ruling the shape of the chain's own output."""
@@ -165,26 +159,31 @@ class GuardedRunnable(Runnable[In, Out]):
             raise AnswerWithheld(decision)
         if answer and is_own:
             answer = replace(answer, native=value)
-        message = await announce(shown(decision, answer), given.messages)
+        message = await show_to_callbacks(shown(decision, answer), given.messages)
         value = decision.text if isinstance(value, str) else message
         if key is None:
             return value
         return {**(draft if is_own else without_draft(draft, given.whole)), key: value}
 
 
-class _ChainCall:
+class _ChainCall(Call):
     """One input to a chain, which keeps its own settings and is only ever asked that input."""
 
+    takes_asides = False
+
     def __init__(
-        self, owner: GuardedRunnable[Any, Any], given: ChainInput, arguments: dict[str, Any]
+        self,
+        chain: Runnable[Any, Any],
+        request: Request,
+        given: ChainInput,
+        arguments: dict[str, Any],
+        output_key: str | None,
     ) -> None:
-        self.request = request_for(given.messages, portable(owner._bound))
-        self._owner = owner
-        self._given = given
-        self._arguments = arguments
+        super().__init__(chain, request, given.messages, arguments)
+        self._given, self._output_key = given, output_key
 
     async def generate(self, request: Request) -> Answer:
-        chain, value = self._owner._chain, self._given.whole
+        chain, value = self._runnable, self._given.whole
         if request.purpose == "aside":
             raise PolicyError("a chain cannot be asked about its answer. Use GuardedChatModel.")
         if request.purpose == "probe":
@@ -193,23 +192,28 @@ class _ChainCall:
 
         async def ask() -> Answer:
             output = await invoke(chain, copy.copy(value), **self._arguments)
-            return read_output(output, self._owner._output_key)
+            return read_output(output, self._output_key)
 
         watcher = Watcher(request)
-        answer = await observe(self._owner._model.name, watcher, ask, handlers=[Tripwire()])
-        if request.purpose == "draft":
-            answer = replace(answer, request=self._as_sent(watcher.prompt))
-        return answer
+        answer = await watcher.observe(self.name, ask, Tripwire())
+        if request.purpose != "draft":
+            return answer
+        self.draft = answer.native
+        return replace(answer, request=self._as_sent(watcher.prompt_for(answer)))
 
-    def _as_sent(self, messages: list[BaseMessage]) -> Request | None:
-        """The prompt that the chain built, for the audit log and for a stronger model."""
-        try:
-            sent = request_for(messages, self.request.params)
-        except InputError:  # no model was called, or none with a user's message
+    def _as_sent(self, prompt: list[BaseMessage]) -> Request | None:
+        """The prompt that the chain built, for detectors, the audit log and a stronger model."""
+        if not prompt:
             return None
-        question = self.request.question
-        return replace(sent, reword=question) if question in sent.prompt else sent
-
-
-def _chunk(output: Any) -> Any:
-    return as_chunk(output) if isinstance(output, AIMessage) else output
+        try:
+            turns = [
+                m if m["role"] in _ROLES else m | {"role": "system"} for m in to_openai(prompt)
+            ]
+            question = self.request.question
+            if all(turn["role"] != "user" for turn in turns):  # a request needs one
+                turns.append({"role": "user", "content": question})
+            sent = Request.of(turns, params=self.request.params)
+        except InputError:  # a message in a form that only its provider reads
+            return None
+        reword = question if question in sent.prompt else None
+        return replace(sent, reword=reword, answer_tools=self.request.answer_tools)

@@ -17,7 +17,7 @@ from guardrail.values.answer import Answer
 from guardrail.values.request import Request
 
 from .messages import read, reworded
-from .structure import unbind
+from .runnables import unbind
 
 _USUAL_KEYS = ("question", "input", "query", "messages")
 

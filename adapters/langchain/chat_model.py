@@ -1,14 +1,10 @@
-"""A chat model whose every answer has passed a guard."""
-
-from __future__ import annotations
+"""``GuardedChatModel``: a chat model whose every answer has passed a guard."""
 
 from collections.abc import AsyncIterator, Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager
-from contextvars import copy_context
+from contextlib import nullcontext
 from functools import partial
 from typing import Any, Self
 
-from langchain_core.callbacks import UsageMetadataCallbackHandler
 from langchain_core.language_models import (
     BaseChatModel,
     LangSmithParams,
@@ -25,17 +21,15 @@ from guardrail.values.answer import Answer
 from guardrail.values.decision import AnswerWithheld
 from guardrail.values.request import Request
 
-from .conversation import Conversation
-from .hidden import detached, quietly
-from .messages import parse_json, shown
-from .model import ChatModel
-from .params import Settings, answer_tools, portable, response_format, tuned, wants_structure
-from .structure import is_chat_model, replace_models, unbind, walk
-from .whole import WholeChatModel
-from .wrapped import Wrapped, decide, guard_for
+from .adapter_chat_model import BufferedChatModel
+from .hidden_calls import uncounted
+from .messages import parse_json, request_for, shown
+from .model import Call, RunnableModel
+from .params import Rejected, answer_tools, portable, response_format, tuned, wants_structure
+from .runnables import is_chat_model, replace_models, tracing_params, unbind, walk
 
 
-class GuardedChatModel(WholeChatModel):
+class GuardedChatModel(BufferedChatModel):
     """Stands wherever ``model`` did. The decision is in ``response_metadata["guardrail"]``.
 
     A withheld answer is replaced by the rule's message. Where structured output was asked for, or
@@ -52,9 +46,9 @@ class GuardedChatModel(WholeChatModel):
     max_tokens: int | None = None
     stop: list[str] | None = None
 
-    _settings: Settings = PrivateAttr(default_factory=Settings)
+    _rejected: Rejected = PrivateAttr(default_factory=set)
     _answer_tools: frozenset[str] | None = None
-    _structure: dict[str, Any] | None = None
+    _response_format: dict[str, Any] | None = None
 
     @model_validator(mode="after")
     def _can_work(self) -> Self:
@@ -69,7 +63,7 @@ class GuardedChatModel(WholeChatModel):
         self.model = replace_models(self.model, partial(tuned, settings=settings))
         if self.stop:
             self.model = self.model.bind(stop=self.stop)
-        self.guard = guard_for(self.guard, Wrapped(self.model))
+        self.guard = RunnableModel(self.model).guard(self.guard)
         return self
 
     @property
@@ -77,24 +71,23 @@ class GuardedChatModel(WholeChatModel):
         return "guarded"
 
     @property
-    def _bare(self) -> Any:
+    def _unbound(self) -> Any:
         return unbind(self.model)[0]
 
     def _resolve_model_profile(self) -> ModelProfile | None:
-        return getattr(self._bare, "profile", None)
+        return getattr(self._unbound, "profile", None)
 
     def _get_ls_params(self, stop: list[str] | None = None, **kwargs: Any) -> LangSmithParams:
         arguments = unbind(self.model)[1] | kwargs | ({"stop": stop} if stop else {})
-        params: LangSmithParams = self._bare._get_ls_params(**arguments)
-        return params
+        return tracing_params(self._unbound, arguments)
 
     def get_num_tokens_from_messages(
         self, messages: list[BaseMessage], tools: Sequence[Any] | None = None
     ) -> int:
-        return int(self._bare.get_num_tokens_from_messages(messages, tools))
+        return int(self._unbound.get_num_tokens_from_messages(messages, tools))
 
     def get_token_ids(self, text: str) -> list[int]:
-        return list(self._bare.get_token_ids(text))
+        return list(self._unbound.get_token_ids(text))
 
     def bind_tools(
         self, tools: Sequence[Any], *, tool_choice: Any = None, **kwargs: Any
@@ -103,7 +96,7 @@ class GuardedChatModel(WholeChatModel):
             kwargs["tool_choice"] = tool_choice
         template = self.model_copy()
         template._answer_tools = answer_tools(tools, tool_choice)
-        bound = template._around(self._bare.bind_tools(tools, **kwargs))
+        bound = template._guard_models_in(self._unbound.bind_tools(tools, **kwargs))
         return bound if isinstance(bound, RunnableBinding) else bound.bind()
 
     def with_structured_output(
@@ -111,26 +104,26 @@ class GuardedChatModel(WholeChatModel):
     ) -> Runnable[LanguageModelInput, Any]:
         template = self.model_copy()
         template._answer_tools = answer_tools([schema] if schema else [], "any")
-        template._structure = response_format(schema or {"type": "json_object"})
-        structured = self._bare.with_structured_output(schema, include_raw=include_raw, **kwargs)
-        return template._around(structured)
+        template._response_format = response_format(schema or {"type": "json_object"})
+        structured = self._unbound.with_structured_output(schema, include_raw=include_raw, **kwargs)
+        return template._guard_models_in(structured)
 
     def stream(
         self, input: LanguageModelInput, config: RunnableConfig | None = None, **kwargs: Any
     ) -> Iterator[AIMessageChunk]:
-        return BaseChatModel.stream(self._told(config), input, config, **kwargs)
+        return BaseChatModel.stream(self._with_metadata(config), input, config, **kwargs)
 
     def astream(
         self, input: LanguageModelInput, config: RunnableConfig | None = None, **kwargs: Any
     ) -> AsyncIterator[AIMessageChunk]:
-        return BaseChatModel.astream(self._told(config), input, config, **kwargs)
+        return BaseChatModel.astream(self._with_metadata(config), input, config, **kwargs)
 
-    def _told(self, config: RunnableConfig | None) -> Self:
+    def _with_metadata(self, config: RunnableConfig | None) -> Self:
         """LangChain gives a streaming model no config, and the audit row needs its metadata."""
         metadata = ensure_config(config)["metadata"] | (self.metadata or {})
         return self.model_copy(update={"metadata": metadata})
 
-    def _around(self, built: Runnable[Any, Any]) -> Runnable[Any, Any]:
+    def _guard_models_in(self, built: Runnable[Any, Any]) -> Runnable[Any, Any]:
         """Keep the bindings and parsers that the provider built, and guard the model in them."""
 
         def guard_model(model: BaseChatModel) -> BaseChatModel:
@@ -141,7 +134,7 @@ class GuardedChatModel(WholeChatModel):
         models = [part for part in walk(guarded) if isinstance(part, BaseChatModel)]
         if not models or not all(isinstance(model, GuardedChatModel) for model in models):
             raise PolicyError(
-                f"{type(self._bare).__name__} binds in a way that would bypass the guard. "
+                f"{type(self._unbound).__name__} binds in a way that would bypass the guard. "
                 "Bind first, and wrap the result with guarded(...)."
             )
         return guarded
@@ -150,25 +143,13 @@ class GuardedChatModel(WholeChatModel):
         self, messages: list[BaseMessage], arguments: dict[str, Any], metadata: Mapping[str, Any]
     ) -> AIMessage:
         params = portable(unbind(self.model)[1] | arguments)
-        if self._structure and "tools" not in params:  # asked for in a provider's own terms
-            params.setdefault("response_format", self._structure)
+        if self._response_format and "tools" not in params:  # asked for in a provider's own terms
+            params.setdefault("response_format", self._response_format)
         model = self.model.bind(model=arguments["model"]) if "model" in arguments else self.model
-        call = Conversation(
-            ChatModel(model, self._settings), messages, arguments, params, self._answer_tools
-        )
-        drafts: list[Answer] = []
-
-        async def generate(request: Request) -> Answer:
-            if request.purpose != "draft":
-                return await call.generate(request)
-            with _uncounted():
-                drafts.append(await call.generate(request))
-            return drafts[-1]
-
-        ruling = await decide(
-            self.guard, Wrapped(model).answering(generate), call.request, metadata
-        )
-        return self._release(ruling, call.request, drafts[-1].native)
+        request = request_for(messages, params, self._answer_tools)
+        call = _UncountedDraftCall(model, request, messages, arguments, self._rejected)
+        ruling = await call.decide(self.guard, metadata)
+        return self._release(ruling, request, call.draft)
 
     def _release(self, ruling: Ruling, request: Request, draft: AIMessage | None) -> AIMessage:
         decision = ruling.decision
@@ -185,13 +166,9 @@ class GuardedChatModel(WholeChatModel):
         return message
 
 
-@contextmanager
-def _uncounted() -> Iterator[None]:
-    """Hide a call from token counters, which get its usage from the guarded model's message."""
-    config = detached()
-    config["callbacks"] = None
-    with quietly(config), ExitStack() as restore:
-        for variable, value in copy_context().items():
-            if isinstance(value, UsageMetadataCallbackHandler):
-                restore.callback(variable.reset, variable.set(None))
-        yield
+class _UncountedDraftCall(Call):
+    """Token counters get the draft's usage from the guarded model's message, so not from here."""
+
+    async def generate(self, request: Request) -> Answer:
+        with uncounted() if request.purpose == "draft" else nullcontext():
+            return await super().generate(request)

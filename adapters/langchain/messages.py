@@ -1,8 +1,9 @@
 """LangChain's messages to the guard's requests and answers, and back."""
 
 import json
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
+from dataclasses import replace
 from typing import Any
 from uuid import uuid4
 
@@ -23,6 +24,7 @@ from guardrail.values.decision import Decision
 from guardrail.values.request import Message, Request
 
 from .._completion import read_logprobs
+from .params import answer_tools
 
 METADATA_KEY = "guardrail"
 
@@ -37,6 +39,17 @@ def to_openai(messages: Sequence[BaseMessage]) -> list[Message]:
         return [converted for message in messages for converted in _to_openai(message)]
     except ValueError as error:
         raise InputError(f"a message cannot be read: {error}") from None
+
+
+def request_for(
+    messages: Sequence[BaseMessage],
+    params: Mapping[str, Any],
+    carrying: frozenset[str] | None = None,
+) -> Request:
+    """``carrying`` names the tools that carry the answer, if more is known than ``params`` say."""
+    if carrying is None:
+        carrying = answer_tools(params.get("tools", ()), params.get("tool_choice"))
+    return replace(Request.of(to_openai(messages), params=params), answer_tools=carrying)
 
 
 def reworded(messages: Sequence[BaseMessage], draft: Request, probe: Request) -> list[BaseMessage]:
@@ -136,8 +149,10 @@ def shown(decision: Decision, answer: Answer | None) -> AIMessage:
     return message.model_copy(update={"response_metadata": metadata})
 
 
-def as_chunk(message: AIMessage) -> AIMessageChunk:
-    """A whole message as the only chunk of a stream. Adding chunks would garble the decision."""
+def as_chunk(message: Any) -> Any:
+    """A whole output as the only chunk of a stream. Adding chunks would garble the decision."""
+    if not isinstance(message, AIMessage):
+        return message
     answer = read(message)
     calls = [
         tool_call_chunk(name=call.name, args=call.arguments, id=call.id or None, index=index)

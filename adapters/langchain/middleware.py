@@ -1,28 +1,48 @@
-"""A guard on the answers of an agent made by ``create_agent``."""
+"""``GuardMiddleware``: a guard on an agent's answers, which can pause for a person's review."""
 
 from __future__ import annotations
 
+import json
 from collections.abc import Awaitable, Callable
-from typing import TYPE_CHECKING, Any
+from contextlib import suppress
+from dataclasses import replace
+from functools import partial
+from typing import Any, Literal
 
 from langchain.agents.middleware import AgentMiddleware, ModelRequest, ModelResponse
-from langchain_core.messages import AIMessage
+from langchain.agents.structured_output import (
+    AutoStrategy,
+    ProviderStrategy,
+    ProviderStrategyBinding,
+    ToolStrategy,
+)
+from langchain_core.messages import AIMessage, BaseMessage, ToolMessage
+from langchain_core.runnables import Runnable, ensure_config
+from langgraph.errors import GraphBubbleUp
 from langgraph.func import task
+from langgraph.types import interrupt
+from pydantic import BaseModel, ConfigDict, ValidationError
 
-from guardrail.base.concurrency import caller_is_blocking, in_thread, run_sync
-from guardrail.base.errors import ModelError
+from guardrail.audit import AlreadyResolved, AuditLog
+from guardrail.base.concurrency import call, caller_is_blocking, in_thread, run_sync
+from guardrail.base.errors import InputError, ModelError, PolicyError
 from guardrail.guard import Guard, Ruling
+from guardrail.policy.policy import PolicyLike
+from guardrail.values.answer import Answer
 from guardrail.values.decision import AnswerWithheld, Decision
+from guardrail.values.request import Request
 
-from .agent_step import AgentStep
-from .messages import shown
-from .params import Settings
-from .review import check_resumable, wait_for_review
-from .whole import announce
-from .wrapped import Wrapped, decide
+from .adapter_chat_model import show_to_callbacks
+from .hidden_calls import Watcher, has_checkpointer
+from .messages import METADATA_KEY, read, request_for, shown
+from .model import Call
+from .params import Rejected, portable
 
-if TYPE_CHECKING:
-    from guardrail.policy.policy import PolicyLike
+_ANSWER = "response_format"
+_HOW = (
+    'Resume with {"verdict": "approve" | "correct" | "reject", "reviewer": NAME}. '
+    'A correction needs "text", and any verdict may have a "note".'
+)
 
 
 class GuardMiddleware(AgentMiddleware[Any, Any, Any]):
@@ -40,7 +60,7 @@ class GuardMiddleware(AgentMiddleware[Any, Any, Any]):
         self.guard = guard if isinstance(guard, Guard) else Guard(guard)
         self._interrupts = interrupt
         self._raises = raise_on_withheld
-        self._settings = Settings()
+        self._rejected: Rejected = set()
 
     def wrap_model_call(
         self, request: ModelRequest[Any], handler: Callable[[ModelRequest[Any]], ModelResponse[Any]]
@@ -57,12 +77,11 @@ class GuardMiddleware(AgentMiddleware[Any, Any, Any]):
     async def _respond(
         self, request: ModelRequest[Any], handler: Callable[[ModelRequest[Any]], Any]
     ) -> ModelResponse[Any]:
-        step = AgentStep(request, handler, self._settings)
-        model = Wrapped(request.model).answering(step.generate)
+        step = _AgentStep(request, handler, self._rejected)
 
         async def judge() -> Ruling:
             try:
-                return await decide(self.guard, model, step.request, step.config["metadata"])
+                return await step.decide(self.guard, step.config["metadata"])
             except ModelError:
                 if step.pause:
                     raise step.pause from None
@@ -71,9 +90,13 @@ class GuardMiddleware(AgentMiddleware[Any, Any, Any]):
         ruling = await (self._reviewed(step, judge) if self._interrupts else judge())
         return await self._release(step, ruling)
 
-    async def _reviewed(self, step: AgentStep, judge: Callable[[], Awaitable[Ruling]]) -> Ruling:
+    async def _reviewed(self, step: _AgentStep, judge: Callable[[], Awaitable[Ruling]]) -> Ruling:
         """Resuming runs this again. A task's result is saved, so no second draft is made."""
-        check_resumable()
+        if not has_checkpointer():
+            raise PolicyError(
+                "with interrupt=True the agent needs a checkpointer, or it could never be resumed. "
+                "Pass one to create_agent."
+            )
         fresh: list[Ruling] = []
 
         async def held_decision() -> dict[str, Any] | None:
@@ -82,7 +105,7 @@ class GuardMiddleware(AgentMiddleware[Any, Any, Any]):
             return decision.model_dump(mode="json") if decision.awaits_review else None
 
         def fits(text: str) -> bool:
-            return not step.structure or step.structure.respond(AIMessage(text)) is not None
+            return not step.format or step.format.respond(AIMessage(text)) is not None
 
         # With neither, the node was rerun for another reason, and its answer is gone: ask anew.
         while not (held := await _as_task(held_decision)):
@@ -90,12 +113,12 @@ class GuardMiddleware(AgentMiddleware[Any, Any, Any]):
                 return fresh[0]
         step.response = None
         decision = Decision.model_validate(held)
-        return await in_thread(wait_for_review, self.guard.audit, decision, fits)
+        return await in_thread(_wait_for_review, self.guard.audit, decision, fits)
 
-    async def _release(self, step: AgentStep, ruling: Ruling) -> ModelResponse[Any]:
+    async def _release(self, step: _AgentStep, ruling: Ruling) -> ModelResponse[Any]:
         decision, draft = ruling.decision, step.response
         was_structured = draft is not None and draft.structured_response is not None
-        if not decision.released and (self._raises or step.structure or was_structured):
+        if not decision.released and (self._raises or step.format or was_structured):
             raise AnswerWithheld(decision)
         message = shown(decision, ruling.answer)
         message.name = message.name or step.config["metadata"].get("lc_agent_name")
@@ -105,13 +128,13 @@ class GuardMiddleware(AgentMiddleware[Any, Any, Any]):
                 message.content = original.content
             result = [message if m is original else m for m in draft.result]
             response = ModelResponse(result, draft.structured_response)
-        elif not step.structure:
+        elif not step.format:
             response = ModelResponse([message])
-        elif (parsed := step.structure.respond(message)) is not None:
+        elif (parsed := step.format.respond(message)) is not None:
             response = parsed
         else:
             raise AnswerWithheld(decision)
-        message.id = (await announce(message, step.messages)).id
+        message.id = (await show_to_callbacks(message, step.messages)).id
         return response
 
 
@@ -121,3 +144,155 @@ async def _as_task(work: Callable[[], Any]) -> Any:
     if caller_is_blocking():
         return await in_thread(lambda: as_task(lambda: run_sync(work()))().result())
     return await as_task(work)()
+
+
+class Resolution(BaseModel):
+    model_config = ConfigDict(frozen=True, extra="forbid")
+
+    verdict: Literal["approve", "correct", "reject"]
+    reviewer: str
+    text: str | None = None
+    note: str | None = None
+
+
+def _wait_for_review(log: AuditLog, decision: Decision, fits: Callable[[str], bool]) -> Ruling:
+    """Interrupt until the decision is resolved, by the resume value or in the review queue.
+
+    Neither the interrupt nor the checkpoint holds the draft. What is released is read back from
+    the audit log, so it is the very text that the reviewer saw.
+    """
+    payload: dict[str, Any] = {METADATA_KEY: decision.model_dump(mode="json")}
+    while True:
+        # LangGraph replays each resume value in turn, so raising on a bad one would be for ever.
+        reply = interrupt(payload)
+        try:
+            if log.outcome(decision.id).status == "pending":
+                _resolve(log, decision, reply, fits)
+            break
+        except InputError as error:
+            payload = payload | {"error": str(error)}
+    result = log.outcome(decision.id)
+    text = decision.text if result.status == "erased" else result.text
+    reviewed = decision.model_copy(
+        update={
+            "text": text,
+            "message": None if result.released else text,
+            "tool_calls": result.tool_calls,
+            "released": result.released,
+            "awaits_review": False,
+            "notes": (*decision.notes, f"review: {result.status}"),
+        }
+    )
+    answer = Answer(result.text, tool_calls=result.tool_calls) if result.released else None
+    return Ruling(reviewed, answer)
+
+
+def _resolve(log: AuditLog, decision: Decision, reply: object, fits: Callable[[str], bool]) -> None:
+    try:
+        given = Resolution.model_validate(reply)
+    except ValidationError:
+        raise InputError(f"the draft has not been reviewed. {_HOW}") from None
+    if given.text and not fits(given.text):
+        raise InputError("the text must be JSON that fits the agent's response_format")
+    with suppress(AlreadyResolved):  # someone else was quicker, and their verdict stands
+        log.resolve(
+            decision.id, given.verdict, reviewer=given.reviewer, text=given.text, note=given.note
+        )
+
+
+class _AgentStep(Call):
+    """One call that an agent makes to its model. Only that is repeated, so no tool runs again."""
+
+    def __init__(
+        self, asked: ModelRequest[Any], handler: Callable[..., Any], rejected: Rejected
+    ) -> None:
+        self.format = _ResponseFormat(asked.response_format) if asked.response_format else None
+        arguments = {"tool_choice": asked.tool_choice, **asked.model_settings}
+        arguments |= self.format.arguments if self.format else {}
+        arguments["tools"] = [*asked.tools, *arguments.get("tools", ())]
+        names = self.format.names if self.format else frozenset()
+        messages: list[BaseMessage] = [*filter(None, [asked.system_message]), *asked.messages]
+        request = request_for(messages, portable(arguments), names | {_ANSWER})
+        super().__init__(asked.model, request, messages, asked.model_settings, rejected)
+        self.config = ensure_config()
+        """The graph's own, which middleware further in needs for its stream writer and store."""
+        self.response: ModelResponse[Any] | None = None
+        """What the agent made of the draft."""
+        self.pause: GraphBubbleUp | None = None
+        """An interrupt raised further in, which is no failure and must reach the graph."""
+        self._asked, self._handler = asked, handler
+
+    async def generate(self, request: Request) -> Answer:
+        if request.purpose == "aside":
+            return await self._ask(request, self._runnable, {}, request.params)
+        return await super().generate(request)
+
+    async def _send(
+        self, request: Request, model: Runnable[Any, Any], arguments: dict[str, Any]
+    ) -> Answer:
+        """Asides go through the handler too, which may redact what is sent."""
+        messages = self._messages_for(request)
+        changes: dict[str, Any] = {"model": model, "model_settings": arguments}
+        if request.purpose == "aside":
+            changes |= dict.fromkeys(("system_message", "tool_choice", "response_format"))
+            changes |= {"tools": [], "messages": messages}
+        else:
+            changes["messages"] = messages[-len(self._asked.messages) :]
+        ask = partial(self._answer, request, self._asked.override(**changes))
+        return await Watcher(request, self.config).observe(self.name, ask)
+
+    async def _answer(self, request: Request, asked: ModelRequest[Any]) -> Answer:
+        try:
+            response: ModelResponse[Any] = await call(self._handler, asked)
+        except GraphBubbleUp as pause:
+            if request.purpose == "draft":
+                self.pause = pause
+            raise
+        if request.purpose == "draft":
+            self.response = response
+        answer = read(next(m for m in response.result if isinstance(m, AIMessage)))
+        # The agent itself replies to a call that carries the answer. A schema with no title gets
+        # a random name, and one set further in is not known here, so such calls are renamed.
+        answered = {m.name for m in response.result if isinstance(m, ToolMessage)}
+        unknown = answered - request.answer_tools
+        calls = (replace(c, name=_ANSWER) if c.name in unknown else c for c in answer.tool_calls)
+        return replace(answer, tool_calls=tuple(calls))
+
+
+class _ResponseFormat:
+    """An agent's ``response_format``, for answers that another model or a person wrote."""
+
+    def __init__(self, response_format: Any) -> None:
+        if isinstance(response_format, AutoStrategy):
+            response_format = response_format.schema
+        if isinstance(response_format, ProviderStrategy):
+            self._specs = {response_format.schema_spec.name: response_format.schema_spec}
+            self.arguments = response_format.to_model_kwargs()
+            """What asks a chat model for this structure."""
+        else:
+            is_strategy = isinstance(response_format, ToolStrategy)
+            strategy = response_format if is_strategy else ToolStrategy(response_format)
+            self._specs = {spec.name: spec for spec in strategy.schema_specs}
+            tools = [
+                {"name": spec.name, "description": spec.description, "parameters": spec.json_schema}
+                for spec in self._specs.values()
+            ]
+            self.arguments = {"tools": tools, "tool_choice": "any"}
+        self.names = frozenset(self._specs)
+
+    def respond(self, message: AIMessage) -> ModelResponse[Any] | None:
+        """Parse a message as the agent would have. ``None`` if it does not fit the schema."""
+        calls = [call for call in message.tool_calls if call["name"] in self.names]
+        if message.tool_calls and not calls:  # ordinary tools, which the agent goes on to run
+            return ModelResponse([message])
+        if len(calls) > 1:
+            return None
+        text = json.dumps(calls[0]["args"]) if calls else message.text
+        for spec in [self._specs[calls[0]["name"]]] if calls else self._specs.values():
+            try:
+                parsed = ProviderStrategyBinding.from_schema_spec(spec).parse(AIMessage(text))
+            except ValueError:
+                continue
+            receipts = [ToolMessage(text, tool_call_id=c["id"], name=c["name"]) for c in calls]
+            return ModelResponse([message, *receipts], parsed)
+        return None

@@ -1,38 +1,55 @@
-"""Any LangChain chat model as a ``Model``: to be guarded, to paraphrase, or to escalate to."""
+"""LangChain's models as the guard's ``Model``: to be guarded, to paraphrase, or to escalate to."""
+
+from __future__ import annotations
 
 import os
-from collections.abc import Awaitable, Callable, Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import replace
 from functools import partial
-from typing import Any, TypeAlias
+from typing import Any
 
 from langchain_core.messages import AIMessage, BaseMessage, convert_to_messages
 from langchain_core.runnables import Runnable, RunnableSequence
 
+from guardrail.base import plugins
 from guardrail.base.errors import InputError, ModelError, PolicyError, needs_extra
+from guardrail.guard import Guard, Ruling
+from guardrail.policy.policy import PolicyLike
 from guardrail.policy.settings import ModelSpec
 from guardrail.values.answer import Answer
-from guardrail.values.model import Model
+from guardrail.values.model import Model, WhiteBox
 from guardrail.values.request import Request
 
-from .hidden import Watcher, invoke, observe
-from .messages import read
-from .params import Settings, tuned, uncached
-from .repeatable import check_repeatable
-from .structure import name_of, replace_models, unbind
-from .wrapped import Wrapped
-
-Send: TypeAlias = Callable[[Runnable[Any, Any], dict[str, Any]], Awaitable[Answer]]
-"""Gets an answer from a chat model, called with these arguments."""
+from .adapter_chat_model import AdapterChatModel
+from .hidden_calls import Watcher, detached, invoke, quietly
+from .messages import read, reworded
+from .params import Rejected, rejected_setting, sampling_settings, tuned, uncached
+from .runnables import answering_model, check_repeatable, name_of, replace_models, unbind
 
 
-class ChatModel:
-    """Asks a chat model with the settings of each request, as far as it can take them."""
+class RunnableModel:
+    """Asks a Runnable with the settings of each request, as far as its chat models take them."""
 
-    def __init__(self, runnable: Runnable[Any, Any], settings: Settings | None = None) -> None:
+    takes_asides = True
+
+    def __init__(self, runnable: Runnable[Any, Any], rejected: Rejected | None = None) -> None:
         self.name = name_of(runnable)
         self._runnable = runnable
-        self._settings = settings or Settings()
+        self._rejected = set() if rejected is None else rejected
+        model = answering_model(runnable)[0]
+        self._adapter = model.model if isinstance(model, AdapterChatModel) else None
+
+    def with_abilities(self) -> Model:
+        """Itself, or a white box if the model that answers is one."""
+        return _WhiteBoxModel(self, self._adapter) if isinstance(self._adapter, WhiteBox) else self
+
+    def guard(self, policy: Guard | PolicyLike) -> Guard:
+        """A guard over this model. A combination that cannot work is refused."""
+        model = self.with_abilities()
+        return policy.using(model) if isinstance(policy, Guard) else Guard(policy, model=model)
+
+    async def prepare(self) -> None:
+        await plugins.prepare(self._adapter)
 
     async def generate(self, request: Request) -> Answer:
         # The caller's tools and format have no place in a request for paraphrases.
@@ -43,52 +60,48 @@ class ChatModel:
             arguments["stop"] = [arguments["stop"]]
         if params.get("tools"):
             runnable = self._with_tools(runnable, params)
-        send = partial(self.send, request, convert_to_messages(request.messages))
-        return await self.ask(request, send, arguments, runnable=runnable)
+        return await self._ask(request, runnable, arguments, params)
 
-    async def ask(
+    async def _ask(
         self,
         request: Request,
-        send: Send,
+        runnable: Runnable[Any, Any],
         arguments: Mapping[str, Any],
-        *,
-        given: Mapping[str, Any] | None = None,
-        runnable: Runnable[Any, Any] | None = None,
+        wanted: Mapping[str, Any],
     ) -> Answer:
-        """Call ``send`` with the model set to the request's params, beyond those ``given``."""
-        runnable = runnable or self._runnable
+        """Ask with the ``wanted`` settings, and again without each that the provider rejects."""
         if request.purpose != "draft":
             runnable = replace_models(runnable, uncached)
-        wanted = {k: v for k, v in request.params.items() if v != (given or {}).get(k)}
         keywords = {*arguments, *unbind(runnable)[1]}
         failures = 0
         while True:
-            settings = self._settings.usable(self.name, wanted)
+            left_out = sorted(key for key in wanted if (self.name, key) in self._rejected)
+            settings = {k: v for k, v in sampling_settings(wanted).items() if k not in left_out}
             # A keyword, such as a bound temperature, would win over the copy's field.
             overrides = {key: settings[key] for key in settings.keys() & keywords}
             model = replace_models(runnable, partial(tuned, settings=settings))
             try:
-                answer = await send(model, {**arguments, **overrides})
+                answer = await self._send(request, model, {**arguments, **overrides})
                 break
             except ModelError as error:
-                if not self._settings.learn(self.name, settings, error):
+                if not (key := rejected_setting(error, settings)):
                     raise
+                self._rejected.add((self.name, key))
                 failures += 1
-        notes = self._settings.notes(self.name, wanted)
+        notes = tuple(f"{self.name} rejects {key}, so it was left out" for key in left_out)
         return replace(answer, calls=answer.calls + failures, notes=answer.notes + notes)
 
-    async def send(
-        self,
-        request: Request,
-        messages: Sequence[BaseMessage],
-        model: Runnable[Any, Any],
-        arguments: dict[str, Any],
+    async def _send(
+        self, request: Request, model: Runnable[Any, Any], arguments: dict[str, Any]
     ) -> Answer:
         async def ask() -> Answer:
-            reply = await invoke(model, list(messages), **arguments)
+            reply = await invoke(model, self._messages_for(request), **arguments)
             return read(AIMessage(reply) if isinstance(reply, str) else reply)
 
-        return await observe(self.name, Watcher(request), ask)
+        return await Watcher(request).observe(self.name, ask)
+
+    def _messages_for(self, request: Request) -> list[BaseMessage]:
+        return convert_to_messages(request.messages)
 
     def _with_tools(self, runnable: Any, params: Mapping[str, Any]) -> Runnable[Any, Any]:
         choice = params.get("tool_choice")
@@ -102,6 +115,60 @@ class ChatModel:
         return bound
 
 
+class _WhiteBoxModel:
+    """The guard knows a white box by its ``read``, so only this model has one."""
+
+    def __init__(self, model: RunnableModel, reader: WhiteBox) -> None:
+        self.name, self.takes_asides = model.name, model.takes_asides
+        self._model, self._reader = model, reader
+
+    async def prepare(self) -> None:
+        await self._model.prepare()
+
+    async def generate(self, request: Request) -> Answer:
+        return await self._model.generate(request)
+
+    async def read(self, request: Request, text: str) -> Answer:
+        return await self._reader.read(request, text)
+
+
+class Call(RunnableModel):
+    """A model for one input. It sends the caller's own objects, which say more than a request."""
+
+    def __init__(
+        self,
+        runnable: Runnable[Any, Any],
+        request: Request,
+        messages: list[BaseMessage],
+        arguments: Mapping[str, Any],
+        rejected: Rejected | None = None,
+    ) -> None:
+        super().__init__(runnable, rejected)
+        self.request, self.messages, self._arguments = request, messages, arguments
+        self.draft: Any = None
+        """The draft in LangChain's own form, once there is one."""
+
+    async def decide(self, guard: Guard, metadata: Mapping[str, Any]) -> Ruling:
+        """Run the guard quietly: a user's own paraphraser or detector may call LangChain too."""
+        user, tags = metadata.get("guardrail_user"), metadata.get("guardrail_tags")
+        with quietly(detached()):
+            return await self.guard(guard).run(self.request, user=user, tags=tags)
+
+    async def generate(self, request: Request) -> Answer:
+        if request.purpose == "aside":
+            return await super().generate(request)
+        added = {k: v for k, v in request.params.items() if v != self.request.params.get(k)}
+        answer = await self._ask(request, self._runnable, self._arguments, added)
+        if request.purpose == "draft":
+            self.draft = answer.native
+        return answer
+
+    def _messages_for(self, request: Request) -> list[BaseMessage]:
+        if request.purpose == "probe":
+            return reworded(self.messages, self.request, request)
+        return list(self.messages) if request.purpose == "draft" else super()._messages_for(request)
+
+
 def as_model(model: object) -> Model:
     """Wrap a chat model, be it bare, bound, configurable or with fallbacks."""
     if isinstance(model, Runnable):
@@ -111,7 +178,7 @@ def as_model(model: object) -> Model:
             f"{type(model).__name__} is not a chat model. "
             "To guard a chain, use guardrail.adapters.langchain.guarded(chain, policy)."
         )
-    return Wrapped(model).answering(ChatModel(model).generate)
+    return RunnableModel(model).with_abilities()
 
 
 def from_spec(spec: ModelSpec) -> Model:

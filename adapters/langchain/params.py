@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
-from typing import Any
+from typing import Any, TypeAlias
 
 from langchain_core.caches import BaseCache
 from langchain_core.globals import get_llm_cache
@@ -14,6 +14,9 @@ from guardrail.base.errors import ModelError
 from guardrail.values.request import Request
 
 from .._http import rejected_param
+
+Rejected: TypeAlias = set[tuple[str, str]]
+"""The name of a model and a setting that its provider has refused, kept from call to call."""
 
 _LIMIT = ("max_tokens", "max_output_tokens", "num_predict", "max_new_tokens")
 _PLAIN = (
@@ -74,32 +77,16 @@ def uncached(model: BaseChatModel) -> BaseChatModel:
     return model.model_copy(update={"cache": False}) if is_cached else model
 
 
-class Settings:
-    """Sets sampling params on copies of chat models, and learns which ones a provider rejects."""
+def sampling_settings(params: Mapping[str, Any]) -> dict[str, Any]:
+    return {key: value for key, value in params.items() if key in _FIELDS and value is not None}
 
-    def __init__(self) -> None:
-        self._rejected: set[tuple[str, str]] = set()
 
-    def usable(self, name: str, params: Mapping[str, Any]) -> dict[str, Any]:
-        return {
-            key: value
-            for key, value in params.items()
-            if key in _FIELDS and value is not None and (name, key) not in self._rejected
-        }
-
-    def notes(self, name: str, params: Mapping[str, Any]) -> tuple[str, ...]:
-        left_out = sorted(key for key in params if (name, key) in self._rejected)
-        return tuple(f"{name} rejects {key}, so it was left out" for key in left_out)
-
-    def learn(self, name: str, sent: Mapping[str, Any], error: ModelError) -> bool:
-        """Whether the error is a complaint about one of the settings, which is then left out."""
-        detail = error.detail or ""
-        # An SDK that lacks a setting, as the Responses API lacks seed, raises TypeError.
-        is_complaint = error.status in (400, 422) or detail.startswith("TypeError")
-        key = rejected_param(detail, sent) if is_complaint else None
-        if key:
-            self._rejected.add((name, key))
-        return key is not None
+def rejected_setting(error: ModelError, sent: Mapping[str, Any]) -> str | None:
+    """The setting that the error complains of, if any."""
+    detail = error.detail or ""
+    # An SDK that lacks a setting, as the Responses API lacks seed, raises TypeError.
+    is_complaint = error.status in (400, 422) or detail.startswith("TypeError")
+    return rejected_param(detail, sent) if is_complaint else None
 
 
 def tuned(model: BaseChatModel, settings: Mapping[str, Any]) -> BaseChatModel:

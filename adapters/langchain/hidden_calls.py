@@ -1,16 +1,19 @@
-"""Make calls that the application's callbacks, streams and checkpoints do not see."""
+"""Make calls that the application's callbacks, streams and checkpoints do not see.
 
-from __future__ import annotations
+All that relies on how LangChain and LangGraph keep their context is here.
+"""
 
-from collections.abc import Awaitable, Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
-from contextvars import ContextVar
+from collections.abc import Awaitable, Callable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from contextvars import ContextVar, copy_context
 from dataclasses import replace
 from typing import Any
+from uuid import UUID
 
 from langchain_core.callbacks import BaseCallbackHandler, UsageMetadataCallbackHandler
 from langchain_core.messages import AIMessage, BaseMessage, HumanMessage
 from langchain_core.outputs import ChatGeneration, LLMResult
+from langchain_core.prompt_values import PromptValue
 from langchain_core.runnables import Runnable, RunnableConfig, ensure_config
 from langchain_core.runnables.config import var_child_runnable_config
 
@@ -31,42 +34,75 @@ class Watcher(BaseCallbackHandler):
 
     run_inline = True
 
-    def __init__(self, request: Request) -> None:
+    def __init__(self, request: Request, config: RunnableConfig | None = None) -> None:
         self.purpose = request.purpose
-        self.prompt: list[BaseMessage] = []
-        """What the last model was asked."""
+        self._config = config or detached()
         self.trace: Trace | None = None
-        self._replies: list[BaseMessage] = []
+        self._filled_template: list[BaseMessage] = []
+        self._prompts: dict[UUID, list[BaseMessage]] = {}
+        self._replies: dict[UUID, BaseMessage] = {}
+
+    def on_chain_end(self, outputs: Any, **run: Any) -> None:
+        if isinstance(outputs, PromptValue):
+            self._filled_template = outputs.to_messages()
 
     def on_chat_model_start(
         self, serialized: dict[str, Any], messages: list[list[BaseMessage]], **run: Any
     ) -> None:
-        self.prompt, self.trace = messages[-1], None
+        self._prompts[run["run_id"]], self.trace = messages[-1], None
 
     def on_llm_start(self, serialized: dict[str, Any], prompts: list[str], **run: Any) -> None:
-        self.prompt, self.trace = [HumanMessage(prompts[-1])], None
+        self._prompts[run["run_id"]], self.trace = [HumanMessage(prompts[-1])], None
 
     def on_llm_end(self, response: LLMResult, **run: Any) -> None:
-        self._replies += [
-            reply.message if isinstance(reply, ChatGeneration) else AIMessage(reply.text)
-            for replies in response.generations
-            for reply in replies[:1]
-        ]
+        for reply in (replies[0] for replies in response.generations if replies):
+            message = reply.message if isinstance(reply, ChatGeneration) else AIMessage(reply.text)
+            self._replies[run["run_id"]] = message
 
-    @property
-    def refusal(self) -> Answer | None:
-        last = read(self._replies[-1]) if self._replies else None
+    def prompt_for(self, answer: Answer) -> list[BaseMessage]:
+        """The prompt of the model whose reply is this answer, or else of the last model.
+
+        A cached text model and a provider's bare client report no run: the template stands in.
+        """
+        for run, reply in reversed(self._replies.items()):
+            if read(reply).content.strip() == answer.content.strip():
+                return self._prompts[run]
+        return next(reversed(self._prompts.values()), self._filled_template)
+
+    async def observe(
+        self, name: str, ask: Callable[[], Awaitable[Answer]], *handlers: BaseCallbackHandler
+    ) -> Answer:
+        """Get an answer that only this watcher sees. A failure becomes a ``ModelError``."""
+        token = current_watcher.set(self)
+        try:
+            with quietly(self._config, self, *handlers):
+                answer = await ask()
+        except GuardrailError:
+            raise
+        except Exception as error:
+            if getattr(error, "code", None) == "content_filter":
+                return Answer("", finish_reason="content_filter", refused=True)
+            if refusal := self._refusal():  # which a parser then tripped over
+                return refusal
+            raise _model_error(name, error) from None
+        finally:
+            current_watcher.reset(token)
+        return self._complete(answer)
+
+    def _refusal(self) -> Answer | None:
+        last = next(map(read, reversed(self._replies.values())), None)
         return replace(last, native=None) if last and last.refused else None
 
-    def complete(self, answer: Answer) -> Answer:
+    def _complete(self, answer: Answer) -> Answer:
         """Add what was seen of the models to the answer that was read from the output."""
-        if not self._replies:
+        messages = list(self._replies.values())
+        if not messages:
             return answer
         # LangChain marks a cache hit in this way alone.
-        usage = getattr(self._replies[-1], "usage_metadata", None) or {}
+        usage = getattr(messages[-1], "usage_metadata", None) or {}
         if self.purpose == "probe" and usage.get("total_cost") == 0:
             raise ModelError("LangChain's cache answered the probe; give the model cache=False")
-        *_, last = replies = list(map(read, self._replies))
+        *_, last = replies = list(map(read, messages))
         return replace(
             answer,
             finish_reason=last.finish_reason,
@@ -79,6 +115,11 @@ class Watcher(BaseCallbackHandler):
 
 
 current_watcher: ContextVar[Watcher | None] = ContextVar("guardrail_watcher", default=None)
+
+
+def has_checkpointer() -> bool:
+    """Whether the surrounding graph can be resumed. LangGraph has no public way to ask."""
+    return bool(ensure_config()["configurable"].get("__pregel_checkpointer"))
 
 
 def detached() -> RunnableConfig:
@@ -109,30 +150,16 @@ def quietly(config: RunnableConfig, *handlers: BaseCallbackHandler) -> Iterator[
         var_child_runnable_config.reset(token)
 
 
-async def observe(
-    name: str,
-    watcher: Watcher,
-    ask: Callable[[], Awaitable[Answer]],
-    *,
-    config: RunnableConfig | None = None,
-    handlers: Sequence[BaseCallbackHandler] = (),
-) -> Answer:
-    """Get an answer under nobody's eyes but the watcher's. A failure becomes a ``ModelError``."""
-    token = current_watcher.set(watcher)
-    try:
-        with quietly(config or detached(), watcher, *handlers):
-            answer = await ask()
-    except GuardrailError:
-        raise
-    except Exception as error:
-        if getattr(error, "code", None) == "content_filter":
-            return Answer("", finish_reason="content_filter", refused=True)
-        if refusal := watcher.refusal:  # which a parser then tripped over
-            return refusal
-        raise _model_error(name, error) from None
-    finally:
-        current_watcher.reset(token)
-    return watcher.complete(answer)
+@contextmanager
+def uncounted() -> Iterator[None]:
+    """Hide a call from token counters too, which LangChain keeps in context variables."""
+    config = detached()
+    config["callbacks"] = None
+    with quietly(config), ExitStack() as restore:
+        for variable, value in copy_context().items():
+            if isinstance(value, UsageMetadataCallbackHandler):
+                restore.callback(variable.reset, variable.set(None))
+        yield
 
 
 async def invoke(runnable: Runnable[Any, Any], value: Any, /, **arguments: Any) -> Any:
