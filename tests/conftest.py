@@ -25,6 +25,7 @@ NEED_A_MODEL = (
     "tests/server/test_local_model.py",
     "::test_euq_reads_a_local_model_in_every_wrapper",
     "::test_visual_questions",
+    "::test_examples_run[detectors.md]",
 )
 
 
