@@ -17,7 +17,7 @@ from .batching import Call
 from .evidence import Head, Reading
 from .hooks import borrowed, recording
 from .inputs import Inputs, Prompt, summarise
-from .passes import Passes, Row
+from .passes import Generation, Passes
 from .prompts import Chat
 from .sampling import Sampling, left_out
 
@@ -51,7 +51,7 @@ class Engine:
                     if call.given is not None:
                         call.settle(self._read(call, prompt, call.given))
                     else:
-                        rows.append(Row(call, prompt, self._sampling(call, prompt)))
+                        rows.append(Generation(call, prompt, self._sampling(call, prompt)))
                 except InputError as error:
                     call.settle(error)
             for batch in self._batches(rows):
@@ -62,8 +62,8 @@ class Engine:
         room = self._inputs.context - len(prompt.ids)
         return replace(sampling, max_tokens=min(sampling.max_tokens, room))
 
-    def _batches(self, rows: Sequence[Row]) -> list[list[Row]]:
-        batches: list[list[Row]] = []
+    def _batches(self, rows: Sequence[Generation]) -> list[list[Generation]]:
+        batches: list[list[Generation]] = []
         for row in sorted(rows, key=lambda row: len(row.prompt.ids)):
             if batches and self._fit_together([*batches[-1], row]):
                 batches[-1].append(row)
@@ -71,16 +71,16 @@ class Engine:
                 batches.append([row])
         return batches
 
-    def _fit_together(self, rows: Sequence[Row]) -> bool:
+    def _fit_together(self, rows: Sequence[Generation]) -> bool:
         width = len(rows[-1].prompt.ids) + max(row.sampling.max_tokens for row in rows)
         most = min(self._inputs.context, _MOST_BATCH_TOKENS // len(rows))
         return self._inputs.separable and width <= most
 
-    def _write(self, rows: Sequence[Row], calls: Sequence[Call]) -> None:
+    def _write(self, rows: Sequence[Generation], calls: Sequence[Call]) -> None:
         shared = self._passes.shared([row.prompt for row in rows])
         with self._recording(passes=2 if shared else 1) as states:
 
-            def look(row: Row, tokens: list[int]) -> None:
+            def look(row: Generation, tokens: list[int]) -> None:
                 for call in calls:  # a short answer does not wait for a long one
                     call.deliver()
                 if ending := self._ending(row.sampling, tokens):

@@ -14,7 +14,6 @@ from transformers import DynamicCache, DynamicLayer, LogitsProcessorList, Stoppi
 from .batching import Call
 from .evidence import Head, Reading
 from .inputs import Inputs, Prompt
-from .products import products_for
 from .prompts import common_length
 from .sampling import Sampling
 
@@ -34,8 +33,8 @@ _PLAIN_DECODING = {
 
 
 @dataclass(eq=False)
-class Row:
-    """One answer in the making."""
+class Generation:
+    """One answer in the making, which is a row of a batch."""
 
     call: Call
     prompt: Prompt
@@ -47,7 +46,7 @@ class Row:
         return self.call.request.purpose == "draft"
 
 
-Look = Callable[[Row, list[int]], None]
+Look = Callable[[Generation, list[int]], None]
 
 
 class Passes:
@@ -70,7 +69,7 @@ class Passes:
         )
         return 0 if cuts_image else length
 
-    def write(self, rows: Sequence[Row], look: Look) -> None:
+    def write(self, rows: Sequence[Generation], look: Look) -> None:
         """Generate until every call is over. `look` sees a row's tokens, and may settle it."""
         prompts = [row.prompt for row in rows]
         batch, shared = self._padded(prompts), self.shared(prompts)
@@ -109,7 +108,7 @@ class Passes:
             return self._head.read((0, slice(-len(tokens) - 1, -1)), ids[0, len(prompt.ids) :])
 
     def _generate(
-        self, rows: Sequence[Row], arguments: dict[str, Any], start: int, look: Look
+        self, rows: Sequence[Generation], arguments: dict[str, Any], start: int, look: Look
     ) -> torch.Tensor:
         """Extend the rows, whose answers begin at `start`, until the batch is worth shrinking."""
         # On an accelerator a finished row costs little, and on a CPU as much as any other.
@@ -127,7 +126,7 @@ class Passes:
             return torch.full((len(rows),), len(_live(rows)) <= fewest, device=ids.device)
 
         end = start + max(row.sampling.max_tokens for row in rows)
-        with self._head.watched(), products_for(arguments["input_ids"]):
+        with self._head.watched():
             ids: torch.Tensor = self._model.generate(
                 **arguments,
                 **_PLAIN_DECODING,
@@ -139,7 +138,7 @@ class Passes:
         look_at_all(ids)
         return ids
 
-    def _step(self, rows: Sequence[Row], logits: torch.Tensor) -> torch.Tensor:
+    def _step(self, rows: Sequence[Generation], logits: torch.Tensor) -> torch.Tensor:
         """Choose each row's token, and leave the greedy search no other."""
         forced = torch.full_like(logits, -torch.inf)
         for index, row in enumerate(rows):
@@ -167,5 +166,5 @@ class Passes:
         return {"logits_to_keep": positions} if self._can_skip_logits else {}
 
 
-def _live(rows: Sequence[Row]) -> list[int]:
+def _live(rows: Sequence[Generation]) -> list[int]:
     return [index for index, row in enumerate(rows) if not row.call.over]
