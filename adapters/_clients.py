@@ -27,7 +27,7 @@ class Clients:
 
     def __init__(self, api_key: str, base_url: str | None) -> None:
         self._api_key, self._base_url = api_key, base_url
-        with _loading:  # this is slow, and a burst of first requests would each do it
+        with _loading:  # one thread loads them, which is slow, and the others wait
             self._tls = _certificates()
         self._in_flight = {self._connect(): 0}
 

@@ -157,7 +157,7 @@ class _Classifier(_Network[tuple[str, str]]):
 
     def _load(self) -> Any:
         model = super()._load()
-        # Models differ in the order of their labels.
+        # Find the labels by name, as models differ in their order.
         labels = {int(column): name.lower() for column, name in model.config.id2label.items()}
         self._columns = [c for r in _RELATIONS for c, name in labels.items() if name.startswith(r)]
         if len(self._columns) != len(_RELATIONS):
@@ -187,7 +187,7 @@ def _shared(kind: type[N], name: str, device: str | None) -> N:
     if not (isinstance(name, str) and name and isinstance(device, str | None)):
         raise PolicyError("a similarity's model and device are names, as in {device: cpu}")
     with needs_extra("local", "a neural similarity"):
-        if not find_spec("sentence_transformers"):  # importing it would take seconds
+        if not find_spec("sentence_transformers"):  # look without importing, which takes seconds
             raise ModuleNotFoundError(name="sentence_transformers")
     network: N = _networks.setdefault((kind, name, device), kind(name, device))
     return network

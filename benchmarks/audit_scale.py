@@ -27,7 +27,9 @@ import sqlalchemy as sa
 
 from guardrail import Policy, Request
 from guardrail.audit import AuditLog, Filter
+from guardrail.audit.chain import Chain, SigningKeys
 from guardrail.audit.content import content_digest, tag_link, to_json, user_link
+from guardrail.audit.database import Database
 from guardrail.audit.encode import Encoder
 from guardrail.audit.writer import store
 from guardrail.judging.judge import Judge
@@ -76,7 +78,8 @@ def templates():
 
 def fill(url, start, stop):
     """Add copies, a second apart, each with its own id, salt, tag and user (100 to a user)."""
-    log, mix, rng = AuditLog(url), templates(), random.Random(start)
+    chain = Chain(Database(url, timeout=30, create=True), SigningKeys.of(None))
+    mix, rng = templates(), random.Random(start)
 
     def copy(number):
         one, app = rng.choice(mix), f"app{rng.randrange(10)}"
@@ -92,10 +95,10 @@ def fill(url, start, stop):
     # PostgreSQL ends a writer that keeps it idle, as a large batch on a busy machine does.
     step = 10_000 if url.startswith("sqlite") else 1000
     for first in range(start, stop, step):
-        store(log._chain, [copy(n) for n in range(first, min(first + step, stop))])
+        store(chain, [copy(n) for n in range(first, min(first + step, stop))])
         print(f"\r{min(first + step, stop):,} rows", end="", file=sys.stderr)
     print(file=sys.stderr)
-    log.close()
+    chain.database.close()
 
 
 @contextmanager

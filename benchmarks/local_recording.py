@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from guardrail.evaluation.grading import grade
-from guardrail.evaluation.rows import Details, Row
+from guardrail.evaluation.rows import CallDetails, Row
 from guardrail.policy.settings import Limits
 from guardrail.values.model import Model
 
@@ -33,7 +33,7 @@ async def _answered(model: Model, rows: Sequence[Row]) -> list[Row]:
     drafts = await asyncio.gather(*(model.generate(row.request(Limits())) for row in rows))
     return [
         row.model_copy(
-            update={"response": draft.text, "recording": Details.of(draft), "model": model.name}
+            update={"response": draft.text, "recording": CallDetails.of(draft), "model": model.name}
         )
         for row, draft in zip(rows, drafts, strict=True)
     ]

@@ -36,7 +36,7 @@ class Call:
 
     def deliver(self) -> None:
         """Wake the caller, if the call is settled."""
-        # The caller may cancel at any moment, so asking first would be a race.
+        # Ignore a call that is already over: its caller may cancel at any moment.
         with suppress(InvalidStateError):
             if isinstance(self.outcome, Exception):
                 self.result.set_exception(self.outcome)
@@ -68,7 +68,7 @@ class Batcher:
 
     def _wake(self) -> None:
         with self._lock:
-            # A fork leaves the child a worker object that is not alive.
+            # Start a worker unless one is alive. A forked child inherits a dead one.
             if self._waiting and not (self._worker and self._worker.is_alive()):
                 self._worker = threading.Thread(target=self._work, name="guardrail-local-model")
                 self._worker.start()
@@ -80,7 +80,7 @@ class Batcher:
             except Exception as error:  # raised again in each caller
                 for call in batch:
                     call.settle(error)
-            # Only now, so that the last caller wakes to a model that has been handed back.
+            # Deliver only now, so that the last caller wakes to a model that was handed back.
             for call in batch:
                 call.deliver()
 

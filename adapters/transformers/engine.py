@@ -14,7 +14,7 @@ from guardrail.base.errors import InputError, ModelError, PolicyError
 from guardrail.values.answer import Answer, Usage
 
 from .batching import Call
-from .evidence import Head, Reading
+from .evidence import Head, HeadOutput
 from .hooks import borrowed, recording
 from .inputs import Inputs, Prompt, summarise
 from .passes import Generation, Passes
@@ -86,13 +86,13 @@ class Engine:
                 if ending := self._ending(row.sampling, tokens):
                     answer, kept = ending
                     if row.is_traced:
-                        reading = Reading(*map(torch.cat, zip(*row.readings, strict=True)))
-                        seen = self._seen(row.prompt, states, rows.index(row), shared)
+                        reading = HeadOutput(*map(torch.cat, zip(*row.readings, strict=True)))
+                        seen = self._input_features(row.prompt, states, rows.index(row), shared)
                         answer = replace(answer, trace=self._head.trace(reading, kept, seen))
-                    row.call.settle(_accounted(answer, row.call, row.prompt, len(kept)))
+                    row.call.settle(_with_usage(answer, row.call, row.prompt, len(kept)))
 
             self._passes.write(rows, look)
-        for row in rows:  # such as by its max_time
+        for row in rows:  # fail the rows that the model cut off, such as by its max_time
             row.call.settle(ModelError("the model's generation config ended the answer early"))
 
     def _read(self, call: Call, prompt: Prompt, text: str) -> Answer:
@@ -102,7 +102,7 @@ class Engine:
             reading = self._passes.read(prompt, tokens)
         if not self._inputs.sees:
             states = [states[0][:, : len(prompt.ids)]]
-        trace = self._head.trace(reading, tokens, self._seen(prompt, states, 0, 0))
+        trace = self._head.trace(reading, tokens, self._input_features(prompt, states, 0, 0))
         return Answer(text, usage=Usage(len(prompt.ids) + len(tokens)), trace=trace)
 
     def _ending(self, sampling: Sampling, tokens: list[int]) -> tuple[Answer, list[int]] | None:
@@ -129,7 +129,7 @@ class Engine:
             return nullcontext([])
         return recording(inputs.block, summarise if inputs.sees else lambda states: states, passes)
 
-    def _seen(
+    def _input_features(
         self, prompt: Prompt, states: list[torch.Tensor], row: int, shared: int
     ) -> list[torch.Tensor]:
         """The summaries of a prompt's images or, for a text model, of its question."""
@@ -140,7 +140,7 @@ class Engine:
         return [summarise(whole[min(prompt.question_start, len(whole) - 1) :])]
 
 
-def _accounted(answer: Answer, call: Call, prompt: Prompt, written: int) -> Answer:
+def _with_usage(answer: Answer, call: Call, prompt: Prompt, written: int) -> Answer:
     ignored = left_out(call.request.params)
     notes = tuple(f"the local model does not take {name}; it was left out" for name in ignored)
     return replace(answer, usage=Usage(len(prompt.ids), written), notes=notes)

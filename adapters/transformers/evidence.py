@@ -23,7 +23,7 @@ _CANDIDATES = 16
 """Enough of the likeliest tokens to hold the spellings of the first word, and a second word."""
 
 
-class Reading(NamedTuple):
+class HeadOutput(NamedTuple):
     """The output head at some positions, which are the first axis of each field."""
 
     features: torch.Tensor
@@ -65,7 +65,7 @@ class Head:
         finally:
             self._latest.clear()
 
-    def read(self, where: tuple[int | slice, int | slice], tokens: torch.Tensor) -> Reading:
+    def read(self, where: tuple[int | slice, int | slice], tokens: torch.Tensor) -> HeadOutput:
         """Reduce the last pass at `where` (rows, positions), at which `tokens` were written."""
         features = self._latest["features"][where].to(torch.float32, copy=True)
         products = self._latest["products"][where].float()
@@ -76,7 +76,7 @@ class Head:
         logs = self._latest["logits"][where].float().log_softmax(-1)
         chances = logs.exp()
         top = chances.topk(min(_CANDIDATES, chances.shape[-1]))
-        return Reading(
+        return HeadOutput(
             features=features,
             candidates=top.indices,
             candidate_chances=top.values,
@@ -85,9 +85,9 @@ class Head:
             released_weights=torch.stack([size + mean, size - mean], -1).clamp(min=0) / 2,
         )
 
-    def trace(self, reading: Reading, tokens: Sequence[int], seen: list[torch.Tensor]) -> Trace:
+    def trace(self, reading: HeadOutput, tokens: Sequence[int], seen: list[torch.Tensor]) -> Trace:
         """The trace of `tokens`, which were written at the first positions of `reading`."""
-        reading = Reading(*(field[: len(tokens)].cpu() for field in reading))
+        reading = HeadOutput(*(field[: len(tokens)].cpu() for field in reading))
         frames, probability = [], reading.token_chance.numpy().copy()
         for position, token in enumerate(tokens):
             candidates = reading.candidates[position].tolist()

@@ -56,7 +56,7 @@ class Inputs:
         can_split = hasattr(getattr(processor, "image_processor", None), "do_image_splitting")
         is_set = can_split and split_images is not None
         self._image_options = {"do_image_splitting": split_images} if is_set else {}
-        # Later waves of probes, and later turns of a chat, come back with the same images.
+        # Keep recent images encoded, as later waves of probes and turns of a chat repeat them.
         self._picture = lru_cache(_IMAGES_KEPT)(self._new_picture)
 
     def prompt(self, request: Request) -> Prompt:

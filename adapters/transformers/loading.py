@@ -21,7 +21,7 @@ _LOADING = threading.Lock()
 def load(name: str, device: str | None, dtype: str | None, revision: str | None) -> tuple[Any, Any]:
     """The model, on its device, and its processor or tokenizer. No code of the model's is run."""
     place = _device(device)
-    # Most CPUs only emulate the half precision in which checkpoints are stored.
+    # Default to float32 on a CPU, as most only emulate a checkpoint's half precision.
     dtype = dtype or ("float32" if place.type == "cpu" else "auto")
     if dtype not in _DTYPES:
         raise PolicyError(unknown("dtype", dtype, _DTYPES))

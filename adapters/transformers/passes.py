@@ -12,7 +12,7 @@ from torch.nn.functional import pad
 from transformers import DynamicCache, DynamicLayer, LogitsProcessorList, StoppingCriteriaList
 
 from .batching import Call
-from .evidence import Head, Reading
+from .evidence import Head, HeadOutput
 from .inputs import Inputs, Prompt
 from .prompts import common_length
 from .sampling import Sampling
@@ -39,7 +39,7 @@ class Generation:
     call: Call
     prompt: Prompt
     sampling: Sampling
-    readings: list[Reading] = field(default_factory=list)
+    readings: list[HeadOutput] = field(default_factory=list)
 
     @property
     def is_traced(self) -> bool:
@@ -96,7 +96,7 @@ class Passes:
             cache.batch_select_indices(torch.tensor(live, device=ids.device))
             rows, pictures = [rows[index] for index in live], {}
 
-    def read(self, prompt: Prompt, tokens: list[int]) -> Reading:
+    def read(self, prompt: Prompt, tokens: list[int]) -> HeadOutput:
         """The head's view of each of `tokens`, had the model written them."""
         ids = torch.tensor([prompt.ids + tokens], device=self._model.device)
         pictures = {
@@ -111,7 +111,7 @@ class Passes:
         self, rows: Sequence[Generation], arguments: dict[str, Any], start: int, look: Look
     ) -> torch.Tensor:
         """Extend the rows, whose answers begin at `start`, until the batch is worth shrinking."""
-        # On an accelerator a finished row costs little, and on a CPU as much as any other.
+        # On a CPU, stop to drop finished rows once half are done. Elsewhere they cost little.
         can_shrink = "cache" in arguments and arguments["input_ids"].is_cpu
         fewest = len(rows) // 2 if can_shrink else 0
 

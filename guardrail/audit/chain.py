@@ -45,14 +45,14 @@ _MOVE_HEAD = schema.head.update()
 
 
 @dataclass(frozen=True)
-class Keys:
+class SigningKeys:
     """The key that signs new rows, and all that are known, by fingerprint."""
 
     current: str | None
     known: Mapping[str, bytes] = field(repr=False)
 
     @classmethod
-    def of(cls, key: str | None) -> Keys:
+    def of(cls, key: str | None) -> SigningKeys:
         key = (key or os.environ.get(KEY, "")).strip()
         secrets = [os.fsencode(text) for text in (key, *os.environ.get(OLD_KEYS, "").split())]
         known = {hmac.digest(s, b"key id", "sha256").hex()[:8]: s for s in secrets if s}
@@ -84,17 +84,18 @@ class Keys:
 class Appender:
     """The end of the chain, while it is locked. Rows are inserted when the block ends."""
 
-    def __init__(self, connection: sa.Connection, keys: Keys) -> None:
+    def __init__(self, connection: sa.Connection, keys: SigningKeys) -> None:
         self.connection = connection
         self._keys = keys
         self._rows: dict[sa.Table, list[Mapping[str, Any]]] = defaultdict(list)
-        head = _sound_head(connection, _LOCK_HEAD, keys)
+        head = _checked_head(connection, _LOCK_HEAD, keys)
         self._seq: int = head.seq
         self._hash: str = head.hash
 
     def append(self, table: sa.Table, values: Mapping[str, Any], content: Content | None) -> int:
         """Chain a row, and return its number."""
-        self._seq = seq = self._seq + 1
+        self._seq += 1
+        seq = self._seq
         row = {**values, "seq": seq, "key_id": self._keys.current}
         row["content_digest"] = content and content.digest
         row["hash"] = self._hash = self._keys.link(self._hash, table, row)
@@ -129,7 +130,7 @@ class Appender:
         """Insert a row that is not chained."""
         self._rows[table].append(row)
 
-    def _finish(self) -> None:
+    def flush(self) -> None:
         for table, rows in self._rows.items():
             self.connection.execute(_INSERTS[self.connection.dialect.name][table], rows)
         if self._rows:
@@ -142,7 +143,7 @@ class Appender:
 @dataclass(frozen=True)
 class Chain:
     database: Database
-    keys: Keys
+    keys: SigningKeys
 
     @contextmanager
     def appending(self) -> Iterator[Appender]:
@@ -150,15 +151,15 @@ class Chain:
         with self.database.writing() as connection:
             appender = Appender(connection, self.keys)
             yield appender
-            appender._finish()
+            appender.flush()
 
     def check(self) -> None:
         """Raise what an attempt to append would, short of taking the lock."""
         with self.database.reading() as connection:
-            _sound_head(connection, _HEAD, self.keys)
+            _checked_head(connection, _HEAD, self.keys)
 
 
-def _sound_head(connection: sa.Connection, query: sa.Executable, keys: Keys) -> Any:
+def _checked_head(connection: sa.Connection, query: sa.Executable, keys: SigningKeys) -> Any:
     head = connection.execute(query).first()
     if head is None:
         raise AuditError("the audit log has lost its head. Run: guardrail audit verify")

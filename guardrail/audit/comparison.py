@@ -5,7 +5,7 @@ from __future__ import annotations
 import json
 
 from guardrail.audit.privacy import without_keys
-from guardrail.audit.query import Row
+from guardrail.audit.query import StoredRow
 from guardrail.audit.revisions import calibration_of, wave_of
 from guardrail.base.errors import CheckFailed
 from guardrail.detectors.contract import SIGNAL_VERSION
@@ -34,7 +34,7 @@ class Comparison:
             for signal in declaration.signals
         }
 
-    def action(self, row: Row, details: Row) -> Action:
+    def action(self, row: StoredRow, details: StoredRow) -> Action:
         policy, draft = self._policy, details["draft"]
         self._require_same_model(row["model"])
         if draft is None:

@@ -65,7 +65,7 @@ def blob_digests(body: Mapping[str, Any]) -> list[str]:
     return [digest for _, digest, _ in body.get("blobs", ())]
 
 
-def put_back(body: dict[str, Any], blobs: Mapping[str, bytes]) -> None:
+def restore_blobs(body: dict[str, Any], blobs: Mapping[str, bytes]) -> None:
     """Return the shared texts and images to their places in a body."""
     for (*path, last), digest, prefix in body.pop("blobs", ()):
         holder = body

@@ -38,7 +38,7 @@ class Database:
         self.is_sqlite = self._url.get_backend_name() == "sqlite"
         in_file = self.is_sqlite and self._url.database not in (None, "", ":memory:")
         self._file = Path(self._url.database or "").expanduser().absolute() if in_file else None
-        if self._file:  # so that it stays the same file when the working directory changes
+        if self._file:  # pin the absolute path, as the working directory may change
             self._url = self._url.set(database=str(self._file))
         self._engine = self._sqlite() if self.is_sqlite else self._postgres()
         weakref.finalize(self, _dispose, self._engine, os.getpid())
@@ -52,25 +52,25 @@ class Database:
     @contextmanager
     def reading(self) -> Iterator[sa.Connection]:
         """One consistent view. Keep it short: page, and do not yield to a caller inside it."""
-        with self._guarded("read"), self._transaction(writes=False) as connection:
+        with self._ready_to("read"), self._transaction(writes=False) as connection:
             yield connection
 
     @contextmanager
     def writing(self) -> Iterator[sa.Connection]:
-        with self._guarded("write"), self._transaction(writes=True) as connection:
+        with self._ready_to("write"), self._transaction(writes=True) as connection:
             yield connection
 
     def flush(self) -> None:
         """Empty SQLite's write-ahead log, which holds copies of pages that were since erased."""
         if self._file:
-            with self._guarded("write"), self._engine.connect() as connection:
+            with self._ready_to("write"), self._engine.connect() as connection:
                 connection.exec_driver_sql("PRAGMA wal_checkpoint(TRUNCATE)")
 
     def close(self) -> None:
         self._engine.dispose()
 
     def before_fork(self) -> None:
-        if self._file:  # a child would believe that it holds its parent's file locks
+        if self._file:  # close the connections, or a child would think it holds their file locks
             self._engine.dispose()
 
     def after_fork(self) -> None:
@@ -79,7 +79,7 @@ class Database:
             self._engine.dispose(close=False)
 
     @contextmanager
-    def _guarded(self, verb: str) -> Iterator[None]:
+    def _ready_to(self, verb: str) -> Iterator[None]:
         try:
             with forking.postponed():
                 if not self._is_ready or (self._file and not self._file.exists()):
@@ -94,7 +94,7 @@ class Database:
     @contextmanager
     def _transaction(self, *, writes: bool) -> Iterator[sa.Connection]:
         with self._engine.connect() as connection:
-            if self.is_sqlite:  # a deferred writer could not wait for the lock
+            if self.is_sqlite:  # a writer locks at once, as a deferred one could not wait its turn
                 connection.exec_driver_sql("BEGIN IMMEDIATE" if writes else "BEGIN")
             elif not writes:
                 connection.exec_driver_sql("SET TRANSACTION ISOLATION LEVEL REPEATABLE READ")
@@ -121,12 +121,12 @@ class Database:
                 f"there is no audit log at {file}. The first decision creates it. "
                 "To read another, give its policy or its URL."
             )
-        self._engine.dispose()  # or rows would go on into a file that was deleted
+        self._engine.dispose()  # drop connections that still write to a deleted file
         with self._migrating, suppress(FileExistsError):
             file.touch(mode=0o600, exist_ok=False)
 
     def _use_write_ahead_log(self) -> None:
-        # This one statement fails at once when another process writes, whatever the timeout.
+        # Retry, as this statement ignores the timeout and fails while another process writes.
         for attempt in Retrying(
             retry=retry_if_exception(lambda error: "locked" in str(error)),
             stop=stop_after_delay(self.timeout),
@@ -157,7 +157,7 @@ class Database:
         with needs_extra("postgres", "an audit log in PostgreSQL"):
             return self._build(
                 {key: value for key, value in defaults.items() if key not in self._url.query},
-                # The second frees the chain from a writer that froze while it held the lock.
+                # The idle timeout ends a writer that froze while it held the chain's lock.
                 [f"SET lock_timeout = {ms}", "SET idle_in_transaction_session_timeout = 20000"],
                 isolation_level="READ COMMITTED",
                 pool_pre_ping=True,

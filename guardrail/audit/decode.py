@@ -10,10 +10,10 @@ from typing import Any
 
 import sqlalchemy as sa
 
-from guardrail.audit.content import blob_digests, put_back
+from guardrail.audit.content import blob_digests, restore_blobs
 from guardrail.audit.database import Database
 from guardrail.audit.entry import Entry, Summary
-from guardrail.audit.query import Row, Selection, rows
+from guardrail.audit.query import Selection, StoredRow, rows
 from guardrail.audit.schema import blobs, contents, decisions, events, queue, revisions
 from guardrail.base.errors import AuditError
 from guardrail.judging.record import Revision
@@ -47,7 +47,7 @@ def summaries(connection: sa.Connection, seqs: Sequence[int]) -> list[Summary]:
     return [_summary(found[seq]) for seq in seqs if seq in found]
 
 
-def _summary(row: Row) -> Summary:
+def _summary(row: StoredRow) -> Summary:
     with _readable(row):
         decoded = {
             "signals": json.loads(row["signals"]),
@@ -92,7 +92,7 @@ class Reader:
             yield from entries
             last, size = page[len(entries) - 1], min(_PAGE, 2 * len(entries))
 
-    def entries(self, connection: sa.Connection, page: Sequence[Row]) -> list[Entry]:
+    def entries(self, connection: sa.Connection, page: Sequence[StoredRow]) -> list[Entry]:
         """The entries of the page's first rows: all of them, unless their images are large."""
         seqs = [row["seq"] for row in page]
         later = _by_seq(connection, _LATER.add_columns(contents.c.body), seqs)
@@ -106,7 +106,7 @@ class Reader:
         count = _fill(connection, bodies)
         return [self._entry(connection, row, happened[row["seq"]]) for row in whole[:count]]
 
-    def _entry(self, connection: sa.Connection, row: Row, happened: list[Row]) -> Entry:
+    def _entry(self, connection: sa.Connection, row: StoredRow, happened: list[StoredRow]) -> Entry:
         with _readable(row):
             body, details = row["body"], json.loads(row["details"])
             usage = {name: row[name] for name in ("input_tokens", "output_tokens")}
@@ -130,7 +130,9 @@ class Reader:
                 salt=row["salt"] if body.get("store") == "digests" else None,
             )
 
-    def _evidence(self, connection: sa.Connection, facts: Row, body: Row) -> dict[str, Any]:
+    def _evidence(
+        self, connection: sa.Connection, facts: StoredRow, body: StoredRow
+    ) -> dict[str, Any]:
         erased = {"text": "", "error": "erased" if facts["failed"] else None}
         draft = body.get("draft") or {}
         return {
@@ -147,21 +149,21 @@ class Reader:
         }
 
 
-def _label(event: Row) -> Any:
+def _label(event: StoredRow) -> Any:
     details = json.loads(event["details"])
     return {**event, **details, **event["body"], "source": event["kind"]}
 
 
-def _with_body(row: Row) -> Row:
+def _with_body(row: StoredRow) -> StoredRow:
     with _readable(row):
         return row | {"body": dict(json.loads(row["body"] or "{}"))}
 
 
-def _by_seq(connection: sa.Connection, query: Any, seqs: Sequence[int]) -> dict[int, Row]:
+def _by_seq(connection: sa.Connection, query: Any, seqs: Sequence[int]) -> dict[int, StoredRow]:
     return {row["seq"]: row for row in rows(connection, query.where(decisions.c.seq.in_(seqs)))}
 
 
-def _fill(connection: sa.Connection, bodies: Sequence[Sequence[Row]]) -> int:
+def _fill(connection: sa.Connection, bodies: Sequence[Sequence[StoredRow]]) -> int:
     """Put the blobs back into as many groups of bodies as fit in a page, and say how many."""
     needs = [[digest for body in group for digest in blob_digests(body)] for group in bodies]
     sizes = _blobs(connection, sa.func.length(blobs.c.data), needs)
@@ -172,7 +174,7 @@ def _fill(connection: sa.Connection, bodies: Sequence[Sequence[Row]]) -> int:
     data = _blobs(connection, blobs.c.data, needs[:count])
     for group in bodies[:count]:
         for body in group:
-            put_back(body, data)
+            restore_blobs(body, data)
     return count
 
 
@@ -189,7 +191,7 @@ def _blobs(
 
 
 @contextmanager
-def _readable(row: Row) -> Iterator[None]:
+def _readable(row: StoredRow) -> Iterator[None]:
     try:
         yield
     except (ValueError, LookupError, TypeError, AttributeError):

@@ -15,11 +15,11 @@ from typing import TypeAlias
 
 from pydantic import BaseModel
 
-from guardrail.audit import statistics
+from guardrail.audit import formulas
 from guardrail.audit.database import Database
 from guardrail.audit.decode import REVIEWERS_LABEL, Reader
-from guardrail.audit.query import Filter, Row, scan
-from guardrail.audit.revisions import calibration_of, cut_short
+from guardrail.audit.query import Filter, StoredRow, scan
+from guardrail.audit.revisions import calibration_of, signals_cut_short
 from guardrail.base.errors import InputError
 from guardrail.policy.calibration import Calibration
 from guardrail.values.decision import RELEASING
@@ -53,7 +53,7 @@ def drift(database: Database, where: Filter, window: int, rate: float) -> list[D
     """Test each policy among the latest ``window`` decisions, in its latest revision."""
     if not 0 < rate < 1:
         raise InputError(f"a false-alarm rate lies between 0 and 1, as 0.01 does; {rate} does not")
-    latest: dict[str, Row] = {}
+    latest: dict[str, StoredRow] = {}
     for row in scan(database, where, ("policy", "revision", "revision_digest"), limit=window):
         latest.setdefault(row["policy"], row)
     reports = []
@@ -65,7 +65,7 @@ def drift(database: Database, where: Filter, window: int, rate: float) -> list[D
         tests: list[_Test] = []
         note: str | None = "the policy has no calibration to compare with"
         if calibration := calibration_of(revision):
-            skipped = cut_short(revision, calibration) & calibration.percentiles.keys()
+            skipped = signals_cut_short(revision, calibration) & calibration.percentiles.keys()
             tests += _signal_tests(calibration, recent, skipped)
             tests += _coverage_test(calibration, recent)
             tests += _error_test(calibration, _spot_checks(database, own, window))
@@ -91,21 +91,23 @@ def drift(database: Database, where: Filter, window: int, rate: float) -> list[D
     return reports
 
 
-def _signal_tests(calibration: Calibration, recent: list[Row], skip: set[str]) -> Iterator[_Test]:
+def _signal_tests(
+    calibration: Calibration, recent: list[StoredRow], skip: set[str]
+) -> Iterator[_Test]:
     measured = [json.loads(row["signals"]) for row in recent]
     for signal, marks in calibration.percentiles.items():
         values = [signals[signal] for signals in measured if signal in signals]
         if values and calibration.rows and signal not in skip:
-            p_value = statistics.shift_p_value(values, marks, calibration.rows)
+            p_value = formulas.shift_p_value(values, marks, calibration.rows)
             yield signal, marks[50], median(values), len(values), p_value
 
 
-def _coverage_test(calibration: Calibration, recent: list[Row]) -> Iterator[_Test]:
+def _coverage_test(calibration: Calibration, recent: list[StoredRow]) -> Iterator[_Test]:
     if recent and (expected := calibration.expected):
         n, m = len(recent), expected.rows
         now, then = sum(row["action"] in RELEASING for row in recent), round(expected.coverage * m)
-        higher = statistics.higher_p_value(now, n, then, m)
-        lower = statistics.higher_p_value(n - now, n, m - then, m)
+        higher = formulas.higher_p_value(now, n, then, m)
+        lower = formulas.higher_p_value(n - now, n, m - then, m)
         yield "coverage", expected.coverage, now / n, n, min(1, 2 * min(higher, lower))
 
 
@@ -119,8 +121,8 @@ def _error_test(calibration: Calibration, labels: list[bool]) -> Iterator[_Test]
     n, wrong, expected = len(labels), labels.count(False), calibration.expected
     if n and calibration.certificate:
         limit = calibration.certificate.max_error
-        yield "error", limit, wrong / n, n, statistics.excess_p_value(wrong, n, limit)
+        yield "error", limit, wrong / n, n, formulas.excess_p_value(wrong, n, limit)
     elif n and expected and expected.error is not None:
         m = round(expected.rows * expected.coverage)
-        p_value = statistics.higher_p_value(wrong, n, round(expected.error * m), m)
+        p_value = formulas.higher_p_value(wrong, n, round(expected.error * m), m)
         yield "error", expected.error, wrong / n, n, p_value

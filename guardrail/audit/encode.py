@@ -10,7 +10,7 @@ from typing import Any
 
 from guardrail.audit import privacy
 from guardrail.audit.content import Content, sha256, storable, tag_link, to_json, user_link
-from guardrail.audit.privacy import Veil
+from guardrail.audit.privacy import TextFilter
 from guardrail.base.errors import InputError
 from guardrail.judging.record import Record, Revision
 from guardrail.values.answer import Answer, ToolCall
@@ -20,7 +20,7 @@ from guardrail.values.request import Request, text_of
 _LONGEST_NAME = 300
 """Characters. PostgreSQL cannot index a value of much more than 2,000 bytes."""
 _TEXTUAL = {"text", "message", "tool_calls", "error", "notes", "escalation"}
-_lottery = random.SystemRandom()  # the application's seed neither steers it nor is moved by it
+_random = random.SystemRandom()  # the application's seed neither steers it nor is moved by it
 
 
 @dataclass(frozen=True)
@@ -61,7 +61,7 @@ class Encoder:
         stages = [record, record.escalation] if record.escalation else [record]
         revisions = tuple(self._revision(stage.revision) for stage in stages)
         variables = frozenset().union(*(revision.key_variables for revision in revisions))
-        veil = Veil(record.revision.policy, variables)
+        stored = TextFilter(record.revision.policy, variables)
         details = _details(record.decision)
         details |= {"draft": _kind(record), "wave": record.wave, "trace_id": record.trace_id}
         if record.escalation:
@@ -73,11 +73,11 @@ class Encoder:
             }
         share = record.revision.policy.get("review", {}).get("spot_check", 0)
         row = _columns(record.decision) | {
-            "sampled": record.draft is not None and _lottery.random() < share,
+            "sampled": record.draft is not None and _random.random() < share,
             "details": to_json(details),
             "revision_digest": revisions[0].digest,
         }
-        return Encoded(row, _content(record, veil), revisions)
+        return Encoded(row, _content(record, stored), revisions)
 
     def _revision(self, revision: Revision) -> StoredRevision:
         if revision.id not in self._revisions:
@@ -131,63 +131,65 @@ def _kind(record: Record) -> str | None:
     return "tool_call" if is_answer and not any(is_answer) else "answer"
 
 
-def _content(record: Record, veil: Veil) -> Content:
+def _content(record: Record, stored: TextFilter) -> Content:
     request, final = record.request, (record.escalation or record).draft
-    question = _question(request, veil)
+    question = _question(request, stored)
     params = privacy.without_keys(request.params)
-    if veil.store == "digests":  # even the keys of a tool's schema are the caller's text
+    if stored.store == "digests":  # digest them whole: even a schema's keys are the caller's
         params = {k: repr(v) if isinstance(v, dict | list) else v for k, v in params.items()}
-    body = _evidence(record, veil) | {
-        "store": veil.store,
-        "user": veil.optional(record.user),
+    body = _evidence(record, stored) | {
+        "store": stored.store,
+        "user": stored.optional(record.user),
         "question": question,
-        "messages": veil.data(request.messages),
-        "params": to_json(veil.data(params)),  # as one text, so that long tool lists are shared
-        "escalation": record.escalation and _evidence(record.escalation, veil),
+        "messages": stored.data(request.messages),
+        "params": to_json(stored.data(params)),  # as one text, so that long tool lists are shared
+        "escalation": record.escalation and _evidence(record.escalation, stored),
     }
     links = [tag_link(key, value) for key, value in record.tags.items()]
-    is_readable = veil.store == "text"
+    is_readable = stored.store == "text"
     return Content.of(
-        veil.salt,
+        stored.salt,
         body,
         question=question if is_readable else "",
-        draft=veil.text(final.content) if final and is_readable else "",
-        tags={key: veil.readable(value) for key, value in record.tags.items()},
+        draft=stored.text(final.content) if final and is_readable else "",
+        tags={key: stored.readable(value) for key, value in record.tags.items()},
         links=links if record.user is None else [*links, user_link(record.user)],
     )
 
 
-def _question(request: Request, veil: Veil) -> str:
+def _question(request: Request, stored: TextFilter) -> str:
     try:
-        return veil.piece(request.question, request.prompt) or veil.text(request.prompt)
+        return stored.piece(request.question, request.prompt) or stored.text(request.prompt)
     except InputError:  # a prompt that a chain built need not have a user's turn
-        return veil.text("\n\n".join(map(text_of, request.messages)))
+        return stored.text("\n\n".join(map(text_of, request.messages)))
 
 
-def _evidence(record: Record, veil: Veil) -> dict[str, Any]:
+def _evidence(record: Record, stored: TextFilter) -> dict[str, Any]:
     decision, draft = record.decision, record.draft
     whole = draft.content if draft else ""
     spelt = "".join(token.text for token in record.tokens)
-    is_unchanged = veil.text(whole) == whole  # or else its pieces could spell what was hidden
-    shows_tokens = is_unchanged and veil.text(spelt) == spelt
-    said = {
-        "text": veil.text(decision.text),
+    # Tokens are kept only if the filter changed nothing, or they could spell what it hid.
+    is_unchanged = stored.text(whole) == whole
+    shows_tokens = is_unchanged and stored.text(spelt) == spelt
+    texts = {
+        "text": stored.text(decision.text),
         "message": decision.message,  # the policy's own words
-        "tool_calls": _calls(decision.tool_calls, veil),
-        "notes": [veil.readable(note) for note in decision.notes],
+        "tool_calls": _calls(decision.tool_calls, stored),
+        "notes": [stored.readable(note) for note in decision.notes],
     }
     if decision.error is not None:
-        said |= {"error": veil.readable(decision.error), "reason": veil.readable(decision.reason)}
+        texts["error"] = stored.readable(decision.error)
+        texts["reason"] = stored.readable(decision.reason)
     return {
-        "decision": said,
-        "draft": draft and _answer(draft, veil),
+        "decision": texts,
+        "draft": draft and _answer(draft, stored),
         "probes": [
             {
                 "kind": probe.kind,
-                "prompt": veil.text(probe.prompt),
-                "answer": probe.answer and veil.text(probe.answer.content),
+                "prompt": stored.text(probe.prompt),
+                "answer": probe.answer and stored.text(probe.answer.content),
                 "refused": bool(probe.answer and probe.answer.refused),
-                "error": veil.optional(probe.error),
+                "error": stored.optional(probe.error),
                 "wording": probe.wording,
                 "temperature": probe.temperature,
             }
@@ -196,31 +198,31 @@ def _evidence(record: Record, veil: Veil) -> dict[str, Any]:
         "parts": [
             [part.label, part.text, float(part.score)]
             if is_unchanged
-            else [veil.text(part.label), _part(part.text, whole, veil), float(part.score)]
+            else [stored.text(part.label), _part(part.text, whole, stored), float(part.score)]
             for part in record.parts
             if math.isfinite(part.score)
         ],
         "tokens": [[t.text if shows_tokens else "", _scores(t.scores)] for t in record.tokens],
-        "failure": veil.optional(record.failure),
+        "failure": stored.optional(record.failure),
     }
 
 
-def _part(text: str, whole: str, veil: Veil) -> str:
-    return veil.piece(text, whole) if text in whole else ""
+def _part(text: str, whole: str, stored: TextFilter) -> str:
+    return stored.piece(text, whole) if text in whole else ""
 
 
-def _answer(answer: Answer, veil: Veil) -> dict[str, Any]:
+def _answer(answer: Answer, stored: TextFilter) -> dict[str, Any]:
     return {
-        "text": veil.text(answer.text),
-        "tool_calls": _calls(answer.tool_calls, veil),
+        "text": stored.text(answer.text),
+        "tool_calls": _calls(answer.tool_calls, stored),
         "finish_reason": str(answer.finish_reason),
         "refused": answer.refused,
     }
 
 
-def _calls(calls: tuple[ToolCall, ...], veil: Veil) -> list[dict[str, str]]:
+def _calls(calls: tuple[ToolCall, ...], stored: TextFilter) -> list[dict[str, str]]:
     return [
-        {"name": veil.text(call.name), "arguments": veil.text(call.arguments), "id": call.id}
+        {"name": stored.text(call.name), "arguments": stored.text(call.arguments), "id": call.id}
         for call in calls
     ]
 

@@ -15,7 +15,7 @@ from guardrail.values.answer import Answer, ToolCall
 from guardrail.values.decision import Action, Decision, Mode
 from guardrail.values.request import Request, text_of
 
-Verdict: TypeAlias = Literal["approve", "correct", "reject"]
+ReviewVerdict: TypeAlias = Literal["approve", "correct", "reject"]
 Waiting: TypeAlias = Literal["escalation", "spot_check"]
 Status: TypeAlias = Literal["final", "pending", "approved", "corrected", "rejected", "erased"]
 
@@ -31,7 +31,7 @@ class StoredProbe(BaseModel, frozen=True):
 
 
 class Review(BaseModel, frozen=True):
-    verdict: Verdict
+    verdict: ReviewVerdict
     reviewer: str | None = None
     text: str | None = None
     """The correction."""

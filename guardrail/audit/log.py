@@ -12,11 +12,11 @@ from typing import Any, Literal, TextIO, TypeAlias, get_args
 import sqlalchemy as sa
 
 from guardrail.audit import decode, export, privacy, query, retention, review, schema, webhooks
-from guardrail.audit.chain import Chain, Keys
+from guardrail.audit.chain import Chain, SigningKeys
 from guardrail.audit.content import user_link
 from guardrail.audit.database import Database
 from guardrail.audit.drift import Drift, drift
-from guardrail.audit.entry import Entry, Outcome, Summary, Verdict, Waiting
+from guardrail.audit.entry import Entry, Outcome, ReviewVerdict, Summary, Waiting
 from guardrail.audit.query import Filter, Selection, Time
 from guardrail.audit.replay import Replay, replay
 from guardrail.audit.stats import Stats, stats
@@ -52,7 +52,7 @@ class AuditLog:
             raise PolicyError('an audit log is given by its URL, such as "sqlite:///guardrail.db"')
         url = url or os.environ.get("GUARDRAIL_AUDIT_URL") or AuditSettings().url
         self._database = Database(url, timeout=timeout, create=create)
-        self._chain = Chain(self._database, Keys.of(key))
+        self._chain = Chain(self._database, SigningKeys.of(key))
         self._writer = Writer(self._chain)
         self._reader = decode.Reader()
 
@@ -157,7 +157,7 @@ class AuditLog:
     def resolve(
         self,
         decision_id: str,
-        verdict: Verdict,
+        verdict: ReviewVerdict,
         *,
         reviewer: str | None = None,
         text: str | None = None,

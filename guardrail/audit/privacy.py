@@ -82,7 +82,7 @@ def text_digest(salt: str, text: str) -> str:
     return "digest:" + hmac.digest(salt.encode(), well_formed(text).encode(), "sha256").hex()
 
 
-class Veil:
+class TextFilter:
     """A policy's storage settings, applied to the texts of one row."""
 
     def __init__(self, policy: Mapping[str, Any], variables: frozenset[str]) -> None:
@@ -117,7 +117,7 @@ class Veil:
         return kept if kept in self.text(whole) else ""
 
     def data(self, value: object) -> Any:
-        """Copy anything as JSON data, with every text in it veiled."""
+        """Copy anything as JSON data, with every text in it filtered."""
         match value:
             case str():
                 is_media = self.store == "text" and _MEDIA.fullmatch(value)
@@ -135,7 +135,7 @@ class Veil:
                 return int(value)
             case Real():
                 return float(value) if math.isfinite(value) else None
-        # Such as a pydantic class for response_format. Its repr might show a key.
+        # Keep only the name of anything else, such as a pydantic class: its repr might show a key.
         return f"<{getattr(value, '__name__', type(value).__name__)}>"
 
     def _redact(self, text: str) -> str:
@@ -147,7 +147,7 @@ class Veil:
                 )
             try:
                 result: object = _redactors[self._redactor](text)
-            except Exception as error:  # its message may quote the text
+            except Exception as error:  # report only its type, as its message may quote the text
                 result = error
             if not isinstance(result, str):
                 verb = "raised" if isinstance(result, Exception) else "returned"

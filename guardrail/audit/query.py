@@ -18,7 +18,7 @@ from guardrail.audit.schema import Moment, contents, decisions, links
 from guardrail.base.errors import InputError, unknown
 from guardrail.values.decision import Action
 
-Row: TypeAlias = dict[str, Any]
+StoredRow: TypeAlias = dict[str, Any]
 Time: TypeAlias = datetime | timedelta | str
 """A moment (in UTC unless it says otherwise), or an age such as "90d"."""
 
@@ -58,7 +58,7 @@ def moment(time: Time) -> datetime:
     try:
         if isinstance(time, str):
             age = re.fullmatch(r"(\d+(?:\.\d+)?) ?([smhdw])", time.strip(), re.IGNORECASE)
-            if age and age[2] != "M":  # that could be meant as months
+            if age and age[2] != "M":  # "M" is not read as minutes, as it could mean months
                 time = timedelta(**{_UNITS[age[2].lower()]: float(age[1])})
             else:
                 time = datetime.fromisoformat(time.strip())
@@ -105,7 +105,7 @@ class Selection:
         return sa.select(*columns).select_from(self._source).where(*self._conditions)
 
     def page(
-        self, columns: Sequence[Any], size: int, after: Row | None, *, newest_first: bool
+        self, columns: Sequence[Any], size: int, after: StoredRow | None, *, newest_first: bool
     ) -> sa.Select[*tuple[Any, ...]]:
         query = self.select(*columns).limit(size)
         if after:
@@ -122,7 +122,7 @@ def scan(
     *,
     limit: int | None = None,
     also: Sequence[Any] = (),
-) -> Iterator[Row]:
+) -> Iterator[StoredRow]:
     """Stream some columns of the chosen decisions, newest first, a page per transaction."""
     selection = Selection(where, is_sqlite=database.is_sqlite)
     columns = [*(decisions.c[name] for name in ("seq", "created_at", *names)), *also]
@@ -137,13 +137,13 @@ def scan(
         last, left = page[-1], left - size
 
 
-def rows(connection: sa.Connection, query: sa.Executable) -> list[Row]:
+def rows(connection: sa.Connection, query: sa.Executable) -> list[StoredRow]:
     result = connection.execute(query)
     names = list(map(str, result.keys()))
     return [dict(zip(names, row, strict=True)) for row in result.all()]
 
 
-def decision_row(connection: sa.Connection, decision_id: str) -> Row:
+def decision_row(connection: sa.Connection, decision_id: str) -> StoredRow:
     wanted = storable(str(decision_id).strip().lower())
     for row in rows(connection, decisions.select().where(decisions.c.id == wanted)):
         return row

@@ -42,7 +42,7 @@ def erase(chain: Chain, chosen: sa.ColumnElement[bool]) -> int:
             _forget(end.connection, [row["seq"] for row in found])
             for row in found:
                 end.event("erase", row["seq"], {})
-                if row["kind"] == "escalation":  # or the application would wait for ever
+                if row["kind"] == "escalation":  # tell the application, which is waiting for it
                     revision = reader.revision(end.connection, row["revision_digest"])
                     webhooks.enqueue(end, row["seq"], revision)
         total += (count := len(found))

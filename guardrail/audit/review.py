@@ -9,14 +9,14 @@ import sqlalchemy as sa
 from guardrail.audit import webhooks
 from guardrail.audit.chain import Appender
 from guardrail.audit.content import Content
-from guardrail.audit.entry import Entry, Outcome, Status, Verdict
+from guardrail.audit.entry import Entry, Outcome, ReviewVerdict, Status
 from guardrail.audit.errors import AlreadyResolved
-from guardrail.audit.privacy import Veil, key_variables
+from guardrail.audit.privacy import TextFilter, key_variables
 from guardrail.audit.schema import queue
 from guardrail.base.errors import InputError, unknown
 
 _REJECTED = "I cannot answer that."
-_STATUS: dict[Verdict, Status] = {
+_STATUS: dict[ReviewVerdict, Status] = {
     "approve": "approved",
     "correct": "corrected",
     "reject": "rejected",
@@ -31,8 +31,8 @@ def resolve(
     text: str | None,
     note: str | None,
 ) -> None:
-    if verdict not in get_args(Verdict):
-        raise InputError(unknown("verdict", verdict, get_args(Verdict)))
+    if verdict not in get_args(ReviewVerdict):
+        raise InputError(unknown("verdict", verdict, get_args(ReviewVerdict)))
     if verdict == "correct" and not (text and text.strip()):
         raise InputError("a correction needs the right answer as its text")
     if verdict != "correct" and text:
@@ -100,5 +100,5 @@ def _content(entry: Entry, **texts: str | None) -> Content | None:
         return None
     if entry.stored == "erased":
         raise InputError(f"decision {entry.decision.id} was erased, so it takes no note")
-    veil = Veil(entry.revision.policy, key_variables(entry.revision.policy))
-    return Content.of(veil.salt, {name: veil.text(text) for name, text in given.items()})
+    stored = TextFilter(entry.revision.policy, key_variables(entry.revision.policy))
+    return Content.of(stored.salt, {name: stored.text(text) for name, text in given.items()})

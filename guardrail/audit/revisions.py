@@ -26,7 +26,7 @@ def calibration_of(revision: Revision) -> Calibration | None:
         ) from None
 
 
-def cut_short(revision: Revision, calibration: Calibration) -> set[str]:
+def signals_cut_short(revision: Revision, calibration: Calibration) -> set[str]:
     """The signals whose stored values may come from fewer probes than the calibration's did."""
     if not (calibration.waves and revision.policy["early_stopping"]):
         return set()

@@ -12,9 +12,9 @@ from pydantic import BaseModel
 
 from guardrail.audit.database import Database
 from guardrail.audit.decode import REVIEWERS_LABEL
+from guardrail.audit.formulas import percentile, wilson_interval
 from guardrail.audit.query import Filter, Selection
 from guardrail.audit.schema import contents, decisions
-from guardrail.audit.statistics import percentile, wilson_interval
 from guardrail.base.errors import InputError, unknown
 from guardrail.values.decision import RELEASING, Action
 
@@ -30,7 +30,7 @@ PASSED = sa.and_(
 """The policy let an answer through. Shadow mode serves the others too, but that does not count."""
 
 
-class Estimate(BaseModel, frozen=True):
+class ErrorRate(BaseModel, frozen=True):
     """The share of wrong answers among spot checks that were let through, with a 95% interval."""
 
     wrong: int
@@ -40,7 +40,7 @@ class Estimate(BaseModel, frozen=True):
     high: float
 
     @classmethod
-    def of(cls, wrong: int, n: int) -> Estimate:
+    def of(cls, wrong: int, n: int) -> ErrorRate:
         low, high = wilson_interval(wrong, n)
         return cls(wrong=wrong, n=n, rate=wrong / n, low=low, high=high)
 
@@ -53,7 +53,7 @@ class Stats(BaseModel, frozen=True):
     """The share of decisions in which the policy let an answer through."""
     failures: int
     """Decisions with an error: no draft, or a check that could not be made."""
-    error: Estimate | None
+    error: ErrorRate | None
     latency_ms: dict[str, int]
     calls: int
     input_tokens: int
@@ -61,7 +61,7 @@ class Stats(BaseModel, frozen=True):
 
 
 @dataclass
-class _Tally:
+class _Totals:
     actions: Counter[str] = field(default_factory=Counter)
     latencies: Counter[int] = field(default_factory=Counter)
     sums: Counter[str] = field(default_factory=Counter)
@@ -74,7 +74,7 @@ class _Tally:
             actions={action: self.actions[action] for action in get_args(Action)},
             coverage=sums["passed"] / count,
             failures=sums["failed"],
-            error=Estimate.of(sums["wrong"], sums["labelled"]) if sums["labelled"] else None,
+            error=ErrorRate.of(sums["wrong"], sums["labelled"]) if sums["labelled"] else None,
             latency_ms={f"p{p}": percentile(self.latencies, p) for p in (50, 95, 99)},
             **{name: sums[name] for name in _COSTS},
         )
@@ -93,7 +93,7 @@ def stats(database: Database, where: Filter | None, by: str | None) -> list[Stat
     keys = [inner[n] for n in ("grouping", "latency", "passed", "correct", "action", "failed")]
     totals = [sa.func.sum(inner[name]).label(name) for name in _COSTS]
     query = sa.select(*keys, *totals, sa.func.count().label("n")).group_by(*keys)
-    tallies: dict[str | None, _Tally] = defaultdict(_Tally)
+    tallies: dict[str | None, _Totals] = defaultdict(_Totals)
     tag = by.removeprefix("tag:") if by and by.startswith("tag:") else None
     with database.reading() as connection:
         for row in connection.execute(query.execution_options(yield_per=2000)):

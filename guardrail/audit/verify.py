@@ -12,13 +12,13 @@ import sqlalchemy as sa
 from pydantic import BaseModel
 
 from guardrail.audit import schema
-from guardrail.audit.chain import KEY, OLD_KEYS, START, Chain, Keys
+from guardrail.audit.chain import KEY, OLD_KEYS, START, Chain, SigningKeys
 from guardrail.audit.content import content_digest, is_blob, sha256
-from guardrail.audit.query import Row, rows
+from guardrail.audit.query import StoredRow, rows
 from guardrail.base.errors import InputError
 
 Kind: TypeAlias = Literal["changed", "removed", "inserted", "unverifiable"]
-Chained: TypeAlias = tuple[sa.Table, Row]
+Chained: TypeAlias = tuple[sa.Table, StoredRow]
 
 _PAGE = 1000
 
@@ -43,7 +43,7 @@ class Verification(BaseModel, frozen=True):
 
 
 class _Broken(Exception):
-    def __init__(self, kind: Kind, row: Row, why: str) -> None:
+    def __init__(self, kind: Kind, row: StoredRow, why: str) -> None:
         name = f"row {row['seq']}" + (f" (decision {row['id']})" if "id" in row else "")
         verb = "cannot be verified" if kind == "unverifiable" else f"was {kind}"
         message = f"{name} {verb}: {why}"
@@ -83,7 +83,7 @@ def _parse_head(text: str) -> tuple[int, str]:
 class _Walk:
     """Each page is read in its own transaction, so that others may write and prune meanwhile."""
 
-    def __init__(self, keys: Keys, saved: tuple[int, str] | None) -> None:
+    def __init__(self, keys: SigningKeys, saved: tuple[int, str] | None) -> None:
         self._keys = keys
         self._saved = saved
         self._intact: set[str] = set()
@@ -96,12 +96,12 @@ class _Walk:
         self._skip_pruned(connection)
         head = next(iter(rows(connection, schema.head.select())), None)
         page = sorted(self._next_rows(connection), key=lambda chained: chained[1]["seq"])[:_PAGE]
-        around = _Surroundings(connection, [row for _, row in page], self._intact, self.pruned)
+        vouched = _VouchedRows(connection, [row for _, row in page], self._intact, self.pruned)
         for index, (table, row) in enumerate(page):
             if head and isinstance(head["seq"], int) and row["seq"] > head["seq"]:
                 raise _Broken("inserted", row, "it lies beyond the end of the chain")
             self._check_link(table, row, page[index + 1 : index + 2])
-            if why := around.fault(row):
+            if why := vouched.fault(row):
                 raise _Broken("changed", row, why)
             self.seq, self.hash, self.count = row["seq"], row["hash"], self.count + 1
             self._check_saved(row)
@@ -132,7 +132,7 @@ class _Walk:
                 self.seq, self.hash = self.pruned, its_hash
         self._check_saved({"seq": self.seq})
 
-    def _check_link(self, table: sa.Table, row: Row, following: list[Chained]) -> None:
+    def _check_link(self, table: sa.Table, row: StoredRow, following: list[Chained]) -> None:
         if row["seq"] <= self.seq:
             raise _Broken("inserted", row, "its place in the chain is taken")
         if row["seq"] > self.seq + 1:
@@ -149,11 +149,11 @@ class _Walk:
         if row["key_id"] and not self.keyed_from:
             self.keyed_from = row["seq"]
 
-    def _follows(self, table: sa.Table, row: Row) -> bool:
+    def _follows(self, table: sa.Table, row: StoredRow) -> bool:
         can_sign = row["key_id"] is None or row["key_id"] in self._keys.known
         return can_sign and self._keys.link(self.hash, table, row) == row["hash"]
 
-    def _check_saved(self, row: Row) -> None:
+    def _check_saved(self, row: StoredRow) -> None:
         if self._saved is None or self._saved[0] > self.seq:
             return
         (seq, its_hash), self._saved = self._saved, None
@@ -164,7 +164,7 @@ class _Walk:
             why = "it does not match the saved head, so it or a row before it was rewritten"
             raise _Broken("changed", row, why)
 
-    def _check_end(self, head: Row | None) -> None:
+    def _check_end(self, head: StoredRow | None) -> None:
         last, missing = {"seq": self.seq}, {"seq": self.seq + 1}
         if self._saved:
             raise _Broken("removed", missing, f"the saved head is row {self._saved[0]}")
@@ -185,18 +185,18 @@ class _Walk:
             raise _Broken("removed", missing, "the end of the chain was moved without the key")
 
 
-class _Surroundings:
+class _VouchedRows:
     """What a page of chained rows vouches for in the other tables."""
 
     def __init__(
-        self, connection: sa.Connection, page: list[Row], intact: set[str], pruned: int
+        self, connection: sa.Connection, page: list[StoredRow], intact: set[str], pruned: int
     ) -> None:
         self._connection = connection
         self._intact = intact
         self._pruned = pruned
         span = (page[0]["seq"], page[-1]["seq"]) if page else (1, 0)
 
-        def within(table: sa.Table) -> list[Row]:
+        def within(table: sa.Table) -> list[StoredRow]:
             return rows(connection, table.select().where(table.c.seq.between(*span)))
 
         self._contents = {row["seq"]: row for row in within(schema.contents)}
@@ -211,7 +211,7 @@ class _Surroundings:
             for seq, name in connection.execute(sa.select(about, kind).where(chosen)):
                 self._events[seq].add(name)
 
-    def fault(self, row: Row) -> str | None:
+    def fault(self, row: StoredRow) -> str | None:
         is_decision = "id" in row
         subject = row["seq"] if is_decision else row["decision_seq"] or 0
         content, links = self._contents.get(row["seq"]), self._links[row["seq"]]
@@ -228,7 +228,7 @@ class _Surroundings:
             return "an image or a long text of it does not match its digest"
         return self._decision_fault(row) if is_decision else None
 
-    def _decision_fault(self, row: Row) -> str | None:
+    def _decision_fault(self, row: StoredRow) -> str | None:
         digests = [row["revision_digest"]]
         if '"escalation"' in row["details"] and (
             second := json.loads(row["details"]).get("escalation")

@@ -20,7 +20,7 @@ from guardrail.audit.content import to_json
 from guardrail.audit.database import Database
 from guardrail.audit.entry import Outcome
 from guardrail.audit.errors import UnknownDecision
-from guardrail.audit.query import Row, rows
+from guardrail.audit.query import StoredRow, rows
 from guardrail.audit.schema import decisions, deliveries
 from guardrail.judging.record import Revision
 
@@ -93,14 +93,14 @@ def pause(attempts: int) -> timedelta:
     return timedelta(seconds=min(2 ** min(attempts, 12), 3600))
 
 
-def _claim(database: Database, job: Row) -> bool:
+def _claim(database: Database, job: StoredRow) -> bool:
     is_unclaimed = deliveries.c.seq == job["seq"], deliveries.c.attempts == job["attempts"]
     claim = {"attempts": job["attempts"] + 1, "due_at": datetime.now(UTC) + _LEASE}
     with database.writing() as connection:
         return connection.execute(deliveries.update().where(*is_unclaimed), claim).rowcount == 1
 
 
-def _settle(database: Database, job: Row, error: str | None) -> None:
+def _settle(database: Database, job: StoredRow, error: str | None) -> None:
     this = deliveries.c.seq == job["seq"]
     with database.writing() as connection:
         if error is None:

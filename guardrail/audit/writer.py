@@ -84,7 +84,8 @@ class Writer:
         try:
             store(self._chain, [encoded for encoded, _ in batch])
         except Exception as error:
-            if isinstance(error, Refused) and len(batch) > 1:  # one bad record must not fail all
+            # Write a refused batch again one by one, so that only the bad record fails.
+            if isinstance(error, Refused) and len(batch) > 1:
                 for job in batch:
                     self._write([job])
                 return

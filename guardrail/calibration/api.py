@@ -68,7 +68,7 @@ def calibrate(
         judge = judge_for(measuring(loaded), rows, model, paraphraser)
         out = Path(record) if record else None
         samples = run_sync(from_rows(judge, rows, out, concurrency, progress))
-    named = _model_of(samples) or _named(judge, model)
+    named = _model_of(samples) or _model_name(judge, model)
     goal = Goal(max_error, confidence, seed)
     return run_sync(learn(loaded, samples, goal, named, recorded=judge.model is None))
 
@@ -103,7 +103,7 @@ def _model_of(samples: Sequence[Sample]) -> str | None:
     return names[0] if names else None
 
 
-def _named(judge: Judge, model: ModelLike | None) -> str | None:
+def _model_name(judge: Judge, model: ModelLike | None) -> str | None:
     if model is not None:
         return as_model(model).name
     return judge.policy.model.name if judge.policy.model else None

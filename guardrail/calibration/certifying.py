@@ -37,10 +37,10 @@ def certified(
         max_error=max_error, confidence=confidence, threshold=1, rows=0, released=0, wrong=0
     )
 
-    def having(**fields: float) -> Calibration:
+    def with_certificate(**fields: float) -> Calibration:
         return calibration.model_copy(update={"certificate": untested.model_copy(update=fields)})
 
-    candidates = [having(threshold=threshold) for threshold in thresholds]
+    candidates = [with_certificate(threshold=threshold) for threshold in thresholds]
     labelled = [row for row in fitting if row.is_random and row.correct is not None]
     planned = _counts(policy, candidates, labelled, trust_in_risk=0.5)
     tested = _counts(policy, candidates, testing, trust_in_risk=0)
@@ -48,7 +48,9 @@ def certified(
     if index is None:
         raise _failure(planned, tested, len(testing), len(labelled), untested, has_rule)
     released, wrong = int(tested.released[index]), int(tested.wrong[index])
-    return having(threshold=thresholds[index], rows=len(testing), released=released, wrong=wrong)
+    return with_certificate(
+        threshold=thresholds[index], rows=len(testing), released=released, wrong=wrong
+    )
 
 
 def _candidates(calibration: Calibration) -> list[float]:
@@ -76,30 +78,32 @@ def _counts(
 def _failure(
     planned: Counts, tested: Counts, rows: int, others: int, goal: Certificate, has_rule: bool
 ) -> NotCertified:
-    said = [
+    sentences = [
         f"an error of at most {goal.max_error * 100:g}% cannot be certified with "
         f"{goal.confidence * 100:g}% confidence on {rows} independent rows."
     ]
     least = least_certifiable(planned, tested, goal.max_error, goal.confidence)
     coverage = float(tested.released[least[1]]) / rows if least else None
     if least:
-        said.append(
+        sentences.append(
             f"These rows support --max-error {least[0]:g}, releasing {coverage:.0%} of drafts."
         )
     else:
-        said.append("These rows support no target: the policy releases too few right answers.")
+        sentences.append("These rows support no target: the policy releases too few right answers.")
     growth = growth_needed(tested, goal.max_error, goal.confidence)
     more = None if math.isinf(growth) else _round_up(max(growth - 1, 0.25) * (rows + others))
     if more:
-        said.append(f"About {more:,} more labelled rows would probably reach the target.")
+        sentences.append(f"About {more:,} more labelled rows would probably reach the target.")
     else:
-        said.append(
+        sentences.append(
             "More rows are unlikely to help, since even the safest answers were wrong too often. "
             "Try more probes, another detector or a better model."
         )
     if not has_rule:
-        said.append("No rule has `risk: {above: certified}`, so there was no threshold to tighten.")
-    return NotCertified(" ".join(said), least[0] if least else None, coverage, more)
+        sentences.append(
+            "No rule has `risk: {above: certified}`, so there was no threshold to tighten."
+        )
+    return NotCertified(" ".join(sentences), least[0] if least else None, coverage, more)
 
 
 def _round_up(count: float) -> int:

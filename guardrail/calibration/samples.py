@@ -55,7 +55,7 @@ async def observe(judge: Judge, sample: Sample, waves: Sequence[int]) -> Observa
             record = await judge.judge(request, source=_FirstProbes(sample.row, wave))
         decision = record.decision
         signals = decision.signals if decision.checked else None
-        # A given draft cost no call here, but will when the policy is in use.
+        # Count a call for a given draft, as it will cost one when the policy is in use.
         unpaid = bool(sample.row.recording and not sample.row.recording.calls)
         readings[wave] = Reading(signals, decision.probes_used, decision.calls + unpaid)
     return Observation(readings, sample.row.correct, sample.unit, sample.is_random)
@@ -74,5 +74,5 @@ def _unit(row: Row) -> str:
     """Questions about one image are one unit, and so is a question that is there twice."""
     if not row.image:
         return digest(" ".join(words(row.prompt)))
-    # Not the whole path, so that the split is the same on every machine.
+    # Use only a path's folder and name, so that the split is the same on every machine.
     return digest(row.image if ":" in row.image[:6] else "/".join(Path(row.image).parts[-2:]))

@@ -41,7 +41,7 @@ class Observation:
 
 
 @dataclass(frozen=True)
-class Outcome:
+class Simulated:
     verdict: Verdict
     reading: Reading
     risk: float | None = None
@@ -51,7 +51,7 @@ class Outcome:
         return self.verdict.action in RELEASING
 
 
-def simulate(policy: Policy, calibration: Calibration, row: Observation) -> Outcome:
+def simulate(policy: Policy, calibration: Calibration, row: Observation) -> Simulated:
     """Go through a row's waves as the guard would."""
     for wave in (*(calibration.waves if policy.early_stopping else ()), None):
         reading = row.readings[wave.probes if wave else None]
@@ -63,11 +63,13 @@ def simulate(policy: Policy, calibration: Calibration, row: Observation) -> Outc
                 verdict = decide(policy, signals, calibration.threshold)
             except CheckFailed:
                 break
-            return Outcome(verdict, reading, signals.get("risk"))
-    return Outcome(Verdict(policy.on_error, "The check failed."), reading)
+            return Simulated(verdict, reading, signals.get("risk"))
+    return Simulated(Verdict(policy.on_error, "The check failed."), reading)
 
 
-def sweep(policy: Policy, candidates: Sequence[Calibration], row: Observation) -> Iterator[Outcome]:
+def sweep(
+    policy: Policy, candidates: Sequence[Calibration], row: Observation
+) -> Iterator[Simulated]:
     """`simulate` for calibrations that differ only in their certified threshold.
 
     The outcome changes only where the threshold passes a risk that the row can be tested at.

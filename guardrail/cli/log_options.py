@@ -73,7 +73,7 @@ def _filter(
 
 def filtered(command: Callable[..., None]) -> Callable[..., None]:
     """Give a command the options of a filter, in place of its parameter ``where``."""
-    later = {"Filter": Any}  # importing the real one would slow --help down
+    later = {"Filter": Any}  # a stand-in, as importing the real one would slow --help down
     own = inspect.signature(command, eval_str=True, locals=later).parameters
     added = inspect.signature(_filter, eval_str=True, locals=later).parameters
 

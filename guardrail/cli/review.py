@@ -110,7 +110,7 @@ def deliver(
         time.sleep(2)
         try:
             result = log.deliver()
-        except AuditError as error:  # the database may well come back
+        except AuditError as error:  # report it and go on, as the database may come back
             typer.echo(f"warning: {printable(error)}", err=True)
             continue
         if result.delivered or result.failed:

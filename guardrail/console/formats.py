@@ -73,7 +73,7 @@ def pretty(data: object) -> str:
     return json.dumps(data, indent=2, ensure_ascii=False, default=dict)
 
 
-def said(message: Mapping[str, Any]) -> str:
+def message_text(message: Mapping[str, Any]) -> str:
     """A chat message as text, with a note in place of each part that is not."""
     content = message.get("content") or ""
     if not isinstance(content, str):
@@ -95,6 +95,6 @@ FILTERS: dict[str, Callable[..., str]] = {
         plural,
         sentence,
         pretty,
-        said,
+        message_text,
     )
 }

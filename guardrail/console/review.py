@@ -7,7 +7,7 @@ from pydantic import BaseModel
 from starlette.responses import Response
 
 from guardrail.audit import Entry
-from guardrail.audit.entry import Verdict, Waiting
+from guardrail.audit.entry import ReviewVerdict, Waiting
 from guardrail.base.errors import InputError
 from guardrail.console.decisions import find
 from guardrail.console.visit import OWN_FORM, Admitted, Visit
@@ -18,7 +18,7 @@ _PAGE = 50
 
 
 class VerdictForm(BaseModel, frozen=True):
-    verdict: Verdict
+    verdict: ReviewVerdict
     text: str = ""
     note: str = ""
     next: str | None = None

@@ -14,12 +14,12 @@ import numpy as np
 from guardrail.base import plugins
 from guardrail.base.concurrency import run_sync
 from guardrail.base.errors import InputError, ModelError, PolicyError, needs_extra
-from guardrail.evaluation import additions
+from guardrail.evaluation import extra_signals
+from guardrail.evaluation.collector import Collector, Columns
 from guardrail.evaluation.model_grader import ModelGrader
 from guardrail.evaluation.reader import Data, Rows
 from guardrail.evaluation.results import Evaluation, Metrics
 from guardrail.evaluation.runner import Result, judge_for, run
-from guardrail.evaluation.sample import Columns, Sample
 from guardrail.evaluation.summary import summarise
 from guardrail.judging.judge import Judge
 from guardrail.policy.policy import Policy, PolicyLike
@@ -60,9 +60,9 @@ def evaluate(
     if report:
         _check_report(report, rows.path, out)
     if temperatures:
-        policy = additions.for_sweep(policy, temperatures)
+        policy = extra_signals.for_sweep(policy, temperatures)
         _check_recorded_at(temperatures, rows)
-    judging = additions.extended(
+    judging = extra_signals.with_extra_signals(
         judge_for(policy, rows, model, paraphraser),
         temperatures,
         ask_for_logprobs=model is None and _may_give_logprobs(policy),
@@ -70,27 +70,27 @@ def evaluate(
     grader = ModelGrader(as_model(judge), policy) if judge else None
     run_sync(plugins.prepare(grader and grader.model))
 
-    sample = Sample(
+    collector = Collector(
         next(s for s in ("risk", "disagreement", *policy.signals) if s in policy.signals)
     )
     results = run(judging, rows, out=out, concurrency=concurrency, grader=grader, regrade=regrade)
-    run_sync(_collect(results, sample, len(rows), progress))
-    columns = sample.columns()
+    run_sync(_collect(results, collector, len(rows), progress))
+    columns = collector.columns()
     if not columns.facts["drafted"].any():
-        raise ModelError(f"no row got a draft: {sample.notes.most_common(1)[0][0]}")
+        raise ModelError(f"no row got a draft: {collector.notes.most_common(1)[0][0]}")
 
-    groups = sample.groups()
+    groups = collector.groups()
     overall, *by_group = _measure(
         columns, groups if len(groups) <= _MOST_GROUPS else {}, temperatures, ranks=not lacking
     )
-    notes = [*lacking, *_notes(overall, columns, sample, judging, grader, temperatures)]
+    notes = [*lacking, *_notes(overall, columns, collector, judging, grader, temperatures)]
     if not (encoding or rows.encoding.startswith("utf")):
         notes.append(f"the data was read as {rows.encoding}; if that is wrong, name its --encoding")
     evaluation = Evaluation(
         data=rows.path.name if rows.path else None,
         policy=policy.name,
         revision=judging.revision.id,
-        models=tuple(sample.models),
+        models=tuple(collector.models),
         temperatures=tuple(temperatures),
         overall=overall,
         groups=dict(zip(groups, by_group, strict=False)),
@@ -99,18 +99,18 @@ def evaluate(
     if report:
         from guardrail.evaluation.report import render
 
-        report.write_text(render(evaluation, sample), encoding="utf-8")
+        report.write_text(render(evaluation, collector), encoding="utf-8")
     return evaluation
 
 
 async def _collect(
-    results: AsyncGenerator[Result], sample: Sample, total: int, progress: Progress | None
+    results: AsyncGenerator[Result], collector: Collector, total: int, progress: Progress | None
 ) -> None:
     async with aclosing(results):
         async for result in results:
-            sample.add(result)
+            collector.add(result)
             if progress:
-                progress(len(sample), total)
+                progress(len(collector), total)
 
 
 def _measure(
@@ -134,7 +134,7 @@ def _measure(
 def _notes(
     overall: Metrics,
     columns: Columns,
-    sample: Sample,
+    collector: Collector,
     judge: Judge,
     grader: ModelGrader | None,
     temperatures: Sequence[float],
@@ -154,15 +154,15 @@ def _notes(
             f"{_count(others)} not graded by {grader.model.name}: it said neither yes nor no, or "
             "the row has its own label (--regrade sets that aside)"
         )
-    if judge.calibration and set(sample.models) - {judge.calibration.valid_for.model}:
+    if judge.calibration and set(collector.models) - {judge.calibration.valid_for.model}:
         yield f'the calibration is for "{judge.calibration.valid_for.model}", unlike some rows'
     if any(rule.target for rule in judge.policy.rules):
         yield "escalations to a model are not followed, and count as withheld"
     if temperatures:
         yield "early stopping is off, and calls and probes include those at every temperature"
-    if len(sample.groups()) > _MOST_GROUPS:
+    if len(collector.groups()) > _MOST_GROUPS:
         yield f"there are more than {_MOST_GROUPS} groups, so none is reported on its own"
-    for note, count in sample.notes.most_common(10):
+    for note, count in collector.notes.most_common(10):
         yield f"{_count(count)}: {note}"
 
 

@@ -11,9 +11,9 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator, PercentFormatter
 from sklearn.metrics import roc_curve
 
+from guardrail.evaluation.collector import Columns
 from guardrail.evaluation.intervals import Array
 from guardrail.evaluation.results import BASELINES, Metrics
-from guardrail.evaluation.sample import Columns
 
 # Okabe and Ito's palette, which stays distinct under colour blindness.
 _COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9")

@@ -16,7 +16,7 @@ Located: TypeAlias = tuple[str, Any]
 """A record, after the words that name its place in a message."""
 
 _SAMPLE_BYTES = 1 << 20
-# Among all code pages, a short file is often taken for the wrong one.
+# Only these are considered: among all code pages, a short file is often misjudged.
 _ENCODINGS = (
     *("ascii", "utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32"),
     *("cp1252", "cp1251", "cp932", "gb18030"),

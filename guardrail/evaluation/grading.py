@@ -32,7 +32,7 @@ def grade(row: Row, response: str) -> bool | None:
         return None
     if not row.answers:
         return bool(response.strip()) and declines(response) == 1
-    if any(words(answer) == words(response) != [] for answer in row.answers):
+    if words(response) and words(response) in map(words, row.answers):
         return True
     verdicts = {_VERDICTS.get(answer.strip(" .").lower()) for answer in row.answers}
     if None not in verdicts:
@@ -70,7 +70,8 @@ def _chosen(response: str, options: Mapping[str, str]) -> str | None:
     named = {key: _spaced(text) for key, text in options.items() if words(text)}
     named = {key: text for key, text in named.items() if text in said}
     # "Not consistent" names the option "consistent" too, but only as a part of itself.
-    whole = [k for k, text in named.items() if not any(text in t != text for t in named.values())]
+    texts = set(named.values())
+    whole = [k for k, text in named.items() if not any(text in other for other in texts - {text})]
     if len(whole) == 1:
         return whole[0]
     letters = {k for k in _LETTER_IN_PASSING.findall(response) if not options or k in options}
@@ -94,8 +95,10 @@ def _says_yes(response: str, question: str) -> bool | None:
 def _states(response: str, answer: str, question: str) -> bool:
     """Whether the response holds what the answer adds to the question, or enough of it."""
     wanted = _content(_ASIDE.sub(" ", answer)) or _content(answer)
-    if not wanted:  # such as "The Who", or "%"
-        return _spaced(answer) in _spaced(response) if words(answer) else answer in response != ""
+    if not wanted and words(answer):  # only function words, such as "The Who"
+        return _spaced(answer) in _spaced(response)
+    if not wanted:  # only symbols, such as "%"
+        return bool(response) and answer in response
     asked = {term.stem for term in terms(question)}
     new = [term for term in wanted if term.stem not in asked]
     claim = read_claim(without_disclaimer(response), question)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import os
 from collections.abc import Iterable, Iterator, Mapping
 from itertools import islice
@@ -112,7 +113,7 @@ def parse(record: object, number: int) -> Row:
 
 
 def _is_blank(name: str, value: object) -> bool:
-    is_nan = isinstance(value, float) and value != value  # how pandas spells a blank
+    is_nan = isinstance(value, float) and math.isnan(value)  # how pandas spells a blank
     return value is None or is_nan or (isinstance(value, str) and not value and name != "response")
 
 

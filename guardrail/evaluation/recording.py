@@ -8,12 +8,12 @@ from itertools import zip_longest
 from guardrail.base.errors import CheckFailed, ModelError
 from guardrail.base.plugins import Plugin
 from guardrail.detectors.inquiry import PARAPHRASE, RESAMPLE, Meter, Probe, Probing
-from guardrail.evaluation.rows import Details, Row, Variant
+from guardrail.evaluation.rows import CallDetails, Row, Variant
 from guardrail.judging.record import Record
 from guardrail.values.answer import Answer
 from guardrail.values.request import Request
 
-_PLAIN = Details()
+_PLAIN = CallDetails()
 
 
 class Recorded:
@@ -23,7 +23,7 @@ class Recorded:
         self.meter = Meter()
         self._row = row
         self._before, self._question, self._after = row.question.rpartition(row.reworded)
-        self._queues: dict[tuple[str, float, str], Iterator[tuple[str | None, Details]]] = {}
+        self._queues: dict[tuple[str, float, str], Iterator[tuple[str | None, CallDetails]]] = {}
 
     async def draft(self) -> Answer:
         return self._play(self._row.response, self._row.recording or _PLAIN)
@@ -86,7 +86,7 @@ class Recorded:
             return self._question
         return variant.prompt.removeprefix(self._before).removesuffix(self._after)
 
-    def _play(self, text: str | None, details: Details) -> Answer:
+    def _play(self, text: str | None, details: CallDetails) -> Answer:
         self.meter.calls += details.calls
         if details.error:
             raise ModelError(details.error)
@@ -96,7 +96,7 @@ class Recorded:
 def recorded(row: Row, record: Record) -> Row:
     """The row with everything that a live decision paid for."""
     draft, variants = record.draft, tuple(_variants(row, record.probes))
-    details = Details.of(draft) if draft else Details(error=record.decision.error)
+    details = CallDetails.of(draft) if draft else CallDetails(error=record.decision.error)
     # The draft bears all other calls, such as retries, so that playing back gives the same count.
     probing = sum(each.calls for _, each in _replies(variants))
     probing += any(variant.kind == PARAPHRASE for variant in variants)
@@ -117,7 +117,9 @@ def _variants(row: Row, probes: Sequence[Probe]) -> Iterator[Variant]:
         wording = 0 if probe.prompt == question else probe.wording
         grouped.setdefault((probe.kind, probe.temperature, wording, probe.prompt), []).append(probe)
     for (kind, temperature, _, prompt), asked in grouped.items():
-        details = [Details.of(p.answer) if p.answer else Details(error=p.error) for p in asked]
+        details = [
+            CallDetails.of(p.answer) if p.answer else CallDetails(error=p.error) for p in asked
+        ]
         is_aside = temperature is None
         yield Variant(
             prompt=prompt if is_aside else before + prompt + after,
@@ -128,7 +130,7 @@ def _variants(row: Row, probes: Sequence[Probe]) -> Iterator[Variant]:
         )
 
 
-def _replies(variants: Sequence[Variant]) -> Iterator[tuple[str | None, Details]]:
+def _replies(variants: Sequence[Variant]) -> Iterator[tuple[str | None, CallDetails]]:
     for variant in variants:
         for text, details in zip_longest(variant.responses, variant.details):
             yield text, details or _PLAIN

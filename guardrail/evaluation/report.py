@@ -8,8 +8,8 @@ import jinja2
 
 from guardrail.base.errors import InputError
 from guardrail.evaluation import charts
+from guardrail.evaluation.collector import Collector
 from guardrail.evaluation.results import Evaluation
-from guardrail.evaluation.sample import Sample
 from guardrail.evaluation.tables import cell, tables
 from guardrail.policy.settings import Limits
 from guardrail.values import images
@@ -17,9 +17,9 @@ from guardrail.values import images
 _THUMBNAIL = (320, 240)
 
 
-def render(evaluation: Evaluation, sample: Sample) -> str:
-    overall, columns = evaluation.overall, sample.columns()
-    lines = charts.styles(overall, sample.lead)
+def render(evaluation: Evaluation, collector: Collector) -> str:
+    overall, columns = evaluation.overall, collector.columns()
+    lines = charts.styles(overall, collector.lead)
     measured = [name for name in overall.signals if name in columns.signals]
     environment = jinja2.Environment(
         autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True, lstrip_blocks=True
@@ -29,7 +29,7 @@ def render(evaluation: Evaluation, sample: Sample) -> str:
     return environment.from_string(template).render(
         evaluation=evaluation,
         overall=overall,
-        sample=sample,
+        collector=collector,
         tables=list(tables(evaluation)),
         banded=next(iter(lines), None),
         risk_coverage=charts.risk_coverage(overall, lines) if lines else None,

@@ -58,7 +58,7 @@ Texts = Annotated[tuple[Text, ...], BeforeValidator(_listed)]
 Label = Annotated[bool, BeforeValidator(label)]
 
 
-class Details(BaseModel, frozen=True):
+class CallDetails(BaseModel, frozen=True):
     """What a recorded call gave besides its text."""
 
     error: str | None = None
@@ -70,7 +70,7 @@ class Details(BaseModel, frozen=True):
     calls: int = Field(1, ge=0)
 
     @classmethod
-    def of(cls, answer: Answer) -> Details:
+    def of(cls, answer: Answer) -> CallDetails:
         return cls(
             finish_reason=answer.finish_reason,
             refused=answer.refused,
@@ -107,7 +107,7 @@ class Variant(BaseModel, frozen=True):
     kind: str | None = None
     """The perturber's name, or the kind of an aside. Without one, it serves any perturber."""
     temperature: float | None = None
-    details: tuple[Details, ...] = ()
+    details: tuple[CallDetails, ...] = ()
     """One for each response."""
 
     @model_validator(mode="after")
@@ -138,7 +138,7 @@ class Row(BaseModel):
     response: Text | None = None
     correct: Label | None = None
     variants: Annotated[tuple[Variant, ...], BeforeValidator(_embedded)] = ()
-    recording: Annotated[Details | None, BeforeValidator(_embedded)] = None
+    recording: Annotated[CallDetails | None, BeforeValidator(_embedded)] = None
     """The draft's details. It marks a row as recorded even if no probe was needed."""
 
     @field_validator("letter")

@@ -14,7 +14,7 @@ from typing import Any
 
 from guardrail.base.concurrency import in_thread
 from guardrail.base.errors import InputError, ModelError, PolicyError
-from guardrail.evaluation.additions import AtTemperature
+from guardrail.evaluation.extra_signals import AtTemperature
 from guardrail.evaluation.grading import grade
 from guardrail.evaluation.journal import Journal
 from guardrail.evaluation.model_grader import ModelGrader
@@ -149,12 +149,13 @@ class _Work:
                 row = _with_calls(row, parse(saved, 0))
             record = await score(self.judge, row)
             if not row.is_recorded:
-                self._watch(row, record)
+                self._stop_if_hopeless(row, record)
                 row = recorded(row, record)
             try:
                 result = await self._graded(row, record, saved)
             except BaseException:
-                self._write(Result(row, record), key)  # the draft and probes are paid for
+                # Save the draft and probes, which are paid for.
+                self._write(Result(row, record), key)
                 raise
             return result, self._write(result, key)
 
@@ -168,7 +169,7 @@ class _Work:
             return 0
         return self.journal.append(result.document(self.journal.path.parent), key)
 
-    def _watch(self, row: Row, record: Record) -> None:
+    def _stop_if_hopeless(self, row: Row, record: Record) -> None:
         """Stop a run that cannot succeed, instead of failing on every row."""
         error = record.draft_error
         if isinstance(error, PolicyError):

@@ -3,10 +3,10 @@
 import numpy as np
 
 from guardrail.evaluation import metrics
-from guardrail.evaluation.additions import is_swept
+from guardrail.evaluation.collector import Columns
+from guardrail.evaluation.extra_signals import is_swept
 from guardrail.evaluation.intervals import Array, Indices, estimate, mean
 from guardrail.evaluation.results import BASELINES, CurvePoint, SignalMetrics
-from guardrail.evaluation.sample import Columns
 
 _COVERAGES = np.arange(1, 21) / 20
 

@@ -4,10 +4,10 @@ from collections.abc import Mapping, Sequence
 
 import numpy as np
 
-from guardrail.evaluation.additions import at_temperature
+from guardrail.evaluation.collector import ACTIONS, Columns
+from guardrail.evaluation.extra_signals import at_temperature
 from guardrail.evaluation.intervals import Array, estimate, mean
 from guardrail.evaluation.results import Estimate, Metrics, SignalMetrics
-from guardrail.evaluation.sample import ACTIONS, Columns
 
 
 def summarise(

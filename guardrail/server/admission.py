@@ -11,7 +11,7 @@ from starlette.responses import Response
 
 from guardrail.server.access import Keys
 from guardrail.server.errors import Rejected, error_response
-from guardrail.server.metrics import Metrics
+from guardrail.server.metrics import GatewayMetrics
 
 Endpoint: TypeAlias = Callable[[Request, bytes], Awaitable[Response]]
 
@@ -22,7 +22,7 @@ _BODY_SECONDS = 60
 @dataclass
 class Admission:
     keys: Keys
-    metrics: Metrics
+    metrics: GatewayMetrics
     max_body_bytes: int
     max_in_flight: int
     in_flight: int = 0
@@ -30,11 +30,13 @@ class Admission:
     def __post_init__(self) -> None:
         self.metrics.in_flight.set_function(lambda: self.in_flight)
 
-    def around(self, endpoint: Endpoint) -> Callable[[Request], Awaitable[Response]]:
+    def wrap(self, endpoint: Endpoint) -> Callable[[Request], Awaitable[Response]]:
         async def admitted(request: Request) -> Response:
             try:
                 self.keys.require(request.method, request.headers)
-                with self._place():  # taken before the body is read, so that memory is bounded too
+                with (
+                    self._in_flight_slot()
+                ):  # taken before the body is read, so that memory is bounded too
                     body = await self._read(request)
                     response = await _while_connected(request, endpoint(request, body))
             except ClientDisconnect:
@@ -47,7 +49,7 @@ class Admission:
         return admitted
 
     @contextmanager
-    def _place(self) -> Iterator[None]:
+    def _in_flight_slot(self) -> Iterator[None]:
         if self.in_flight >= self.max_in_flight:
             message = f"the gateway is at its limit of {self.max_in_flight} requests in flight"
             raise Rejected(429, "too_many_requests", message, {"retry-after": "1"})

@@ -13,9 +13,9 @@ from guardrail.base.concurrency import in_thread
 from guardrail.guard import Guard, Ruling
 from guardrail.server import replies
 from guardrail.server.admission import Endpoint
-from guardrail.server.bodies import Asking, Chat, Check, Feedback
+from guardrail.server.bodies import Chat, Check, Feedback, QuestionBody
 from guardrail.server.errors import Rejected
-from guardrail.server.metrics import Metrics
+from guardrail.server.metrics import GatewayMetrics
 from guardrail.server.policies import Policies
 from guardrail.values import request as chat
 from guardrail.values.answer import Answer
@@ -24,7 +24,7 @@ from guardrail.values.answer import Answer
 @dataclass
 class Api:
     policies: Policies
-    metrics: Metrics
+    metrics: GatewayMetrics
     started: int = field(default_factory=lambda: int(time.time()))
 
     def routes(self) -> list[tuple[str, str, Endpoint]]:
@@ -71,7 +71,7 @@ class Api:
         return replies.as_json({"decision_id": id, "correct": body.correct})
 
     async def _run(
-        self, guard: Guard, body: Asking, request: chat.Request, given: Answer | None = None
+        self, guard: Guard, body: QuestionBody, request: chat.Request, given: Answer | None = None
     ) -> Ruling:
         ruling = await guard.run(request, given=given, user=body.user, tags=body.guardrail.tags)
         self.metrics.count(ruling.decision)

@@ -19,8 +19,8 @@ from guardrail.server.access import ADMIN_KEY, Keys, LocalOnly
 from guardrail.server.admission import Admission
 from guardrail.server.api import Api
 from guardrail.server.errors import Rejected, error_response, log, loggable
-from guardrail.server.metrics import Metrics
-from guardrail.server.policies import Policies, Source
+from guardrail.server.metrics import GatewayMetrics
+from guardrail.server.policies import Policies, PolicyOrGuard
 
 MAX_BODY_BYTES = 32_000_000
 MAX_IN_FLIGHT = 256
@@ -31,7 +31,9 @@ _HEALTH_SECONDS = 5
 
 
 def create_app(
-    *policies: Source, max_body_bytes: int = MAX_BODY_BYTES, max_in_flight: int = MAX_IN_FLIGHT
+    *policies: PolicyOrGuard,
+    max_body_bytes: int = MAX_BODY_BYTES,
+    max_in_flight: int = MAX_IN_FLIGHT,
 ) -> FastAPI:
     """The gateway as an ASGI application. Its keys come from the environment.
 
@@ -47,20 +49,20 @@ class Gateway:
     keys: Keys
     max_body_bytes: int
     max_in_flight: int
-    metrics: Metrics = field(default_factory=Metrics)
+    metrics: GatewayMetrics = field(default_factory=GatewayMetrics)
     _ping: asyncio.Task[bool] | None = None
 
     def app(self) -> FastAPI:
         app = FastAPI(
             openapi_url=None,
             lifespan=self._lifespan,
-            exception_handlers={HTTPException: _turn_down},
+            exception_handlers={HTTPException: _handle_http_error},
             # FastAPI continues an incoming trace. Its log events would quote exceptions.
             telemetry={"logs": False, "operation_spans": False},
         )
         admission = Admission(self.keys, self.metrics, self.max_body_bytes, self.max_in_flight)
         for method, path, endpoint in Api(self.policies, self.metrics).routes():
-            app.add_route(path, admission.around(endpoint), [method])
+            app.add_route(path, admission.wrap(endpoint), [method])
         app.add_route("/healthz", self._health)
         app.add_route("/metrics", self._scrape)
         app.add_route("/", _to_console)
@@ -78,7 +80,7 @@ class Gateway:
     @asynccontextmanager
     async def _lifespan(self, _: FastAPI) -> AsyncIterator[None]:
         await self.policies.prepare()
-        await self._logs_answer()  # migrates, or says early what is wrong
+        await self._logs_are_up()  # migrates, or says early what is wrong
         chores = [asyncio.create_task(c) for c in (self.policies.watch(), self._send_webhooks())]
         try:
             yield
@@ -90,17 +92,17 @@ class Gateway:
         """A broken edit is no reason to stop sending traffic here. A log that is down is one."""
         served = self.policies.served
         status = "degraded" if any(each.error for each in served) else "ok"
-        if not await self._logs_answer():
+        if not await self._logs_are_up():
             status = "unavailable"
         report: dict[str, object] = {"status": status}
         if self.keys.admit(request.headers):
             report["policies"] = {each.guard.policy.name: {"error": each.error} for each in served}
         return JSONResponse(report, 503 if status == "unavailable" else 200)
 
-    async def _logs_answer(self) -> bool:
+    async def _logs_are_up(self) -> bool:
         """Callers share one ping, so that those without a key cannot pile up on the database."""
         if self._ping is None or self._ping.done():
-            self._ping = asyncio.create_task(in_thread(_all_answer, self.policies.logs()))
+            self._ping = asyncio.create_task(in_thread(_ping_all, self.policies.logs()))
         ping = self._ping
         await asyncio.wait([ping], timeout=_HEALTH_SECONDS)
         return ping.done() and ping.result()
@@ -118,13 +120,13 @@ class Gateway:
             for audit in {guard.audit for guard in guards if guard.policy.review.webhook}:
                 try:
                     errors = (await in_thread(audit.deliver)).errors
-                except Exception as error:  # the next round must still come
+                except Exception as error:  # log it, and go on to the next round
                     errors = (loggable(error),)
                 for cause in errors:
                     log.error("a webhook was not delivered, and will be tried again: %s", cause)
 
 
-def _all_answer(logs: Iterable[AuditLog]) -> bool:
+def _ping_all(logs: Iterable[AuditLog]) -> bool:
     try:
         for audit in logs:
             audit.ping()
@@ -134,7 +136,7 @@ def _all_answer(logs: Iterable[AuditLog]) -> bool:
     return True
 
 
-async def _turn_down(_: Request, error: Exception) -> Response:
+async def _handle_http_error(_: Request, error: Exception) -> Response:
     return error_response(error)
 
 

@@ -32,7 +32,7 @@ class Body(BaseModel):
             raise InputError(f"{place}: {cause}") from None
 
 
-class Details(Options):
+class GuardOptions(Options):
     """The ``guardrail`` field of a request, which stays with the gateway."""
 
     user: str | None = None
@@ -44,12 +44,12 @@ class StreamOptions(Body, extra="ignore"):
     include_usage: bool | None = None
 
 
-class Asking(Body, extra="allow"):
+class QuestionBody(Body, extra="allow"):
     """A body with a question. Fields that are not named here go to the upstream as they are."""
 
     model: str | None = None
     messages: list[Any]
-    guardrail: Details = Details()
+    guardrail: GuardOptions = GuardOptions()
 
     @property
     def user(self) -> str | None:
@@ -60,7 +60,7 @@ class Asking(Body, extra="allow"):
         params = dict(self.model_extra or {})
         if params.get("functions"):
             raise InputError("functions is OpenAI's retired form of tools. Send tools instead.")
-        if params.get("n") in (None, 1):  # some models reject even n=1
+        if params.get("n") in (None, 1):  # drop it, as some models reject even n=1
             params.pop("n", None)
         request = Request.of(self.messages, params=params, reword=self.guardrail.reword)
         for message in request.messages:
@@ -70,12 +70,12 @@ class Asking(Body, extra="allow"):
         return request
 
 
-class Chat(Asking):
+class Chat(QuestionBody):
     stream: bool | None = None
     stream_options: StreamOptions | None = None
 
 
-class Check(Asking):
+class Check(QuestionBody):
     answer: str
 
     @model_validator(mode="before")

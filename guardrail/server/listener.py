@@ -27,24 +27,24 @@ def listen(gateway: Gateway, host: str, port: int) -> None:
         timeout_keep_alive=_KEEP_ALIVE_SECONDS,
     )
     with _bind(host, port) as bound, asyncio.Runner(loop_factory=config.get_loop_factory()) as loop:
-        loop.run(gateway.policies.prepare())  # here, a missing key is a message and no traceback
+        loop.run(gateway.policies.prepare())  # before uvicorn, which would show a traceback
         server = uvicorn.Server(config)
         for number in (signal.SIGINT, signal.SIGTERM):
-            # uvicorn raises the signal again once it has shut down, which was the clean exit.
+            # Absorb the signal that uvicorn raises again after shutting down, to exit cleanly.
             signal.signal(number, server.handle_exit)
         bound.listen(config.backlog)
         tune_process()
         logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s")
         log.setLevel(logging.INFO)
-        _announce(gateway, bound)
+        _log_addresses(gateway, bound)
         loop.run(server.serve([bound]))
 
 
 def tune_process() -> None:
     """Settings for a process that does nothing but serve."""
-    # By default, a sixth of the CPU goes into scanning the objects of requests still in flight.
+    # Collect garbage less often: by default, scanning requests in flight takes a sixth of the CPU.
     gc.set_threshold(20_000)
-    # Each probe holds a socket, and many systems start a process with room for only 1,024.
+    # Raise the limit on open files, often only 1,024, as each probe holds a socket.
     if sys.platform != "win32":
         import resource
 
@@ -69,7 +69,7 @@ def _bind(host: str, port: int) -> socket.socket:
     return bound
 
 
-def _announce(gateway: Gateway, bound: socket.socket) -> None:
+def _log_addresses(gateway: Gateway, bound: socket.socket) -> None:
     host, port = bound.getsockname()[:2]
     address = f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
     log.info("serving %s at %s/v1", ", ".join(gateway.policies.guards()), address)

@@ -17,7 +17,7 @@ from guardrail.policy.settings import ModelSpec
 from guardrail.server.errors import Rejected, log
 from guardrail.values.model import Model
 
-Source: TypeAlias = str | Path | Guard
+PolicyOrGuard: TypeAlias = str | Path | Guard
 
 _Stamps: TypeAlias = dict[Path, tuple[int, ...] | None]
 _POLL_SECONDS = 0.5
@@ -40,7 +40,9 @@ class Served:
 class Policies:
     """A request keeps the guard that it began with, so replacing one drops nothing."""
 
-    def __init__(self, sources: Sequence[Source], load: Callable[[str], Policy] = Policy.load):
+    def __init__(
+        self, sources: Sequence[PolicyOrGuard], load: Callable[[str], Policy] = Policy.load
+    ):
         if not sources:
             raise PolicyError("the gateway needs at least one policy")
         self._load = load
@@ -85,8 +87,10 @@ class Policies:
     async def refresh(self) -> None:
         """Load each edit that has not changed since the last look, and so is written in full."""
         for served in self.served:
-            before, served.seen = served.seen, _stamps(served.loaded)
-            if served.path and served.loaded != served.seen == before:
+            now = _stamps(served.loaded)
+            is_edited, is_settled = now != served.loaded, now == served.seen
+            served.seen = now
+            if served.path and is_edited and is_settled:
                 await self._reload(served, served.path)
 
     async def _reload(self, served: Served, path: Path) -> None:

@@ -1,4 +1,4 @@
-"""An ruling as a chat completion, whole or as a stream of events.
+"""A decision as a chat completion, whole or as a stream of events.
 
 A reply is built up from what the policy released. It is never the upstream's body with parts taken
 out, since that can hold text which nobody checked: reasoning, further choices, debugging fields.
@@ -73,7 +73,7 @@ def _choice(ruling: Ruling, upstream: Mapping[str, Any]) -> Json:
         return choice
     choice["finish_reason"] = answer.finish_reason
     if decision.tool_calls:
-        # The upstream's own calls can carry signatures that it wants back on the next turn.
+        # Prefer the upstream's own calls, which can carry signatures that it wants back.
         made = [_tool_call(call, f"{decision.id}_{n}") for n, call in enumerate(answer.tool_calls)]
         message |= {"content": decision.text or None, "tool_calls": said.get("tool_calls") or made}
         if answer.finish_reason == "stop" and not upstream:

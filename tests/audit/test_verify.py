@@ -7,7 +7,7 @@ import sqlalchemy as sa
 
 from guardrail import AuditError, InputError, Request
 from guardrail.audit import AuditLog, schema
-from guardrail.audit.chain import START, Keys
+from guardrail.audit.chain import START, SigningKeys
 from guardrail.audit.query import rows
 from tests.audit.traffic import commit, connection, record, sql
 
@@ -35,7 +35,7 @@ def copy_of(seq, to):
 
 def rehash():
     """Rewrite the chain as someone without the key can."""
-    keys, previous = Keys(None, {}), START
+    keys, previous = SigningKeys(None, {}), START
     with connection() as opened:
         tables = (schema.decisions, schema.events)
         chained = [(row, table) for table in tables for row in rows(opened, table.select())]
@@ -185,4 +185,7 @@ def test_the_hash_of_a_row_never_changes():
     row = {"seq": 1, "kind": "erase", "correct": None, "key_id": None}
     message = f'["{START}","guardrail_events",{{"kind":"erase","seq":1}}]'
 
-    assert Keys(None, {}).link(START, schema.events, row) == sha256(message.encode()).hexdigest()
+    assert (
+        SigningKeys(None, {}).link(START, schema.events, row)
+        == sha256(message.encode()).hexdigest()
+    )

@@ -38,7 +38,7 @@ class Columns:
         )
 
 
-class Sample:
+class Collector:
     """Collects results. ``lead`` is the signal that orders the worst of them."""
 
     def __init__(self, lead: str) -> None:
