@@ -47,10 +47,8 @@ def certified(
     index = certify(planned, tested, max_error, confidence)
     if index is None:
         raise _failure(planned, tested, len(testing), len(labelled), untested, has_rule)
-    released, wrong = int(tested.released[index]), int(tested.wrong[index])
-    return with_certificate(
-        threshold=thresholds[index], rows=len(testing), released=released, wrong=wrong
-    )
+    counts = {"released": int(tested.released[index]), "wrong": int(tested.wrong[index])}
+    return with_certificate(threshold=thresholds[index], rows=len(testing), **counts)
 
 
 def _candidates(calibration: Calibration) -> list[float]:
@@ -78,32 +76,32 @@ def _counts(
 def _failure(
     planned: Counts, tested: Counts, rows: int, others: int, goal: Certificate, has_rule: bool
 ) -> NotCertified:
-    sentences = [
+    lines = [
         f"an error of at most {goal.max_error * 100:g}% cannot be certified with "
         f"{goal.confidence * 100:g}% confidence on {rows} independent rows."
     ]
     least = least_certifiable(planned, tested, goal.max_error, goal.confidence)
     coverage = float(tested.released[least[1]]) / rows if least else None
     if least:
-        sentences.append(
+        lines.append(
             f"These rows support --max-error {least[0]:g}, releasing {coverage:.0%} of drafts."
         )
     else:
-        sentences.append("These rows support no target: the policy releases too few right answers.")
+        lines.append("These rows support no target: the policy releases too few right answers.")
     growth = growth_needed(tested, goal.max_error, goal.confidence)
     more = None if math.isinf(growth) else _round_up(max(growth - 1, 0.25) * (rows + others))
     if more:
-        sentences.append(f"About {more:,} more labelled rows would probably reach the target.")
+        lines.append(f"About {more:,} more labelled rows would probably reach the target.")
     else:
-        sentences.append(
+        lines.append(
             "More rows are unlikely to help, since even the safest answers were wrong too often. "
             "Try more probes, another detector or a better model."
         )
     if not has_rule:
-        sentences.append(
+        lines.append(
             "No rule has `risk: {above: certified}`, so there was no threshold to tighten."
         )
-    return NotCertified(" ".join(sentences), least[0] if least else None, coverage, more)
+    return NotCertified(" ".join(lines), least[0] if least else None, coverage, more)
 
 
 def _round_up(count: float) -> int:

@@ -1,7 +1,7 @@
 """How numbers, times and data are written."""
 
 import json
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from datetime import UTC, datetime
 from typing import Any, get_args
 
@@ -82,19 +82,5 @@ def message_text(message: Mapping[str, Any]) -> str:
     return f"{content}\n{pretty(calls)}".strip() if calls else content
 
 
-FILTERS: dict[str, Callable[..., str]] = {
-    function.__name__: function
-    for function in (
-        whole,
-        compact,
-        number,
-        percent,
-        duration,
-        moment,
-        age,
-        plural,
-        sentence,
-        pretty,
-        message_text,
-    )
-}
+_OF_NUMBERS = (whole, compact, number, percent, duration, plural)
+FILTERS = {f.__name__: f for f in (*_OF_NUMBERS, moment, age, sentence, pretty, message_text)}

@@ -62,7 +62,7 @@ def evaluate(
     if temperatures:
         policy = extra_signals.for_sweep(policy, temperatures)
         _check_recorded_at(temperatures, rows)
-    judging = extra_signals.with_extra_signals(
+    judging = extra_signals.added_to(
         judge_for(policy, rows, model, paraphraser),
         temperatures,
         ask_for_logprobs=model is None and _may_give_logprobs(policy),

@@ -68,9 +68,7 @@ def for_sweep(policy: Policy, temperatures: Sequence[float]) -> Policy:
     return policy.replace(deadline_seconds=deadline, early_stopping=False)
 
 
-def with_extra_signals(
-    judge: Judge, temperatures: Sequence[float], *, ask_for_logprobs: bool
-) -> Judge:
+def added_to(judge: Judge, temperatures: Sequence[float], *, ask_for_logprobs: bool) -> Judge:
     """The judge, also measuring token entropy, and each probing detector at each temperature."""
     wider = copy.copy(judge)
     wider.detectors = list(judge.detectors)

@@ -34,9 +34,7 @@ class Admission:
         async def admitted(request: Request) -> Response:
             try:
                 self.keys.require(request.method, request.headers)
-                with (
-                    self._in_flight_slot()
-                ):  # taken before the body is read, so that memory is bounded too
+                with self._in_flight_slot():  # before the body is read, to bound memory too
                     body = await self._read(request)
                     response = await _while_connected(request, endpoint(request, body))
             except ClientDisconnect:

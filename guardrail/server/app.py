@@ -20,7 +20,7 @@ from guardrail.server.admission import Admission
 from guardrail.server.api import Api
 from guardrail.server.errors import Rejected, error_response, log, loggable
 from guardrail.server.metrics import GatewayMetrics
-from guardrail.server.policies import Policies, PolicyOrGuard
+from guardrail.server.policies import Policies, Servable
 
 MAX_BODY_BYTES = 32_000_000
 MAX_IN_FLIGHT = 256
@@ -31,7 +31,7 @@ _HEALTH_SECONDS = 5
 
 
 def create_app(
-    *policies: PolicyOrGuard,
+    *policies: Servable,
     max_body_bytes: int = MAX_BODY_BYTES,
     max_in_flight: int = MAX_IN_FLIGHT,
 ) -> FastAPI:

@@ -17,7 +17,7 @@ from guardrail.policy.settings import ModelSpec
 from guardrail.server.errors import Rejected, log
 from guardrail.values.model import Model
 
-PolicyOrGuard: TypeAlias = str | Path | Guard
+Servable: TypeAlias = str | Path | Guard
 
 _Stamps: TypeAlias = dict[Path, tuple[int, ...] | None]
 _POLL_SECONDS = 0.5
@@ -40,9 +40,7 @@ class Served:
 class Policies:
     """A request keeps the guard that it began with, so replacing one drops nothing."""
 
-    def __init__(
-        self, sources: Sequence[PolicyOrGuard], load: Callable[[str], Policy] = Policy.load
-    ):
+    def __init__(self, sources: Sequence[Servable], load: Callable[[str], Policy] = Policy.load):
         if not sources:
             raise PolicyError("the gateway needs at least one policy")
         self._load = load
