@@ -32,8 +32,8 @@ from tests.audit.traffic import QUESTION, guard
 def work(is_doomed):
     for number in range(15):
         if is_doomed and number == 5:
-            finish = Appender._finish
-            Appender._finish = lambda end: (finish(end), os.kill(os.getpid(), signal.SIGKILL))
+            flush = Appender.flush
+            Appender.flush = lambda end: (flush(end), os.kill(os.getpid(), signal.SIGKILL))
         os.write(1, (asking.ask(QUESTION).id + "\\n").encode())
 
 asking, children = guard(), []
