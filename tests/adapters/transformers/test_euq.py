@@ -55,7 +55,7 @@ def test_every_signal_is_given_for_the_answer_and_each_token(scale):
     assert len(measured.tokens) == 3
     for scores in (measured.signals, *(token.scores for token in measured.tokens)):
         assert scores.keys() == set(EUQ.declaration.signals)
-        assert all(0 <= scores[name] <= 1 for name in EUQ.unit_signals)
+        assert all(0 <= scores[name] <= 1 for name in EUQ.declaration.unit_signals)
 
 
 @pytest.mark.parametrize(("pooling", "pool"), [("mean", np.mean), ("max", np.max)])
