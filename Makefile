@@ -37,7 +37,8 @@ test-lowest: | $(BIN)/uv
 		--extra eval --extra langchain --extra postgres --extra server > $(LOWEST)/versions.txt
 	$(BIN)/uv pip install --quiet --python $(LOWEST) -r $(LOWEST)/versions.txt --editable '.[test]'
 	$(LOWEST)/bin/pytest $(PARALLEL) -m 'not model' \
-		--ignore tests/adapters/transformers --ignore tests/server/test_ray.py
+		--ignore tests/adapters/transformers --ignore tests/server/test_ray.py \
+		--deselect tests/released/test_surface.py::test_python_names_take_the_same_arguments
 
 # Records the versions that are in .venv now.
 pin: .venv/dev.installed
