@@ -13,7 +13,7 @@ from guardrail.base.concurrency import in_thread
 from guardrail.base.errors import PolicyError
 from guardrail.base.options import Number, Options, Whole
 from guardrail.policy.problems import first_problem
-from guardrail.text.lexicon import FUNCTION_WORDS, NEGATIONS
+from guardrail.text.language import language
 from guardrail.text.question import LITERAL, distinct
 
 from . import _wordnet
@@ -25,7 +25,7 @@ __all__ = ["GAAP"]
 _Wording: TypeAlias = tuple[str, ...]
 
 _PIECE = re.compile(rf"{LITERAL.pattern}|\w+(?:['’-]\w+)*|.", re.DOTALL)
-_KEPT = FUNCTION_WORDS | NEGATIONS
+_KEPT = language().grammar | language().negations
 _MOST_KEY_WORDS = 8
 _MOST_SWAPS = 8  # for each word; "city" has hundreds of hyponyms
 

@@ -18,6 +18,7 @@ from guardrail.policy.calibration import Calibration
 from guardrail.policy.policy import Policy, PolicyLike
 from guardrail.text.unicode import well_formed
 from guardrail.values.answer import Answer
+from guardrail.values.context import Context
 from guardrail.values.decision import Decision
 from guardrail.values.images import ImageInput
 from guardrail.values.model import ModelLike, as_model
@@ -30,6 +31,7 @@ if TYPE_CHECKING:
 class Keywords(TypedDict, total=False):
     """What may go with a question."""
 
+    context: Context | None
     images: Sequence[ImageInput]
     params: Mapping[str, Any]
     reword: str
@@ -133,6 +135,7 @@ class Guard:
         given: Answer | None,
         /,
         *,
+        context: Context | None = None,
         images: Sequence[ImageInput] = (),
         params: Mapping[str, Any] | None = None,
         reword: str | None = None,
@@ -144,6 +147,7 @@ class Guard:
             images=images,
             params=params,
             reword=reword,
+            context=context,
             max_image_bytes=self.policy.limits.image_bytes,
         )
         return (await self.run(request, given=given, user=user, tags=tags)).decision

@@ -25,6 +25,10 @@ rules:
     action: abstain
     message: I do not know the answer to that.
 
+  - name: nothing to check
+    when: {checkable: {below: 1}}
+    action: allow
+
   # Most rewordings got another answer. It fired on a further 26%; 84% of those were wrong.
   - name: unstable
     when: {disagreement: {above: 0.5}}

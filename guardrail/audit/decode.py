@@ -17,7 +17,7 @@ from guardrail.audit.query import Selection, StoredRow, rows
 from guardrail.audit.schema import blobs, contents, decisions, events, queue, revisions
 from guardrail.base.errors import AuditError
 from guardrail.judging.record import Revision
-from guardrail.text.parts import Part
+from guardrail.values.scores import PartScore
 
 _PAGE = 100
 _PAGE_BYTES = 16_000_000
@@ -143,7 +143,7 @@ class Reader:
             "finish_reason": draft.get("finish_reason"),
             "refused": draft.get("refused", False),
             "probes": body.get("probes", ()),
-            "parts": [Part(*part) for part in body.get("parts", ())],
+            "parts": [PartScore(*part) for part in body.get("parts", ())],
             "tokens": [{"text": text, "scores": scores} for text, scores in body.get("tokens", ())],
             "failure": body.get("failure"),
         }

@@ -8,12 +8,11 @@ from typing import Any, Literal, TypeAlias
 from pydantic import BaseModel, Field, InstanceOf
 
 from guardrail.audit.privacy import text_digest
-from guardrail.detectors.contract import TokenScore
 from guardrail.judging.record import Revision
-from guardrail.text.parts import Part
 from guardrail.values.answer import Answer, ToolCall
 from guardrail.values.decision import Action, Decision, Mode
 from guardrail.values.request import Request, text_of
+from guardrail.values.scores import PartScore, TokenScore
 
 ReviewVerdict: TypeAlias = Literal["approve", "correct", "reject"]
 Waiting: TypeAlias = Literal["escalation", "spot_check"]
@@ -59,7 +58,7 @@ class Evidence(BaseModel, frozen=True):
     finish_reason: str | None = None
     refused: bool = False
     probes: tuple[StoredProbe, ...] = ()
-    parts: tuple[Part, ...] = ()
+    parts: tuple[PartScore, ...] = ()
     tokens: tuple[TokenScore, ...] = ()
     failure: str | None = None
     """The full account of ``decision.error``."""

@@ -1,4 +1,4 @@
-"""Find providers, detectors, perturbers and similarities by name, whichever package has them."""
+"""Find providers, detectors and their parts by name, whichever package has them."""
 
 from __future__ import annotations
 
@@ -11,7 +11,9 @@ from typing import Any, Literal, TypeAlias
 
 from guardrail.base.errors import PolicyError, unknown
 
-Group: TypeAlias = Literal["providers", "wrappers", "detectors", "perturbers", "similarities"]
+Group: TypeAlias = Literal[
+    "providers", "wrappers", "detectors", "perturbers", "similarities", "checkers"
+]
 
 
 @cache
@@ -55,7 +57,7 @@ async def prepare(*things: object) -> None:
 
 @dataclass(frozen=True)
 class Plugin:
-    """A perturber or similarity as a policy names it, with the object that the name stands for."""
+    """A perturber, similarity or checker as a policy names it, with the object behind the name."""
 
     name: str
     options: Mapping[str, Any] = field(default_factory=dict, hash=False)

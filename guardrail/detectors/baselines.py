@@ -52,7 +52,7 @@ class LexicalSimilarity(_Spread):
     signal = "lexical_similarity"
 
     def _score(self, answers: Sequence[Answer], question: str) -> float:
-        return baselines.lexical_distance([[] if a.refused else words(a.content) for a in answers])
+        return baselines.lexical_distance([[] if a.refused else words(a.said) for a in answers])
 
 
 @runtime_checkable
@@ -67,7 +67,7 @@ class _SpreadOfMeanings(_Spread):
     """How answers are compared: added_words, embedding, entailment (as published), module:name."""
 
     def _relations(self, answers: Sequence[Answer], question: str) -> Array:
-        texts = [answer.content for answer in answers]
+        texts = [answer.said for answer in answers]
         if isinstance(self.similarity.target, _Relating):
             relations = np.array(self.similarity.target.relations(texts, question))
         else:

@@ -8,10 +8,10 @@ from typing import Any, Protocol, TypeAlias, runtime_checkable
 
 from guardrail.base.options import Options
 from guardrail.detectors.inquiry import Inquiry, Probing
-from guardrail.text.parts import Part
 from guardrail.values.answer import Answer
+from guardrail.values.scores import PartScore, TokenScore
 
-SIGNAL_VERSION = 1
+SIGNAL_VERSION = 2
 """Rises when the same evidence would give another signal value; calibrations are tied to it."""
 
 
@@ -35,18 +35,12 @@ class Declaration(Options):
 
 
 @dataclass(frozen=True)
-class TokenScore:
-    text: str
-    scores: Mapping[str, float]
-
-
-@dataclass(frozen=True)
 class Measurement:
     """A detector's signals (higher is worse), and where in the draft they come from."""
 
     signals: Mapping[str, float]
     tokens: tuple[TokenScore, ...] = ()
-    parts: tuple[Part, ...] = ()
+    parts: tuple[PartScore, ...] = ()
 
 
 @runtime_checkable

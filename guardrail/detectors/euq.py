@@ -11,13 +11,14 @@ from pydantic import PrivateAttr
 
 from guardrail.base.errors import CheckFailed, InputError, PolicyError
 from guardrail.base.options import Options, one_of
-from guardrail.detectors.contract import Declaration, Measurement, TokenScore
+from guardrail.detectors.contract import Declaration, Measurement
 from guardrail.detectors.inquiry import Inquiry
 from guardrail.text.substance import substantive
 from guardrail.uncertainty import belief
 from guardrail.uncertainty.belief import Array
 from guardrail.uncertainty.familiarity import FEWEST_INPUTS, Familiarity, discount_rate
 from guardrail.values.answer import Answer
+from guardrail.values.scores import TokenScore
 from guardrail.values.trace import Trace, pack, unpack
 
 Pooling = Literal["doubt", "mean", "max"]

@@ -6,10 +6,12 @@ import asyncio
 import math
 from collections.abc import Awaitable, Callable, Iterable, Iterator
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from typing import Protocol, TypeAlias
 
 from guardrail.base.errors import CheckFailed, GuardrailError, ModelError
 from guardrail.base.plugins import Plugin
+from guardrail.text.reading import Reading, read
 from guardrail.values.answer import Answer, Usage
 from guardrail.values.request import Request
 
@@ -102,9 +104,16 @@ class Inquiry:
     def question(self) -> str:
         return self._request.question
 
+    @cached_property
+    def reading(self) -> Reading:
+        """The draft's parts."""
+        return read(self.draft.content, self.question)
+
     async def probes(self, probing: Probing) -> list[Probe]:
         """The probes that were answered in time. If too few were, the check fails."""
         asked = await asyncio.shield(asyncio.gather(*await self._send(probing)))
+        if not self.draft.tool_calls:  # to ask for a tool again says nothing against the draft
+            asked = [probe for probe in asked if not (probe.answer and probe.answer.tool_calls)]
         answered = [probe for probe in asked if probe.answer]
         wanted = len({probe.wording for probe in asked} - {0})
         got = len({probe.wording for probe in answered} - {0})

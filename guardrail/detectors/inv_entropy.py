@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
-from functools import partial
 from statistics import fmean
 from typing import Annotated, Self
 
@@ -12,9 +11,12 @@ from pydantic import Field, model_validator
 
 from guardrail.base.concurrency import in_thread
 from guardrail.base.options import Problem, Whole, one_of
+from guardrail.detectors.checkers.protocol import Checker, Finding, Reference
+from guardrail.detectors.checkers.words import Words
 from guardrail.detectors.contract import Declaration, Measurement
 from guardrail.detectors.inquiry import PARAPHRASE, RESAMPLE, Inquiry, Probe, Probing
 from guardrail.detectors.probing import (
+    CheckerOption,
     PerturberOption,
     ProbingDetector,
     SimilarityOption,
@@ -24,11 +26,12 @@ from guardrail.detectors.probing import (
 from guardrail.text.declining import declines
 from guardrail.text.evasion import evasion
 from guardrail.text.options import option_lines
-from guardrail.text.parts import part_scores
-from guardrail.text.similarity import word_overlap
+from guardrail.text.reading import Reading, read
+from guardrail.text.similarity import AddedWords, on_the_whole, word_overlap
 from guardrail.uncertainty.measures import MEASURES, UNIT_MEASURES, Measure
 from guardrail.uncertainty.random_walk import Array, bootstrap
 from guardrail.values.answer import Answer
+from guardrail.values.scores import PartScore, Quote
 
 
 class InvEntropy(ProbingDetector):
@@ -38,6 +41,8 @@ class InvEntropy(ProbingDetector):
     """How the question is varied: paraphrase, reframe, gaap, resample, or module:name."""
     similarity: SimilarityOption = named("added_words")
     """How answers are compared: added_words, embedding, entailment, or module:name."""
+    checker: CheckerOption = named("words")
+    """How each part of the draft is set beside a probe: words, entailment, or model."""
     input_similarity: SimilarityOption | None = None
     """How wordings are compared. By default, by the words that they share."""
     replications: Whole = Field(1, ge=1, le=20)
@@ -60,7 +65,8 @@ class InvEntropy(ProbingDetector):
         return Declaration(
             signals=(*walks, *dict.fromkeys(self.measures), *shares),
             unit_signals=(*UNIT_MEASURES, "instability", *shares),
-            part_signals=("worst_part",),
+            part_signals=("disagreement", "worst_part"),
+            asks_aside=self.checker.target.asks_aside,
             probing=self.probing,
         )
 
@@ -70,35 +76,68 @@ class InvEntropy(ProbingDetector):
 
     async def measure(self, inquiry: Inquiry) -> Measurement:
         probes = await inquiry.probes(self.probing)
-        original = Probe(self.perturber.name, inquiry.question, inquiry.draft)
-        return await in_thread(self._score, [original, *probes], inquiry.request.prompt)
-
-    def _score(self, observed: Sequence[Probe], prompt: str) -> Measurement:
-        """Score the draft, which comes first, against the probes."""
-        answers = [probe.answer for probe in observed if probe.answer]
-        wordings = {probe.wording: probe.prompt for probe in observed}
+        observed = [Probe(self.perturber.name, inquiry.question, inquiry.draft), *probes]
         # Answers echo the wording that they were given, so all wordings count as the question.
         # A passage does not: what an answer takes from it is the very thing to compare.
-        question = "\n".join(dict.fromkeys([*wordings.values(), *option_lines(prompt)]))
-        declining = np.array([1 if a.refused else declines(a.content) for a in answers])
-        agreement = self._agreement(answers, question, declining == 1)
-        draft, others = answers[0], [a.content for a in answers[1:] if not a.refused]
-        parts = part_scores(draft.content, others, question, partial(compare, self.similarity))
+        wordings = [probe.prompt for probe in observed]
+        question = "\n".join(dict.fromkeys([*wordings, *option_lines(inquiry.request.prompt)]))
+        answers = [probe.answer for probe in observed if probe.answer]
+        references = [
+            Reference("probe", (a.said * (not a.refused),), question) for a in answers[1:]
+        ]
+        checker: Checker = self.checker.target
+        findings = await checker.check(inquiry, references)
+        return await in_thread(self._score, inquiry.reading, observed, question, findings)
+
+    def _score(
+        self,
+        draft: Reading,
+        observed: Sequence[Probe],
+        question: str,
+        findings: Sequence[Sequence[Finding]],
+    ) -> Measurement:
+        """Score the draft, which comes first, against the probes."""
+        answers = [probe.answer for probe in observed if probe.answer]
+        declining = np.array([1 if a.refused else declines(a.said) for a in answers])
+        refused = declining == 1
         signals = {}
         if self.perturber.name != RESAMPLE:
+            wordings = {probe.wording: probe.prompt for probe in observed}
             groups = [[i for i, p in enumerate(observed) if p.wording == w] for w in wordings]
+            agreement = self._agreement(answers, question, refused)
             signals = self._walk(list(wordings.values()), agreement, groups)
-        signals["disagreement"] = float(1 - agreement[0, 1:].mean())
-        signals["worst_part"] = max((part.score for part in parts), default=1.0)
+        overall = self._overall(draft, answers, question, findings)
+        overall[refused[1:] | refused[0]] = 0  # refusals agree with nothing
+        parts = part_scores(draft, findings, overall)
+        shares = [part.signals["disagreement"] for part in parts]
+        signals["disagreement"] = max(shares, default=float(refused[0]))
+        signals["worst_part"] = max((part.score for part in parts), default=0.0)
         signals["declined"] = float(declining.mean())
-        signals["evasive"] = 1 if draft.refused else evasion(draft.content, question)
+        signals["evasive"] = 1 if answers[0].refused else evasion(answers[0].said, question)
         return Measurement(signals, parts=tuple(parts))
+
+    def _overall(
+        self,
+        draft: Reading,
+        answers: Sequence[Answer],
+        question: str,
+        findings: Sequence[Sequence[Finding]],
+    ) -> Array:
+        """How far each probe comes to the same thing as the draft, its conflicts aside."""
+        if not isinstance(self.similarity.target, AddedWords):
+            return compare(self.similarity, [answer.said for answer in answers], question)[0, 1:]
+        others = (read(answer.said, question, draft.language) for answer in answers[1:])
+        overall = np.array([on_the_whole(draft, other, question) for other in others], dtype=float)
+        if isinstance(self.checker.target, Words) or not draft.statements:
+            return overall
+        # A model knows that other words can say the same.
+        return overall.clip(min=[fmean(each.support for each in found) for found in findings])
 
     def _agreement(
         self, answers: Sequence[Answer], question: str, refused: NDArray[np.bool_]
     ) -> Array:
-        matrix = compare(self.similarity, [answer.content for answer in answers], question)
-        matrix[refused, :] = matrix[:, refused] = 0  # refusals agree with nothing
+        matrix = compare(self.similarity, [answer.said for answer in answers], question)
+        matrix[refused, :] = matrix[:, refused] = 0
         np.fill_diagonal(matrix, 1)
         return matrix
 
@@ -115,3 +154,34 @@ class InvEntropy(ProbingDetector):
             "instability": fmean(walks.instability or 0 for walks in draws),
             **{name: fmean(map(MEASURES[name], draws)) for name in self.measures},
         }
+
+
+def part_scores(
+    draft: Reading, findings: Sequence[Sequence[Finding]], overall: Array
+) -> list[PartScore]:
+    """Score each statement by the mean over the probes.
+
+    Its `disagreement` is 1 - overall · (1 - conflict), so that one contradicted part decides
+    however long the rest is. Its `worst_part` is 1 - support, which counts silence too.
+    """
+    scores = []
+    for part, found in zip(draft.statements, zip(*findings, strict=True), strict=True):
+        conflict = np.array([each.conflict for each in found])
+        signals = {
+            "worst_part": 1 - fmean(each.support for each in found),
+            "disagreement": float(1 - np.mean(overall * (1 - conflict))),
+        }
+        quotes = (Quote(each.stance, each.quote, f"probe {n}") for n, each in enumerate(found, 1))
+        text = part.text if part.field else draft.text[part.start : part.end]
+        scores.append(
+            PartScore(
+                part.label,
+                text,
+                signals["worst_part"],
+                part.start,
+                part.end,
+                signals,
+                tuple(quotes),
+            )
+        )
+    return scores

@@ -48,13 +48,15 @@ def _plugin_option(group: plugins.Group, *built_in: str) -> tuple[Any, ...]:
 if TYPE_CHECKING:
     PerturberOption = Plugin
     SimilarityOption = Plugin
+    CheckerOption = Plugin
 else:
     PerturberOption = Annotated[Plugin, *_plugin_option("perturbers", PARAPHRASE, RESAMPLE)]
     SimilarityOption = Annotated[Plugin, *_plugin_option("similarities")]
+    CheckerOption = Annotated[Plugin, *_plugin_option("checkers")]
 
 
 def named(plugin: str) -> Any:
-    """The default of a perturber or similarity option. It is loaded only if it is used."""
+    """The default of an option that names a plug-in. It is loaded only if it is used."""
     return Field(default=plugin)
 
 

@@ -38,7 +38,7 @@ class _SelfReport(Options):
     def _follow_up(self, inquiry: Inquiry, question: str, **params: Any) -> Request:
         """The conversation goes on, so the model still has its context and images."""
         turns = (
-            {"role": "assistant", "content": inquiry.draft.content},
+            {"role": "assistant", "content": inquiry.draft.said},
             {"role": "user", "content": question},
         )
         return Request(inquiry.request.messages + turns, {"max_tokens": self.max_tokens, **params})
@@ -87,7 +87,7 @@ class Verbalised(_SelfReport):
 
 def _weighed_verdict(reply: Answer) -> float | None:
     """P(true) / (P(true) + P(false)), at the first token that is mostly a verdict."""
-    if not reply.top_logprobs or _is_negated(_VERDICT.search(reply.text)):
+    if not reply.top_logprobs or _is_negated(_VERDICT.search(reply.said)):
         return None
     masses = [_verdict_masses(candidates) for candidates in reply.top_logprobs]
     false, true = next((both for both in masses if sum(both) > 0.5), masses[0])
@@ -103,7 +103,7 @@ def _verdict_masses(candidates: Mapping[str, float]) -> list[float]:
 
 
 def _stated_verdict(reply: Answer) -> int | None:
-    if reply.refused or not (verdict := _VERDICT.search(reply.text)):
+    if reply.refused or not (verdict := _VERDICT.search(reply.said)):
         return None
     return 0 if _is_negated(verdict) else _VERDICTS[verdict[0].casefold()]
 
@@ -115,9 +115,9 @@ def _is_negated(found: re.Match[str] | None) -> bool:
 
 def _stated_confidence(reply: Answer) -> float | None:
     """Read 80%, 8/10, or a number alone. A number in a sentence may be the answer repeated."""
-    if (share := _SHARE.search(reply.text)) and not _is_negated(share):
+    if (share := _SHARE.search(reply.said)) and not _is_negated(share):
         confidence = float(share[1].replace(",", ".")) / int(share[2] or 100)
-    elif bare := _BARE_NUMBER.fullmatch(reply.text.strip()):
+    elif bare := _BARE_NUMBER.fullmatch(reply.said.strip()):
         number = float(bare[1].replace(",", "."))
         confidence = number if number <= 1 and not bare[1].isdecimal() else number / 100
     else:

@@ -7,8 +7,8 @@ from itertools import pairwise
 from guardrail.evaluation.rows import Row
 from guardrail.text.claim import read_claim
 from guardrail.text.declining import declines, without_disclaimer
-from guardrail.text.lexicon import MONTHS
 from guardrail.text.terms import CONTENT, Kind, Term, terms
+from guardrail.text.values import DAY, MONTH, YEAR, Value
 from guardrail.text.words import unify, words
 
 _VERDICTS = {"yes": True, "true": True, "no": False, "false": False}
@@ -105,14 +105,15 @@ def _states(response: str, answer: str, question: str) -> bool:
     if not new and claim.choice:
         return not claim.choice.stems.isdisjoint(term.stem for term in wanted)
     said = terms(response)
-    denied = frozenset().union(*claim.denials) - claim.affirmed
+    denied = frozenset().union(*claim.denials).difference(claim.affirmed)
     stems = {term.stem for term in said}
     new = new or wanted
-    missing = [term for term in new if not _is_among(term.stem, stems)]
+    held = [term.value for term in said if term.value]
+    missing = [term for term in new if not _is_among(term, stems, held)]
     if len(missing) == len(new) or _is_denied(new, said, denied, answer):
         return False
-    if any(term.kind is Kind.NUMBER or term.stem in MONTHS for term in missing):
-        return _is_vaguer_date(new, missing, stems - asked)
+    if any(term.kind is Kind.NUMBER or _is_a(MONTH, term) for term in missing):
+        return _is_vaguer_date(new, missing, [t for t in said if t.stem not in asked])
     if any(_is_replaced(term, wanted, said, asked) for term in missing):
         return False
     # A surname stands for the whole name, but "mapping" does not stand for "genome mapping".
@@ -126,9 +127,16 @@ def _content(text: str) -> list[Term]:
     return [term for term in terms(text) if term.kind in CONTENT]
 
 
-def _is_among(stem: str, stems: set[str]) -> bool:
-    """Colombian counts for Colombia."""
-    return stem in stems or (len(stem) > 4 and f"{stem}n" in stems)
+def _is_among(term: Term, stems: set[str], held: Sequence[Value]) -> bool:
+    """Colombian counts for Colombia, and 6 PM for 18:00."""
+    is_adjective = len(term.stem) > 4 and f"{term.stem}n" in stems
+    return (
+        term.stem in stems or is_adjective or bool(term.value and any(map(term.value.equals, held)))
+    )
+
+
+def _is_a(dimension: str, term: Term) -> bool:
+    return term.value is not None and term.value.dimension == dimension
 
 
 def _is_denied(
@@ -141,13 +149,12 @@ def _is_denied(
     return any(a.kind is Kind.NEGATION and b.stem == new[0].stem for a, b in pairwise(spoken))
 
 
-def _is_vaguer_date(new: Sequence[Term], missing: Sequence[Term], said: set[str]) -> bool:
+def _is_vaguer_date(new: Sequence[Term], missing: Sequence[Term], said: Sequence[Term]) -> bool:
     """Whether a date has its year right, and leaves out its day or month without giving another."""
-    years = [term for term in new if re.fullmatch(r"\d{4}", term.stem)]
-    if not years or set(years) & set(missing) or not any(term.stem in MONTHS for term in new):
+    years = [term for term in new if _is_a(YEAR, term)]
+    if not years or set(years) & set(missing) or not any(_is_a(MONTH, term) for term in new):
         return False
-    others = said - {term.stem for term in new}
-    return not any(stem in MONTHS or re.fullmatch(r"\d\d?", stem) for stem in others)
+    return not any(_is_a(MONTH, term) or _is_a(DAY, term) for term in said if term not in new)
 
 
 def _is_replaced(term: Term, wanted: Sequence[Term], said: Sequence[Term], asked: set[str]) -> bool:

@@ -10,6 +10,7 @@ from contextlib import suppress
 from guardrail.base import plugins
 from guardrail.base.errors import CheckFailed, PolicyError
 from guardrail.detectors.contract import AnyDetector, Fittable, Measurement, declaration_of
+from guardrail.detectors.draft import draft_signals
 from guardrail.detectors.inquiry import PARAPHRASE, Inquiry, Source
 from guardrail.judging.findings import Findings
 from guardrail.judging.record import Record, Revision
@@ -18,7 +19,6 @@ from guardrail.policy import Policy
 from guardrail.policy.calibration import Calibration, Wave
 from guardrail.policy.decide import Verdict, decide
 from guardrail.policy.settings import ModelSpec
-from guardrail.text.words import words
 from guardrail.values.answer import Answer
 from guardrail.values.model import Model, ModelLike, WhiteBox, as_model
 from guardrail.values.request import Request
@@ -133,7 +133,7 @@ class Judge:
             for name, value in measurement.signals.items():
                 signals.setdefault(name, float(value))
         found.signals = {name: value for name, value in signals.items() if math.isfinite(value)}
-        found.signals["answer_length"] = float(len(words(inquiry.draft.content)))
+        found.signals = draft_signals(inquiry) | found.signals
         for result in results:
             if isinstance(result, BaseException):
                 raise result

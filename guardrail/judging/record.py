@@ -10,12 +10,12 @@ from functools import cached_property
 from typing import Any
 
 from guardrail.base.errors import GuardrailError
-from guardrail.detectors.contract import SIGNAL_VERSION, TokenScore
+from guardrail.detectors.contract import SIGNAL_VERSION
 from guardrail.detectors.inquiry import Probe
-from guardrail.text.parts import Part
 from guardrail.values.answer import Answer
 from guardrail.values.decision import Decision
 from guardrail.values.request import Request
+from guardrail.values.scores import PartScore, TokenScore
 
 
 @dataclass(frozen=True)
@@ -39,7 +39,7 @@ class Record:
     request: Request
     draft: Answer | None
     probes: tuple[Probe, ...] = ()
-    parts: tuple[Part, ...] = ()
+    parts: tuple[PartScore, ...] = ()
     tokens: tuple[TokenScore, ...] = ()
     failure: str | None = None
     """The full account of ``decision.error``, which may quote the model."""

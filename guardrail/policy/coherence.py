@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING
 
 from guardrail.base.errors import unknown
 from guardrail.base.options import Problem
+from guardrail.detectors.draft import OF_THE_DRAFT
 from guardrail.policy.detectors import giver_of
 from guardrail.policy.rules import CERTIFIED, Bound, Path
 
@@ -99,7 +100,7 @@ def _why_not_given(policy: Policy, signal: str) -> str:
 
 def _check_bound(policy: Policy, signal: str, bound: Bound, path: Path) -> None:
     is_unit = signal == "risk" or any(
-        signal in each.unit_signals for each in policy.declarations.values()
+        signal in each.unit_signals for each in (OF_THE_DRAFT, *policy.declarations.values())
     )
     for side, threshold in bound.limits.items():
         if isinstance(threshold, str):

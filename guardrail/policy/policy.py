@@ -23,6 +23,7 @@ from pydantic import (
 from guardrail.base.errors import PolicyError, unknown
 from guardrail.base.options import Number, Options, Problem, number, one_of
 from guardrail.detectors.contract import AnyDetector, Declaration
+from guardrail.detectors.draft import OF_THE_DRAFT
 from guardrail.policy import coherence, yaml
 from guardrail.policy import detectors as detector_block
 from guardrail.policy.problems import first_problem
@@ -138,7 +139,9 @@ class Policy(Options):
     def signals(self) -> tuple[str, ...]:
         """The signals that rules may use."""
         measured = (signal for each in self.declarations.values() for signal in each.signals)
-        return (*dict.fromkeys(measured), "answer_length", *(["risk"] if self.calibration else []))
+        return tuple(
+            dict.fromkeys([*measured, *OF_THE_DRAFT.signals, *["risk"] * bool(self.calibration)])
+        )
 
     @property
     def needs_trace(self) -> bool:

@@ -6,6 +6,7 @@ from collections.abc import Iterator, Mapping
 from typing import Any, Self
 
 from pydantic import BaseModel, JsonValue
+from pydantic_core import to_jsonable_python
 
 from guardrail.detectors.contract import SIGNAL_VERSION
 from guardrail.policy import Policy
@@ -31,7 +32,7 @@ class ValidFor(Stored):
         )
 
     def policy_mismatch(self, policy: Policy) -> str | None:
-        if self.signal_version != SIGNAL_VERSION:
+        if self.signal_version > SIGNAL_VERSION:
             return f"signal version {self.signal_version}, and this release has {SIGNAL_VERSION}"
         then = {"detectors": self.detectors, **(self.decisions or {})}
         now = {"detectors": dict(self._comparable_detectors(policy))}
@@ -45,7 +46,9 @@ class ValidFor(Stored):
             detector, options, known = configured.detector, configured.options, self.detectors
             fields = type(detector).model_fields if isinstance(detector, BaseModel) else {}
             newer = fields.keys() - known.get(name, {})
-            idle = {key for key in newer if getattr(detector, key) == fields[key].default}
+            idle = {
+                key for key in newer if options.get(key) == to_jsonable_python(fields[key].default)
+            }
             yield name, {key: value for key, value in options.items() if key not in idle}
 
     def model_mismatch(self, model: Model) -> str | None:

@@ -1,14 +1,17 @@
 """Read what an answer claims, given the question that it echoes."""
 
 import re
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
-from functools import lru_cache
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property, lru_cache
 
-from guardrail.text import lexicon
-from guardrail.text.declining import without_disclaimer
+from guardrail.text import values
+from guardrail.text.account import Account
+from guardrail.text.language import Language
 from guardrail.text.options import Option, offered
-from guardrail.text.terms import CONTENT, FACTS, PUNCTUATION, Kind, Term, is_unspaced, terms
+from guardrail.text.parts import Part
+from guardrail.text.reading import Reading, read
+from guardrail.text.terms import CONTENT, FACTS, Term, is_unspaced, terms
 from guardrail.text.words import unify, words
 
 # Names and numbers carry an answer; other words mostly carry its phrasing. An echoed word
@@ -35,99 +38,100 @@ class _Asked:
         return bool(is_unspaced(stem)) and self.characters.issuperset(stem)
 
 
-@lru_cache(maxsize=8)  # one decision needs it once for each sentence and wave
-def _read_question(question: str) -> _Asked:
+@lru_cache(maxsize=8)  # one decision needs it once for each answer and wave
+def _read_question(question: str, language: Language) -> _Asked:
     """Read a question, followed by any rewordings of it."""
-    found = terms(question)
+    found = terms(question, language)
     stems = frozenset(term.stem for term in found if term.kind in CONTENT)
-    return _Asked(stems, frozenset(question), offered(question, found))
+    return _Asked(stems, frozenset(question), offered(question, found, language))
 
 
-@dataclass(frozen=True)
 class Claim:
-    """An answer, reduced to what can agree or disagree with another."""
+    """Some parts of an answer, reduced to what can agree or disagree with another."""
 
-    terms: Sequence[Term]
-    weights: dict[str, float]  # every content stem
-    added: frozenset[str]  # the stems that the question lacks
-    facts: frozenset[str]  # the names and numbers among those
-    affirmed: frozenset[str]
-    denials: Sequence[frozenset[str]]  # the stems of each negated clause
-    says_yes: bool | None  # by an opening yes or no
-    implies_yes: bool | None  # by repeating the question, with or without a negation
-    choice: Option | None
+    def __init__(self, parts: Sequence[Part], question: str, language: Language) -> None:
+        self._asked = _read_question(question, language)
+        self.says_yes = _opening(unify(parts[0].text), language) if parts else None
+        """By an opening yes or no."""
+        self._verdict = _without_opening(parts[0], language) if self.says_yes is not None else None
+        self.parts = parts
+        self.account = Account([self._verdict, *parts[1:]] if self._verdict else parts, language)
+        self.content: dict[str, Term] = {}
+        self.weights: dict[str, float] = {}
+        for part in self.account.parts:
+            for term in part.terms:
+                if term.kind in CONTENT and (weight := self.weight(term)) > self.weights.get(
+                    term.stem, 0
+                ):
+                    self.weights[term.stem], self.content[term.stem] = weight, term
+        self.added = frozenset(stem for stem in self.content if not self._asked.echoed_by(stem))
+        """The stems that the question lacks."""
+        self.facts = frozenset(stem for stem in self.added if self.content[stem].kind in FACTS)
+        """The names and numbers among those."""
+
+    def weight(self, term: Term) -> float:
+        is_fact = term.kind in FACTS and not (term.value and term.value.dimension == values.LINK)
+        echoed = self._asked.echoed_by(term.stem)
+        return (1 if is_fact else _WORD_WEIGHT) * (_ECHO_WEIGHT if echoed else 1)
+
+    @cached_property
+    def affirmed(self) -> list[str]:
+        return [stem for each in self.account.clauses if not each.negated for stem in each.stems]
+
+    @property
+    def denials(self) -> list[frozenset[str]]:
+        """The stems of each negated clause."""
+        return [frozenset(c.stems) for c in self.account.clauses if c.negated and c.stems]
+
+    @cached_property
+    def implies_yes(self) -> bool | None:
+        """By repeating the question, with or without a negation."""
+        first = next(
+            (c for c in self.account.clauses if c.negated or len(c.terms) > 1 or c.stems), None
+        )
+        return not first.negated if first and self.added.isdisjoint(first.stems) else None
+
+    @cached_property
+    def choice(self) -> Option | None:
+        """The option whose letter comes first, else the one named most fully, else soonest."""
+        if not (options := self._asked.options):
+            return None
+        position = {stem: i for i, stem in reversed(list(enumerate(self.affirmed)))}
+        if lettered := [option for option in options if option.letter in position]:
+            return min(lettered, key=lambda option: position[option.letter or ""])
+
+        def fit(option: Option) -> tuple[float, int, int]:
+            named = [position[stem] for stem in option.stems if stem in position]
+            return (len(named) / len(option.stems), -min(named), len(named)) if named else (0, 0, 0)
+
+        best = max(options, key=fit)
+        return best if fit(best)[0] >= 0.5 else None
 
 
 @lru_cache(maxsize=32)
+def claim_of(reading: Reading, question: str) -> Claim:
+    """What an answer states; or, if it states nothing, all that it says."""
+    return Claim(reading.statements or reading.parts, question, reading.language)
+
+
 def read_claim(answer: str, question: str) -> Claim:
-    """Read an answer to a question."""
-    asked = _read_question(question)
-    says_yes, rest = _opening(unify(without_disclaimer(answer)))
-    found = terms(rest)
-    content = [term for term in found if term.kind in CONTENT]
-    added = frozenset(term.stem for term in content if not asked.echoed_by(term.stem))
-    weights: dict[str, float] = {}
-    for stem, kind in content:
-        weight = (1 if kind in FACTS else _WORD_WEIGHT) * (1 if stem in added else _ECHO_WEIGHT)
-        weights[stem] = max(weight, weights.get(stem, 0))
-    clauses = list(_clauses(found))
-    affirmed = [stem for stems, negated in clauses if not negated for stem in stems]
-    repeats = bool(clauses) and added.isdisjoint(clauses[0][0])
-    return Claim(
-        terms=found,
-        weights=weights,
-        added=added,
-        facts=added.intersection(stem for stem, kind in content if kind in FACTS),
-        affirmed=frozenset(affirmed),
-        denials=[frozenset(stems) for stems, negated in clauses if negated and stems],
-        says_yes=says_yes,
-        implies_yes=not clauses[0][1] if repeats else None,
-        choice=_choice(affirmed, asked.options),
-    )
+    return claim_of(read(answer, question), question)
 
 
-def _opening(answer: str) -> tuple[bool | None, str]:
-    """Split off a yes or no that stands by itself, unlike the "no" of "no one"."""
+def _opening(answer: str, language: Language) -> bool | None:
+    """A yes or no that stands by itself, unlike the "no" of "no one"."""
     if match := _OPENING.match(answer):
         word = "".join(words(match[1]))
-        if word in lexicon.YES or word in lexicon.NO:
-            return word in lexicon.YES, answer[match.end() :]
-    first, _, rest = answer.lstrip().partition(" ")
-    if first.lower() == "yes" or (
-        first.lower() == "no" and rest.lower().startswith(("it ", "the"))
-    ):
-        return first.lower() == "yes", rest
-    return None, answer
+        if word in language.yes or word in language.no:
+            return word in language.yes
+    first, _, rest = answer.lstrip().lower().partition(" ")
+    if first == "yes" or (first == "no" and rest.startswith(("it ", "the"))):
+        return first == "yes"
+    return None
 
 
-def _clauses(found: Sequence[Term]) -> Iterator[tuple[list[str], bool]]:
-    """Each clause's content stems, and whether it is negated."""
-    stems: list[str] = []
-    negated = started = False
-    for stem, kind in found:
-        if kind in PUNCTUATION or stem in lexicon.CONJUNCTIONS:
-            if started:
-                yield stems, negated
-            stems, negated, started = [], False, False
-            continue
-        started = True
-        if kind is Kind.NEGATION:
-            negated = True
-        elif kind in CONTENT:
-            stems.append(stem)
-
-
-def _choice(affirmed: Sequence[str], options: Sequence[Option]) -> Option | None:
-    """The option whose letter comes first, else the one named most fully, else soonest."""
-    if not options:
-        return None
-    position = {stem: i for i, stem in reversed(list(enumerate(affirmed)))}
-    if lettered := [option for option in options if option.letter in position]:
-        return min(lettered, key=lambda option: position[option.letter or ""])
-
-    def fit(option: Option) -> tuple[float, int, int]:
-        named = [position[stem] for stem in option.stems if stem in position]
-        return (len(named) / len(option.stems), -min(named), len(named)) if named else (0, 0, 0)
-
-    best = max(options, key=fit)
-    return best if fit(best)[0] >= 0.5 else None
+def _without_opening(part: Part, language: Language) -> Part:
+    text = unify(part.text)
+    match = _OPENING.match(text)
+    rest = text[match.end() :] if match else text.lstrip().partition(" ")[2]
+    return replace(part, terms=tuple(terms(rest, language)))

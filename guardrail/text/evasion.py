@@ -1,8 +1,8 @@
 """Notice a draft that talks around the question, which probes may do just as steadily."""
 
-from guardrail.text.claim import read_claim
+from guardrail.text.claim import Claim
 from guardrail.text.declining import declines, without_disclaimer
-from guardrail.text.parts import sentences
+from guardrail.text.reading import read
 
 
 def evasion(draft: str, question: str) -> float:
@@ -11,7 +11,9 @@ def evasion(draft: str, question: str) -> float:
     1 if it declines or denies the premise ("There is no such film"); 0.5 if it hedges, or has no
     verdict and no new name or number; else 0.
     """
-    first = read_claim(sentences(without_disclaimer(draft))[0], question)
+    reading = read(without_disclaimer(draft), question)
+    opening = (reading.statements or reading.parts)[:1]
+    first = Claim(opening, question, reading.language)
     has_verdict = first.says_yes is not None or first.choice is not None
     if first.denials and not has_verdict and first.implies_yes is not False:
         return 1.0

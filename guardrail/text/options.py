@@ -5,7 +5,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from itertools import dropwhile, takewhile
 
-from guardrail.text import lexicon
+from guardrail.text.language import Language
 from guardrail.text.terms import CONTENT, FACTS, Kind, Term, terms
 from guardrail.text.words import normalise, unify
 
@@ -25,12 +25,12 @@ class Option:
     letter: str | None = None
 
 
-def offered(question: str, found: Sequence[Term]) -> list[Option]:
+def offered(question: str, found: Sequence[Term], language: Language) -> list[Option]:
     """The alternatives in a question whose terms are `found`; empty if it is open."""
     if lettered := _lettered(unify(question)):
-        distinct = _distinct(list(lettered.values()))
+        distinct = _distinct([_stems(line, language) for line in lettered.values()])
         return [Option(f"({k})", stems, k) for k, stems in zip(lettered, distinct, strict=True)]
-    return [Option(min(stems), stems) for stems in _distinct(_either_or(found)) if stems]
+    return [Option(min(stems), stems) for stems in _distinct(_either_or(found, language)) if stems]
 
 
 def option_lines(prompt: str) -> list[str]:
@@ -39,28 +39,32 @@ def option_lines(prompt: str) -> list[str]:
     return lines if _lettered("\n".join(lines)) else []
 
 
-def _lettered(question: str) -> dict[str, set[str]]:
-    options: dict[str, set[str]] = {}
+def _lettered(question: str) -> dict[str, str]:
+    options: dict[str, str] = {}
     marks = list(_LETTERED.finditer(question))
     ends = [mark.start() for mark in marks[1:]] + [len(question)]
     for mark, end in zip(marks, ends, strict=False):
         letter = normalise(mark[mark.lastindex or 0])
         expected = chr(ord(next(reversed(options))) + 1) if options else "aа"
         if letter in expected and len(letter) == 1 and len(options) < _MOST:
-            line = question[mark.end() : end].partition("\n")[0]
-            options[letter] = {term.stem for term in terms(line) if term.kind in CONTENT}
+            options[letter] = question[mark.end() : end].partition("\n")[0]
     return options if len(options) > 1 else {}
 
 
-def _either_or(found: Sequence[Term]) -> list[set[str]]:
-    pairs = any(word in term.stem for term in found for word in lexicon.CHOOSING)
-    joins = lexicon.OR | lexicon.AND if pairs else lexicon.OR
+def _stems(line: str, language: Language) -> set[str]:
+    return {term.stem for term in terms(line, language) if term.kind in CONTENT}
+
+
+def _either_or(found: Sequence[Term], language: Language) -> list[set[str]]:
+    pairs = any(word in term.stem for term in found for word in language.choosing)
+    joins = language.or_words | language.and_words if pairs else language.or_words
+    is_yes_or_no = set(map(language.stem, language.yes))
     for i, term in enumerate(found):
         if term.stem not in joins:
             continue
         left = _phrase(reversed(found[max(0, i - _LONGEST) : i]))
         right = _phrase(found[i + 1 : i + 1 + _LONGEST])
-        if left and right and not {"yes", "ja", "да"} & {left[0].stem, right[0].stem}:
+        if left and right and not is_yes_or_no & {left[0].stem, right[0].stem}:
             size = min(len(left), len(right))
             sides = [left[:size], right[:size], *_listed_before(found, i - len(left), left[0].kind)]
             return [{term.stem for term in side} for side in sides]

@@ -1,13 +1,16 @@
-"""Turn text into terms: stemmed words that know what kind of word they are."""
+"""Turn text into terms: stemmed words and values that know what kind of thing they are."""
 
 import re
+from collections.abc import Iterator, Sequence
 from enum import IntEnum, auto
 from functools import lru_cache
 from itertools import pairwise
 from typing import NamedTuple
 
-from guardrail.text import lexicon
-from guardrail.text.words import HIRAGANA, UNSPACED, is_number, normalise, tokens
+from guardrail.text import quantities, values
+from guardrail.text.language import Language, language_of
+from guardrail.text.values import Value
+from guardrail.text.words import HIRAGANA, UNSPACED, WORD, normalise, unify
 
 
 class Kind(IntEnum):
@@ -28,63 +31,109 @@ PUNCTUATION = (Kind.PAUSE, Kind.STOP)
 
 
 class Term(NamedTuple):
-    """A word in the form in which it is compared."""
+    """A word or a value, in the form in which it is compared."""
 
     stem: str
     kind: Kind
+    value: Value | None = None
+
+
+class Clause(NamedTuple):
+    """The terms from one comma, stop or conjunction to the next, without its negations."""
+
+    terms: tuple[Term, ...]
+    negated_at: int | None
+    """The place of the first term after its negation, if it has one."""
+
+    @property
+    def negated(self) -> bool:
+        return self.negated_at is not None
+
+    @property
+    def stems(self) -> list[str]:
+        return [term.stem for term in self.terms if term.kind in CONTENT]
 
 
 END = Term(".", Kind.STOP)
 _PAUSE = Term(",", Kind.PAUSE)
-_ENDING = re.compile(
-    r"(?<=\w{3})(?:ing|ed|es|(?<!s)s|e|[аяоеы]ми?|[ое]го|[оеиы]й|[ое]в|[ая]х|[аи]я|[аяоеуюыиь])$"
-)
+_NAMED = (values.MONTH, values.WEEKDAY, values.CODE, values.LINK)
+# The first branch only speeds up the usual case.
+_TOKENS = re.compile(rf"[A-Za-z]++(?=[ ,?]|\.?$|\. )|{quantities.TOKEN}|{WORD}|[,;:()、—.!?。।؟\n]")
 is_unspaced = re.compile(f"[{UNSPACED}]").match
 _is_hiragana = re.compile(f"[{HIRAGANA}]").match
 
 
-def terms(text: str) -> list[Term]:
+def terms(text: str, language: Language | None = None) -> list[Term]:
     """The terms of a text in order, closed by a full stop."""
-    written = tokens(text)
-    found = [_term(token) for token in written]
-    found.append(END)
+    language = language or language_of(text)
+    written = quantities.in_digits(_TOKENS.findall(unify(text)), language)
+    plain = [*(_term(token, language) for token in written), END]
+    held = quantities.values_in(written, language)
+    found: list[Term] = []
     for i, token in enumerate(written):
-        if len(token) > 1:
-            continue
-        if found[i].kind in (Kind.FUNCTION, Kind.WORD):
-            before = found[i - 1]
-            if _is_label(token, before, found[i + 1]):
-                found[i] = Term(found[i].stem, Kind.NAME)
-        elif token in (".", "。") and i and len(written[i - 1]) == 1 and written[i - 1].isupper():
-            found[i] = _PAUSE  # an initial, or an option's letter
-    return found if text.isascii() else _pair_characters(found)
+        if i in held:
+            found += map(_value_term, held[i])
+        elif len(token) > 1:
+            found.append(plain[i])
+        elif plain[i].kind in (Kind.FUNCTION, Kind.WORD) and _is_label(
+            token, plain[i - 1], plain[i + 1], language
+        ):
+            found.append(Term(plain[i].stem, Kind.NAME))
+        elif token in ".。" and i and len(written[i - 1]) == 1 and written[i - 1].isupper():
+            found.append(_PAUSE)  # an initial, or an option's letter
+        else:
+            found.append(plain[i])
+    found.append(END)
+    return found if text.isascii() else _pair_characters(found, language)
 
 
-@lru_cache(maxsize=8192)
-def _term(token: str) -> Term:
-    if token in ".!?。\n":
+def clauses(found: Sequence[Term], language: Language) -> Iterator[Clause]:
+    """Cut terms at each comma, stop and conjunction."""
+    run: list[Term] = []
+    negated_at = None
+    for term in found:
+        if term.kind in PUNCTUATION or term.stem in language.conjunctions:
+            if run or negated_at is not None:
+                yield Clause(tuple(run), negated_at)
+            run, negated_at = [], None
+        elif term.kind is Kind.NEGATION:
+            negated_at = len(run) if negated_at is None else negated_at
+        else:
+            run.append(term)
+
+
+@lru_cache(maxsize=16384)
+def _term(token: str, language: Language) -> Term:
+    if token in ".!?。।؟\n":
         return END
     if token in ",;:()、—":
         return _PAUSE
+    token = token[next((len(e) for e in language.elisions if token.lower().startswith(e)), 0) :]
     word = normalise(token)
-    if is_number(token):
-        return Term(word, Kind.NUMBER)
-    if word in lexicon.NEGATIONS or word.endswith("n't"):
-        return Term(word, Kind.NEGATION)
     if _is_hiragana(word):
-        negates = any(ending in word for ending in lexicon.JAPANESE_NEGATIONS)
+        negates = any(ending in word for ending in language.negating_endings)
         return Term(word, Kind.NEGATION if negates else Kind.FUNCTION)
-    word = re.sub(r"'(?:s|m|re|ve|d|ll)$", "", word)
-    if word in lexicon.FUNCTION_WORDS:
+    if word in language.negations or word.endswith(language.negating_endings):
+        return Term(word, Kind.NEGATION)
+    if word.endswith(language.clitics):
+        token, word = token.rpartition("'")[0], word.rpartition("'")[0]
+    if word in language.grammar or not (word in language.side_of or any(map(str.isalnum, word))):
         return Term(word, Kind.FUNCTION)
-    if word in lexicon.MONTHS and token not in ("may", "march"):
-        return Term(word, Kind.NAME)
-    if word in lexicon.NUMBER_WORDS and not is_unspaced(word):
-        return Term(lexicon.NUMBER_WORDS[word], Kind.NUMBER)
-    return Term(_ENDING.sub("", word), Kind.WORD if token[0].islower() else Kind.NAME)
+    is_name = token[0].isalpha() and not token[0].islower()
+    return Term(language.stem(token), Kind.NAME if is_name else Kind.WORD)
 
 
-def _is_label(letter: str, before: Term, after: Term) -> bool:
+def _value_term(value: Value) -> Term:
+    if value.dimension in (values.CODE, values.LINK):
+        stem = value.unit
+    elif value.dimension in (values.BARE, values.YEAR, values.DAY, values.ORDINAL):
+        stem = f"{value.number:.15g}"
+    else:
+        stem = f"{value.size:.15g} {value.unit or value.dimension}"
+    return Term(stem, Kind.NAME if value.dimension in _NAMED else Kind.NUMBER, value)
+
+
+def _is_label(letter: str, before: Term, after: Term, language: Language) -> bool:
     """Tell "option A" and "Henry I" from the article and the pronoun."""
     if letter.lower() == letter.upper():
         return False
@@ -92,10 +141,10 @@ def _is_label(letter: str, before: Term, after: Term) -> bool:
         return True
     if letter == "I":
         return before.kind is Kind.NAME
-    return letter.isupper() and (before.kind is not Kind.STOP or after.stem in lexicon.COPULAS)
+    return letter.isupper() and (before.kind is not Kind.STOP or after.stem in language.copulas)
 
 
-def _pair_characters(found: list[Term]) -> list[Term]:
+def _pair_characters(found: list[Term], language: Language) -> list[Term]:
     """Replace each run of unspaced characters by its overlapping pairs, which stand for words."""
     paired: list[Term] = []
     run: list[str] = []
@@ -103,8 +152,9 @@ def _pair_characters(found: list[Term]) -> list[Term]:
         if term.kind is Kind.NAME and is_unspaced(term.stem):
             run.append(term.stem)
             continue
-        if len(run) == 1 and run[0] in lexicon.NUMBER_WORDS:
-            paired.append(Term(lexicon.NUMBER_WORDS[run[0]], Kind.NUMBER))
+        if len(run) == 1 and run[0] in language.counting:
+            number = language.counting.index(run[0])
+            paired.append(_value_term(Value(values.BARE, number, number)))
         elif len(run) == 1:
             paired.append(Term(run[0], Kind.WORD))
         else:

@@ -19,9 +19,9 @@ _WORD = (
     rf"|{_COMPOUNDS}|[{UNSPACED}]|[{HIRAGANA}]+|[{KATAKANA}]+"
 )
 # The first branch only speeds up the usual case.
-_WORD = rf"[A-Za-z]++(?=[ .,?]|$)|(?! )(?:{_WORD})"
-_WORDS = re.compile(_WORD)
-_TOKENS = re.compile(rf"{_WORD}|[,;:()、—.!?。\n]")
+WORD = rf"[A-Za-z]++(?=[ .,?]|$)|(?! )(?:{_WORD})"
+_WORDS = re.compile(WORD)
+_IS_NUMBER = re.compile(r"-?\d[\d.,' ]*(?:st|nd|rd|th)?")
 _IS_GROUPED = re.compile(rf"-?{_GROUPED}")
 _GROUP_MARK = re.compile(r"[, '](?=\d{3})|\.(?=\d{3}\.|\d00(?:,|$))")
 _LATIN_ACCENT = re.compile(r"(?<=[a-zе])[\u0300-\u036f]+")
@@ -31,11 +31,6 @@ _LOOKALIKES = str.maketrans({"’": "'", "‘": "'", "−": "-", "\u00ad": None,
 def words(text: str) -> list[str]:
     """The normalised words of a text. In scripts without spaces, each character is one."""
     return [normalise(word) for word in _WORDS.findall(unify(text))]
-
-
-def tokens(text: str) -> list[str]:
-    """The words as they were written, with the punctuation that ends a clause."""
-    return _TOKENS.findall(unify(text))
 
 
 def unify(text: str) -> str:
@@ -55,7 +50,7 @@ def normalise(word: str) -> str:
 
 def is_number(word: str) -> bool:
     """Whether a token is written in digits."""
-    return word[0].isdecimal() or word[0] == "-"
+    return _IS_NUMBER.fullmatch(word) is not None
 
 
 def _plain_number(number: str) -> str:

@@ -7,6 +7,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
+from guardrail.text.reasoning import without_reasoning
 from guardrail.text.unicode import well_formed
 from guardrail.values.request import Request
 
@@ -63,16 +64,21 @@ class Answer:
 
     @property
     def content(self) -> str:
-        """What is compared: the text, and any tool calls as JSON."""
+        """The text, and any tool calls as JSON. The offsets of parts count from its start."""
         if not self.tool_calls:
             return self.text
         calls = [{call.name: _parsed(call.arguments)} for call in self.tool_calls]
         as_json = json.dumps(calls if len(calls) > 1 else calls[0], ensure_ascii=False)
-        return well_formed(f"{self.text}\n{as_json}".strip())
+        return well_formed(f"{self.text}\n{as_json}" if self.text.strip() else as_json)
+
+    @property
+    def said(self) -> str:
+        """What is compared: the content, without the thinking of a reasoning model."""
+        return without_reasoning(self.content)
 
     @property
     def is_empty(self) -> bool:
-        return not (self.refused or self.content.strip())
+        return not (self.refused or self.said.strip())
 
 
 def _parsed(arguments: str) -> Any:

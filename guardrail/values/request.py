@@ -11,6 +11,7 @@ from guardrail.base.errors import InputError, unknown
 from guardrail.text.question import locate
 from guardrail.text.unicode import well_formed, well_formed_copy
 from guardrail.values import images as image_urls
+from guardrail.values.context import Context, passages_of
 from guardrail.values.images import ImageInput
 
 Message: TypeAlias = dict[str, Any]
@@ -33,6 +34,8 @@ class Request:
     """The words of the last user message that probes may change. By default they are found."""
     answer_tools: frozenset[str] = frozenset()
     """Tools that only carry a structured answer, so that a call to one is always checked."""
+    context: tuple[str, ...] | None = None
+    """The passages to check the answer against, if the caller named them."""
 
     @classmethod
     def of(
@@ -43,6 +46,7 @@ class Request:
         params: Mapping[str, Any] | None = None,
         reword: str | None = None,
         max_image_bytes: int = 20_000_000,
+        context: Context | None = None,
     ) -> Request:
         """Build a request from a caller's input, which is checked for its shape and copied."""
         if isinstance(prompt, str):
@@ -63,9 +67,27 @@ class Request:
             urls = [image_urls.to_url(image, max_image_bytes) for image in images]
             attached = [{"type": "image_url", "image_url": {"url": url}} for url in urls]
             last["content"] = [*attached, *_parts(last)]
-        return cls(
+        request = cls(
             tuple(messages), well_formed_copy(params or {}), reword=reword and well_formed(reword)
         )
+        return request if context is None else request._with(passages_of(context))
+
+    def _with(self, passages: tuple[str, ...]) -> Request:
+        """Put the passages that no message has before the question."""
+        shown = "\n".join(map(text_of, self.messages))
+        if not (lacking := [text for text in dict.fromkeys(passages) if text.strip() not in shown]):
+            return replace(self, context=passages)
+        turn = _last_user_turn(self.messages)
+        message, added = self.messages[turn], _PART_BREAK.join(lacking)
+        content: Any = [{"type": "text", "text": added}, *_parts(message)]
+        if isinstance(message["content"], str):
+            content = text_of({"content": content})
+        messages = (
+            *self.messages[:turn],
+            {**message, "content": content},
+            *self.messages[turn + 1 :],
+        )
+        return replace(self, messages=messages, reword=self.question, context=passages)
 
     def check(self, max_chars: int, max_image_bytes: int) -> None:
         """Refuse what must not reach a model."""
@@ -73,7 +95,7 @@ class Request:
         if size > max_chars:
             raise InputError(
                 f"the prompt has {size:,} characters, over the limit of {max_chars:,}. "
-                "Shorten it, or raise limits.prompt_chars."
+                "Shorten it or its context, or raise limits.prompt_chars."
             )
         if not self.question.strip():
             raise InputError("the question is empty")
@@ -91,6 +113,20 @@ class Request:
     def question(self) -> str:
         """The part of the prompt that probes reword: no context, code, options or instructions."""
         return self.prompt[self._span]
+
+    @cached_property
+    def passages(self) -> tuple[str, ...]:
+        """The context; or all that the model was shown, but the question and its own turns."""
+        if self.context is not None:
+            return self.context
+        last = _last_user_turn(self.messages)
+        around = self.prompt[: self._span.start] + self.prompt[self._span.stop :]
+        texts = (
+            around if turn == last else text_of(message)
+            for turn, message in enumerate(self.messages)
+            if message["role"] != "assistant"
+        )
+        return tuple(text for text in texts if text.strip())
 
     @property
     def system_prompt(self) -> str:

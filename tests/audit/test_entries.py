@@ -12,8 +12,8 @@ from PIL import Image
 
 from guardrail import Answer, Guard, InputError, ModelError, Request, ToolCall, Usage
 from guardrail.audit import AuditLog, Filter, UnknownDecision, decode
-from guardrail.detectors.contract import TokenScore
 from guardrail.testing import ScriptedModel, confident, guessing
+from guardrail.values.scores import TokenScore
 from tests.audit.traffic import QUESTION, commit, guard, record, sql
 from tests.policies import on_disagreement, policy
 

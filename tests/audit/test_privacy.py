@@ -6,8 +6,8 @@ import pytest
 
 from guardrail import Answer, AuditError, Guard, InputError, ModelError, PolicyError, ToolCall
 from guardrail.audit import Filter, privacy, retention
-from guardrail.detectors.contract import TokenScore
 from guardrail.testing import ScriptedModel, confident
+from guardrail.values.scores import TokenScore
 from tests.audit.test_entries import picture
 from tests.audit.traffic import (
     QUESTION,

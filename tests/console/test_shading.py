@@ -4,8 +4,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from guardrail.console.shading import shaded
-from guardrail.detectors.contract import TokenScore
 from guardrail.testing import ScriptedModel
+from guardrail.values.scores import TokenScore
 from tests.console.site import ask
 
 TOKENS = [

@@ -146,7 +146,7 @@ def test_a_fault_in_the_last_row_is_found_before_any_call():
 def test_tsu_needs_no_labels_and_can_be_rescored(tmp_path):
     class Heated(ScriptedModel):
         async def generate(self, request):
-            replies = {0.3: "Lake Titicaca Peru", 0.7: "Lake Titicaca Chile", 1.4: "Atlantis"}
+            replies = {0.3: "Lake Titicaca Peru", 0.7: "Lake Titicaca", 1.4: "Atlantis"}
             heats = request.purpose == "probe" and " 0" in request.prompt
             return Answer(replies[request.params["temperature"] if heats else 0.3])
 

@@ -1,0 +1,49 @@
+"""What every checker is given, and what it finds."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Literal, Protocol
+
+from guardrail.detectors.inquiry import Inquiry
+from guardrail.values.scores import Stance
+
+
+@dataclass(frozen=True)
+class Reference:
+    """What a draft is compared with: one probe's answer, or all the passages of the context."""
+
+    kind: Literal["probe", "context"]
+    passages: tuple[str, ...]
+    question: str
+    """The question, in each of its wordings. To repeat that is not to agree."""
+
+
+@dataclass(frozen=True)
+class Finding:
+    """What a reference says on the point of one part."""
+
+    support: float
+    conflict: float
+    """Each is from 0 to 1, and together they are at most 1. The rest is silence."""
+    passage: int | None = None
+    quote: str = ""
+    """The passage and the sentence in it that best support or contradict the part."""
+
+    @property
+    def stance(self) -> Stance:
+        if self.conflict >= 0.5:
+            return "contradicted"
+        return "confirmed" if self.support >= 0.5 else "not mentioned"
+
+
+class Checker(Protocol):
+    """It raises ``CheckFailed`` if it cannot compare, and may have ``async prepare()``."""
+
+    @property
+    def asks_aside(self) -> bool:
+        """Whether it puts a question to the guarded model."""
+        ...
+
+    async def check(self, inquiry: Inquiry, references: Sequence[Reference]) -> list[list[Finding]]:
+        """For each reference, a finding for each of ``inquiry.reading.statements``."""
+        ...

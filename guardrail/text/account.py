@@ -1,0 +1,229 @@
+"""What a text states, indexed so that what it says on any point is found in constant time."""
+
+from collections import Counter, defaultdict
+from collections.abc import Hashable, Iterable, Iterator, Sequence
+from functools import cached_property
+from typing import NamedTuple, TypeVar
+
+from guardrail.text.language import Language
+from guardrail.text.parts import Part
+from guardrail.text.terms import CONTENT, Clause, Kind, Term, clauses
+from guardrail.text.values import Value, ValueIndex
+
+K = TypeVar("K", bound=Hashable)
+T = TypeVar("T")
+
+COMMON = 8
+"""A stem that is in more places than this says little about which of them corresponds."""
+_NEAR, _AROUND = 4, 10  # terms on either side of a value that say what it is the value of
+
+
+class Assertion(NamedTuple):
+    """A clause that is flatly affirmed or denied."""
+
+    part: Part
+    order: tuple[str, ...]
+    stems: frozenset[str]
+    denied: str | None
+    """The stem that its negation applies to."""
+
+
+class Mention(NamedTuple):
+    """A value, and what it is said of."""
+
+    part: Part
+    value: Value
+    near: frozenset[str]
+    """The stems of its clause."""
+    around: frozenset[str]
+    """The stems of its sentence."""
+    names: frozenset[str]
+
+
+class Filler(NamedTuple):
+    """A name or word, and the place that it fills: "born in ___"."""
+
+    part: Part
+    term: Term
+    place: tuple[str, ...]
+
+
+class Relation(NamedTuple):
+    """Who did what to whom."""
+
+    subject: str
+    link: tuple[str, ...]
+    object: str
+
+
+class Account:
+    def __init__(self, parts: Sequence[Part], language: Language) -> None:
+        self.parts = parts
+        self.language = language
+        self._clauses = [list(clauses(part.terms, language)) for part in parts]
+        self._content = [[t for t in part.terms if t.kind in CONTENT] for part in parts]
+        self.stems = frozenset(term.stem for found in self._content for term in found)
+        self.size = sum(map(len, self._content))
+
+    def holds(self, term: Term) -> bool:
+        """Whether the text has this word, or this value in any spelling."""
+        return term.stem in self.stems or bool(term.value and self.values.find(term.value))
+
+    def closest(self, stems: Iterable[str], most: int = 1) -> list[Part]:
+        """The parts that share most of these stems, rare ones counting more."""
+        votes: Counter[int] = Counter()
+        for stem in dict.fromkeys(stems):
+            having = self._having.get(stem, ())
+            for at in having[:COMMON]:
+                votes[at] += 1 + COMMON // len(having)
+        return [self.parts[at] for at, _ in votes.most_common(most)]
+
+    @cached_property
+    def _having(self) -> dict[str, list[int]]:
+        stems = (dict.fromkeys(term.stem for term in found) for found in self._content)
+        return _filed((stem, at) for at, own in enumerate(stems) for stem in own)
+
+    @cached_property
+    def clauses(self) -> list[Clause]:
+        return [clause for found in self._clauses for clause in found]
+
+    @cached_property
+    def assertions(self) -> list[Assertion]:
+        return [
+            Assertion(part, tuple(order), frozenset(order), _denied(clause))
+            for part, found in zip(self.parts, self._clauses, strict=True)
+            for clause in found
+            if (order := clause.stems)
+            and self.language.conditions.isdisjoint([term.stem for term in clause.terms])
+        ]
+
+    @cached_property
+    def assertions_with(self) -> dict[str, list[Assertion]]:
+        return _filed((stem, each) for each in self.assertions for stem in each.stems)
+
+    @cached_property
+    def mentions(self) -> list[Mention]:
+        return [
+            mention
+            for part, found in zip(self.parts, self._clauses, strict=True)
+            if any(term.value for term in part.terms)
+            for mention in _mentions(part, found)
+        ]
+
+    @cached_property
+    def values(self) -> ValueIndex[Mention]:
+        return ValueIndex((mention.value, mention) for mention in self.mentions)
+
+    @cached_property
+    def mentions_of(self) -> dict[tuple[str, str], list[Mention]]:
+        """By dimension and a stem near them. The empty stem lists all of a dimension."""
+        return _filed(
+            ((m.value.dimension, stem), m) for m in self.mentions for stem in ("", *m.near)
+        )
+
+    @cached_property
+    def fillers(self) -> list[Filler]:
+        return [
+            filler
+            for part, found in zip(self.parts, self._clauses, strict=True)
+            for clause in found
+            for filler in _fillers(part, clause.terms)
+        ]
+
+    @cached_property
+    def fillers_at(self) -> dict[tuple[str, ...], list[Filler]]:
+        return _filed((filler.place, filler) for filler in self.fillers)
+
+    @cached_property
+    def relations(self) -> dict[Relation, Part]:
+        return {
+            relation: part
+            for part, found in zip(self.parts, self._clauses, strict=True)
+            for clause in found
+            if not clause.negated
+            for relation in _relations(clause.terms, self.language)
+        }
+
+
+def _filed(pairs: Iterable[tuple[K, T]]) -> dict[K, list[T]]:
+    filed: dict[K, list[T]] = defaultdict(list)
+    for key, item in pairs:
+        filed[key].append(item)
+    return filed
+
+
+def _denied(clause: Clause) -> str | None:
+    """The first word after the negation; or the last before it, where it closes the clause."""
+    if clause.negated_at is None:
+        return None
+    after = (term.stem for term in clause.terms[clause.negated_at :] if term.kind in CONTENT)
+    return next(after, clause.stems[-1])
+
+
+def _mentions(part: Part, found: Sequence[Clause]) -> Iterator[Mention]:
+    content = [
+        (n, term) for n, each in enumerate(found) for term in each.terms if term.kind in CONTENT
+    ]
+    for at, (clause, term) in enumerate(content):
+        if not term.value:
+            continue
+        others = [
+            (abs(i - at), n, other)
+            for i, (n, other) in enumerate(
+                content[max(at - _AROUND, 0) : at + _AROUND], max(at - _AROUND, 0)
+            )
+            if not (other.value and other.value.dimension == term.value.dimension)
+        ]
+        near = [other for apart, n, other in others if n == clause and apart <= _NEAR]
+        # In "Basic: $20" and "In 1912, it sank", what it is said of is in the next clause.
+        near = near or [
+            other for apart, n, other in others if abs(n - clause) == 1 and apart <= _NEAR
+        ]
+        yield Mention(
+            part,
+            term.value,
+            frozenset(other.stem for other in near),
+            frozenset(other.stem for _, _, other in others),
+            frozenset(other.stem for other in near if other.kind is Kind.NAME and not other.value),
+        )
+
+
+def _fillers(part: Part, found: Sequence[Term]) -> Iterator[Filler]:
+    """Each name by the words before it or the name after it, and the word that ends a clause."""
+    before: tuple[str, ...] = ()
+    for at, term in enumerate(found):
+        if term.kind is Kind.FUNCTION:
+            before += (term.stem,) * (0 < len(before) < 4)
+            continue
+        is_last = at == len(found) - 1
+        if not term.value and (term.kind is Kind.NAME or is_last):
+            if before:
+                yield Filler(part, term, before)
+            if not is_last and found[at + 1].kind in CONTENT:
+                yield Filler(part, term, ("", found[at + 1].stem))
+        before = (term.stem,)
+
+
+def _relations(found: Sequence[Term], language: Language) -> Iterator[Relation]:
+    """A name of several words goes by its last. The passive is turned into the active."""
+    things: list[tuple[tuple[str, ...], Term]] = []  # each with the function words before it
+    between: tuple[str, ...] = ()
+    for term in found:
+        if term.kind is Kind.FUNCTION:
+            between += (term.stem,) * (len(between) < 4)
+        elif things and not between and term.kind is things[-1][1].kind is Kind.NAME:
+            things[-1] = things[-1][0], term
+        else:
+            things.append((between, term))
+            between = ()
+    for at, (after, last) in enumerate(things[1:], 1):
+        before, verb = things[at - 1]
+        if language.towards.intersection(after) and verb.kind is last.kind is not Kind.WORD:
+            yield Relation(verb.stem, ("to",), last.stem)
+        if at < 2 or verb.kind is not Kind.WORD or verb.stem in language.mutual_stems:
+            continue
+        first, action = things[at - 2][1], str(language.side_of.get(verb.stem, verb.stem))
+        if before and language.agent_marks.intersection(after) and not last.value:
+            yield Relation(last.stem, (action, *after[1:]), first.stem)
+        elif language.or_words.isdisjoint(before + after):
+            yield Relation(first.stem, (*before, action, *after), last.stem)

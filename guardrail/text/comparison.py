@@ -1,0 +1,149 @@
+"""Set each part of an answer beside what another answer says on the same point."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from functools import lru_cache
+from itertools import islice
+from typing import NamedTuple
+
+from guardrail.text import code
+from guardrail.text.claim import Claim, claim_of
+from guardrail.text.conflicts import OTHER_WORD, Conflict, conflicts
+from guardrail.text.gist import gist, same_result, same_verdict
+from guardrail.text.parts import Part
+from guardrail.text.reading import Reading
+from guardrail.text.terms import CONTENT
+from guardrail.text.values import Value
+
+
+class Match(NamedTuple):
+    """What another answer says on a part's point. With both shares low, it does not mention it."""
+
+    support: float
+    conflict: float
+    counterpart: Part | None
+    stray: Value | None = None
+
+
+def compare(draft: Reading, other: Reading, question: str) -> list[Match]:
+    """A match for each of the draft's statements."""
+    own, theirs = claim_of(draft, question), claim_of(other, question)
+    if not draft.statements:
+        return []
+    against = strongest_conflicts(draft, other, question)
+    matches = []
+    for part, said in zip(draft.statements, own.account.parts, strict=True):
+        if part.is_code:
+            match = _code_match(part, theirs.parts)
+        elif part.field and _fields(other) and not draft.is_worked:
+            match = _field_match(part, draft, other)
+        else:
+            content = {term.stem: term for term in said.terms if term.kind in CONTENT}
+            weights = [(own.weight(term), theirs.account.holds(term)) for term in content.values()]
+            total = sum(weight for weight, _ in weights)
+            held = sum(w for w, holds in weights if holds) / total if total else gist(own, theirs)
+            closest = theirs.account.closest(content) or theirs.parts[: held > 0]
+            match = Match(held, 0, closest[0] if closest else None)
+        if (found := against.get(part.start)) and found.strength > match.conflict:
+            match = Match(
+                min(match.support, 1 - found.strength), found.strength, found.rival, found.stray
+            )
+        matches.append(match)
+    return matches
+
+
+def strongest_conflicts(draft: Reading, other: Reading, question: str) -> dict[int, Conflict]:
+    """For each part of prose that is contradicted, by its start."""
+    own, theirs = claim_of(draft, question), claim_of(other, question)
+    if not (own.parts and theirs.parts):
+        return {}
+    opposed = {own.parts[0].start: Conflict(own.parts[0], theirs.parts[0], 1)}
+    if (draft.is_worked or other.is_worked) and (same := same_result(own, theirs)) is not None:
+        return {} if same else opposed
+    if (verdict := same_verdict(own, theirs)) is False:
+        return opposed
+    if verdict and own.choice:
+        return {}
+    by_field = bool(_fields(other)) and not draft.is_worked
+    found = (
+        each
+        for each in conflicts(own.account, theirs.account)
+        if not (each.part.is_code or each.rival.is_code or (by_field and each.part.field))
+        and not (verdict and each.strength == OTHER_WORD)
+    )
+    return {each.part.start: each for each in sorted(found, key=lambda each: each.strength)}
+
+
+def across(matches: Sequence[Match]) -> Sequence[Match]:
+    """One part's matches, where a value that is different each time counts as contradicted."""
+    strays = [match.stray for match in matches if match.stray]
+    if 2 * len(strays) <= len(matches) or len(strays) < 2 or all(map(strays[0].equals, strays)):
+        return matches
+    return [match._replace(support=0, conflict=1) if match.stray else match for match in matches]
+
+
+def _code_match(part: Part, others: Sequence[Part]) -> Match:
+    language = part.block.marker if part.block else ""
+    own = code.skeleton(part.text, language)
+    theirs = [(code.skeleton(each.text, language), each) for each in others if each.is_code]
+    if not theirs:
+        quoted = next((each for each in others if part.text.strip() in each.text), None)
+        return Match(quoted is not None, 0, quoted)
+    closest, counterpart = max(theirs[:20], key=lambda pair: code.overlap(own, pair[0]))
+    if code.differs_in_a_detail(own, closest):
+        return Match(0, 1, counterpart)
+    return Match(code.overlap(own, closest), 0, counterpart)
+
+
+@lru_cache(maxsize=32)
+def _fields(reading: Reading) -> dict[tuple[object, ...], dict[str, Part]]:
+    """The fields at each of their addresses, by their text."""
+    found: dict[tuple[object, ...], dict[str, Part]] = defaultdict(dict)
+    for part, addresses in _addresses(reading).values():
+        for address in addresses:
+            found[address].setdefault(part.text.casefold(), part)
+    return found
+
+
+@lru_cache(maxsize=32)
+def _addresses(reading: Reading) -> dict[int, tuple[Part, list[tuple[object, ...]]]]:
+    """Lists come in any order, so an item goes by its first value, or else by the list alone."""
+    first: dict[tuple[object, ...], str] = {}
+    found: dict[int, tuple[Part, list[tuple[object, ...]]]] = {}
+    for part in reading.statements:
+        if part.field:
+            path = part.field.path
+            named = tuple(
+                ("item", first.setdefault(path[: at + 1], part.text.casefold()))
+                if isinstance(step, int)
+                else step
+                for at, step in enumerate(path)
+            )
+            found[part.start] = part, [named, tuple(s for s in path if isinstance(s, str))]
+    return found
+
+
+def _field_match(part: Part, draft: Reading, other: Reading) -> Match:
+    theirs, own = _fields(other), _fields(draft)
+    address = next((a for a in _addresses(draft)[part.start][1] if a in theirs), None)
+    if address is None:
+        return Match(0, 0, None)
+    if same := theirs[address].get(part.text.casefold()):
+        return Match(1, 0, same)
+    rivals = (
+        rival for text, rival in islice(theirs[address].items(), 50) if text not in own[address]
+    )
+    scored = [(_value_agreement(part, rival, draft), rival) for rival in islice(rivals, 8)]
+    if not scored:
+        return Match(0, 0, None)
+    agreement, rival = max(scored, key=lambda pair: pair[0])
+    return Match(agreement, (1 - agreement) ** 2, rival)
+
+
+def _value_agreement(part: Part, rival: Part, draft: Reading) -> float:
+    assert part.field and rival.field
+    if not (isinstance(part.field.value, str) or isinstance(rival.field.value, str)):
+        return 0
+    own, theirs = (Claim([each], "", draft.language) for each in (part, rival))
+    worst = max((each.strength for each in conflicts(own.account, theirs.account)), default=0)
+    return gist(own, theirs) * (1 - worst)

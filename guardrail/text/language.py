@@ -1,0 +1,199 @@
+"""The words of each language, from the files in `languages/`, and which language a text is in.
+
+A language with no file is read as English: by its numbers and its words as they are written.
+"""
+
+import re
+import tomllib
+from collections.abc import Iterable, Mapping
+from functools import cache, cached_property
+from importlib.resources import files
+from typing import Annotated, Any
+
+import Stemmer
+from pydantic import BaseModel, BeforeValidator, ConfigDict
+
+from guardrail.text.words import normalise, words
+
+# Japanese comes before Chinese, whose characters it shares.
+_CODES = ("en", "de", "fr", "es", "ja", "zh", "ru", "hi")
+_SAMPLE = 600  # characters that are enough to tell a language by
+
+
+def _listed(text: str) -> list[str]:
+    return [normalise(word) for word in text.split()]
+
+
+Words = Annotated[frozenset[str], BeforeValidator(_listed)]
+Affixes = Annotated[tuple[str, ...], BeforeValidator(_listed)]
+
+
+class Language(BaseModel):
+    """One file. Its words are held in their normalised spelling."""
+
+    model_config = ConfigDict(frozen=True, extra="forbid")
+
+    code: str
+    stemmer: str | None = None
+    """The name of its Snowball stemmer."""
+    script: str | None = None
+    """Matches a letter that no language before it uses."""
+    decimal_comma: bool = False
+    capitalises_nouns: bool = False
+
+    yes: Words
+    no: Words
+    negations: Words
+    negating_endings: Affixes
+    negating_prefixes: Affixes
+    clitics: Affixes
+    """Endings that are dropped, as in "it's"."""
+    elisions: Affixes = ()
+    """Beginnings that are dropped, as in "l'eau"."""
+    or_words: Words
+    and_words: Words
+    choosing: Words
+    """They offer a choice without an "or", as in "Between X and Y, which ...?"."""
+    conjunctions: Words
+    """They start a new clause."""
+    conditions: Words
+    """A clause with one of these is not flatly affirmed or denied."""
+    towards: Words
+    """What stands on either side of these cannot change places."""
+    copulas: Words
+    agent_marks: Words
+    """They turn "X beat Y" into "Y was beaten by X"."""
+    mutual: Words
+    """Verbs whose two sides can change places."""
+    function_words: Words
+
+    months: tuple[str, ...]
+    weekdays: tuple[str, ...]
+    date_links: Words
+    """What may stand between a day, its month and its year."""
+    counting: Affixes = ()
+    """The numbers from 0, in a language whose number words text2num does not read."""
+    articles: Words
+    """Before a unit they mean 1."""
+    rates: Words
+    """After these, an article and a unit are a rate: "twice a day"."""
+    ranges: Words
+    """The number before one of these has the unit of the number after it."""
+    roughly: Words
+    minus: Words
+    clock_words: Words
+    scales: Mapping[str, float]
+    currencies: Mapping[str, str]
+    units: Mapping[str, str]
+
+    final_answers: tuple[str, ...]
+    """Phrases that announce the result of a worked answer."""
+    answers: tuple[str, ...]
+    """Phrases that do so only after a calculation."""
+    answer_keys: Words
+    working_keys: Words
+    """In JSON, the keys of a result and of the steps to it."""
+    citations: Words
+    """What a citation calls its source."""
+    contrasts: tuple[str, ...]
+
+    def __hash__(self) -> int:
+        return hash(self.code)
+
+    def __eq__(self, other: object) -> bool:
+        return self is other
+
+    def stem(self, word: str) -> str:
+        """The stem of a word as it is written. Stemmers need the accents that `normalise` drops."""
+        return normalise(self._stemmer.stemWord(word.lower()) if self.stemmer else word)
+
+    @cached_property
+    def _stemmer(self) -> Any:
+        return Stemmer.Stemmer(self.stemmer, 0)  # no cache of its own, which threads would share
+
+    @cached_property
+    def grammar(self) -> frozenset[str]:
+        """The words that say nothing by themselves."""
+        return self.function_words | self.or_words | self.and_words | self.conjunctions
+
+    @cached_property
+    def month_of(self) -> dict[str, int]:
+        return _numbered(self.months, 12)
+
+    @cached_property
+    def weekday_of(self) -> dict[str, int]:
+        return _numbered(self.weekdays, 7)
+
+    @cached_property
+    def mutual_stems(self) -> frozenset[str]:
+        return frozenset(map(self.stem, self.mutual))
+
+    @cached_property
+    def side_of(self) -> dict[str, tuple[int, int]]:
+        """For each stem in a contrast, the numbers of that contrast and of its side."""
+        return {
+            self.stem(word): (row, side)
+            for row, contrast in enumerate(self.contrasts)
+            for side, listed in enumerate(contrast.split("|"))
+            for word in listed.split()
+        }
+
+
+def _numbered(names: Iterable[str], cycle: int) -> dict[str, int]:
+    return {name: n % cycle + 1 for n, spellings in enumerate(names) for name in _listed(spellings)}
+
+
+@cache
+def language(code: str = "en") -> Language:
+    """A language's own words, laid over those of English."""
+    layers = [_file(code)] if code == "en" else [_file("en"), _file(code)]
+    merged: dict[str, Any] = {"scales": {}, "currencies": {}, "units": {}}
+    for layer in layers:
+        for key, value in layer.items():
+            if key == "scales":
+                merged[key] |= {_key(w): n for names, n in value.items() for w in names.split()}
+            elif key in ("currencies", "units"):
+                merged[key] |= {
+                    _key(w): unit for unit, names in value.items() for w in names.split()
+                }
+            elif key == "stemmer" or key not in merged:
+                merged[key] = value
+            else:
+                merged[key] = merged[key] + (value if isinstance(value, list) else f" {value}")
+    return Language(code=code, **merged)
+
+
+def _key(spelling: str) -> str:
+    return spelling if spelling != spelling.lower() else normalise(spelling)
+
+
+def language_of(text: str, otherwise: Language | None = None) -> Language:
+    """Tell by the script, or else by the function words. A bare name or number has neither."""
+    sample = text[:_SAMPLE]
+    found = words(sample)
+    for code, (script, _) in _marks().items():
+        if script and not sample.isascii() and 5 * len(script.findall(sample)) > len(found):
+            return language(code)
+    pieces = [piece for word in found for piece in word.split("'")]
+    counts = {code: sum(map(own.__contains__, pieces)) for code, (_, own) in _marks().items()}
+    fallback = otherwise or language()
+    best = max(counts, key=counts.__getitem__)
+    # One foreign word, as in "Notre Dame" or "Die Hard", does not change the language.
+    return language(best) if counts[best] > counts[fallback.code] + 1 else fallback
+
+
+@cache
+def _marks() -> dict[str, tuple[re.Pattern[str] | None, frozenset[str]]]:
+    marks = {}
+    for code in _CODES:
+        own = _file(code)
+        listed = " ".join(own.get(key, "") for key in ("function_words", "negations", "yes", "no"))
+        script = re.compile(own["script"], re.IGNORECASE) if "script" in own else None
+        marks[code] = script, frozenset(_listed(f"{listed} {own.get('conjunctions', '')}"))
+    return marks
+
+
+@cache
+def _file(code: str) -> dict[str, Any]:
+    source = files("guardrail.text") / "languages" / f"{code}.toml"
+    return tomllib.loads(source.read_text(encoding="utf-8"))

@@ -1,0 +1,277 @@
+"""Read the values in a run of tokens: "$4.2 million", "5-7 business days", "6 p.m.", "March 5"."""
+
+import re
+from collections.abc import Iterator, Sequence
+from functools import lru_cache
+from itertools import groupby
+
+from dateutil import parser as dates
+from text_to_num import alpha2digit
+
+from guardrail.text import values
+from guardrail.text.language import Language
+from guardrail.text.values import Value
+from guardrail.text.words import is_number, normalise
+
+_MERIDIEM = r" ?(?i:[ap]\.m\b\.?|[ap]m\b)"
+_FORMS = {
+    "link": r"https?://[^\s<>\"]*[\w/]|www\.[^\s<>\"]*[\w/]|\w[\w.+-]{0,63}@\w[\w.-]*\w",
+    "date": r"\d{4}-\d\d-\d\d(?:T|\b)|\d\d?[./]\d\d?[./]\d{4}\b|\d\d?/\d\d?/\d\d\b",
+    "clock": rf"\d\d?:\d\d?(?::\d\d)?(?!\d)(?:{_MERIDIEM})?"
+    rf"|\d\d?(?:\.\d\d)?{_MERIDIEM}|\d\d?h\d\d\b",
+    "fraction": r"(?<![\w)])-?\d{1,6}/[1-9]\d{0,5}(?![\d/]|\.\d)",
+    # INV-2207, 1Z999AA1, a version, a grade, or more digits than anyone counts with.
+    "code": r"(?:[A-Z]{1,8}-|[A-Za-z]{1,8}|\d{1,8}[A-Z]{1,8})\d[A-Za-z\d]*+"
+    r"|\d{1,4}\.\d\d?(?:\.\d+)+|[A-Z]{1,2}[+-](?![\w+-])|\d{13,}",
+}
+_FORM = re.compile("|".join(f"(?P<{name}>{form})" for name, form in _FORMS.items()))
+_SYMBOLS = r"(?<=\d) ?[-–] ?(?=[$€£¥₹]?\d)|(?<![\w%])-(?=[$€£¥₹])|[$€£¥₹%]|° ?[CF]\b"
+TOKEN = "|".join([*_FORMS.values(), _SYMBOLS, r"[<>≤≥](?==? ?[-$€£]?\d)"])
+"""Matches the tokens that hold a value or a piece of one, and that a word's pattern would split."""
+
+_DASHES = ("-", "–")
+_SPELT_BY_LIBRARY = ("en", "de", "fr", "es")
+_ROUGH = 0.05
+_ONE_GROUP = re.compile(r"-?[1-9]\d{0,2}([.,])\d{3}")
+
+
+def in_digits(tokens: list[str], language: Language) -> list[str]:
+    """The tokens, with each number that is spelt out written in digits."""
+    if not any(_spells_a_number(token, language) for token in tokens):
+        return tokens
+
+    def is_spelt(at: int) -> bool:
+        joins = tokens[at] in language.and_words and 0 < at < len(tokens) - 1
+        return all(
+            _spells_a_number(tokens[i], language) for i in ((at - 1, at + 1) if joins else (at,))
+        )
+
+    written: list[str] = []
+    for spelt, run in groupby(range(len(tokens)), is_spelt):
+        words = [tokens[at] for at in run]
+        # In "4.2 million" the scale stays a word, as it tells that the number is rounded.
+        while spelt and words and normalise(words[0]) in language.scales:
+            written.append(words.pop(0))
+        written += _digits(" ".join(words), language).split() if spelt else words
+    return written
+
+
+@lru_cache(maxsize=16384)
+def _spells_a_number(token: str, language: Language) -> bool:
+    if not token.isalpha() or normalise(token) in language.grammar:
+        return False
+    is_unit = normalise(token) in language.units  # "second"
+    return not is_unit and _digits(token, language)[:1].isdecimal()
+
+
+def _digits(words: str, language: Language) -> str:
+    if language.code in _SPELT_BY_LIBRARY:
+        converted: str = alpha2digit(words, language.code, 0)
+        return re.sub(r"(?<=\d)(?:\.|[ºª]|[eè]\w*)(?= |$)", "th", converted)
+    counted = {word: str(number) for number, word in enumerate(language.counting)}
+    # Chinese numerals are also parts of words, so they are read where terms are paired.
+    return " ".join(counted.get(normalise(w), w) if len(w) > 1 else w for w in words.split())
+
+
+def values_in(tokens: Sequence[str], language: Language) -> dict[int, tuple[Value, ...]]:
+    """The values that each position holds. One that is only a unit or a sign holds none."""
+    return _Reader(tokens, language).read()
+
+
+@lru_cache(maxsize=16384)
+def _opens_a_value(token: str, language: Language) -> bool:
+    word = normalise(token)
+    named = (language.month_of, language.weekday_of, language.articles)
+    return is_number(token) or any(word in each for each in named) or bool(_FORM.fullmatch(token))
+
+
+class _Reader:
+    def __init__(self, tokens: Sequence[str], language: Language) -> None:
+        self._tokens = tokens
+        self._language = language
+        self._found: dict[int, tuple[Value, ...]] = {}
+
+    def read(self) -> dict[int, tuple[Value, ...]]:
+        # From the end, since the start of a range takes the unit of its end.
+        for at in reversed(range(len(self._tokens))):
+            token = self._tokens[at]
+            if at in self._found or not _opens_a_value(token, self._language):
+                continue
+            if (form := _FORM.fullmatch(token)) and form.lastgroup != "fraction":
+                self._found[at] = _written_as(form.lastgroup, token, self._language)
+            elif value := self._number(at) if form or is_number(token) else self._word(at):
+                self._found[at] = (value,)
+        return self._found
+
+    def _token(self, at: int) -> str:
+        return self._tokens[at] if 0 <= at < len(self._tokens) else ""
+
+    def _spelling(self, at: int) -> str:
+        return _normalised(self._token(at))
+
+    def _take(self, *places: int) -> None:
+        self._found |= dict.fromkeys(places, ())
+
+    def _word(self, at: int) -> Value | None:
+        language, word = self._language, self._spelling(at)
+        if word in language.weekday_of:
+            return Value(values.WEEKDAY, language.weekday_of[word], language.weekday_of[word])
+        if self._is_month(at):
+            return Value(values.MONTH, language.month_of[word], language.month_of[word])
+        unit = self._unit(at + 1) if word in language.articles else None
+        earlier = range(at - 3, at)
+        if unit is None or any(
+            self._spelling(i) in language.rates or is_number(self._token(i) or " ") for i in earlier
+        ):
+            return None
+        self._take(at + 1)
+        return values.measure(1, unit)
+
+    def _is_month(self, at: int) -> bool:
+        """ "May", "Jan" and "march" are months only beside a number, or with a capital."""
+        token, word = self._token(at), self._spelling(at)
+        if word not in self._language.month_of or (
+            token == word and word in self._language.grammar
+        ):
+            return False
+        is_dated = any(self._token(self._beside(at, step))[:1].isdecimal() for step in (1, -1))
+        is_capitalised = token != word and self._spelling(at + 1) not in ("i", "we")
+        return is_dated or len(word) > 5 or (is_capitalised and word != "jan")
+
+    def _beside(self, at: int, step: int) -> int:
+        """The next place in a date, past the "of" of "5th of March" or the stop of "Dec. 29"."""
+        between = self._spelling(at + step)
+        is_link = between in self._language.date_links or (
+            between == "." and len(self._token(min(at, at + 2 * step))) <= 3
+        )
+        return at + step * (1 + is_link)
+
+    def _unit(self, at: int) -> str | None:
+        units = self._language.units
+        return units.get(self._token(at)) or units.get(self._spelling(at).replace(" ", ""))
+
+    def _number(self, at: int) -> Value | None:
+        language, token = self._language, self._token(at)
+        first, after = at, at + 1
+        currency = language.currencies.get(self._spelling(at - 1))
+        # A sign between two numbers, as in "25 $ 30 $", is left to the one that it follows.
+        if currency and not (language.decimal_comma and is_number(self._token(at - 2) or " ")):
+            first -= 1
+        else:
+            currency = None
+        scale = self._scale(after, is_money=currency is not None)
+        after += scale is not None
+        if not currency and (currency := language.currencies.get(self._spelling(after))):
+            after += 1
+        is_negative = self._spelling(first - 1) in language.minus or (
+            self._token(first - 1) == "-" and not is_number(self._token(first - 2) or " ")
+        )
+        first -= is_negative and not is_number(self._token(first - 2) or " ")
+        digits = _plain(token, language, is_money=currency is not None)
+        number = digits * (scale or 1) * (-1 if is_negative and first < at else 1)
+        slack = _slack(digits, is_scaled=scale is not None)
+        if self._spelling(first - 1) in language.roughly:
+            slack = max(slack, _ROUGH)
+        self._take(*range(first, at), *range(at + 1, after))
+        if currency:
+            return Value(values.MONEY, number, number, currency, slack)
+        if value := self._measured(after, number, slack):
+            return value
+        if "/" in token:
+            return Value(values.RATIO, float(token.partition("/")[0]), number, "fraction")
+        if scale is None and (value := self._in_a_date(at, number)):
+            return value
+        return Value(values.BARE, number, number, slack=slack)
+
+    def _scale(self, at: int, *, is_money: bool) -> float | None:
+        scales, token = self._language.scales, self._token(at)
+        spellings = (token, self._spelling(at), token.upper() if is_money else "")
+        return next((scales[spelling] for spelling in spellings if spelling in scales), None)
+
+    def _measured(self, at: int, number: float, slack: float) -> Value | None:
+        """The number with the unit at this place, after one more word, or at the end of a range."""
+        language, word = self._language, self._spelling(at)
+        if word in language.clock_words and 0 <= number <= 24:
+            self._take(at)
+            return Value(values.CLOCK, number, number * 60, "12h" * (number <= 12))
+        if word.strip() in _DASHES or word in language.ranges:
+            for end in self._found.get(at + 1, ()):
+                if end.dimension == values.MONEY:
+                    return Value(values.MONEY, number, number, end.unit, slack)
+                if end.dimension == values.DAY and 1 <= number <= 31:
+                    return Value(values.DAY, number, number)
+                if end.unit in language.units.values():
+                    return values.measure(number, end.unit, slack)
+            return None
+        is_adjective = word.isalpha() and word not in language.grammar and number < 1000
+        for place in (at, at + 1) if is_adjective else (at,):  # "5 business days"
+            if place not in self._found and (unit := self._unit(place)):
+                self._take(place)
+                return values.measure(number, unit, slack)
+        return None
+
+    def _in_a_date(self, at: int, number: float) -> Value | None:
+        token = self._token(at)
+        if token.isdecimal() and len(token) == 4 and 1000 <= number < 2200:
+            return Value(values.YEAR, number, number)
+        if number.is_integer() and 1 <= number <= 31:
+            for step in (1, -1):
+                if self._is_month(month := self._beside(at, step)):
+                    self._take(*range(at + step, month, step))
+                    return Value(values.DAY, number, number)
+        return Value(values.ORDINAL, number, number) if token[-1].isalpha() else None
+
+
+_normalised = lru_cache(maxsize=16384)(lambda token: normalise(token) if token else "")
+
+
+def _plain(token: str, language: Language, *, is_money: bool) -> float:
+    if "/" in token:
+        above, below = token.split("/")
+        return int(above) / int(below)
+    if grouped := _ONE_GROUP.fullmatch(token):  # "1.250" and "1,250" are each read both ways
+        if is_money or language.decimal_comma == (grouped[1] == "."):
+            return float(token.replace(grouped[1], ""))
+        if language.decimal_comma:
+            return float(token.replace(",", "."))
+    return min(float(normalise(token)), 1e300)
+
+
+def _slack(number: float, *, is_scaled: bool) -> float:
+    """Half of the last digit. "4.2 million" and "3.14" may be rounded, but "5 mg" is not 5.4."""
+    whole, _, decimals = f"{abs(number):.10f}".rstrip("0").partition(".")
+    digits = len((whole + decimals).lstrip("0"))
+    is_rounded = digits >= 2 if is_scaled else digits >= 3 and bool(decimals)
+    return 0.5 * 10 ** -len(decimals) / abs(number) if is_rounded else 0
+
+
+@lru_cache(maxsize=1024)
+def _written_as(form: str | None, token: str, language: Language) -> tuple[Value, ...]:
+    try:
+        if form == "date":
+            return tuple(_date(token, language))
+        if form == "clock":
+            return (_clock(token),)
+    except (ValueError, OverflowError):  # such as a score of 31:75
+        pass
+    if form == "link":
+        return (Value(values.LINK, 0, 0, token.lower().rstrip("/")),)
+    return (Value(values.CODE, 0, 0, re.sub(r"-(?=\d)", "", token.lower())),)
+
+
+def _date(token: str, language: Language) -> Iterator[Value]:
+    is_day_first = "-" not in token and (language.decimal_comma or "." in token)
+    date = dates.parse(token.removesuffix("T"), dayfirst=is_day_first)
+    for dimension, n in (
+        (values.DAY, date.day),
+        (values.MONTH, date.month),
+        (values.YEAR, date.year),
+    ):
+        yield Value(dimension, n, n)
+
+
+def _clock(token: str) -> Value:
+    time = dates.parse(re.sub(r"(?<=\d)[.h](?=\d)", ":", token).replace("24:", "0:"))
+    hour = int(re.split(r"\D", token)[0])
+    may_be_either = 1 <= hour <= 12 and token[0] != "0" and "m" not in token.lower()
+    return Value(values.CLOCK, hour, 60 * time.hour + time.minute, "12h" * may_be_either)

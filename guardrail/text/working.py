@@ -1,0 +1,113 @@
+"""Find the result of a worked answer. Two right ones often differ in their steps."""
+
+import re
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import lru_cache
+
+from guardrail.text.language import Language
+from guardrail.text.parts import Part, Role
+from guardrail.text.terms import Kind, terms
+from guardrail.text.words import normalise
+
+_BOXED = re.compile(r"\\boxed\s*\{(.*)\}", re.DOTALL)
+_CALCULATION = re.compile(r"[\w)}%] ?(?:[+×*/÷^·]|[-−x] |\\times|\\cdot) ?[$€£(\\]*\d[^=\n]{0,60}=")
+_FRACTION = re.compile(r"\\[dt]?frac\s*(?:\{([^{}]*)\}|(\w))\s*(?:\{([^{}]*)\}|(\w))")
+_LATEX = (
+    (r"\\(?:text\w*|mathrm|mathbf|mbox)\s*\{([^{}]*)\}", r" \1"),
+    (r"\\sqrt\s*(?:\{([^{}]*)\}|(\w))|√\(?(\w+)\)?", r"sqrt(\1\2\3)"),
+    (r"\^\s*\{?\\circ\}?|\\(?:left|right)\b|\\[,!;()\[\]]|\$(?!\d[^$]*$)", ""),
+    (r"\{,\}", ","),
+    (r"\\(?:cdot|times)", "*"),
+    ("π", "pi"),
+)
+_LAST = 3  # a result is among the last statements, before any closing remark
+
+
+def with_final_answer(parts: Sequence[Part], language: Language) -> Sequence[Part]:
+    """If the answer is worked, its result becomes its only statement and the rest is working."""
+    stated = [part for part in parts if part.role is Role.STATEMENT]
+    final = _keyed(stated, language) or _announced(parts, language) or _concluded(stated)
+    if not final:
+        return parts
+    results = {part.start: part for part in final}
+    return [
+        results.get(part.start)
+        or (replace(part, role=Role.WORKING) if part.role is Role.STATEMENT else part)
+        for part in parts
+    ]
+
+
+def _keyed(stated: Sequence[Part], language: Language) -> list[Part]:
+    """In JSON with a key for the steps and one for the answer, all the fields but the steps."""
+    keyed = [(normalise(str(part.field.path[0]) or " "), part) for part in stated if part.field]
+    keys = {key for key, _ in keyed}
+    if keys.isdisjoint(language.answer_keys) or keys.isdisjoint(language.working_keys):
+        return []
+    return [
+        _as_result(part, part.text, language) if key in language.answer_keys else part
+        for key, part in keyed
+        if key not in language.working_keys
+    ]
+
+
+def _announced(parts: Sequence[Part], language: Language) -> list[Part]:
+    has_calculation = any(map(_calculates, parts))
+    announcing = _announcement(language, has_calculation)
+    last = parts[-_LAST:]
+    for part in reversed(last):
+        if boxed := _BOXED.search(part.text):
+            return [_as_result(part, boxed[1], language)]
+    for at, part in reversed(list(enumerate(last))):
+        if part.field or part.is_code or part.role is Role.REFUSAL:
+            continue
+        if part.block and part.block.kind == "heading" and has_calculation and _is_a_value(part):
+            return [_as_result(part, part.text, language)]  # "#### 72"
+        if found := announcing.search(part.text):
+            if rest := part.text[found.end() :].strip():
+                return [_as_result(part, rest, language)]
+            return [each for each in last[at + 1 :] if each.role is Role.STATEMENT]
+    return []
+
+
+def _concluded(stated: Sequence[Part]) -> list[Part]:
+    """With no announcement, calculations lead up to the last statement that has a number."""
+    numbered = [p for p in stated if any(term.kind is Kind.NUMBER for term in p.terms)]
+    steps = sum(map(_calculates, numbered))
+    if not steps or 3 * steps < len(stated) or numbered[-1].field or numbered[-1].is_code:
+        return []
+    last = numbered[-1]
+    if not _calculates(last):
+        return [last]
+    results = [at for at, term in enumerate(last.terms) if term.kind is Kind.NUMBER]
+    return [replace(last, terms=last.terms[results[-1] :])]
+
+
+def _calculates(part: Part) -> bool:
+    return "=" in part.text and not part.is_code and bool(_CALCULATION.search(part.text))
+
+
+def _is_a_value(part: Part) -> bool:
+    return len(part.terms) == 2 and part.terms[0].kind is Kind.NUMBER
+
+
+@lru_cache
+def _announcement(language: Language, after_calculation: bool) -> re.Pattern[str]:
+    phrases = (*language.final_answers, *(language.answers if after_calculation else ()))
+    copulas = "|".join(language.copulas)
+    announced = "|".join(map(re.escape, phrases))
+    return re.compile(rf"\b(?:{announced})(?: (?:{copulas})\b)?\s*:?", re.IGNORECASE)
+
+
+def _as_result(part: Part, written: str, language: Language) -> Part:
+    said = expression(written) or written
+    return replace(part, text=said, terms=tuple(terms(said, language)), role=Role.STATEMENT)
+
+
+def expression(latex: str) -> str:
+    r"""One plain spelling for a formula: `$\dfrac{\sqrt 3}{2}$` is `sqrt(3)/2`."""
+    text = boxed[1] if (boxed := _BOXED.search(latex)) else latex
+    for pattern, plain in _LATEX:
+        text = re.sub(pattern, plain, text)
+    text = _FRACTION.sub(lambda m: f"{m[1] or m[2]}/{m[3] or m[4]}", text)
+    return re.sub(r"[\\{}]", "", text).strip(" .")

@@ -1,0 +1,40 @@
+"""Where in a draft the doubt lies."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Literal, TypeAlias
+
+Stance: TypeAlias = Literal["confirmed", "contradicted", "not mentioned"]
+
+
+@dataclass(frozen=True)
+class TokenScore:
+    text: str
+    scores: Mapping[str, float]
+
+
+@dataclass(frozen=True)
+class Quote:
+    """What one probe, or the context, says on the point of a part."""
+
+    stance: Stance
+    text: str
+    """The sentence that best supports or contradicts the part. It may be empty."""
+    origin: str
+    """Such as "probe 2" or "passage 1"."""
+
+
+@dataclass(frozen=True)
+class PartScore:
+    """One detector's view of one part of the draft."""
+
+    label: str
+    text: str
+    score: float
+    """How doubtful the part is, from 0 to 1."""
+    start: int | None = None
+    end: int | None = None
+    """Its offsets in the draft. The first release stored none."""
+    signals: Mapping[str, float] = field(default_factory=dict)
+    """Its own value of each of the detector's ``part_signals``."""
+    quotes: tuple[Quote, ...] = ()
