@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 import os
+import shlex
 from collections.abc import Iterator, Mapping
 from itertools import pairwise
 from pathlib import Path
@@ -160,6 +161,31 @@ class Calibration(Stored):
     def verify_model(self, model: Model) -> None:
         self._refuse(self.valid_for.model_mismatch(model))
 
+    def outdated(self, policy: Policy, source: str = "POLICY") -> str | None:
+        """A warning, if this rests on signals whose scoring has changed since it was made.
+
+        ``source`` is the policy's path, for the command that renews the calibration.
+        """
+        if not (rescored := self.valid_for.rescored(self._rests_on(policy))):
+            return None
+        command = f"guardrail calibrate DATA --policy {shlex.quote(source)}"
+        if proof := self.certificate:
+            command += f" --max-error {proof.max_error:g} --confidence {proof.confidence:g}"
+        return (
+            f"the scoring of {', '.join(rescored)} has changed since the calibration was made, so "
+            f"its {'certificate' if proof else 'thresholds'} may no longer hold. "
+            f"Renew it with `{command}`"
+        )
+
+    def _rests_on(self, policy: Policy) -> Iterator[str]:
+        """The signals behind a percentile or risk; for a certificate or an early stop, all."""
+        needs_all = self.certificate or (self.waves and policy.early_stopping)
+        for signal, threshold in thresholds_of(policy):
+            if signal == "risk":
+                yield from self.risk_model.weights if self.risk_model else ()
+            elif needs_all or isinstance(threshold, str):
+                yield signal
+
     def notes(self, request: Request) -> tuple[str, ...]:
         """What a decision on this request should say about the calibration."""
         if digest(request.system_prompt) in self.valid_for.system_prompts:
@@ -189,6 +215,8 @@ class Calibration(Stored):
             )
         except CheckFailed:
             return False
+        if first.action == "trim":
+            return False  # further probes may change which parts are cut
         return all((v.action, v.to_human) == (first.action, first.to_human) for v in rest)
 
     def _refuse(self, mismatch: str | None) -> None:

@@ -2,7 +2,7 @@
 
 import hashlib
 import json
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, Self
 
 from pydantic import BaseModel, JsonValue
@@ -12,6 +12,10 @@ from guardrail.detectors.contract import SIGNAL_VERSION
 from guardrail.policy import Policy
 from guardrail.policy.risk import Stored
 from guardrail.values.model import FunctionModel, Model
+
+_OF_THE_TRACE = ("conflict", "ignorance", "habit", "surprise", "token_entropy")
+_SCORED_ALIKE_SINCE = dict.fromkeys((*_OF_THE_TRACE, "released_conflict", "released_ignorance"), 1)
+"""The signal version of each signal's last change. Any other counts as changed in the newest."""
 
 
 class ValidFor(Stored):
@@ -30,6 +34,11 @@ class ValidFor(Stored):
         return cls(
             signal_version=SIGNAL_VERSION, detectors=policy.document()["detectors"], **fields
         )
+
+    def rescored(self, signals: Iterable[str]) -> list[str]:
+        """Those of the signals whose scoring has changed since the calibration was made."""
+        changed_in = {name: _SCORED_ALIKE_SINCE.get(name, SIGNAL_VERSION) for name in signals}
+        return [name for name, version in changed_in.items() if version > self.signal_version]
 
     def policy_mismatch(self, policy: Policy) -> str | None:
         if self.signal_version > SIGNAL_VERSION:
