@@ -20,7 +20,7 @@ def test_released_certificate_names_the_signals_and_the_command():
 
 
 def test_fresh_calibration_is_not_outdated(calibration):
-    assert calibration.outdated(certifying()) is None
+    assert calibration.outdated(Policy.load(certifying())) is None
 
 
 @pytest.mark.parametrize("name", presets())
