@@ -22,11 +22,14 @@ from guardrail.values.decision import AnswerWithheld, Decision
 from guardrail.values.request import Request
 
 from .adapter_chat_model import show_to_callbacks
+from .call import Call
 from .chain_io import ChainInput, answer_in, check_input_key, read_output, without_draft
+from .errors import langchain_kinds
 from .hidden_calls import Watcher, invoke
-from .messages import as_chunk, request_for, shown, to_openai
-from .model import Call, RunnableModel
-from .params import Rejected, portable, uncached, wants_structure
+from .messages import as_chunk, is_rewritten, request_for, shown, to_openai
+from .model import RunnableModel
+from .params import Rejected, is_summary, portable, uncached, wants_structure
+from .probes import disarmed, disarmed_arguments
 from .runnables import (
     Tripwire,
     answering_model,
@@ -133,6 +136,10 @@ class GuardedRunnable(Runnable[In, Out]):
         return self._atransform_stream_with_config(once(), run, config)
 
     async def _run(self, value: In, arguments: dict[str, Any]) -> Any:
+        with langchain_kinds():
+            return await self._guarded(value, arguments)
+
+    async def _guarded(self, value: In, arguments: dict[str, Any]) -> Any:
         given = ChainInput.of(value, self._input_key)
         is_chat = is_chat_model(self._chain)
         params = portable(answering_model(self._chain)[1] | (arguments if is_chat else {}))
@@ -141,10 +148,12 @@ class GuardedRunnable(Runnable[In, Out]):
             call = Call(self._chain, request, given.messages, arguments, self._rejected)
         else:
             call = _ChainCall(self._chain, request, given, arguments, self._output_key)
-        ruling = await call.decide(self.guard, ensure_config()["metadata"])
+        metadata = ensure_config()["metadata"]
+        ruling = await call.decide(self.guard, metadata)
         if self._gives_decision:
             return ruling.decision
-        if not ruling.decision.released and (self._raises or wants_structure(call.request)):
+        raises = self._raises or wants_structure(call.request) or is_summary(metadata)
+        if raises and not ruling.decision.released:
             raise AnswerWithheld(ruling.decision)
         return await self._output(ruling, given, call.draft)
 
@@ -152,6 +161,7 @@ class GuardedRunnable(Runnable[In, Out]):
         """Give the ruling the shape of the chain's own output."""
         decision, answer, key = ruling.decision, ruling.answer, self._output_key
         is_own = decision.released and not decision.escalation and draft is not None
+        is_own = is_own and not is_rewritten(answer)  # or the output still has what was cut
         value = answer_in(draft, key) if draft is not None else None
         if not isinstance(value, str | BaseMessage):
             if is_own:
@@ -182,23 +192,24 @@ class _ChainCall(Call):
         super().__init__(chain, request, given.messages, arguments)
         self._given, self._output_key = given, output_key
 
-    async def generate(self, request: Request) -> Answer:
-        chain, value = self._runnable, self._given.whole
-        if request.purpose == "aside":
-            raise PolicyError("a chain cannot be asked about its answer. Use GuardedChatModel.")
+    async def _aside(self, request: Request) -> Answer:
+        raise PolicyError("a chain cannot be asked about its answer. Use GuardedChatModel.")
+
+    async def _repeat(self, request: Request) -> Answer:
+        chain, value, arguments = self._runnable, self._given.whole, dict(self._arguments)
         if request.purpose == "probe":
-            chain = replace_models(chain, uncached)
+            chain = replace_models(disarmed(chain, arguments), uncached)
             value = self._given.reworded(self.request, request)
+            arguments = disarmed_arguments(arguments)
 
         async def ask() -> Answer:
-            output = await invoke(chain, copy.copy(value), **self._arguments)
+            output = await invoke(chain, copy.copy(value), **arguments)
             return read_output(output, self._output_key)
 
         watcher = Watcher(request)
-        answer = await watcher.observe(self.name, ask, Tripwire())
+        answer = await self._observe(watcher, ask, Tripwire())
         if request.purpose != "draft":
             return answer
-        self.draft = answer.native
         return replace(answer, request=self._as_sent(watcher.prompt_for(answer)))
 
     def _as_sent(self, prompt: list[BaseMessage]) -> Request | None:
@@ -216,4 +227,5 @@ class _ChainCall(Call):
         except InputError:  # a message in a form that only its provider reads
             return None
         reword = question if question in sent.prompt else None
-        return replace(sent, reword=reword, answer_tools=self.request.answer_tools)
+        asked = self.request
+        return replace(sent, reword=reword, answer_tools=asked.answer_tools, context=asked.context)

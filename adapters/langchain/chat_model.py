@@ -22,10 +22,20 @@ from guardrail.values.decision import AnswerWithheld
 from guardrail.values.request import Request
 
 from .adapter_chat_model import BufferedChatModel
-from .hidden_calls import uncounted
-from .messages import parse_json, request_for, shown
-from .model import Call, RunnableModel
-from .params import Rejected, answer_tools, portable, response_format, tuned, wants_structure
+from .call import Call
+from .errors import langchain_kinds
+from .hidden_calls import invoke, uncounted
+from .messages import is_rewritten, parse_json, request_for, shown
+from .model import RunnableModel
+from .params import (
+    Rejected,
+    answer_tools,
+    is_summary,
+    portable,
+    response_format,
+    tuned,
+    wants_structure,
+)
 from .runnables import is_chat_model, replace_models, tracing_params, unbind, walk
 
 
@@ -142,6 +152,16 @@ class GuardedChatModel(BufferedChatModel):
     async def _reply(
         self, messages: list[BaseMessage], arguments: dict[str, Any], metadata: Mapping[str, Any]
     ) -> AIMessage:
+        if is_summary(metadata):  # it answers nobody, and no message can stand in for it
+            with uncounted():
+                summary: AIMessage = await invoke(self.model, messages, **arguments)
+            return summary
+        with langchain_kinds():
+            return await self._guarded(messages, arguments, metadata)
+
+    async def _guarded(
+        self, messages: list[BaseMessage], arguments: dict[str, Any], metadata: Mapping[str, Any]
+    ) -> AIMessage:
         params = portable(unbind(self.model)[1] | arguments)
         if self._response_format and "tools" not in params:  # asked for in a provider's own terms
             params.setdefault("response_format", self._response_format)
@@ -159,7 +179,8 @@ class GuardedChatModel(BufferedChatModel):
         if not decision.released and draft:
             message.usage_metadata = draft.usage_metadata
             message.response_metadata["model_name"] = draft.response_metadata.get("model_name")
-        if decision.escalation and request.wants_json:  # where OpenAI's parser looks for it
+        is_new = decision.escalation or is_rewritten(ruling.answer)
+        if is_new and request.wants_json:  # where OpenAI's parser looks for it
             message.additional_kwargs = message.additional_kwargs | {
                 "parsed": parse_json(decision.text)
             }

@@ -23,8 +23,9 @@ from guardrail.values.answer import Answer, Usage
 from guardrail.values.request import Request
 from guardrail.values.trace import Trace
 
-from .._http import is_retryable, retry_after
-from .messages import read
+from .errors import model_error
+from .messages import has_failed, read
+from .probes import hosted_results
 
 _GRAPH_KEYS = ("__pregel", "checkpoint_", "langgraph_", "ls_integration")
 
@@ -38,6 +39,11 @@ class Watcher(BaseCallbackHandler):
         self.purpose = request.purpose
         self._config = config or detached()
         self.trace: Trace | None = None
+        self.hosted_results = ""
+        self.fallback: str | None = None
+        """The model that answered after another had failed."""
+        self._names: dict[UUID, str | None] = {}
+        self._failed: list[str | None] = []
         self._filled_template: list[BaseMessage] = []
         self._prompts: dict[UUID, list[BaseMessage]] = {}
         self._replies: dict[UUID, BaseMessage] = {}
@@ -50,6 +56,7 @@ class Watcher(BaseCallbackHandler):
         self, serialized: dict[str, Any], messages: list[list[BaseMessage]], **run: Any
     ) -> None:
         self._prompts[run["run_id"]], self.trace = messages[-1], None
+        self._names[run["run_id"]] = (run.get("metadata") or {}).get("ls_model_name")
 
     def on_llm_start(self, serialized: dict[str, Any], prompts: list[str], **run: Any) -> None:
         self._prompts[run["run_id"]], self.trace = [HumanMessage(prompts[-1])], None
@@ -58,6 +65,12 @@ class Watcher(BaseCallbackHandler):
         for reply in (replies[0] for replies in response.generations if replies):
             message = reply.message if isinstance(reply, ChatGeneration) else AIMessage(reply.text)
             self._replies[run["run_id"]] = message
+            self.hosted_results += hosted_results(message)
+        name = self._names.get(run["run_id"])
+        self.fallback = name if self._failed and name not in self._failed else None
+
+    def on_llm_error(self, error: BaseException, **run: Any) -> None:
+        self._failed.append(self._names.get(run["run_id"]))
 
     def prompt_for(self, answer: Answer) -> list[BaseMessage]:
         """The prompt of the model whose reply is this answer, or else of the last model.
@@ -84,7 +97,7 @@ class Watcher(BaseCallbackHandler):
                 return Answer("", finish_reason="content_filter", refused=True)
             if refusal := self._refusal():  # which a parser then tripped over
                 return refusal
-            raise _model_error(name, error) from None
+            raise model_error(name, error) from None
         finally:
             current_watcher.reset(token)
         return self._complete(answer)
@@ -102,6 +115,8 @@ class Watcher(BaseCallbackHandler):
         usage = getattr(messages[-1], "usage_metadata", None) or {}
         if self.purpose == "probe" and usage.get("total_cost") == 0:
             raise ModelError("LangChain's cache answered the probe; give the model cache=False")
+        if has_failed(messages[-1]):
+            raise ModelError("the model broke off its answer with an error", retryable=True)
         *_, last = replies = list(map(read, messages))
         return replace(
             answer,
@@ -109,7 +124,7 @@ class Watcher(BaseCallbackHandler):
             refused=last.refused,
             top_logprobs=last.top_logprobs,
             usage=sum((reply.usage for reply in replies), Usage()),
-            calls=len(replies),
+            calls=len(replies) + len(self._failed),
             trace=self.trace,
         )
 
@@ -167,29 +182,6 @@ async def invoke(runnable: Runnable[Any, Any], value: Any, /, **arguments: Any) 
     if caller_is_blocking():
         return await in_thread(lambda: runnable.invoke(value, **arguments))
     return await runnable.ainvoke(value, **arguments)
-
-
-def _model_error(name: str, error: Exception) -> ModelError:
-    """Each provider has its own exceptions, and any of their messages may quote the model."""
-    kind, response = type(error).__name__, getattr(error, "response", None)
-    candidates = (
-        getattr(error, "status_code", None),
-        getattr(response, "status_code", None),
-        getattr(error, "code", None),
-    )
-    status = next(
-        (code for code in candidates if isinstance(code, int) and 400 <= code < 600), None
-    )
-    is_passing = getattr(error, "is_retryable", False) or any(
-        word in base.__name__ for base in type(error).__mro__ for word in ("Connect", "Timeout")
-    )
-    return ModelError(
-        f"{name} answered with status {status}" if status else f"{name} raised {kind}",
-        status=status,
-        retryable=is_retryable(status, getattr(error, "code", None)) if status else is_passing,
-        retry_after=retry_after(getattr(response, "headers", None) or {}),
-        detail=f"{kind}: {error}"[:2000],
-    )
 
 
 def _without_graph_keys(values: Mapping[str, Any]) -> dict[str, Any]:

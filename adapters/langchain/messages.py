@@ -30,7 +30,11 @@ METADATA_KEY = "guardrail"
 
 _FINISH_KEYS = ("finish_reason", "stop_reason", "stopReason", "done_reason")
 _CUT_OFF = {"length", "max_tokens", "max_output_tokens", "model_context_window_exceeded"}
-_FILTERED = {"content_filter", "content_filtered", "refusal", "safety", "guardrail_intervened"}
+_FILTERED = {
+    *("content_filter", "content_filtered", "refusal", "guardrail_intervened"),
+    *("safety", "image_safety", "prohibited_content", "blocklist", "spii", "recitation"),  # Gemini
+}
+_FAILED = {"error", "failed", "malformed_function_call"}
 
 
 def to_openai(messages: Sequence[BaseMessage]) -> list[Message]:
@@ -82,11 +86,10 @@ def read(message: BaseMessage) -> Answer:
     if not isinstance(message, AIMessage):
         return Answer(str(message.text), native=message)
     metadata = message.response_metadata
-    reasons = (
-        *map(metadata.get, _FINISH_KEYS),
-        _dict(metadata, "incomplete_details").get("reason"),
-    )
-    reason = next((str(reason).lower() for reason in reasons if reason), "stop")
+    reason = _finish_reason(message)
+    is_blocked = bool(_dict(metadata, "prompt_feedback").get("block_reason"))
+    transcript = _dict(message.additional_kwargs, "audio").get("transcript")
+    said = "\n\n".join(dict.fromkeys(filter(None, [str(message.text), transcript])))
     blocks: Sequence[Any] = message.content_blocks
     refusals = [block["refusal"] for block in blocks if block["type"] == "refusal"]
     refusal = "".join(refusals) or message.additional_kwargs.get("refusal") or ""
@@ -99,14 +102,19 @@ def read(message: BaseMessage) -> Answer:
     ]
     usage = _dict(vars(message), "usage_metadata")
     return Answer(
-        str(message.text) or refusal,
+        said or refusal,
         finish_reason="length" if reason in _CUT_OFF else "tool_calls" if calls else "stop",
         usage=Usage(usage.get("input_tokens", 0), usage.get("output_tokens", 0)),
         tool_calls=tuple(calls),
-        refused=bool(refusals or refusal) or reason in _FILTERED,
+        refused=bool(refusals or refusal) or reason in _FILTERED or is_blocked,
         top_logprobs=read_logprobs(_dict(metadata, "logprobs")),
         native=message,
     )
+
+
+def has_failed(message: BaseMessage) -> bool:
+    """Whether the provider gave up part of the way, so that the text is only a fragment."""
+    return _finish_reason(message) in _FAILED or message.response_metadata.get("status") == "failed"
 
 
 def write(answer: Answer, model: str) -> AIMessage:
@@ -144,9 +152,17 @@ def shown(decision: Decision, answer: Answer | None) -> AIMessage:
         message = write(answer, (decision.escalation or decision).model)
         if decision.text != answer.text:
             content = _with_text(message.content, answer.text, decision.text)
-            message = message.model_copy(update={"content": content})
+            extras = dict(message.additional_kwargs)
+            if not decision.text.startswith(answer.text):
+                extras.pop("audio", None)
+            message = message.model_copy(update={"content": content, "additional_kwargs": extras})
     metadata = {**message.response_metadata, METADATA_KEY: decision.model_dump(mode="json")}
     return message.model_copy(update={"response_metadata": metadata})
+
+
+def is_rewritten(answer: Answer | None) -> bool:
+    """Whether the guard cut text out of a released answer, and so let go of the original."""
+    return answer is not None and answer.native is None
 
 
 def as_chunk(message: Any) -> Any:
@@ -170,6 +186,16 @@ def parse_json(text: str) -> Any:
     with suppress(ValueError, RecursionError):
         return json.loads(text)
     return None
+
+
+def _finish_reason(message: BaseMessage) -> str:
+    metadata = message.response_metadata
+    reasons = (
+        *map(metadata.get, _FINISH_KEYS),
+        _dict(metadata, "incomplete_details").get("reason"),
+    )
+    # Gemini's OpenAI endpoint adds the cause: "content_filter: PROHIBITED_CONTENT".
+    return next((str(reason).lower().partition(":")[0] for reason in reasons if reason), "stop")
 
 
 def _to_openai(message: BaseMessage) -> list[Message]:

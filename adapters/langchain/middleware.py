@@ -33,9 +33,10 @@ from guardrail.values.decision import AnswerWithheld, Decision
 from guardrail.values.request import Request
 
 from .adapter_chat_model import show_to_callbacks
+from .call import Call
+from .errors import langchain_kinds
 from .hidden_calls import Watcher, has_checkpointer
-from .messages import METADATA_KEY, read, request_for, shown
-from .model import Call
+from .messages import METADATA_KEY, is_rewritten, read, request_for, shown
 from .params import Rejected, portable
 
 _ANSWER = "response_format"
@@ -65,14 +66,16 @@ class GuardMiddleware(AgentMiddleware[Any, Any, Any]):
     def wrap_model_call(
         self, request: ModelRequest[Any], handler: Callable[[ModelRequest[Any]], ModelResponse[Any]]
     ) -> ModelResponse[Any]:
-        return run_sync(self._respond(request, handler))
+        with langchain_kinds():
+            return run_sync(self._respond(request, handler))
 
     async def awrap_model_call(
         self,
         request: ModelRequest[Any],
         handler: Callable[[ModelRequest[Any]], Awaitable[ModelResponse[Any]]],
     ) -> ModelResponse[Any]:
-        return await self._respond(request, handler)
+        with langchain_kinds():
+            return await self._respond(request, handler)
 
     async def _respond(
         self, request: ModelRequest[Any], handler: Callable[[ModelRequest[Any]], Any]
@@ -123,8 +126,12 @@ class GuardMiddleware(AgentMiddleware[Any, Any, Any]):
         message = shown(decision, ruling.answer)
         message.name = message.name or step.config["metadata"].get("lc_agent_name")
         if draft and ruling.answer and not decision.escalation:
-            original = ruling.answer.native
-            if was_structured:  # a caveat would break the JSON
+            original = step.draft
+            if was_structured and decision.action == "trim":
+                raise AnswerWithheld(decision)
+            if is_rewritten(ruling.answer):  # the answer's calls may have been renamed
+                message.tool_calls = original.tool_calls
+            elif was_structured:  # a caveat would break the JSON
                 message.content = original.content
             result = [message if m is original else m for m in draft.result]
             response = ModelResponse(result, draft.structured_response)
@@ -213,7 +220,8 @@ class _AgentStep(Call):
         names = self.format.names if self.format else frozenset()
         messages: list[BaseMessage] = [*filter(None, [asked.system_message]), *asked.messages]
         request = request_for(messages, portable(arguments), names | {_ANSWER})
-        super().__init__(asked.model, request, messages, asked.model_settings, rejected)
+        offered = {"tools": asked.tools, "tool_choice": asked.tool_choice}
+        super().__init__(asked.model, request, messages, offered | asked.model_settings, rejected)
         self.config = ensure_config()
         """The graph's own, which middleware further in needs for its stream writer and store."""
         self.response: ModelResponse[Any] | None = None
@@ -222,24 +230,27 @@ class _AgentStep(Call):
         """An interrupt raised further in, which is no failure and must reach the graph."""
         self._asked, self._handler = asked, handler
 
-    async def generate(self, request: Request) -> Answer:
-        if request.purpose == "aside":
-            return await self._ask(request, self._runnable, {}, request.params)
-        return await super().generate(request)
+    async def _aside(self, request: Request) -> Answer:
+        return await self._ask(request, self._runnable, {}, request.params)
 
     async def _send(
         self, request: Request, model: Runnable[Any, Any], arguments: dict[str, Any]
     ) -> Answer:
         """Asides go through the handler too, which may redact what is sent."""
         messages = self._messages_for(request)
-        changes: dict[str, Any] = {"model": model, "model_settings": arguments}
+        settings = dict(arguments)
+        changes: dict[str, Any] = {
+            "model": model,
+            "tools": settings.pop("tools", []),
+            "tool_choice": settings.pop("tool_choice", None),
+            "model_settings": settings,
+        }
         if request.purpose == "aside":
-            changes |= dict.fromkeys(("system_message", "tool_choice", "response_format"))
-            changes |= {"tools": [], "messages": messages}
+            changes |= {"system_message": None, "response_format": None, "messages": messages}
         else:
             changes["messages"] = messages[-len(self._asked.messages) :]
         ask = partial(self._answer, request, self._asked.override(**changes))
-        return await Watcher(request, self.config).observe(self.name, ask)
+        return await self._observe(Watcher(request, self.config), ask)
 
     async def _answer(self, request: Request, asked: ModelRequest[Any]) -> Answer:
         try:

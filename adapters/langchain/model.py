@@ -3,27 +3,34 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Mapping
+from collections.abc import Awaitable, Callable, Mapping
 from dataclasses import replace
 from functools import partial
 from typing import Any
 
+from langchain_core.callbacks import BaseCallbackHandler
 from langchain_core.messages import AIMessage, BaseMessage, convert_to_messages
 from langchain_core.runnables import Runnable, RunnableSequence
 
 from guardrail.base import plugins
 from guardrail.base.errors import InputError, ModelError, PolicyError, needs_extra
-from guardrail.guard import Guard, Ruling
+from guardrail.guard import Guard
 from guardrail.policy.policy import PolicyLike
 from guardrail.policy.settings import ModelSpec
 from guardrail.values.answer import Answer
 from guardrail.values.model import Model, WhiteBox
+from guardrail.values.probe_params import for_probe
 from guardrail.values.request import Request
 
 from .adapter_chat_model import AdapterChatModel
-from .hidden_calls import Watcher, detached, invoke, quietly
-from .messages import read, reworded
+from .hidden_calls import Watcher, invoke
+from .messages import read
 from .params import Rejected, rejected_setting, sampling_settings, tuned, uncached
+from .probes import (
+    SideEffectTripwire,
+    disarmed,
+    disarmed_arguments,
+)
 from .runnables import answering_model, check_repeatable, name_of, replace_models, unbind
 
 
@@ -36,6 +43,7 @@ class RunnableModel:
         self.name = name_of(runnable)
         self._runnable = runnable
         self._rejected = set() if rejected is None else rejected
+        self._draft_tripwire = SideEffectTripwire(allowed=None)
         model = answering_model(runnable)[0]
         self._adapter = model.model if isinstance(model, AdapterChatModel) else None
 
@@ -54,7 +62,7 @@ class RunnableModel:
     async def generate(self, request: Request) -> Answer:
         # The caller's tools and format have no place in a request for paraphrases.
         runnable = unbind(self._runnable)[0] if request.purpose == "aside" else self._runnable
-        params = request.params
+        params = request.params if request.purpose == "draft" else for_probe(request.params)
         arguments = {key: params[key] for key in ("stop", "response_format") if params.get(key)}
         if isinstance(arguments.get("stop"), str):
             arguments["stop"] = [arguments["stop"]]
@@ -71,7 +79,8 @@ class RunnableModel:
     ) -> Answer:
         """Ask with the ``wanted`` settings, and again without each that the provider rejects."""
         if request.purpose != "draft":
-            runnable = replace_models(runnable, uncached)
+            runnable = replace_models(disarmed(runnable, arguments), uncached)
+            arguments = disarmed_arguments(arguments)
         keywords = {*arguments, *unbind(runnable)[1]}
         failures = 0
         while True:
@@ -98,7 +107,17 @@ class RunnableModel:
             reply = await invoke(model, self._messages_for(request), **arguments)
             return read(AIMessage(reply) if isinstance(reply, str) else reply)
 
-        return await Watcher(request).observe(self.name, ask)
+        return await self._observe(Watcher(request), ask)
+
+    async def _observe(
+        self, watcher: Watcher, ask: Callable[[], Awaitable[Answer]], *handlers: BaseCallbackHandler
+    ) -> Answer:
+        tripwire = self._draft_tripwire if watcher.purpose == "draft" else SideEffectTripwire()
+        answer = await watcher.observe(self.name, ask, tripwire, *handlers)
+        if not watcher.fallback:
+            return answer
+        note = f"{watcher.fallback} answered in place of a model that failed"
+        return replace(answer, notes=(*answer.notes, note))
 
     def _messages_for(self, request: Request) -> list[BaseMessage]:
         return convert_to_messages(request.messages)
@@ -130,43 +149,6 @@ class _WhiteBoxModel:
 
     async def read(self, request: Request, text: str) -> Answer:
         return await self._reader.read(request, text)
-
-
-class Call(RunnableModel):
-    """A model for one input. It sends the caller's own objects, which say more than a request."""
-
-    def __init__(
-        self,
-        runnable: Runnable[Any, Any],
-        request: Request,
-        messages: list[BaseMessage],
-        arguments: Mapping[str, Any],
-        rejected: Rejected | None = None,
-    ) -> None:
-        super().__init__(runnable, rejected)
-        self.request, self.messages, self._arguments = request, messages, arguments
-        self.draft: Any = None
-        """The draft in LangChain's own form, once there is one."""
-
-    async def decide(self, guard: Guard, metadata: Mapping[str, Any]) -> Ruling:
-        """Run the guard quietly: a user's own paraphraser or detector may call LangChain too."""
-        user, tags = metadata.get("guardrail_user"), metadata.get("guardrail_tags")
-        with quietly(detached()):
-            return await self.guard(guard).run(self.request, user=user, tags=tags)
-
-    async def generate(self, request: Request) -> Answer:
-        if request.purpose == "aside":
-            return await super().generate(request)
-        added = {k: v for k, v in request.params.items() if v != self.request.params.get(k)}
-        answer = await self._ask(request, self._runnable, self._arguments, added)
-        if request.purpose == "draft":
-            self.draft = answer.native
-        return answer
-
-    def _messages_for(self, request: Request) -> list[BaseMessage]:
-        if request.purpose == "probe":
-            return reworded(self.messages, self.request, request)
-        return list(self.messages) if request.purpose == "draft" else super()._messages_for(request)
 
 
 def as_model(model: object) -> Model:

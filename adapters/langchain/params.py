@@ -72,6 +72,18 @@ def wants_structure(request: Request) -> bool:
     return request.wants_json or bool(request.answer_tools) or is_forced
 
 
+def choices(model: object, arguments: Mapping[str, Any]) -> int:
+    """How many completions one call pays for."""
+    extra = getattr(model, "model_kwargs", None) or {}
+    count = arguments.get("n") or extra.get("n") or getattr(model, "n", None)
+    return count if isinstance(count, int) else 1
+
+
+def is_summary(metadata: Mapping[str, Any]) -> bool:
+    """Whether ``SummarizationMiddleware`` is asking. The reply replaces an agent's history."""
+    return metadata.get("lc_source") == "summarization"
+
+
 def uncached(model: BaseChatModel) -> BaseChatModel:
     is_cached = isinstance(model.cache, BaseCache) or get_llm_cache() is not None
     return model.model_copy(update={"cache": False}) if is_cached else model

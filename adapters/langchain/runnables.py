@@ -54,18 +54,26 @@ def walk(runnable: Runnable[Any, Any]) -> Iterator[Runnable[Any, Any]]:
     return visit(runnable)
 
 
-def replace_models(value: Any, change: Callable[[BaseChatModel], BaseChatModel]) -> Any:
-    """Apply ``change`` to each chat model, except those that only a function's body refers to."""
+def replace_models(
+    value: Any,
+    change: Callable[[BaseChatModel], BaseChatModel],
+    rebind: Callable[[Mapping[str, Any]], dict[str, Any]] | None = None,
+) -> Any:
+    """Apply ``change`` to each chat model, except those that only a function's body refers to.
+
+    ``rebind`` is applied to the arguments of each binding.
+    """
     if isinstance(value, BaseChatModel):
         return change(value)
     if isinstance(value, list | tuple):
-        items = [replace_models(item, change) for item in value]
+        items = [replace_models(item, change, rebind) for item in value]
         is_same = all(new is old for new, old in zip(items, value, strict=True))
         return value if is_same else type(value)(items)
     parts = value if isinstance(value, dict) else _fields(value)
-    changed = {
-        key: new for key, old in parts.items() if (new := replace_models(old, change)) is not old
-    }
+    replaced = {key: replace_models(old, change, rebind) for key, old in parts.items()}
+    changed = {key: new for key, new in replaced.items() if new is not parts[key]}
+    if rebind and isinstance(value, RunnableBindingBase):
+        changed["kwargs"] = rebind(value.kwargs)
     if not changed:
         return value
     return value | changed if isinstance(value, dict) else value.model_copy(update=changed)
@@ -104,6 +112,20 @@ def name_of(runnable: Runnable[Any, Any]) -> str:
 def tracing_params(model: BaseChatModel, arguments: Mapping[str, Any]) -> LangSmithParams:
     """What a chat model tells tracers of itself. No public method gives every provider's name."""
     return model._get_ls_params(**arguments)
+
+
+def copy_of(model: BaseChatModel, update: Mapping[str, Any]) -> BaseChatModel:
+    """A copy that tells callbacks its own settings. LangChain's keeps the original's account."""
+    copied = model.model_copy(update=update)
+    vars(copied).pop("_serialized", None)
+    return copied
+
+
+def uses_responses_api(model: BaseChatModel, settings: Mapping[str, Any]) -> bool:
+    """Whether an OpenAI model goes to ``/v1/responses``, which it has no public way to tell."""
+    decide = getattr(model, "_use_responses_api", None)
+    sent = {**(settings.get("model_kwargs") or {}), **settings}
+    return bool(decide and decide({key: value for key, value in sent.items() if value}))
 
 
 def _fields(value: object) -> dict[str, Any]:

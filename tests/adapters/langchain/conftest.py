@@ -3,7 +3,7 @@ from langchain_core.caches import InMemoryCache
 from langchain_core.globals import set_llm_cache
 
 from guardrail import Guard
-from tests.adapters.langchain.support import chat_model
+from tests.adapters.langchain.support import WRAPPERS, chat_model
 from tests.policies import policy
 
 
@@ -34,3 +34,8 @@ def call(request):
         return await runnable.ainvoke(*args, **kwargs)
 
     return invoke
+
+
+@pytest.fixture(params=WRAPPERS)
+def wrap(request):
+    return WRAPPERS[request.param]

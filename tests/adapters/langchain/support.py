@@ -5,11 +5,14 @@ import ssl
 from itertools import cycle
 
 import openai
+from langchain.agents import create_agent
 from langchain_core.callbacks import BaseCallbackHandler
 from langchain_core.prompts import ChatPromptTemplate
+from langchain_core.runnables import RunnableLambda
 from langchain_openai import ChatOpenAI
 from pydantic import BaseModel
 
+from guardrail.adapters.langchain import GuardedChatModel, GuardMiddleware, guarded
 from guardrail.values.request import text_of
 from tests.upstream import completion
 
@@ -83,3 +86,21 @@ class Spy(BaseCallbackHandler):
         if name.startswith("on_"):
             return lambda *args, **kwargs: self.seen.append((name, repr(args), repr(kwargs)))
         return super().__getattribute__(name)
+
+
+WRAPPERS = {
+    "chain": lambda model, guard: (
+        RunnableLambda(lambda q: {"question": q})
+        | guarded(ChatPromptTemplate(["{question}"]) | model, guard)
+    ),
+    "wrapped model": guarded,
+    "chat model": lambda model, guard: GuardedChatModel(model=model, guard=guard),
+    "middleware": lambda model, guard: answering(
+        create_agent(model, middleware=[GuardMiddleware(guard)])
+    ),
+}
+"""Each takes a question and gives the reply."""
+
+
+def answering(agent):
+    return (lambda question: {"messages": [question]}) | agent | (lambda s: s["messages"][-1])

@@ -6,7 +6,7 @@ from langgraph.checkpoint.memory import InMemorySaver
 from langgraph.func import entrypoint
 
 from guardrail.adapters.langchain.hidden_calls import detached, has_checkpointer, uncounted
-from guardrail.adapters.langchain.runnables import name_of
+from guardrail.adapters.langchain.runnables import name_of, uses_responses_api
 from tests.adapters.langchain.support import PROMPT, QUESTION
 
 THREAD = {"configurable": {"thread_id": "1"}}
@@ -33,3 +33,8 @@ def test_token_counter_misses_only_the_uncounted_call(chat):
 
 def test_name_is_the_one_that_the_model_tells_tracers(chat):
     assert name_of(PROMPT | chat.bind(model="other")) == "other"
+
+
+def test_route_to_the_responses_api_is_known(chat):
+    assert uses_responses_api(chat, {"tools": [{"type": "web_search"}]})
+    assert not uses_responses_api(chat, dict(chat))

@@ -1,0 +1,134 @@
+"""One input to a wrapper, as the model that the guard asks for a draft and its probes."""
+
+import asyncio
+from collections.abc import Awaitable, Callable, Mapping
+from dataclasses import replace
+from typing import Any
+
+from langchain_core.callbacks import BaseCallbackHandler
+from langchain_core.messages import BaseMessage
+from langchain_core.runnables import Runnable
+
+from guardrail.base.errors import ModelError
+from guardrail.guard import Guard, Ruling
+from guardrail.values.answer import Answer
+from guardrail.values.context import passages_of
+from guardrail.values.request import Request
+
+from .errors import kind_of, with_kind
+from .hidden_calls import Watcher, detached, quietly
+from .messages import reworded
+from .model import RunnableModel
+from .params import Rejected, choices
+from .probes import (
+    SideEffectTripwire,
+    check_draft,
+    check_probe,
+    disarmed,
+    hosts_tools,
+    side_effects,
+)
+from .runnables import answering_model
+
+_RESULTS = "The tools have been run already. Their results:"
+
+
+class Call(RunnableModel):
+    """A model for one input. It sends the caller's own objects, which say more than a request."""
+
+    def __init__(
+        self,
+        runnable: Runnable[Any, Any],
+        request: Request,
+        messages: list[BaseMessage],
+        arguments: Mapping[str, Any],
+        rejected: Rejected | None = None,
+    ) -> None:
+        super().__init__(runnable, rejected)
+        self.request, self.messages, self._arguments = request, messages, arguments
+        self.draft: Any = None
+        """The draft in LangChain's own form, once there is one."""
+        self._effects = side_effects(runnable, arguments)
+        self._drafted = asyncio.Event()
+        self._hosted_results = ""
+        self._failure: type[Exception] | None = None
+        self._is_calibrated = False
+
+    async def decide(self, guard: Guard, metadata: Mapping[str, Any]) -> Ruling:
+        """Run the guard quietly: a user's own paraphraser or detector may call LangChain too."""
+        user, tags = metadata.get("guardrail_user"), metadata.get("guardrail_tags")
+        if (context := metadata.get("guardrail_context")) is not None:
+            self.request = replace(self.request, context=passages_of(context))
+        model, bound = answering_model(self._runnable)
+        if (count := choices(model, {**bound, **self._arguments})) > 1:  # for the guard to refuse
+            self.request = replace(self.request, params={**self.request.params, "n": count})
+        self._refuse_side_effects(guard)
+        self._is_calibrated = guard.calibration is not None
+        try:
+            with quietly(detached()):
+                return await self.guard(guard).run(self.request, user=user, tags=tags)
+        except ModelError as error:
+            raise with_kind(error, self._failure) from None
+
+    def _refuse_side_effects(self, guard: Guard) -> None:
+        """Before the draft, which may act. A guard that only watches lets the probes fail."""
+        if guard.policy.mode != "enforce":
+            return
+        check_draft(self._effects)
+        has_probes = any(each.probing for each in guard.policy.declarations.values())
+        if has_probes and self._effects:
+            check_probe(side_effects(disarmed(self._runnable, self._arguments), {}))
+        allowed = self._effects if has_probes else None
+        self._draft_tripwire = SideEffectTripwire(allowed, may_withhold=True)
+
+    async def generate(self, request: Request) -> Answer:
+        if request.purpose == "aside":
+            return await self._aside(request)
+        if request.purpose == "probe":
+            return await self._repeat(await self._with_hosted_results(request))
+        try:
+            answer = await self._repeat(request)
+        except ModelError as error:
+            self._failure = kind_of(error)
+            raise
+        self.draft = answer.native
+        self._drafted.set()
+        if not self._hosted_results:
+            return answer
+        sent = answer.request or self.request  # the model was shown these too
+        results = {"role": "system", "content": f"{_RESULTS}\n{self._hosted_results}"}
+        return replace(answer, request=replace(sent, messages=(results, *sent.messages)))
+
+    async def _aside(self, request: Request) -> Answer:
+        return await super().generate(request)
+
+    async def _repeat(self, request: Request) -> Answer:
+        """Make the caller's call, for the draft or with a probe's question."""
+        added = {k: v for k, v in request.params.items() if v != self.request.params.get(k)}
+        return await self._ask(request, self._runnable, self._arguments, added)
+
+    async def _with_hosted_results(self, probe: Request) -> Request:
+        """A probe has no hosted tools, so it is told what they gave the draft."""
+        if hosts_tools(self._effects):
+            await self._drafted.wait()
+        if not self._hosted_results:
+            return probe
+        return probe.as_probe(f"{probe.question}\n\n{_RESULTS}\n{self._hosted_results}")
+
+    async def _observe(
+        self, watcher: Watcher, ask: Callable[[], Awaitable[Answer]], *handlers: BaseCallbackHandler
+    ) -> Answer:
+        answer = await super()._observe(watcher, ask, *handlers)
+        if watcher.purpose != "draft":
+            return answer
+        self._hosted_results = watcher.hosted_results
+        self.name = watcher.fallback or self.name
+        if not (watcher.fallback and self._is_calibrated):
+            return answer
+        note = f"the calibration was not made for {self.name}, and certifies nothing of it"
+        return replace(answer, notes=(*answer.notes, note))
+
+    def _messages_for(self, request: Request) -> list[BaseMessage]:
+        if request.purpose == "probe":
+            return reworded(self.messages, self.request, request)
+        return list(self.messages) if request.purpose == "draft" else super()._messages_for(request)

@@ -1,0 +1,96 @@
+"""Providers' failures as the guard's errors, and the guard's errors as LangChain's kinds too.
+
+LangChain's retries and typed fallbacks go by those kinds, and retry whatever has none.
+"""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import cache
+from typing import Any
+
+from langchain_core import exceptions as kinds
+
+from guardrail.base.errors import GuardrailError, InputError, ModelError
+
+from .._http import is_retryable, retry_after
+
+_BY_STATUS: dict[int, type[Exception]] = {
+    401: kinds.ModelAuthenticationError,
+    403: kinds.ModelPermissionDeniedError,
+    404: kinds.ModelNotFoundError,
+    408: kinds.ModelTimeoutError,
+    429: kinds.ModelRateLimitError,
+    504: kinds.ModelTimeoutError,
+}
+
+
+def model_error(name: str, error: Exception) -> GuardrailError:
+    """Each provider has its own exceptions, and any of their messages may quote the model."""
+    kind, response = type(error).__name__, getattr(error, "response", None)
+    status = _status(error) or _status(error.__cause__)  # Google's is on the error that it wraps
+    is_passing = getattr(error, "is_retryable", False) or any(
+        word in base.__name__ for base in type(error).__mro__ for word in ("Connect", "Timeout")
+    )
+    ours = ModelError(
+        f"{name} answered with status {status}" if status else f"{name} raised {kind}",
+        status=status,
+        retryable=is_retryable(status, getattr(error, "code", None)) if status else is_passing,
+        retry_after=retry_after(getattr(response, "headers", None) or {}),
+        detail=f"{kind}: {error}"[:2000],
+    )
+    return with_kind(ours, kind_of(error))
+
+
+def kind_of(error: Exception) -> type[Exception] | None:
+    """The nearest of LangChain's kinds of model error that this is."""
+    own = (base for base in type(error).__mro__ if base.__module__ == kinds.__name__)
+    return next((base for base in own if issubclass(base, kinds.ModelError)), None)
+
+
+def with_kind(error: GuardrailError, kind: type[Exception] | None) -> GuardrailError:
+    """The same error, as an instance of ``kind`` too."""
+    if kind is None or kind_of(error):
+        return error
+    return _build(type(error), kind, error.args, vars(error))
+
+
+@contextmanager
+def langchain_kinds() -> Iterator[None]:
+    """Give each of our errors that leaves the block the kind that matches it."""
+    try:
+        yield
+    except GuardrailError as error:
+        raise with_kind(error, _matching(error)).with_traceback(error.__traceback__) from None
+
+
+def _matching(error: GuardrailError) -> type[Exception]:
+    if isinstance(error, InputError):
+        return kinds.ModelInvalidRequestError
+    if isinstance(error, ModelError) and error.status:
+        usual = kinds.ModelAPIError if error.status >= 500 else kinds.ModelInvalidRequestError
+        return _BY_STATUS.get(error.status, usual)
+    return kinds.ModelError  # which is not retried
+
+
+def _status(error: object) -> int | None:
+    candidates = (
+        getattr(error, "status_code", None),
+        getattr(getattr(error, "response", None), "status_code", None),
+        getattr(error, "code", None),
+    )
+    return next((code for code in candidates if isinstance(code, int) and 400 <= code < 600), None)
+
+
+def _build(ours: type, kind: type, args: tuple[Any, ...], fields: dict[str, Any]) -> GuardrailError:
+    both = _both(ours, kind)
+    error = both.__new__(both, *args)
+    vars(error).update(fields)
+    return error
+
+
+@cache
+def _both(ours: type, kind: type) -> type[GuardrailError]:
+    def reduce(error: GuardrailError) -> tuple[Any, ...]:  # pickle cannot find the class by name
+        return _build, (ours, kind, error.args, vars(error))
+
+    return type(ours.__name__, (ours, kind), {"__module__": ours.__module__, "__reduce__": reduce})
