@@ -41,7 +41,10 @@ class Keywords(TypedDict, total=False):
 
 @dataclass(frozen=True)
 class Ruling:
-    """A decision and, if it released one, the model's own answer: what an integration returns."""
+    """A decision and, if it released one, the answer as it may be shown, without any caveat.
+
+    An answer that was trimmed, or lost its thinking, has no native reply and no token scores.
+    """
 
     decision: Decision
     answer: Answer | None
@@ -165,7 +168,7 @@ def _release(record: Record) -> Ruling:
         )
     if error:
         raise error
-    return Ruling(decision, (record.escalation or record).draft if decision.released else None)
+    return Ruling(decision, (record.escalation or record).answer)
 
 
 def _labels(user: object, tags: object) -> dict[str, Any]:

@@ -119,6 +119,7 @@ def _details(decision: Decision) -> dict[str, Any]:
         # After an error the reason quotes it, and so goes with the content.
         "reason": "The check could not be made." if decision.error else decision.reason,
         "truncated": decision.truncated,
+        **({"removed": decision.removed} if decision.removed else {}),
         "timings": dict(decision.timings),
     }
 
@@ -173,7 +174,7 @@ def _evidence(record: Record, stored: TextFilter) -> dict[str, Any]:
     shows_tokens = is_unchanged and stored.text(spelt) == spelt
     texts = {
         "text": stored.text(decision.text),
-        "message": decision.message,  # the policy's own words
+        "message": _message(record, stored),
         "tool_calls": _calls(decision.tool_calls, stored),
         "notes": [stored.readable(note) for note in decision.notes],
     }
@@ -205,6 +206,14 @@ def _evidence(record: Record, stored: TextFilter) -> dict[str, Any]:
         "tokens": [[t.text if shows_tokens else "", _scores(t.scores)] for t in record.tokens],
         "failure": stored.optional(record.failure),
     }
+
+
+def _message(record: Record, stored: TextFilter) -> str | None:
+    """The policy's own words stay as they are. A refusal that was passed on is a model's text."""
+    message, replaced = record.decision.message, (record.escalation or record).replaced_message
+    if replaced is None:
+        return message
+    return stored.optional(message) if stored.store == "text" else replaced
 
 
 def _part(text: str, whole: str, stored: TextFilter) -> str:

@@ -14,6 +14,7 @@ from guardrail.audit.errors import AlreadyResolved
 from guardrail.audit.privacy import TextFilter, key_variables
 from guardrail.audit.schema import queue
 from guardrail.base.errors import InputError, unknown
+from guardrail.text.reasoning import without_reasoning
 
 _REJECTED = "I cannot answer that."
 _STATUS: dict[ReviewVerdict, Status] = {
@@ -82,7 +83,8 @@ def outcome(entry: Entry) -> Outcome:
     else:
         shown |= {"status": _STATUS[review.verdict], "resolved_at": review.created_at}
         if review.verdict == "approve" and answer:
-            shown |= {"released": True, "text": answer.text, "tool_calls": answer.tool_calls}
+            text = without_reasoning(answer.text)
+            shown |= {"released": True, "text": text, "tool_calls": answer.tool_calls}
         else:
             shown |= {"released": review.text is not None, "text": review.text or _REJECTED}
     return Outcome(decision_id=decision.id, action=decision.action, **shown)

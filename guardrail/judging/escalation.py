@@ -52,6 +52,7 @@ class Escalations:
             "released",
             "message",
             "tool_calls",
+            "removed",
             "truncated",
             "awaits_review",
             "error",

@@ -11,9 +11,11 @@ from guardrail.detectors.inquiry import Meter, Probe
 from guardrail.judging.record import Record, Revision
 from guardrail.policy import Policy
 from guardrail.policy.decide import Verdict
+from guardrail.text.reasoning import without_reasoning
 from guardrail.values.answer import Answer
 from guardrail.values.decision import RELEASING, Decision, Timings
 from guardrail.values.request import Request
+from guardrail.values.scores import PartScore
 
 
 @dataclass
@@ -37,11 +39,20 @@ class Findings:
         return draft
 
     @property
+    def parts(self) -> tuple[PartScore, ...]:
+        return tuple(part for each in self.measurements for part in each.parts)
+
+    @property
+    def is_structured(self) -> bool:
+        """Whether a program reads the answer, so that no words can be added or cut."""
+        return self.request.wants_json or bool(self.draft and self.draft.tool_calls)
+
+    @property
     def passes_unchecked(self) -> bool:
         """Whether the draft is a tool call that the policy lets through."""
         calls = self.draft.tool_calls if self.draft else ()
-        is_structured = any(self.request.is_answer_tool(call.name) for call in calls)
-        return bool(calls) and not is_structured and self.policy.on_tool_call == "pass"
+        is_answer = any(self.request.is_answer_tool(call.name) for call in calls)
+        return bool(calls) and not is_answer and self.policy.on_tool_call == "pass"
 
     def failed(self, error: Exception) -> Verdict:
         if isinstance(error, GuardrailError):
@@ -67,16 +78,18 @@ class Findings:
     ) -> Record:
         policy, draft = self.policy, self.draft
         enforced = policy.mode == "enforce"
-        message = verdict.message if enforced or not draft else None
-        answer = draft if verdict.action in RELEASING or not enforced else None
+        refusal = self._own_refusal() if enforced and verdict.passes_on else None
+        message = (refusal or verdict.message) if enforced or not draft else None
+        answer = self._released(verdict) if enforced else draft
         truncated = draft is not None and draft.finish_reason == "length"
         notes = [*meter.notes, *(["the draft was cut off by the length limit"] * truncated)]
         decision = Decision(
             action=verdict.action,
-            text=self._shown(answer, message) if answer else message or "",
+            text=self._text(answer, message) if answer else message or "",
             released=answer is not None,
             message=message,
             tool_calls=answer.tool_calls if answer else (),
+            removed=verdict.trimmed.removed if verdict.trimmed else (),
             rule=verdict.rule.name if verdict.rule else None,
             reason=verdict.reason,
             signals=self.signals,
@@ -100,17 +113,34 @@ class Findings:
             (draft and draft.request) or self.request,
             draft,
             probes,
-            parts=tuple(part for m in self.measurements for part in m.parts),
+            answer=answer,
+            replaced_message=verdict.message if refusal else None,
+            parts=self.parts,
             tokens=tuple(token for m in self.measurements for token in m.tokens),
             failure=self.failure,
             wave=self.wave,
             draft_error=None if draft else self.error,
         )
 
-    def _shown(self, answer: Answer, caveat: str | None) -> str:
+    def _released(self, verdict: Verdict) -> Answer | None:
+        if self.draft is None or verdict.action not in RELEASING:
+            return None
+        if verdict.trimmed:
+            return self.draft.showing(verdict.trimmed.text)
+        said = without_reasoning(self.draft.text)
+        return self.draft.showing("" if self.passes_unchecked and said != self.draft.text else said)
+
+    def _own_refusal(self) -> str | None:
+        """What a provider's filter broke off counts as a refusal, but is the start of an answer."""
+        draft = self.draft
+        if draft is None or draft.tool_calls or draft.finish_reason == "content_filter":
+            return None
+        return draft.said.strip()
+
+    def _text(self, answer: Answer, caveat: str | None) -> str:
         if self.policy.mode == "enforce" and self.passes_unchecked:
             return ""  # text beside an unchecked call was not checked either
-        if caveat and not (self.request.wants_json or answer.tool_calls):
+        if caveat and not self.is_structured:
             return f"{answer.text}\n\n{caveat}".strip()
         return answer.text
 

@@ -17,8 +17,9 @@ from guardrail.judging.record import Record, Revision
 from guardrail.judging.upstream import Upstream
 from guardrail.policy import Policy
 from guardrail.policy.calibration import Calibration, Wave
-from guardrail.policy.decide import Verdict, decide
+from guardrail.policy.decide import Verdict
 from guardrail.policy.settings import ModelSpec
+from guardrail.policy.trimming import decide_by_part
 from guardrail.values.answer import Answer
 from guardrail.values.model import Model, ModelLike, WhiteBox, as_model
 from guardrail.values.request import Request
@@ -105,8 +106,15 @@ class Judge:
             await self._measure(inquiry, found)
             if self.calibration:
                 found.signals = self.calibration.with_risk(found.signals)
-        levels = self.calibration.threshold if self.calibration else None
-        verdict = decide(self.policy, found.signals, levels)
+        verdict = decide_by_part(
+            self.policy,
+            found.signals,
+            found.parts,
+            inquiry.reading,
+            self.calibration,
+            next((wave for wave in self._waves if wave.probes == found.wave), None),
+            structured=found.is_structured,
+        )
         found.checked = True
         return verdict
 

@@ -41,6 +41,10 @@ class Record:
     probes: tuple[Probe, ...] = ()
     parts: tuple[PartScore, ...] = ()
     tokens: tuple[TokenScore, ...] = ()
+    answer: Answer | None = None
+    """The draft as it may be shown, if it was released: trimmed, and without its thinking."""
+    replaced_message: str | None = None
+    """The policy's own message, if the draft's refusal was passed on in its place."""
     failure: str | None = None
     """The full account of ``decision.error``, which may quote the model."""
     draft_error: GuardrailError | None = None

@@ -8,7 +8,7 @@ from guardrail.base.errors import unknown
 from guardrail.base.options import Problem
 from guardrail.detectors.draft import OF_THE_DRAFT
 from guardrail.policy.detectors import giver_of
-from guardrail.policy.rules import CERTIFIED, Bound, Path
+from guardrail.policy.rules import CERTIFIED, Bound, Path, When
 
 if TYPE_CHECKING:
     from guardrail.policy.policy import Policy
@@ -30,6 +30,39 @@ def check(policy: Policy) -> None:
             if signal not in policy.signals:
                 raise Problem(_why_not_given(policy, signal), *path)
             _check_bound(policy, signal, bound, path)
+    _check_trimming(policy)
+
+
+def _check_trimming(policy: Policy) -> None:
+    for key in ("default", "on_error"):
+        if getattr(policy, key) == "trim":
+            raise Problem(
+                f"trim needs a rule to say which parts to cut, so it cannot be the {key} action. "
+                "Use abstain or warn.",
+                key,
+            )
+    by_part = [name for each in policy.declarations.values() for name in each.part_signals]
+    if by_part and policy.calibration:
+        by_part.append("risk")
+    for index, rule in enumerate(policy.rules):
+        if rule.action == "trim" and not _picks_parts(rule.when, by_part):
+            fix = (
+                f"Give it a condition with `above` on one of: {', '.join(by_part)}."
+                if by_part
+                else "No detector here scores parts: add grounding or inv_entropy."
+            )
+            raise Problem(
+                f"trim cuts the parts that score too high, and this rule can match without a "
+                f"score for each part. {fix}",
+                *("rules", index, "action"),
+            )
+
+
+def _picks_parts(when: When, by_part: list[str]) -> bool:
+    """Whether every way for the conditions to hold has a part's score above a threshold."""
+    if any(name in by_part and bound.above is not None for name, bound in when.bounds.items()):
+        return True
+    return when.any is not None and all(_picks_parts(option, by_part) for option in when.any)
 
 
 def _check_signals(policy: Policy) -> None:

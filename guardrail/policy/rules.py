@@ -104,7 +104,9 @@ class Rule(Options):
     when: When
     action: ActionOption
     message: str | None = Field(None, min_length=1)
-    """The caveat of warn, or what the caller gets in place of a withheld answer."""
+    """The caveat of warn, the note of trim, or what the caller gets for a withheld answer."""
+    pass_on: bool = False
+    """With abstain: if the draft is itself a refusal, its own words take the message's place."""
     to: Literal["human"] | ModelSpec | None = None
     """Who gets an escalation: a person (the default), or a stronger model."""
     policy: str | None = None
@@ -127,6 +129,8 @@ class Rule(Options):
             raise Problem(f"to goes with the action escalate, not {self.action}", "to")
         if self.policy and not self.target:
             raise Problem("policy goes with an escalation to a model", "policy")
+        if self.pass_on and self.action != "abstain":
+            raise Problem(f"pass_on goes with the action abstain, not {self.action}", "pass_on")
         if self.message and self.action == "allow":
             raise Problem("allow shows no message; use warn for a caveat", "message")
         return self

@@ -18,6 +18,10 @@ _LINK = re.compile(r"!?\[([^\[\]]*)\]\(([^()\s]*)\)")
 _EMPHASIS = re.compile(
     r"\*\*+|`+|(?<!\w)__|__(?!\w)|(?<![\w)])\*(?=[^\W\d])|(?<=[^\W\d])\*(?![\w(])"
 )
+_EMPHASISED = re.compile(
+    r"(?=(?<![\w*_~])(\*{1,3}+|_{1,3}+|~~)(?=\S)(?s:.{1,2000}?)(?<=[^\s*_~])(\1)(?![\w*_~]))"
+)
+_ENCLOSED = re.compile(r'`[^`]+`|\[[^\[\]]*\](?:\([^()]*\))?|\([^()]*\)|"[^"]*"|“[^“”]*”')
 
 
 @dataclass(frozen=True, slots=True)
@@ -58,6 +62,17 @@ def blocks(text: str, offset: int = 0) -> list[Block]:
 def plain(text: str) -> str:
     """A sentence without its emphasis and backticks, and with each link spelt out."""
     return _EMPHASIS.sub("", _LINK.sub(r"\1 \2", text)) if re.search("[*`_[]", text) else text
+
+
+def emphases(text: str, block: Block) -> list[tuple[tuple[int, int], tuple[int, int]]]:
+    """The offsets of the marks that open and close each emphasis in a block of prose."""
+    found = _EMPHASISED.finditer(text, block.start, block.end) if block.kind == "prose" else ()
+    return [(each.span(1), each.span(2)) for each in found]
+
+
+def enclosures(text: str, block: Block) -> list[tuple[int, int]]:
+    """The offsets of each piece of inline code, link, bracket and quotation in a block."""
+    return [each.span() for each in _ENCLOSED.finditer(text, block.start, block.end)]
 
 
 def _parsed(text: str, lines: list[tuple[int, int]]) -> Iterator[tuple[int, Block]]:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import json
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any
 
 from guardrail.text.reasoning import without_reasoning
@@ -79,6 +79,12 @@ class Answer:
     @property
     def is_empty(self) -> bool:
         return not (self.refused or self.said.strip())
+
+    def showing(self, text: str) -> Answer:
+        """This answer with the text that may be shown, and nothing that could spell out more."""
+        if text == self.text:
+            return self
+        return replace(self, text=text, native=None, top_logprobs=(), trace=None)
 
 
 def _parsed(arguments: str) -> Any:

@@ -11,10 +11,10 @@ from pydantic import BaseModel, ConfigDict, Field
 from guardrail.base.errors import GuardrailError
 from guardrail.values.answer import ToolCall, Usage
 
-Action: TypeAlias = Literal["allow", "warn", "abstain", "refuse", "escalate"]
+Action: TypeAlias = Literal["allow", "warn", "trim", "abstain", "refuse", "escalate"]
 Mode: TypeAlias = Literal["enforce", "shadow"]
 
-RELEASING: frozenset[Action] = frozenset({"allow", "warn"})
+RELEASING: frozenset[Action] = frozenset({"allow", "warn", "trim"})
 
 
 class Timings(BaseModel, frozen=True):
@@ -32,12 +32,14 @@ class Decision(BaseModel):
     created_at: datetime = Field(default_factory=lambda: datetime.now(UTC))
     action: Action
     text: str
-    """What may be shown: the answer with any caveat, or the message that stands in for it."""
+    """What may be shown: the answer with any caveat or note, or the message that stands in for it."""
     released: bool
     """Whether ``text`` and ``tool_calls`` hold a model's answer."""
     message: str | None = None
     """The caveat or stand-in message on its own."""
     tool_calls: tuple[ToolCall, ...] = ()
+    removed: tuple[tuple[int, int], ...] = ()
+    """The [start, end) offsets that `trim` cut from the draft, or in shadow mode would have."""
     rule: str | None
     reason: str
     signals: dict[str, float]

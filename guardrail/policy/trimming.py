@@ -1,0 +1,122 @@
+"""Which parts a `trim` rule cuts, and what the rest is owed. Like `decide`, it does no I/O."""
+
+from collections import defaultdict
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import TypeAlias
+
+from guardrail.base.errors import CheckFailed
+from guardrail.policy.calibration import Calibration, Signals, Wave
+from guardrail.policy.decide import Levels, Verdict, decide, holds
+from guardrail.policy.policy import Policy
+from guardrail.policy.rules import Rule
+from guardrail.text.reading import Reading
+from guardrail.text.trimming import CannotTrim, Span, Trimmed, trim
+from guardrail.values.decision import RELEASING
+from guardrail.values.scores import PartScore
+
+_Scores: TypeAlias = Mapping[Span, Signals]
+
+
+def decide_by_part(
+    policy: Policy,
+    signals: Signals,
+    parts: Sequence[PartScore],
+    reading: Reading,
+    calibration: Calibration | None = None,
+    wave: Wave | None = None,
+    *,
+    structured: bool = False,
+) -> Verdict:
+    """Decide, and carry out a `trim`. ``structured`` says that a program reads the answer.
+
+    What a rule leaves is judged as if it had been the draft, so trimming dodges no other rule.
+    Each signal that is scored by part then has its highest value among the parts that are left.
+    """
+    scale = _Scale(signals, calibration, wave)
+    first = verdict = decide(policy, signals, scale.levels)
+    if first.action != "trim":
+        return first
+    scores = _by_span(parts)
+    doubtful: set[Span] = set()
+    applied: list[Rule] = []
+    reasons: list[str] = []
+    while verdict.action == "trim" and verdict.rule:
+        reasons.append(verdict.reason)
+        applied.append(verdict.rule)
+        doubtful |= _doubtful(verdict.rule, scores, scale)
+        try:
+            if structured:
+                raise CannotTrim("the draft is JSON or a tool call")
+            trimmed = trim(reading, doubtful)
+        except CannotTrim as why:
+            reason = " ".join([*reasons, f"It cannot be trimmed: {why}."])
+            return Verdict("abstain", reason, verdict.rule)
+        reasons.append(f"That leaves out {len(trimmed.removed)} of {len(reading.parts)} parts.")
+        scores = _left(scores, trimmed)
+        rest = scale.of(_highest(scores.values(), _names(parts)))
+        try:
+            verdict = decide(policy, rest, scale.levels, skipping=applied)
+        except CheckFailed as error:  # `on_error: allow` must not bring back what was cut
+            verdict = Verdict(policy.on_error, f"The check could not be made: {error}.")
+        if verdict.action != "allow":
+            reasons.append("The rest was judged again.")
+    reason = " ".join(reasons if verdict.action == "allow" else [*reasons, verdict.reason])
+    if verdict.action not in RELEASING:
+        return replace(verdict, reason=reason, passes_on=False)
+    return replace(first, reason=reason, trimmed=trimmed, caveat=verdict.message)
+
+
+@dataclass(frozen=True)
+class _Scale:
+    """The answer's signals, on which those of a part or of the rest are laid."""
+
+    signals: Signals
+    calibration: Calibration | None
+    wave: Wave | None
+
+    @property
+    def levels(self) -> Levels | None:
+        return self.calibration.threshold if self.calibration else None
+
+    def of(self, own: Signals) -> Signals:
+        laid = {**self.signals, **own}
+        return self.calibration.with_risk(laid, self.wave) if self.calibration else laid
+
+
+def _names(parts: Sequence[PartScore]) -> set[str]:
+    return {name for part in parts for name in part.signals}
+
+
+def _by_span(parts: Sequence[PartScore]) -> _Scores:
+    """All detectors' scores of each part. One that a detector passed over is not in its doubt."""
+    names = _names(parts)
+    scores: dict[Span, dict[str, float]] = defaultdict(lambda: dict.fromkeys(names, 0.0))
+    for part in parts:
+        if part.start is not None and part.end is not None and part.signals:
+            scores[part.start, part.end].update(part.signals)
+    return dict(scores)
+
+
+def _doubtful(rule: Rule, scores: _Scores, scale: _Scale) -> set[Span]:
+    """The parts for which the rule holds; or the worst, if it holds only for all together."""
+    laid = {span: scale.of(own) for span, own in scores.items()}
+    if found := {span for span, each in laid.items() if holds(rule.when, each, scale.levels)}:
+        return found
+    named = [signal for _, signal, bound in rule.when.walk() if bound.above is not None]
+    doubt = {span: sum(each.get(signal, 0) for signal in named) for span, each in laid.items()}
+    worst = max(doubt.values(), default=None)
+    return {span for span in doubt if doubt[span] == worst}
+
+
+def _left(scores: _Scores, trimmed: Trimmed) -> _Scores:
+    return {
+        (start, end): own
+        for (start, end), own in scores.items()
+        if not any(first <= start and end <= last for first, last in trimmed.removed)
+    }
+
+
+def _highest(scores: Iterable[Signals], names: Iterable[str]) -> Signals:
+    listed = list(scores)
+    return {name: max((own[name] for own in listed), default=0.0) for name in names}

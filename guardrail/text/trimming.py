@@ -1,0 +1,240 @@
+"""Cut parts out of a text, and with them all that would be left hanging."""
+
+import re
+from collections.abc import Collection, Iterator, Sequence
+from dataclasses import dataclass, field
+from itertools import groupby, pairwise
+from typing import TypeAlias
+
+from guardrail.text import markdown
+from guardrail.text.language import Language
+from guardrail.text.outline import Node, outline
+from guardrail.text.parts import Part, Role
+from guardrail.text.reading import Reading
+from guardrail.text.reasoning import reasoning_spans, without_reasoning
+from guardrail.text.words import words
+
+Span: TypeAlias = tuple[int, int]
+
+_JSON = re.compile(r'\s*(?:\[\s*)*\{\s*"|\s*\[\s*"')
+
+
+class CannotTrim(Exception):
+    """The message says why no text can be served. It quotes none."""
+
+
+@dataclass(frozen=True)
+class Trimmed:
+    text: str = field(repr=False)
+    removed: tuple[Span, ...]
+    """The [start, end) offsets of each part that is gone, in order."""
+
+
+def trim(reading: Reading, doubtful: Collection[Span]) -> Trimmed:
+    """The text without a model's thinking, the parts that these spans touch, and what needs them."""
+    if _JSON.match(without_reasoning(reading.text)) or not all(p.block for p in reading.parts):
+        raise CannotTrim("the draft is JSON or a tool call")
+    if reading.is_worked:
+        raise CannotTrim("a worked answer needs its result and every step")
+    nodes = outline(reading)
+    cut = _with_dependants(reading, nodes, _touched(reading, doubtful))
+    gone = [part for part in reading.parts if part.start in cut]
+    if not gone:
+        raise CannotTrim("the doubt lies in none of the draft's parts")
+    if any(part.field or part.is_code for part in gone):
+        raise CannotTrim("the cut would fall in code or JSON")
+    body = (part for node in nodes if not node.level for part in node.parts)
+    if not any(part.role is Role.STATEMENT and part.start not in cut for part in body):
+        raise CannotTrim("nothing of substance would remain")
+    return Trimmed(_written(reading, nodes, cut), tuple((part.start, part.end) for part in gone))
+
+
+def _touched(reading: Reading, spans: Collection[Span]) -> set[int]:
+    """The parts that the spans overlap, and any that repeat them. A part goes by its start."""
+    marks = bytearray(len(reading.text))
+    for start, end in spans:
+        marks[start:end] = b"\1" * len(marks[start:end])
+    said = {part.text for part in reading.parts if any(marks[part.start : part.end])}
+    return {part.start for part in reading.parts if part.text in said}
+
+
+def _with_dependants(reading: Reading, nodes: Sequence[Node], doubtful: set[int]) -> set[int]:
+    cut, count = set(doubtful), 0
+    while len(cut) > count:
+        count = len(cut)
+        for node in nodes:
+            cut.update(_joined(reading.text, node, cut))
+            if node.parent and _takes_children(node.parent, cut):
+                cut.update(part.start for part in node.parts)
+        cut.update(_leaning(nodes, cut, reading.language))
+        cut.update(_groundless(reading, cut))
+        for node in reversed(nodes):
+            cut.update(_orphaned(node, cut))
+    return cut
+
+
+def _is_gone(node: Node, cut: set[int]) -> bool:
+    return all(part.start in cut for part in node.parts)
+
+
+def _is_all_gone(node: Node, cut: set[int]) -> bool:
+    return _is_gone(node, cut) and all(_is_all_gone(child, cut) for child in node.children)
+
+
+def _joined(text: str, node: Node, cut: set[int]) -> Iterator[int]:
+    """A link, inline code, a bracket or a quotation that spans sentences goes whole."""
+    if len(node.parts) > 1 and any(part.start in cut for part in node.parts):
+        for start, end in markdown.enclosures(text, node.block):
+            inside = [part.start for part in node.parts if part.start < end and start < part.end]
+            if not cut.isdisjoint(inside):
+                yield from inside
+
+
+def _takes_children(node: Node, cut: set[int]) -> bool:
+    """Without "These are not covered:" its list would mislead. A numbered step leaves a mark."""
+    if node.leads_in:
+        return node.parts[-1].start in cut
+    return not node.is_numbered and _is_gone(node, cut)
+
+
+def _orphaned(node: Node, cut: set[int]) -> list[int]:
+    """A heading, lead-in or header that has lost all that it introduced."""
+    lost = [_is_all_gone(child, cut) for child in node.children]
+    stating = (
+        child
+        for child, is_lost in zip(node.children, lost, strict=True)
+        if not is_lost and (child.children or any(p.role is not Role.COURTESY for p in child.parts))
+    )
+    if not any(lost) or any(stating):
+        return []
+    if node.level or node.block.kind == "header":
+        return [part.start for part in node.parts]
+    return [node.parts[-1].start] if node.leads_in or node.parts[-1].role is Role.FRAME else []
+
+
+def _leaning(nodes: Sequence[Node], cut: set[int], language: Language) -> Iterator[int]:
+    """A sentence that follows from a cut one, or whose "It" would now point at something else."""
+    subject_is_cut = follows_cut = False
+    for node in nodes:
+        if node.is_item or node.level or node.block.kind != "prose":
+            subject_is_cut = follows_cut = False
+        for part in node.parts:
+            is_pronoun = _opens_with(part, _w(language, "pronouns"))
+            leans = subject_is_cut if is_pronoun else follows_cut and _follows(part, language)
+            follows_cut = part.start in cut or (leans and part.role is not Role.COURTESY)
+            if follows_cut:
+                yield part.start
+            if not is_pronoun:  # a run of pronouns all point at what came before the run
+                subject_is_cut = follows_cut
+
+
+def _follows(part: Part, language: Language) -> bool:
+    opening = words(part.text[:60])
+    return any(opening[: len(each)] == each for each in map(words, _w(language, "consequences")))
+
+
+def _groundless(reading: Reading, cut: set[int]) -> Iterator[int]:
+    """A bare "Yes." or "No, it isn't." is worth only as much as the statement after it."""
+    language = reading.language
+    verdicts = language.yes | language.no
+    bare = verdicts | language.grammar | language.negations
+    stated = [part for part in reading.parts if part.role is not Role.FRAME]
+    for part, grounds in pairwise(stated):
+        if grounds.start in cut and _opens_with(part, verdicts):
+            rest = words(part.text)
+            if all(word in bare or "'" in word for word in rest):
+                yield part.start
+
+
+def _opens_with(part: Part, openers: Collection[str]) -> bool:
+    first = next(iter(words(part.text[:60])), "")
+    return first in openers or first.partition("'")[0] in openers
+
+
+def _steps(nodes: Sequence[Node], cut: set[int], language: Language) -> set[Node]:
+    """The blocks in which a cut is marked: those of a procedure of which something is left."""
+    steps: set[Node] = set()
+    for parent in {node.parent for node in nodes}:
+        siblings = parent.children if parent else [node for node in nodes if not node.parent]
+        is_announced = parent is not None and not set(words(parent.parts[-1].text)).isdisjoint(
+            _w(language, "procedures")
+        )
+        for (is_item, is_numbered), group in groupby(
+            siblings, lambda n: (n.is_item, n.is_numbered)
+        ):
+            run = list(group)
+            in_order = [n for n in run if _is_in_sequence(n, language)]
+            if not all(_is_all_gone(node, cut) for node in run):
+                steps.update(
+                    run if is_numbered or (is_item and (is_announced or in_order)) else in_order
+                )
+    for node in nodes:  # what a step holds is marked too, unless the step's own mark covers it
+        if node.parent in steps and not _is_all_gone(node.parent, cut):
+            steps.add(node)
+    return {node for node in steps if node.block.kind in ("prose", "heading")}
+
+
+def _is_in_sequence(node: Node, language: Language) -> bool:
+    is_numbered_heading = node.level is not None and bool(re.match(r"\d+[.)]", node.parts[0].text))
+    return is_numbered_heading or any(_opens_with(p, _w(language, "sequence")) for p in node.parts)
+
+
+def _written(reading: Reading, nodes: Sequence[Node], cut: set[int]) -> str:
+    text, steps = reading.text, _steps(nodes, cut, reading.language)
+    characters = list(text)
+
+    def put(start: int, end: int, mark: str = "") -> None:
+        characters[start:end] = [mark, *[""] * (end - start - 1)][: end - start]
+
+    kept = [node for node in nodes if node in steps or not _is_gone(node, cut)]
+    for node in kept:
+        mark = _w(reading.language, "omission")[-1] if node in steps else ""
+        for start, end in _cuts(node, cut, with_space=not mark):
+            put(start, end, mark)
+        for opening, closing in markdown.emphases(text, node.block):
+            if any(characters[at] != text[at] for at in (opening[0], closing[1] - 1)):
+                for at in (*range(*opening), *range(*closing)):
+                    characters[at] = characters[at].removeprefix(text[at])
+    for start, end in (*_dropped_lines(text, nodes, set(kept)), *reasoning_spans(text)):
+        put(start, end)
+    return "".join(characters).strip()
+
+
+def _cuts(node: Node, cut: set[int], with_space: bool) -> Iterator[Span]:
+    """Each run of cut sentences in a block, with the space on one side of it if need be."""
+    runs = [list(run) for _, run in groupby(node.parts, lambda part: part.start in cut)]
+    for at, run in enumerate(runs):
+        if run[0].start not in cut:
+            continue
+        if not with_space:
+            yield run[0].start, run[-1].end
+        elif at + 1 < len(runs):
+            yield run[0].start, runs[at + 1][0].start
+        else:
+            yield runs[at - 1][-1].end, run[-1].end
+
+
+def _dropped_lines(text: str, nodes: Sequence[Node], kept: set[Node]) -> Iterator[Span]:
+    """Each run of dropped blocks. Of the gaps before and after it the wider stays."""
+    runs = [list(run) for _, run in groupby(nodes, kept.__contains__)]
+    for at, run in enumerate(runs):
+        if run[0] in kept:
+            continue
+        start, end = run[0].block.outer_start, run[-1].block.outer_end
+        before = runs[at - 1][-1].block.outer_end if at else 0
+        after = runs[at + 1][0].block.outer_start if at + 1 < len(runs) else len(text)
+        if at in (0, len(runs) - 1):
+            yield before, after
+        else:
+            yield (start, after) if start - before >= after - end else (before, end)
+
+
+def _w(language: Language, key: str) -> Sequence[str]:
+    english = {
+        "pronouns": ["it", "its", "they", "their", "he", "his", "she", "her", "both"],
+        "consequences": ["this", "that", "these", "so", "therefore", "as a result"],
+        "sequence": ["first", "then", "next", "finally", "step"],
+        "procedures": ["steps", "instructions"],
+        "omission": ["[Something was left out here.]"],
+    }
+    return getattr(language, key, english[key])
