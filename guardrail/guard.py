@@ -165,6 +165,8 @@ def _release(record: Record) -> Ruling:
             status=error.status,
             retry_after=error.retry_after,
             decision_id=decision.id,
+            code=error.code,
+            param=error.param,
         )
     if error:
         raise error

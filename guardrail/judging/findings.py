@@ -11,6 +11,7 @@ from guardrail.detectors.inquiry import Meter, Probe
 from guardrail.judging.record import Record, Revision
 from guardrail.policy import Policy
 from guardrail.policy.decide import Verdict
+from guardrail.text.declining import declines
 from guardrail.text.reasoning import without_reasoning
 from guardrail.values.answer import Answer
 from guardrail.values.decision import RELEASING, Decision, Timings
@@ -133,7 +134,7 @@ class Findings:
     def _own_refusal(self) -> str | None:
         """What a provider's filter broke off counts as a refusal, but is the start of an answer."""
         draft = self.draft
-        if draft is None or draft.tool_calls or draft.finish_reason == "content_filter":
+        if draft is None or draft.tool_calls or (draft.refused and declines(draft.said) < 1):
             return None
         return draft.said.strip()
 

@@ -31,7 +31,7 @@ class Trimmed:
 
 
 def trim(reading: Reading, doubtful: Collection[Span]) -> Trimmed:
-    """The text without a model's thinking, the parts that these spans touch, and what needs them."""
+    """The text without any thinking, the parts that these spans touch, and what needs them."""
     if _JSON.match(without_reasoning(reading.text)) or not all(p.block for p in reading.parts):
         raise CannotTrim("the draft is JSON or a tool call")
     if reading.is_worked:

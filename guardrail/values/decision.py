@@ -32,7 +32,7 @@ class Decision(BaseModel):
     created_at: datetime = Field(default_factory=lambda: datetime.now(UTC))
     action: Action
     text: str
-    """What may be shown: the answer with any caveat or note, or the message that stands in for it."""
+    """What may be shown: the answer with any caveat or note, or the message in its place."""
     released: bool
     """Whether ``text`` and ``tool_calls`` hold a model's answer."""
     message: str | None = None
