@@ -32,7 +32,8 @@ class ModelError(GuardrailError):
     """A call to a model failed.
 
     ``status`` is the upstream's HTTP status, if there was one. ``detail`` may quote the model, so
-    it goes to the audit log only, under ``decision_id``.
+    it goes to the audit log only, under ``decision_id``. ``code`` and ``param`` are the upstream's
+    own, where it refused the request itself.
     """
 
     def __init__(
@@ -44,6 +45,8 @@ class ModelError(GuardrailError):
         retry_after: float | None = None,
         detail: str | None = None,
         decision_id: str | None = None,
+        code: str | None = None,
+        param: str | None = None,
     ) -> None:
         super().__init__(message)
         self.status = status
@@ -51,6 +54,8 @@ class ModelError(GuardrailError):
         self.retry_after = retry_after
         self.detail = detail
         self.decision_id = decision_id
+        self.code = code
+        self.param = param
 
 
 class NotCertified(GuardrailError):

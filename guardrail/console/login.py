@@ -3,7 +3,7 @@
 import re
 from typing import Annotated
 
-from fastapi import APIRouter, Form
+from fastapi import APIRouter, Form, HTTPException
 from starlette.responses import Response
 
 from guardrail.console.access import Visitor
@@ -27,8 +27,12 @@ def login(
     key: Annotated[str, Form()] = "",
     next: str = "/",
 ) -> Response:
+    address = visit.request.client.host if visit.request.client else ""
+    if seconds := visit.site.attempts.wait(address):
+        raise HTTPException(429, f"Too many wrong keys. Try again in {seconds} seconds.")
     visitor = visit.site.access.sign_in(name.strip(), key)
     if visitor is None:
+        visit.site.attempts.failed(address)
         return visit.page("login.html", 403, name=name, refused=True)
     return visit.redirect(visit.root + (next if _OWN_PAGE.fullmatch(next) else "/"), visitor)
 

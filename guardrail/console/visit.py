@@ -11,6 +11,7 @@ from fastapi import Depends, Form, HTTPException, Request
 from jinja2 import Environment
 from starlette.responses import HTMLResponse, RedirectResponse, Response
 
+from guardrail.base.attempts import Attempts
 from guardrail.base.errors import AuditError, unknown
 from guardrail.console.access import Access, Visitor
 from guardrail.console.recent import Recent
@@ -23,6 +24,7 @@ class Site:
     access: Access
     templates: Environment
     recent: Recent = field(default_factory=Recent)
+    attempts: Attempts = field(default_factory=Attempts)
 
 
 class SignInFirst(Exception):

@@ -21,7 +21,7 @@ from guardrail.policy.decide import Verdict
 from guardrail.policy.settings import ModelSpec
 from guardrail.policy.trimming import decide_by_part
 from guardrail.values.answer import Answer
-from guardrail.values.model import Model, ModelLike, WhiteBox, as_model
+from guardrail.values.model import Model, ModelLike, WhiteBox, as_model, takes_asides
 from guardrail.values.request import Request
 
 
@@ -43,6 +43,7 @@ class Judge:
         self.revision = Revision(policy.document(), calibration.document() if calibration else None)
         self._probings = [each.probing for each in policy.declarations.values() if each.probing]
         self._paraphrases = any(p.perturber.name == PARAPHRASE for p in self._probings)
+        self._outdated = calibration.outdated(policy) if calibration else None
         if model:
             self._check_fit(model)
 
@@ -93,6 +94,8 @@ class Judge:
             probes = inquiry.close()
         if self.calibration:
             source.meter.notes += self.calibration.notes(request)
+        if self._outdated:
+            source.meter.notes.append(self._outdated)
         model = self.model.name if self.model else "recorded"
         return found.record(verdict, probes, source.meter, model, self.revision)
 
@@ -180,7 +183,7 @@ class Judge:
                 f"euq reads the model's output head, which {model.name} does not show. "
                 "Use the transformers adapter, or the detector inv_entropy."
             )
-        if getattr(model, "takes_asides", True):
+        if takes_asides(model):
             return
         for name, declaration in self.policy.declarations.items():
             if declaration.asks_aside:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import inspect
 from collections.abc import Awaitable, Callable
-from typing import TYPE_CHECKING, Any, Protocol, TypeAlias, runtime_checkable
+from typing import Any, Protocol, TypeAlias, runtime_checkable
 
 from guardrail.base import plugins
 from guardrail.base.concurrency import call
@@ -12,9 +12,6 @@ from guardrail.base.errors import ModelError, PolicyError
 from guardrail.text.unicode import well_formed_copy
 from guardrail.values.answer import Answer
 from guardrail.values.request import Message, Request
-
-if TYPE_CHECKING:
-    pass
 
 
 class Model(Protocol):
@@ -37,6 +34,16 @@ class WhiteBox(Protocol):
     async def read(self, request: Request, text: str) -> Answer:
         """Trace an answer that is already written."""
         ...
+
+
+@runtime_checkable
+class _Choosy(Protocol):
+    takes_asides: bool
+
+
+def takes_asides(model: Model) -> bool:
+    """Whether it can be asked anything but the application's questions, as most models can."""
+    return model.takes_asides if isinstance(model, _Choosy) else True
 
 
 ModelFunction: TypeAlias = Callable[[list[Message]], str | Answer | Awaitable[str | Answer]]

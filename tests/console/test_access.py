@@ -45,6 +45,12 @@ def test_wrong_key_is_refused(key):
     assert not is_signed_in(console)
 
 
+def test_after_ten_wrong_keys_even_the_right_one_must_wait():
+    console = Console()
+    tries = [console.post("/login", key=key).status_code for key in ["wrong"] * 10 + [KEY]]
+    assert tries == [403] * 10 + [429] and not is_signed_in(console)
+
+
 def test_empty_admin_key_does_not_open_the_console():
     with pytest.raises(ValueError, match="empty"):
         create_console(dict, admin_key=" ")
