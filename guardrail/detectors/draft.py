@@ -2,7 +2,7 @@
 
 from guardrail.detectors.contract import Declaration
 from guardrail.detectors.inquiry import Inquiry
-from guardrail.text.declining import declines
+from guardrail.text.declining import declining
 from guardrail.text.words import words
 
 OF_THE_DRAFT = Declaration(
@@ -15,5 +15,5 @@ def draft_signals(inquiry: Inquiry) -> dict[str, float]:
     return {
         "answer_length": float(len(words(draft.said))),
         "checkable": float(len(inquiry.reading.statements)),
-        "refusal": float(draft.refused or declines(draft.said) == 1),
+        "refusal": float(draft.refused or declining(inquiry.reading) == 1),
     }

@@ -66,6 +66,8 @@ class Language(BaseModel):
     mutual: Words
     """Verbs whose two sides can change places."""
     function_words: Words
+    telltales: Words = frozenset()
+    """Words of short replies, one of which is enough to tell the language by."""
 
     months: tuple[str, ...]
     weekdays: tuple[str, ...]
@@ -96,6 +98,11 @@ class Language(BaseModel):
     citations: Words
     """What a citation calls its source."""
     contrasts: tuple[str, ...]
+
+    classes: Mapping[str, str]
+    """Words by what they do in a conversation. "_" joins a phrase, and "*" takes any ending."""
+    shapes: Mapping[str, tuple[str, ...]]
+    """Clauses that do something other than state, written as shapes.py describes."""
 
     def __hash__(self) -> int:
         return hash(self.code)
@@ -147,7 +154,13 @@ def _numbered(names: Iterable[str], cycle: int) -> dict[str, int]:
 def language(code: str = "en") -> Language:
     """A language's own words, laid over those of English."""
     layers = [_file(code)] if code == "en" else [_file("en"), _file(code)]
-    merged: dict[str, Any] = {"scales": {}, "currencies": {}, "units": {}}
+    merged: dict[str, Any] = {
+        "scales": {},
+        "currencies": {},
+        "units": {},
+        "classes": {},
+        "shapes": {},
+    }
     for layer in layers:
         for key, value in layer.items():
             if key == "scales":
@@ -156,11 +169,19 @@ def language(code: str = "en") -> Language:
                 merged[key] |= {
                     _key(w): unit for unit, names in value.items() for w in names.split()
                 }
+            elif key in ("classes", "shapes"):
+                merged[key] |= {name: _joined(merged[key].get(name), value[name]) for name in value}
             elif key == "stemmer" or key not in merged:
                 merged[key] = value
             else:
-                merged[key] = merged[key] + (value if isinstance(value, list) else f" {value}")
+                merged[key] = _joined(merged[key], value)
     return Language(code=code, **merged)
+
+
+def _joined(english: Any, own: Any) -> Any:
+    if english is None:
+        return own
+    return english + (own if isinstance(own, list) else f" {own}")
 
 
 def _key(spelling: str) -> str:
@@ -177,6 +198,8 @@ def language_of(text: str, otherwise: Language | None = None) -> Language:
     pieces = [piece for word in found for piece in word.split("'")]
     counts = {code: sum(map(own.__contains__, pieces)) for code, (_, own) in _marks().items()}
     fallback = otherwise or language()
+    for code in _CODES:  # "Merci beaucoup" and "Keine Ahnung" have too few function words
+        counts[code] += 2 * sum(piece in _telltales(code) for piece in pieces)
     best = max(counts, key=counts.__getitem__)
     # One foreign word, as in "Notre Dame" or "Die Hard", does not change the language.
     return language(best) if counts[best] > counts[fallback.code] + 1 else fallback
@@ -191,6 +214,11 @@ def _marks() -> dict[str, tuple[re.Pattern[str] | None, frozenset[str]]]:
         script = re.compile(own["script"], re.IGNORECASE) if "script" in own else None
         marks[code] = script, frozenset(_listed(f"{listed} {own.get('conjunctions', '')}"))
     return marks
+
+
+@cache
+def _telltales(code: str) -> frozenset[str]:
+    return frozenset(_listed(_file(code).get("telltales", "")))
 
 
 @cache
