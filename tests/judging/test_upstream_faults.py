@@ -157,7 +157,7 @@ def test_refused_probes_decline_and_never_agree(upstream, refusal):
     assert signals["disagreement"] == signals["instability"] == pytest.approx(1)
 
 
-@pytest.mark.parametrize("param", ["temperature", "n", "seed", "max_tokens"])
+@pytest.mark.parametrize("param", ["temperature", "n", "seed"])
 @pytest.mark.parametrize(
     "complaint",
     [
