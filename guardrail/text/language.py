@@ -99,6 +99,30 @@ class Language(BaseModel):
     """What a citation calls its source."""
     contrasts: tuple[str, ...]
 
+    framing: Words
+    """Words with which an answer reports, links or advises, and which its sources need not have."""
+    absent: Words
+    """As the value of a key, they deny it."""
+    unknown: Words
+    """As the value of a key, they neither affirm nor deny it."""
+    deeds: Words
+    """What an assistant may falsely claim to have done."""
+    perfect: Words
+    """They mark a deed as done."""
+    turns: Words
+    """A negation does not reach past one of these."""
+
+    pronouns: Words
+    """At the start of a sentence, they stand for something in the sentence before."""
+    consequences: tuple[str, ...]
+    """Openings of a sentence that rests on the one before."""
+    sequence: Words
+    """They open a step of a procedure."""
+    procedures: Words
+    """In a heading or a lead-in, they announce steps."""
+    omission: tuple[str, ...]
+    """What stands in the place of a step that was cut. The last is the language's own."""
+
     classes: Mapping[str, str]
     """Words by what they do in a conversation. "_" joins a phrase, and "*" takes any ending."""
     shapes: Mapping[str, tuple[str, ...]]
