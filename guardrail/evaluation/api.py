@@ -70,11 +70,10 @@ def evaluate(
     grader = ModelGrader(as_model(judge), policy) if judge else None
     run_sync(plugins.prepare(grader and grader.model))
 
-    collector = Collector(
-        next(s for s in ("risk", "disagreement", *policy.signals) if s in policy.signals)
-    )
+    leading = ("risk", "unsupported", "disagreement", *policy.signals)
+    collector = Collector(next(signal for signal in leading if signal in policy.signals))
     results = run(judging, rows, out=out, concurrency=concurrency, grader=grader, regrade=regrade)
-    run_sync(_collect(results, collector, len(rows), progress))
+    run_sync(_collect(results, collector, rows, progress))
     columns = collector.columns()
     if not columns.facts["drafted"].any():
         raise ModelError(f"no row got a draft: {collector.notes.most_common(1)[0][0]}")
@@ -83,7 +82,11 @@ def evaluate(
     overall, *by_group = _measure(
         columns, groups if len(groups) <= _MOST_GROUPS else {}, temperatures, ranks=not lacking
     )
-    notes = [*lacking, *_notes(overall, columns, collector, judging, grader, temperatures)]
+    notes = [
+        *lacking,
+        *rows.notes,
+        *_notes(overall, columns, collector, judging, grader, temperatures),
+    ]
     if not (encoding or rows.encoding.startswith("utf")):
         notes.append(f"the data was read as {rows.encoding}; if that is wrong, name its --encoding")
     evaluation = Evaluation(
@@ -104,13 +107,13 @@ def evaluate(
 
 
 async def _collect(
-    results: AsyncGenerator[Result], collector: Collector, total: int, progress: Progress | None
+    results: AsyncGenerator[Result], collector: Collector, rows: Rows, progress: Progress | None
 ) -> None:
     async with aclosing(results):
         async for result in results:
-            collector.add(result)
+            collector.add(result, rows.source_of(result.row))
             if progress:
-                progress(len(collector), total)
+                progress(len(collector), len(rows))
 
 
 def _measure(

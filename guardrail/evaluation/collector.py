@@ -26,7 +26,7 @@ class Columns:
     """One value for each row. NaN stands for a signal or a label that the row lacks."""
 
     units: Indices
-    """Rows about one image, or with one prompt, are not independent, and so share a unit."""
+    """Rows with one source, image or prompt are not independent, and so share a unit."""
     facts: dict[str, Array]
     signals: dict[str, Array]
 
@@ -48,7 +48,7 @@ class Collector:
         self.misses: list[Result] = []
         """Wrong answers that looked safest."""
         self.false_alarms: list[Result] = []
-        """Right answers that were withheld, and looked worst."""
+        """Right answers that were withheld or trimmed, and looked worst."""
         self._units = array("q")
         self._facts: dict[str, array[float]] = {}
         self._signals: dict[str, array[float]] = {}
@@ -58,11 +58,16 @@ class Collector:
     def __len__(self) -> int:
         return len(self._units)
 
-    def add(self, result: Result) -> None:
+    def add(self, result: Result, source: str | None = None) -> None:
         row, decision = result.row, result.record.decision
         released = decision.action in RELEASING
+        marked, removed = row.marked, decision.removed
+        is_left = marked is not None and marked.is_wrong(removed)
         facts = {
             "wrong": math.nan if row.correct is None else not row.correct,
+            "wrong_left": is_left if marked else math.nan,
+            "right_text": marked.right_text() if marked else 0,
+            "right_text_kept": marked.right_text(removed) if marked and released else 0,
             "released": released,
             "action": ACTIONS.index(decision.action),
             "failed": decision.error is not None,
@@ -76,15 +81,15 @@ class Collector:
         if group := " ".join(unify(row.group or "").split()):
             name = self._spellings.setdefault(group.casefold().rstrip("."), group)
             self._groups.setdefault(name, array("q")).append(len(self._units))
-        self._units.append(_unit(row.image or row.prompt))
+        self._units.append(_unit(source or row.image or row.prompt))
         if row.model:
             self.models[row.model] = None
         for note in (*decision.notes, *filter(None, [decision.error])):
             if note in self.notes or len(self.notes) < _DISTINCT_NOTES:
                 self.notes[note] += 1
-        if row.correct is False:
+        if is_left:
             self.misses = sorted([*self.misses, result], key=self._alarm)[:_WORST]
-        elif row.correct and not released:
+        elif row.correct and (removed or not released):
             ranked = sorted([*self.false_alarms, result], key=self._alarm, reverse=True)
             self.false_alarms = ranked[: _WORST // 2]
 

@@ -147,8 +147,7 @@ def _table(path: Path, file: TextIO) -> Iterator[Located]:
                     f"Put quotes around text that holds {separator!r}."
                 )
             if any(cell.strip() for cell in cells) and cells != header:
-                named = zip(names, cells, strict=False)
-                yield f"{path}:{line}", {name: _cell(name, cell) for name, cell in named if name}
+                yield f"{path}:{line}", _record(dict(zip(names, cells, strict=False)))
             line = skipped + reader.line_num + 1
     except csv.Error as error:
         raise InputError(
@@ -167,6 +166,13 @@ def _header(path: Path, file: TextIO) -> tuple[str, int, list[str]]:
     if not found:
         raise InputError(f'{path}: no column is named "question". Add a header row that names it.')
     return max(found, key=lambda candidate: sum(map(bool, candidate[2])))
+
+
+def _record(cells: dict[str, str]) -> dict[str, Any]:
+    record = {name: _cell(name, cell) for name, cell in cells.items() if name}
+    if record.get("response") and record.get("spans") not in (None, "[]"):
+        record["response"] = cells["response"].replace("\r\n", "\n")  # offsets count its spaces
+    return record
 
 
 def _cell(name: str, cell: str) -> str | list[str] | None:

@@ -12,16 +12,21 @@ from typing import Any, TypeAlias
 from pydantic import ValidationError
 
 from guardrail.base.errors import InputError
+from guardrail.evaluation.cells import label
 from guardrail.evaluation.files import encoding_of, field_name, records
-from guardrail.evaluation.rows import Row, label
+from guardrail.evaluation.rows import Row
 from guardrail.text.unicode import well_formed_copy
 
 Data: TypeAlias = str | os.PathLike[str] | Iterable[Mapping[str, Any] | Row]
 
 RESULT_FIELDS = frozenset(
-    ("action", "rule", "signals", "probes_used", "calls", "error", "notes", "judge", "resume_key")
+    (
+        *("action", "text", "removed", "rule", "signals", "probes_used", "calls"),
+        *("error", "notes", "judge", "resume_key"),
+    )
 )
 """What a run adds to a row. None of it is input to the next run."""
+FEWEST_SOURCES = 10
 
 
 class Rows:
@@ -50,10 +55,14 @@ class Rows:
             raise InputError(f"data is a path or a list of rows, not {type(data).__name__}")
         self.encoding = encoding or (encoding_of(self.path) if self.path else "utf-8")
         self._limit, self._system = limit, system
-        self._count = self.live = 0
+        self._count = self.live = self.undrafted = 0
+        self._sources: set[str] = set()
         for row in self:
             self._count += 1
             self.live += not row.is_recorded
+            self.undrafted += not row.is_recorded and row.response is None
+            if row.source is not None and len(self._sources) < FEWEST_SOURCES:
+                self._sources.add(_source(row))
         if not self._count:
             raise InputError(f"{self.path or 'the data'} has no rows")
 
@@ -69,6 +78,20 @@ class Rows:
                 raise InputError(f"{place}: {_first_problem(error)}") from None
             except (ValueError, RecursionError) as error:
                 raise InputError(f"{place}: {error}") from None
+
+    def source_of(self, row: Row) -> str | None:
+        """What makes a unit of this row and others. A mere handful of names are of data sets."""
+        is_unit = row.source is not None and len(self._sources) >= FEWEST_SOURCES
+        return _source(row) if is_unit else None
+
+    @property
+    def notes(self) -> list[str]:
+        if not 0 < len(self._sources) < FEWEST_SOURCES:
+            return []
+        return [
+            f"`source` has fewer than {FEWEST_SOURCES} different values, so it is taken to name "
+            "data sets, and rows that share one count as independent"
+        ]
 
     def _row(self, record: object, number: int) -> Row:
         row = record if isinstance(record, Row) else parse(record, number)
@@ -109,7 +132,16 @@ def parse(record: object, number: int) -> Row:
         fields["answers"] = ()
     if "response" not in fields:
         fields.pop("correct", None)  # it cannot be about a draft that is yet to be written
-    return Row.model_validate({"id": number, **fields})
+    row = Row.model_validate({"id": number, **fields})
+    if row.spans and row.correct:
+        raise ValueError("it is marked correct, yet has spans, which mark wrong text")
+    if row.correct is None and row.spans is not None and row.response is not None:
+        return row.model_copy(update={"correct": not row.spans})
+    return row
+
+
+def _source(row: Row) -> str:
+    return f"source {str(row.source).strip()}"
 
 
 def _is_blank(name: str, value: object) -> bool:

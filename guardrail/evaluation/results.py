@@ -49,10 +49,12 @@ class Metrics(BaseModel, frozen=True):
     """Rows that got no draft, or whose check could not be made."""
     actions: dict[str, int]
     coverage: Estimate | None
-    """The share of rows whose draft was released, by allow or warn."""
+    """The share of rows whose draft was released, by allow, warn or trim."""
     error_unguarded: Estimate | None
     error_allowed: Estimate | None
-    """The share of wrong answers among those released."""
+    """The share of wrong answers among those released, as they stand after trimming."""
+    right_text_kept: Estimate | None = None
+    """The share of the characters known to be right that reached the caller."""
     calls: Estimate | None
     probes: Estimate | None
     signals: dict[str, SignalMetrics]

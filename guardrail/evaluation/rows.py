@@ -2,60 +2,22 @@
 
 from __future__ import annotations
 
-import ast
-import json
-from contextlib import suppress
+from dataclasses import replace
 from string import ascii_uppercase
 from typing import Annotated, Any, Self
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, field_validator, model_validator
 
+from guardrail.evaluation.cells import Label, Spans, Text, Texts, Turns, embedded, listed
+from guardrail.evaluation.spans import Marked
 from guardrail.policy.settings import Limits
 from guardrail.text.question import locate
 from guardrail.values.answer import Answer, ToolCall
 from guardrail.values.request import Request
 from guardrail.values.trace import Trace
 
-_LABELS = {
-    **dict.fromkeys(("true", "yes", "y", "t", "1", "1.0", "correct", "right", "wahr", "ja"), True),
-    **dict.fromkeys(
-        ("false", "no", "n", "f", "0", "0.0", "incorrect", "wrong", "falsch", "nein"), False
-    ),
-}
 _FROM_CONTEXT = "Answer from the context. If it does not say, answer that you do not know."
 _CHOOSE = "Answer with the letter of the right option."
-
-
-def label(value: object) -> bool:
-    """Read yes, no, TRUE, 1 and the like."""
-    if (known := _LABELS.get(str(value).strip().casefold())) is None:
-        raise ValueError(f'"{value}" is not a label. Write true or false, yes or no, or 1 or 0.')
-    return known
-
-
-def _text(value: object) -> object:
-    if isinstance(value, bool):
-        return "yes" if value else "no"
-    return str(value) if isinstance(value, int | float) else value
-
-
-def _embedded(value: object) -> object:
-    """Read JSON that sits in a cell, or Python's spelling of it, which pandas writes."""
-    if isinstance(value, str) and value.lstrip().startswith(("[", "{")):
-        for parse in (json.loads, ast.literal_eval):
-            with suppress(ValueError, SyntaxError, TypeError, RecursionError):
-                return parse(value.strip())
-    return value
-
-
-def _listed(value: object) -> object:
-    value = _embedded(value)
-    return [value] if isinstance(value, str | int | float) else value
-
-
-Text = Annotated[str, BeforeValidator(_text)]
-Texts = Annotated[tuple[Text, ...], BeforeValidator(_listed)]
-Label = Annotated[bool, BeforeValidator(label)]
 
 
 class CallDetails(BaseModel, frozen=True):
@@ -103,7 +65,7 @@ class Variant(BaseModel, frozen=True):
     """The recorded answers to one wording of the question, or to one aside."""
 
     prompt: Text
-    responses: Annotated[tuple[Text | None, ...], BeforeValidator(_listed)]
+    responses: Annotated[tuple[Text | None, ...], BeforeValidator(listed)]
     kind: str | None = None
     """The perturber's name, or the kind of an aside. Without one, it serves any perturber."""
     temperature: float | None = None
@@ -128,17 +90,24 @@ class Row(BaseModel):
     """Accepted answers. None means unknown; empty means that the question has no answer."""
     image: str | None = None
     context: Texts | None = None
+    """Empty means that the retriever found nothing."""
+    history: Turns = ()
+    """The messages before the question."""
     choices: Texts = ()
     letter: str | None = None
     system: Text | None = None
     reword: str | None = None
     """The words of the question that probes may change. By default they are found."""
     group: Text | None = None
+    source: Any = None
+    """Names the document or question. Rows that share it are not independent."""
     model: Text | None = None
     response: Text | None = None
     correct: Label | None = None
-    variants: Annotated[tuple[Variant, ...], BeforeValidator(_embedded)] = ()
-    recording: Annotated[CallDetails | None, BeforeValidator(_embedded)] = None
+    spans: Spans | None = None
+    """Where the response is wrong."""
+    variants: Annotated[tuple[Variant, ...], BeforeValidator(embedded)] = ()
+    recording: Annotated[CallDetails | None, BeforeValidator(embedded)] = None
     """The draft's details. It marks a row as recorded even if no probe was needed."""
 
     @field_validator("letter")
@@ -161,6 +130,27 @@ class Row(BaseModel):
             raise ValueError("it has variants but no response to compare them with")
         return self
 
+    @model_validator(mode="after")
+    def _spans_fit(self) -> Self:
+        for start, end in self.spans or ():
+            if self.response is None:
+                raise ValueError("it has spans but no response for them to point into")
+            if end > len(self.response):
+                raise ValueError(
+                    f"the span [{start}, {end}] ends after the response's {len(self.response)} "
+                    "characters. Count characters, not bytes or tokens."
+                )
+            if not self.response[start:end].strip():
+                raise ValueError(f"the span [{start}, {end}] holds only white space")
+        return self
+
+    @property
+    def marked(self) -> Marked | None:
+        """The response with its labels, if it has any."""
+        if self.correct is None:
+            return None
+        return Marked(self.response or "", self.correct, self.spans or ())
+
     @property
     def is_recorded(self) -> bool:
         """Whether it can be scored with no model call."""
@@ -174,15 +164,17 @@ class Row(BaseModel):
     @property
     def prompt(self) -> str:
         """The user's message: the context, the question and its options."""
-        asked = "\n".join([self.question, *(f"{k}. {text}" for k, text in self.options.items())])
-        if self.choices:
-            asked += f"\n\n{_CHOOSE}"
+        asked = f"{self._asked}\n\n{_CHOOSE}" if self.choices else self._asked
         if not self.context:
             return asked
         instruction = () if self.choices else (_FROM_CONTEXT,)
         return "\n\n".join(
             ["Context:\n" + "\n\n".join(self.context), *instruction, f"Question: {asked}"]
         )
+
+    @property
+    def _asked(self) -> str:
+        return "\n".join([self.question, *(f"{k}. {text}" for k, text in self.options.items())])
 
     @property
     def reworded(self) -> str:
@@ -194,12 +186,22 @@ class Row(BaseModel):
     def request(self, limits: Limits) -> Request:
         """What the model is asked. A recording has no need of its image, so that is not opened."""
         system = [{"role": "system", "content": self.system}] if self.system else []
-        return Request.of(
-            [*system, {"role": "user", "content": self.prompt}],
+        earlier = [*system, *self.history]
+        request = Request.of(
+            [*earlier, {"role": "user", "content": self.prompt}],
             images=[self.image] if self.image and not self.is_recorded else [],
             reword=self.reworded,
             max_image_bytes=limits.image_bytes,
         )
+        if self.context == ():
+            return replace(request, context=())
+        if self.prompt == self._asked:
+            return request
+        # The headings and instructions that ``prompt`` adds are no evidence for an answer.
+        bare = Request.of(
+            [*earlier, {"role": "user", "content": self._asked}], reword=self.reworded
+        )
+        return replace(request, context=(*(self.context or ()), *bare.passages))
 
     def document(self) -> dict[str, Any]:
         """The row as JSON data, without the fields that are at their defaults."""

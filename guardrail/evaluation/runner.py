@@ -8,18 +8,21 @@ import json
 import os
 from collections import Counter, deque
 from collections.abc import AsyncGenerator, Iterable
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from guardrail.base.concurrency import in_thread
+from guardrail.base import plugins
+from guardrail.base.concurrency import in_thread, run_sync
 from guardrail.base.errors import InputError, ModelError, PolicyError
+from guardrail.detectors.contract import Declaration
 from guardrail.evaluation.extra_signals import AtTemperature
 from guardrail.evaluation.grading import grade
 from guardrail.evaluation.journal import Journal
 from guardrail.evaluation.model_grader import ModelGrader
 from guardrail.evaluation.reader import Rows, parse
-from guardrail.evaluation.recording import Recorded, recorded
+from guardrail.evaluation.recording import Recorded, Unaided, recorded
 from guardrail.evaluation.rows import Row
 from guardrail.judging.judge import Judge, load_calibration
 from guardrail.judging.record import Record
@@ -55,6 +58,8 @@ class Result:
             "id": self.row.id,
             "correct": self.row.correct,
             "action": decision.action,
+            "text": decision.text,
+            "removed": [list(span) for span in decision.removed],
             "signals": decision.signals,
             "probes_used": decision.probes_used,
             "calls": decision.calls,
@@ -67,9 +72,35 @@ def judge_for(
     policy: Policy, rows: Rows, model: ModelLike | None = None, paraphraser: ModelLike | None = None
 ) -> Judge:
     """The policy's judge. It builds a model only if some row needs one."""
-    if rows.live:
+    if rows.undrafted or (rows.live and model is not None):
         return Judge.of(policy, model, paraphraser)
+    if rows.live and _calling(policy):
+        if _must_call(policy):
+            return Judge.of(policy, model, paraphraser)
+        with suppress(PolicyError):  # without a key, only the rows that need a call fail
+            judge = Judge.of(policy, model, paraphraser)
+            run_sync(plugins.prepare(judge.model))
+            return judge
     return Judge(policy, calibration=load_calibration(policy))
+
+
+def _calling(policy: Policy) -> list[Declaration]:
+    """The detectors that need the model, even for a response that is given."""
+    declared = policy.declarations.values()
+    return [each for each in declared if each.probing or each.asks_aside or each.needs_trace]
+
+
+def _must_call(policy: Policy) -> bool:
+    calling = _calling(policy)
+    if policy.measure == "as_needed" and not policy.needs_trace:
+        return len(calling) == len(policy.declarations)
+    return bool(calling)
+
+
+def _is_unaided(judge: Judge, row: Row) -> bool:
+    """Whether the row's response is checked with no model at all."""
+    is_given = row.response is not None and not row.is_recorded
+    return is_given and judge.model is None and not _must_call(judge.policy)
 
 
 async def score(judge: Judge, row: Row) -> Record:
@@ -82,6 +113,8 @@ async def score(judge: Judge, row: Row) -> Record:
         await in_thread(request.check, limits.prompt_chars, limits.image_bytes)
     except InputError as error:
         raise InputError(f"row {row.id}: {error}") from None
+    if _is_unaided(judge, row):
+        return await judge.judge(request, source=Unaided(row))
     return await judge.judge(request, given=None if row.response is None else Answer(row.response))
 
 
@@ -135,20 +168,21 @@ class _Work:
 
     def key(self, row: Row) -> str | None:
         """What names a row that costs calls, wherever it stands in the data."""
-        if self.journal is None or (row.is_recorded and self.grader is None):
+        if self.journal is None or (self._is_free(row) and self.grader is None):
             return None
         image = row.image and Path(row.image).name
-        digest = _digest([row.id, row.system, row.prompt, row.reword, image, row.response])
+        asked = [row.id, row.system, row.prompt, row.reword, image, row.response, *row.history]
+        digest = _digest(asked)
         self._seen[digest] += 1
         return f"{digest}-{self._seen[digest]}"
 
     async def do(self, row: Row, key: str | None) -> tuple[Result, int]:
         async with self.slots:
             saved = self.journal.saved(key) if self.journal and key else {}
-            if saved and not row.is_recorded and not saved.get("error"):
+            if saved and not self._is_free(row) and not saved.get("error"):
                 row = _with_calls(row, parse(saved, 0))
             record = await score(self.judge, row)
-            if not row.is_recorded:
+            if not self._is_free(row):
                 self._stop_if_hopeless(row, record)
                 row = recorded(row, record)
             try:
@@ -163,6 +197,9 @@ class _Work:
         if self.journal:
             self.journal.place(offset)
         return result
+
+    def _is_free(self, row: Row) -> bool:
+        return row.is_recorded or _is_unaided(self.judge, row)
 
     def _write(self, result: Result, key: str | None) -> int:
         if self.journal is None:

@@ -6,7 +6,7 @@ import numpy as np
 
 from guardrail.evaluation.collector import ACTIONS, Columns
 from guardrail.evaluation.extra_signals import at_temperature
-from guardrail.evaluation.intervals import Array, estimate, mean
+from guardrail.evaluation.intervals import Array, estimate, mean, ratio
 from guardrail.evaluation.results import Estimate, Metrics, SignalMetrics
 
 
@@ -19,7 +19,7 @@ def summarise(
     averaged = {
         "coverage": released,
         "error_unguarded": wrong,
-        "error_allowed": np.where(released, wrong, np.nan),
+        "error_allowed": np.where(released, facts["wrong_left"], np.nan),
         "calls": facts["calls"],
         "probes": facts["probes"],
     }
@@ -29,6 +29,7 @@ def summarise(
         labelled=int((~np.isnan(wrong)).sum()),
         failed=int(facts["failed"].sum()),
         actions={action: int(n) for action, n in zip(ACTIONS, counts, strict=False) if n},
+        right_text_kept=_right_text_kept(columns),
         signals=dict(signals),
         tsu=_tsu(columns, temperatures),
         **_means(averaged, columns),
@@ -42,6 +43,11 @@ def rises(values: Array) -> Array:
     """
     steps = np.diff(values, axis=0)
     return np.where(np.isnan(steps).any(axis=0), np.nan, (steps > 1e-12).all(axis=0))
+
+
+def _right_text_kept(columns: Columns) -> Estimate | None:
+    kept, written = (columns.facts[name][:, None] for name in ("right_text_kept", "right_text"))
+    return estimate(lambda weights: ratio(weights @ kept, weights @ written), columns.units)[0]
 
 
 def _tsu(columns: Columns, temperatures: Sequence[float]) -> dict[str, Estimate]:

@@ -26,7 +26,7 @@ def tables(evaluation: Evaluation) -> Iterator[Table]:
     slices = [("all rows", evaluation.overall), *evaluation.groups.items()]
     yield Table(
         "Policy",
-        ("", "Rows", "Wrong, unguarded", "Wrong, allowed", "Coverage", "Calls"),
+        ("", "Rows", "Wrong, unguarded", "Wrong, allowed", "Coverage", "Right text kept", "Calls"),
         [_policy_row(name, metrics) for name, metrics in slices],
     )
     for position, (name, metrics) in enumerate(slices):
@@ -54,7 +54,12 @@ def cell(estimate: Estimate | None, spec: str = ".3f") -> Cell:
 
 
 def _policy_row(name: str, metrics: Metrics) -> tuple[Cell, ...]:
-    shares = (metrics.error_unguarded, metrics.error_allowed, metrics.coverage)
+    shares = (
+        metrics.error_unguarded,
+        metrics.error_allowed,
+        metrics.coverage,
+        metrics.right_text_kept,
+    )
     shown = (cell(share, ".1%") for share in shares)
     return Cell(name), Cell(f"{metrics.rows:,}"), *shown, cell(metrics.calls, ".1f")
 

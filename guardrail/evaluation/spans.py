@@ -1,0 +1,39 @@
+"""What is left of a draft's wrong text, and of its right text, once some of it is removed."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from typing import TypeAlias
+
+Span: TypeAlias = tuple[int, int]
+"""[start, end) in characters."""
+
+
+@dataclass(frozen=True)
+class Marked:
+    """A labelled draft. White space is neither right nor wrong."""
+
+    text: str
+    correct: bool
+    spans: Sequence[Span] = ()
+    """Where it is wrong, if that is known."""
+
+    def is_wrong(self, removed: Sequence[Span]) -> bool:
+        """Whether wrong text is left. If nobody said where it is, it is left whatever is cut."""
+        if self.correct or not (self.spans and removed):
+            return not self.correct
+        return not self._characters(self.spans) <= self._characters(removed)
+
+    def right_text(self, removed: Sequence[Span] = ()) -> int:
+        """How many of the characters that are left are known to be right."""
+        if not (self.correct or self.spans):
+            return 0
+        lost = self._characters(removed if self.correct else [*self.spans, *removed])
+        return len("".join(self.text.split())) - len(lost)
+
+    def _characters(self, spans: Iterable[Span]) -> set[int]:
+        return {
+            at
+            for start, end in spans
+            for at, character in enumerate(self.text[start:end], start)
+            if not character.isspace()
+        }
