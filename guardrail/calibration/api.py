@@ -61,16 +61,19 @@ def calibrate(
         judge = Judge.of(measuring(loaded), model, paraphraser)
         entries = list(data.labelled(Filter(policy=loaded.name)))
         samples = run_sync(from_entries(judge, entries, concurrency, progress))
+        notes = []
     else:
         rows = Rows(data, limit=limit, system=system)
         if max_error or uses_risk(loaded):
             _check_labelled(rows)
         judge = judge_for(measuring(loaded), rows, model, paraphraser)
+        notes = rows.notes
         out = Path(record) if record else None
         samples = run_sync(from_rows(judge, rows, out, concurrency, progress))
     named = _model_of(samples) or _model_name(judge, model)
     goal = Goal(max_error, confidence, seed)
-    return run_sync(learn(loaded, samples, goal, named, recorded=judge.model is None))
+    made = run_sync(learn(loaded, samples, goal, named, recorded=judge.model is None))
+    return made.model_copy(update={"remarks": (*made.remarks, *notes)})
 
 
 def _check_goal(policy: Policy, max_error: float | None, confidence: float) -> None:

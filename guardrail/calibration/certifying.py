@@ -7,6 +7,7 @@ import numpy as np
 
 from guardrail.base.errors import NotCertified
 from guardrail.calibration.learn_then_test import (
+    Array,
     Counts,
     certify,
     growth_needed,
@@ -45,10 +46,11 @@ def certified(
     planned = _counts(policy, candidates, labelled, trust_in_risk=0.5)
     tested = _counts(policy, candidates, testing, trust_in_risk=0)
     index = certify(planned, tested, max_error, confidence)
+    units = len({row.unit for row in testing})
     if index is None:
         raise _failure(planned, tested, len(testing), len(labelled), untested, has_rule)
     counts = {"released": int(tested.released[index]), "wrong": int(tested.wrong[index])}
-    return with_certificate(threshold=thresholds[index], rows=len(testing), **counts)
+    return with_certificate(threshold=thresholds[index], rows=units, **counts)
 
 
 def _candidates(calibration: Calibration) -> list[float]:
@@ -62,23 +64,32 @@ def _counts(
     trust_in_risk: float,
 ) -> Counts:
     """For planning, the labels are blended with the risk, which is less noisy. Never for a test."""
-    counts = Counts(np.zeros(len(candidates)), np.zeros(len(candidates)))
-    for row in rows:
-        label = float(not row.correct)
+    released, wrong = np.zeros((2, len(rows), len(candidates)))
+    for number, row in enumerate(rows):
         for index, outcome in enumerate(sweep(policy, candidates, row)):
             if outcome.released:
+                label = float(outcome.is_wrong)
                 risk = label if outcome.risk is None else outcome.risk
-                counts.released[index] += 1
-                counts.wrong[index] += label + trust_in_risk * (risk - label)
-    return counts
+                released[number, index] = 1
+                wrong[number, index] = label + trust_in_risk * (risk - label)
+    units: dict[str, list[int]] = {}
+    for number, row in enumerate(rows):
+        units.setdefault(row.unit, []).append(number)
+
+    def shares(values: Array) -> Array:
+        return np.array([values[numbers].mean(axis=0) for numbers in units.values()])
+
+    by_unit = (shares(released), shares(wrong)) if len(units) < len(rows) else None
+    return Counts(released.sum(axis=0), wrong.sum(axis=0), by_unit)
 
 
 def _failure(
     planned: Counts, tested: Counts, rows: int, others: int, goal: Certificate, has_rule: bool
 ) -> NotCertified:
+    tested_on = f"{len(tested.by_unit[0])} sources" if tested.by_unit else f"{rows} independent rows"
     lines = [
         f"an error of at most {goal.max_error * 100:g}% cannot be certified with "
-        f"{goal.confidence * 100:g}% confidence on {rows} independent rows."
+        f"{goal.confidence * 100:g}% confidence on {tested_on}."
     ]
     least = least_certifiable(planned, tested, goal.max_error, goal.confidence)
     coverage = float(tested.released[least[1]]) / rows if least else None
@@ -88,7 +99,9 @@ def _failure(
         )
     else:
         lines.append("These rows support no target: the policy releases too few right answers.")
-    growth = growth_needed(tested, goal.max_error, goal.confidence)
+    # The estimate counts a source as one row, which errs on the side of asking for more.
+    seen = Counts(*(each.sum(axis=0) for each in tested.by_unit)) if tested.by_unit else tested
+    growth = growth_needed(seen, goal.max_error, goal.confidence)
     more = None if math.isinf(growth) else _round_up(max(growth - 1, 0.25) * (rows + others))
     if more:
         lines.append(f"About {more:,} more labelled rows would probably reach the target.")

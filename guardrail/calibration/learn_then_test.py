@@ -9,6 +9,7 @@ from scipy.stats import binom, norm
 Array = NDArray[np.float64]
 
 _POWER = 0.8  # the chance of success that an estimate of the rows needed aims for
+_STAKE = 0.95  # the most of its wealth that a bet may lose on one unit
 
 
 @dataclass(frozen=True)
@@ -17,11 +18,34 @@ class Counts:
 
     released: Array
     wrong: Array  # among those released
+    by_unit: tuple[Array, Array] | None = None
+    """The same two as shares of each unit's rows (units × thresholds), if units have several."""
 
 
 def p_values(counts: Counts, max_error: float) -> Array:
-    """P(Binomial(released, max_error) <= wrong), against "the true error exceeds max_error"."""
+    """P(Binomial(released, max_error) <= wrong), against "the true error exceeds max_error".
+
+    Rows that come in units are not binomial, so they are tested by betting.
+    """
+    if counts.by_unit:
+        return betting_p_values(*counts.by_unit, max_error)
     return np.asarray(binom.cdf(counts.wrong, counts.released, max_error))
+
+
+def betting_p_values(released: Array, wrong: Array, max_error: float) -> Array:
+    """1 / max_t Π_{u ≤ t} (1 - λ_u x_u), where x_u = wrong_u - α · released_u for unit u.
+
+    If the error exceeds α then E[x] > 0, so the product is a supermartingale, and by Ville's
+    inequality it reaches 1/p with a chance of at most p. The bets λ_u = √(2 ln 10 / (n σ²)) take
+    σ² from earlier units alone (Waudby-Smith and Ramdas, arXiv 2010.09686).
+    """
+    excess = wrong - max_error * released
+    seen = np.arange(1, len(excess) + 1)[:, None]
+    squares = (excess - excess.cumsum(axis=0) / seen) ** 2
+    variance = (max_error * (1 - max_error) + squares.cumsum(axis=0) - squares) / seen
+    bets = np.minimum(np.sqrt(2 * np.log(10) / (len(excess) * variance)), _STAKE / (1 - max_error))
+    log_wealth = np.log1p(-bets * excess).cumsum(axis=0)
+    return np.asarray(np.exp(-log_wealth.max(axis=0, initial=0)))
 
 
 def certify(planning: Counts, testing: Counts, max_error: float, confidence: float) -> int | None:
@@ -30,7 +54,8 @@ def certify(planning: Counts, testing: Counts, max_error: float, confidence: flo
     Thresholds are tested in a fixed order and testing stops at the first failure, so the chance
     of certifying a bad one is at most 1 - confidence however many there are. The strictest
     release too few rows to pass, so the order starts where `planning`, which must come from
-    other rows, promises the clearest pass.
+    other rows, promises the clearest pass. The error need not rise with the threshold, and under
+    trimming it does not: each threshold that is certified has passed a test of its own.
     """
     start = _most_promising(planning, max_error)
     passed = p_values(testing, max_error)[start:] <= 1 - confidence

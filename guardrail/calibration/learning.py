@@ -20,6 +20,7 @@ from guardrail.policy.validity import ValidFor, deciding_settings, digest
 _WAVES = (1, 3, 9)
 _FITTED_SHARE = 1 / 4  # a risk model has few parameters, and a certificate needs many rows
 _FOLDS = 5
+_ROWS_PER_SOURCE = 3  # with fewer, the exact test on one row of each is about as strong
 _ENOUGH_ROWS = 100
 _MOST_SYSTEM_PROMPTS = 100
 
@@ -91,7 +92,7 @@ def conclude(
 
 
 def split(samples: Sequence[Sample], goal: Goal) -> tuple[list[Sample], list[Sample]]:
-    """The samples to fit to, and one from each of the other units to certify on.
+    """The samples to fit to, and those to certify on: one of each other unit, or whole sources.
 
     The draw depends on the seed and the rows' names alone: never on a label, a signal or the order.
     """
@@ -104,6 +105,9 @@ def split(samples: Sequence[Sample], goal: Goal) -> tuple[list[Sample], list[Sam
     drawn = list({sample.unit: sample for sample in eligible}.values())
     testing = drawn[max(FEWEST_ROWS, math.ceil(len(drawn) * _FITTED_SHARE)) :]
     held = {sample.unit for sample in testing}
+    whole = [sample for sample in eligible if sample.unit in held]
+    if sum(sample.has_source for sample in whole) >= _ROWS_PER_SOURCE * len(held):
+        testing = whole
     return [sample for sample in samples if sample.unit not in held], testing
 
 
@@ -147,8 +151,8 @@ def _too_few(units: int, max_error: float, confidence: float) -> NotCertified:
     released = fewest_released(max_error, confidence)
     more = max(math.ceil(released / (1 - _FITTED_SHARE)), released + FEWEST_ROWS) - units
     return NotCertified(
-        f"nothing can be certified from {units} labelled questions or images. A target of "
-        f"{max_error * 100:g}% needs {more:,} more even if all are released and none is wrong.",
+        f"nothing can be certified from {units} labelled questions, images or sources. A target "
+        f"of {max_error * 100:g}% needs {more:,} more even if all are released and none is wrong.",
         more_rows=more,
     )
 

@@ -28,6 +28,7 @@ class Sample:
     record: Record
     unit: str
     is_random: bool = True
+    has_source: bool = False
 
     @property
     def wordings(self) -> int:
@@ -40,7 +41,9 @@ async def from_rows(
     samples: list[Sample] = []
     async with aclosing(run(judge, rows, out=out, concurrency=concurrency)) as results:
         async for result in results:
-            samples.append(Sample(result.row, result.record, _unit(result.row)))
+            source = rows.source_of(result.row)
+            unit = digest(source) if source else _unit(result.row)
+            samples.append(Sample(result.row, result.record, unit, has_source=bool(source)))
             progress(len(samples), len(rows))
     return samples
 

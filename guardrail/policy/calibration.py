@@ -56,7 +56,7 @@ class Certificate(Stored):
     confidence: Share
     threshold: Share
     rows: int
-    """The independent rows that it was tested on, none of which was used for fitting."""
+    """The independent rows, or whole sources, that it was tested on. None was used for fitting."""
     released: int
     wrong: int
 
