@@ -68,7 +68,7 @@ def _counts(
     for number, row in enumerate(rows):
         for index, outcome in enumerate(sweep(policy, candidates, row)):
             if outcome.released:
-                label = float(outcome.is_wrong)
+                label = float(bool(outcome.is_wrong))
                 risk = label if outcome.risk is None else outcome.risk
                 released[number, index] = 1
                 wrong[number, index] = label + trust_in_risk * (risk - label)
@@ -86,7 +86,9 @@ def _counts(
 def _failure(
     planned: Counts, tested: Counts, rows: int, others: int, goal: Certificate, has_rule: bool
 ) -> NotCertified:
-    tested_on = f"{len(tested.by_unit[0])} sources" if tested.by_unit else f"{rows} independent rows"
+    tested_on = (
+        f"{len(tested.by_unit[0])} sources" if tested.by_unit else f"{rows} independent rows"
+    )
     lines = [
         f"an error of at most {goal.max_error * 100:g}% cannot be certified with "
         f"{goal.confidence * 100:g}% confidence on {tested_on}."

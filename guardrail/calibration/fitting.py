@@ -1,11 +1,11 @@
 """From measured rows to percentiles, a risk model and a stopping rule."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 
 from guardrail.calibration.regression import fit_risk
-from guardrail.calibration.simulation import Observation
+from guardrail.calibration.simulation import Observation, Reading
 from guardrail.policy.calibration import PERCENTS, Calibration, Signals, Wave
 from guardrail.policy.risk import RiskModel
 
@@ -14,14 +14,20 @@ _DRIFT_PERCENTS = (2.5, 97.5)
 _USUALLY = 0.9  # a signal or wave that is missing more often than this allows is not relied on
 
 
-def fit(blank: Calibration, rows: Sequence[Observation]) -> Calibration:
-    """Fill in a calibration from rows whose check succeeded."""
+def fit(blank: Calibration, rows: Sequence[Observation], *, by_part: bool = False) -> Calibration:
+    """Fill in a calibration from rows whose check succeeded.
+
+    With ``by_part``, risk is fitted to single parts, if the rows say which are wrong. Whole answers
+    would teach it that long ones are wrong more often, and so to cut every part of them.
+    """
     stops = [
         stop
         for stop in rows[0].readings
         if stop and np.mean([row.readings[stop].signals is not None for row in rows]) >= 0.5
     ]
-    models = _risk_models(rows, [*stops, None])
+    parts = [part for row in rows for part in _parts(row)] if by_part else []
+    models = _risk_models(parts, [*stops, None]) if any(not p.correct for p in parts) else {}
+    models = models or _risk_models(rows, [*stops, None])
     calibration = blank.model_copy(update={"risk_model": models.get(None)})
     # Rows that were singled out for review teach the risk model, but are not ordinary traffic.
     ordinary = [row for row in rows if row.is_random]
@@ -36,6 +42,19 @@ def fit(blank: Calibration, rows: Sequence[Observation]) -> Calibration:
     return calibration.model_copy(
         update={"rows": len(ordinary), "percentiles": percentiles, "waves": waves}
     )
+
+
+def _parts(row: Observation) -> Iterator[Observation]:
+    """Each part as if it were a row. It is wrong if it overlaps a span."""
+    if row.correct is None or not (row.correct or row.draft.spans):
+        return
+    for start, end in row.readings[None].by_part:
+        readings = {
+            wave: Reading(each.by_part.get((start, end)) if each.signals else None, 0, 0)
+            for wave, each in row.readings.items()
+        }
+        is_wrong = any(first < end and start < last for first, last in row.draft.spans)
+        yield Observation(readings, not is_wrong, row.unit)
 
 
 def _risk_models(

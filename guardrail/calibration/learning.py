@@ -10,7 +10,7 @@ from guardrail.calibration.certifying import certified
 from guardrail.calibration.fitting import FEWEST_ROWS, fit
 from guardrail.calibration.learn_then_test import fewest_released
 from guardrail.calibration.samples import Sample, observe
-from guardrail.calibration.simulation import Observation, forecast
+from guardrail.calibration.simulation import Observation, forecast, trims
 from guardrail.detectors.contract import Fittable
 from guardrail.judging.judge import Judge
 from guardrail.policy import Policy
@@ -64,7 +64,7 @@ async def learn(
     blank = _with_baselines(policy, blank, fitting)
     tested_rows = await _observe(policy, blank, testing)
     calibration = conclude(policy, blank, fitted_rows, tested_rows, goal)
-    remarks = tuple(_remarks(samples, calibration))
+    remarks = tuple(_remarks(policy, samples, calibration))
     return calibration.model_copy(update={"remarks": remarks})
 
 
@@ -76,7 +76,8 @@ def conclude(
     goal: Goal,
 ) -> Calibration:
     """The statistics of `learn`, once the rows are measured."""
-    calibration = fit(blank, [row for row in fitting if row.signals is not None])
+    checked = [row for row in fitting if row.signals is not None]
+    calibration = fit(blank, checked, by_part=_trims_on_risk(policy))
     if not calibration.risk_model and (goal.max_error or uses_risk(policy)):
         raise InputError(
             f"fewer than {FEWEST_ROWS} labelled rows have all the signals that risk needs. "
@@ -89,6 +90,11 @@ def conclude(
     calibration.verify(policy)
     shown = testing or [row for row in fitting if row.is_random]
     return calibration.model_copy(update={"expected": forecast(policy, calibration, shown)})
+
+
+def _trims_on_risk(policy: Policy) -> bool:
+    trimming = (rule for rule in policy.rules if rule.action == "trim")
+    return any(signal == "risk" for rule in trimming for _, signal, _ in rule.when.walk())
 
 
 def split(samples: Sequence[Sample], goal: Goal) -> tuple[list[Sample], list[Sample]]:
@@ -184,12 +190,15 @@ def _with_baselines(policy: Policy, blank: Calibration, samples: Sequence[Sample
     return blank.model_copy(update={"baselines": baselines})
 
 
-def _remarks(samples: Sequence[Sample], calibration: Calibration) -> Iterator[str]:
+def _remarks(policy: Policy, samples: Sequence[Sample], calibration: Calibration) -> Iterator[str]:
     records = [sample.record for sample in samples]
     if lost := sum(record.draft is None for record in records):
         yield f"{lost} rows got no draft, and were left out"
     if failed := sum(bool(record.draft) and not record.decision.checked for record in records):
         yield f"{failed} rows could not be checked, and count with the action on_error"
+    unmarked = sum(s.row.correct is False and not s.row.spans for s in samples)
+    if unmarked and trims(policy):
+        yield f"{unmarked} wrong rows have no `spans`, and count as wrong however they are trimmed"
     if calibration.rows < _ENOUGH_ROWS:
         yield f"percentiles from {calibration.rows} rows are rough"
     if calibration.risk_model and not calibration.risk_model.weights:

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from guardrail.base.plugins import Plugin
-from guardrail.calibration.simulation import Observation, Reading
+from guardrail.calibration.simulation import Draft, Observation, Reading
 from guardrail.evaluation.reader import Rows
 from guardrail.evaluation.recording import Recorded
 from guardrail.evaluation.rows import Row
@@ -15,6 +15,7 @@ from guardrail.judging.judge import Judge
 from guardrail.judging.record import Record
 from guardrail.policy.validity import digest
 from guardrail.text.words import words
+from guardrail.values.answer import Answer
 
 Progress = Callable[[int, int], None]
 """Is told how many rows are done, and how many there are."""
@@ -60,8 +61,14 @@ async def observe(judge: Judge, sample: Sample, waves: Sequence[int]) -> Observa
         signals = decision.signals if decision.checked else None
         # Count a call for a given draft, as it will cost one when the policy is in use.
         unpaid = bool(sample.row.recording and not sample.row.recording.calls)
-        readings[wave] = Reading(signals, decision.probes_used, decision.calls + unpaid)
-    return Observation(readings, sample.row.correct, sample.unit, sample.is_random)
+        unpaid |= record is sample.record and not sample.row.is_recorded
+        readings[wave] = Reading(
+            signals, decision.probes_used, decision.calls + unpaid, record.parts
+        )
+    answer = sample.record.draft or Answer("")
+    is_structured = request.wants_json or bool(answer.tool_calls)
+    draft = Draft(answer.content, request.question, sample.row.spans or (), is_structured)
+    return Observation(readings, sample.row.correct, sample.unit, sample.is_random, draft)
 
 
 class _FirstProbes(Recorded):

@@ -4,15 +4,20 @@ from bisect import bisect
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from itertools import groupby
 from statistics import fmean
 
 from guardrail.base.errors import CheckFailed
+from guardrail.evaluation.spans import Marked, Span
 from guardrail.policy import Policy
 from guardrail.policy.calibration import Calibration, Forecast, Signals
 from guardrail.policy.decide import Verdict, decide
 from guardrail.policy.rules import CERTIFIED
+from guardrail.policy.trimming import decide_by_part
+from guardrail.text import reading as text
 from guardrail.values.decision import RELEASING
+from guardrail.values.scores import PartScore
 
 
 @dataclass(frozen=True)
@@ -22,6 +27,32 @@ class Reading:
     signals: Signals | None
     probes: int
     calls: int
+    parts: Sequence[PartScore] = ()
+
+    @cached_property
+    def by_part(self) -> dict[Span, Signals]:
+        """For each part, the answer's signals with the part's own laid over them."""
+        blank = {**(self.signals or {}), **{name: 0.0 for p in self.parts for name in p.signals}}
+        laid: dict[Span, Signals] = {}
+        for part in self.parts:
+            if part.start is not None and part.end is not None and part.signals:
+                span = part.start, part.end
+                laid[span] = {**laid.get(span, blank), **part.signals}
+        return laid
+
+
+@dataclass(frozen=True)
+class Draft:
+    """What it takes to trim a row's draft, and to tell whether the rest is wrong."""
+
+    content: str = ""
+    question: str = ""
+    spans: Sequence[Span] = ()
+    is_structured: bool = False
+
+    @cached_property
+    def reading(self) -> text.Reading:
+        return text.read(self.content, self.question)
 
 
 @dataclass(frozen=True)
@@ -34,6 +65,7 @@ class Observation:
     """Rows of one unit, such as the questions about one image, are not independent."""
     is_random: bool = True
     """False if the row got its label because of how it scored."""
+    draft: Draft = Draft()
 
     @property
     def signals(self) -> Signals | None:
@@ -44,6 +76,8 @@ class Observation:
 class Simulated:
     verdict: Verdict
     reading: Reading
+    is_wrong: bool | None
+    """Of the answer as it is served. None if the row has no label."""
     risk: float | None = None
 
     @property
@@ -53,6 +87,7 @@ class Simulated:
 
 def simulate(policy: Policy, calibration: Calibration, row: Observation) -> Simulated:
     """Go through a row's waves as the guard would."""
+    is_wrong = None if row.correct is None else not row.correct
     for wave in (*(calibration.waves if policy.early_stopping else ()), None):
         reading = row.readings[wave.probes if wave else None]
         if reading.signals is None:
@@ -61,10 +96,27 @@ def simulate(policy: Policy, calibration: Calibration, row: Observation) -> Simu
         if wave is None or calibration.settled(policy, signals, wave):
             try:
                 verdict = decide(policy, signals, calibration.threshold)
+                if verdict.action == "trim":
+                    return _trimmed(policy, calibration, row, signals)
             except CheckFailed:
                 break
-            return Simulated(verdict, reading, signals.get("risk"))
-    return Simulated(Verdict(policy.on_error, "The check failed."), reading)
+            return Simulated(verdict, reading, is_wrong, signals.get("risk"))
+    return Simulated(Verdict(policy.on_error, "The check failed."), reading, is_wrong)
+
+
+def _trimmed(
+    policy: Policy, calibration: Calibration, row: Observation, signals: Signals
+) -> Simulated:
+    """A trim never stops early, so it is made with all probes in."""
+    reading, draft = row.readings[None], row.draft
+    verdict = decide_by_part(
+        policy, signals, reading.parts, draft.reading, calibration, structured=draft.is_structured
+    )
+    if row.correct is None:
+        return Simulated(verdict, reading, None)
+    removed = verdict.trimmed.removed if verdict.trimmed else ()
+    marked = Marked(draft.content, row.correct, draft.spans)
+    return Simulated(verdict, reading, marked.is_wrong(removed))
 
 
 def sweep(
@@ -72,10 +124,16 @@ def sweep(
 ) -> Iterator[Simulated]:
     """`simulate` for calibrations that differ only in their certified threshold.
 
-    The outcome changes only where the threshold passes a risk that the row can be tested at.
+    The outcome changes only where the threshold passes a risk that the row, or one of its parts,
+    can be tested at; unless a certified rule judges what a trim has left.
     """
+    if trims(policy) and _judges_the_rest(policy):
+        yield from (simulate(policy, candidate, row) for candidate in candidates)
+        return
     first = candidates[0]
     tested: list[Signals] = [first.with_risk(row.signals or {})]
+    if trims(policy):
+        tested += map(first.with_risk, row.readings[None].by_part.values())
     for wave in first.waves:
         tested += wave.outlooks(first.with_risk(row.readings[wave.probes].signals or {}, wave))
     risks = sorted(signals["risk"] for signals in tested if "risk" in signals)
@@ -84,10 +142,22 @@ def sweep(
         yield from [simulate(policy, group[0], row)] * len(group)
 
 
+def _judges_the_rest(policy: Policy) -> bool:
+    """Whether a certified threshold may be applied after another rule has trimmed."""
+    first = next(n for n, rule in enumerate(policy.rules) if rule.action == "trim")
+    others = [rule for n, rule in enumerate(policy.rules) if n != first]
+    bounds = (bound for rule in others for _, _, bound in rule.when.walk())
+    return any(CERTIFIED in bound.limits.values() for bound in bounds)
+
+
+def trims(policy: Policy) -> bool:
+    return any(rule.action == "trim" for rule in policy.rules)
+
+
 def forecast(policy: Policy, calibration: Calibration, rows: Sequence[Observation]) -> Forecast:
     outcomes = [simulate(policy, calibration, row) for row in rows]
-    labels = [row.correct for row, o in zip(rows, outcomes, strict=True) if o.released]
-    wrong = [not correct for correct in labels if correct is not None]
+    labels = [outcome.is_wrong for outcome in outcomes if outcome.released]
+    wrong = [is_wrong for is_wrong in labels if is_wrong is not None]
     actions = Counter(outcome.verdict.action for outcome in outcomes)
     fired = Counter(outcome.verdict.rule.name for outcome in outcomes if outcome.verdict.rule)
     return Forecast(

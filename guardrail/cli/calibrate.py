@@ -131,7 +131,8 @@ def _summary(calibration: Calibration) -> Iterator[tuple[str, object]]:
             "certified",
             f"at most {proof.max_error * 100:g}% of released answers wrong, with "
             f"{proof.confidence * 100:g}% confidence, at risk up to {proof.threshold:.3f}\n"
-            f"({proof.wrong} wrong of {proof.released} released, from {proof.rows} other rows or sources)",
+            f"({proof.wrong} wrong of {proof.released} released, "
+            f"from {proof.rows} other rows or sources)",
         )
     if expected := calibration.expected:
         yield "coverage", f"{expected.coverage:.0%} of drafts released"

@@ -91,10 +91,7 @@ def _calling(policy: Policy) -> list[Declaration]:
 
 
 def _must_call(policy: Policy) -> bool:
-    calling = _calling(policy)
-    if policy.measure == "as_needed" and not policy.needs_trace:
-        return len(calling) == len(policy.declarations)
-    return bool(calling)
+    return bool(_calling(policy))
 
 
 def _is_unaided(judge: Judge, row: Row) -> bool:

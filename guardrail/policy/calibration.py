@@ -68,7 +68,7 @@ class Forecast(Stored):
     coverage: Share
     """The share of drafts that were released."""
     error: Share | None = None
-    """The share of the labelled ones among those that were wrong."""
+    """The share of the labelled ones among those that were wrong, after any trimming."""
     probes: float
     calls: float
     actions: dict[str, Share]
