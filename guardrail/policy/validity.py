@@ -11,7 +11,7 @@ from pydantic_core import to_jsonable_python
 from guardrail.detectors.contract import SIGNAL_VERSION
 from guardrail.policy import Policy
 from guardrail.policy.risk import Stored
-from guardrail.values.model import FunctionModel, Model
+from guardrail.values.model import FunctionModel, Model, takes_asides
 
 _OF_THE_TRACE = ("conflict", "ignorance", "habit", "surprise", "token_entropy")
 _SCORED_ALIKE_SINCE = dict.fromkeys((*_OF_THE_TRACE, "released_conflict", "released_ignorance"), 1)
@@ -61,7 +61,7 @@ class ValidFor(Stored):
             yield name, {key: value for key, value in options.items() if key not in idle}
 
     def model_mismatch(self, model: Model) -> str | None:
-        is_code = isinstance(model, FunctionModel) or not getattr(model, "takes_asides", True)
+        is_code = isinstance(model, FunctionModel) or not takes_asides(model)
         if self.model in (None, model.name) or (self.recorded and is_code):
             return None
         return f'the model "{self.model}", not "{model.name}"'

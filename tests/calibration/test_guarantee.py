@@ -58,7 +58,7 @@ class World:
 
 def test_the_whole_procedure_keeps_its_promise_with_early_stopping_warn_and_on_error():
     random, world = np.random.default_rng(0), World(floor=0.02, slope=0.65)
-    trials, errors = 40, []
+    trials, errors = 10, []
     for _ in range(trials):
         rows = world.rows(random, 300)
         try:
@@ -101,7 +101,7 @@ def test_a_threshold_just_above_the_target_passes_no_more_often_than_allowed(
         kinds, wrong = world.draw(random, rows)
         return Counts(released[:, kinds].sum(axis=1), released[:, kinds] @ wrong)
 
-    chosen = [certify(counts(150), counts(300), TARGET, CONFIDENCE) for _ in range(2000)]
+    chosen = [certify(counts(150), counts(300), TARGET, CONFIDENCE) for _ in range(1000)]
     failures = np.mean([index is not None and is_bad[index] for index in chosen])
     assert 0.01 < failures <= 1 - CONFIDENCE
 

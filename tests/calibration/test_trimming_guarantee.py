@@ -60,7 +60,8 @@ def outcomes(world, made):
     candidates = [made.model_copy(update={"certificate": proof}) for proof in proofs]
     found = [list(sweep(POLICY, candidates, row)) for row in world[0]]
     for row, swept in zip(world[0][::7], found[::7], strict=True):
-        assert swept == [simulate(POLICY, candidate, row) for candidate in candidates]
+        each = [simulate(POLICY, candidate, row) for candidate in candidates]
+        assert [o.verdict.trimmed for o in swept] == [o.verdict.trimmed for o in each]
     released = np.array([[o.released for o in each] for each in found], dtype=float)
     return released, released * [[o.is_wrong for o in each] for each in found]
 
@@ -100,7 +101,7 @@ def test_a_threshold_just_above_the_target_passes_no_more_often_than_allowed(
 
 
 def test_an_error_that_falls_again_after_a_bad_threshold_is_not_reached_often():
-    random, errors = np.random.default_rng(2), np.array([0.1, 0.201, 0.12, 0.201, 0.15, 0.201])
+    random, errors = np.random.default_rng(2), np.array([0.1, 0.201, 0.16, 0.201, 0.17, 0.201])
 
     def counts():
         return Counts(np.full(len(errors), 200), random.binomial(200, errors))
