@@ -60,16 +60,19 @@ def _is_usable(entry: Entry, judge: Judge) -> bool:
 
 
 def _row(entry: Entry) -> Row:
-    request = entry.request
+    request, decision = entry.request, entry.decision
+    # After a trim the label is about what was left, so what was cut is taken to have been wrong.
+    cut = decision.removed if decision.mode == "enforce" and entry.escalation is None else ()
     return Row(
-        id=entry.decision.id,
+        id=decision.id,
         question=request.prompt,
         reword=request.question,
         system=request.system_prompt or None,
         response=entry.draft,
         # After an escalation the label is about the stronger model's answer. Leaving the row out
         # would hide the riskiest drafts from the certificate, so it assumes the worst.
-        correct=bool(entry.correct) and entry.escalation is None,
+        correct=bool(entry.correct) and entry.escalation is None and not cut,
+        spans=cut if entry.correct else None,
     )
 
 

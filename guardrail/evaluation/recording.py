@@ -94,16 +94,10 @@ class Recorded:
 
 
 class Unaided(Recorded):
-    """The ``Source`` for a row's own response, where there is no model to ask."""
+    """The ``Source`` for a row's own response, under a policy that makes no call."""
 
     async def draft(self) -> Answer:
         return Answer(self._row.response or "")
-
-    async def rewordings(self, perturber: Plugin, count: int) -> list[str]:
-        raise CheckFailed("it needs probes, and the policy has no model, or no key for it")
-
-    async def aside(self, kind: str, request: Request) -> Answer:
-        raise ModelError("the policy has no model, or no key for it")
 
 
 def recorded(row: Row, record: Record) -> Row:

@@ -8,15 +8,12 @@ import json
 import os
 from collections import Counter, deque
 from collections.abc import AsyncGenerator, Iterable
-from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from guardrail.base import plugins
-from guardrail.base.concurrency import in_thread, run_sync
+from guardrail.base.concurrency import in_thread
 from guardrail.base.errors import InputError, ModelError, PolicyError
-from guardrail.detectors.contract import Declaration
 from guardrail.evaluation.extra_signals import AtTemperature
 from guardrail.evaluation.grading import grade
 from guardrail.evaluation.journal import Journal
@@ -72,26 +69,15 @@ def judge_for(
     policy: Policy, rows: Rows, model: ModelLike | None = None, paraphraser: ModelLike | None = None
 ) -> Judge:
     """The policy's judge. It builds a model only if some row needs one."""
-    if rows.undrafted or (rows.live and model is not None):
+    if rows.undrafted or (rows.live and (model is not None or _must_call(policy))):
         return Judge.of(policy, model, paraphraser)
-    if rows.live and _calling(policy):
-        if _must_call(policy):
-            return Judge.of(policy, model, paraphraser)
-        with suppress(PolicyError):  # without a key, only the rows that need a call fail
-            judge = Judge.of(policy, model, paraphraser)
-            run_sync(plugins.prepare(judge.model))
-            return judge
     return Judge(policy, calibration=load_calibration(policy))
 
 
-def _calling(policy: Policy) -> list[Declaration]:
-    """The detectors that need the model, even for a response that is given."""
-    declared = policy.declarations.values()
-    return [each for each in declared if each.probing or each.asks_aside or each.needs_trace]
-
-
 def _must_call(policy: Policy) -> bool:
-    return bool(_calling(policy))
+    """Whether a detector needs the model, even for a response that is given."""
+    declared = policy.declarations.values()
+    return any(each.probing or each.asks_aside or each.needs_trace for each in declared)
 
 
 def _is_unaided(judge: Judge, row: Row) -> bool:
