@@ -3,21 +3,43 @@
 from __future__ import annotations
 
 import json
+import math
+from dataclasses import dataclass, replace
 
+from pydantic import BaseModel
+from pydantic_core import to_jsonable_python
+
+from guardrail.audit.entry import Entry
 from guardrail.audit.privacy import without_keys
 from guardrail.audit.query import StoredRow
 from guardrail.audit.revisions import calibration_of, wave_of
 from guardrail.base.errors import CheckFailed
 from guardrail.detectors.contract import SIGNAL_VERSION
+from guardrail.detectors.draft import OF_THE_DRAFT, draft_signals
+from guardrail.detectors.inquiry import Inquiry
+from guardrail.judging.given import Given
 from guardrail.judging.record import Revision
 from guardrail.policy import Policy
-from guardrail.policy.calibration import Calibration
+from guardrail.policy.calibration import Calibration, Signals, Wave, thresholds_of
 from guardrail.policy.decide import decide
+from guardrail.policy.trimming import decide_by_part
 from guardrail.values.decision import Action
 
 
 class CannotTell(Exception):
     """The message says why what is stored does not settle the new action."""
+
+
+class NeedsEntry(Exception):
+    """The signals do not settle the new action, but the stored draft and its parts may."""
+
+
+@dataclass(frozen=True)
+class Replayed:
+    action: Action
+    removed: tuple[tuple[int, int], ...] = ()
+    is_rescored: bool = False
+    """It rests on signals that an older version measured."""
 
 
 class Comparison:
@@ -27,6 +49,7 @@ class Comparison:
         self._past, self._past_calibration = past, calibration_of(past)
         self._policy, self._calibration = policy, calibration
         self._document = without_keys(policy.document())
+        self._read = {signal for signal, _ in thresholds_of(policy)}
         self._stale = {
             signal: why
             for name, declaration in policy.declarations.items()
@@ -34,25 +57,30 @@ class Comparison:
             for signal in declaration.signals
         }
 
-    def action(self, row: StoredRow, details: StoredRow) -> Action:
+    def replayed(self, row: StoredRow, details: StoredRow, entry: Entry | None = None) -> Replayed:
         policy, draft = self._policy, details["draft"]
         self._require_same_model(row["model"])
         if draft is None:
-            return "abstain"
+            return Replayed("abstain")
         if draft == "tool_call" and policy.on_tool_call == "pass":
-            return "allow"
+            return Replayed("allow")
         if row["checked"]:
-            return self._decide(json.loads(row["signals"]), details.get("wave"))
+            return self._decide(json.loads(row["signals"]), details.get("wave"), entry)
         if draft == "tool_call" and self._past.policy["on_tool_call"] == "pass":
             raise CannotTell("a tool call was passed on, so it has no signals")
-        settings = ("detectors", "deadline_seconds", "limits")
-        if any(self._document[key] != self._past.policy[key] for key in settings):
+        then, now = self._past.policy, self._document
+        is_alike = not self._stale and now["detectors"].keys() == then["detectors"].keys()
+        if not is_alike or any(now[key] != then[key] for key in ("deadline_seconds", "limits")):
             raise CannotTell("the check failed, and might not with these detectors and limits")
-        return policy.on_error
+        return Replayed(policy.on_error)
 
-    def _decide(self, stored: dict[str, float], stopped_at: int | None) -> Action:
+    def _decide(
+        self, stored: dict[str, float], stopped_at: int | None, entry: Entry | None
+    ) -> Replayed:
         policy, calibration = self._policy, self._calibration
         signals = {n: v for n, v in stored.items() if n not in self._stale and n != "risk"}
+        if self._read.intersection(OF_THE_DRAFT.signals) - signals.keys():  # newer than the row
+            signals = draft_signals(_inquiry(entry, "the rules need a newer signal")) | signals
         wave = wave_of(self._past_calibration, stopped_at)
         if calibration and wave:  # the old risk model must not stand in for the new one
             wave = wave_of(calibration, stopped_at) or wave.model_copy(update={"risk": None})
@@ -65,7 +93,33 @@ class Comparison:
         judge = calibration or self._past_calibration
         if wave and judge and not judge.settled(policy, signals, wave):
             raise CannotTell("probing stopped early, too near one of the new thresholds")
-        return verdict.action
+        if verdict.action == "trim":
+            return self._trim(signals, wave, entry)
+        return Replayed(verdict.action, is_rescored=self._past.signal_version < SIGNAL_VERSION)
+
+    def _trim(self, signals: Signals, wave: Wave | None, entry: Entry | None) -> Replayed:
+        if self._past.signal_version < SIGNAL_VERSION:
+            raise CannotTell("trim needs the signals of each part, which were not stored then")
+        if entry is None:
+            raise NeedsEntry
+        if lacking := sorted(self._read - signals.keys()):
+            raise CannotTell(f"what a trim leaves is judged by {lacking[0]}, which is not stored")
+        inquiry = _inquiry(entry, "trim needs the text")
+        parts = [
+            replace(part, signals={n: v for n, v in part.signals.items() if n in signals})
+            for part in entry.parts
+        ]
+        structured = inquiry.request.wants_json or bool(entry.draft_tool_calls)
+        verdict = decide_by_part(
+            self._policy,
+            signals,
+            parts,
+            inquiry.reading,
+            self._calibration,
+            wave,
+            structured=structured,
+        )
+        return Replayed(verdict.action, verdict.trimmed.removed if verdict.trimmed else ())
 
     def _why_absent(self, error: CheckFailed) -> str:
         for signal, why in self._stale.items():
@@ -75,11 +129,12 @@ class Comparison:
 
     def _difference(self, detector: str) -> str | None:
         then, now = self._past.policy, self._document
-        if self._past.signal_version != SIGNAL_VERSION:
+        if self._past.signal_version > SIGNAL_VERSION:
             return f"it was measured by signal version {self._past.signal_version}"
         if detector not in then["detectors"]:
             return f"{detector} was not in use"
         options, used = now["detectors"][detector], then["detectors"][detector]
+        used = _defaults(self._policy.measuring[detector]) | used  # options may be newer than it
         if changed := sorted(key for key in options | used if options.get(key) != used.get(key)):
             return f"{detector} had other options ({', '.join(changed)})"
         if "perturber" in options and now.get("paraphraser") != then.get("paraphraser"):
@@ -98,3 +153,25 @@ class Comparison:
             raise CannotTell(f'the drafts are from "{name}", not "{now["name"]}"')
         if then and any(now.get(key) != then.get(key) for key in ("params", "revision")):
             raise CannotTell(f'the drafts are from "{name}" with other settings')
+
+
+def _inquiry(entry: Entry | None, need: str) -> Inquiry:
+    """The stored draft, to be read again."""
+    if entry is None:
+        raise NeedsEntry
+    if entry.stored != "text" or entry.filtered or not entry.answer:
+        raise CannotTell(f"{need}, and the draft is not stored as it was written")
+    request = entry.request
+    if not any(message["role"] == "user" for message in request.messages):  # a chain's prompt
+        request = replace(request, messages=({"role": "user", "content": entry.question},))
+    inquiry = Inquiry(request, Given(entry.answer), (), math.inf)
+    inquiry.draft = entry.answer
+    return inquiry
+
+
+def _defaults(detector: object) -> dict[str, object]:
+    fields = type(detector).model_fields if isinstance(detector, BaseModel) else {}
+    known = {name: field.default for name, field in fields.items() if not field.is_required()}
+    return {
+        name: to_jsonable_python(value, serialize_unknown=True) for name, value in known.items()
+    }

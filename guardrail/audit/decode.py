@@ -10,6 +10,7 @@ from typing import Any
 
 import sqlalchemy as sa
 
+from guardrail.audit import parts
 from guardrail.audit.content import blob_digests, restore_blobs
 from guardrail.audit.database import Database
 from guardrail.audit.entry import Entry, Summary
@@ -17,7 +18,6 @@ from guardrail.audit.query import Selection, StoredRow, rows
 from guardrail.audit.schema import blobs, contents, decisions, events, queue, revisions
 from guardrail.base.errors import AuditError
 from guardrail.judging.record import Revision
-from guardrail.values.scores import PartScore
 
 _PAGE = 100
 _PAGE_BYTES = 16_000_000
@@ -92,6 +92,16 @@ class Reader:
             yield from entries
             last, size = page[len(entries) - 1], min(_PAGE, 2 * len(entries))
 
+    def by_seq(self, database: Database, seqs: Sequence[int]) -> Iterator[Entry]:
+        """The entries at these places in the chain, if they are still there."""
+        while seqs:
+            with database.reading() as connection:
+                found = _by_seq(connection, decisions.select(), seqs[:_PAGE])
+                page = [found[seq] for seq in seqs[:_PAGE] if seq in found]
+                entries = self.entries(connection, page) if page else []
+            yield from entries
+            seqs = seqs[seqs.index(entries[-1].seq) + 1 :] if entries else seqs[_PAGE:]
+
     def entries(self, connection: sa.Connection, page: Sequence[StoredRow]) -> list[Entry]:
         """The entries of the page's first rows: all of them, unless their images are large."""
         seqs = [row["seq"] for row in page]
@@ -121,6 +131,7 @@ class Reader:
                 **{name: row[name] for name in ("seq", "sampled", "waiting", "correct")},
                 **{name: body[name] for name in ("question", "messages", "user") if body},
                 stored=body.get("store", "erased"),
+                context=body.get("context"),
                 params=json.loads(body.get("params", "{}")),
                 tags=json.loads(row["tags"] or "{}"),
                 trace_id=details["trace_id"],
@@ -142,8 +153,9 @@ class Reader:
             "draft_tool_calls": draft.get("tool_calls", ()),
             "finish_reason": draft.get("finish_reason"),
             "refused": draft.get("refused", False),
+            "filtered": body.get("filtered", False),
             "probes": body.get("probes", ()),
-            "parts": [PartScore(*part) for part in body.get("parts", ())],
+            "parts": [parts.decoded(part) for part in body.get("parts", ())],
             "tokens": [{"text": text, "scores": scores} for text, scores in body.get("tokens", ())],
             "failure": body.get("failure"),
         }

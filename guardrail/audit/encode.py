@@ -2,13 +2,12 @@
 
 from __future__ import annotations
 
-import math
 import random
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from guardrail.audit import privacy
+from guardrail.audit import parts, privacy
 from guardrail.audit.content import Content, sha256, storable, tag_link, to_json, user_link
 from guardrail.audit.privacy import TextFilter
 from guardrail.base.errors import InputError
@@ -110,7 +109,7 @@ def _columns(decision: Decision) -> dict[str, Any]:
         "input_tokens": _count(decision.usage.input_tokens),
         "output_tokens": _count(decision.usage.output_tokens),
         "latency_ms": round(decision.timings.total_ms),
-        "signals": to_json(_scores(decision.signals)),
+        "signals": to_json(parts.finite(decision.signals)),
     }
 
 
@@ -143,6 +142,7 @@ def _content(record: Record, stored: TextFilter) -> Content:
         "user": stored.optional(record.user),
         "question": question,
         "messages": stored.data(request.messages),
+        "context": stored.data(request.context),
         "params": to_json(stored.data(params)),  # as one text, so that long tool lists are shared
         "escalation": record.escalation and _evidence(record.escalation, stored),
     }
@@ -184,6 +184,7 @@ def _evidence(record: Record, stored: TextFilter) -> dict[str, Any]:
     return {
         "decision": texts,
         "draft": draft and _answer(draft, stored),
+        "filtered": not is_unchanged,
         "probes": [
             {
                 "kind": probe.kind,
@@ -196,14 +197,8 @@ def _evidence(record: Record, stored: TextFilter) -> dict[str, Any]:
             }
             for probe in record.probes
         ],
-        "parts": [
-            [part.label, part.text, float(part.score)]
-            if is_unchanged
-            else [stored.text(part.label), _part(part.text, whole, stored), float(part.score)]
-            for part in record.parts
-            if math.isfinite(part.score)
-        ],
-        "tokens": [[t.text if shows_tokens else "", _scores(t.scores)] for t in record.tokens],
+        "parts": list(parts.encoded(record, stored)),
+        "tokens": [[t.text if shows_tokens else "", parts.finite(t.scores)] for t in record.tokens],
         "failure": stored.optional(record.failure),
     }
 
@@ -214,10 +209,6 @@ def _message(record: Record, stored: TextFilter) -> str | None:
     if replaced is None:
         return message
     return stored.optional(message) if stored.store == "text" else replaced
-
-
-def _part(text: str, whole: str, stored: TextFilter) -> str:
-    return stored.piece(text, whole) if text in whole else ""
 
 
 def _answer(answer: Answer, stored: TextFilter) -> dict[str, Any]:
@@ -234,11 +225,6 @@ def _calls(calls: tuple[ToolCall, ...], stored: TextFilter) -> list[dict[str, st
         {"name": stored.text(call.name), "arguments": stored.text(call.arguments), "id": call.id}
         for call in calls
     ]
-
-
-def _scores(scores: Mapping[str, float]) -> dict[str, float]:
-    """Plain floats, without NaN and the infinities, which JSON cannot spell."""
-    return {name: float(score) for name, score in scores.items() if math.isfinite(score)}
 
 
 def _count(tokens: int) -> int:

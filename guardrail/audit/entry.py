@@ -39,7 +39,7 @@ class Review(BaseModel, frozen=True):
 
 
 class Label(BaseModel, frozen=True):
-    """Whether the final draft was right. A review gives one too."""
+    """Whether the final draft was right; after a trim, what was left. A review gives one too."""
 
     correct: bool
     source: Literal["review", "label", "feedback"]
@@ -57,6 +57,8 @@ class Evidence(BaseModel, frozen=True):
     draft_tool_calls: tuple[ToolCall, ...] = ()
     finish_reason: str | None = None
     refused: bool = False
+    filtered: bool = False
+    """The draft is not stored as it was written, so offsets into it no longer fit."""
     probes: tuple[StoredProbe, ...] = ()
     parts: tuple[PartScore, ...] = ()
     tokens: tuple[TokenScore, ...] = ()
@@ -91,6 +93,8 @@ class Entry(Evidence, frozen=True):
     waiting: Waiting | None
     question: str = ""
     messages: tuple[dict[str, Any], ...] = ()
+    context: tuple[str, ...] | None = None
+    """The passages that the caller named."""
     params: dict[str, Any] = {}
     user: str | None = None
     tags: dict[str, str] = {}
@@ -112,7 +116,8 @@ class Entry(Evidence, frozen=True):
     def request(self) -> Request:
         asked = [text_of(message) for message in self.messages if message["role"] == "user"]
         is_found = asked and self.question in asked[-1]
-        return Request(self.messages, self.params, reword=self.question if is_found else None)
+        reword = self.question if is_found else None
+        return Request(self.messages, self.params, reword=reword, context=self.context)
 
     @property
     def images(self) -> list[str]:

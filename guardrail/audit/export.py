@@ -14,7 +14,7 @@ _COLUMNS = (
     *("id", "created_at", "action", "rule", "reason", "released", "checked", "error"),
     *("policy", "revision", "model", "mode", "calls", "probes_used"),
     *("input_tokens", "output_tokens", "total_ms", "user", "tags", "question", "draft", "text"),
-    *("stored", "sampled", "correct", "verdict", "reviewer", "correction"),
+    *("stored", "sampled", "correct", "verdict", "reviewer", "correction", "removed"),
 )
 _FORMULA = re.compile(r"\s*[=+\-@＝＋－＠]|[\t\r\n]")
 _CONTROL = re.compile(r"[\x00-\x08\x0b\x0c\x0e-\x1f\x7f-\x9f]")
@@ -49,6 +49,7 @@ def write_csv(entries: Iterable[Entry], signals: Sequence[str], out: TextIO) -> 
             "total_ms": decision.timings.total_ms,
             "tags": json.dumps(entry.tags, ensure_ascii=False) if entry.tags else None,
             "draft": answer and answer.content,
+            "removed": json.dumps(decision.removed) if decision.removed else None,
             "verdict": review and review.verdict,
             "reviewer": review and review.reviewer,
             "correction": review and review.text,

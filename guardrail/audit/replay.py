@@ -1,24 +1,27 @@
-"""What another policy would have done with past traffic, from the stored signals alone."""
+"""What another policy would have done with past traffic, from what the log holds."""
 
 from __future__ import annotations
 
 import json
 from collections import Counter, defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import suppress
 from dataclasses import dataclass, field
+from itertools import islice
 
 from pydantic import BaseModel
 
-from guardrail.audit.comparison import CannotTell, Comparison
+from guardrail.audit.comparison import CannotTell, Comparison, NeedsEntry, Replayed
 from guardrail.audit.database import Database
 from guardrail.audit.decode import CORRECT, Reader, summaries
-from guardrail.audit.entry import Summary
-from guardrail.audit.query import Filter, scan
+from guardrail.audit.entry import Entry, Summary
+from guardrail.audit.query import Filter, StoredRow, scan
 from guardrail.policy import Policy
 from guardrail.policy.calibration import Calibration
 from guardrail.values.decision import Action
 
 _COLUMNS = ("action", "model", "checked", "signals", "details", "revision_digest")
+_PAGE = 500
 
 
 class Change(BaseModel, frozen=True):
@@ -65,27 +68,64 @@ def replay(
     limit: int | None,
     progress: Callable[[int], None] | None,
 ) -> Replay:
-    (calibration, notes), reader = _calibration_for(policy, calibration), Reader()
-    comparisons: dict[str, Comparison] = {}
+    calibration, notes = _calibration_for(policy, calibration)
     known: dict[tuple[Action, Action], _Group] = defaultdict(_Group)
     unknown: dict[str, _Group] = defaultdict(_Group)
-    for count, row in enumerate(scan(database, where, _COLUMNS, limit=limit, also=[CORRECT]), 1):
-        if (digest := row["revision_digest"]) not in comparisons:
-            with database.reading() as connection:
-                past = reader.revision(connection, digest)
-            comparisons[digest] = Comparison(past, policy, calibration)
-        details = json.loads(row["details"])
-        try:
-            group = known[row["action"], comparisons[digest].action(row, details)]
-        except CannotTell as why:
-            group = unknown[str(why)]
-        # After an escalation to a model, the label is about that model's answer.
-        group.labels[None if "escalation" in details else row["correct"]] += 1
+    rescored = recut = 0
+    chosen = scan(database, where, _COLUMNS, limit=limit, also=[CORRECT])
+    for count, (row, result) in enumerate(_replayed(database, chosen, policy, calibration), 1):
+        details = row["details"]
+        if isinstance(result, CannotTell):
+            group = unknown[str(result)]
+        else:
+            group = known[row["action"], result.action]
+            rescored += result.is_rescored
+            is_trimmed_again = row["action"] == result.action == "trim"
+            recut += is_trimmed_again and result.removed != tuple(map(tuple, details["removed"]))
+        # A label is about a stronger model's answer, or what a trim left, and not this draft.
+        is_about_draft = details.keys().isdisjoint(("escalation", "removed"))
+        group.labels[row["correct"] if is_about_draft else None] += 1
         if len(group.examples) < examples:
             group.examples.append(row["seq"])
         if progress and count % 1000 == 0:
             progress(count)
+    if recut:
+        notes += (f"{recut:,} of the answers that are still trimmed would lose other parts",)
+    if rescored:
+        notes += (
+            f"{rescored:,} of the decisions were measured by an older signal version, and are "
+            "replayed from the values stored then. Today's scoring may differ",
+        )
     return _report(database, known, unknown, notes)
+
+
+def _replayed(
+    database: Database, rows: Iterator[StoredRow], policy: Policy, calibration: Calibration | None
+) -> Iterator[tuple[StoredRow, Replayed | CannotTell]]:
+    """Each row with what becomes of it. Whole entries are read only where they are needed."""
+    reader = Reader()
+    comparisons: dict[str, Comparison] = {}
+
+    def attempt(row: StoredRow, entry: Entry | None) -> Replayed | CannotTell:
+        if (digest := row["revision_digest"]) not in comparisons:
+            with database.reading() as connection:
+                past = reader.revision(connection, digest)
+            comparisons[digest] = Comparison(past, policy, calibration)
+        try:
+            return comparisons[digest].replayed(row, row["details"], entry)
+        except CannotTell as why:
+            return why
+
+    while page := {
+        row["seq"]: row | {"details": json.loads(row["details"])} for row in islice(rows, _PAGE)
+    }:
+        results = {}
+        for seq, row in page.items():
+            with suppress(NeedsEntry):
+                results[seq] = attempt(row, None)
+        for entry in reader.by_seq(database, [seq for seq in page if seq not in results]):
+            results[entry.seq] = attempt(page[entry.seq], entry)
+        yield from ((row, results[seq]) for seq, row in page.items() if seq in results)
 
 
 def _report(

@@ -1,10 +1,13 @@
 """``guardrail ask``."""
 
+import io
+import json
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
+from guardrail.base.errors import InputError
 from guardrail.cli.common import (
     BaseUrlOption,
     JsonOption,
@@ -15,12 +18,19 @@ from guardrail.cli.common import (
     print_fields,
     print_json,
     printable,
+    spans,
 )
 
 
 def ask(
     question: str,
     policy: PolicyOption,
+    context: Annotated[
+        list[Path] | None, typer.Option(help="A text file to answer from. Repeatable.")
+    ] = None,
+    answer: Annotated[
+        str | None, typer.Option(help="Judge this answer, and ask the model for none.")
+    ] = None,
     image: Annotated[list[Path] | None, typer.Option(help="An image file. Repeatable.")] = None,
     system: Annotated[str | None, typer.Option(help="A system prompt.")] = None,
     user: Annotated[str | None, typer.Option(help="Who asked, for the audit log.")] = None,
@@ -30,15 +40,18 @@ def ask(
     as_json: JsonOption = False,
 ) -> None:
     """Get one guarded answer."""
-    from guardrail.guard import Guard
+    from guardrail.guard import Guard, Keywords
 
+    guard = Guard(load_policy(policy, model, base_url))
     messages = [{"role": "system", "content": system}] if system else []
-    decision = Guard(load_policy(policy, model, base_url)).ask(
-        [*messages, {"role": "user", "content": question}],
-        images=image or [],
-        user=user,
-        tags=parse_tags(tag),
-    )
+    messages.append({"role": "user", "content": question})
+    keywords = Keywords(images=image or [], user=user, tags=parse_tags(tag))
+    if context:
+        keywords["context"] = [_passage(path, guard.policy.limits.prompt_chars) for path in context]
+    if answer is None:
+        decision = guard.ask(messages, **keywords)
+    else:
+        decision = guard.check(messages, answer, **keywords)
     if as_json:
         print_json(decision.model_dump(mode="json"))
         return
@@ -49,9 +62,27 @@ def ask(
             ("action", decision.action + shadow),
             ("rule", decision.rule),
             ("reason", decision.reason),
+            ("removed", spans(decision.removed)),
             ("signals", "\n".join(f"{k:<20}{v:.3f}" for k, v in decision.signals.items())),
             ("notes", "\n".join(decision.notes)),
             ("cost", f"{decision.calls} calls, {decision.timings.total_ms / 1000:.1f} s"),
             ("decision", decision.id),
         ]
     )
+
+
+def _passage(path: Path, most: int) -> str:
+    """A file's text, in any Unicode encoding and with any line ends."""
+    try:
+        with path.open("rb") as file:
+            encoding = json.detect_encoding(file.peek(4))
+            text = io.TextIOWrapper(file, encoding).read(most + 1)
+    except UnicodeDecodeError:
+        raise InputError(f"{path} is not Unicode text. Save it as plain text in UTF-8.") from None
+    except OSError as error:
+        raise InputError(f"{path}: {error.strerror}") from None
+    if len(text) > most:
+        raise InputError(
+            f"{path} has over {most:,} characters. Shorten it, or raise limits.prompt_chars."
+        )
+    return text.strip()

@@ -57,6 +57,11 @@ def printable(text: object) -> str:
     return _CONTROL.sub(lambda match: ascii(match[0])[1:-1], str(text))
 
 
+def spans(removed: Iterable[tuple[int, int]]) -> str:
+    listed = ", ".join(f"{start} to {end}" for start, end in removed)
+    return listed and f"characters {listed}"
+
+
 def print_json(data: Any) -> None:
     typer.echo(json.dumps(data, indent=2, allow_nan=False))
 

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 
 import typer
 
-from guardrail.cli.common import print_fields, printable
+from guardrail.cli.common import print_fields, printable, spans
 
 if TYPE_CHECKING:
     from guardrail.audit import Drift, Entry, Stats, Summary
@@ -61,6 +61,7 @@ def print_entry(entry: Entry) -> None:
             ("tags", ", ".join(f"{key}={value}" for key, value in entry.tags.items())),
             ("trace", entry.trace_id),
             *messages,
+            ("context", _context(entry)),
             ("images", len(entry.images) or None),
             *_evidence(entry),
             ("served", decision.text),
@@ -74,6 +75,24 @@ def print_entry(entry: Entry) -> None:
         print_fields(_evidence(entry.escalation))
 
 
+def _context(entry: Entry) -> str | None:
+    if entry.context is None:
+        return None
+    passages = enumerate(entry.context, 1)
+    lines = (f"passage {number}: {shorten(one_line(text), 100)}" for number, text in passages)
+    return "\n".join(lines) or "no passages"
+
+
+def _doubts(evidence: Evidence) -> Iterator[str]:
+    from guardrail.audit.parts import doubts
+
+    for doubt in doubts(evidence.parts, evidence.decision.removed):
+        part = doubt.part
+        yield f"{one_line(part.label)}{' (cut)' if doubt.is_cut else ''}: {one_line(part.text)}"
+        if doubt.quote:
+            yield f"  {one_line(doubt.relation)}: {shorten(one_line(doubt.quote.text), 300)}"
+
+
 def _evidence(evidence: Evidence) -> Iterator[tuple[str, object]]:
     decision, answer = evidence.decision, evidence.answer
     yield "model", decision.model
@@ -81,6 +100,8 @@ def _evidence(evidence: Evidence) -> Iterator[tuple[str, object]]:
     yield "action", decision.action + (" (shadow mode)" if decision.mode == "shadow" else "")
     yield "rule", decision.rule
     yield "reason", decision.reason
+    yield "removed", spans(decision.removed)
+    yield "doubtful", "\n".join(_doubts(evidence))
     yield "failure", evidence.failure
     yield "signals", "\n".join(f"{name:<20}{value:.3f}" for name, value in decision.signals.items())
     for number, probe in enumerate(evidence.probes, 1):

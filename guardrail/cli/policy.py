@@ -11,7 +11,9 @@ from guardrail.cli.common import JsonOption, print_fields, print_json
 
 def init(
     path: Annotated[Path, typer.Argument(help="The file to write.")] = Path("policy.yaml"),
-    preset: Annotated[str, typer.Option(help="openai, local-text or local-vision.")] = "openai",
+    preset: Annotated[
+        str, typer.Option(help="openai, rag, local-text or local-vision.")
+    ] = "openai",
 ) -> None:
     """Write a commented policy to start from."""
     from guardrail.policy.policy import Policy, presets
@@ -44,8 +46,10 @@ def check(
     judge = Judge.of(Policy.load(policy))
     Escalations(judge, None)
     loaded = judge.policy
+    outdated = judge.calibration.outdated(loaded, policy) if judge.calibration else None
+    notes = [outdated] if outdated else []
     if as_json:
-        found = {"revision": judge.revision.id, "signals": loaded.signals}
+        found = {"revision": judge.revision.id, "signals": loaded.signals, "notes": notes}
         print_json({"valid": True, **found, "policy": loaded.document()})
         return
     typer.echo(f"{policy} is valid.\n")
@@ -59,6 +63,7 @@ def check(
             ("default", loaded.default),
             ("on_error", loaded.on_error),
             ("mode", loaded.mode),
+            *(("note", note) for note in notes),
         ]
     )
 

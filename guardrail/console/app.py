@@ -64,7 +64,7 @@ def _templates() -> Environment:
         trim_blocks=True,
         lstrip_blocks=True,
     )
-    templates.filters |= formats.FILTERS | {"shaded": shading.shaded, "unshaded": shading.unshaded}
+    templates.filters |= formats.FILTERS | shading.FILTERS
     templates.globals |= {"ACTIONS": formats.ACTIONS, "PERIODS": PERIODS, "SAMPLE": SAMPLE}
     return templates
 

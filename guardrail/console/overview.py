@@ -47,15 +47,20 @@ def overview(visit: Admitted, period: PeriodName = "24h") -> Response:
     guard, span = visit.guard, PERIODS[period]
     subject = guard.audit, visit.policy, span
     figures = visit.site.recent.get(subject, lambda: Figures.read(*subject), keep=_is_large)
+    calibration = guard.calibration
+    outdated = calibration.outdated(guard.policy) if calibration else None
     if figures is None:
         latest = guard.audit.list(Filter(policy=visit.policy), limit=1)
-        return visit.page("quiet.html", period=period, latest=latest[0] if latest else None)
-    calibration, error = guard.calibration, figures.total.error
+        return visit.page(
+            "quiet.html", period=period, latest=latest[0] if latest else None, outdated=outdated
+        )
+    error = figures.total.error
     expected = calibration.expected.coverage if calibration and calibration.expected else None
     target = calibration.certificate.max_error if calibration and calibration.certificate else None
     return visit.page(
         "overview.html",
         period=period,
+        outdated=outdated,
         figures=figures,
         since=_typed(figures.since),
         actions=_actions(visit, span, figures.series),

@@ -13,6 +13,7 @@ from guardrail.detectors.contract import AnyDetector, Fittable, Measurement, dec
 from guardrail.detectors.draft import draft_signals
 from guardrail.detectors.inquiry import PARAPHRASE, Inquiry, Source
 from guardrail.judging.findings import Findings
+from guardrail.judging.given import Given
 from guardrail.judging.record import Record, Revision
 from guardrail.judging.upstream import Upstream
 from guardrail.policy import Policy
@@ -74,7 +75,11 @@ class Judge:
         self, request: Request, *, given: Answer | None = None, source: Source | None = None
     ) -> Record:
         """Judge a fresh draft, a ``given`` answer, or what a recorded ``source`` holds."""
-        await self.prepare()
+        if given and not self._asks_about_drafts:  # then no key and no weights are needed
+            await plugins.prepare(*self.detectors)
+            source = source or (None if self.model else Given(given))
+        else:
+            await self.prepare()
         deadline = asyncio.get_running_loop().time() + self.policy.deadline_seconds
         source = source or self._upstream(request, given, deadline)
         # Probes are cut off a little early, to leave time for scoring those that did arrive.
@@ -96,7 +101,7 @@ class Judge:
             source.meter.notes += self.calibration.notes(request)
         if self._outdated:
             source.meter.notes.append(self._outdated)
-        model = self.model.name if self.model else "recorded"
+        model = self.model.name if self.model else "given" if given else "recorded"
         return found.record(verdict, probes, source.meter, model, self.revision)
 
     async def _examine(self, inquiry: Inquiry, found: Findings) -> Verdict:
@@ -150,6 +155,11 @@ class Judge:
                 raise result
         if broken := sorted(signals.keys() - found.signals.keys()):
             raise CheckFailed(f"the signal {broken[0]} is not a finite number")
+
+    @property
+    def _asks_about_drafts(self) -> bool:
+        declarations = self.policy.declarations.values()
+        return any(d.probing or d.asks_aside or d.needs_trace for d in declarations)
 
     @property
     def _waves(self) -> tuple[Wave, ...]:

@@ -16,8 +16,8 @@ TOKENS = [
 
 
 def evidence(draft, tokens, reason=""):
-    decision = SimpleNamespace(reason=reason)
-    return SimpleNamespace(draft=draft, tokens=tokens, parts=(), decision=decision)
+    decision = SimpleNamespace(reason=reason, removed=())
+    return SimpleNamespace(draft=draft, tokens=tokens, parts=(), filtered=False, decision=decision)
 
 
 def levels(shading):

@@ -1,0 +1,95 @@
+"""A draft's parts in the log: how they are stored, and which of them an operator looks at first."""
+
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from guardrail.audit.privacy import TextFilter
+from guardrail.judging.record import Record
+from guardrail.values.request import text_of
+from guardrail.values.scores import PartScore, Quote
+
+_DOUBTFUL = 0.5
+
+
+def encoded(record: Record, stored: TextFilter) -> Iterator[list[Any]]:
+    """Each part as a list of its fields. The first release stored only the first three."""
+    whole = record.draft.content if record.draft else ""
+    is_unchanged = stored.text(whole) == whole
+    quoting = _Quoting(record, stored) if any(part.quotes for part in record.parts) else str
+    for part in record.parts:
+        if not math.isfinite(part.score):
+            continue
+        label, text = part.label, part.text
+        if not is_unchanged:
+            label, text = stored.text(label), stored.piece(text, whole) if text in whole else ""
+        offsets = [None if at is None else int(at) for at in (part.start, part.end)]
+        quotes = [[q.stance, quoting(q.text), stored.readable(q.origin)] for q in part.quotes]
+        yield [label, text, float(part.score), *offsets, finite(part.signals), quotes]
+
+
+def decoded(stored: Sequence[Any]) -> PartScore:
+    quotes = tuple(Quote(*quote) for quote in stored[6]) if len(stored) > 6 else ()
+    return PartScore(*stored[:6], quotes=quotes)  # type: ignore[misc]
+
+
+def finite(scores: Mapping[str, float]) -> dict[str, float]:
+    """Plain floats, without NaN and the infinities, which JSON cannot spell."""
+    return {name: float(score) for name, score in scores.items() if math.isfinite(score)}
+
+
+class _Quoting:
+    """Filters a quote. Out of its context, the redactor might not know a secret in it for one."""
+
+    def __init__(self, record: Record, stored: TextFilter) -> None:
+        request, self._stored = record.request, stored
+        answers = (probe.answer.content for probe in record.probes if probe.answer)
+        sources = (*answers, *map(text_of, request.messages), *(request.context or ()))
+        self._sources = {text: stored.text(text) for text in sources if stored.store == "text"}
+        self._is_unchanged = all(text == kept for text, kept in self._sources.items())
+
+    def __call__(self, quote: str) -> str:
+        kept = self._stored.text(quote)
+        if self._is_unchanged:
+            return kept
+        around = [filtered for text, filtered in self._sources.items() if quote in text]
+        return kept if around and all(kept in filtered for filtered in around) else ""
+
+
+@dataclass(frozen=True)
+class Doubt:
+    """A doubtful part, and the sentence that was set against it."""
+
+    part: PartScore
+    is_cut: bool
+    quote: Quote | None
+
+    @property
+    def relation(self) -> str:
+        """Such as "contradicted by probe 2"."""
+        if self.quote is None:
+            return ""
+        lead = {"contradicted": "contradicted by", "confirmed": "supported by"}
+        return f"{lead.get(self.quote.stance, 'nearest in')} {self.quote.origin}"
+
+
+def doubts(parts: Sequence[PartScore], removed: Sequence[tuple[int, int]]) -> list[Doubt]:
+    """The parts that were cut, contradicted or scored above a half, the worst first."""
+    found = [Doubt(part, is_cut(part, removed), _rival(part)) for part in parts]
+    doubtful = (d for d in found if d.is_cut or d.part.score > _DOUBTFUL or _against(d.part))
+    return sorted(doubtful, key=lambda d: (-d.is_cut, -_against(d.part), -d.part.score))
+
+
+def is_cut(part: PartScore, removed: Sequence[tuple[int, int]]) -> bool:
+    return part.start is not None and any(start <= part.start < end for start, end in removed)
+
+
+def _against(part: PartScore) -> int:
+    return sum(quote.stance == "contradicted" for quote in part.quotes)
+
+
+def _rival(part: PartScore) -> Quote | None:
+    order = ("contradicted", "not mentioned", "confirmed")
+    quotes = (q for stance in order for q in part.quotes if q.stance == stance and q.text)
+    return next(quotes, None)
