@@ -3,6 +3,7 @@ import json
 import pytest
 
 from guardrail.policy.policy import presets
+from tests import scoring
 from tests.upstream import failure, is_probe
 
 
@@ -59,3 +60,32 @@ def test_init_writes_a_valid_policy_and_never_overwrites(guardrail, preset):
 
 def test_schema_is_json(guardrail):
     assert "rules" in json.loads(guardrail("policy", "schema")[1])["properties"]
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+def test_context_files_reach_the_model_however_they_were_saved(ask, upstream, tmp_path, encoding):
+    (tmp_path / "a.txt").write_text("Café opens at 9.\nIt shuts at 5.\n", encoding, newline="\r\n")
+    (tmp_path / "b.txt").write_text("Tea is free.")
+    asked = []
+    upstream.reply = lambda body: asked.append(body["messages"][-1]["content"]) or "At 9."
+    assert ask("When?", "--context", "a.txt", "--context", "b.txt")[0] == 0
+    assert "Café opens at 9.\nIt shuts at 5.\n\nTea is free.\n\nWhen?" in asked
+
+
+@pytest.mark.parametrize(
+    "saved, cause",
+    [(b"caf\xe9 au lait", "UTF-8"), (b"a" * 400_001, "prompt_chars")],
+    ids=["", "big"],
+)
+def test_context_file_that_cannot_be_used_is_named(ask, tmp_path, saved, cause):
+    (tmp_path / "a.txt").write_bytes(saved)
+    status, _, err = ask("When?", "--context", "a.txt")
+    assert (status, "a.txt" in err, cause in err) == (2, True, True)
+
+
+def test_an_answer_is_judged_with_no_model_where_no_call_is_needed(guardrail, tmp_path):
+    settings = scoring.policy() | {"detectors": {"tests.scoring:ByWord": {}}}
+    (tmp_path / "p.yaml").write_text(json.dumps(settings))
+    status, out, _ = guardrail("ask", "Pets?", "--policy", "p.yaml", "--answer", scoring.DRAFT)
+    assert status == 0 and out.startswith("Cats purr. Dogs bark.\n")
+    assert "characters 11 to 35" in out and "Zanzibar" not in out
