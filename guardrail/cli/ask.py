@@ -1,7 +1,5 @@
 """``guardrail ask``."""
 
-import io
-import json
 from pathlib import Path
 from typing import Annotated
 
@@ -72,15 +70,15 @@ def ask(
 
 
 def _passage(path: Path, most: int) -> str:
-    """A file's text, in any Unicode encoding and with any line ends."""
+    from guardrail.evaluation.files import encoding_of
+
+    if not path.is_file():
+        raise InputError(f"{path}: no such file")
     try:
-        with path.open("rb") as file:
-            encoding = json.detect_encoding(file.peek(4))
-            text = io.TextIOWrapper(file, encoding).read(most + 1)
-    except UnicodeDecodeError:
-        raise InputError(f"{path} is not Unicode text. Save it as plain text in UTF-8.") from None
-    except OSError as error:
-        raise InputError(f"{path}: {error.strerror}") from None
+        with path.open(encoding=encoding_of(path)) as file:
+            text = file.read(most + 1)
+    except (InputError, UnicodeDecodeError):
+        raise InputError(f"{path} is not plain text. Save it as text in UTF-8.") from None
     if len(text) > most:
         raise InputError(
             f"{path} has over {most:,} characters. Shorten it, or raise limits.prompt_chars."

@@ -76,7 +76,8 @@ def editable(evidence: Evidence) -> str:
 def _by_part(evidence: Evidence) -> tuple[list[Span], list[Span]]:
     """The spans in the draft's text in order, and its fields."""
     draft, removed = evidence.draft or "", evidence.decision.removed
-    spans, fields = [], []
+    spans: list[Span] = []
+    fields: list[Span] = []
     for part in _highest(evidence.parts):
         span = Span(part.text, part.score, part.label, is_cut=is_cut(part, removed))
         if part.start is not None and draft[part.start : part.end] == part.text:

@@ -119,7 +119,7 @@ def _leaning(nodes: Sequence[Node], cut: set[int], language: Language) -> Iterat
         if node.is_item or node.level or node.block.kind != "prose":
             subject_is_cut = follows_cut = False
         for part in node.parts:
-            is_pronoun = _opens_with(part, _w(language, "pronouns"))
+            is_pronoun = _opens_with(part, language.pronouns)
             leans = subject_is_cut if is_pronoun else follows_cut and _follows(part, language)
             follows_cut = part.start in cut or (leans and part.role is not Role.COURTESY)
             if follows_cut:
@@ -130,7 +130,7 @@ def _leaning(nodes: Sequence[Node], cut: set[int], language: Language) -> Iterat
 
 def _follows(part: Part, language: Language) -> bool:
     opening = words(part.text[:60])
-    return any(opening[: len(each)] == each for each in map(words, _w(language, "consequences")))
+    return any(opening[: len(each)] == each for each in map(words, language.consequences))
 
 
 def _groundless(reading: Reading, cut: set[int]) -> Iterator[int]:
@@ -157,7 +157,7 @@ def _steps(nodes: Sequence[Node], cut: set[int], language: Language) -> set[Node
     for parent in {node.parent for node in nodes}:
         siblings = parent.children if parent else [node for node in nodes if not node.parent]
         is_announced = parent is not None and not set(words(parent.parts[-1].text)).isdisjoint(
-            _w(language, "procedures")
+            language.procedures
         )
         for (is_item, is_numbered), group in groupby(
             siblings, lambda n: (n.is_item, n.is_numbered)
@@ -176,7 +176,7 @@ def _steps(nodes: Sequence[Node], cut: set[int], language: Language) -> set[Node
 
 def _is_in_sequence(node: Node, language: Language) -> bool:
     is_numbered_heading = node.level is not None and bool(re.match(r"\d+[.)]", node.parts[0].text))
-    return is_numbered_heading or any(_opens_with(p, _w(language, "sequence")) for p in node.parts)
+    return is_numbered_heading or any(_opens_with(p, language.sequence) for p in node.parts)
 
 
 def _written(reading: Reading, nodes: Sequence[Node], cut: set[int]) -> str:
@@ -188,7 +188,7 @@ def _written(reading: Reading, nodes: Sequence[Node], cut: set[int]) -> str:
 
     kept = [node for node in nodes if node in steps or not _is_gone(node, cut)]
     for node in kept:
-        mark = _w(reading.language, "omission")[-1] if node in steps else ""
+        mark = reading.language.omission[-1] if node in steps else ""
         for start, end in _cuts(node, cut, with_space=not mark):
             put(start, end, mark)
         for opening, closing in markdown.emphases(text, node.block):
@@ -227,14 +227,3 @@ def _dropped_lines(text: str, nodes: Sequence[Node], kept: set[Node]) -> Iterato
             yield before, after
         else:
             yield (start, after) if start - before >= after - end else (before, end)
-
-
-def _w(language: Language, key: str) -> Sequence[str]:
-    english = {
-        "pronouns": ["it", "its", "they", "their", "he", "his", "she", "her", "both"],
-        "consequences": ["this", "that", "these", "so", "therefore", "as a result"],
-        "sequence": ["first", "then", "next", "finally", "step"],
-        "procedures": ["steps", "instructions"],
-        "omission": ["[Something was left out here.]"],
-    }
-    return getattr(language, key, english[key])

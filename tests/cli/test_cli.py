@@ -62,7 +62,7 @@ def test_schema_is_json(guardrail):
     assert "rules" in json.loads(guardrail("policy", "schema")[1])["properties"]
 
 
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "cp1252"])
 def test_context_files_reach_the_model_however_they_were_saved(ask, upstream, tmp_path, encoding):
     (tmp_path / "a.txt").write_text("Café opens at 9.\nIt shuts at 5.\n", encoding, newline="\r\n")
     (tmp_path / "b.txt").write_text("Tea is free.")
@@ -74,7 +74,7 @@ def test_context_files_reach_the_model_however_they_were_saved(ask, upstream, tm
 
 @pytest.mark.parametrize(
     "saved, cause",
-    [(b"caf\xe9 au lait", "UTF-8"), (b"a" * 400_001, "prompt_chars")],
+    [(b"%PDF-1.7", "UTF-8"), (b"a" * 400_001, "prompt_chars")],
     ids=["", "big"],
 )
 def test_context_file_that_cannot_be_used_is_named(ask, tmp_path, saved, cause):
