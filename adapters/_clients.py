@@ -6,12 +6,16 @@ With 600 calls in flight on one client, each costs nearly twice the CPU that it 
 
 import ssl
 import threading
-from collections.abc import Iterator
+from collections.abc import Awaitable, Callable, Iterator
 from contextlib import contextmanager
 from functools import cache
+from typing import Any
+from urllib.parse import parse_qsl
 
 import httpx2
 import openai
+
+from ._transfer import limit_reply
 
 _CALLS_EACH = 16
 _loading = threading.Lock()
@@ -25,8 +29,11 @@ def _certificates() -> ssl.SSLContext:
 class Clients:
     """Clients of one API, for one event loop."""
 
-    def __init__(self, api_key: str, base_url: str | None) -> None:
-        self._api_key, self._base_url = api_key, base_url
+    def __init__(self, key: str | Callable[[], Awaitable[str]], base_url: str | None) -> None:
+        address, _, query = (base_url or "").partition("?")
+        self._key, self._query = key, dict(parse_qsl(query))
+        # Azure's portal shows the address with its route.
+        self._base_url = address.removesuffix("/chat/completions").removesuffix("/responses")
         with _loading:  # one thread loads them, which is slow, and the others wait
             self._tls = _certificates()
         self._in_flight = {self._connect(): 0}
@@ -47,10 +54,20 @@ class Clients:
             await client.close()
 
     def _connect(self) -> openai.AsyncOpenAI:
-        return openai.AsyncOpenAI(
-            api_key=self._api_key,
-            base_url=self._base_url,
-            max_retries=0,  # the guard does the retries and keeps the deadline
-            timeout=None,
-            http_client=openai.DefaultAsyncHttpxClient(verify=self._tls),
-        )
+        settings: dict[str, Any] = {
+            "base_url": self._base_url or None,
+            "default_query": self._query,
+            # The limit on a reply counts bytes as they arrive.
+            "default_headers": {"Accept-Encoding": "identity"},
+            "max_retries": 0,  # the guard does the retries and keeps the deadline
+            "timeout": None,
+            "http_client": openai.DefaultAsyncHttpxClient(
+                verify=self._tls, event_hooks={"response": [limit_reply]}
+            ),
+        }
+        if version := self._query.get("api-version"):
+            settings["api_key" if isinstance(self._key, str) else "azure_ad_token_provider"] = (
+                self._key
+            )
+            return openai.AsyncAzureOpenAI(api_version=version, **settings)
+        return openai.AsyncOpenAI(api_key=self._key, **settings)

@@ -1,6 +1,8 @@
 """Read a chat completion. The SDK checks nothing, and servers send all sorts with status 200."""
 
 import json
+import re
+from collections.abc import Callable
 from typing import Any
 
 from guardrail.base.errors import ModelError
@@ -8,37 +10,49 @@ from guardrail.text.unicode import well_formed_copy
 from guardrail.values.answer import Answer, ToolCall, Usage
 from guardrail.values.request import text_of
 
+# Providers' words for why an answer ended, by OpenAI's word. Any other is a plain stop.
+_FINISH_REASONS = {
+    "error": "error|abort|cancel|fail|malformed|insufficient_system_resource",
+    "content_filter": "filter|safety|prohibited|blocklist|recitation|spii|refusal|guardrail",
+    "length": "length|max_(?:output_)?tokens|context_window",
+    "tool_calls": "tool_calls|tool_use",
+}
 
-def read_completion(name: str, reply: bytes, *, calls: int, notes: tuple[str, ...]) -> Answer:
+
+def read_completion(name: str, reply: bytes, translate: Callable[[Any], Any] = dict) -> Answer:
+    """``translate`` makes a chat completion of another API's reply."""
     try:
-        body = well_formed_copy(json.loads(reply))
-        choice = body["choices"][0]
-        message, usage = choice["message"], body.get("usage") or {}
-        finish_reason = str(choice.get("finish_reason") or "stop")
+        body = translate(well_formed_copy(json.loads(reply)))
+        choice, usage = body["choices"][0], body.get("usage") or {}
+        ending = "error" if choice.get("error") else finish_reason(choice.get("finish_reason"))
+        if ending == "error":
+            raise _failed(f"{name} failed partway through its answer", reply)
+        if ending == "content_filter" and not choice.get("message"):
+            choice["message"] = {"role": "assistant", "content": None}
+        message = choice["message"]
+        spoken = (message.get("audio") or {}).get("transcript")
         answer = Answer(
-            text_of(message) or message.get("refusal") or "",
-            finish_reason=finish_reason,
+            text_of(message) or spoken or message.get("refusal") or "",
+            finish_reason=ending,
             usage=Usage(
                 int(usage.get("prompt_tokens") or 0), int(usage.get("completion_tokens") or 0)
             ),
             tool_calls=tuple(map(_tool_call, message.get("tool_calls") or ())),
-            refused=bool(message.get("refusal")) or finish_reason == "content_filter",
+            refused=bool(message.get("refusal")) or ending == "content_filter",
             top_logprobs=read_logprobs(choice.get("logprobs") or {}),
-            notes=notes,
-            calls=calls,
             native=body,
         )
         # A reasoning model can spend its whole allowance before any text; a retry would not help.
-        if answer.is_empty and message.get("content") is None and finish_reason != "length":
+        if answer.is_empty and message.get("content") is None and ending != "length":
             raise ValueError
     except (ValueError, LookupError, TypeError, AttributeError, RecursionError):
-        raise ModelError(
-            f"{name} sent a reply that holds no answer",
-            status=502,
-            retryable=True,
-            detail=reply[:2000].decode(errors="replace"),
-        ) from None
+        raise _failed(f"{name} sent a reply that holds no answer", reply) from None
     return answer
+
+
+def finish_reason(given: object) -> str:
+    said = str(given).lower()
+    return next((ours for ours, words in _FINISH_REASONS.items() if re.search(words, said)), "stop")
 
 
 def read_logprobs(logprobs: dict[str, Any]) -> tuple[dict[str, float], ...]:
@@ -53,3 +67,8 @@ def _tool_call(call: dict[str, Any]) -> ToolCall:
     arguments = tool.get("arguments", tool.get("input", ""))
     text = arguments if isinstance(arguments, str) else json.dumps(arguments)
     return ToolCall(str(tool["name"]), text, str(call.get("id") or ""))
+
+
+def _failed(message: str, reply: bytes) -> ModelError:
+    detail = reply[:2000].decode(errors="replace")
+    return ModelError(message, status=502, retryable=True, detail=detail)

@@ -6,17 +6,25 @@ from collections.abc import Mapping
 from email.utils import parsedate_to_datetime
 from typing import Any
 
+CAPS = ("max_tokens", "max_completion_tokens")
+
 # Settings that some models reject, and that an answer can do without.
-_OPTIONAL = (
-    "max_completion_tokens",
-    "max_tokens",
-    "temperature",
-    "top_logprobs",
-    "logprobs",
-    "seed",
-    "n",
+_OPTIONAL = ("temperature", "top_logprobs", "logprobs", "seed", "n")
+_UNSUPPORTED = re.compile(
+    r"unsupported|(?:not|n't) (?:\w+ )?(?:support|enabled|allowed|permitted)|unrecogni[sz]ed"
+    r"|unknown[ _](?:name|field|param|arg|key)|unexpected (?:key|field)|extra_forbidden|deprecated",
+    re.IGNORECASE,
 )
-_OUT_OF_RANGE = re.compile(r"above_max|below_min|too (?:large|long)|context|exceed")
+_OUT_OF_RANGE = re.compile(
+    r"above_max|below_min|too (?:large|long)|context|exceed|at most|(?:greater|less|more) than"
+    r"|\babove\b|\brange\b|\d [<>] \d",
+    re.IGNORECASE,
+)
+_CONDITIONAL = re.compile(
+    r"\b(?:when|while|if|unless|both|together|combination|without"
+    r"|with (?!th(?:is|e) (?:\w+ )?model))\b",
+    re.IGNORECASE,
+)
 
 
 def is_retryable(status: int, code: object = None) -> bool:
@@ -24,6 +32,8 @@ def is_retryable(status: int, code: object = None) -> bool:
 
 
 def retry_after(headers: Mapping[str, str]) -> float | None:
+    if re.fullmatch(r"\d+(\.\d+)?", milliseconds := headers.get("retry-after-ms", "")):
+        return float(milliseconds) / 1000
     value = headers.get("retry-after", "")
     try:
         is_number = re.fullmatch(r"[\d.]+", value)
@@ -36,18 +46,30 @@ def retry_after(headers: Mapping[str, str]) -> float | None:
 
 
 def rejected_param(complaint: str, sent: Mapping[str, Any], param: str | None = None) -> str | None:
-    """The optional setting that the upstream does not take, if that is its complaint.
+    """The optional setting that the upstream takes from nobody, if that is its complaint."""
+    key = unsupported(complaint, sent, param)
+    return None if key in CAPS or is_conditional(complaint) else key
 
-    A value that is merely out of range is the caller's mistake, and must not change later requests.
+
+def unsupported(complaint: str, sent: Mapping[str, Any], param: str | None = None) -> str | None:
+    """The optional setting or token cap that a complaint calls unsupported, in so many words.
+
+    A value that is merely wrong is the caller's mistake, and must not change later requests.
     """
     complaint = complaint.replace("\\n", " ")
-    if _OUT_OF_RANGE.search(complaint):
+    if _OUT_OF_RANGE.search(complaint) or not _UNSUPPORTED.search(complaint):
         return None
-    named = [param] if param in _OPTIONAL else re.findall(r"\w+", complaint)
-    return next((k for k in named if k in _OPTIONAL and k in sent and _is_sane(k, sent[k])), None)
+    named = [param] if param else re.findall(r"\w+", complaint)
+    known = (key for key in named if key in _OPTIONAL + CAPS and key in sent)
+    return next((key for key in known if _is_sane(key, sent[key])), None)
+
+
+def is_conditional(complaint: str) -> bool:
+    """Whether the complaint is about a setting beside another, which other requests may lack."""
+    return bool(_CONDITIONAL.search(complaint))
 
 
 def _is_sane(key: str, value: object) -> bool:
     if key == "temperature":
         return isinstance(value, int | float) and 0 <= value <= 2
-    return isinstance(value, int) and (key == "seed" or 0 < value < 100_000)
+    return isinstance(value, int) and (key == "seed" or value > 0)

@@ -1,28 +1,40 @@
-"""Any OpenAI-compatible chat API, through the official SDK."""
+"""Any OpenAI-compatible API, through the official SDK."""
 
 import asyncio
 import os
-import re
-from collections.abc import AsyncIterator, Mapping
-from typing import Any
+import pkgutil
+from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
+from dataclasses import replace
+from functools import partial
+from typing import Any, Literal
 
 import openai
 
-from guardrail.base.concurrency import in_thread
-from guardrail.base.errors import ModelError, PolicyError
+from guardrail.base.concurrency import call, in_thread
+from guardrail.base.errors import ModelError, PolicyError, unknown
 from guardrail.policy.settings import ModelSpec
-from guardrail.values.answer import Answer
+from guardrail.values.answer import Answer, Usage
 from guardrail.values.request import Request
 
+from . import _responses
 from ._clients import Clients
 from ._completion import read_completion
-from ._http import is_retryable, rejected_param, retry_after
+from ._params import Params, Quirks
+from ._refusals import status_error
+from ._transfer import MAX_REPLY_BYTES, ReplyTooLarge, sending
 
 __all__ = ["OpenAIModel"]
 
+_APIS = ("chat", "responses")
+_OPTIONS = ("api", "token_provider")
+_READ_ON_THE_LOOP = 100_000  # bytes
+
 
 class OpenAIModel:
-    """A chat model behind an API. ``params`` are defaults for every request."""
+    """A chat model behind an API. ``params`` are defaults for every request.
+
+    ``token_provider`` is called before each request, and gives a token in place of a key.
+    """
 
     def __init__(
         self,
@@ -31,12 +43,18 @@ class OpenAIModel:
         base_url: str | None = None,
         api_key_env: str | None = None,
         params: Mapping[str, Any] | None = None,
+        api: Literal["chat", "responses"] = "chat",
+        token_provider: Callable[[], str | Awaitable[str]] | None = None,
     ) -> None:
+        if api not in _APIS:
+            raise PolicyError(unknown("api", api, _APIS))
         self.name = name
         self._base_url = base_url or os.environ.get("OPENAI_BASE_URL")
         self._api_key_env = api_key_env
         self._params = dict(params or {})
-        self._rejected: set[str] = set()
+        self._api = api
+        self._token_provider = token_provider
+        self._quirks = Quirks()
         self._clients: dict[asyncio.AbstractEventLoop, tuple[Clients, AsyncIterator[None]]] = {}
 
     async def prepare(self) -> None:
@@ -47,31 +65,44 @@ class OpenAIModel:
             return await self._generate(client, request)
 
     async def _generate(self, client: openai.AsyncOpenAI, request: Request) -> Answer:
-        wanted = {**self._params, **request.params}
-        if "max_completion_tokens" in request.params:
-            wanted.pop("max_tokens", None)
-        calls = 0
+        params = Params(self._params, request, self._quirks)
+        calls, usage = 0, Usage()
         while True:
             calls += 1
-            params = {key: value for key, value in wanted.items() if key not in self._rejected}
-            body = {**params, "model": self.name, "messages": request.messages}
             try:
-                # The plain route passes unknown fields on, and skips the SDK's costly conversions.
-                reply = await client.post("/chat/completions", body=body, cast_to=bytes)
-                break
+                answer = await self._post(client, request, params.current())
             except openai.APIStatusError as error:
                 if error.code == "content_filter":
                     return Answer("", finish_reason="content_filter", refused=True, calls=calls)
-                if not (rejected := _rejected_param(error, params)):
-                    raise _status_error(self.name, error, client.api_key) from None
-                self._rejected.add(rejected)
-            except openai.APIConnectionError as error:
-                cause = type(error.__cause__ or error).__name__
-                address = client.base_url.copy_with(userinfo=b"", query=None)
-                raise ModelError(f"no reply from {address} ({cause})", retryable=True) from None
-        left_out = sorted(wanted.keys() - params.keys())
-        notes = tuple(f"{self.name} rejects {key}, so it was left out" for key in left_out)
-        return read_completion(self.name, reply, calls=calls, notes=notes)
+                if error.status_code in (400, 422) and params.adapt(str(error.body), error.param):
+                    continue
+                raise status_error(self.name, error, request) from None
+            except (openai.APIConnectionError, ReplyTooLarge) as error:
+                raise self._no_reply(client, error.__cause__ or error) from None
+            usage += answer.usage
+            if not (answer.is_empty and answer.finish_reason == "length" and params.make_room()):
+                params.worked()
+                return replace(answer, calls=calls, usage=usage, notes=params.notes(self.name))
+
+    async def _post(
+        self, client: openai.AsyncOpenAI, request: Request, params: dict[str, Any]
+    ) -> Answer:
+        read = partial(read_completion, self.name)
+        if self._api == "responses":
+            path, body = "/responses", _responses.request_body(request.messages, params)
+            read = partial(read, translate=_responses.as_completion)
+        else:
+            path, body = "/chat/completions", {**params, "messages": request.messages}
+        # The plain route passes unknown fields on, and skips the SDK's costly conversions.
+        reply = await client.post(path, cast_to=bytes, **await sending(body | {"model": self.name}))
+        return read(reply) if len(reply) < _READ_ON_THE_LOOP else await in_thread(read, reply)
+
+    def _no_reply(self, client: openai.AsyncOpenAI, cause: BaseException) -> ModelError:
+        if isinstance(cause, ReplyTooLarge):
+            message = f"{self.name} sent a reply over the limit of {MAX_REPLY_BYTES:,} bytes"
+            return ModelError(message, status=502)
+        address = client.base_url.copy_with(userinfo=b"", query=None)
+        return ModelError(f"no reply from {address} ({type(cause).__name__})", retryable=True)
 
     async def _for_this_loop(self) -> Clients:
         """Connections belong to one event loop, so each loop gets clients of its own."""
@@ -95,6 +126,8 @@ class OpenAIModel:
             await clients.close()
 
     def _connect(self) -> Clients:
+        if self._token_provider:
+            return Clients(partial(call, self._token_provider), self._base_url)
         variable = self._api_key_env or "OPENAI_API_KEY"
         key = os.environ.get(variable, "").strip()
         if not key and (self._api_key_env or not self._base_url):
@@ -105,29 +138,18 @@ class OpenAIModel:
 
 
 def from_spec(spec: ModelSpec) -> OpenAIModel:
-    if spec.options:
-        raise PolicyError("the provider openai takes no options; request settings go under params")
+    options: dict[str, Any] = dict(spec.options)
+    if stray := next((key for key in options if key not in _OPTIONS), None):
+        raise PolicyError(f"{unknown('option', stray, _OPTIONS)} Request settings go under params.")
+    if named := options.get("token_provider"):
+        try:
+            options["token_provider"] = pkgutil.resolve_name(str(named))
+        except (ImportError, AttributeError, ValueError) as error:
+            raise PolicyError(f"token_provider must be a module:function ({error})") from None
     return OpenAIModel(
-        spec.name, base_url=spec.base_url, api_key_env=spec.api_key_env, params=spec.params
-    )
-
-
-def _rejected_param(error: openai.APIStatusError, sent: Mapping[str, Any]) -> str | None:
-    is_complaint = error.status_code in (400, 422)
-    return rejected_param(str(error.body), sent, error.param) if is_complaint else None
-
-
-def _status_error(name: str, error: openai.APIStatusError, key: str) -> ModelError:
-    status = error.status_code
-    body = error.body[0] if isinstance(error.body, list) and error.body else error.body
-    said = body.get("message", body) if isinstance(body, dict) else body
-    detail = str(said).replace(key, "[key]")[:2000]
-    hint = {401: "; check the key", 404: "; check the model's name and base_url"}.get(status, "")
-    code = f" ({error.code})" if re.fullmatch(r"[a-z_]{3,40}", str(error.code or "")) else ""
-    return ModelError(
-        f"{name} answered with status {status}{code}{hint}",
-        status=status,
-        retryable=is_retryable(status, error.code),
-        retry_after=retry_after(error.response.headers),
-        detail=detail,  # some servers quote what the model wrote
+        spec.name,
+        base_url=spec.base_url,
+        api_key_env=spec.api_key_env,
+        params=spec.params,
+        **options,
     )

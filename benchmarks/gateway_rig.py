@@ -44,7 +44,9 @@ def started(*command: object) -> Iterator[Server]:
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = free.getsockname()[1]
     arguments = [str(port if word == "PORT" else word) for word in command]
-    with subprocess.Popen(arguments, cwd=ROOT, env=ENVIRONMENT) as process:
+    with subprocess.Popen(
+        arguments, cwd=ROOT, env=ENVIRONMENT, stdout=subprocess.DEVNULL
+    ) as process:
         try:
             while not _listens(port):
                 if process.poll() is not None:

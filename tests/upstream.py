@@ -48,6 +48,7 @@ class Upstream(ThreadingHTTPServer):
         self.model = {"provider": "openai", "name": "mock", "base_url": self.url}
         self.reply = lambda body: "Paris"
         self.requests = []
+        self.heads = []  # the path and headers of each request
         self.hung_up = threading.Semaphore(0)  # released when a client abandons a stalled call
         self.closing = threading.Event()
 
@@ -71,6 +72,7 @@ class _Handler(BaseHTTPRequestHandler):
     def do_POST(self):
         body = json.loads(self.rfile.read(int(self.headers["content-length"])))
         self.server.requests.append(body)
+        self.server.heads.append((self.path, self.headers))
         reply = self.server.reply(body)
         if reply is RESET:
             self.connection.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
@@ -87,7 +89,8 @@ class _Handler(BaseHTTPRequestHandler):
 
     def _begin(self, status, length, headers):
         self.send_response(status)
-        for name, value in {"content-length": length, **headers}.items():
+        framing = {} if "transfer-encoding" in headers else {"content-length": length}
+        for name, value in (framing | headers).items():
             self.send_header(name, str(value))
         self.end_headers()
 

@@ -21,6 +21,9 @@ def serve(
         int, typer.Option(min=1, help="A larger request gets 413.")
     ] = 32_000_000,
     max_in_flight: Annotated[int, typer.Option(min=1, help="Further requests get 429.")] = 256,
+    root_path: Annotated[
+        str, typer.Option(help="The prefix that a proxy in front strips, such as /llm.")
+    ] = "",
     model: ModelOption = None,
     base_url: BaseUrlOption = None,
 ) -> None:
@@ -33,4 +36,4 @@ def serve(
     keys = Keys.from_environment()
     keys.check_host(host)
     policies = Policies(policy, partial(load_policy, model=model, base_url=base_url))
-    listen(Gateway(policies, keys, max_body_bytes, max_in_flight), host, port)
+    listen(Gateway(policies, keys, max_body_bytes, max_in_flight), host, port, root_path)

@@ -8,8 +8,10 @@ from ipaddress import ip_address
 from typing import Self
 
 from starlette.datastructures import Headers
+from starlette.requests import Request
 from starlette.types import ASGIApp, Receive, Scope, Send
 
+from guardrail.base.attempts import Attempts
 from guardrail.base.errors import InputError
 from guardrail.server.errors import Rejected, error_response
 
@@ -17,6 +19,8 @@ API_KEYS = "GUARDRAIL_API_KEYS"
 ADMIN_KEY = "GUARDRAIL_ADMIN_KEY"
 
 _SHORTEST_EXPOSED_KEY = 16
+_WRONG_KEYS_A_MINUTE = 30
+_MOST_PROVEN = 10_000
 
 
 @dataclass(frozen=True)
@@ -59,24 +63,50 @@ class Keys:
                 "`openssl rand -hex 24` makes one."
             )
 
-    def admit(self, headers: Headers) -> bool:
-        """Whether a request with these headers may use the API."""
-        if not self.applications:
-            return True
-        scheme, _, token = headers.get("authorization", "").partition(" ")
-        shown = token.strip().encode("latin-1")
+    def holds(self, shown: str) -> bool:
         known = filter(None, (*self.applications, self.admin))
-        return scheme.lower() == "bearer" and any(
-            hmac.compare_digest(shown, key.encode()) for key in known
-        )
+        return any(hmac.compare_digest(shown.encode("latin-1"), key.encode()) for key in known)
 
-    def require(self, method: str, headers: Headers) -> None:
-        if not self.admit(headers):
+
+@dataclass
+class Gate:
+    """Checks requests' keys. An address that keeps guessing must wait, even with a right guess."""
+
+    keys: Keys
+    attempts: Attempts = field(default_factory=lambda: Attempts(_WRONG_KEYS_A_MINUTE))
+    # An application keeps working while a neighbour behind the same address is locked out.
+    _proven: set[tuple[str, str]] = field(default_factory=set, repr=False)
+
+    def admit(self, request: Request) -> bool:
+        """Whether this request may use the API."""
+        if not self.keys.applications:
+            return True
+        scheme, _, token = request.headers.get("authorization", "").partition(" ")
+        address, shown = _address(request), token.strip()
+        if scheme.lower() != "bearer":
+            return False
+        is_right = self.keys.holds(shown)
+        if self.attempts.wait(address):
+            return is_right and (address, shown) in self._proven
+        if not is_right:
+            self.attempts.failed(address)
+        elif len(self._proven) < _MOST_PROVEN:
+            self._proven.add((address, shown))
+        return is_right
+
+    def require(self, request: Request) -> None:
+        seconds = self.attempts.wait(_address(request))
+        if not self.admit(request):
+            if seconds:
+                message = f"too many wrong keys came from this address. Try again in {seconds} s."
+                headers = {"retry-after": str(seconds), "x-should-retry": "false"}
+                raise Rejected(429, "too_many_wrong_keys", message, headers)
             message = "send a key of this gateway as `Authorization: Bearer KEY`"
             raise Rejected(401, "invalid_api_key", message, {"www-authenticate": "Bearer"})
         # A page on another site can post a form or plain text here unasked, but not JSON.
-        media_type = headers.get("content-type", "").partition(";")[0].strip().lower()
-        if method == "POST" and not self.applications and media_type != "application/json":
+        media_type = request.headers.get("content-type", "").partition(";")[0].strip().lower()
+        is_open = not self.keys.applications
+        if request.method == "POST" and is_open and media_type != "application/json":
             raise Rejected(415, "unsupported_media_type", "send `Content-Type: application/json`")
 
 
@@ -104,6 +134,10 @@ def is_loopback(host: str) -> bool:
         return ip_address(host).is_loopback
     except ValueError:
         return host.lower() == "localhost"
+
+
+def _address(request: Request) -> str:
+    return request.client.host if request.client else ""
 
 
 def _is_local(scope: Scope) -> bool:

@@ -9,7 +9,8 @@ from typing import TypeAlias
 from starlette.requests import ClientDisconnect, Request
 from starlette.responses import Response
 
-from guardrail.server.access import Keys
+from guardrail.base.concurrency import in_thread
+from guardrail.server.access import Gate
 from guardrail.server.errors import Rejected, error_response
 from guardrail.server.metrics import GatewayMetrics
 
@@ -21,7 +22,7 @@ _BODY_SECONDS = 60
 
 @dataclass
 class Admission:
-    keys: Keys
+    gate: Gate
     metrics: GatewayMetrics
     max_body_bytes: int
     max_in_flight: int
@@ -33,7 +34,7 @@ class Admission:
     def wrap(self, endpoint: Endpoint) -> Callable[[Request], Awaitable[Response]]:
         async def admitted(request: Request) -> Response:
             try:
-                self.keys.require(request.method, request.headers)
+                self.gate.require(request)
                 with self._in_flight_slot():  # before the body is read, to bound memory too
                     body = await self._read(request)
                     response = await _while_connected(request, endpoint(request, body))
@@ -59,16 +60,17 @@ class Admission:
 
     async def _read(self, request: Request) -> bytes:
         self._check_size(int(request.headers.get("content-length", 0)))
-        body = bytearray()
+        chunks, size = [], 0
         try:
             async with asyncio.timeout(_BODY_SECONDS):  # a stalled upload must give up its place
                 async for chunk in request.stream():
-                    body += chunk
-                    self._check_size(len(body))
+                    chunks.append(chunk)
+                    self._check_size(size := size + len(chunk))
         except TimeoutError:
             message = f"the body did not arrive within {_BODY_SECONDS} s"
             raise Rejected(408, "request_timeout", message) from None
-        return bytes(body)
+        # Joining megabytes lets go of the interpreter, so a thread does it for nothing.
+        return b"".join(chunks) if size < 1 << 20 else await in_thread(b"".join, chunks)
 
     def _check_size(self, size: int) -> None:
         if size > self.max_body_bytes:

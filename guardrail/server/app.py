@@ -15,12 +15,13 @@ from starlette.responses import JSONResponse, RedirectResponse, Response
 from guardrail.audit import AuditLog
 from guardrail.base.concurrency import in_thread
 from guardrail.base.errors import GuardrailError
-from guardrail.server.access import ADMIN_KEY, Keys, LocalOnly
+from guardrail.server.access import ADMIN_KEY, Gate, Keys, LocalOnly
 from guardrail.server.admission import Admission
 from guardrail.server.api import Api
 from guardrail.server.errors import Rejected, error_response, log, loggable
 from guardrail.server.metrics import GatewayMetrics
 from guardrail.server.policies import Policies, Servable
+from guardrail.server.request_log import RequestLog
 
 MAX_BODY_BYTES = 32_000_000
 MAX_IN_FLIGHT = 256
@@ -52,6 +53,9 @@ class Gateway:
     metrics: GatewayMetrics = field(default_factory=GatewayMetrics)
     _ping: asyncio.Task[bool] | None = None
 
+    def __post_init__(self) -> None:
+        self._gate = Gate(self.keys)
+
     def app(self) -> FastAPI:
         app = FastAPI(
             openapi_url=None,
@@ -60,7 +64,7 @@ class Gateway:
             # FastAPI continues an incoming trace. Its log events would quote exceptions.
             telemetry={"logs": False, "operation_spans": False},
         )
-        admission = Admission(self.keys, self.metrics, self.max_body_bytes, self.max_in_flight)
+        admission = Admission(self._gate, self.metrics, self.max_body_bytes, self.max_in_flight)
         for method, path, endpoint in Api(self.policies, self.metrics).routes():
             app.add_route(path, admission.wrap(endpoint), [method])
         app.add_route("/healthz", self._health)
@@ -75,6 +79,7 @@ class Gateway:
             app.add_route("/console{rest:path}", _no_console, ["GET", "POST"])
         if not self.keys.applications:
             app.add_middleware(LocalOnly)
+        app.add_middleware(RequestLog)
         return app
 
     @asynccontextmanager
@@ -95,7 +100,7 @@ class Gateway:
         if not await self._logs_are_up():
             status = "unavailable"
         report: dict[str, object] = {"status": status}
-        if self.keys.admit(request.headers):
+        if self._gate.admit(request):
             report["policies"] = {each.guard.policy.name: {"error": each.error} for each in served}
         return JSONResponse(report, 503 if status == "unavailable" else 200)
 
@@ -108,7 +113,7 @@ class Gateway:
         return ping.done() and ping.result()
 
     async def _scrape(self, request: Request) -> Response:
-        self.keys.require(request.method, request.headers)
+        self._gate.require(request)
         self.metrics.broken_edits.set(sum(bool(each.error) for each in self.policies.served))
         encode, media_type = choose_encoder(request.headers.get("accept", ""))
         return Response(encode(self.metrics.registry), headers={"content-type": media_type})

@@ -1,21 +1,21 @@
 """The JSON that clients send, and how it becomes a request to a guard."""
 
-import json
-import math
+from abc import abstractmethod
 from collections.abc import Iterator
 from itertools import repeat
 from typing import Any, Self
 
-from pydantic import BaseModel, ConfigDict, ValidationError, model_validator
+from pydantic import BaseModel, ConfigDict, ValidationError, field_validator, model_validator
 
 from guardrail.base.errors import InputError, unknown
 from guardrail.base.options import Options
+from guardrail.server.parsing import json_object
 from guardrail.text.unicode import well_formed_copy
+from guardrail.values.context import passages_of
 from guardrail.values.request import Message, Request
 
-_MAX_DEPTH = 100
-_PARTS = ("text", "image_url", "input_audio", "file", "refusal")
-_PROSE = ("text", "refusal", "filename")
+_PARTS = ("text", "image_url", "input_audio", "file", "refusal", "thinking", "redacted_thinking")
+_PROSE = ("text", "refusal", "filename", "thinking")
 
 
 class Body(BaseModel):
@@ -24,7 +24,7 @@ class Body(BaseModel):
     @classmethod
     def read(cls, raw: bytes) -> Self:
         try:
-            return cls.model_validate(well_formed_copy(_json_object(raw)))
+            return cls.model_validate(well_formed_copy(json_object(raw)))
         except ValidationError as error:
             first = error.errors(include_input=False)[0]
             place = ".".join(map(str, first["loc"])) or "the body"
@@ -38,18 +38,33 @@ class GuardOptions(Options):
     user: str | None = None
     tags: dict[str, str] | None = None
     reword: str | None = None
+    context: tuple[str, ...] | None = None
 
-
-class StreamOptions(Body, extra="ignore"):
-    include_usage: bool | None = None
+    @field_validator("context", mode="before")
+    @classmethod
+    def _as_passages(cls, context: object) -> tuple[str, ...] | None:
+        if context is None:
+            return None
+        listed = context if isinstance(context, list) else [context]
+        # A LangChain document arrives as an object.
+        texts: list[Any] = [p.get("page_content", p) if isinstance(p, dict) else p for p in listed]
+        try:
+            return passages_of(texts)
+        except InputError as error:
+            raise ValueError(error) from None
 
 
 class QuestionBody(Body, extra="allow"):
-    """A body with a question. Fields that are not named here go to the upstream as they are."""
+    """A body with a question. Fields that are not named here go to the upstream."""
 
     model: str | None = None
-    messages: list[Any]
     guardrail: GuardOptions = GuardOptions()
+
+    @abstractmethod
+    def chat_messages(self) -> list[Message]: ...
+
+    def chat_params(self) -> dict[str, Any]:
+        return dict(self.model_extra or {})
 
     @property
     def user(self) -> str | None:
@@ -57,12 +72,14 @@ class QuestionBody(Body, extra="allow"):
         return self.guardrail.user or params.get("user") or params.get("safety_identifier")
 
     def request(self) -> Request:
-        params = dict(self.model_extra or {})
+        params, options = self.chat_params(), self.guardrail
         if params.get("functions"):
             raise InputError("functions is OpenAI's retired form of tools. Send tools instead.")
         if params.get("n") in (None, 1):  # drop it, as some models reject even n=1
             params.pop("n", None)
-        request = Request.of(self.messages, params=params, reword=self.guardrail.reword)
+        request = Request.of(
+            self.chat_messages(), params=params, reword=options.reword, context=options.context
+        )
         for message in request.messages:
             if isinstance(message.get("content"), list):
                 for part in message["content"]:
@@ -70,12 +87,14 @@ class QuestionBody(Body, extra="allow"):
         return request
 
 
-class Chat(QuestionBody):
-    stream: bool | None = None
-    stream_options: StreamOptions | None = None
+class MessagesBody(QuestionBody):
+    messages: list[Any]
+
+    def chat_messages(self) -> list[Message]:
+        return self.messages
 
 
-class Check(QuestionBody):
+class Check(MessagesBody):
     answer: str
 
     @model_validator(mode="before")
@@ -83,6 +102,8 @@ class Check(QuestionBody):
     def _question_is_one_message(cls, data: dict[str, Any]) -> dict[str, Any]:
         if ("question" in data) == ("messages" in data):
             raise InputError("send the answer with either question or messages")
+        if "context" in data:  # it would go to the upstream, and nothing be checked against it
+            raise InputError('send the passages as "guardrail": {"context": [...]}')
         rest = {key: value for key, value in data.items() if key != "question"}
         return {"messages": [{"role": "user", "content": data.get("question")}], **rest}
 
@@ -113,31 +134,3 @@ def _strings(key: str, value: object) -> Iterator[tuple[str, str]]:
     elif isinstance(value, dict | list):
         for pair in value.items() if isinstance(value, dict) else zip(repeat(key), value):
             yield from _strings(*pair)
-
-
-def _json_object(raw: bytes) -> dict[str, Any]:
-    try:
-        data = json.loads(raw, parse_float=_finite, parse_constant=_finite)
-        _check_depth(data)
-    except ValueError as error:
-        raise InputError(f"the body is not valid JSON: {error}") from None
-    except RecursionError:
-        raise InputError(f"the body is nested more than {_MAX_DEPTH} levels deep") from None
-    if not isinstance(data, dict):
-        raise InputError("the body must be a JSON object")
-    return data
-
-
-def _finite(text: str) -> float:
-    if not math.isfinite(number := float(text)):
-        raise ValueError(f"{text} is not a finite number")
-    return number
-
-
-def _check_depth(value: object, depth: int = 0) -> None:
-    """What parses here could still overflow the stack of whoever copies or stores it."""
-    if depth > _MAX_DEPTH:
-        raise RecursionError
-    if isinstance(value, dict | list):
-        for item in value.values() if isinstance(value, dict) else value:
-            _check_depth(item, depth + 1)

@@ -12,6 +12,7 @@ from starlette.responses import JSONResponse
 from guardrail.base.errors import AuditError, GuardrailError, InputError, ModelError
 from guardrail.text.unicode import well_formed
 
+ACTION_HEADER = "x-guardrail-action"
 DECISION_HEADER = "x-guardrail-decision"
 
 log = logging.getLogger("guardrail.server")
@@ -21,25 +22,45 @@ class Rejected(HTTPException):
     """A request that the gateway turns down. ``code`` is for programs, the message for people."""
 
     def __init__(
-        self, status: int, code: str, message: str, headers: Mapping[str, str] | None = None
+        self,
+        status: int,
+        code: str,
+        message: str,
+        headers: Mapping[str, str] | None = None,
+        param: str | None = None,
     ) -> None:
         super().__init__(status, message, headers)
-        self.code = code
+        self.code, self.param = code, param
+
+
+class UpstreamFailed(Rejected):
+    """There is no draft. A client that retried on top of the guard would multiply the calls."""
+
+    def __init__(self, error: ModelError, *, was_retried: bool) -> None:
+        headers = {DECISION_HEADER: error.decision_id} if error.decision_id else {}
+        if was_retried:
+            headers["x-should-retry"] = "false"
+        if error.retry_after is not None and math.isfinite(
+            milliseconds := 1000 * error.retry_after
+        ):
+            headers["retry-after"] = str(math.ceil(error.retry_after))
+            headers["retry-after-ms"] = str(math.ceil(milliseconds))
+        status = error.status if error.status and 400 <= error.status < 600 else 502
+        super().__init__(status, error.code or "upstream_error", str(error), headers, error.param)
 
 
 def error_response(error: Exception) -> JSONResponse:
     """Say what the caller may know. What only an operator should see goes to the log."""
     match error:
         case Rejected():
-            return _response(error.status_code, error.code, error.detail, error.headers)
+            return _response(
+                error.status_code, error.code, error.detail, error.headers, error.param
+            )
         case HTTPException():
             code = HTTPStatus(error.status_code).name.lower()
             return _response(error.status_code, code, error.detail, error.headers)
         case InputError():
             return _response(400, "invalid_input", str(error))
-        case ModelError():
-            status = error.status if error.status and 400 <= error.status < 600 else 502
-            return _response(status, "upstream_error", str(error), _upstream_headers(error))
         case AuditError():
             log.error("%s", error)
             message = "the audit log is unavailable, so nothing was released. Try again later."
@@ -55,16 +76,13 @@ def loggable(error: Exception) -> str:
     return "".join([f"{type(error).__name__} at\n", *traceback.format_tb(error.__traceback__)])
 
 
-def _upstream_headers(error: ModelError) -> dict[str, str]:
-    headers = {DECISION_HEADER: error.decision_id} if error.decision_id else {}
-    if error.retry_after is not None and math.isfinite(error.retry_after):
-        headers["retry-after"] = str(math.ceil(error.retry_after))
-    return headers
-
-
 def _response(
-    status: int, code: str, message: str, headers: Mapping[str, str] | None = None
+    status: int,
+    code: str,
+    message: str,
+    headers: Mapping[str, str] | None = None,
+    param: str | None = None,
 ) -> JSONResponse:
     kind = "invalid_request_error" if status < 500 else "server_error"
-    error = {"message": well_formed(message), "type": kind, "param": None, "code": code}
+    error = {"message": well_formed(message), "type": kind, "param": param, "code": code}
     return JSONResponse({"error": error}, status, headers)

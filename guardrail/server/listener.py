@@ -11,16 +11,18 @@ from contextlib import suppress
 import uvicorn
 
 from guardrail.base.errors import GuardrailError, InputError
+from guardrail.server import request_log
 from guardrail.server.app import Gateway
 from guardrail.server.errors import log
 
 _KEEP_ALIVE_SECONDS = 75  # longer than clients and load balancers keep theirs, so they close first
 
 
-def listen(gateway: Gateway, host: str, port: int) -> None:
+def listen(gateway: Gateway, host: str, port: int, root_path: str = "") -> None:
     """Serve until SIGINT or SIGTERM, and then until the requests in flight are answered."""
     config = uvicorn.Config(
         gateway.app(),
+        root_path=f"/{root_path.strip('/')}".rstrip("/"),
         log_config=None,
         access_log=False,
         server_header=False,
@@ -36,6 +38,8 @@ def listen(gateway: Gateway, host: str, port: int) -> None:
         tune_process()
         logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s")
         log.setLevel(logging.INFO)
+        request_log.lines.addHandler(logging.StreamHandler(sys.stdout))
+        request_log.lines.propagate = False
         _log_addresses(gateway, bound)
         loop.run(server.serve([bound]))
 

@@ -18,6 +18,7 @@ class GatewayMetrics:
         self.responses = counter("responses", "Responses of the API.", "status")
         self._decisions = counter("decisions", "Decisions.", "policy", "action")
         self._failed = counter("failed_checks", "Checks that could not be made.", "policy")
+        self._removed = counter("removed_characters", "Characters that trim cut.", "policy")
         self._calls = counter("upstream_calls", "Drafts, probes and retries.", "policy")
         self._tokens = counter("tokens", "Tokens of all upstream calls.", "policy", "kind")
         self._seconds = Histogram(
@@ -40,7 +41,13 @@ class GatewayMetrics:
         policy = decision.policy
         self._decisions.labels(policy, decision.action).inc()
         self._failed.labels(policy).inc(decision.error is not None)
+        self._removed.labels(policy).inc(sum(end - start for start, end in decision.removed))
+        self._seconds.labels(policy).observe(decision.timings.total_ms / 1000)
+        self.count_calls(decision)
+
+    def count_calls(self, decision: Decision) -> None:
+        """What was spent, which counts even if the draft failed."""
+        policy = decision.policy
         self._calls.labels(policy).inc(decision.calls)
         self._tokens.labels(policy, "input").inc(max(decision.usage.input_tokens, 0))
         self._tokens.labels(policy, "output").inc(max(decision.usage.output_tokens, 0))
-        self._seconds.labels(policy).observe(decision.timings.total_ms / 1000)

@@ -1,67 +1,96 @@
-"""A decision as a chat completion, whole or as a stream of events.
+"""A ruling as a chat completion. Every protocol's reply is made from that, and from nothing else.
 
-A reply is built up from what the policy released. It is never the upstream's body with parts taken
-out, since that can hold text which nobody checked: reasoning, further choices, debugging fields.
+It is built up from what the policy released. It is never the upstream's body with parts taken out,
+since that can hold text which nobody checked: reasoning, further choices, debugging fields.
 """
 
-from collections.abc import Iterator, Mapping
-from typing import Any, TypeAlias
+from collections.abc import AsyncIterator, Mapping
+from dataclasses import dataclass
+from typing import Any, Self, TypeAlias
 
 from pydantic_core import to_json
-from starlette.responses import Response
+from starlette.responses import Response, StreamingResponse
 
 from guardrail.guard import Ruling
-from guardrail.server.errors import DECISION_HEADER
+from guardrail.server import reasoning
+from guardrail.server.errors import ACTION_HEADER, DECISION_HEADER
 from guardrail.values.answer import ToolCall
 from guardrail.values.decision import Decision
 from guardrail.values.request import Request
 
 Json: TypeAlias = dict[str, Any]
 
-_METADATA = ("id", "created", "model", "system_fingerprint", "service_tier", "usage")
-_SOURCES = ("citations", "search_results")
+METADATA = ("id", "created", "model", "system_fingerprint", "service_tier", "usage")
+SOURCES = ("citations", "search_results")
 
 
-def completion(ruling: Ruling, request: Request) -> Json:
-    decision, answer = ruling.decision, ruling.answer
-    native = answer.native if answer else None
-    upstream = native if isinstance(native, dict) and "choices" in native else {}
-    usage = answer.usage if answer else decision.usage
-    if decision.mode == "shadow":  # nothing is held back, so the application must see no change
-        kept, choice = upstream, upstream["choices"][0] if upstream else _choice(ruling, {})
-    else:
-        kept = _pick(upstream, *_METADATA, *_SOURCES)
-        choice = _choice(ruling, upstream["choices"][0] if upstream else {})
-    if answer is None and _is_structured(request):
-        choice["message"]["refusal"] = decision.text  # so that no client tries to parse the message
-    return {
-        "id": f"chatcmpl-{decision.id}",
-        "object": "chat.completion",
-        "created": int(decision.created_at.timestamp()),
-        "model": (decision.escalation or decision).model,
-        "usage": {
-            "prompt_tokens": usage.input_tokens,
-            "completion_tokens": usage.output_tokens,
-            "total_tokens": usage.input_tokens + usage.output_tokens,
-        },
-        **kept,
-        "choices": [choice],
-        "guardrail": decision,
-    }
+@dataclass(frozen=True)
+class Head:
+    """What a stream must say before its first text."""
+
+    id: str
+    created: int
+    model: str
+    decision_id: str
+
+    @classmethod
+    def of(cls, completion: Json) -> Self:
+        decision: Decision = completion["guardrail"]
+        return cls(completion["id"], completion["created"], completion["model"], decision.id)
+
+
+@dataclass(frozen=True)
+class Presenter:
+    """Says what the caller of one request may see."""
+
+    request: Request
+    shows_reasoning: bool = False
+
+    def completion(self, ruling: Ruling) -> Json:
+        decision, answer = ruling.decision, ruling.answer
+        native = answer.native if answer else None
+        upstream = native if isinstance(native, dict) and "choices" in native else {}
+        given = upstream["choices"][0] if upstream else {}
+        usage = answer.usage if answer else decision.usage
+        if decision.mode == "shadow":  # nothing is held back, so the application must see no change
+            kept, choice = upstream, given or _choice(ruling, {})
+        else:
+            kept, choice = pick(upstream, *METADATA, *SOURCES), _choice(ruling, given)
+            if self.shows_reasoning:
+                choice["message"] |= pick(given.get("message", {}), *reasoning.FIELDS)
+        if answer is None and _is_structured(self.request):
+            choice["message"]["refusal"] = decision.text  # so that no client tries to parse it
+        return {
+            "id": f"chatcmpl-{decision.id}",
+            "object": "chat.completion",
+            "created": int(decision.created_at.timestamp()),
+            "model": (decision.escalation or decision).model,
+            "usage": {
+                "prompt_tokens": usage.input_tokens,
+                "completion_tokens": usage.output_tokens,
+                "total_tokens": usage.input_tokens + usage.output_tokens,
+            },
+            **kept,
+            "choices": [choice],
+            "guardrail": decision,
+        }
 
 
 def as_json(body: object, decision: Decision | None = None) -> Response:
-    return Response(_encode(body), headers=_headers(decision), media_type="application/json")
+    return Response(encode(body), headers=_headers(decision), media_type="application/json")
 
 
-def as_stream(whole: Json, *, include_usage: bool) -> Response:
-    """The decision is made before the first byte, so all events are ready at once."""
-    events = [*map(_encode, _chunks(whole, include_usage)), b"[DONE]"]
-    return Response(
-        b"".join(b"data: %b\n\n" % event for event in events),
-        headers=_headers(whole["guardrail"]) | {"cache-control": "no-cache"},
-        media_type="text/event-stream",
-    )
+def as_stream(events: AsyncIterator[bytes], decision: Decision) -> Response:
+    headers = _headers(decision) | {"cache-control": "no-cache"}
+    return StreamingResponse(events, headers=headers, media_type="text/event-stream")
+
+
+def pick(source: Mapping[str, Any], *keys: str) -> Json:
+    return {key: source[key] for key in keys if source.get(key) is not None}
+
+
+def encode(body: object) -> bytes:
+    return to_json(body, inf_nan_mode="null")  # a log-probability can be minus infinity
 
 
 def _choice(ruling: Ruling, upstream: Mapping[str, Any]) -> Json:
@@ -80,8 +109,11 @@ def _choice(ruling: Ruling, upstream: Mapping[str, Any]) -> Json:
             choice["finish_reason"] = "tool_calls"
     elif said.get("refusal"):
         message |= {"content": None, "refusal": decision.text}
+    elif (said.get("audio") or {}).get("transcript") == answer.text:
+        # A caveat cannot be spoken, so it comes as text.
+        message |= {"content": decision.text if decision.message else None, "audio": said["audio"]}
     else:
-        message |= _pick(said, "annotations")
+        message |= pick(said, "annotations")
         choice["logprobs"] = _logprobs(upstream, answer.text)
     return choice
 
@@ -101,39 +133,14 @@ def _tool_call(call: ToolCall, fallback_id: str) -> Json:
     return {"id": call.id or f"call_{fallback_id}", "type": "function", "function": function}
 
 
-def _chunks(whole: Json, include_usage: bool) -> Iterator[Json]:
-    choice = whole["choices"][0]
-    head = _pick(whole, *_METADATA) | {"object": "chat.completion.chunk", "usage": None}
-    delta = {key: value for key, value in choice["message"].items() if value is not None}
-    if calls := delta.pop("tool_calls", None):
-        delta["tool_calls"] = [{**call, "index": index} for index, call in enumerate(calls)]
-
-    def chunk(delta: Json, **fields: Any) -> Json:
-        blank = {"index": 0, "delta": delta, "logprobs": None, "finish_reason": None}
-        return {**head, "choices": [blank | fields]}
-
-    # Clients add chunks up, so each thing is said once: the role, the answer, the decision.
-    yield chunk({"role": delta.pop("role", "assistant")})
-    yield chunk(delta, logprobs=choice.get("logprobs"))
-    last = chunk({}, finish_reason=choice.get("finish_reason") or "stop")
-    yield last | _pick(whole, *_SOURCES, "guardrail")
-    if include_usage:
-        yield {**head, "choices": [], "usage": whole["usage"]}
-
-
 def _is_structured(request: Request) -> bool:
     return request.wants_json or request.params.get("tool_choice") not in (None, "auto", "none")
-
-
-def _pick(source: Mapping[str, Any], *keys: str) -> Json:
-    return {key: source[key] for key in keys if source.get(key) is not None}
 
 
 def _headers(decision: Decision | None) -> dict[str, str]:
     if decision is None:
         return {}
-    return {"x-guardrail-action": decision.action, DECISION_HEADER: decision.id}
-
-
-def _encode(body: object) -> bytes:
-    return to_json(body, inf_nan_mode="null")  # a log-probability can be minus infinity
+    headers = {ACTION_HEADER: decision.action, DECISION_HEADER: decision.id}
+    if decision.removed:
+        headers["x-guardrail-removed"] = str(sum(end - start for start, end in decision.removed))
+    return headers

@@ -9,9 +9,11 @@ from itertools import count
 import httpx2
 import openai
 import uvicorn
+from PIL import Image
 
 from guardrail import Guard
 from guardrail.server import create_app
+from guardrail.values import images
 from tests import policies
 from tests.upstream import is_probe
 
@@ -20,6 +22,7 @@ UNSURE = "I am not sure enough to answer that."
 SECRET = "Zanzibar"
 TOOLS = [{"type": "function", "function": {"name": "weather", "parameters": {"type": "object"}}}]
 CALL = {"id": "c1", "type": "function", "function": {"name": "weather", "arguments": '{"a": 1}'}}
+PIXEL = images.to_url(Image.new("RGB", (2, 2)), 1000)
 _TLS = httpx2.create_ssl_context()  # unused on loopback, and slow to make for each client
 
 
@@ -67,6 +70,10 @@ class Client:
         body = json.dumps({"model": "bot", "messages": QUESTION, **fields})
         headers = {"content-type": "application/json", **(headers or {})}
         return self.http.post("/v1/chat/completions", content=body, headers=headers)
+
+    def respond(self, **fields):
+        body = {"model": "bot", "input": QUESTION[0]["content"], **fields}
+        return self.http.post("/v1/responses", json=body)
 
     def metric(self, name):
         lines = self.http.get("/metrics").text.splitlines()

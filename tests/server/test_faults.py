@@ -6,7 +6,7 @@ import openai
 import pytest
 
 from guardrail import AuditError
-from tests.server.running import QUESTION, SECRET, UNSURE, guard
+from tests.server.running import QUESTION, SECRET, TOOLS, UNSURE, guard
 from tests.upstream import HANG, RESET, TRICKLE, Raw, completion, failure, is_probe
 
 
@@ -89,12 +89,42 @@ def test_gateway_starts_without_its_database_and_recovers(serve, upstream, tmp_p
 def test_unforeseen_error_quotes_no_text_to_the_client_or_the_log(
     serve, upstream, monkeypatch, caplog
 ):
-    def broken(outcome, request):
+    def broken(presenter, outcome):
         raise KeyError(outcome.answer.text)
 
     upstream.reply = lambda body: SECRET
-    monkeypatch.setattr("guardrail.server.replies.completion", broken)
+    monkeypatch.setattr("guardrail.server.replies.Presenter.completion", broken)
     with caplog.at_level(logging.INFO):
         response = serve(guard(upstream)).chat()
     assert response.status_code == 500
     assert "KeyError" in caplog.text and SECRET not in caplog.text + response.text
+
+
+@pytest.mark.parametrize(
+    "refusal, code",
+    [
+        (failure(400, "Too many.", code="context_length_exceeded"), "context_length_exceeded"),
+        (failure(400, "prompt is too long: 9 tokens > 8 maximum"), "context_length_exceeded"),
+        (failure(400, "Invalid schema for response_format 'City'"), "invalid_request"),
+        (failure(400, "Not an object.", param="tools[0].parameters"), "invalid_request"),
+    ],
+)
+def test_upstreams_refusal_of_the_request_keeps_its_code_and_cause(serve, upstream, refusal, code):
+    upstream.reply = lambda body: refusal
+    error, said = serve(guard(upstream)).chat(tools=TOOLS).json()["error"], refusal.body["error"]
+    assert (error["code"], error["param"]) == (code, said.get("param"))
+    assert said["message"] in error["message"]
+
+
+def test_refusal_that_quotes_the_model_is_not_passed_on(serve, upstream):
+    upstream.reply = lambda body: failure(400, SECRET, param="tools", failed_generation=SECRET)
+    assert SECRET not in serve(guard(upstream)).chat(tools=TOOLS).text
+
+
+def test_client_does_not_retry_what_the_gateway_has_and_every_call_is_counted(serve, upstream):
+    upstream.reply = lambda body: failure(503, headers={"retry-after-ms": "1"})
+    gateway = serve(guard(upstream, limits={"retries": 2}, wait_for_draft=True))
+    client = gateway.openai.with_options(max_retries=2)
+    with pytest.raises(openai.InternalServerError):
+        client.chat.completions.create(model="bot", messages=QUESTION)
+    assert len(upstream.requests) == gateway.metric("guardrail_upstream_calls_total") == 3

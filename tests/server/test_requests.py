@@ -6,12 +6,11 @@ from hypothesis import strategies as st
 from PIL import Image
 
 from guardrail import InputError
-from guardrail.server.bodies import Chat, Check
-from guardrail.values import images
-from tests.server.running import QUESTION, guard
+from guardrail.server.bodies import Check
+from guardrail.server.protocols.chat import Chat
+from tests.server.running import PIXEL, QUESTION, guard
 
 JSON = {"content-type": "application/json"}
-PIXEL = images.to_url(Image.new("RGB", (2, 2)), 1000)
 
 
 def saying(*parts):
@@ -89,7 +88,7 @@ BAD_BODIES = [
     (b'{"temperature": 1e999}', "not a finite number"),
     (b"[]", "a JSON object"),
     (b"{}", "messages: field required"),
-    (b"[" * 100_000, "nested"),
+    (b"[" * 10_000, "nested"),
     (b'{"a":' * 400 + b"1" + b"}" * 400, "nested"),
 ]
 

@@ -1,6 +1,7 @@
 """``guardrail serve``, as a process."""
 
 import inspect
+import json
 import re
 import signal
 import socket
@@ -67,3 +68,22 @@ def test_missing_upstream_key_stops_the_start(guardrail, monkeypatch):
     monkeypatch.setattr("uvicorn.Server", lambda *_: pytest.fail("it went on to serve"))
     status, _, message = guardrail("serve", "-p", "openai", "--port", 0)
     assert status == 2 and "set OPENAI_API_KEY" in message
+
+
+def test_root_path_prefixes_the_console_and_requests_are_logged(upstream, tmp_path):
+    path = write(tmp_path / "p.yaml", policy(upstream))
+    command = [sys.executable, "-c", "from guardrail.cli.app import main; main()", "serve"]
+    options = ["-p", path, "--port", "0", "--root-path", "llm/"]
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
+    with subprocess.Popen([*command, *options], **pipes) as process:
+        try:
+            gateway = Client(re.search(r"http://127.0.0.1:\d+", process.stderr.readline())[0])
+            id = gateway.chat().headers["x-guardrail-decision"]
+            assert json.loads(process.stdout.readline())["decision_id"] == id
+            page = gateway.http.get("/console/login")
+            links = re.findall(r'(?:href|src|action)="(/[^"]*)', page.text)
+            assert links and all(link.startswith("/llm/console/") for link in links)
+            assert "Path=/llm/console" in page.headers["set-cookie"]
+            assert gateway.http.get(links[0].removeprefix("/llm")).status_code == 200
+        finally:
+            process.kill()

@@ -1,0 +1,68 @@
+"""A body's bytes as a JSON object, within limits that keep the work and the memory small."""
+
+import json
+import math
+import re
+from itertools import islice
+from typing import Any
+
+from guardrail.base.errors import InputError
+from guardrail.server.errors import Rejected
+
+MAX_VALUES = 50_000
+
+_MAX_DEPTH = 100
+_STRING_OR_MARK = re.compile(r'"(?:[^"\\]++|\\.)*+"?|([,\[{])', re.DOTALL)
+
+
+def json_object(raw: bytes) -> dict[str, Any]:
+    try:
+        text = raw.decode(json.detect_encoding(raw), "surrogatepass")
+        _check_count(text)
+        data = json.loads(text, parse_float=_finite, parse_constant=_finite)
+        _check_depth(data)
+    except ValueError as error:
+        raise InputError(f"the body is not valid JSON: {error}") from None
+    except RecursionError:
+        raise InputError(f"the body is nested more than {_MAX_DEPTH} levels deep") from None
+    if not isinstance(data, dict):
+        raise InputError("the body must be a JSON object")
+    return data
+
+
+def _check_count(text: str) -> None:
+    """A small value takes fifty times its bytes once parsed, so they are counted beforehand.
+
+    Each follows a comma or an opening bracket that is outside any string.
+    """
+    if len(text) <= MAX_VALUES or _marks(text) <= MAX_VALUES:
+        return
+    # Valid JSON has at most two strings to a mark.
+    tokens = islice(_STRING_OR_MARK.finditer(text), 3 * MAX_VALUES + 3)
+    if next(islice(filter(lambda token: token[1], tokens), MAX_VALUES, None), None):
+        message = f"the body is over the gateway's limit of {MAX_VALUES:,} JSON values"
+        raise Rejected(413, "request_too_large", message)
+
+
+def _marks(text: str) -> int:
+    """At least as many as there are values. In slices, so that other threads get their turn."""
+    count, step = 0, 1 << 18
+    for start in range(0, len(text), step):
+        if (count := count + sum(text.count(m, start, start + step) for m in ",[{")) > MAX_VALUES:
+            break
+    return count
+
+
+def _finite(text: str) -> float:
+    if not math.isfinite(number := float(text)):
+        raise ValueError(f"{text} is not a finite number")
+    return number
+
+
+def _check_depth(value: object, depth: int = 0) -> None:
+    """What parses here could still overflow the stack of whoever copies or stores it."""
+    if depth > _MAX_DEPTH:
+        raise RecursionError
+    if isinstance(value, dict | list):
+        for item in value.values() if isinstance(value, dict) else value:
+            _check_depth(item, depth + 1)

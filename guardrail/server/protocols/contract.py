@@ -1,0 +1,26 @@
+"""What the gateway needs of a wire protocol."""
+
+from abc import abstractmethod
+from collections.abc import AsyncIterator
+from typing import TypeAlias
+
+from guardrail.guard import Ruling
+from guardrail.server.bodies import QuestionBody
+from guardrail.server.replies import Head, Json, Presenter
+
+Pieces: TypeAlias = AsyncIterator[str | Ruling]
+"""Text that may be shown, in order, and last the ruling. The text is the start of the reply's."""
+
+
+class Conversation(QuestionBody):
+    """A request for an answer. The reply is made from the presenter's completion alone."""
+
+    stream: bool | None = None
+
+    @abstractmethod
+    def whole(self, completion: Json) -> Json:
+        """The body of a reply that is not streamed."""
+
+    @abstractmethod
+    def events(self, head: Head, pieces: Pieces, presenter: Presenter) -> AsyncIterator[bytes]:
+        """The server-sent events of a streamed reply. What the pieces left unsaid comes last."""

@@ -1,0 +1,58 @@
+"""Limits on bodies and on wrong keys, and the line that each request leaves in the log."""
+
+import json
+import logging
+
+from guardrail.base.attempts import Attempts
+from guardrail.server.parsing import MAX_VALUES
+from tests.server.running import QUESTION, SECRET, eventually, guard
+
+
+def bearer(key):
+    return {"authorization": f"Bearer {key}"}
+
+
+def test_too_many_values_are_refused_but_commas_in_text_do_not_count(serve, upstream):
+    gateway = serve(guard(upstream))
+    for values in ([0] * MAX_VALUES, [{'"': "\\"}] * MAX_VALUES):
+        response = gateway.chat(vendor=values)
+        assert (response.status_code, "JSON values" in response.text) == (413, True)
+    assert upstream.requests == []
+    assert gateway.chat(vendor='",[{' * MAX_VALUES).status_code == 200
+
+
+def test_address_waits_after_too_many_failures_and_others_do_not():
+    now = 0
+    attempts = Attempts(most=2, seconds=60, clock=lambda: now)
+    attempts.failed("a")
+    assert attempts.wait("a") == 0
+    now = 20
+    attempts.failed("a")
+    assert (attempts.wait("a"), attempts.wait("b")) == (40, 0)
+    now = 60
+    attempts.failed("a")
+    assert attempts.wait("a") == 0
+
+
+def test_wrong_keys_lock_an_address_out_but_not_a_key_in_use(serve, upstream, monkeypatch):
+    monkeypatch.setenv("GUARDRAIL_API_KEYS", "used,unused")
+    gateway = serve(guard(upstream))
+    assert gateway.chat(bearer("used")).status_code == 200
+    statuses = [gateway.chat(bearer(f"typo{n}")).status_code for n in range(31)]
+    assert statuses == [401] * 30 + [429]
+    assert int(gateway.chat(bearer("unused")).headers["retry-after"]) <= 60
+    assert "policies" not in gateway.http.get("/healthz", headers=bearer("unused")).json()
+    assert gateway.chat(bearer("used")).status_code == 200
+
+
+def test_each_request_is_one_line_of_json_without_text(serve, upstream, caplog):
+    upstream.reply = lambda body: SECRET
+    gateway = serve(guard(upstream))
+    with caplog.at_level(logging.INFO, "guardrail.server.requests"):
+        id = gateway.chat(stream=True).headers["x-guardrail-decision"]
+        gateway.http.get(f"/v1/decisions/{SECRET}?q={SECRET}")
+        eventually(lambda: len(caplog.messages) == 2)
+    first, second = map(json.loads, caplog.messages)
+    assert (first["decision_id"], first["action"], first["status"]) == (id, "allow", 200)
+    assert (second["route"], second["status"]) == ("/v1/decisions/{id}", 404)
+    assert SECRET not in caplog.text and QUESTION[0]["content"] not in caplog.text

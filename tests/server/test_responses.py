@@ -1,0 +1,153 @@
+import json
+
+import pytest
+from openai.types.responses import Response, ResponseStreamEvent
+from pydantic import BaseModel, TypeAdapter
+
+from guardrail import Request
+from guardrail.server.protocols.chat import Chat
+from guardrail.server.protocols.responses import Responses
+from guardrail.server.replies import Head, Presenter
+from guardrail.testing import confident
+from tests.server.running import CALL, PIXEL, QUESTION, SECRET, UNSURE, guard, unstable
+from tests.upstream import completion
+
+both_ways = pytest.mark.parametrize("stream", [False, True])
+TOOL = {"type": "function", "name": "weather", "parameters": {"type": "object"}, "strict": False}
+
+
+class City(BaseModel):
+    name: str
+
+
+def ask(gateway, stream, **fields):
+    responses, fields = gateway.openai.responses, {"model": "bot", "input": QUESTION, **fields}
+    if not stream:
+        return responses.parse(**fields)
+    with responses.stream(**fields) as events:
+        return events.get_final_response()
+
+
+def events_of(text):
+    lines = (
+        line.removeprefix("data: ") for line in text.splitlines() if line.startswith("data: {")
+    )
+    return list(map(json.loads, lines))
+
+
+@both_ways
+def test_answer_has_the_same_row_as_in_chat(serve, upstream, stream):
+    bot = guard(upstream)
+    gateway = serve(bot)
+    reply = ask(gateway, stream, user="u1")
+    assert (reply.output_text, reply.status, reply.usage.total_tokens) == ("Paris", "completed", 12)
+    ids = reply.id.removeprefix("resp_"), gateway.chat(user="u1").headers["x-guardrail-decision"]
+    ours, chats = (bot.audit.get(id) for id in ids)
+    assert (ours.draft, ours.user, ours.decision.signals) == ("Paris", "u1", chats.decision.signals)
+
+
+@both_ways
+def test_structured_answer_is_parsed_or_is_a_refusal(serve, upstream, stream):
+    gateway = serve(guard(upstream))
+    upstream.reply = lambda body: '{"name": "Paris"}'
+    assert ask(gateway, stream, text_format=City).output_parsed == City(name="Paris")
+    assert upstream.requests[0]["response_format"]["json_schema"]["name"] == "City"
+    upstream.reply = unstable(json.dumps({"name": SECRET}))
+    reply = ask(gateway, stream, text_format=City)
+    assert (reply.output_parsed, reply.output[0].content[0].refusal) == (None, UNSURE)
+
+
+@pytest.mark.parametrize(
+    "draft, keys",
+    [
+        (completion("Paris"), {}),
+        (completion("Par", "length"), {}),
+        (completion(None, refusal="No."), {"rules": []}),
+        (completion(None, "tool_calls", tool_calls=[CALL, {**CALL, "id": "c2"}]), {}),
+        (completion("So.", "tool_calls", tool_calls=[CALL], reasoning="Hm."), {"mode": "shadow"}),
+    ],
+)
+def test_replies_fit_the_sdks_schema_and_events_add_up(serve, upstream, draft, keys):
+    upstream.reply = lambda body: draft
+    gateway = serve(guard(upstream, **keys))
+    Response.model_validate(gateway.respond(tools=[TOOL]).json())
+    events = events_of(gateway.respond(tools=[TOOL], stream=True).text)
+    TypeAdapter(list[ResponseStreamEvent]).validate_python(events)
+    assert [event["sequence_number"] for event in events] == list(range(len(events)))
+    final = events[-1]["response"]
+    assert [e["item"] for e in events if e["type"].endswith("item.done")] == final["output"]
+    message = draft.body["choices"][0]["message"]
+    text = "".join(e["delta"] for e in events if e["type"] == "response.output_text.delta")
+    assert text == (message["content"] or "")
+    assert (final["status"] == "incomplete") == (text == "Par")
+
+
+def test_request_reaches_the_upstream_in_chat_terms(serve, upstream):
+    parts = [{"type": "input_text", "text": "Where?"}, {"type": "input_image", "image_url": PIXEL}]
+    items = [
+        {"role": "user", "content": parts},
+        {"type": "reasoning", "id": "rs_1", "summary": []},
+        {"role": "assistant", "content": [{"type": "output_text", "text": "Let me see."}]},
+        {"type": "function_call", "call_id": "c1", **CALL["function"]},
+        {"type": "function_call_output", "call_id": "c1", "output": "Sunny"},
+    ]
+    fields = {"max_output_tokens": 9, "store": True, "include": [], "top_k": 3}
+    serve(guard(upstream)).respond(input=items, instructions="Be brief.", tools=[TOOL], **fields)
+    shown = [{"type": "text", "text": "Where?"}, {"type": "image_url", "image_url": {"url": PIXEL}}]
+    function = {key: TOOL[key] for key in ("name", "parameters", "strict")}
+    assert upstream.requests[0] == {
+        "model": "mock",
+        "max_tokens": 9,
+        "top_k": 3,
+        "tools": [{"type": "function", "function": function}],
+        "messages": [
+            {"role": "system", "content": "Be brief."},
+            {"role": "user", "content": shown},
+            {"role": "assistant", "content": "Let me see.", "tool_calls": [CALL]},
+            {"role": "tool", "tool_call_id": "c1", "content": "Sunny"},
+        ],
+    }
+
+
+def test_what_needs_state_or_is_malformed_gets_its_cause_and_makes_no_call(serve, upstream):
+    gateway = serve(guard(upstream))
+    linked = {"type": "input_image", "image_url": f"{upstream.url}/a.png"}
+    for fields, cause in [
+        ({"previous_response_id": "resp_1"}, "openai_previous_response_id"),
+        ({"conversation": "conv_1"}, "conversation_id"),
+        ({"background": True}, "background=False"),
+        ({"input": [{"type": "item_reference", "id": "msg_1"}]}, "store: false"),
+        ({"tools": [{"type": "mcp"}]}, "not a function tool"),
+        ({"tools": [{"type": "next_years_tool"}]}, "not a function tool"),
+        ({"tools": {}}, "tools must be a list"),
+        ({"input": 7}, "input must be text or a list"),
+        ({"input": [7]}, "cannot use the item"),
+        ({"input": [{"role": "user", "content": [linked]}]}, "no address"),
+        ({"input": [{"role": "user", "content": [{"type": "input_file"}]}]}, "file_data"),
+        ({"text": {"format": {"type": "json_schema"}}}, "text.format"),
+    ]:
+        response = gateway.respond(**fields)
+        assert (response.status_code, cause in response.text) == (400, True), fields
+    assert upstream.requests == []
+
+
+@pytest.mark.parametrize(
+    "body, text_of",
+    [
+        (Chat(messages=QUESTION), lambda event: event["choices"][0]["delta"].get("content")),
+        (Responses(input=QUESTION), lambda event: event.get("delta")),
+    ],
+)
+async def test_encoder_sends_each_piece_as_it_comes_and_then_the_rest(body, text_of):
+    request, sent = Request.of(QUESTION), []
+    ruling = await guard(model=confident("It is Paris.")).run(request)
+
+    async def pieces():
+        yield "It "
+        assert sent == ["It "]
+        yield "is "
+        yield ruling
+
+    async for events in body.events(Head("id", 1, "m", "d"), pieces(), Presenter(request)):
+        sent += filter(None, map(text_of, events_of(events.decode())))
+    assert sent == ["It ", "is ", "Paris."]
