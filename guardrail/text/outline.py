@@ -11,6 +11,7 @@ from guardrail.text.reading import Reading
 
 _BOLD = re.compile(r"(\*\*|__)[^*_]*[^*_.!?]\1:?")
 _BELOW_HEADINGS = 7
+_DEEPEST = 20
 
 
 @dataclass(eq=False, repr=False)
@@ -58,7 +59,7 @@ def outline(reading: Reading) -> list[Node]:
         follows_on = before is not None and before.block.outer_end == block.outer_start
         indent = len(line) - len(line.lstrip())
         node = Node(block, list(parts), indent, _level(block, line), follows_on)
-        above = before.lineage() if before else ()
+        above = list(before.lineage())[-_DEEPEST:] if before else []
         node.parent = next((each for each in above if _holds(each, node)), None)
         if node.parent:
             node.parent.children.append(node)

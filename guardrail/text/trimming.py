@@ -139,7 +139,7 @@ def _groundless(reading: Reading, cut: set[int]) -> Iterator[int]:
     verdicts = language.yes | language.no
     bare = verdicts | language.grammar | language.negations
     stated = [part for part in reading.parts if part.role is not Role.FRAME]
-    for part, grounds in pairwise(stated):
+    for grounds, part in pairwise(reversed(stated)):
         if grounds.start in cut and _opens_with(part, verdicts):
             rest = words(part.text)
             if all(word in bare or "'" in word for word in rest):

@@ -98,6 +98,18 @@ def test_some_drafts_cannot_be_trimmed(draft, why):
         cut(draft)
 
 
+def test_lead_ins_without_end_are_no_trouble():
+    lead_ins = "".join(f"Shelf {n} has:\n" for n in range(1200))
+    assert "wrong" not in cut(f"Cats purr.\n\n{lead_ins}Cows are wrong.").text
+
+
+def test_the_mark_is_in_the_drafts_language():
+    draft = (
+        "1. Ziehen Sie den Stecker und die Karte.\n2. Das ist wrong.\n3. Warten Sie auf das Licht."
+    )
+    assert "2. [Hier wurde etwas ausgelassen.]" in cut(draft).text
+
+
 GLUE = [
     ". ",
     ".\n",
