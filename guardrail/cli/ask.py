@@ -83,4 +83,6 @@ def _passage(path: Path, most: int) -> str:
         raise InputError(
             f"{path} has over {most:,} characters. Shorten it, or raise limits.prompt_chars."
         )
+    if not text.strip():
+        raise InputError(f"{path} is empty")
     return text.strip()

@@ -74,8 +74,8 @@ def test_context_files_reach_the_model_however_they_were_saved(ask, upstream, tm
 
 @pytest.mark.parametrize(
     "saved, cause",
-    [(b"%PDF-1.7", "UTF-8"), (b"a" * 400_001, "prompt_chars")],
-    ids=["", "big"],
+    [(b"%PDF-1.7", "UTF-8"), (b"\n", "empty"), (b"a" * 400_001, "prompt_chars")],
+    ids=["pdf", "empty", "big"],
 )
 def test_context_file_that_cannot_be_used_is_named(ask, tmp_path, saved, cause):
     (tmp_path / "a.txt").write_bytes(saved)
