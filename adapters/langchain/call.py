@@ -15,7 +15,7 @@ from guardrail.values.answer import Answer
 from guardrail.values.context import passages_of
 from guardrail.values.request import Request
 
-from .errors import kind_of, with_kind
+from .errors import failure_kind, with_kind
 from .hidden_calls import Watcher, detached, quietly
 from .messages import reworded
 from .model import RunnableModel
@@ -89,7 +89,7 @@ class Call(RunnableModel):
         try:
             answer = await self._repeat(request)
         except ModelError as error:
-            self._failure = kind_of(error)
+            self._failure = failure_kind(error)
             raise
         self.draft = answer.native
         self._drafted.set()

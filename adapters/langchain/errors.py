@@ -47,6 +47,12 @@ def kind_of(error: Exception) -> type[Exception] | None:
     return next((base for base in own if issubclass(base, kinds.ModelError)), None)
 
 
+def failure_kind(error: ModelError) -> type[Exception] | None:
+    """What a draft's failure must stay, once the guard has raised its own error in its place."""
+    is_passing = error.retryable and error.status is None
+    return kind_of(error) or (kinds.ModelAPIError if is_passing else None)
+
+
 def with_kind(error: GuardrailError, kind: type[Exception] | None) -> GuardrailError:
     """The same error, as an instance of ``kind`` too."""
     if kind is None or kind_of(error):

@@ -23,18 +23,12 @@ from guardrail.values.answer import Answer, ToolCall, Usage
 from guardrail.values.decision import Decision
 from guardrail.values.request import Message, Request
 
-from .._completion import read_logprobs
+from .._completion import finish_reason, read_logprobs
 from .params import answer_tools
 
 METADATA_KEY = "guardrail"
 
 _FINISH_KEYS = ("finish_reason", "stop_reason", "stopReason", "done_reason")
-_CUT_OFF = {"length", "max_tokens", "max_output_tokens", "model_context_window_exceeded"}
-_FILTERED = {
-    *("content_filter", "content_filtered", "refusal", "guardrail_intervened"),
-    *("safety", "image_safety", "prohibited_content", "blocklist", "spii", "recitation"),  # Gemini
-}
-_FAILED = {"error", "failed", "malformed_function_call"}
 
 
 def to_openai(messages: Sequence[BaseMessage]) -> list[Message]:
@@ -87,7 +81,8 @@ def read(message: BaseMessage) -> Answer:
         return Answer(str(message.text), native=message)
     metadata = message.response_metadata
     reason = _finish_reason(message)
-    is_blocked = bool(_dict(metadata, "prompt_feedback").get("block_reason"))
+    if _dict(metadata, "prompt_feedback").get("block_reason"):  # Gemini's, with no reply at all
+        reason = "content_filter"
     transcript = _dict(message.additional_kwargs, "audio").get("transcript")
     said = "\n\n".join(dict.fromkeys(filter(None, [str(message.text), transcript])))
     blocks: Sequence[Any] = message.content_blocks
@@ -103,10 +98,10 @@ def read(message: BaseMessage) -> Answer:
     usage = _dict(vars(message), "usage_metadata")
     return Answer(
         said or refusal,
-        finish_reason="length" if reason in _CUT_OFF else "tool_calls" if calls else "stop",
+        finish_reason="tool_calls" if calls and reason == "stop" else reason,
         usage=Usage(usage.get("input_tokens", 0), usage.get("output_tokens", 0)),
         tool_calls=tuple(calls),
-        refused=bool(refusals or refusal) or reason in _FILTERED or is_blocked,
+        refused=bool(refusals or refusal) or reason == "content_filter",
         top_logprobs=read_logprobs(_dict(metadata, "logprobs")),
         native=message,
     )
@@ -114,7 +109,7 @@ def read(message: BaseMessage) -> Answer:
 
 def has_failed(message: BaseMessage) -> bool:
     """Whether the provider gave up part of the way, so that the text is only a fragment."""
-    return _finish_reason(message) in _FAILED or message.response_metadata.get("status") == "failed"
+    return _finish_reason(message) == "error" or message.response_metadata.get("status") == "failed"
 
 
 def write(answer: Answer, model: str) -> AIMessage:
@@ -194,8 +189,8 @@ def _finish_reason(message: BaseMessage) -> str:
         *map(metadata.get, _FINISH_KEYS),
         _dict(metadata, "incomplete_details").get("reason"),
     )
-    # Gemini's OpenAI endpoint adds the cause: "content_filter: PROHIBITED_CONTENT".
-    return next((str(reason).lower().partition(":")[0] for reason in reasons if reason), "stop")
+    reason = finish_reason(next(filter(None, reasons), "stop"))
+    return "stop" if reason == "tool_calls" else reason  # the calls themselves tell
 
 
 def _to_openai(message: BaseMessage) -> list[Message]:

@@ -127,7 +127,7 @@ class GuardMiddleware(AgentMiddleware[Any, Any, Any]):
         message.name = message.name or step.config["metadata"].get("lc_agent_name")
         if draft and ruling.answer and not decision.escalation:
             original = step.draft
-            if was_structured and decision.action == "trim":
+            if was_structured and decision.removed and decision.mode == "enforce":
                 raise AnswerWithheld(decision)
             if is_rewritten(ruling.answer):  # the answer's calls may have been renamed
                 message.tool_calls = original.tool_calls

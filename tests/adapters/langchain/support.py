@@ -19,6 +19,8 @@ from tests.upstream import completion
 QUESTION = "Who wrote Middlemarch?"
 DRAFT = "Zebedee"
 GUESSES = ("Quartz", "Marigold", "Lantern", "Walnut")
+KEPT = "George Eliot wrote Middlemarch."
+THOUGHT = f"<think>Was it {DRAFT}?</think>"
 PROMPT = ChatPromptTemplate([("system", "Use this: {context}"), ("human", "{question}")])
 INPUT = {"context": "the shelf list", "question": QUESTION}
 
@@ -51,6 +53,18 @@ def guesses(form=lambda name: name, draft=DRAFT):
     """Replies with the draft to the question as it was put, and otherwise with something else."""
     others = cycle(GUESSES)
     return lambda body: form(draft if asked(body) == QUESTION else next(others))
+
+
+def partly_guessed():
+    """Replies whose second sentence is a guess, which is in the log-probabilities too."""
+
+    def form(name):
+        reply = completion(f"{KEPT} Its first publisher was {name}.")
+        token = {"token": name, "logprob": -1.0}
+        reply.body["choices"][0]["logprobs"] = {"content": [token | {"top_logprobs": [token]}]}
+        return reply
+
+    return guesses(form)
 
 
 def tool_call(name, text=None, /, **arguments):

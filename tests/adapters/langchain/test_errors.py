@@ -1,6 +1,7 @@
 """The guard among LangChain's retries and fallbacks."""
 
 import pickle
+from pathlib import Path
 
 import pytest
 from langchain.agents import create_agent
@@ -119,3 +120,11 @@ def test_decision_names_the_backup_and_counts_every_call(build, chat, upstream, 
     assert (decision["model"], decision["calls"], len(upstream.requests)) == ("backup", 10, 10)
     upstream.reply = lambda body: "Eliot"
     assert decision_of(safe.invoke(QUESTION))["model"] == "mock"
+
+
+def test_backup_does_not_borrow_the_certificate(chat, upstream):
+    upstream.reply = lambda body: "Eliot" if body["model"] == "backup" else failure(503)
+    certified = Path(__file__).parents[2] / "released/bb7c217/policy.yaml"
+    safe = guarded(chat.with_fallbacks([chat_model(upstream, "backup")]), certified)
+    notes = decision_of(safe.invoke(QUESTION))["notes"]
+    assert "the calibration was not made for backup, and certifies nothing of it" in notes

@@ -14,7 +14,16 @@ from langgraph.graph import MessagesState, StateGraph
 
 from guardrail import Guard, PolicyError
 from guardrail.adapters.langchain import GuardedChatModel, GuardMiddleware, guarded
-from tests.adapters.langchain.support import QUESTION, Author, Spy, guesses, leaks
+from tests.adapters.langchain.support import (
+    KEPT,
+    QUESTION,
+    THOUGHT,
+    Author,
+    Spy,
+    guesses,
+    leaks,
+    partly_guessed,
+)
 from tests.policies import on_disagreement, policy
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*MessageHistory.* deprecated")
@@ -44,35 +53,51 @@ APPS = {
 }
 
 
+@pytest.fixture(params=["withheld", "trimmed", "thinking"])
+def case(request, upstream):
+    """A policy, and the only text that may be seen of the upstream's replies."""
+    upstream.reply, action, seen = {
+        "withheld": (guesses(), "abstain", "Not sure."),
+        "trimmed": (partly_guessed(), "trim", f"{KEPT}\n\nNot sure."),
+        "thinking": (lambda body: THOUGHT + KEPT, "abstain", KEPT),
+    }[request.param]
+    return Guard(policy(rules=on_disagreement(action, message="Not sure."))), seen
+
+
 @pytest.fixture(params=APPS)
-def app(request, chat, upstream):
-    upstream.reply = guesses()
-    rules = on_disagreement("abstain", message="Not sure.")
-    return APPS[request.param](chat, Guard(policy(rules=rules)))
+def build(request):
+    return APPS[request.param]
 
 
-def test_graph_streams_callbacks_logs_and_checkpoints_hold_what_the_user_saw(app, caplog):
+def test_graph_streams_callbacks_logs_and_checkpoints_hold_what_the_user_saw(
+    build, case, chat, caplog
+):
+    guard, seen = case
+    app = build(chat, guard)
     caplog.set_level(logging.INFO)
     spy = Spy()
     events = list(app.stream(ASKED, THREAD | {"callbacks": [spy]}, stream_mode=MODES))
     streamed = [event[0] for mode, event in events if mode == "messages"]
     assert all(isinstance(chunk, AIMessageChunk) for chunk in streamed)
-    assert "".join(chunk.text for chunk in streamed) == "Not sure."
-    assert [m.text for m in app.get_state(THREAD).values["messages"]] == [QUESTION, "Not sure."]
+    assert "".join(chunk.text for chunk in streamed) == seen
+    assert [m.text for m in app.get_state(THREAD).values["messages"]] == [QUESTION, seen]
     saved = list(app.checkpointer.list(None))
     assert spy.seen
     assert not leaks(events, spy.seen, saved, caplog.text)
 
 
-async def test_events_show_one_model_run_with_the_released_text(app):
+async def test_events_show_one_model_run_with_the_released_text(build, case, chat):
+    guard, seen = case
+    app = build(chat, guard)
     events = [event async for event in app.astream_events(ASKED, THREAD, version="v2")]
     tokens = [e["data"]["chunk"].text for e in events if e["event"] == "on_chat_model_stream"]
-    assert "".join(tokens) == "Not sure."
+    assert "".join(tokens) == seen
     assert sum(event["event"] == "on_chat_model_start" for event in events) == 1
     assert not leaks(events)
 
 
-async def test_allowed_answer_is_streamed_once(app, upstream):
+async def test_allowed_answer_is_streamed_once(build, chat, upstream, guard):
+    app = build(chat, guard)
     upstream.reply = lambda body: "George Eliot"
     chunks = [chunk async for chunk, _ in app.astream(ASKED, THREAD, stream_mode="messages")]
     assert "".join(chunk.text for chunk in chunks) == "George Eliot"
@@ -90,12 +115,12 @@ def test_function_that_calls_langchain_for_the_guard_is_hidden_too(chat, upstrea
     assert not leaks(spy.seen)
 
 
-def test_withheld_draft_never_reaches_chat_history(chat, upstream, guard):
-    upstream.reply = guesses()
+def test_withheld_text_never_reaches_chat_history(chat, case):
+    guard, seen = case
     history = InMemoryChatMessageHistory()
     chatting = RunnableWithMessageHistory(guarded(chat, guard), lambda session_id: history)
-    reply = chatting.invoke(QUESTION, {"configurable": {"session_id": "1"}})
-    assert [message.text for message in history.messages] == [QUESTION, reply.text]
+    chatting.invoke(QUESTION, {"configurable": {"session_id": "1"}})
+    assert [message.text for message in history.messages] == [QUESTION, seen]
     assert not leaks(history.messages)
 
 

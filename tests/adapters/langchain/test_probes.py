@@ -143,9 +143,9 @@ def test_in_shadow_mode_only_the_draft_joins_the_conversation(wrap, shop):
 
 def test_probes_read_the_previous_response_and_are_not_stored(shop, guard):
     safe = GuardedChatModel(model=chat_model(shop, use_previous_response_id=True), guard=guard)
-    first = safe.invoke(REFUND)
+    first = safe.invoke(asked := "Did I get my 30 euros?")
     shop.requests.clear()
-    safe.invoke([HumanMessage(REFUND), first, HumanMessage("Is order 8 paid?")])
+    safe.invoke([HumanMessage(asked), first, HumanMessage("Is order 8 paid?")])
     previous = [body["previous_response_id"] for body in shop.requests]
     assert (previous, stored(shop)) == ([first.response_metadata["id"]] * 5, 1)
 
