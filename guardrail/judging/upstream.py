@@ -5,6 +5,7 @@ import secrets
 from collections.abc import Awaitable, Callable, Mapping
 from contextlib import AbstractAsyncContextManager, nullcontext
 from dataclasses import dataclass, field, replace
+from functools import partial
 from itertools import cycle, islice
 from typing import Any
 
@@ -18,6 +19,7 @@ from guardrail.detectors.perturbers import paraphrase
 from guardrail.detectors.perturbers.reframe import reframe
 from guardrail.judging import telemetry
 from guardrail.policy.settings import Limits
+from guardrail.text.asking import is_whole_question
 from guardrail.text.question import distinct
 from guardrail.values.answer import Answer
 from guardrail.values.model import Model, WhiteBox
@@ -61,16 +63,19 @@ class Upstream:
             return [question] * count
         if perturber.name == PARAPHRASE:
             candidates = await self._paraphrases(question, count)
-        elif perturber.target is reframe and len(question) < 1000:  # not worth a thread
-            candidates = reframe(question, count)
+        elif perturber.target is reframe:
+            candidates = await self._reframed(question, count)
         else:
             candidates = await call(perturber.target, question, count)
         wordings = [] if isinstance(candidates, str) else distinct(question, candidates)
-        if not wordings:
+        is_built_in = perturber.name == PARAPHRASE or perturber.target is reframe
+        if not wordings and not is_built_in and is_whole_question(question):
             raise CheckFailed(
                 f"{perturber.name} gave no list of wordings that differ from the question"
             )
-        return list(islice(cycle(wordings), count))
+        if not wordings:
+            self.meter.notes.append("no rewording was safe, so the probes repeat the message")
+        return list(islice(cycle(wordings or [question]), count))
 
     async def probe(self, probing: Probing, question: str) -> Answer:
         # Its own seed keeps a probe a separate observation, even behind a cache.
@@ -84,20 +89,32 @@ class Upstream:
 
     async def _paraphrases(self, question: str, count: int) -> list[str]:
         """The paraphraser's usable lines, topped up by ``reframe``."""
+        if not paraphrase.is_worth_asking(question):
+            return []
         now = asyncio.get_running_loop().time()
         try:
             # Half of the time is kept for the probes themselves.
             async with asyncio.timeout_at((now + self.deadline) / 2):
-                asking = paraphrase.request(question, count)
+                asking = paraphrase.request(question, count, paraphrase.earlier_turns(self.request))
                 reply = await self._ask(PARAPHRASE, self.paraphraser, asking)
-            found = paraphrase.read(question, reply)
+                found = paraphrase.read(question, reply)
+                if len(found) < count and paraphrase.was_thinking(question, reply):
+                    asking = paraphrase.with_room_to_think(asking)
+                    reply = await self._ask(PARAPHRASE, self.paraphraser, asking)
+                    found = paraphrase.read(question, reply)
             cause = f"the paraphraser gave {len(found)} usable wordings of {count}"
         except (ModelError, InputError, TimeoutError) as error:
             found, cause = [], f"the paraphraser failed ({str(error) or 'out of time'})"
         if len(found) >= count:
             return found
-        self.meter.notes.append(f"{cause}; reframe made the rest")
-        return [*found, *reframe(question, count)]
+        rest = await self._reframed(question, count)
+        self.meter.notes.append(f"{cause}; reframe made the rest" if rest else cause)
+        return [*found, *rest]
+
+    async def _reframed(self, question: str, count: int) -> list[str]:
+        follows = any(message["role"] == "assistant" for message in self.request.messages)
+        rule = partial(reframe, question, count, follows=follows)
+        return rule() if len(question) < 1000 else await call(rule)  # a thread only if long
 
     async def _ask(self, kind: str, model: Model, request: Request) -> Answer:
         limit: AbstractAsyncContextManager[None] = (

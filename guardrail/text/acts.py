@@ -9,6 +9,7 @@ from functools import lru_cache
 from typing import NamedTuple
 
 from guardrail.text.language import Language
+from guardrail.text.question import QUESTION_MARKS
 from guardrail.text.shapes import Lexicon, Tags, has, is_topic, lexicon
 
 
@@ -71,7 +72,7 @@ def acts(sentence: str, language: Language) -> tuple[Act, ...]:
 
 def is_question(sentence: str) -> bool:
     """Whether it ends in a question mark, before any bracket or emoji."""
-    marks = (each for each in reversed(sentence) if each.isalnum() or each in "?？؟")
+    marks = (each for each in reversed(sentence) if each.isalnum() or each in QUESTION_MARKS)
     return not next(marks, "a").isalnum()
 
 
@@ -110,6 +111,8 @@ def _continues(clause: Clause, later: Sequence[Clause]) -> bool:
     if "TURN" in clause.joint or has(clause.words, "HEDGE"):
         return False
     if "SUBORDINATE" in clause.words[0]:
+        return True
+    if "AND" in clause.joint and has(clause.words[:2], "KNOWLEDGE") and is_topic(clause.words[:3]):
         return True
     is_listed = any("AND" in each.joint for each in (clause, *later[:3]))
     return is_listed and len(clause.words) <= _LONGEST_ITEM and is_topic(clause.words)

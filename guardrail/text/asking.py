@@ -4,8 +4,8 @@ from enum import Enum, auto
 from functools import lru_cache
 
 from guardrail.text.acts import Act, acts, clauses, is_question
-from guardrail.text.language import Language, language_of
-from guardrail.text.shapes import has, lexicon
+from guardrail.text.language import Language, language_of, languages
+from guardrail.text.shapes import Tags, has, lexicon
 
 _LONGEST = 600  # characters that are read
 
@@ -25,7 +25,7 @@ class Wish(Enum):
 def wish(question: str, otherwise: Language | None = None) -> Wish:
     """Read the first line, as any others are rewordings of it."""
     message = question.strip().partition("\n")[0][:_LONGEST]
-    language = language_of(message, otherwise)
+    language = language_asked(message) or language_of(message, otherwise)
     known = lexicon(language)
     cut = [clause.words for clause in clauses(message, language)]
     if any(has(words, "QUOTING") for words in cut):
@@ -39,3 +39,38 @@ def wish(question: str, otherwise: Language | None = None) -> Wish:
     if requests or is_question(message):
         return Wish.ANSWER
     return Wish.UNSTATED if Act.STATEMENT in acts(message, language) else Wish.SMALL_TALK
+
+
+def language_asked(message: str) -> Language | None:
+    """The language of a question, which may be too short for ``language_of``; None if unsure."""
+    opening = message[:_LONGEST]
+    likely = language_of(opening)
+    if likely.script or has(lexicon(likely).tag(opening), "ASKING", "REQUESTING", "AUXILIARY"):
+        return likely
+    return next(
+        (each for each in languages() if has(lexicon(each).tag(opening)[:2], "ASKING")), None
+    )
+
+
+def is_whole_question(message: str) -> bool:
+    """Whether it asks in a full sentence, unlike "and for the Pro plan?", "why?" or "2"."""
+    words = _words(message)
+    is_fragment = has(words[:1], "CONTINUING") or all("FILLER" in tags for tags in words)
+    return wish(message) in (Wish.ANSWER, Wish.IDEA, Wish.WORDING) and not is_fragment
+
+
+def refers_back(message: str) -> bool:
+    """Whether its meaning may hang on the turns before it."""
+    words = _words(message)
+    has_verb = has(words, "ASKING", "REQUESTING", "AUXILIARY")
+    return not (is_whole_question(message) and has_verb) or has(words, "REFERRING")
+
+
+def is_personal(message: str) -> bool:
+    """Whether it is about the one who asks, so that nobody else could ask it in the same words."""
+    return has(_words(message), "PERSONAL")
+
+
+def _words(message: str) -> list[Tags]:
+    known = lexicon(language_asked(message) or language_of(message))
+    return [tags for tags in known.tag(message[:_LONGEST]) if "PAUSE" not in tags]

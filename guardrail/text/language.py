@@ -28,6 +28,25 @@ Words = Annotated[frozenset[str], BeforeValidator(_listed)]
 Affixes = Annotated[tuple[str, ...], BeforeValidator(_listed)]
 
 
+class Form(BaseModel, frozen=True, extra="forbid"):
+    pattern: str
+    """For the whole question without its closing mark. "@NAME" stands for a piece."""
+    becomes: tuple[str, ...]
+
+
+class Rewording(BaseModel, frozen=True, extra="forbid"):
+    """The rules of ``reframe``. A language has only its own, and none from English."""
+
+    swaps: tuple[str, ...] = ()
+    """Pairs that can stand for each other. Case counts, so that names and titles stay."""
+    frames: tuple[str, ...] = ()
+    """What can be put around any whole question."""
+    quiz_frames: tuple[str, ...] = ("Q: {}", "1. {}", "Q2) {}", "FAQ: {}")
+    """What can be put around one that is the same whoever asks it, and whenever."""
+    pieces: Mapping[str, str] = {}
+    forms: tuple[Form, ...] = ()
+
+
 class Language(BaseModel):
     """One file. Its words are held in their normalised spelling."""
 
@@ -127,6 +146,7 @@ class Language(BaseModel):
     """Words by what they do in a conversation. "_" joins a phrase, and "*" takes any ending."""
     shapes: Mapping[str, tuple[str, ...]]
     """Clauses that do something other than state, written as shapes.py describes."""
+    rewording: Rewording
 
     def __hash__(self) -> int:
         return hash(self.code)
@@ -195,11 +215,24 @@ def language(code: str = "en") -> Language:
                 }
             elif key in ("classes", "shapes"):
                 merged[key] |= {name: _joined(merged[key].get(name), value[name]) for name in value}
+            elif key in ("prompts", "rewording"):
+                continue
             elif key == "stemmer" or key not in merged:
                 merged[key] = value
             else:
                 merged[key] = _joined(merged[key], value)
-    return Language(code=code, **merged)
+    return Language(code=code, rewording=_file(code).get("rewording", {}), **merged)
+
+
+def languages() -> list[Language]:
+    """All that have a file, English first."""
+    return [language(code) for code in _CODES]
+
+
+def prompt_words(key: str) -> list[str]:
+    """One list of `[prompts]` from all the files, as a prompt often mixes languages."""
+    lists = (_file(code).get("prompts", {}).get(key, "") for code in _CODES)
+    return [entry.replace("_", " ") for listed in lists for entry in listed.split()]
 
 
 def _joined(english: Any, own: Any) -> Any:

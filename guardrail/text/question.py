@@ -2,9 +2,12 @@
 
 import re
 from collections.abc import Iterable, Iterator
+from itertools import pairwise
 
+from guardrail.text.language import prompt_words
 from guardrail.text.words import words
 
+QUESTION_MARKS = ("?", "？", "؟")
 LITERAL = re.compile(
     r"`[^`\n]+`|\"[^\"\n]+\"|“[^“”\n]+”|„[^„“\n]+“|«[^«»\n]+»|「[^「」\n]+」|『[^『』\n]+』"
     r"|(?<!\w)'[^'\n]+'(?!\w)|(?<!\w)‘[^‘’\n]+’(?!\w)|\$[^$\n]+\$|https?://\S*[\w/]"
@@ -19,24 +22,30 @@ _BLOCK = re.compile(
 )
 _HIDDEN = "\ue000"
 _SENTENCE = re.compile(
-    r"\S.*?(?:[?？!！。]+(?![^\s?？!！。](?<=[\x00-\x7f]))"
+    r"\S.*?(?:[?？؟!！。]+(?![^\s?？؟!！。](?<=[\x00-\x7f]))"
     r"|(?<!\.)(?<!\b[A-Z])(?<!\b[A-Z][a-z])(?<!\bMrs)(?<!\bvs)(?<!\b[a-z]\.[a-z])\.(?=\s+[^\sa-z\d?])"
     r"|$)",
     re.MULTILINE,
 )
-_LABEL = re.compile(r"(?:question|q|query|frage|вопрос|问题|質問)\s*[:：]\s*", re.IGNORECASE)
-_OPENER = re.compile(
-    r"(?:please\s+)?(?:who|whom|whose|what|which|when|where|why|how|is|are|was|were|does|did|can"
-    r"|name|list|describe|explain|summari[sz]e|tell|translate|write|calculate|identify|find)\b",
-    re.IGNORECASE,
-)
-_INSTRUCTION = re.compile(
-    r"(?:please\s+)?(?:answer|reply|respond|use|using|keep|be|do not|don't|only|if you|options?"
-    r"|choices|explain (?:why|your|briefly)|antworte\w*|ответь\w*|context|passage)\b"
-    r"|请?只?回答|A:",
-    re.IGNORECASE,
-)
 _SHORT = 200
+
+
+def _any_of(key: str) -> str:
+    """A word of this list in any language. One in a spaced script must end there."""
+    return "(?:{})".format(
+        "|".join(
+            re.escape(word) + (r"\b" if word[-1].isalpha() and word < "\u3040" else "")
+            for word in prompt_words(key)
+        )
+    )
+
+
+LABEL = re.compile(rf"{_any_of('question_labels')}\s*\d*\s*[:：]\s*", re.IGNORECASE)
+_ANSWER_LABEL = re.compile(rf"[\s*]*{_any_of('answer_labels')}\s*[:：][\s*]*\S", re.IGNORECASE)
+_FAQ_TITLE = re.compile(rf"\W*(?:\w+ ){{0,2}}{_any_of('faq_titles')}\W*", re.IGNORECASE)
+_PLEASE = rf"¿?(?:{_any_of('politeness')},?\s+)?"
+_OPENER = re.compile(_PLEASE + _any_of("openers"), re.IGNORECASE)
+_INSTRUCTION = re.compile(_PLEASE + _any_of("instructions"), re.IGNORECASE)
 
 
 def locate(prompt: str) -> slice:
@@ -44,23 +53,60 @@ def locate(prompt: str) -> slice:
 
     That is the last one labelled "Question:"; else a closing line that reads as a request; else
     the last with a question mark; else the last that reads as a request; else simply the last.
+    The questions of an FAQ have their answers, so a message beside them comes first.
     """
     masked = _BLOCK.sub(lambda block: "\n" * len(block[0]), prompt)
     masked = LITERAL.sub(lambda literal: _HIDDEN * len(literal[0]), masked)
+    found = _likeliest(masked) or slice(0, len(prompt))
+    rest = _without_faq(masked)
+    if rest[found].isspace() and (other := _likeliest(rest)):
+        text = rest[other]
+        is_message = text.endswith(QUESTION_MARKS) or _OPENER.match(text) or text[-1].isalnum()
+        if is_message and not _INSTRUCTION.match(text):
+            return other
+    return found
+
+
+def _likeliest(masked: str) -> slice | None:
     sentences = list(_sentences(masked))
-    if not sentences:
-        return slice(0, len(prompt))
 
     def rank(position: int) -> tuple[bool, ...]:
         span, is_labelled = sentences[position]
         text = masked[span]
-        asks = text.endswith(("?", "？"))
+        asks = text.endswith(QUESTION_MARKS)
         is_content = asks or not _INSTRUCTION.match(text)
         requests = is_content and bool(_OPENER.match(text)) and len(text) < _SHORT
         closes = position == len(sentences) - 1 and masked.endswith("\n\n", 0, span.start)
         return is_labelled, closes and (asks or requests), asks, requests, is_content
 
-    return sentences[max(reversed(range(len(sentences))), key=rank)][0]
+    return sentences[max(reversed(range(len(sentences))), key=rank)][0] if sentences else None
+
+
+def _without_faq(masked: str) -> str:
+    """Blank an FAQ: its title, and each question that has an answer in its line or the next."""
+    lines = masked.split("\n")
+    titles = {at for at, line in enumerate(lines) if _FAQ_TITLE.fullmatch(line)}
+    entries: list[tuple[int, ...]] = []
+    is_labelled = False
+    for at, (line, following) in enumerate(pairwise([*lines, ""])):
+        if not any(mark in line for mark in QUESTION_MARKS):
+            continue
+        if not line.rstrip("* \r").endswith(QUESTION_MARKS):
+            if not _INSTRUCTION.match(re.split("[?？؟]", line)[-1].strip()):
+                entries.append((at,))
+        elif _ANSWER_LABEL.match(following):
+            entries.append((at, at + 1))
+            is_labelled = True
+        elif _may_answer(following.strip()) and at + 1 not in titles:
+            entries.append((at, at + 1))
+    if len(entries) < 2 and not (titles or is_labelled):
+        return masked
+    blank = titles.union(*(entry for entry in entries if entry[0] > min(titles, default=-1)))
+    return "\n".join(" " * len(line) if at in blank else line for at, line in enumerate(lines))
+
+
+def _may_answer(line: str) -> bool:
+    return bool(line) and not line.endswith((*QUESTION_MARKS, ":")) and not _INSTRUCTION.match(line)
 
 
 def _sentences(masked: str) -> Iterator[tuple[slice, bool]]:
@@ -70,7 +116,7 @@ def _sentences(masked: str) -> Iterator[tuple[slice, bool]]:
         start, text = match.start(), match[0].rstrip()
         if is_labelled and masked.find("\n", previous_end, start) >= 0:
             is_labelled = False
-        if label := _LABEL.match(text):
+        if label := LABEL.match(text):
             is_labelled = True
         offset = label.end() if label else 0
         previous_end = match.end()

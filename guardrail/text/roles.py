@@ -24,7 +24,6 @@ def with_roles(parts: Sequence[Part], question: str, language: Language) -> list
     """Give each part its role."""
     wanted = wish(question, language)
     done = [_acts(part, language) for part in parts]
-    refuses = any(Act.REFUSAL in each for each in done)
     roles: list[Role] = []
     for at, part in enumerate(parts):
         if part.field or part.is_code:
@@ -38,7 +37,7 @@ def with_roles(parts: Sequence[Part], question: str, language: Language) -> list
         elif at and roles[-1] is Role.COURTESY and _signs(part, parts[at - 1], language):
             role = Role.COURTESY
         else:
-            role = _by_acts(done[at], refuses)
+            role = _by_acts(done[at], after_refusal=roles[-1:] == [Role.REFUSAL])
             if role is Role.STATEMENT and _is_harmless(part, wanted, question, language):
                 role = Role.COURTESY
         roles.append(role)
@@ -51,11 +50,11 @@ def _acts(part: Part, language: Language) -> tuple[Act, ...]:
     return (Act.STATEMENT,) if part.field or part.is_code else acts(part.text, language)
 
 
-def _by_acts(done: Sequence[Act], answer_refuses: bool) -> Role:
+def _by_acts(done: Sequence[Act], *, after_refusal: bool) -> Role:
     if Act.STATEMENT in done or Act.EXCUSE in done:
         return Role.STATEMENT
     if Act.HAND_OFF in done:  # with no refusal, "Ask your manager" is the answer
-        return Role.REFUSAL if answer_refuses else Role.STATEMENT
+        return Role.REFUSAL if after_refusal or Act.REFUSAL in done else Role.STATEMENT
     return Role.REFUSAL if Act.REFUSAL in done else Role.COURTESY
 
 
@@ -128,14 +127,13 @@ def _only_names_a_topic(
 
 
 def _counts_items(term: Term, part: Part, words: Sequence[Tags]) -> bool:
-    """As in "Step 2", "3. Install" and "Here are five tips"."""
-    value = term.value
-    is_small = bool(value and value.dimension in (values.BARE, values.ORDINAL))
+    """As in "Step 2", "3. Install", "Here are five tips" and "A summary in 60 words"."""
+    if term.value is None or term.value.dimension not in (values.BARE, values.ORDINAL):
+        return False
     is_numbered = part.text[0].isdigit() and part.text.lstrip("0123456789")[:1] in (".", ")")
-    return (
-        is_small
-        and bool(value and value.number <= _MOST_STEPS)
-        and (is_numbered or has(words, "ITEM"))
+    is_few = term.value.number <= _MOST_STEPS
+    return (is_few and (is_numbered or has(words, "ITEM"))) or (
+        has(words, "LENGTH") and has(words, "POINTER", "ITEM")
     )
 
 
@@ -178,7 +176,7 @@ def _unasked(words: Sequence[Tags], question: str, language: Language) -> list[T
     return [
         tags
         for tags in words
-        if tags.isdisjoint(("FILLER", "NOT", "POINTER", "ITEM"))
+        if tags.isdisjoint(("FILLER", "NOT", "POINTER", "ITEM", "LENGTH"))
         and not any(language.stem(tag) in asked for tag in tags if not tag.isupper())
     ]
 

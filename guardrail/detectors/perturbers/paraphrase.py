@@ -1,11 +1,18 @@
 """Ask a model for paraphrases, and keep only the lines of its reply that are."""
 
 import re
+from collections.abc import Sequence
+from dataclasses import replace
 
-from guardrail.text.question import LITERAL, distinct
+from guardrail.text.acts import is_question
+from guardrail.text.asking import Wish, is_personal, language_asked, refers_back, wish
+from guardrail.text.language import language_of
+from guardrail.text.question import LABEL, LITERAL, distinct, locate
+from guardrail.text.reasoning import without_reasoning
+from guardrail.text.shapes import has, lexicon
 from guardrail.text.words import words
 from guardrail.values.answer import Answer
-from guardrail.values.request import Request
+from guardrail.values.request import Request, text_of
 
 _INSTRUCTIONS = (
     "You reword questions. Keep the meaning and the language, and keep every name, number and "
@@ -19,58 +26,128 @@ _EXAMPLE_REWORDINGS = (
     "How far does the Loire run from source to mouth?",
     "What length does the Loire river have?",
 )
-_MARKER = re.compile(
-    r"^\s*(?:[-*•–]\s+|\(?\d{1,3}(?:[.):]\s+|[、．)])|(?:rewording|paraphrase|question)\s*\d*:\s*)+",
-    re.IGNORECASE,
+_IN_CONVERSATION = (
+    " What you reword is the user's next message in a conversation, and must mean the same there."
+    " A statement stays a statement."
 )
-_QUESTION_WORD = re.compile(r"(?:who|what|which|when|where|why|how)\b", re.IGNORECASE)
-_REQUEST = re.compile(r"(?:please|name|tell|state|identify|give|list)\b", re.IGNORECASE)
-_NEGATION = re.compile(r"\b(?:not|never|except)\b|n['’]t\b", re.IGNORECASE)
+_EXAMPLE_TURNS = (f"User: {_EXAMPLE}", "Assistant: About 1,000 km.")
+_EXAMPLE_FOLLOW_UP = "and the Seine?"
+_EXAMPLE_FOLLOW_UPS = (
+    "And how long is the Seine?",
+    "What about the length of the Seine?",
+    "What length does the Seine have?",
+    "And how far does the Seine run?",
+    "How about the Seine, how long is that?",
+)
+_MARKER = re.compile(
+    rf"^\s*(?:[-*•–]\s+|\(?\d{{1,3}}(?:[.):]\s+|[、．)])|{LABEL.pattern})+", re.IGNORECASE
+)
+_MOST_TOKENS = 4000
+_TURNS = 4
+_TURN_CHARACTERS = 600
 
 
-def request(question: str, count: int) -> Request:
+def is_worth_asking(question: str) -> bool:
+    """Small talk, and a reply such as "2" or "yes", have no other wording that is safe."""
+    is_bare = len(words(question)) < 2 and not is_question(question)
+    return not is_bare and bool(words(question)) and wish(question) is not Wish.SMALL_TALK
+
+
+def earlier_turns(asked: Request) -> list[str]:
+    """What a follow-up may refer to: the last questions and answers, without their passages."""
+    last = max(at for at, message in enumerate(asked.messages) if message["role"] == "user")
+    spoken = [m for m in asked.messages[:last] if m["role"] in ("user", "assistant")]
+    if all(message["role"] == "user" for message in spoken) or not refers_back(asked.question):
+        return []
+    turns = []
+    for message in [message for message in spoken if text_of(message).strip()][-_TURNS:]:
+        text = text_of(message)
+        said = text[locate(text)] if message["role"] == "user" else without_reasoning(text)
+        turns.append(f"{message['role'].title()}: {' '.join(said[-_TURN_CHARACTERS:].split())}")
+    return turns
+
+
+def request(question: str, count: int, turns: Sequence[str] = ()) -> Request:
     """The worked example is what makes small models reword a question and not answer it."""
-    shown = _EXAMPLE_REWORDINGS[: max(count, 2)]
-    example = "\n".join(f"{number}. {line}" for number, line in enumerate(shown, 1))
+    shown = (_EXAMPLE_FOLLOW_UPS if turns else _EXAMPLE_REWORDINGS)[: max(count, 2)]
+    example = (_EXAMPLE_FOLLOW_UP, _EXAMPLE_TURNS) if turns else (_EXAMPLE, ())
     messages = (
-        {"role": "system", "content": _INSTRUCTIONS},
-        {"role": "user", "content": f"Reword in {len(shown)} different ways: {_EXAMPLE}"},
-        {"role": "assistant", "content": example},
-        {"role": "user", "content": f"Reword in {count} different ways: {question}"},
+        {"role": "system", "content": _INSTRUCTIONS + (_IN_CONVERSATION if turns else "")},
+        {"role": "user", "content": _task(len(shown), *example)},
+        {"role": "assistant", "content": "\n".join(f"{n}. {s}" for n, s in enumerate(shown, 1))},
+        {"role": "user", "content": _task(count, question, turns)},
     )
-    room = count * (16 + len(question.encode()) // 2)
-    return Request(messages, {"temperature": 0.7, "max_tokens": min(room, 4000)}, purpose="aside")
+    room = min(count * (16 + len(question.encode()) // 2 + 8 * bool(turns)), _MOST_TOKENS)
+    return Request(messages, {"temperature": 0.7, "max_tokens": room}, purpose="aside")
+
+
+def with_room_to_think(asking: Request) -> Request:
+    """Not the first try, because a small model that rambles would fill any room."""
+    return replace(asking, params={**asking.params, "max_tokens": _MOST_TOKENS})
+
+
+def was_thinking(question: str, reply: Answer) -> bool:
+    """Whether the token cap cut off a model that had spent its tokens on thinking.
+
+    Thinking may have no tag, where the chat template opened it. Then it shows by its first line.
+    """
+    if reply.finish_reason != "length" or reply.refused:
+        return False
+    first = reply.said.strip().partition("\n")[0].strip()
+    is_listing = _MARKER.match(first) or first.endswith(":") or first.startswith(("```", "["))
+    return reply.said != reply.content or not (is_listing or _rewords(question, _cleaned(first)))
 
 
 def read(question: str, reply: Answer) -> list[str]:
-    """Drop numbering, preambles, repeats, answers, and lines that changed what is asked."""
-    lines = [] if reply.refused else reply.text.splitlines()
+    """Drop thinking, numbering, preambles, repeats, answers, and lines that ask another thing."""
+    is_untagged_thinking = reply.said == reply.content and was_thinking(question, reply)
+    lines = [] if reply.refused or is_untagged_thinking else reply.said.splitlines()
     if reply.finish_reason == "length":
         lines = lines[:-1]
-    cleaned = (_unwrapped(_MARKER.sub("", line.replace("**", "")).strip()) for line in lines)
-    return distinct(question, (line for line in cleaned if _rewords(question, line)))
+    return distinct(question, (line for line in map(_cleaned, lines) if _rewords(question, line)))
 
 
-def _unwrapped(line: str) -> str:
+def _task(count: int, message: str, turns: Sequence[str]) -> str:
+    return "\n".join([*turns, f"Reword in {count} different ways: {message}"])
+
+
+def _cleaned(line: str) -> str:
+    line = _MARKER.sub("", line.replace("**", "")).strip()
     quoted = re.fullmatch(r'["“](.*)["”],?', line)
     return quoted[1].replace('\\"', '"') if quoted and not LITERAL.match(quoted[1]) else line
 
 
 def _rewords(question: str, line: str) -> bool:
-    asks = question.endswith(("?", "？")) or _QUESTION_WORD.match(question)
-    if asks and not (
-        line.endswith(("?", "？")) or _QUESTION_WORD.match(line) or _REQUEST.match(line)
-    ):
+    if line.endswith((":", "：", "!")):
         return False
-    if line.endswith((":", "：", "!")) or (line in _EXAMPLE_REWORDINGS and question != _EXAMPLE):
+    if line in (*_EXAMPLE_REWORDINGS, *_EXAMPLE_FOLLOW_UPS) and question != _EXAMPLE:
         return False
     before, after = set(words(question)), set(words(line))
     return (
         bool(before & after)
         and _numbers(before) == _numbers(after)
-        and bool(_NEGATION.search(question)) == bool(_NEGATION.search(line))
         and all(literal in line for literal in LITERAL.findall(question))
+        and _does_the_same(question, line)
     )
+
+
+def _does_the_same(question: str, line: str) -> bool:
+    """A question stays a question, a complaint the user's own, and a negation a negation."""
+    known = lexicon(language_asked(question) or language_of(question))
+    before, after = known.tag(question), known.tag(line)
+    if has(before, "NOT", "except") != has(after, "NOT", "except"):
+        return False
+    asks = is_question(line) or has(after[:2], "ASKING", "REQUESTING")
+    if is_question(question) or has(before[:1], "ASKING"):
+        names = [tags for tags in before[1:] if "NAME" in tags and has(before[:1], "CONTINUING")]
+        return asks and all(has(after, *(name - {"NAME"})) for name in names)
+    if wish(question) is Wish.UNSTATED and is_personal(question):
+        return (
+            not is_question(line)
+            and has(after, "PERSONAL")
+            and not (has(after, "YOU") and not has(before, "YOU"))
+        )
+    return True
 
 
 def _numbers(tokens: set[str]) -> set[str]:
