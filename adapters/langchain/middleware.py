@@ -4,10 +4,9 @@ from __future__ import annotations
 
 import json
 from collections.abc import Awaitable, Callable
-from contextlib import suppress
 from dataclasses import replace
 from functools import partial
-from typing import Any, Literal
+from typing import Any
 
 from langchain.agents.middleware import AgentMiddleware, ModelRequest, ModelResponse
 from langchain.agents.structured_output import (
@@ -19,13 +18,9 @@ from langchain.agents.structured_output import (
 from langchain_core.messages import AIMessage, BaseMessage, ToolMessage
 from langchain_core.runnables import Runnable, ensure_config
 from langgraph.errors import GraphBubbleUp
-from langgraph.func import task
-from langgraph.types import interrupt
-from pydantic import BaseModel, ConfigDict, ValidationError
 
-from guardrail.audit import AlreadyResolved, AuditLog
-from guardrail.base.concurrency import call, caller_is_blocking, in_thread, run_sync
-from guardrail.base.errors import InputError, ModelError, PolicyError
+from guardrail.base.concurrency import call, in_thread, run_sync
+from guardrail.base.errors import ModelError, PolicyError
 from guardrail.guard import Guard, Ruling
 from guardrail.policy.policy import PolicyLike
 from guardrail.values.answer import Answer
@@ -36,14 +31,11 @@ from .adapter_chat_model import show_to_callbacks
 from .call import Call
 from .errors import langchain_kinds
 from .hidden_calls import Watcher, has_checkpointer
-from .messages import METADATA_KEY, is_rewritten, read, request_for, shown
+from .messages import is_rewritten, read, request_for, shown
 from .params import Rejected, portable
+from .review import as_task, wait_for_review
 
 _ANSWER = "response_format"
-_HOW = (
-    'Resume with {"verdict": "approve" | "correct" | "reject", "reviewer": NAME}. '
-    'A correction needs "text", and any verdict may have a "note".'
-)
 
 
 class GuardMiddleware(AgentMiddleware[Any, Any, Any]):
@@ -111,12 +103,12 @@ class GuardMiddleware(AgentMiddleware[Any, Any, Any]):
             return not step.format or step.format.respond(AIMessage(text)) is not None
 
         # With neither, the node was rerun for another reason, and its answer is gone: ask anew.
-        while not (held := await _as_task(held_decision)):
+        while not (held := await as_task(held_decision)):
             if fresh:
                 return fresh[0]
         step.response = None
         decision = Decision.model_validate(held)
-        return await in_thread(_wait_for_review, self.guard.audit, decision, fits)
+        return await in_thread(wait_for_review, self.guard.audit, decision, fits)
 
     async def _release(self, step: _AgentStep, ruling: Ruling) -> ModelResponse[Any]:
         decision, draft = ruling.decision, step.response
@@ -143,68 +135,6 @@ class GuardMiddleware(AgentMiddleware[Any, Any, Any]):
             raise AnswerWithheld(decision)
         message.id = (await show_to_callbacks(message, step.messages)).id
         return response
-
-
-async def _as_task(work: Callable[[], Any]) -> Any:
-    """Run a coroutine function as a LangGraph task, of the kind that the running graph takes."""
-    as_task: Any = task(name="guardrail")
-    if caller_is_blocking():
-        return await in_thread(lambda: as_task(lambda: run_sync(work()))().result())
-    return await as_task(work)()
-
-
-class Resolution(BaseModel):
-    model_config = ConfigDict(frozen=True, extra="forbid")
-
-    verdict: Literal["approve", "correct", "reject"]
-    reviewer: str
-    text: str | None = None
-    note: str | None = None
-
-
-def _wait_for_review(log: AuditLog, decision: Decision, fits: Callable[[str], bool]) -> Ruling:
-    """Interrupt until the decision is resolved, by the resume value or in the review queue.
-
-    Neither the interrupt nor the checkpoint holds the draft. What is released is read back from
-    the audit log, so it is the very text that the reviewer saw.
-    """
-    payload: dict[str, Any] = {METADATA_KEY: decision.model_dump(mode="json")}
-    while True:
-        # LangGraph replays each resume value in turn, so raising on a bad one would be for ever.
-        reply = interrupt(payload)
-        try:
-            if log.outcome(decision.id).status == "pending":
-                _resolve(log, decision, reply, fits)
-            break
-        except InputError as error:
-            payload = payload | {"error": str(error)}
-    result = log.outcome(decision.id)
-    text = decision.text if result.status == "erased" else result.text
-    reviewed = decision.model_copy(
-        update={
-            "text": text,
-            "message": None if result.released else text,
-            "tool_calls": result.tool_calls,
-            "released": result.released,
-            "awaits_review": False,
-            "notes": (*decision.notes, f"review: {result.status}"),
-        }
-    )
-    answer = Answer(result.text, tool_calls=result.tool_calls) if result.released else None
-    return Ruling(reviewed, answer)
-
-
-def _resolve(log: AuditLog, decision: Decision, reply: object, fits: Callable[[str], bool]) -> None:
-    try:
-        given = Resolution.model_validate(reply)
-    except ValidationError:
-        raise InputError(f"the draft has not been reviewed. {_HOW}") from None
-    if given.text and not fits(given.text):
-        raise InputError("the text must be JSON that fits the agent's response_format")
-    with suppress(AlreadyResolved):  # someone else was quicker, and their verdict stands
-        log.resolve(
-            decision.id, given.verdict, reviewer=given.reviewer, text=given.text, note=given.note
-        )
 
 
 class _AgentStep(Call):
