@@ -8,8 +8,10 @@ from typing import Any
 
 CAPS = ("max_tokens", "max_completion_tokens")
 
+# Frameworks send these for the model that they assume, which may not be the policy's.
+_HINTS = ("reasoning_effort", "verbosity")
 # Settings that some models reject, and that an answer can do without.
-_OPTIONAL = ("temperature", "top_logprobs", "logprobs", "seed", "n")
+_OPTIONAL = ("temperature", "top_logprobs", "logprobs", "seed", "n", *_HINTS)
 _UNSUPPORTED = re.compile(
     r"unsupported|(?:not|n't) (?:\w+ )?(?:support|enabled|allowed|permitted)|unrecogni[sz]ed"
     r"|unknown[ _](?:name|field|param|arg|key)|unexpected (?:key|field)|extra_forbidden|deprecated",
@@ -48,7 +50,7 @@ def retry_after(headers: Mapping[str, str]) -> float | None:
 def rejected_param(complaint: str, sent: Mapping[str, Any], param: str | None = None) -> str | None:
     """The optional setting that the upstream takes from nobody, if that is its complaint."""
     key = unsupported(complaint, sent, param)
-    return None if key in CAPS or is_conditional(complaint) else key
+    return key if key and key not in CAPS and holds_for_all(complaint, sent[key]) else None
 
 
 def unsupported(complaint: str, sent: Mapping[str, Any], param: str | None = None) -> str | None:
@@ -64,12 +66,17 @@ def unsupported(complaint: str, sent: Mapping[str, Any], param: str | None = Non
     return next((key for key in known if _is_sane(key, sent[key])), None)
 
 
-def is_conditional(complaint: str) -> bool:
-    """Whether the complaint is about a setting beside another, which other requests may lack."""
-    return bool(_CONDITIONAL.search(complaint))
+def holds_for_all(complaint: str, value: object) -> bool:
+    """False if the complaint is about this value, or about another setting beside it."""
+    names_value = re.search(rf"(?<![\w.]){re.escape(str(value))}(?!\.?\w)", complaint)
+    is_echo = "extra_forbidden" in complaint  # pydantic quotes the input of any unknown field
+    is_about_value = names_value and not is_echo and "only the default" not in complaint.lower()
+    return not (is_about_value or _CONDITIONAL.search(complaint))
 
 
 def _is_sane(key: str, value: object) -> bool:
+    if key in _HINTS:
+        return isinstance(value, str)
     if key == "temperature":
         return isinstance(value, int | float) and 0 <= value <= 2
     return isinstance(value, int) and (key == "seed" or value > 0)

@@ -7,7 +7,7 @@ from typing import Any
 
 from guardrail.values.request import Request
 
-from ._http import CAPS, is_conditional, unsupported
+from ._http import CAPS, holds_for_all, unsupported
 
 _THINKING_TOKENS = 4096
 
@@ -62,7 +62,7 @@ class Params:
         if key is None or (key in CAPS and not self._refused.isdisjoint(CAPS)):
             return False
         self._refused.add(key)
-        if not is_conditional(complaint):
+        if holds_for_all(complaint, sent[key]):
             self._for_everyone.add(key)
         return True
 

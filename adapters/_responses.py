@@ -106,7 +106,7 @@ def _flat(nested: Mapping[str, Any]) -> Json:
 def _items(message: Message) -> Iterator[Json]:
     role, content = message["role"], message.get("content") or ""
     if role == "assistant":
-        yield from message.get("reasoning_items") or ()
+        yield from (i for i in message.get("reasoning_items") or () if i["type"] == "reasoning")
         if text := text_of(message) or message.get("refusal"):
             yield {"role": role, "content": text}
         for call in message.get("tool_calls") or ():

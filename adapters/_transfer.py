@@ -45,7 +45,7 @@ async def sending(body: dict[str, Any]) -> dict[str, Any]:
 
     The draft and all probes share a large image. Sent in slices, it is never copied whole.
     """
-    if not _has_long_text(body.get("messages") or body.get("input")):
+    if not _has_long_text(body):
         return {"body": body}
     content = _Sliced(body)
     length = sum([len(piece) async for piece in content])
@@ -60,9 +60,14 @@ class _Sliced:
     body: dict[str, Any]
 
     async def __aiter__(self) -> AsyncIterator[bytes]:
+        ready = bytearray()
         for piece in _as_json(self.body):
-            yield piece.encode()
-            await asyncio.sleep(0)
+            ready += piece.encode()
+            if len(ready) >= _SLICE:
+                yield bytes(ready)
+                ready.clear()
+                await asyncio.sleep(0)
+        yield bytes(ready)
 
 
 def _as_json(value: object) -> Iterator[str]:

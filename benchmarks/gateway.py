@@ -1,6 +1,7 @@
 """The gateway under 100 concurrent clients, on SQLite, before an upstream that answers at once.
 
     python -m benchmarks.gateway throughput [--requests 500] [--rounds 5] [--probes 5]
+    python -m benchmarks.gateway protocols [--requests 500] [--rounds 5] [--probes 5]
     python -m benchmarks.gateway memory [--requests 20000] [--probes 1]
 
 The sides take turns. Requests per second of the server's own CPU time change little with other work
@@ -12,6 +13,7 @@ import sys
 import tempfile
 import time
 from contextlib import ExitStack
+from itertools import count
 from pathlib import Path
 from statistics import median
 
@@ -20,11 +22,11 @@ from benchmarks import gateway_rig as rig
 CLIENTS = 100
 
 
-def drive(server: rig.Server, numbers: range) -> tuple[float, float]:
+def drive(server: rig.Server, numbers: range, ask=rig.ask) -> tuple[float, float]:
     """Requests per second on the clock, and per second of the server's CPU."""
 
     async def send(session, number):
-        reply = await rig.ask(session, server, number)
+        reply = await ask(session, server, number)
         assert reply.get("guardrail", {"checked": True})["checked"], "a failed check is less work"
 
     clock, cpu = time.perf_counter(), server.cpu_seconds
@@ -48,6 +50,22 @@ def throughput(sides: dict[str, rig.Server], requests: int, rounds: int) -> None
         print(f"| {name} | {' | '.join(cells)} |")
 
 
+def protocols(server: rig.Server, requests: int, rounds: int) -> None:
+    routes = {"/v1/chat/completions": rig.ask, "/v1/responses": rig.respond}
+    rates, starts = {route: [] for route in routes}, count(step=requests)
+    drive(server, range(next(starts), next(starts)))  # warms up
+    for _ in range(rounds):
+        for route, ask in routes.items():
+            start = next(starts)
+            rates[route].append(drive(server, range(start, start + requests), ask))
+    print("| Route | Requests/s | Share of chat's | Requests per CPU second | Share of chat's |")
+    print("|---|---|---|---|---|")
+    medians = {route: [*map(median, zip(*found, strict=True))] for route, found in rates.items()}
+    for route, own in medians.items():
+        pairs = zip(own, medians["/v1/chat/completions"], strict=True)
+        print(f"| {route} | {' | '.join(f'{a:.0f} | {a / b:.2f}' for a, b in pairs)} |")
+
+
 def memory(server: rig.Server, requests: int) -> None:
     print("| Requests | Resident MB |\n|---|---|")
     step = requests // 10
@@ -58,7 +76,7 @@ def memory(server: rig.Server, requests: int) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("measure", choices=["throughput", "memory"])
+    parser.add_argument("measure", choices=["throughput", "protocols", "memory"])
     parser.add_argument("--requests", type=int)
     parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--probes", type=int)
@@ -71,6 +89,8 @@ def main() -> None:
         sides = {"gateway": stack.enter_context(rig.gateway(folder, policy))}
         if given.measure == "memory":
             return memory(sides["gateway"], given.requests or 20_000)
+        if given.measure == "protocols":
+            return protocols(sides["gateway"], given.requests or 500, given.rounds)
         for way in ("sdk", "adapter"):
             command = (sys.executable, "-m", "benchmarks.gateway_passthrough", "PORT", api.url)
             sides[f"pass-through, {way}"] = stack.enter_context(rig.started(*command, probes, way))

@@ -37,6 +37,11 @@ class Server:
         pages = Path(f"/proc/{self.process.pid}/statm").read_text().split()[1]
         return int(pages) * os.sysconf("SC_PAGE_SIZE") / 1e6
 
+    @property
+    def peak_mb(self) -> float:
+        status = Path(f"/proc/{self.process.pid}/status").read_text()
+        return int(status.partition("VmHWM:")[2].split()[0]) * 1024 / 1e6
+
 
 @contextmanager
 def started(*command: object) -> Iterator[Server]:
@@ -82,6 +87,13 @@ def policy(api: Server, audit_url: str, probes: int, perturber: str = "reframe")
 async def ask(session: aiohttp.ClientSession, server: Server, number: int) -> dict:
     body = {"model": "bench", "messages": [{"role": "user", "content": question(number)}]}
     async with session.post(f"{server.url}/chat/completions", json=body) as response:
+        response.raise_for_status()
+        return await response.json()
+
+
+async def respond(session: aiohttp.ClientSession, server: Server, number: int) -> dict:
+    body = {"model": "bench", "input": question(number)}
+    async with session.post(f"{server.url}/responses", json=body) as response:
         response.raise_for_status()
         return await response.json()
 

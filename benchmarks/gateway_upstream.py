@@ -27,6 +27,7 @@ REWORDINGS = (
     "Who drew up the design for bridge {n} on the river?",
     "Whose design is bridge {n} over the river?",
 )
+LONGEST = 10_000  # a longer body is not parsed, which would delay the other calls
 calls = count()
 
 
@@ -48,8 +49,9 @@ def api(delay: float):
         body, more = b"", True
         while more:
             event = await receive()
-            body, more = body + event.get("body", b""), event.get("more_body")
-        text = reply(json.loads(body)["messages"][-1]["content"]) if body else ""
+            body, more = (body + event.get("body", b""))[:LONGEST], event.get("more_body")
+        is_read = 0 < len(body) < LONGEST
+        text = reply(json.loads(body)["messages"][-1]["content"] if is_read else "")
         message = {"role": "assistant", "content": text}
         completion = {
             **{"id": "chatcmpl-1", "object": "chat.completion", "created": 1, "model": "mock"},

@@ -48,7 +48,7 @@ class ReasoningMemory:
                     self._store(key[len(request.messages)], to_json([fields, signatures]))
 
     def restore(self, scope: str, request: Request) -> Request:
-        if not self._turns:
+        if not (self._turns and any("tool_calls" in message for message in request.messages)):
             return request
         messages = list(request.messages)
         for turn, key in _keys(scope, messages).items():

@@ -57,6 +57,22 @@ async def test_setting_that_is_unsupported_beside_another_is_left_out_once(upstr
     assert upstream.requests[-1]["temperature"] == 1
 
 
+@pytest.mark.parametrize(
+    "key, value, complaint, is_remembered",
+    [
+        ("temperature", 1.5, "temperature 1.5 is not supported.", False),
+        ("temperature", 0.7, "'temperature' does not support 0.7. Only the default (1) is.", True),
+        ("reasoning_effort", "none", "'reasoning_effort' does not support 'none'.", False),
+        ("reasoning_effort", "none", "Unrecognized request argument: reasoning_effort", True),
+    ],
+)
+async def test_unsupported_value_is_not_an_unsupported_setting(
+    upstream, model, key, value, complaint, is_remembered
+):
+    upstream.reply = lambda body: failure(400, complaint) if key in body else "Paris"
+    assert [(await ask(model, **{key: value})).calls for _ in "ab"] == [2, 2 - is_remembered]
+
+
 @pytest.mark.parametrize("step", [1, -1])
 async def test_token_cap_is_renamed_and_the_name_remembered(upstream, model, step):
     old, new = ("max_tokens", "max_completion_tokens")[::step]
