@@ -1,16 +1,17 @@
 """Large bodies to and from an API, without holding up the event loop or filling the memory."""
 
 import asyncio
-import json
-from collections.abc import AsyncIterator, Iterator
+from collections.abc import AsyncIterator, Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
 import httpx2
+from pydantic_core import to_json
 
 MAX_REPLY_BYTES = 32_000_000
 
 _SLICE = 1 << 18
+_CONTAINERS = (dict, list, tuple)
 
 
 class ReplyTooLarge(Exception):
@@ -45,7 +46,7 @@ async def sending(body: dict[str, Any]) -> dict[str, Any]:
 
     The draft and all probes share a large image. Sent in slices, it is never copied whole.
     """
-    if not _has_long_text(body):
+    if not _has_long_text(body.values()):
         return {"body": body}
     content = _Sliced(body)
     length = sum([len(piece) async for piece in content])
@@ -62,7 +63,7 @@ class _Sliced:
     async def __aiter__(self) -> AsyncIterator[bytes]:
         ready = bytearray()
         for piece in _as_json(self.body):
-            ready += piece.encode()
+            ready += piece
             if len(ready) >= _SLICE:
                 yield bytes(ready)
                 ready.clear()
@@ -70,27 +71,33 @@ class _Sliced:
         yield bytes(ready)
 
 
-def _as_json(value: object) -> Iterator[str]:
-    if not _has_long_text(value):
-        yield json.dumps(value)
+def _as_json(value: object) -> Iterator[bytes]:
+    if not _has_long_text([value]):
+        yield to_json(value)
     elif isinstance(value, str):
-        yield '"'
+        yield b'"'
         for start in range(0, len(value), _SLICE):
-            yield json.dumps(value[start : start + _SLICE])[1:-1]
-        yield '"'
+            yield to_json(value[start : start + _SLICE])[1:-1]
+        yield b'"'
     elif isinstance(value, dict):
         for number, (key, item) in enumerate(value.items()):
-            yield f"{',' if number else '{'}{json.dumps(str(key))}:"
+            yield (b"," if number else b"{") + to_json(str(key)) + b":"
             yield from _as_json(item)
-        yield "}"
+        yield b"}"
     elif isinstance(value, list | tuple):
         for number, item in enumerate(value):
-            yield "," if number else "["
+            yield b"," if number else b"["
             yield from _as_json(item)
-        yield "]"
+        yield b"]"
 
 
-def _has_long_text(value: object) -> bool:
-    if isinstance(value, dict | list | tuple):
-        return any(map(_has_long_text, value.values() if isinstance(value, dict) else value))
-    return isinstance(value, str) and len(value) > _SLICE
+def _has_long_text(values: Iterable[object]) -> bool:
+    for value in values:
+        if isinstance(value, str):
+            if len(value) > _SLICE:
+                return True
+        elif isinstance(value, _CONTAINERS) and _has_long_text(
+            value.values() if isinstance(value, dict) else value
+        ):
+            return True
+    return False

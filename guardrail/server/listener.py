@@ -48,6 +48,8 @@ def tune_process() -> None:
     """Settings for a process that does nothing but serve."""
     # Collect garbage less often: by default, scanning requests in flight takes a sixth of the CPU.
     gc.set_threshold(20_000)
+    # After each system call, the loop waits this long for a thread that reads a large body.
+    sys.setswitchinterval(0.0005)
     # Raise the limit on open files, often only 1,024, as each probe holds a socket.
     if sys.platform != "win32":
         import resource
