@@ -1,10 +1,12 @@
 import json
 
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
 from openai.types.responses import Response, ResponseStreamEvent
 from pydantic import BaseModel, TypeAdapter
 
-from guardrail import Request
+from guardrail import InputError, Request
 from guardrail.server.protocols.chat import Chat
 from guardrail.server.protocols.responses import Responses
 from guardrail.server.replies import Head, Presenter
@@ -151,3 +153,43 @@ async def test_encoder_sends_each_piece_as_it_comes_and_then_the_rest(body, text
     async for events in body.events(Head("id", 1, "m", "d"), pieces(), Presenter(request)):
         sent += filter(None, map(text_of, events_of(events.decode())))
     assert sent == ["It ", "is ", "Paris."]
+
+
+@both_ways
+def test_tool_loop_with_the_sdks_own_items(serve, upstream, stream):
+    called = completion(None, "tool_calls", tool_calls=[CALL])
+    upstream.reply = lambda body: "Sunny" if body["messages"][-1]["role"] == "tool" else called
+    gateway, tools = serve(guard(upstream)), [TOOL | {"strict": True}]
+    (call,) = ask(gateway, stream, tools=tools).output
+    result = {"type": "function_call_output", "call_id": call.call_id, "output": "Sunny"}
+    assert ask(gateway, stream, tools=tools, input=[*QUESTION, call, result]).output_text == "Sunny"
+
+
+ITEM_WORDS = ("type", "role", "content", "call_id", "arguments", "output", "encrypted_content", "{")
+BODY_WORDS = ("text", "format", "tools", "tool_choice", "name", "reasoning", "include", "function")
+WORDS = st.sampled_from(ITEM_WORDS + BODY_WORDS)
+VALUES = st.recursive(
+    st.none() | st.integers() | WORDS,
+    lambda inner: st.lists(inner, max_size=2) | st.dictionaries(WORDS, inner, max_size=4),
+    max_leaves=8,
+)
+FIELDS = st.dictionaries(WORDS, VALUES, max_size=3)
+ITEMS = st.sampled_from(
+    [
+        {"role": "assistant", "content": "Hi"},
+        {"type": "reasoning", "encrypted_content": "{}"},
+        {"type": "function_call", "call_id": "c1", **CALL["function"]},
+        {"type": "function_call_output", "call_id": "c1", "output": "Sunny"},
+    ]
+)
+
+
+@given(FIELDS, ITEMS, FIELDS)
+def test_any_body_is_read_or_refused_as_input(top, item, changes):
+    body = {"input": [*QUESTION, item | changes], **top}
+    try:
+        request = Responses.read(json.dumps(body).encode()).request()
+    except InputError as error:
+        assert str(error)
+    else:
+        assert request.messages[0] == QUESTION[0]
