@@ -30,6 +30,8 @@ class Declaration(Options):
     """Settings that the draft's request needs, such as logprobs."""
     needs_trace: bool = False
     """It reads the output head, and so works on white-box models only."""
+    reads_context: bool = False
+    """It checks against the request's passages, which are then read while the draft is awaited."""
     asks_aside: bool = False
     """It puts questions of its own to the model, through ``Inquiry.aside``."""
 
@@ -77,11 +79,16 @@ def declaration_of(detector: AnyDetector) -> Declaration:
 
 
 @runtime_checkable
-class Fittable(Protocol):
+class Fitted(Protocol):
+    """A detector that can use what a calibration learned for it."""
+
+    def fitted(self, state: Mapping[str, Any]) -> AnyDetector: ...
+
+
+@runtime_checkable
+class Fittable(Fitted, Protocol):
     """A detector that learns what ordinary traffic looks like."""
 
     def fit(self, drafts: Sequence[Answer]) -> dict[str, Any]:
         """Return JSON data for the calibration file."""
         ...
-
-    def fitted(self, state: Mapping[str, Any]) -> AnyDetector: ...

@@ -9,14 +9,18 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Protocol, TypeAlias
 
+from guardrail.base.concurrency import in_thread
 from guardrail.base.errors import CheckFailed, GuardrailError, ModelError
 from guardrail.base.plugins import Plugin
+from guardrail.text.grounds.sources import sources_of
+from guardrail.text.language import language_of
 from guardrail.text.reading import Reading, read
 from guardrail.values.answer import Answer, Usage
 from guardrail.values.request import Request
 
 PARAPHRASE = "paraphrase"
 RESAMPLE = "resample"
+_HEAD_START = 0.02  # seconds; until then, a busy thread would only hold up the request
 
 
 @dataclass(frozen=True)
@@ -93,6 +97,7 @@ class Inquiry:
         self._rewordings: dict[Plugin, asyncio.Task[list[str]]] = {}
         self._calls: dict[_Slot | str, asyncio.Task[Probe]] = {}
         self._head_starts: list[asyncio.Task[list[asyncio.Task[Probe]]]] = []
+        self._indexing: asyncio.Task[None] | None = None
         self._sent: dict[_Slot | str, Probe] = {}
 
     @property
@@ -142,10 +147,21 @@ class Inquiry:
         """Send the first wave without waiting for it."""
         self._head_starts = [asyncio.create_task(self._send(p)) for p in self._probings]
 
+    def read_context(self) -> None:
+        """Index the passages while the draft is awaited, once its request is on the way."""
+
+        async def index() -> None:
+            await asyncio.sleep(_HEAD_START)
+            passages, language = self._request.passages, language_of(self.question)
+            await in_thread(sources_of, passages, language)
+
+        self._indexing = asyncio.create_task(index())
+
     def close(self) -> tuple[Probe, ...]:
         """Cancel what is still out, and return every call that was sent."""
-        for task in (*self._head_starts, *self._rewordings.values(), *self._calls.values()):
-            if not task.cancel() and not task.cancelled():
+        started = (self._indexing, *self._head_starts, *self._rewordings.values())
+        for task in (*started, *self._calls.values()):
+            if task and not task.cancel() and not task.cancelled():
                 task.exception()  # already reported, or no longer of interest
         return tuple(self._sent.values())
 

@@ -172,7 +172,7 @@ def part_scores(
             "disagreement": float(1 - np.mean(overall * (1 - conflict))),
         }
         quotes = (Quote(each.stance, each.quote, f"probe {n}") for n, each in enumerate(found, 1))
-        text = part.text if part.field else draft.text[part.start : part.end]
+        text = part.written_in(draft.text)
         scores.append(
             PartScore(
                 part.label,

@@ -3,12 +3,12 @@
 from collections import Counter, defaultdict
 from collections.abc import Hashable, Iterable, Iterator, Sequence
 from functools import cached_property
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple, Self, TypeVar
 
 from guardrail.text.language import Language
 from guardrail.text.parts import Part
-from guardrail.text.terms import CONTENT, Clause, Kind, Term, clauses
-from guardrail.text.values import Value, ValueIndex
+from guardrail.text.terms import CONTENT, Clause, Kind, Term, clauses, stems_of
+from guardrail.text.values import BARE, Value, ValueIndex
 
 K = TypeVar("K", bound=Hashable)
 T = TypeVar("T")
@@ -24,8 +24,8 @@ class Assertion(NamedTuple):
     part: Part
     order: tuple[str, ...]
     stems: frozenset[str]
-    denied: str | None
-    """The stem that its negation applies to."""
+    denied: tuple[str, ...]
+    """The stems that its negation applies to."""
 
 
 class Mention(NamedTuple):
@@ -38,6 +38,8 @@ class Mention(NamedTuple):
     around: frozenset[str]
     """The stems of its sentence."""
     names: frozenset[str]
+    counted: str | None
+    """The word after a bare number, as in "5 cameras"."""
 
 
 class Filler(NamedTuple):
@@ -46,6 +48,8 @@ class Filler(NamedTuple):
     part: Part
     term: Term
     place: tuple[str, ...]
+    opens: bool
+    """It opens its clause, so that a capital need not make it a name."""
 
 
 class Relation(NamedTuple):
@@ -60,14 +64,25 @@ class Account:
     def __init__(self, parts: Sequence[Part], language: Language) -> None:
         self.parts = parts
         self.language = language
-        self._clauses = [list(clauses(part.terms, language)) for part in parts]
+        self._clauses = [clauses(part.terms, language) for part in parts]
         self._content = [[t for t in part.terms if t.kind in CONTENT] for part in parts]
         self.stems = frozenset(term.stem for found in self._content for term in found)
         self.size = sum(map(len, self._content))
 
+    def indexed(self) -> Self:
+        """Itself, with every index built now and not on first use."""
+        for name, member in vars(Account).items():
+            if isinstance(member, cached_property):
+                getattr(self, name)
+        return self
+
     def holds(self, term: Term) -> bool:
         """Whether the text has this word, or this value in any spelling."""
         return term.stem in self.stems or bool(term.value and self.values.find(term.value))
+
+    def having(self, stem: str) -> list[Part]:
+        """The first few parts that have a stem."""
+        return [self.parts[at] for at in self._having.get(stem, ())[: 4 * COMMON]]
 
     def closest(self, stems: Iterable[str], most: int = 1) -> list[Part]:
         """The parts that share most of these stems, rare ones counting more."""
@@ -89,12 +104,12 @@ class Account:
 
     @cached_property
     def assertions(self) -> list[Assertion]:
+        hedging = self.language.conditions | stems_of(self.language.conditions, self.language)
         return [
             Assertion(part, tuple(order), frozenset(order), _denied(clause))
             for part, found in zip(self.parts, self._clauses, strict=True)
             for clause in found
-            if (order := clause.stems)
-            and self.language.conditions.isdisjoint([term.stem for term in clause.terms])
+            if (order := clause.stems) and hedging.isdisjoint([term.stem for term in clause.terms])
         ]
 
     @cached_property
@@ -152,39 +167,44 @@ def _filed(pairs: Iterable[tuple[K, T]]) -> dict[K, list[T]]:
     return filed
 
 
-def _denied(clause: Clause) -> str | None:
-    """The first word after the negation; or the last before it, where it closes the clause."""
+def _denied(clause: Clause) -> tuple[str, ...]:
+    """The words after the negation; or the last before it, where it closes the clause."""
     if clause.negated_at is None:
-        return None
-    after = (term.stem for term in clause.terms[clause.negated_at :] if term.kind in CONTENT)
-    return next(after, clause.stems[-1])
+        return ()
+    after = tuple(term.stem for term in clause.terms[clause.negated_at :] if term.kind in CONTENT)
+    return after or (clause.stems[-1],)
 
 
 def _mentions(part: Part, found: Sequence[Clause]) -> Iterator[Mention]:
-    content = [
-        (n, term) for n, each in enumerate(found) for term in each.terms if term.kind in CONTENT
+    placed = [
+        (n, at)
+        for n, each in enumerate(found)
+        for at, t in enumerate(each.terms)
+        if t.kind in CONTENT
     ]
-    for at, (clause, term) in enumerate(content):
-        if not term.value:
+    content = [found[n].terms[at] for n, at in placed]
+    for i, term in enumerate(content):
+        if not (value := term.value):
             continue
-        others = [
-            (abs(i - at), n, other)
-            for i, (n, other) in enumerate(
-                content[max(at - _AROUND, 0) : at + _AROUND], max(at - _AROUND, 0)
-            )
-            if not (other.value and other.value.dimension == term.value.dimension)
+        window = [
+            j
+            for j in range(max(i - _AROUND, 0), min(i + _AROUND + 1, len(content)))
+            if not ((other := content[j].value) and other.dimension == value.dimension)
         ]
-        near = [other for apart, n, other in others if n == clause and apart <= _NEAR]
+        clause, at = placed[i]
+        close = [j for j in window if abs(j - i) <= _NEAR and abs(placed[j][0] - clause) <= 1]
         # In "Basic: $20" and "In 1912, it sank", what it is said of is in the next clause.
-        near = near or [
-            other for apart, n, other in others if abs(n - clause) == 1 and apart <= _NEAR
-        ]
+        near = [content[j] for j in [j for j in close if placed[j][0] == clause] or close]
+        if part.block and part.block.kind == "row" and clause:  # a row is about its first cell
+            near += [each for each in found[0].terms[-_NEAR:] if each.kind in CONTENT]
+        counts = value.dimension == BARE and placed[i + 1 : i + 2] == [(clause, at + 1)]
         yield Mention(
             part,
-            term.value,
-            frozenset(other.stem for other in near),
-            frozenset(other.stem for _, _, other in others),
-            frozenset(other.stem for other in near if other.kind is Kind.NAME and not other.value),
+            value,
+            frozenset(each.stem for each in near),
+            frozenset(content[j].stem for j in window),
+            frozenset(each.stem for each in near if each.kind is Kind.NAME and not each.value),
+            content[i + 1].stem if counts else None,
         )
 
 
@@ -198,9 +218,9 @@ def _fillers(part: Part, found: Sequence[Term]) -> Iterator[Filler]:
         is_last = at == len(found) - 1
         if not term.value and (term.kind is Kind.NAME or is_last):
             if before:
-                yield Filler(part, term, before)
+                yield Filler(part, term, before, False)
             if not is_last and found[at + 1].kind in CONTENT:
-                yield Filler(part, term, ("", found[at + 1].stem))
+                yield Filler(part, term, ("", found[at + 1].stem), at == 0)
         before = (term.stem,)
 
 
@@ -223,7 +243,9 @@ def _relations(found: Sequence[Term], language: Language) -> Iterator[Relation]:
         if at < 2 or verb.kind is not Kind.WORD or verb.stem in language.mutual_stems:
             continue
         first, action = things[at - 2][1], str(language.side_of.get(verb.stem, verb.stem))
-        if before and language.agent_marks.intersection(after) and not last.value:
+        if first.value or last.value or not (after or first.kind is last.kind is Kind.NAME):
+            continue  # "fresh tasting food" has no object
+        if before and language.agent_marks.intersection(after):
             yield Relation(last.stem, (action, *after[1:]), first.stem)
-        elif language.or_words.isdisjoint(before + after):
+        elif "and" not in before + after and language.or_words.isdisjoint(before + after):
             yield Relation(first.stem, (*before, action, *after), last.stem)

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from guardrail.text import code
 from guardrail.text.claim import Claim, claim_of
-from guardrail.text.conflicts import OTHER_WORD, Conflict, conflicts
+from guardrail.text.conflicts import Conflict, conflicts
 from guardrail.text.gist import gist, same_result, same_verdict
 from guardrail.text.parts import Part
 from guardrail.text.reading import Reading
@@ -57,7 +57,7 @@ def strongest_conflicts(draft: Reading, other: Reading, question: str) -> dict[i
     own, theirs = claim_of(draft, question), claim_of(other, question)
     if not (own.parts and theirs.parts):
         return {}
-    opposed = {own.parts[0].start: Conflict(own.parts[0], theirs.parts[0], 1)}
+    opposed = {own.parts[0].start: Conflict(own.parts[0], theirs.parts[0], "polarity", 1)}
     if (draft.is_worked or other.is_worked) and (same := same_result(own, theirs)) is not None:
         return {} if same else opposed
     if (verdict := same_verdict(own, theirs)) is False:
@@ -69,7 +69,7 @@ def strongest_conflicts(draft: Reading, other: Reading, question: str) -> dict[i
         each
         for each in conflicts(own.account, theirs.account)
         if not (each.part.is_code or each.rival.is_code or (by_field and each.part.field))
-        and not (verdict and each.strength == OTHER_WORD)
+        and not (verdict and each.kind == "word")
     )
     return {each.part.start: each for each in sorted(found, key=lambda each: each.strength)}
 

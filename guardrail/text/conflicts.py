@@ -4,14 +4,15 @@ Each test needs both texts to be speaking of the same point. Two brief answers t
 taken to be; in longer texts the words around must show it.
 """
 
-from collections import Counter
 from collections.abc import Iterator
+from heapq import nlargest
 from itertools import chain
 from math import sqrt
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 from guardrail.text import values
-from guardrail.text.account import COMMON, Account, Assertion, Mention, Relation
+from guardrail.text.account import COMMON, Account, Assertion, Filler, Mention, Relation
+from guardrail.text.language import Language
 from guardrail.text.parts import Part
 from guardrail.text.terms import Kind
 from guardrail.text.values import Value
@@ -19,14 +20,16 @@ from guardrail.text.values import Value
 _BRIEF = 14  # content words
 _UNRELATED, _SAME_POINT = 0.25, 0.55  # how well the words around two values fit
 _SAME_CLAUSE = 0.6  # the share of their words that two clauses must have in common
+_BETTER = 0.15  # by how much a rival must fit better than an equal value does
 _STRAY = 0.2
 _OTHER_NAME = 0.5  # in a long text, which may have another example in the same place
-OTHER_WORD = 0.8  # which may be a synonym
+_OTHER_WORD = 0.8  # which may be a synonym
 
 
 class Conflict(NamedTuple):
     part: Part
     rival: Part
+    kind: Literal["value", "polarity", "name", "word", "roles"]
     strength: float
     """From 0 to 1: how sure it is that the two cannot both be true."""
     stray: Value | None = None
@@ -37,58 +40,14 @@ def conflicts(own: Account, other: Account) -> Iterator[Conflict]:
     """What the other text says against each part of one's own."""
     is_brief = max(own.size, other.size) <= _BRIEF
     return chain(
-        _other_values(own, other),
-        _opposites(own, other, is_brief),
+        filter(None, (_other_value(mention, own, other) for mention in own.mentions)),
+        filter(None, (_opposite(said, own, other, is_brief) for said in own.assertions)),
         _other_fillers(own, other, is_brief),
         _reversals(own, other),
     )
 
 
-def _other_values(own: Account, other: Account) -> Iterator[Conflict]:
-    """ "$20" against "$35", unless each text has both, and says them of the same things."""
-    for mention in own.mentions:
-        dimension = mention.value.dimension
-        if dimension == values.LINK:
-            continue
-        confirmed = max(
-            (_fit(mention, same) for same in other.values.find(mention.value)), default=-1
-        )
-        if confirmed >= _SAME_POINT:
-            continue
-        nearby = (
-            other.mentions_of.get((dimension, stem), ())[:COMMON] for stem in ("", *mention.near)
-        )
-        rivals = [
-            (fit, rival)
-            for rival in {id(each): each for each in chain.from_iterable(nearby)}.values()
-            if mention.value.rivals(rival.value)
-            and (fit := _fit(mention, rival)) > confirmed
-            and not any(_fit(rival, same) >= fit for same in own.values.find(rival.value))
-            and not _has_another_subject(mention, rival)
-        ]
-        if not rivals:
-            continue
-        fit, rival = max(rivals, key=lambda pair: pair[0])
-        if confirmed >= 0 and fit < confirmed + 0.2:
-            continue
-        strength = min(max((fit - _UNRELATED) / (_SAME_POINT - _UNRELATED), 0), 1)
-        is_lone = confirmed < 0 and len(rivals) == 1 and _unshared(dimension, own, other) <= 2
-        is_the_answer = mention.part is own.parts[0] and rival.part is other.parts[0]
-        if (
-            is_lone
-            and is_the_answer
-            and mention is own.mentions[0]
-            and (rival is other.mentions[0])
-            and min(len(own.parts), len(other.parts)) <= 3
-        ):
-            strength = 1
-        if is_lone and strength < 1:
-            yield Conflict(mention.part, rival.part, max(strength, _STRAY), rival.value)
-        elif strength:
-            yield Conflict(mention.part, rival.part, strength)
-
-
-def _fit(a: Mention, b: Mention) -> float:
+def fit(a: Mention, b: Mention) -> float:
     """How much of what two values are said of is the same, from 0 to 1."""
     if not (a.near and b.near):
         return 0
@@ -97,9 +56,42 @@ def _fit(a: Mention, b: Mention) -> float:
     return 0.7 * near + 0.3 * around
 
 
+def _other_value(mention: Mention, own: Account, other: Account) -> Conflict | None:
+    """Finds "$20" against "$35", unless each text has both, and says them of the same things."""
+    dimension = mention.value.dimension
+    equal = other.values.find(mention.value)
+    confirmed = max((fit(mention, same) for same in equal), default=None)
+    if dimension == values.LINK or (confirmed or 0) >= _SAME_POINT:
+        return None
+    nearby = (other.mentions_of.get((dimension, stem), ())[:COMMON] for stem in ("", *mention.near))
+    rivals = [
+        (found, rival)
+        for rival in {id(each): each for each in chain.from_iterable(nearby)}.values()
+        if mention.value.rivals(rival.value)
+        and (found := fit(mention, rival)) >= (0 if confirmed is None else confirmed + _BETTER)
+        and not any(fit(rival, same) >= found - _BETTER for same in own.values.find(rival.value))
+        and not _has_another_subject(mention, rival)
+    ]
+    if not rivals:
+        return None
+    best, rival = max(rivals, key=lambda pair: pair[0])
+    strength = min(max((best - _UNRELATED) / (_SAME_POINT - _UNRELATED), 0), 1)
+    subject = mention.near & rival.near & (mention.names | rival.names)
+    if subject and equal and all(subject.isdisjoint(same.around) for same in equal):
+        strength = 1  # the other text has this value, but for something else
+    if dimension == values.BARE and mention.counted != rival.counted and own.size > _BRIEF:
+        strength *= _STRAY  # they count different things
+    if confirmed is not None or len(rivals) > 1 or _unshared(dimension, own, other) > 2:
+        return Conflict(mention.part, rival.part, "value", strength) if strength else None
+    opens_both = mention is own.mentions[0] and rival is other.mentions[0]
+    if strength == 1 or (opens_both and max(own.size, other.size) <= 2 * _BRIEF):
+        return Conflict(mention.part, rival.part, "value", 1)
+    return Conflict(mention.part, rival.part, "value", max(strength, _STRAY), rival.value)
+
+
 def _has_another_subject(a: Mention, b: Mention) -> bool:
-    return bool(
-        a.names and b.names and a.names.isdisjoint(b.around) and b.names.isdisjoint(a.around)
+    return (
+        bool(a.names and b.names) and a.names.isdisjoint(b.around) and b.names.isdisjoint(a.around)
     )
 
 
@@ -108,89 +100,86 @@ def _unshared(dimension: str, own: Account, other: Account) -> int:
     return sum(not other.values.find(mention.value) for mention in alike)
 
 
-def _opposites(own: Account, other: Account, is_brief: bool) -> Iterator[Conflict]:
-    """ "is covered" against "is not covered", "is excluded" or "is uncovered"."""
-    for said in own.assertions:
-        shared: Counter[int] = Counter()
-        candidates: dict[int, Assertion] = {}
-        for stem in said.stems:
-            for each in other.assertions_with.get(stem, ())[:COMMON]:
-                shared[id(each)] += 1
-                candidates[id(each)] = each
-        best = {True: (0.0, said), False: (0.0, said)}
-        for key, count in shared.most_common(3):
-            each = candidates[key]
-            is_opposed, contrasted = _is_opposed(said, each, own)
-            count += contrasted
-            smaller, larger = sorted((len(said.stems), len(each.stems)))
-            if is_opposed is not None and (is_brief or count >= 2):
-                fit = count / (smaller if is_brief else sqrt(smaller * larger))
-                best[is_opposed] = max(best[is_opposed], (fit, each), key=lambda pair: pair[0])
-        if (
-            best[True][0] >= _SAME_CLAUSE
-            and best[True][0] > best[False][0]
-            and (is_brief or best[False][0] < _SAME_CLAUSE)
+def _opposite(said: Assertion, own: Account, other: Account, is_brief: bool) -> Conflict | None:
+    """Finds "is covered" against "is not covered", "is excluded" or "is uncovered"."""
+    sharing = (other.assertions_with.get(stem, ())[:COMMON] for stem in sorted(said.stems))
+    candidates = {id(each): each for each in chain.from_iterable(sharing)}.values()
+    opposed: list[tuple[float, Part]] = []
+    agreed = 0.0
+    for each in nlargest(3, candidates, key=lambda each: len(each.stems & said.stems)):
+        is_opposed, shared = _polarity(said, each, own.language)
+        # A denial is short, and the clause that it denies may say more besides.
+        smaller, larger = sorted((len(said.stems), len(each.stems)))
+        size = smaller if is_brief or (is_opposed and shared == smaller) else sqrt(smaller * larger)
+        if is_opposed and (is_brief or shared >= 2):
+            opposed.append((shared / size, each.part))
+        elif is_opposed is False:
+            agreed = max(agreed, shared / size)
+    best, rival = max(opposed, key=lambda pair: pair[0], default=(0, said.part))
+    if best < _SAME_CLAUSE or agreed >= (best if is_brief else _SAME_CLAUSE):
+        return None
+    return Conflict(said.part, rival, "polarity", 1 if is_brief else best)
+
+
+def _polarity(a: Assertion, b: Assertion, language: Language) -> tuple[bool | None, int]:
+    """Whether two clauses say opposite things, if that can be told, and on how many words."""
+    shared = set(a.stems & b.stems)
+    count, is_opposite = len(shared), False
+    for x, y, differ in _counterparts(a.stems - shared, b.stems - shared, language):
+        shared |= {x, y}
+        count += 1
+        is_opposite = is_opposite or (differ and not _is_turned_round(a, b, x, y))
+    for denied in (a.denied, b.denied):
+        if denied and (
+            denied[0] not in shared or 3 * len(shared.intersection(denied)) < 2 * len(denied)
         ):
-            yield Conflict(
-                said.part, best[True][1].part, 1 if is_brief else min(1, 0.2 + best[True][0])
-            )
+            return None, count  # it denies something that the other does not speak of
+    return is_opposite != (bool(a.denied) != bool(b.denied)), count
 
 
-def _is_opposed(a: Assertion, b: Assertion, own: Account) -> tuple[bool | None, bool]:
-    """Whether two clauses say opposite things, if that can be told; and if by a pair of words."""
-    language = own.language
-    only_a, only_b = a.stems - b.stems, b.stems - a.stems
-    sides = {side[0]: (side[1], y) for y in only_b if (side := language.side_of.get(y))}
-    pair, is_opposite = None, False
-    for x in only_a:
+def _counterparts(
+    own: frozenset[str], theirs: frozenset[str], language: Language
+) -> Iterator[tuple[str, str, bool]]:
+    """Pairs of words from one contrast, and whether they are from different sides of it."""
+    sides = {side[0]: (y, side[1]) for y in sorted(theirs) if (side := language.side_of.get(y))}
+    for x in sorted(own):
         if (side := language.side_of.get(x)) and side[0] in sides:
-            pair, is_opposite = (x, sides[side[0]][1]), side[1] != sides[side[0]][0]
+            y, other_side = sides[side[0]]
+            yield x, y, side[1] != other_side
         elif len(x) > 4:
             for prefix in language.negating_prefixes:
-                if (
-                    y := x.removeprefix(prefix) if x.startswith(prefix) else prefix + x
-                ) in only_b and len(y) > 3:
-                    pair, is_opposite = (x, y), True
-        if is_opposite:
-            break
-    if pair and is_opposite and _is_turned_round(a, b, *pair):
-        is_opposite = False
-    # A negation counts only where it applies to something that both clauses have.
-    if (a.denied in only_a and not (pair and a.denied == pair[0])) or (
-        b.denied in only_b and not (pair and b.denied == pair[1])
-    ):
-        return None, False
-    return is_opposite != ((a.denied is None) != (b.denied is None)), pair is not None
+                y = x.removeprefix(prefix) if x.startswith(prefix) else prefix + x
+                if y in theirs and len(y) > 3:
+                    yield x, y, True
 
 
 def _is_turned_round(a: Assertion, b: Assertion, x: str, y: str) -> bool:
     """As "Rome is smaller than Paris" is of "Paris is larger than Rome"."""
     i, j = a.order.index(x), b.order.index(y)
-    return not (
-        set(a.order[:i]).isdisjoint(b.order[j:]) or set(a.order[i:]).isdisjoint(b.order[:j])
-    )
+    return bool(set(a.order[:i]) & set(b.order[j:]) and set(a.order[i:]) & set(b.order[:j]))
 
 
 def _other_fillers(own: Account, other: Account, is_brief: bool) -> Iterator[Conflict]:
-    """ "born in Warsaw" against "born in Kraków", where neither text has the other's word."""
+    """Finds "born in Warsaw" against "born in Kraków", where neither has the other's word."""
+
+    def is_new(filler: Filler, to: Account) -> bool:
+        is_name = filler.term.kind is Kind.NAME and not filler.opens
+        return (is_brief or is_name) and filler.term.stem not in to.stems
+
     for filler in own.fillers:
-        kind = filler.term.kind
-        if filler.term.stem in other.stems or (kind is Kind.WORD and not is_brief):
-            continue
-        for rival in other.fillers_at.get(filler.place, ())[:COMMON]:
-            if rival.term.kind is kind and rival.term.stem not in own.stems:
-                strength = OTHER_WORD if kind is Kind.WORD else 1 if is_brief else _OTHER_NAME
-                if kind is Kind.WORD and any(
-                    t.kind is not Kind.WORD and t.value and other.holds(t)
-                    for t in filler.part.terms
-                ):
-                    continue
-                yield Conflict(filler.part, rival.part, strength)
-                break
+        rivals = other.fillers_at.get(filler.place, ())[:COMMON] if is_new(filler, other) else ()
+        rival = next(
+            (r for r in rivals if r.term.kind is filler.term.kind and is_new(r, own)), None
+        )
+        if rival and filler.term.kind is Kind.NAME:
+            yield Conflict(filler.part, rival.part, "name", 1 if is_brief else _OTHER_NAME)
+        # Where a figure is confirmed, another word beside it is taken for phrasing.
+        elif rival and not any(term.value and other.holds(term) for term in filler.part.terms):
+            yield Conflict(filler.part, rival.part, "word", _OTHER_WORD)
 
 
 def _reversals(own: Account, other: Account) -> Iterator[Conflict]:
-    """ "France beat Croatia" against "Croatia beat France"."""
+    """Finds "France beat Croatia" against "Croatia beat France"."""
     for relation, part in own.relations.items():
         reverse = Relation(relation.object, relation.link, relation.subject)
         if (
@@ -198,4 +187,4 @@ def _reversals(own: Account, other: Account) -> Iterator[Conflict]:
             and relation not in other.relations
             and reverse not in own.relations
         ):
-            yield Conflict(part, other.relations[reverse], 1)
+            yield Conflict(part, other.relations[reverse], "roles", 1)

@@ -29,7 +29,7 @@ def same_verdict(a: Claim, b: Claim) -> bool | None:
     """Whether the answers settle a closed question alike; None if they do not both settle one."""
     if a.says_yes is not None and b.says_yes is not None:
         return a.says_yes == b.says_yes
-    if a.choice and b.choice and (a.choice.letter or max(len(a.parts), len(b.parts)) <= 4):
+    if a.choice and b.choice and (a.choice.letter or max(a.account.size, b.account.size) <= 30):
         # In "Which film or series ...?", the answer is the title, whichever word is repeated.
         chosen = a.content.get(a.choice.label)
         is_word = chosen is None or chosen.kind is Kind.WORD

@@ -22,7 +22,7 @@ class Role(StrEnum):
     """A greeting, apology, sign-off, question back to the user, or an idea that was asked for."""
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True, slots=True, eq=False)
 class Part:
     start: int
     end: int
@@ -36,6 +36,10 @@ class Part:
     """The block that it is in, or none in JSON that stands by itself."""
     field: Field | None = None
     role: Role = Role.STATEMENT
+
+    def written_in(self, text: str) -> str:
+        """Its words as they stand in the text that it is a part of; for a field, its value."""
+        return self.text if self.field else text[self.start : self.end]
 
     @property
     def is_code(self) -> bool:

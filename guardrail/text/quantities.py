@@ -19,7 +19,7 @@ _FORMS = {
     "date": r"\d{4}-\d\d-\d\d(?:T|\b)|\d\d?[./]\d\d?[./]\d{4}\b|\d\d?/\d\d?/\d\d\b",
     "clock": rf"\d\d?:\d\d?(?::\d\d)?(?!\d)(?:{_MERIDIEM})?"
     rf"|\d\d?(?:\.\d\d)?{_MERIDIEM}|\d\d?h\d\d\b",
-    "fraction": r"(?<![\w)])-?\d{1,6}/[1-9]\d{0,5}(?![\d/]|\.\d)",
+    "fraction": r"(?<![\w)])(?!24/7\b)-?\d{1,6}/[1-9]\d{0,5}(?![\d/]|\.\d)",
     # INV-2207, 1Z999AA1, a version, a grade, or more digits than anyone counts with.
     "code": r"(?:[A-Z]{1,8}-|[A-Za-z]{1,8}|\d{1,8}[A-Z]{1,8})\d[A-Za-z\d]*+"
     r"|\d{1,4}\.\d\d?(?:\.\d+)+|[A-Z]{1,2}[+-](?![\w+-])|\d{13,}",
@@ -48,11 +48,17 @@ def in_digits(tokens: list[str], language: Language) -> list[str]:
 
     written: list[str] = []
     for spelt, run in groupby(range(len(tokens)), is_spelt):
-        words = [tokens[at] for at in run]
+        places = list(run)
+        words = [tokens[at] for at in places]
         # In "4.2 million" the scale stays a word, as it tells that the number is rounded.
         while spelt and words and normalise(words[0]) in language.scales:
             written.append(words.pop(0))
-        written += _digits(" ".join(words), language).split() if spelt else words
+        digits = _digits(" ".join(words), language).split() if spelt else words
+        is_pronoun = (
+            digits == ["1"]
+            and "".join(tokens[places[-1] + 1 : places[-1] + 2]) in language.date_links
+        )
+        written += words if is_pronoun else digits  # "one of the two"
     return written
 
 
@@ -60,8 +66,9 @@ def in_digits(tokens: list[str], language: Language) -> list[str]:
 def _spells_a_number(token: str, language: Language) -> bool:
     if not token.isalpha() or normalise(token) in language.grammar:
         return False
-    is_unit = normalise(token) in language.units  # "second"
-    return not is_unit and _digits(token, language)[:1].isdecimal()
+    word = normalise(token)
+    is_vague = word not in language.scales and word[:-1] in language.scales  # "hundreds"
+    return not (is_vague or word in language.units) and _digits(token, language)[:1].isdecimal()
 
 
 def _digits(words: str, language: Language) -> str:
@@ -135,7 +142,8 @@ class _Reader:
         ):
             return False
         is_dated = any(self._token(self._beside(at, step))[:1].isdecimal() for step in (1, -1))
-        is_capitalised = token != word and self._spelling(at + 1) not in ("i", "we")
+        is_verb = word in self._language.grammar and self._spelling(at - 1) in ("", ".", "\n")
+        is_capitalised = token != word and not is_verb
         return is_dated or len(word) > 5 or (is_capitalised and word != "jan")
 
     def _beside(self, at: int, step: int) -> int:
@@ -161,7 +169,9 @@ class _Reader:
             currency = None
         scale = self._scale(after, is_money=currency is not None)
         after += scale is not None
-        if not currency and (currency := language.currencies.get(self._spelling(after))):
+        if not (currency or after in self._found) and (
+            currency := language.currencies.get(self._spelling(after))
+        ):
             after += 1
         is_negative = self._spelling(first - 1) in language.minus or (
             self._token(first - 1) == "-" and not is_number(self._token(first - 2) or " ")
@@ -256,7 +266,7 @@ def _written_as(form: str | None, token: str, language: Language) -> tuple[Value
         pass
     if form == "link":
         return (Value(values.LINK, 0, 0, token.lower().rstrip("/")),)
-    return (Value(values.CODE, 0, 0, re.sub(r"-(?=\d)", "", token.lower())),)
+    return (Value(values.CODE, 0, 0, re.sub(r"-(?=\d)|(?<=\d)s$", "", token.lower())),)
 
 
 def _date(token: str, language: Language) -> Iterator[Value]:

@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property, lru_cache
-from itertools import pairwise
+from itertools import chain, pairwise
 
 from sentencex import get_sentence_boundaries
 
@@ -55,11 +55,12 @@ def read(text: str, question: str = "", language: Language | None = None) -> Rea
     return Reading(text, language, tuple(with_final_answer(parts, language)))
 
 
-def split(text: str, language: Language) -> list[Part]:
-    """Cut any text into parts, all of which are taken for statements."""
-    edges = [0, *(edge for span in reasoning_spans(text) for edge in span), len(text)]
-    stretches = zip(edges[::2], edges[1::2], strict=True)
-    found = [part for start, end in stretches for part in _parts(text, start, end, language)]
+def split(text: str, language: Language, start: int = 0, end: int | None = None) -> list[Part]:
+    """Cut a text, or a stretch of it, into parts, all of which are taken for statements."""
+    stretch = text[start:end]
+    edges = [start + at for at in (0, *chain(*reasoning_spans(stretch)), len(stretch))]
+    said = zip(edges[::2], edges[1::2], strict=True)
+    found = [part for first, last in said for part in _parts(text, first, last, language)]
     counts: Counter[str] = Counter()
 
     def numbered(part: Part) -> Part:

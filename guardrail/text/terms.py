@@ -1,7 +1,7 @@
 """Turn text into terms: stemmed words and values that know what kind of thing they are."""
 
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from enum import IntEnum, auto
 from functools import lru_cache
 from itertools import pairwise
@@ -56,6 +56,7 @@ class Clause(NamedTuple):
 
 END = Term(".", Kind.STOP)
 _PAUSE = Term(",", Kind.PAUSE)
+_AND = Term("and", Kind.FUNCTION)
 _NAMED = (values.MONTH, values.WEEKDAY, values.CODE, values.LINK)
 # The first branch only speeds up the usual case.
 _TOKENS = re.compile(rf"[A-Za-z]++(?=[ ,?]|\.?$|\. )|{quantities.TOKEN}|{WORD}|[,;:()、—.!?。।؟\n]")
@@ -73,6 +74,8 @@ def terms(text: str, language: Language | None = None) -> list[Term]:
     for i, token in enumerate(written):
         if i in held:
             found += map(_value_term, held[i])
+        elif token == "No" and written[i + 1 : i + 2] == ["."] and i and i + 2 in held:
+            held[i + 1] = ()  # "the No. 1 cause"
         elif len(token) > 1:
             found.append(plain[i])
         elif plain[i].kind in (Kind.FUNCTION, Kind.WORD) and _is_label(
@@ -87,19 +90,39 @@ def terms(text: str, language: Language | None = None) -> list[Term]:
     return found if text.isascii() else _pair_characters(found, language)
 
 
-def clauses(found: Sequence[Term], language: Language) -> Iterator[Clause]:
-    """Cut terms at each comma, stop and conjunction."""
-    run: list[Term] = []
-    negated_at = None
+@lru_cache(maxsize=64)
+def stems_of(words: frozenset[str], language: Language) -> frozenset[str]:
+    return frozenset(map(language.stem, words))
+
+
+def clauses(found: Sequence[Term], language: Language) -> list[Clause]:
+    """Cut terms at each comma, stop and conjunction, but not at the "and" of "leaks and drops"."""
+    runs: list[list[Term]] = [[]]
+    joined = False  # whether the last run came after an "and"
     for term in found:
-        if term.kind in PUNCTUATION or term.stem in language.conjunctions:
-            if run or negated_at is not None:
-                yield Clause(tuple(run), negated_at)
-            run, negated_at = [], None
-        elif term.kind is Kind.NEGATION:
-            negated_at = len(run) if negated_at is None else negated_at
-        else:
-            run.append(term)
+        if term.kind not in PUNCTUATION and term.stem not in language.conjunctions:
+            runs[-1].append(term)
+            continue
+        if joined and any(_is_a_phrase(run, language) for run in runs[-2:]):
+            last = runs.pop()
+            runs[-1] += [_AND, *last]
+        joined = term.stem in language.and_words and bool(runs[-1])
+        runs.append([])
+    return [_clause(run) for run in runs if run]
+
+
+def _is_a_phrase(run: Sequence[Term], language: Language) -> bool:
+    if len(run) > 4 or any(t.kind is Kind.NEGATION or t.stem in language.copulas for t in run):
+        return False
+    content = [term for term in run if term.kind in CONTENT]
+    return len(content) == 1 or (len(content) == 2 and not any(term.value for term in content))
+
+
+def _clause(run: Sequence[Term]) -> Clause:
+    negated_at = next((at for at, term in enumerate(run) if term.kind is Kind.NEGATION), None)
+    if negated_at is None:
+        return Clause(tuple(run), None)
+    return Clause(tuple(term for term in run if term.kind is not Kind.NEGATION), negated_at)
 
 
 @lru_cache(maxsize=16384)

@@ -15,6 +15,7 @@ CLOCK, YEAR, MONTH, DAY, WEEKDAY = "clock", "year", "month", "day", "weekday"
 MONEY, RATIO, ORDINAL = "money", "ratio", "ordinal"
 CODE, LINK = "code", "link"
 
+_PLAIN = (BARE, YEAR, DAY, ORDINAL)
 _CONVERTED = 0.02  # how far apart "1.5 kg" and "3.3 lb", or "a month" and "30 days", may be
 _HALF_DAY = 12 * 60
 _MOST_ALIKE = 8  # look-ups stop here, which keeps them linear on any text
@@ -37,6 +38,8 @@ class Value(NamedTuple):
     def equals(self, other: Value) -> bool:
         slack = max(self.slack, other.slack)
         if self.dimension != other.dimension:
+            if self.dimension in _PLAIN and other.dimension in _PLAIN:
+                return _near(self.number, other.number, slack)
             bare, rich = (self, other) if self.dimension == BARE else (other, self)
             if bare.dimension != BARE or rich.dimension in (CODE, LINK, MONTH, WEEKDAY):
                 return False

@@ -1,7 +1,7 @@
 """The passages that an answer is checked against."""
 
 from collections.abc import Sequence
-from typing import Protocol, TypeAlias, runtime_checkable
+from typing import Any, Protocol, TypeAlias, runtime_checkable
 
 from guardrail.base.errors import InputError
 from guardrail.text.unicode import well_formed
@@ -22,7 +22,9 @@ Context: TypeAlias = str | Document | Sequence[str | Document]
 def passages_of(context: Context) -> tuple[str, ...]:
     """The text of each passage. One may stand by itself, and none is an empty search."""
     listed = context if isinstance(context, list | tuple) else [context]
-    texts = [each.page_content if isinstance(each, Document) else each for each in listed]
+    texts: list[Any] = [
+        each.page_content if isinstance(each, Document) else each for each in listed
+    ]
     for text in texts:
         if not isinstance(text, str):
             raise InputError(

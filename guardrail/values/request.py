@@ -13,6 +13,7 @@ from guardrail.text.unicode import well_formed, well_formed_copy
 from guardrail.values import images as image_urls
 from guardrail.values.context import Context, passages_of
 from guardrail.values.images import ImageInput
+from guardrail.values.probe_params import for_probe
 
 Message: TypeAlias = dict[str, Any]
 Prompt: TypeAlias = str | Sequence[Mapping[str, Any]]
@@ -92,6 +93,7 @@ class Request:
     def check(self, max_chars: int, max_image_bytes: int) -> None:
         """Refuse what must not reach a model."""
         size = sum(len(text_of(message)) for message in self.messages)
+        size = max(size, sum(map(len, self.context or ())))
         if size > max_chars:
             raise InputError(
                 f"the prompt has {size:,} characters, over the limit of {max_chars:,}. "
@@ -162,7 +164,7 @@ class Request:
         return replace(
             self,
             messages=messages + self.messages[turn + 1 :],
-            params={**self.params, **params},
+            params=for_probe({**self.params, **params}),
             purpose="probe",
             reword=question,
         )

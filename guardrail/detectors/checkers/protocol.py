@@ -2,8 +2,9 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Literal, Protocol
+from typing import Literal, Protocol, runtime_checkable
 
+from guardrail.detectors.checkers.weights import Weights
 from guardrail.detectors.inquiry import Inquiry
 from guardrail.values.scores import Stance
 
@@ -47,3 +48,10 @@ class Checker(Protocol):
     async def check(self, inquiry: Inquiry, references: Sequence[Reference]) -> list[list[Finding]]:
         """For each reference, a finding for each of ``inquiry.reading.statements``."""
         ...
+
+
+@runtime_checkable
+class Weighing(Protocol):
+    """A checker that is, or builds on, `words`, and so can take a calibration's weights for it."""
+
+    def with_weights(self, weights: Weights) -> Checker: ...

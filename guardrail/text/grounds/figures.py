@@ -1,0 +1,119 @@
+"""Check an answer's numbers, dates and codes against its sources."""
+
+from collections import defaultdict
+from functools import cached_property
+from itertools import takewhile
+
+from guardrail.text import values
+from guardrail.text.account import Account, Mention
+from guardrail.text.grounds.arithmetic import follows
+from guardrail.text.grounds.schedule import departs_from
+from guardrail.text.grounds.sources import Sources
+from guardrail.text.parts import Part, Role
+from guardrail.text.reading import Reading
+from guardrail.text.terms import CONTENT, stems_of, terms
+from guardrail.text.values import Value
+
+_OPERANDS = 12
+_FEW = 4  # of the sources' figures may be operands that the answer does not state
+_RIVALS = 200
+_COUNTABLE = 10
+
+
+class Figures:
+    def __init__(self, draft: Reading, own: Account, asked: Account, sources: Sources) -> None:
+        self._draft, self._own, self._asked, self._sources = draft, own, asked, sources
+        self._theirs = sources.account
+        self._framing = stems_of(draft.language.framing, draft.language)
+        self._mentions: dict[Part, list[Mention]] = defaultdict(list)
+        for mention in own.mentions:
+            self._mentions[mention.part].append(mention)
+
+    def features(self, part: Part) -> dict[str, float]:
+        said = [mention.value for mention in self._mentions[part]]
+        new = [value for value in said if not self._is_known(value)]
+        return {
+            "new_figure": not all(map(self._may_be_counted, new)),
+            "figure_of_new": bool(said) and self._measures_something_new(part),
+            "other_hours": departs_from(self._sources.schedule, part, self._draft.language),
+        }
+
+    def is_worked_out(self, part: Part) -> bool:
+        """Whether it has a figure that follows from others, and so may differ from them all."""
+        said = (mention.value for mention in self._mentions[part])
+        return any(not self._theirs.values.find(v) and self._follows(v) for v in said)
+
+    def passed_over(self, part: Part) -> Part | None:
+        """The sentence that fits the question, if the answer took its figure from another."""
+        asked = self._asked.stems - self._framing
+        for mention in self._mentions[part] if part is self._own.parts[0] else ():
+            value = mention.value
+            same = self._theirs.values.find(value)
+            taken = max((len(asked & each.around) for each in same), default=len(asked))
+            if taken > 1 or not (value.unit and value.size):
+                continue
+            for rival in self._theirs.mentions_of.get((value.dimension, ""), ())[:_RIVALS]:
+                fits_better = len(asked & rival.around) >= max(taken + 2, 0.6 * len(asked))
+                if fits_better and not self._own.values.find(rival.value):
+                    return rival.part
+        return None
+
+    def _is_known(self, value: Value) -> bool:
+        found = self._theirs.values.find(value) or self._asked.values.find(value)
+        return bool(found) or self._follows(value)
+
+    def _follows(self, value: Value) -> bool:
+        is_spanned = value.dimension == values.WEEKDAY and value.number in self._sources.days
+        return is_spanned or value in self._worked_out
+
+    def _may_be_counted(self, value: Value) -> bool:
+        """As in "three ways" or "seven days a week", but not the number that was asked for."""
+        if value.unit == "day":
+            return bool(self._sources.schedule) and value.number <= 7
+        is_the_answer = len(self._own.parts) <= 2 and value is self._own.mentions[0].value
+        is_small = (
+            value.dimension in (values.BARE, values.ORDINAL) and 0 <= value.number <= _COUNTABLE
+        )
+        return is_small and not (is_the_answer and self._theirs.mentions_of.get((values.BARE, "")))
+
+    def _measures_something_new(self, part: Part) -> bool:
+        """As in "a 14-day free trial", where the sources have 14 days but no trial."""
+        for at, term in enumerate(part.terms):
+            if term.value and term.value.unit and term.value.size:
+                named = list(takewhile(lambda t: t.kind in CONTENT, part.terms[at + 1 : at + 3]))
+                is_new = not any(t.stem in self._framing or self._sources.holds(t) for t in named)
+                if len(named) == 2 and is_new:
+                    return True
+        return False
+
+    @cached_property
+    def _worked_out(self) -> set[Value]:
+        """The draft's figures that follow from the question's, the sources' and each other."""
+        stated = [mention.value for mention in self._asked.mentions][:_OPERANDS]
+        results: set[Value] = set()
+        for part in self._draft.parts:
+            if part.role not in (Role.STATEMENT, Role.WORKING):
+                continue
+            said = terms(part.text, self._draft.language) if self._draft.is_worked else part.terms
+            own = [term.value for term in said if term.value][:_OPERANDS]
+            lacking = [value for value in own if not self._theirs.values.find(value)]
+            stated = [*stated, *(value for value in own if value not in lacking)][-_OPERANDS:]
+            for value in lacking:
+                # A factor, such as the 12 of "$9 × 12 = $108", goes without saying.
+                is_factor = (
+                    value.dimension == values.BARE and "=" in part.text and value is not own[-1]
+                )
+                known = self._operands(part)
+                rates = [each for each in known if each.dimension == values.RATIO]
+                if is_factor or follows(value, [*stated, *rates], known):
+                    results.add(value)
+                    stated.append(value)
+        return results
+
+    def _operands(self, part: Part) -> list[Value]:
+        mentions = self._theirs.mentions
+        if len(mentions) <= _FEW:
+            return [mention.value for mention in mentions]
+        stems = (*(term.stem for term in part.terms), *self._asked.stems)
+        nearby = (term.value for each in self._theirs.closest(stems, 2) for term in each.terms)
+        return [value for value in nearby if value][:_FEW]

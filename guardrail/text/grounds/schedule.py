@@ -1,0 +1,41 @@
+"""Opening hours and timetables: which times go with which day, where "Monday to Friday" is five."""
+
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Sequence
+
+from guardrail.text.language import Language
+from guardrail.text.parts import Part
+from guardrail.text.terms import Term
+from guardrail.text.values import CLOCK, WEEKDAY, Value
+
+
+def schedule_of(parts: Iterable[Part], language: Language) -> dict[int, list[Value]]:
+    """For each day of the week that is named beside a time, the times in those parts."""
+    times: dict[int, list[Value]] = defaultdict(list)
+    for part in parts:
+        clocks = [t.value for t in part.terms if t.value and t.value.dimension == CLOCK][:20]
+        for day in set(days_in(part.terms, language)) if clocks else ():
+            times[day] += clocks[: 100 - len(times[day])]
+    return times
+
+
+def departs_from(known: dict[int, list[Value]], part: Part, language: Language) -> bool:
+    """Whether a part gives times for a day that has others, or none."""
+    said = schedule_of([part], language) if known else {}
+    return any(
+        sum(any(map(time.equals, known.get(day, ()))) for time in times) < min(len(times), 2)
+        for day, times in said.items()
+    )
+
+
+def days_in(found: Sequence[Term], language: Language) -> Iterator[int]:
+    spans = language.ranges - language.and_words - language.or_words
+    last, last_at = 0, -3
+    for at, term in enumerate(found):
+        if term.value and term.value.dimension == WEEKDAY:
+            day = int(term.value.number)
+            between = found[at - 1].stem
+            if at - last_at == 1 or (at - last_at == 2 and between in (*spans, "through")):
+                yield from ((last + n) % 7 + 1 for n in range((day - last) % 7))
+            yield day
+            last, last_at = day, at
