@@ -9,7 +9,7 @@ from contextlib import suppress
 
 from guardrail.base import plugins
 from guardrail.base.errors import CheckFailed, PolicyError
-from guardrail.detectors.contract import AnyDetector, Fittable, Measurement, declaration_of
+from guardrail.detectors.contract import AnyDetector, Fitted, Measurement, declaration_of
 from guardrail.detectors.draft import draft_signals
 from guardrail.detectors.inquiry import PARAPHRASE, Inquiry, Source
 from guardrail.judging.findings import Findings
@@ -91,6 +91,8 @@ class Judge:
                 inquiry.wave = self._waves[0].probes if self._waves else None
                 if not (self.policy.wait_for_draft or request.params.get("tools") or given):
                     inquiry.start()
+                if not given and any(d.reads_context for d in self.policy.declarations.values()):
+                    inquiry.read_context()
                 inquiry.draft = found.drafted(await source.draft())
                 verdict = await self._examine(inquiry, found)
         except Exception as error:
@@ -185,7 +187,7 @@ class Judge:
 
     def _fitted(self, name: str, detector: AnyDetector) -> AnyDetector:
         state = self.calibration.baselines.get(name) if self.calibration else None
-        return detector.fitted(state) if state and isinstance(detector, Fittable) else detector
+        return detector.fitted(state) if state and isinstance(detector, Fitted) else detector
 
     def _check_fit(self, model: Model) -> None:
         if self.policy.needs_trace and not isinstance(model, WhiteBox):
