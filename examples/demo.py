@@ -1,4 +1,4 @@
-"""Watch two small local models answer, and be stopped when they guess. `make demo` runs this.
+"""Watch two small local models answer, and be stopped when they invent. `make demo` runs this.
 
 It needs no key or server. The first run downloads the models, about 1.2 GB in all.
 """
@@ -8,16 +8,17 @@ import sys
 import uuid
 from collections.abc import Sequence
 
+import rag
 from PIL import Image, ImageDraw
 from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from guardrail import Guard, GuardrailError, Policy
+from guardrail import Decision, Guard, GuardrailError, Policy
 from guardrail.cli.app import app
 
 RUN = uuid.uuid4().hex[:8]
-COLOURS = {"allow": "green", "warn": "yellow"}
+COLOURS = {"allow": "green", "warn": "yellow", "trim": "yellow"}
 console = Console(highlight=False)
 
 # Black box: reword the question, ask again, and compare the answers.
@@ -52,14 +53,30 @@ def show(
     messages.append({"role": "user", "content": question})
     with console.status(question):
         decision = guard.ask(messages, images=images, params={"max_tokens": 24}, tags={"demo": RUN})
+    report(guard, question, decision, *signals)
+
+
+def report(guard: Guard, question: str, decision: Decision, *signals: str) -> None:
     scores = ", ".join(f"{name} {decision.signals.get(name, float('nan')):.2f}" for name in signals)
     lines = Table.grid("", "", padding=(0, 2))
     lines.add_row("asked   ", Text(question, "bold"))
     lines.add_row(Text(decision.action, COLOURS.get(decision.action, "red")), Text(decision.text))
     lines.add_row("", Text(decision.reason if decision.error else scores, "dim"))
-    if not decision.released:  # the caller never gets this; an operator reads it from the log
-        lines.add_row("withheld", Text(guard.audit.get(decision.id).draft or "", "dim"))
+    draft = guard.audit.get(decision.id).draft or ""  # an operator reads this; the caller cannot
+    for start, end in decision.removed:
+        lines.add_row("cut", Text(draft[start:end].strip(), "dim"))
+    if not decision.released:
+        lines.add_row("withheld", Text(draft, "dim"))
     console.print(lines, "")
+
+
+def on_documents() -> None:
+    console.rule("A LangChain chain over a shop's handbook: the preset rag")
+    console.print(*rag.HANDBOOK.values(), sep="\n", end="\n\n", style="dim")
+    for question in rag.QUESTIONS:
+        with console.status(question):
+            reply = rag.chain.invoke(question, {"metadata": {"guardrail_tags": {"demo": RUN}}})
+        report(rag.guard, question, Decision(**reply.response_metadata["guardrail"]), "unsupported")
 
 
 def on_text() -> None:
@@ -101,6 +118,7 @@ def on_pictures() -> None:
 
 def main() -> None:
     try:
+        on_documents()
         on_text()
         on_pictures()
     except GuardrailError as error:

@@ -1,38 +1,60 @@
-"""Answer from a handbook, and abstain where the model would have to make something up.
+"""Answer from a handbook, and cut what the model adds to it.
 
-Needs langchain-openai and OPENAI_API_KEY. For a server of your own, set OPENAI_BASE_URL and MODEL.
+Needs the extra `local`, and no key. The first run downloads the model, about 700 MB.
 """
 
-import os
-from pathlib import Path
-
+from langchain_core.documents import Document
 from langchain_core.prompts import ChatPromptTemplate
+from langchain_core.retrievers import BaseRetriever
 from langchain_core.runnables import RunnablePassthrough
-from langchain_openai import ChatOpenAI
 
-from guardrail.adapters.langchain import guarded
+from guardrail import Guard, Policy
+from guardrail.adapters.langchain import AdapterChatModel, guarded
+from guardrail.adapters.transformers import TransformersModel
 
 HANDBOOK = {
-    "refund": "Refunds are paid within 14 days.",
-    "warehouse": "The warehouse is in Rotterdam.",
+    "refund": "Refunds are paid within 14 days. "
+    "The money goes back to the card that was used for the order.",
+    "delivery": "Orders are sent from our warehouse in Rotterdam. "
+    "Delivery takes 3 working days and costs 5 euros.",
+    "warranty": "Every bicycle has a warranty of 2 years. "
+    "The warranty covers the frame and the motor.",
 }
-
-
-def retrieve(inputs):
-    """Any retriever fits here."""
-    return "\n".join(page for topic, page in HANDBOOK.items() if topic in inputs["question"])
-
-
-prompt = ChatPromptTemplate(
-    [("system", "Answer in one short sentence.\n\n{context}"), ("human", "{question}")]
+QUESTIONS = (
+    "What does delivery cost? What does express delivery cost?",
+    "What does the warranty cover? What does an extension cost?",
+    "When are refunds paid?",
 )
-model = ChatOpenAI(model=os.getenv("MODEL", "gpt-4o-mini"), temperature=0.7)
-policy = Path(__file__).parent / "policies/abstain.yaml"
+SYSTEM = "You answer the customers of a bicycle shop from its handbook, in short sentences."
 
-# Retrieval stands before the guard, so it runs once and every probe reads the same pages.
-rag = RunnablePassthrough.assign(context=retrieve) | guarded(prompt | model, policy)
 
-for question in ("In which city is the warehouse?", "Who manages the warehouse?"):
-    reply = rag.invoke({"question": question})
-    decision = reply.response_metadata["guardrail"]
-    print(f"{question}\n  {reply.text}\n  {decision['action']}: {decision['reason']}")
+class Handbook(BaseRetriever):
+    """Finds pages by their topic. Any retriever fits here."""
+
+    def _get_relevant_documents(self, query, *, run_manager):
+        return [Document(page) for topic, page in HANDBOOK.items() if topic in query.lower()]
+
+
+def as_text(documents):
+    return "\n\n".join(document.page_content for document in documents)
+
+
+prompt = ChatPromptTemplate([("system", SYSTEM + "\n\n{context}"), ("human", "{question}")])
+model = AdapterChatModel(
+    model=TransformersModel("HuggingFaceTB/SmolLM2-360M-Instruct"), temperature=0, max_tokens=80
+)
+guard = Guard(Policy.load("rag").replace(deadline_seconds=600))  # time enough for a slow CPU
+
+# The guard checks each sentence against the prompt that the model got.
+retrieve = {"context": Handbook() | as_text, "question": RunnablePassthrough()}
+chain = retrieve | guarded(prompt | model, guard)
+
+if __name__ == "__main__":
+    for question in QUESTIONS:
+        reply = chain.invoke(question)
+        decision = reply.response_metadata["guardrail"]
+        print(f"{question}\n{decision['action']}: {reply.text}")
+        draft = guard.audit.get(decision["id"]).draft  # only the log has what was cut
+        for start, end in decision["removed"]:
+            print(f"cut: {draft[start:end].strip()}")
+        print()

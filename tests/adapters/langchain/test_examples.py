@@ -25,12 +25,13 @@ def run(upstream, monkeypatch, capsys):
     return run
 
 
-def test_rag(run, upstream):
-    guesses = cycle(GUESSES)
-    upstream.reply = lambda body: "Rotterdam." if "city" in asked(body) else next(guesses)
-    output = run("rag.py")
-    assert "Rotterdam.\n  allow" in output
-    assert "I am not sure enough to answer that.\n  abstain" in output
+@pytest.mark.model
+def test_rag(run):
+    served, _, cut = run("rag.py").partition("\ncut: ")
+    assert "trim: Delivery costs 5 euros.\n" in served
+    assert "10 euros" not in served
+    assert cut.startswith("Express delivery costs 10 euros.")
+    assert "allow: Refunds are paid within 14 days." in cut
 
 
 def test_agent_with_review(run, upstream, monkeypatch):
