@@ -6,6 +6,7 @@ import numpy as np
 
 from guardrail.calibration.regression import fit_risk
 from guardrail.calibration.simulation import Observation, Reading
+from guardrail.evaluation.spans import overlaps
 from guardrail.policy.calibration import PERCENTS, Calibration, Signals, Wave
 from guardrail.policy.risk import RiskModel
 
@@ -48,13 +49,12 @@ def _parts(row: Observation) -> Iterator[Observation]:
     """Each part as if it were a row. It is wrong if it overlaps a span."""
     if row.correct is None or not (row.correct or row.draft.spans):
         return
-    for start, end in row.readings[None].by_part:
+    for span in row.readings[None].by_part:
         readings = {
-            wave: Reading(each.by_part.get((start, end)) if each.signals else None, 0, 0)
+            wave: Reading(each.by_part.get(span) if each.signals else None, 0, 0)
             for wave, each in row.readings.items()
         }
-        is_wrong = any(first < end and start < last for first, last in row.draft.spans)
-        yield Observation(readings, not is_wrong, row.unit)
+        yield Observation(readings, not overlaps(span, row.draft.spans), row.unit)
 
 
 def _risk_models(

@@ -6,12 +6,13 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from guardrail.base.errors import InputError, NotCertified
+from guardrail.calibration.baselines import baselines
 from guardrail.calibration.certifying import certified
 from guardrail.calibration.fitting import FEWEST_ROWS, fit
 from guardrail.calibration.learn_then_test import fewest_released
 from guardrail.calibration.samples import Sample, observe
 from guardrail.calibration.simulation import Observation, forecast, trims
-from guardrail.detectors.contract import Fittable
+from guardrail.detectors.checkers.weights import Weights
 from guardrail.judging.judge import Judge
 from guardrail.policy import Policy
 from guardrail.policy.calibration import Calibration, uses_risk
@@ -30,6 +31,8 @@ class Goal:
     max_error: float | None = None
     confidence: float = 0.9
     seed: int = 0
+    prior: Weights | None = None
+    """The weights that `words` starts from, where the shipped ones have seen the rows."""
 
 
 def measuring(policy: Policy) -> Policy:
@@ -60,8 +63,8 @@ async def learn(
         system_prompts=tuple(prompt for prompt, _ in prompts.most_common(_MOST_SYSTEM_PROMPTS)),
     )
     blank = Calibration(version=1, valid_for=valid_for)
-    fitted_rows = await _observe_out_of_fold(policy, blank, fitting)
-    blank = _with_baselines(policy, blank, fitting)
+    fitted_rows = await _observe_out_of_fold(policy, blank, fitting, goal)
+    blank = _with_baselines(policy, blank, fitting, goal)
     tested_rows = await _observe(policy, blank, testing)
     calibration = conclude(policy, blank, fitted_rows, tested_rows, goal)
     remarks = tuple(_remarks(policy, samples, calibration))
@@ -164,14 +167,14 @@ def _too_few(units: int, max_error: float, confidence: float) -> NotCertified:
 
 
 async def _observe_out_of_fold(
-    policy: Policy, blank: Calibration, samples: Sequence[Sample]
+    policy: Policy, blank: Calibration, samples: Sequence[Sample], goal: Goal
 ) -> list[Observation]:
     """A row looks more ordinary to a baseline that has seen it, which would lower percentiles."""
     units = sorted({sample.unit for sample in samples})
     rows: list[Observation] = []
     for fold in range(_FOLDS):
         held = set(units[fold::_FOLDS])
-        others = _with_baselines(policy, blank, [s for s in samples if s.unit not in held])
+        others = _with_baselines(policy, blank, [s for s in samples if s.unit not in held], goal)
         rows += await _observe(policy, others, [s for s in samples if s.unit in held])
     return rows
 
@@ -183,11 +186,10 @@ async def _observe(
     return [await observe(judge, sample, waves_of(policy)) for sample in samples]
 
 
-def _with_baselines(policy: Policy, blank: Calibration, samples: Sequence[Sample]) -> Calibration:
-    records = [sample.record for sample in samples if sample.is_random]
-    drafts = [record.draft for record in records if record.draft and record.decision.checked]
-    baselines = {n: d.fit(drafts) for n, d in policy.measuring.items() if isinstance(d, Fittable)}
-    return blank.model_copy(update={"baselines": baselines})
+def _with_baselines(
+    policy: Policy, blank: Calibration, samples: Sequence[Sample], goal: Goal
+) -> Calibration:
+    return blank.model_copy(update={"baselines": baselines(policy, samples, goal.prior)})
 
 
 def _remarks(policy: Policy, samples: Sequence[Sample], calibration: Calibration) -> Iterator[str]:

@@ -124,6 +124,8 @@ def _advice(policy: Policy, calibration: Calibration, target: Path) -> Iterator[
 def _summary(calibration: Calibration) -> Iterator[tuple[str, object]]:
     yield "model", calibration.valid_for.model
     yield "fitted to", f"{calibration.rows} rows"
+    if calibration.baselines:
+        yield "adapted", ", ".join(calibration.baselines)
     if model := calibration.risk_model:
         yield "risk from", ", ".join(model.weights)
     if proof := calibration.certificate:

@@ -8,6 +8,10 @@ Span: TypeAlias = tuple[int, int]
 """[start, end) in characters."""
 
 
+def overlaps(span: Span, others: Iterable[Span]) -> bool:
+    return any(start < span[1] and span[0] < end for start, end in others)
+
+
 @dataclass(frozen=True)
 class Marked:
     """A labelled draft. White space is neither right nor wrong."""
