@@ -1,11 +1,13 @@
 """What is left of a draft's wrong text, and of its right text, once some of it is removed."""
 
+import re
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import TypeAlias
 
 Span: TypeAlias = tuple[int, int]
 """[start, end) in characters."""
+_LIST_MARK = re.compile(r"^[ \t]*(?:[-*+•]+|\d{1,3}[.)])(?=\s)", re.MULTILINE)
 
 
 def overlaps(span: Span, others: Iterable[Span]) -> bool:
@@ -25,7 +27,10 @@ class Marked:
         """Whether wrong text is left. If nobody said where it is, it is left whatever is cut."""
         if self.correct or not (self.spans and removed):
             return not self.correct
-        return not self._characters(self.spans) <= self._characters(removed)
+        # A span over several items holds their bullets and numerals, which state nothing.
+        marks = self._characters(mark.span() for mark in _LIST_MARK.finditer(self.text))
+        gone, spans = self._characters(removed), (self._characters([span]) for span in self.spans)
+        return not all((span - marks or span) <= gone for span in spans)
 
     def right_text(self, removed: Sequence[Span] = ()) -> int:
         """How many of the characters that are left are known to be right."""

@@ -32,6 +32,12 @@ def test_a_draft_is_wrong_while_any_of_its_spans_is_left(spans, removed, is_wron
     assert (marked.is_wrong(removed), marked.right_text(removed)) == (is_wrong, right_text)
 
 
+def test_the_numeral_of_a_step_that_was_cut_is_not_wrong_text():
+    marked = Marked("1. Stir.\n2. Boil.\n3. Eat.", False, [(3, 17)])
+    assert not marked.is_wrong([(3, 8), (12, 17)])
+    assert marked.is_wrong([(3, 8)])
+
+
 @pytest.mark.parametrize(
     "spans", [[[12, 24]], "[[12, 24]]", "[(12, 24)]", [{"start": 12, "end": 24.0, "text": "Tea"}]]
 )
