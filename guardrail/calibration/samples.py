@@ -9,12 +9,11 @@ from pathlib import Path
 from guardrail.base.plugins import Plugin
 from guardrail.calibration.simulation import Draft, Observation, Reading
 from guardrail.detectors.checkers.weights import Example
-from guardrail.detectors.checkers.words import features_of
+from guardrail.detectors.checkers.words import example_of
 from guardrail.evaluation.reader import Rows
 from guardrail.evaluation.recording import Recorded
 from guardrail.evaluation.rows import Row
 from guardrail.evaluation.runner import run
-from guardrail.evaluation.spans import overlaps
 from guardrail.judging.judge import Judge
 from guardrail.judging.record import Record
 from guardrail.policy.validity import digest
@@ -42,11 +41,10 @@ class Sample:
     @cached_property
     def example(self) -> Example:
         """The labelled row, as the `words` checker learns from it."""
-        draft, spans = self.record.draft or Answer(""), self.row.spans or ()
-        reading, features = features_of(self.record.request, draft.content)
-        if not (self.row.correct or spans):
-            return Example(features, None)
-        return Example(features, [overlaps((p.start, p.end), spans) for p in reading.statements])
+        draft = self.record.draft or Answer("")
+        return example_of(
+            self.record.request, draft.content, bool(self.row.correct), self.row.spans
+        )
 
 
 async def from_rows(
