@@ -16,6 +16,7 @@ from pydantic import Field, JsonValue, PrivateAttr, ValidationError, model_valid
 from guardrail.base.errors import CheckFailed, PolicyError
 from guardrail.policy import Policy
 from guardrail.policy.decide import decide
+from guardrail.policy.drafting import Settings
 from guardrail.policy.risk import RiskModel, Stored, probability
 from guardrail.policy.rules import CERTIFIED
 from guardrail.policy.validity import ValidFor, digest
@@ -186,8 +187,8 @@ class Calibration(Stored):
             elif needs_all or isinstance(threshold, str):
                 yield signal
 
-    def notes(self, request: Request) -> tuple[str, ...]:
-        """What a decision on this request should say about the calibration."""
+    def notes(self, request: Request, settings: Settings | None = None) -> tuple[str, ...]:
+        """What a decision on this request, as it was sent, should say about the calibration."""
         if digest(request.system_prompt) in self.valid_for.system_prompts:
             return ()
         return ("the calibration was made under another system prompt, and may not hold",)
