@@ -22,18 +22,16 @@ from guardrail.values.decision import AnswerWithheld, Decision
 from guardrail.values.request import Request
 
 from .adapter_chat_model import show_to_callbacks
-from .call import Call
 from .chain_io import ChainInput, answer_in, check_input_key, read_output, without_draft
 from .errors import langchain_kinds
 from .hidden_calls import Watcher, invoke
+from .invocation import Invocation
 from .messages import as_chunk, is_rewritten, request_for, shown, to_openai
 from .model import RunnableModel
 from .params import Rejected, is_summary, portable, uncached, wants_structure
-from .probes import disarmed, disarmed_arguments
+from .probes import RepeatTripwire, check_repeatable, disarmed, disarmed_arguments
 from .runnables import (
-    Tripwire,
     answering_model,
-    check_repeatable,
     is_chat_model,
     replace_models,
 )
@@ -145,9 +143,9 @@ class GuardedRunnable(Runnable[In, Out]):
         params = portable(answering_model(self._chain)[1] | (arguments if is_chat else {}))
         request = request_for(given.messages, params)
         if is_chat:
-            call = Call(self._chain, request, given.messages, arguments, self._rejected)
+            call = Invocation(self._chain, request, given.messages, arguments, self._rejected)
         else:
-            call = _ChainCall(self._chain, request, given, arguments, self._output_key)
+            call = _ChainInvocation(self._chain, request, given, arguments, self._output_key)
         metadata = ensure_config()["metadata"]
         ruling = await call.decide(self.guard, metadata)
         if self._gives_decision:
@@ -176,7 +174,7 @@ class GuardedRunnable(Runnable[In, Out]):
         return {**(draft if is_own else without_draft(draft, given.whole)), key: value}
 
 
-class _ChainCall(Call):
+class _ChainInvocation(Invocation):
     """One input to a chain, which keeps its own settings and is only ever asked that input."""
 
     takes_asides = False
@@ -207,7 +205,7 @@ class _ChainCall(Call):
             return read_output(output, self._output_key)
 
         watcher = Watcher(request)
-        answer = await self._observe(watcher, ask, Tripwire())
+        answer = await self._observe(watcher, ask, RepeatTripwire())
         if request.purpose != "draft":
             return answer
         return replace(answer, request=self._as_sent(watcher.prompt_for(answer)))

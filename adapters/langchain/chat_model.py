@@ -22,9 +22,9 @@ from guardrail.values.decision import AnswerWithheld
 from guardrail.values.request import Request
 
 from .adapter_chat_model import BufferedChatModel
-from .call import Call
 from .errors import langchain_kinds
 from .hidden_calls import invoke, uncounted
+from .invocation import Invocation
 from .messages import is_rewritten, parse_json, request_for, shown
 from .model import RunnableModel
 from .params import (
@@ -167,7 +167,7 @@ class GuardedChatModel(BufferedChatModel):
             params.setdefault("response_format", self._response_format)
         model = self.model.bind(model=arguments["model"]) if "model" in arguments else self.model
         request = request_for(messages, params, self._answer_tools)
-        call = _UncountedDraftCall(model, request, messages, arguments, self._rejected)
+        call = _UncountedInvocation(model, request, messages, arguments, self._rejected)
         ruling = await call.decide(self.guard, metadata)
         return self._release(ruling, request, call.draft)
 
@@ -187,7 +187,7 @@ class GuardedChatModel(BufferedChatModel):
         return message
 
 
-class _UncountedDraftCall(Call):
+class _UncountedInvocation(Invocation):
     """Token counters get the draft's usage from the guarded model's message, so not from here."""
 
     async def generate(self, request: Request) -> Answer:

@@ -28,9 +28,9 @@ from guardrail.values.decision import AnswerWithheld, Decision
 from guardrail.values.request import Request
 
 from .adapter_chat_model import show_to_callbacks
-from .call import Call
 from .errors import langchain_kinds
 from .hidden_calls import Watcher, has_checkpointer
+from .invocation import Invocation
 from .messages import is_rewritten, read, request_for, shown
 from .params import Rejected, portable
 from .review import as_task, wait_for_review
@@ -137,7 +137,7 @@ class GuardMiddleware(AgentMiddleware[Any, Any, Any]):
         return response
 
 
-class _AgentStep(Call):
+class _AgentStep(Invocation):
     """One call that an agent makes to its model. Only that is repeated, so no tool runs again."""
 
     def __init__(

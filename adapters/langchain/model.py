@@ -28,10 +28,11 @@ from .messages import read
 from .params import Rejected, rejected_setting, sampling_settings, tuned, uncached
 from .probes import (
     SideEffectTripwire,
+    check_repeatable,
     disarmed,
     disarmed_arguments,
 )
-from .runnables import answering_model, check_repeatable, name_of, replace_models, unbind
+from .runnables import answering_model, name_of, replace_models, unbind
 
 
 class RunnableModel:

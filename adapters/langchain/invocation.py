@@ -33,7 +33,7 @@ from .runnables import answering_model
 _RESULTS = "The tools have been run already. Their results:"
 
 
-class Call(RunnableModel):
+class Invocation(RunnableModel):
     """A model for one input. It sends the caller's own objects, which say more than a request."""
 
     def __init__(
