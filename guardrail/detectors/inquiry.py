@@ -5,17 +5,18 @@ from __future__ import annotations
 import asyncio
 import math
 from collections.abc import Awaitable, Callable, Iterable, Iterator
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Protocol, TypeAlias
 
 from guardrail.base.concurrency import in_thread
 from guardrail.base.errors import CheckFailed, GuardrailError, ModelError
 from guardrail.base.plugins import Plugin
+from guardrail.detectors.meter import Meter as Meter
 from guardrail.text.grounds.sources import sources_of
 from guardrail.text.language import language_of
 from guardrail.text.reading import Reading, read
-from guardrail.values.answer import Answer, Usage
+from guardrail.values.answer import Answer
 from guardrail.values.request import Request
 
 PARAPHRASE = "paraphrase"
@@ -47,15 +48,6 @@ class Probe:
     wording: int = 0
     """Which wording of the question was asked, from 1. The original is 0."""
     temperature: float | None = None
-
-
-@dataclass
-class Meter:
-    """What a decision has cost so far, and what is worth saying about how it was made."""
-
-    calls: int = 0
-    usage: Usage = field(default_factory=Usage)
-    notes: list[str] = field(default_factory=list)
 
 
 class Source(Protocol):

@@ -33,10 +33,10 @@ class Escalations:
         """If the decision calls for a stronger model, add its outcome to the record."""
         first = record.decision
         judge = self._judges.get(first.rule)
-        if judge is None or first.mode == "shadow":
+        if judge is None or first.mode != "enforce":
             return record
         try:
-            escalation = await judge.judge(record.request)
+            escalation = await judge.judge(record.request, tags=record.tags)
         except PolicyError as error:  # such as a missing key; the first draft stays withheld
             failed = first.model_copy(update={"error": f"the escalation failed: {error}"})
             return replace(record, decision=failed)

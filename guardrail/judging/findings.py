@@ -10,11 +10,11 @@ from guardrail.detectors.contract import Measurement
 from guardrail.detectors.inquiry import Meter, Probe
 from guardrail.judging.record import Record, Revision
 from guardrail.policy import Policy
-from guardrail.policy.decide import Verdict
+from guardrail.policy.decide import Tags, Verdict
 from guardrail.text.declining import declines
 from guardrail.text.reasoning import without_reasoning
 from guardrail.values.answer import Answer
-from guardrail.values.decision import RELEASING, Decision, Timings
+from guardrail.values.decision import RELEASING, Decision, Timings, Unchecked
 from guardrail.values.request import Request
 from guardrail.values.scores import PartScore
 
@@ -25,10 +25,12 @@ class Findings:
 
     policy: Policy
     request: Request
+    tags: Tags
     draft: Answer | None = None
     signals: dict[str, float] = field(default_factory=dict)
     measurements: list[Measurement] = field(default_factory=list)
     checked: bool = False
+    unchecked: Unchecked | None = None
     error: GuardrailError | None = None
     failure: str | None = None
     wave: int | None = None
@@ -95,6 +97,7 @@ class Findings:
             reason=verdict.reason,
             signals=self.signals,
             checked=self.checked,
+            unchecked=self.unchecked,
             error=str(self.error) if self.error else None,
             truncated=truncated,
             notes=tuple(dict.fromkeys(notes)),
@@ -120,6 +123,7 @@ class Findings:
             tokens=tuple(token for m in self.measurements for token in m.tokens),
             failure=self.failure,
             wave=self.wave,
+            tags=self.tags,
             draft_error=None if draft else self.error,
         )
 

@@ -18,7 +18,7 @@ from guardrail.judging.record import Record, Revision
 from guardrail.judging.upstream import Upstream
 from guardrail.policy import Policy
 from guardrail.policy.calibration import Calibration, Wave
-from guardrail.policy.decide import Verdict
+from guardrail.policy.decide import NO_TAGS, Tags, Verdict
 from guardrail.policy.settings import ModelSpec
 from guardrail.policy.trimming import decide_by_part
 from guardrail.values.answer import Answer
@@ -72,7 +72,12 @@ class Judge:
         await plugins.prepare(self.model, paraphraser, *self.detectors)
 
     async def judge(
-        self, request: Request, *, given: Answer | None = None, source: Source | None = None
+        self,
+        request: Request,
+        *,
+        given: Answer | None = None,
+        source: Source | None = None,
+        tags: Tags = NO_TAGS,
     ) -> Record:
         """Judge a fresh draft, a ``given`` answer, or what a recorded ``source`` holds."""
         if given and not self._asks_about_drafts:  # then no key and no weights are needed
@@ -85,7 +90,7 @@ class Judge:
         # Probes are cut off a little early, to leave time for scoring those that did arrive.
         cutoff = deadline - min(self.policy.deadline_seconds / 10, 2)
         inquiry = Inquiry(request, source, self._probings, cutoff)
-        found = Findings(self.policy, request)
+        found = Findings(self.policy, request, tags)
         try:
             async with asyncio.timeout_at(deadline):
                 inquiry.wave = self._waves[0].probes if self._waves else None
@@ -124,6 +129,7 @@ class Judge:
             self.calibration,
             next((wave for wave in self._waves if wave.probes == found.wave), None),
             structured=found.is_structured,
+            tags=found.tags,
         )
         found.checked = True
         return verdict

@@ -22,6 +22,10 @@ def check(policy: Policy) -> None:
     _check_signals(policy)
     _check_models(policy)
     _check_review(policy)
+    if policy.sample < 1 and policy.mode != "monitor":
+        raise Problem(
+            f"sample goes with `mode: monitor`; {policy.mode} checks every request", "sample"
+        )
     names = [rule.name for rule in policy.rules]
     for index, rule in enumerate(policy.rules):
         if rule.name in names[:index]:

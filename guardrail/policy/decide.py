@@ -2,8 +2,9 @@
 
 import math
 import operator
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from dataclasses import dataclass
+from types import MappingProxyType
 from typing import TypeAlias
 
 from guardrail.base.errors import CheckFailed
@@ -14,6 +15,10 @@ from guardrail.values.decision import Action
 
 Levels: TypeAlias = Callable[[str, str], float]
 """Gives the number behind a signal's named threshold, such as p95 or certified."""
+Tags: TypeAlias = Mapping[str, str]
+NO_TAGS: Tags = MappingProxyType({})
+_Truth: TypeAlias = tuple[bool | None, list[str]]
+"""Whether conditions hold, and the facts that settle it; or None, and the signals that would."""
 
 _SIDES = {"above": operator.gt, "below": operator.lt}
 _MESSAGES: dict[Action, str] = {
@@ -50,11 +55,23 @@ class Verdict:
         return f"{message} {self.caveat}" if self.caveat else message
 
 
+class Unmeasured(CheckFailed):
+    """The action turns on signals that are absent. Any one of them may settle it."""
+
+    def __init__(self, *signals: str) -> None:
+        super().__init__(*signals)
+        self.signals = signals
+
+    def __str__(self) -> str:
+        return f"the signal {self.signals[0]} could not be measured"
+
+
 def decide(
     policy: Policy,
     signals: Mapping[str, float],
     levels: Levels | None = None,
     *,
+    tags: Tags = NO_TAGS,
     skipping: Collection[Rule] = (),
 ) -> Verdict:
     """Apply the first rule that matches. A signal that is needed and absent fails the check."""
@@ -62,7 +79,9 @@ def decide(
     for rule in policy.rules:
         if rule in skipping:
             continue
-        matches, facts = _test(rule.when, signals, levels)
+        matches, facts = _test(rule.when, signals, levels, tags)
+        if matches is None:
+            raise Unmeasured(*facts)
         if matches:
             reason = f'Rule "{rule.name}" matched: {" and ".join(facts)}.'
             return Verdict(rule.action, reason, rule, rule.pass_on and signals.get("refusal") == 1)
@@ -71,33 +90,75 @@ def decide(
     return Verdict(policy.default, f"No rule matched: {why}." if why else "There are no rules.")
 
 
-def holds(when: When, signals: Mapping[str, float], levels: Levels | None = None) -> bool:
-    return _test(when, signals, levels)[0]
+def holds(
+    when: When, signals: Mapping[str, float], levels: Levels | None = None, tags: Tags = NO_TAGS
+) -> bool:
+    matches, facts = _test(when, signals, levels, tags)
+    if matches is None:
+        raise Unmeasured(*facts)
+    return matches
 
 
-def _test(
-    when: When, signals: Mapping[str, float], levels: Levels | None
-) -> tuple[bool, list[str]]:
-    """Whether the conditions hold, and the facts that settle it."""
-    facts = []
-    for signal, bound in when.bounds.items():
-        value = signals.get(signal, math.nan)
-        if not math.isfinite(value):
-            raise CheckFailed(f"the signal {signal} could not be measured")
-        for side, threshold in bound.limits.items():
-            limit, shown = _resolve(signal, threshold, levels)
-            if not _SIDES[side](value, limit):
-                return False, [f"{signal} {value:.4g} is not {side} {shown}"]
-            facts.append(f"{signal} {value:.4g} is {side} {shown}")
-    if not when.any:
-        return True, facts
-    misses = []
-    for option in when.any:
-        matches, found = _test(option, signals, levels)
-        if matches:
-            return True, facts + found
-        misses += found
-    return False, misses
+def skips(policy: Policy, tags: Tags) -> Verdict | None:
+    """The verdict, if the request's tags settle it before anything is measured."""
+    if not any(rule.when.reads_tags for rule in policy.rules):
+        return None
+    try:
+        verdict = decide(policy, {}, tags=tags)
+    except Unmeasured:
+        return None
+    return verdict if verdict.rule or policy.measure == "as_needed" else None
+
+
+def open_questions(
+    policy: Policy, signals: Mapping[str, float], levels: Levels | None, tags: Tags
+) -> Iterator[list[str]]:
+    """For each rule that may yet be reached and match, the absent signals that it turns on."""
+    for rule in policy.rules:
+        matches, facts = _test(rule.when, signals, levels, tags)
+        if matches is None:
+            yield facts
+        elif matches and rule.action != "trim":
+            return
+
+
+def _test(when: When, signals: Mapping[str, float], levels: Levels | None, tags: Tags) -> _Truth:
+    """All conditions must hold, so one that fails settles it whatever else is absent."""
+    truths = [_has_tag(key, values, tags) for key, values in (when.tags or {}).items()]
+    truths += [
+        _compare(signal, signals.get(signal, math.nan), side, threshold, levels)
+        for signal, bound in when.bounds.items()
+        for side, threshold in bound.limits.items()
+    ]
+    if when.any:
+        options = [_test(option, signals, levels, tags) for option in when.any]
+        truths.append(_combined(options, settled_by=True))
+    return _combined(truths, settled_by=False)
+
+
+def _combined(truths: list[_Truth], *, settled_by: bool) -> _Truth:
+    for truth in truths:
+        if truth[0] is settled_by:
+            return truth
+    if absent := [name for matches, names in truths if matches is None for name in names]:
+        return None, absent
+    return not settled_by, [fact for _, facts in truths for fact in facts]
+
+
+def _has_tag(key: str, values: tuple[str, ...], tags: Tags) -> _Truth:
+    """The fact has the policy's words only: a caller's tag may be personal."""
+    matches = key in tags and tags[key].strip().casefold() in values
+    return matches, [f"the tag {key} is {'' if matches else 'not '}{' or '.join(values)}"]
+
+
+def _compare(
+    signal: str, value: float, side: str, threshold: float | str, levels: Levels | None
+) -> _Truth:
+    if not math.isfinite(value):
+        return None, [signal]
+    limit, shown = _resolve(signal, threshold, levels)
+    matches = bool(_SIDES[side](value, limit))
+    return matches, [f"{signal} {value:.4g} is {'' if matches else 'not '}{side} {shown}"]
 
 
 def _resolve(signal: str, threshold: float | str, levels: Levels | None) -> tuple[float, str]:

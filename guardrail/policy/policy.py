@@ -29,10 +29,14 @@ from guardrail.policy import detectors as detector_block
 from guardrail.policy.problems import first_problem
 from guardrail.policy.rules import ActionOption, Rule
 from guardrail.policy.settings import AuditSettings, Limits, ModelSpec, ReviewSettings
+from guardrail.policy.spending import Budget, Price
 from guardrail.values.decision import Mode
 
 PolicyLike: TypeAlias = "Policy | str | os.PathLike[str] | Mapping[str, Any]"
 OnToolCall = Literal["pass", "check"]
+Measure = Literal["all", "as_needed"]
+Stream = Literal["whole", "sentences"]
+Reasoning = Literal["withhold", "pass"]
 
 
 def _version(value: object) -> int:
@@ -57,6 +61,8 @@ class Policy(Options):
         WithJsonSchema({"type": "object", "minProperties": 1}),
     ]
     """What is measured: each detector's name and its options."""
+    measure: Annotated[Measure, one_of("way to measure", Measure)] = "all"
+    """With as_needed, a detector runs only when a rule that is reached needs its signal."""
     calibration: str | None = Field(None, min_length=1)
     """The file that `guardrail calibrate` wrote, relative to this one."""
     rules: tuple[Rule, ...] = ()
@@ -67,14 +73,23 @@ class Policy(Options):
     """The action when the check could not be made."""
     on_tool_call: Annotated[OnToolCall, one_of("choice", OnToolCall)] = "pass"
     """Whether a tool call is passed on unchecked. Structured answers are always checked."""
+    reasoning: Annotated[Reasoning, one_of("choice", Reasoning)] = "withhold"
+    """Whether a model's reasoning, which is never checked, goes out with an untrimmed answer."""
     deadline_seconds: Number = Field(30, gt=0)
     """Over the draft, the probes and retries together."""
     wait_for_draft: bool = False
     """Send no probe until the draft is there: slower, but a failed draft wastes no calls."""
     early_stopping: bool = True
-    """With a calibration, stop probing once more probes would not change the action."""
+    """With as_needed or a calibration, stop probing once more would not change the action."""
     mode: Annotated[Mode, one_of("mode", Mode)] = "enforce"
-    """shadow records the action, and serves the draft whatever it is."""
+    """shadow checks, then serves the draft whatever the action. monitor serves it, then checks."""
+    sample: Number = Field(1, ge=0, le=1)
+    """In monitor mode, the share of requests that is checked."""
+    stream: Annotated[Stream, one_of("way to stream", Stream)] = "whole"
+    """sentences releases each part of a streamed answer as soon as it has passed."""
+    prices: dict[str, Price] = Field(default_factory=dict)
+    """By the model's name. With them, each decision has a cost."""
+    budget: Budget = Budget()
     limits: Limits = Limits()
     audit: AuditSettings = AuditSettings()
     review: ReviewSettings = ReviewSettings()

@@ -1,4 +1,4 @@
-"""A rule: conditions on signals, and the action to take when they hold."""
+"""A rule: conditions on signals and tags, and the action to take when they hold."""
 
 from __future__ import annotations
 
@@ -8,6 +8,7 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import (
     BaseModel,
+    BeforeValidator,
     ConfigDict,
     Field,
     PlainValidator,
@@ -39,6 +40,21 @@ Threshold = Annotated[
     float | str,
     PlainValidator(_threshold),
     WithJsonSchema({"anyOf": [{"type": "number"}, {"type": "string", "pattern": f"^({_LEVEL})$"}]}),
+]
+
+
+def _tag_values(written: object) -> tuple[str, ...]:
+    values = written if isinstance(written, list | tuple) else [written]
+    if not values or not all(isinstance(value, str | int | float) for value in values):
+        raise Problem("expected the tag's value or a list of values, as in {topic: [chat, poem]}")
+    return tuple(str(value).strip().casefold() for value in values)
+
+
+_TAG_VALUE = {"type": ["string", "number", "boolean"]}
+TagValues = Annotated[
+    tuple[str, ...],
+    BeforeValidator(_tag_values),
+    WithJsonSchema({"anyOf": [_TAG_VALUE, {"type": "array", "items": _TAG_VALUE, "minItems": 1}]}),
 ]
 ActionOption = Annotated[Action, one_of("action", Action)]
 Path = tuple[str | int, ...]
@@ -77,18 +93,24 @@ class When(BaseModel):
     model_config = ConfigDict(frozen=True, extra="allow", use_attribute_docstrings=True)
     __pydantic_extra__: dict[str, Bound]
 
+    tags: Annotated[dict[str, TagValues], Field(min_length=1)] | None = None
+    """Tags that the request must have, each with one of these values in any letter case."""
     any: Annotated[tuple[When, ...], Field(min_length=1)] | None = None
     """Further such maps, at least one of which must hold."""
 
     @model_validator(mode="after")
     def _is_not_empty(self) -> Self:
-        if not (self.bounds or self.any):
+        if not (self.bounds or self.tags or self.any):
             raise Problem("give at least one condition, as in {disagreement: {above: 0.5}}")
         return self
 
     @property
     def bounds(self) -> dict[str, Bound]:
         return self.__pydantic_extra__
+
+    @property
+    def reads_tags(self) -> bool:
+        return bool(self.tags) or any(option.reads_tags for option in self.any or ())
 
     def walk(self, *path: str | int) -> Iterator[tuple[Path, str, Bound]]:
         """Every bound at any depth, with its place and its signal."""

@@ -1,13 +1,13 @@
 """Which parts a `trim` rule cuts, and what the rest is owed. Like `decide`, it does no I/O."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import TypeAlias
 
 from guardrail.base.errors import CheckFailed
 from guardrail.policy.calibration import Calibration, Signals, Wave
-from guardrail.policy.decide import Levels, Verdict, decide, holds
+from guardrail.policy.decide import NO_TAGS, Levels, Tags, Unmeasured, Verdict, decide, holds
 from guardrail.policy.policy import Policy
 from guardrail.policy.rules import Rule
 from guardrail.text.reading import Reading
@@ -27,14 +27,17 @@ def decide_by_part(
     wave: Wave | None = None,
     *,
     structured: bool = False,
+    tags: Tags = NO_TAGS,
+    pending: Collection[str] = (),
 ) -> Verdict:
     """Decide, and carry out a `trim`. ``structured`` says that a program reads the answer.
 
     What a rule leaves is judged as if it had been the draft, so trimming dodges no other rule.
     Each signal that is scored by part then has its highest value among the parts that are left.
+    If that needs a signal which is ``pending``, and so can still be had, ``Unmeasured`` is raised.
     """
     scale = _Scale(signals, calibration, wave)
-    first = verdict = decide(policy, signals, scale.levels)
+    first = verdict = decide(policy, signals, scale.levels, tags=tags)
     if first.action != "trim":
         return first
     scores = _by_span(parts)
@@ -44,7 +47,7 @@ def decide_by_part(
     while verdict.action == "trim" and verdict.rule:
         reasons.append(verdict.reason)
         applied.append(verdict.rule)
-        doubtful |= _doubtful(verdict.rule, scores, scale)
+        doubtful |= _doubtful(verdict.rule, scores, scale, tags)
         try:
             if structured:
                 raise CannotTrim("the draft is JSON or a tool call")
@@ -56,8 +59,10 @@ def decide_by_part(
         scores = _left(scores, trimmed)
         rest = scale.of(_highest(scores.values(), _names(parts)))
         try:
-            verdict = decide(policy, rest, scale.levels, skipping=applied)
+            verdict = decide(policy, rest, scale.levels, tags=tags, skipping=applied)
         except CheckFailed as error:  # `on_error: allow` must not bring back what was cut
+            if isinstance(error, Unmeasured) and any(name in pending for name in error.signals):
+                raise
             verdict = Verdict(policy.on_error, f"The check could not be made: {error}.")
         if verdict.action != "allow":
             reasons.append("The rest was judged again.")
@@ -98,10 +103,10 @@ def _by_span(parts: Sequence[PartScore]) -> _Scores:
     return dict(scores)
 
 
-def _doubtful(rule: Rule, scores: _Scores, scale: _Scale) -> set[Span]:
+def _doubtful(rule: Rule, scores: _Scores, scale: _Scale, tags: Tags) -> set[Span]:
     """The parts for which the rule holds; or the worst, if it holds only for all together."""
     laid = {span: scale.of(own) for span, own in scores.items()}
-    if found := {span for span, each in laid.items() if holds(rule.when, each, scale.levels)}:
+    if found := {span for span, each in laid.items() if holds(rule.when, each, scale.levels, tags)}:
         return found
     named = [signal for _, signal, bound in rule.when.walk() if bound.above is not None]
     doubt = {span: sum(each.get(signal, 0) for signal in named) for span, each in laid.items()}

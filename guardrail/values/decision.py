@@ -12,7 +12,8 @@ from guardrail.base.errors import GuardrailError
 from guardrail.values.answer import ToolCall, Usage
 
 Action: TypeAlias = Literal["allow", "warn", "trim", "abstain", "refuse", "escalate"]
-Mode: TypeAlias = Literal["enforce", "shadow"]
+Mode: TypeAlias = Literal["enforce", "shadow", "monitor"]
+Unchecked: TypeAlias = Literal["skipped", "not_sampled", "dropped"]
 
 RELEASING: frozenset[Action] = frozenset({"allow", "warn", "trim"})
 
@@ -23,6 +24,20 @@ class Timings(BaseModel, frozen=True):
     draft_ms: float
     check_ms: float
     total_ms: float
+
+
+class Cost(BaseModel, frozen=True):
+    """Money, in the currency of the policy's prices."""
+
+    draft: float = 0
+    checks: float = 0
+
+    @property
+    def total(self) -> float:
+        return self.draft + self.checks
+
+    def __add__(self, other: Cost) -> Cost:
+        return Cost(draft=self.draft + other.draft, checks=self.checks + other.checks)
 
 
 class Decision(BaseModel):
@@ -43,8 +58,12 @@ class Decision(BaseModel):
     rule: str | None
     reason: str
     signals: dict[str, float]
+    not_needed: tuple[str, ...] = ()
+    """The policy's signals that were not measured, because the decision did not turn on them."""
     checked: bool
     """Whether the signals decided. They did not after an error, or for a tool call passed on."""
+    unchecked: Unchecked | None = None
+    """Why no check was tried: the request's tags, a monitor's sampling, or its full queue."""
     error: str | None = None
     truncated: bool = False
     """The length limit cut the draft off."""
@@ -53,6 +72,8 @@ class Decision(BaseModel):
     """All upstream requests: draft, paraphrases, probes, retries and escalation."""
     probes_used: int
     usage: Usage
+    cost: Cost | None = None
+    """None unless the policy has a price for every model that answered."""
     timings: Timings
     model: str
     policy: str
