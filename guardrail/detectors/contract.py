@@ -9,6 +9,7 @@ from typing import Any, Protocol, TypeAlias, runtime_checkable
 from guardrail.base.options import Options
 from guardrail.detectors.inquiry import Inquiry, Probing
 from guardrail.values.answer import Answer
+from guardrail.values.model_spec import ModelSpec
 from guardrail.values.scores import PartScore, TokenScore
 
 SIGNAL_VERSION = 2
@@ -34,6 +35,8 @@ class Declaration(Options):
     """It checks against the request's passages, which are then read while the draft is awaited."""
     asks_aside: bool = False
     """It puts questions of its own to the model, through ``Inquiry.aside``."""
+    other_models: tuple[ModelSpec, ...] = ()
+    """Models of its own that it puts questions to, in the same way."""
 
 
 @dataclass(frozen=True)
