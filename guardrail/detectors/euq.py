@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, fields
-from typing import Annotated, Any, ClassVar, Literal, Self
+from typing import Annotated, Any, ClassVar, Self
 
 import numpy as np
 from pydantic import PrivateAttr
@@ -13,7 +13,8 @@ from guardrail.base.errors import CheckFailed, InputError, PolicyError
 from guardrail.base.options import Options, one_of
 from guardrail.detectors.contract import Declaration, Measurement
 from guardrail.detectors.inquiry import Inquiry
-from guardrail.text.substance import substantive
+from guardrail.detectors.pooling import Pooling, by_part, pool, said
+from guardrail.text.reading import Reading
 from guardrail.uncertainty import belief
 from guardrail.uncertainty.belief import Array
 from guardrail.uncertainty.familiarity import FEWEST_INPUTS, Familiarity, discount_rate
@@ -21,8 +22,8 @@ from guardrail.values.answer import Answer
 from guardrail.values.scores import TokenScore
 from guardrail.values.trace import Trace, pack, unpack
 
-Pooling = Literal["doubt", "mean", "max"]
 _SHARES = ("conflict", "ignorance", "habit", "surprise", "released_conflict")
+_OF_PARTS = ("conflict", "ignorance", "surprise")
 
 
 @dataclass(frozen=True, eq=False)
@@ -44,16 +45,17 @@ class EUQ(Options):
     declaration: ClassVar[Declaration] = Declaration(
         signals=(*_SHARES, "released_ignorance", "token_entropy"),
         unit_signals=_SHARES,
+        part_signals=_OF_PARTS,
         needs_trace=True,
     )
 
     _traffic: _Traffic | None = PrivateAttr(None)
 
     async def measure(self, inquiry: Inquiry) -> Measurement:
-        return self.score(inquiry.draft.trace)
+        return self.score(inquiry.draft.trace, inquiry.reading)
 
-    def score(self, trace: Trace | None) -> Measurement:
-        """The signals of a draft, and of each of its tokens."""
+    def score(self, trace: Trace | None, reading: Reading | None = None) -> Measurement:
+        """The signals of a draft, of each of its tokens and, given its reading, of each part."""
         if trace is None or not trace.tokens:
             raise CheckFailed("the draft has no trace of its tokens for euq to read")
         scores = self._token_scores(trace)
@@ -61,7 +63,9 @@ class EUQ(Options):
             TokenScore(text, {name: float(values[index]) for name, values in scores.items()})
             for index, text in enumerate(trace.tokens)
         )
-        return Measurement(self._pooled(scores, trace.tokens), tokens)
+        own = {name: scores[name] for name in _OF_PARTS}
+        parts = by_part(trace.tokens, own, self.pooling, reading, "conflict") if reading else ()
+        return Measurement(self._pooled(scores, trace.tokens), tokens, parts)
 
     def fit(self, drafts: Sequence[Answer]) -> dict[str, Any]:
         traces = [draft.trace for draft in drafts if draft.trace and draft.trace.tokens]
@@ -116,17 +120,11 @@ class EUQ(Options):
         return float(discount_rate(familiarity.distance(trace.input_features).max()))
 
     def _pooled(self, scores: Mapping[str, Array], tokens: Sequence[str]) -> dict[str, float]:
-        # Whether to begin with "The" is a doubt about the wording, not about the answer.
-        doubt = (scores["surprise"] + 1e-9) * substantive(tokens)
-        weights = doubt if self.pooling == "doubt" else None
-        pooled = {
-            name: values.max() if self.pooling == "max" else np.average(values, weights=weights)
-            for name, values in scores.items()
-        }
+        among = said(tokens)
         # The published baselines keep their published definition.
-        for name in ("released_conflict", "released_ignorance", "token_entropy"):
-            pooled[name] = scores[name].mean()
-        return {name: float(value) for name, value in pooled.items()}
+        plain = ("released_conflict", "released_ignorance", "token_entropy")
+        means = pool(tokens, {name: scores[name] for name in plain}, "mean", among)
+        return pool(tokens, scores, self.pooling, among) | means
 
 
 def _array(packed: Mapping[str, Any]) -> Array:

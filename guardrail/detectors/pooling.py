@@ -1,0 +1,81 @@
+"""Pool the scores of a draft's tokens into scores of its parts, and of the whole."""
+
+from collections.abc import Mapping, Sequence
+from itertools import accumulate, pairwise
+from typing import Literal, TypeAlias
+
+import numpy as np
+from numpy.typing import NDArray
+
+from guardrail.text.reading import Reading
+from guardrail.text.reasoning import reasoning_spans
+from guardrail.text.substance import substantive
+from guardrail.values.scores import PartScore
+
+Pooling = Literal["doubt", "mean", "max"]
+Columns: TypeAlias = Mapping[str, NDArray[np.float64]]
+"""Each signal's value at each token. Pooling by doubt needs `surprise`, 1 - p(token)."""
+
+_MOST_SKIPPED = 16
+"""How far ahead in the text a token is looked for, if the tokens do not spell the text out."""
+
+
+def pool(
+    tokens: Sequence[str], columns: Columns, pooling: Pooling, among: Sequence[int]
+) -> dict[str, float]:
+    """Each signal over the tokens at `among`: weighted by doubt, their mean, or the worst."""
+    own = {name: values[list(among)] for name, values in columns.items()}
+    if pooling == "max":
+        return {name: float(values.max()) for name, values in own.items()}
+    weights = None
+    if pooling == "doubt":
+        # Whether to begin with "The" is a doubt about the wording, not about the answer.
+        weights = (own["surprise"] + 1e-9) * substantive([tokens[index] for index in among])
+    return {name: float(np.average(values, weights=weights)) for name, values in own.items()}
+
+
+def by_part(
+    tokens: Sequence[str], columns: Columns, pooling: Pooling, reading: Reading, shown: str
+) -> tuple[PartScore, ...]:
+    """The pooled scores of each statement, of which `shown` is its `score`.
+
+    A statement that no token wrote, such as a tool call's argument, gets those of all that is said.
+    """
+    starts, ends = _offsets(tokens, reading.text).T
+    scored = []
+    for part in reading.statements:
+        own = np.flatnonzero((starts < part.end) & (part.start < ends)).tolist()
+        signals = pool(tokens, columns, pooling, own or said(tokens))
+        written = part.written_in(reading.text)
+        scored.append(PartScore(part.label, written, signals[shown], part.start, part.end, signals))
+    return tuple(scored)
+
+
+def said(tokens: Sequence[str]) -> list[int]:
+    """The tokens outside a model's thinking; or all, if there are no others."""
+    thinking = reasoning_spans("".join(tokens))
+    ends = accumulate(map(len, tokens))
+    outside = [
+        index
+        for index, end in enumerate(ends)
+        if not any(first < end + (not tokens[index]) <= last for first, last in thinking)
+    ]
+    return outside or list(range(len(tokens)))
+
+
+def _offsets(tokens: Sequence[str], text: str) -> NDArray[np.int_]:
+    """Each token's [start, end) in the text. One with no text is the next character's start."""
+    spans, at = [], 0
+    if (stripped := "".join(tokens).find(text)) >= 0:
+        edges = pairwise(accumulate(map(len, tokens), initial=-stripped))
+        spans = [(start, max(end, start + 1)) for start, end in edges]
+    else:
+        outside = set(said(tokens)) if not reasoning_spans(text) else range(len(tokens))
+        for index, token in enumerate(tokens):
+            found = text.find(token.strip(), at, at + len(token) + _MOST_SKIPPED)
+            if found < 0 or not token.strip() or index not in outside:
+                spans.append((-1, -1))
+            else:
+                at = found + len(token.strip())
+                spans.append((found, at))
+    return np.array(spans, dtype=int).reshape(-1, 2)
