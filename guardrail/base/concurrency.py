@@ -5,12 +5,18 @@ import contextvars
 import inspect
 import os
 import threading
-from collections.abc import Callable, Coroutine
+from collections.abc import Callable, Coroutine, Iterator
 from concurrent.futures import Future
+from contextlib import contextmanager
 from functools import cache
 from typing import Any, TypeVar
 
+from guardrail.base.greenlets import isolate_this_greenlet
+
 T = TypeVar("T")
+
+_started = contextvars.ContextVar[list[Future[Any]] | None]("guardrail_threads", default=None)
+_waiter = contextvars.ContextVar[asyncio.Future[Any] | None]("guardrail_waiter", default=None)
 
 
 def run_sync(work: Coroutine[Any, Any, T]) -> T:
@@ -20,7 +26,7 @@ def run_sync(work: Coroutine[Any, Any, T]) -> T:
     """
     if caller_is_blocking():
         # An async model function made a blocking call; the private loop cannot wait for itself.
-        return _spawn(lambda: asyncio.run(work)).result()
+        return _spawn(lambda: asyncio.run(work), Future[T]()).result()
     future = asyncio.run_coroutine_threadsafe(work, _private_loop())
     try:
         return future.result()
@@ -35,7 +41,34 @@ def caller_is_blocking() -> bool:
 
 async def in_thread(function: Callable[..., T], *args: Any) -> T:
     """Run blocking work in the caller's context without holding up the loop."""
-    return await asyncio.wrap_future(_spawn(function, *args))
+    result: Future[T] = Future()
+    waiter = asyncio.wrap_future(result)
+    if (started := _started.get()) is not None:
+        started.append(result)
+
+    def work() -> T:
+        _waiter.set(waiter)
+        return function(*args)
+
+    _spawn(work, result)
+    return await waiter
+
+
+def stop_if_abandoned() -> None:
+    """End long work under ``in_thread`` that nobody waits for any more, as after the deadline."""
+    if (waiter := _waiter.get()) and waiter.cancelled():
+        raise asyncio.CancelledError
+
+
+@contextmanager
+def threads_started() -> Iterator[list[Future[Any]]]:
+    """Collect the results to come of all that the block gives to ``in_thread``."""
+    started: list[Future[Any]] = []
+    token = _started.set(started)
+    try:
+        yield started
+    finally:
+        _started.reset(token)
 
 
 async def call(function: Callable[..., Any], *args: Any) -> Any:
@@ -45,14 +78,13 @@ async def call(function: Callable[..., Any], *args: Any) -> Any:
     return await result if inspect.isawaitable(result) else result
 
 
-def _spawn(function: Callable[..., T], *args: Any) -> Future[T]:
+def _spawn(function: Callable[[], T], future: Future[T]) -> Future[T]:
     """Start a daemon thread. In a pool, calls that hang would starve others and block the exit."""
-    future: Future[T] = Future()
     future.set_running_or_notify_cancel()
 
     def work() -> None:
         try:
-            future.set_result(function(*args))
+            future.set_result(function())
         except StopIteration:  # asyncio cannot carry this one, and would wait for ever
             future.set_exception(RuntimeError("the function raised StopIteration"))
         except BaseException as error:
@@ -63,7 +95,11 @@ def _spawn(function: Callable[..., T], *args: Any) -> Future[T]:
 
 
 class _LoopThread(threading.Thread):
-    """Marks the thread that runs the private loop."""
+    """Runs the private loop."""
+
+    def run(self) -> None:
+        isolate_this_greenlet()
+        super().run()
 
 
 @cache
