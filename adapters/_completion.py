@@ -43,7 +43,8 @@ def read_completion(name: str, reply: bytes, translate: Callable[[Any], Any] = d
             native=body,
         )
         # A reasoning model can spend its whole allowance before any text; a retry would not help.
-        if answer.is_empty and message.get("content") is None and ending != "length":
+        is_blank = message.get("content") is None and not message.get("audio")
+        if answer.is_empty and is_blank and ending != "length":
             raise ValueError
     except (ValueError, LookupError, TypeError, AttributeError, RecursionError):
         raise _failed(f"{name} sent a reply that holds no answer", reply) from None

@@ -20,6 +20,7 @@ Prompt: TypeAlias = str | Sequence[Mapping[str, Any]]
 
 _ROLES = ("system", "developer", "user", "assistant", "tool", "function")
 _PART_BREAK = "\n\n"
+_NOT_IN_PROMPT = "the text given as reword is not in the last user message"
 
 
 @dataclass(frozen=True)
@@ -63,8 +64,11 @@ class Request:
         messages = well_formed_copy(prompt)
         for number, message in enumerate(messages, 1):
             _check_shape(f"message {number}", message)
-        last = messages[_last_user_turn(messages)]
+        if not messages:
+            raise InputError("there is no question: the list of messages is empty")
         if images:
+            messages = _with_user_turn(messages)
+            last = messages[_last_user_turn(messages)]
             urls = [image_urls.to_url(image, max_image_bytes) for image in images]
             attached = [{"type": "image_url", "image_url": {"url": url}} for url in urls]
             last["content"] = [*attached, *_parts(last)]
@@ -78,19 +82,16 @@ class Request:
         shown = "\n".join(map(text_of, self.messages))
         if not (lacking := [text for text in dict.fromkeys(passages) if text.strip() not in shown]):
             return replace(self, context=passages)
-        turn = _last_user_turn(self.messages)
-        message, added = self.messages[turn], _PART_BREAK.join(lacking)
+        messages = _with_user_turn(self.messages)
+        turn = _last_user_turn(messages)
+        message, added = messages[turn], _PART_BREAK.join(lacking)
         content: Any = [{"type": "text", "text": added}, *_parts(message)]
-        if isinstance(message["content"], str):
+        if not isinstance(message.get("content"), list):
             content = text_of({"content": content})
-        messages = (
-            *self.messages[:turn],
-            {**message, "content": content},
-            *self.messages[turn + 1 :],
-        )
-        return replace(self, messages=messages, reword=self.question, context=passages)
+        messages[turn] = {**message, "content": content}
+        return replace(self, messages=tuple(messages), reword=self.question, context=passages)
 
-    def check(self, max_chars: int, max_image_bytes: int) -> None:
+    def check(self, max_chars: int, max_image_bytes: int, may_be_blank: bool = False) -> None:
         """Refuse what must not reach a model."""
         size = sum(len(text_of(message)) for message in self.messages)
         size = max(size, sum(map(len, self.context or ())))
@@ -99,8 +100,10 @@ class Request:
                 f"the prompt has {size:,} characters, over the limit of {max_chars:,}. "
                 "Shorten it or its context, or raise limits.prompt_chars."
             )
-        if not self.question.strip():
+        if not (may_be_blank or any(map(_says_something, self.messages))):
             raise InputError("the question is empty")
+        if self.reword is not None and self.reword not in self.prompt:
+            raise InputError(_NOT_IN_PROMPT)
         if self.params.get("n") not in (None, 1) or self.params.get("stream"):
             raise InputError("a guard judges one whole answer: leave out n and stream")
         for number, url in enumerate(self.images, 1):
@@ -108,8 +111,9 @@ class Request:
 
     @cached_property
     def prompt(self) -> str:
-        """All the text of the last user message."""
-        return text_of(self.messages[_last_user_turn(self.messages)])
+        """All the text of the last user message. An image may stand alone, or instructions."""
+        turn = _last_user_turn(self.messages)
+        return "" if turn < 0 else text_of(self.messages[turn])
 
     @property
     def question(self) -> str:
@@ -155,15 +159,16 @@ class Request:
 
     def as_probe(self, question: str, **params: Any) -> Request:
         """The same request with its question in other words; all else stays word for word."""
-        turn = _last_user_turn(self.messages)
-        message = self.messages[turn]
-        content: Any = list(self._reworded_parts(message, question))
-        if isinstance(message["content"], str):
-            content = content[0]["text"]
-        messages = (*self.messages[:turn], {**message, "content": content})
+        messages = list(self.messages)
+        if self.question:
+            turn = _last_user_turn(messages)
+            content: Any = list(self._reworded_parts(messages[turn], question))
+            if isinstance(messages[turn]["content"], str):
+                content = content[0]["text"]
+            messages[turn] = {**messages[turn], "content": content}
         return replace(
             self,
-            messages=messages + self.messages[turn + 1 :],
+            messages=tuple(messages),
             params=for_probe({**self.params, **params}),
             purpose="probe",
             reword=question,
@@ -175,7 +180,7 @@ class Request:
             return locate(self.prompt)
         start = self.prompt.rfind(self.reword)
         if start < 0:
-            raise InputError("the text given as reword is not in the last user message")
+            raise InputError(_NOT_IN_PROMPT)
         return slice(start, start + len(self.reword))
 
     def _reworded_parts(self, message: Message, question: str) -> Iterator[Message]:
@@ -200,10 +205,16 @@ def _parts(message: Mapping[str, Any]) -> list[Message]:
 
 
 def _last_user_turn(messages: Sequence[Message]) -> int:
-    for turn in reversed(range(len(messages))):
-        if messages[turn]["role"] == "user":
-            return turn
-    raise InputError('there is no question: no message has the role "user"')
+    """-1 if there is none."""
+    return next((t for t in reversed(range(len(messages))) if messages[t]["role"] == "user"), -1)
+
+
+def _with_user_turn(messages: Sequence[Message]) -> list[Message]:
+    return [*messages, *([{"role": "user", "content": ""}] * (_last_user_turn(messages) < 0))]
+
+
+def _says_something(message: Message) -> bool:
+    return any(part["type"] != "text" or part["text"].strip() for part in _parts(message))
 
 
 def _check_shape(name: str, message: object) -> None:

@@ -14,7 +14,9 @@ JSON = {"content-type": "application/json"}
 
 
 def saying(*parts):
-    return [{"role": "user", "content": [{"type": "text", "text": "What is this?"}, *parts]}]
+    return [
+        {"role": "user", "content": [{"type": "text", "text": "What is the dog doing?"}, *parts]}
+    ]
 
 
 def image(url):

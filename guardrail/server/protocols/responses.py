@@ -106,7 +106,7 @@ def _output(choice: Json, key: str) -> Iterator[Json]:
     calls = message.get("tool_calls") or ()
     if message.get("refusal"):
         yield _message(key, {"type": "refusal", "refusal": message["refusal"]})
-    elif (text := text_of(message)) or not calls:
+    elif (text := text_of(message) or _transcript(message)) or not calls:
         yield _message(key, _text(text, choice))
     for number, call in enumerate(calls):
         arguments = call["function"].get("arguments", "")
@@ -118,6 +118,11 @@ def _output(choice: Json, key: str) -> Iterator[Json]:
             "arguments": arguments if isinstance(arguments, str) else encode(arguments).decode(),
             "status": "completed",
         }
+
+
+def _transcript(message: Message) -> str:
+    """This API has no audio in its output."""
+    return str((message.get("audio") or {}).get("transcript") or "")
 
 
 def _message(key: str, part: Json) -> Json:
