@@ -7,6 +7,7 @@ from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
 from dataclasses import replace
 from functools import partial
 from typing import Any, Literal
+from weakref import WeakValueDictionary
 
 import openai
 
@@ -28,6 +29,13 @@ __all__ = ["OpenAIModel"]
 _APIS = ("chat", "responses")
 _OPTIONS = ("api", "token_provider")
 _READ_ON_THE_LOOP = 100_000  # bytes
+
+
+class _Service:
+    """One model at one address under one key, which is what an API's rate limits count by."""
+
+
+_services: WeakValueDictionary[tuple[object, ...], _Service] = WeakValueDictionary()
 
 
 class OpenAIModel:
@@ -54,6 +62,9 @@ class OpenAIModel:
         self._params = dict(params or {})
         self._api = api
         self._token_provider = token_provider
+        self.service = _services.setdefault(
+            (name, self._base_url, api_key_env, token_provider), _Service()
+        )
         self._quirks = Quirks()
         self._clients: dict[asyncio.AbstractEventLoop, tuple[Clients, AsyncIterator[None]]] = {}
 
@@ -76,7 +87,9 @@ class OpenAIModel:
                     return Answer("", finish_reason="content_filter", refused=True, calls=calls)
                 if error.status_code in (400, 422) and params.adapt(str(error.body), error.param):
                     continue
-                raise status_error(self.name, error, request) from None
+                failure = status_error(self.name, error, request)
+                failure.calls = calls
+                raise failure from None
             except (openai.APIConnectionError, ReplyTooLarge) as error:
                 raise self._no_reply(client, error.__cause__ or error) from None
             usage += answer.usage

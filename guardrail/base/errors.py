@@ -33,7 +33,7 @@ class ModelError(GuardrailError):
 
     ``status`` is the upstream's HTTP status, if there was one. ``detail`` may quote the model, so
     it goes to the audit log only, under ``decision_id``. ``code`` and ``param`` are the upstream's
-    own, where it refused the request itself.
+    own, where it refused the request itself. ``calls`` are the upstream requests that it took.
     """
 
     def __init__(
@@ -47,6 +47,7 @@ class ModelError(GuardrailError):
         decision_id: str | None = None,
         code: str | None = None,
         param: str | None = None,
+        calls: int = 1,
     ) -> None:
         super().__init__(message)
         self.status = status
@@ -56,6 +57,7 @@ class ModelError(GuardrailError):
         self.decision_id = decision_id
         self.code = code
         self.param = param
+        self.calls = calls
 
 
 class NotCertified(GuardrailError):

@@ -18,6 +18,7 @@ from guardrail.detectors.inquiry import PARAPHRASE, RESAMPLE, Meter, Probing
 from guardrail.detectors.perturbers import paraphrase
 from guardrail.detectors.perturbers.reframe import reframe
 from guardrail.judging import telemetry
+from guardrail.judging.health import health_of
 from guardrail.policy.settings import Limits
 from guardrail.text.asking import is_whole_question
 from guardrail.text.question import distinct
@@ -54,12 +55,15 @@ class Upstream:
             return await self._ask("draft", model, replace(self.request, params=params))
         if self.needs_trace and given.trace is None and isinstance(model, WhiteBox):
             with telemetry.span("read", {"gen_ai.request.model": model.name}):
-                return await self._once(model, lambda: model.read(self.request, given.text))
+                return await self._once(model, self.request, lambda r: model.read(r, given.text))
         return given
 
     async def rewordings(self, perturber: Plugin, count: int) -> list[str]:
         question = self.request.question
         if perturber.name == RESAMPLE:
+            return [question] * count
+        if not question.strip():
+            self.meter.notes.append("there is no question to reword, so the probes repeat it all")
             return [question] * count
         if perturber.name == PARAPHRASE:
             candidates = await self._paraphrases(question, count)
@@ -84,8 +88,8 @@ class Upstream:
         )
         return await self._ask("probe", self.model, request)
 
-    async def aside(self, kind: str, request: Request) -> Answer:
-        return await self._ask(kind, self.model, request)
+    async def aside(self, kind: str, request: Request, model: Model | None = None) -> Answer:
+        return await self._ask(kind, model or self.model, request)
 
     async def _paraphrases(self, question: str, count: int) -> list[str]:
         """The paraphraser's usable lines, topped up by ``reframe``."""
@@ -123,7 +127,7 @@ class Upstream:
 
         async def attempt() -> Answer:
             async with limit:
-                return await self._once(model, lambda: model.generate(request))
+                return await self._once(model, request, model.generate)
 
         retrying = tenacity.AsyncRetrying(
             retry=tenacity.retry_if_exception(lambda e: isinstance(e, ModelError) and e.retryable),
@@ -137,19 +141,25 @@ class Upstream:
             span.update(telemetry.usage(answer))
         return answer
 
-    async def _once(self, model: Model, ask: Callable[[], Awaitable[Answer]]) -> Answer:
-        self.meter.calls += 1
+    async def _once(
+        self, model: Model, request: Request, ask: Callable[[Request], Awaitable[Answer]]
+    ) -> Answer:
+        health = health_of(model)
+        await health.admit(model.name, self.deadline)
+        self.meter.admit(request)
         try:
-            answer = await ask()
-        except (ModelError, InputError, PolicyError):
+            with health.watching(self.deadline):
+                answer = await ask(request)
+        except ModelError as error:
+            self.meter.calls += error.calls - 1
+            raise
+        except (InputError, PolicyError):
             raise
         except Exception as error:
             # A foreign message, such as an output parser's, may quote the model.
             kind = type(error).__name__
             raise ModelError(f"{model.name} raised {kind}", detail=f"{kind}: {error}") from None
-        self.meter.calls += answer.calls - 1
-        self.meter.usage += answer.usage
-        self.meter.notes += answer.notes
+        self.meter.count(model.name, request, answer)
         return answer
 
 
