@@ -1,34 +1,23 @@
 """Neural similarities: the cosine of sentence embeddings, and entailment."""
 
-from __future__ import annotations
-
-import hashlib
-import threading
-from collections import OrderedDict
 from collections.abc import Callable, Sequence
-from importlib.util import find_spec
 from itertools import permutations
-from typing import Any, Generic, TypeVar
 
 import numpy as np
 
-from guardrail.base.concurrency import in_thread
-from guardrail.base.errors import CheckFailed, PolicyError, needs_extra, unknown
+from guardrail.base.errors import PolicyError, unknown
 from guardrail.uncertainty.baselines import ENTAILS
 from guardrail.uncertainty.random_walk import Array
 
+from ._networks import ENTAILMENT_MODEL, RELATIONS, Classifier, Encoder, shared
+
 __all__ = ["Embedding", "Entailment"]
 
-T = TypeVar("T")
-
 EMBEDDING_MODEL = "sentence-transformers/all-MiniLM-L6-v2"
-_ENTAILMENT_MODEL = "cross-encoder/nli-deberta-v3-xsmall"
 _SCALES: dict[str, Callable[[Array], Array]] = {
     "shifted": lambda cosine: (1 + cosine) / 2,
     "absolute": np.abs,
 }
-_RELATIONS = ("entail", "neutral", "contradict")
-_REMEMBERED = 4096
 
 
 class Embedding:
@@ -43,7 +32,7 @@ class Embedding:
         if scale not in _SCALES:
             raise PolicyError(unknown("scale", scale, _SCALES))
         self._scale = scale
-        self._encoder = _shared(_Encoder, model, device)
+        self._encoder = shared(Encoder, model, device)
 
     async def prepare(self) -> None:
         await self._encoder.prepare()
@@ -60,8 +49,8 @@ class Embedding:
 class Entailment:
     """The probability that one answer entails the other, averaged over both directions."""
 
-    def __init__(self, model: str = _ENTAILMENT_MODEL, *, device: str | None = None) -> None:
-        self._classifier = _shared(_Classifier, model, device)
+    def __init__(self, model: str = ENTAILMENT_MODEL, *, device: str | None = None) -> None:
+        self._classifier = shared(Classifier, model, device)
 
     async def prepare(self) -> None:
         await self._classifier.prepare()
@@ -75,119 +64,12 @@ class Entailment:
         # A bare "Paris" states nothing without its question. Later lines are other wordings.
         asked = question.partition("\n")[0]
         stated = [f"{asked} {text.strip()}".strip() for text in texts]
-        relations = np.zeros((len(texts), len(texts), len(_RELATIONS)))
+        relations = np.zeros((len(texts), len(texts), len(RELATIONS)))
         relations[..., ENTAILS] = 1
         if pairs := [
             (i, j) for i, j in permutations(range(len(texts)), 2) if stated[i] != stated[j]
         ]:
-            found = self._classifier.outputs([(stated[i], stated[j]) for i, j in pairs])
-            relations[tuple(zip(*pairs, strict=True))] = found
+            compared = [(stated[i], stated[j]) for i, j in pairs]
+            self._classifier.require_fit(compared)
+            relations[tuple(zip(*pairs, strict=True))] = self._classifier.outputs(compared)
         return relations
-
-
-class _Network(Generic[T]):
-    """A model that loads on first use, serves one thread at a time, and remembers its outputs."""
-
-    kind: str
-
-    def __init__(self, name: str, device: str | None) -> None:
-        self._name, self._device = name, device
-        self._model: Any = None
-        self._lock = threading.Lock()
-        # Keyed by digest, so that no text outlives its decision here.
-        self._recent: OrderedDict[bytes, Array] = OrderedDict()
-
-    async def prepare(self) -> None:
-        if self._model is None:
-            await in_thread(self.outputs, ())
-
-    def outputs(self, inputs: Sequence[T]) -> Array:
-        keys = [hashlib.sha256(repr(item).encode()).digest() for item in inputs]
-        with self._lock:
-            if self._model is None:
-                self._model = self._load()
-            new = {k: item for k, item in zip(keys, inputs, strict=True) if k not in self._recent}
-            if new:
-                self._recent.update(zip(new, self._run([*new.values()]), strict=True))
-            found = np.array([self._recent[key] for key in keys], dtype=np.float64)
-            while len(self._recent) > _REMEMBERED:
-                self._recent.popitem(last=False)
-        return found
-
-    def _load(self) -> Any:
-        with needs_extra("local", "a neural similarity"):
-            import sentence_transformers
-
-            from .transformers.loading import bars_on_terminals_only
-        try:
-            with bars_on_terminals_only():
-                return getattr(sentence_transformers, self.kind)(self._name, device=self._device)
-        except Exception as error:  # the hub, each file format and torch have errors of their own
-            cause = str(error).strip().partition("\n")[0] or type(error).__name__
-            raise PolicyError(
-                f'cannot load "{self._name}" ({cause}). Check its name and device.'
-            ) from error
-
-    def _run(self, inputs: list[T]) -> Sequence[Array]:
-        raise NotImplementedError
-
-
-class _Encoder(_Network[str]):
-    kind = "SentenceTransformer"
-
-    def _run(self, inputs: list[str]) -> Sequence[Array]:
-        """A text that is too long for the model is the mean of its pieces, so nothing is cut."""
-        pieces = [self._pieces(text) for text in inputs]
-        flat = [piece for each in pieces for piece in each]
-        vectors = iter(self._model.encode(flat, normalize_embeddings=True, show_progress_bar=False))
-        sums = [np.sum([next(vectors) * (len(p) or 1) for p in each], axis=0) for each in pieces]
-        return [total / np.linalg.norm(total) for total in sums]
-
-    def _pieces(self, text: str) -> list[str]:
-        room = self._model.max_seq_length - self._model.tokenizer.num_special_tokens_to_add()
-        spans = self._model.tokenizer(
-            text, add_special_tokens=False, return_offsets_mapping=True, verbose=False
-        )["offset_mapping"]
-        cuts = [start for start, _ in spans[room::room]]
-        return [text[start:stop] for start, stop in zip([0, *cuts], [*cuts, None], strict=True)]
-
-
-class _Classifier(_Network[tuple[str, str]]):
-    kind = "CrossEncoder"
-
-    def _load(self) -> Any:
-        model = super()._load()
-        # Find the labels by name, as models differ in their order.
-        labels = {int(column): name.lower() for column, name in model.config.id2label.items()}
-        self._columns = [c for r in _RELATIONS for c, name in labels.items() if name.startswith(r)]
-        if len(self._columns) != len(_RELATIONS):
-            raise PolicyError(
-                f'"{self._name}" has the labels {", ".join(labels.values())}. Choose a model whose '
-                f"labels are entailment, neutral and contradiction, such as {_ENTAILMENT_MODEL}."
-            )
-        return model
-
-    def _run(self, inputs: list[tuple[str, str]]) -> Sequence[Array]:
-        tokens = self._model.tokenizer(*map(list, zip(*inputs, strict=True)), verbose=False)
-        if (longest := max(map(len, tokens["input_ids"]))) > self._model.max_seq_length:
-            raise CheckFailed(
-                f"two answers have {longest} tokens with their question, and {self._name} reads "
-                f"{self._model.max_seq_length}. For long answers, use the similarity added_words"
-            )
-        found = self._model.predict(inputs, apply_softmax=True, show_progress_bar=False)
-        return [*found[:, self._columns]]
-
-
-N = TypeVar("N", _Encoder, _Classifier)
-_networks: dict[tuple[type, str, str | None], Any] = {}
-
-
-def _shared(kind: type[N], name: str, device: str | None) -> N:
-    """All detectors that name a model get the same one, so that no pair is scored twice."""
-    if not (isinstance(name, str) and name and isinstance(device, str | None)):
-        raise PolicyError("a similarity's model and device are names, as in {device: cpu}")
-    with needs_extra("local", "a neural similarity"):
-        if not find_spec("sentence_transformers"):  # look without importing, which takes seconds
-            raise ModuleNotFoundError(name="sentence_transformers")
-    network: N = _networks.setdefault((kind, name, device), kind(name, device))
-    return network
