@@ -33,6 +33,7 @@ class Grounding(Options):
             part_signals=("unsupported",),
             reads_context=True,
             asks_aside=self.checker.target.asks_aside,
+            other_models=self.checker.target.other_models,
         )
 
     async def prepare(self) -> None:

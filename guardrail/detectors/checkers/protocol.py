@@ -6,6 +6,8 @@ from typing import Literal, Protocol, runtime_checkable
 
 from guardrail.detectors.checkers.weights import Weights
 from guardrail.detectors.inquiry import Inquiry
+from guardrail.text.parts import Part
+from guardrail.values.model_spec import ModelSpec
 from guardrail.values.scores import Stance
 
 
@@ -45,6 +47,11 @@ class Checker(Protocol):
         """Whether it puts a question to the guarded model."""
         ...
 
+    @property
+    def other_models(self) -> tuple[ModelSpec, ...]:
+        """The models of its own that it puts questions to."""
+        ...
+
     async def check(self, inquiry: Inquiry, references: Sequence[Reference]) -> list[list[Finding]]:
         """For each reference, a finding for each of ``inquiry.reading.statements``."""
         ...
@@ -55,3 +62,8 @@ class Weighing(Protocol):
     """A checker that is, or builds on, `words`, and so can take a calibration's weights for it."""
 
     def with_weights(self, weights: Weights) -> Checker: ...
+
+
+def stated(part: Part) -> str:
+    """A part as a model is shown it. A field's value says nothing without its key."""
+    return f"{part.label}: {part.text}" if part.field else part.text

@@ -46,6 +46,10 @@ class Words(Options):
     def asks_aside(self) -> bool:
         return False
 
+    @property
+    def other_models(self) -> tuple[()]:
+        return ()
+
     def with_weights(self, weights: Weights) -> Self:
         checker = self.model_copy()
         checker._weights = weights
