@@ -1,11 +1,12 @@
 """Scripted models, for testing a policy or an application without a real one."""
 
 import asyncio
-from collections.abc import Sequence
+import re
+from collections.abc import AsyncGenerator, Sequence
 from itertools import cycle
 from typing import TypeAlias
 
-from guardrail.values.answer import Answer
+from guardrail.values.answer import Answer, Piece
 from guardrail.values.request import Request
 
 __all__ = ["ScriptedModel", "confident", "guessing"]
@@ -18,6 +19,7 @@ class ScriptedModel:
 
     A reply that is an exception is raised. ``aside`` answers other calls: by default the call for
     paraphrases gets nothing, so that ``reframe`` steps in. ``requests`` lists what was asked.
+    A stream gives the draft word by word, with ``pause`` seconds between the words.
     """
 
     def __init__(
@@ -28,10 +30,11 @@ class ScriptedModel:
         aside: Reply = "",
         delay: float = 0,
         name: str = "scripted",
+        pause: float = 0,
     ) -> None:
         self.name = name
         self.requests: list[Request] = []
-        self._delay = delay
+        self._delay, self._pause = delay, pause
         self._replies = {
             "draft": cycle([draft]),
             "probe": cycle(probes or [draft]),
@@ -45,6 +48,13 @@ class ScriptedModel:
         if isinstance(reply, Exception):
             raise reply
         return Answer(reply) if isinstance(reply, str) else reply
+
+    async def stream(self, request: Request) -> AsyncGenerator[Piece | Answer, None]:
+        answer = await self.generate(request)
+        for word in re.findall(r"\s*\S+|\s+", answer.text):
+            yield Piece(word)
+            await asyncio.sleep(self._pause)
+        yield answer
 
 
 def confident(answer: str) -> ScriptedModel:

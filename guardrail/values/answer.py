@@ -21,10 +21,14 @@ class Usage:
 
     input_tokens: int = 0
     output_tokens: int = 0
+    cached_tokens: int = 0
+    """Those of the input tokens that the provider read from its cache."""
 
     def __add__(self, other: Usage) -> Usage:
         return Usage(
-            self.input_tokens + other.input_tokens, self.output_tokens + other.output_tokens
+            self.input_tokens + other.input_tokens,
+            self.output_tokens + other.output_tokens,
+            self.cached_tokens + other.cached_tokens,
         )
 
 
@@ -58,6 +62,8 @@ class Answer:
     """What the model was really asked, if a chain built the prompt. The record keeps this one."""
     native: Any = field(default=None, repr=False, compare=False)
     """The library's own reply, handed back on release and never stored."""
+    token_logprobs: tuple[tuple[str, float], ...] = field(default=(), repr=False)
+    """For each token that was written, its text and log probability, if they were asked for."""
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "text", well_formed(self.text))
@@ -84,7 +90,22 @@ class Answer:
         """This answer with the text that may be shown, and nothing that could spell out more."""
         if text == self.text:
             return self
-        return replace(self, text=text, native=None, top_logprobs=(), trace=None)
+        return replace(self, text=text, native=None, top_logprobs=(), token_logprobs=(), trace=None)
+
+
+@dataclass(frozen=True)
+class Piece:
+    """The next stretch of a reply that is still being written."""
+
+    text: str
+    """It is empty if ``native`` holds something else, such as a bit of a tool call."""
+    native: Any = field(default=None, repr=False, compare=False)
+    """The library's own chunk. Only a monitor passes it on."""
+    request: Request | None = field(default=None, repr=False)
+    """What the model was really asked, if a chain built the prompt. The first piece says it."""
+    top_logprobs: tuple[Mapping[str, float], ...] = field(default=(), repr=False)
+    token_logprobs: tuple[tuple[str, float], ...] = field(default=(), repr=False)
+    """Both as in an ``Answer``, for the tokens of this piece."""
 
 
 def _parsed(arguments: str) -> Any:

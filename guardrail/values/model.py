@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 import inspect
-from collections.abc import Awaitable, Callable
+from collections.abc import AsyncGenerator, Awaitable, Callable
 from typing import Any, Protocol, TypeAlias, runtime_checkable
 
 from guardrail.base import plugins
 from guardrail.base.concurrency import call
 from guardrail.base.errors import ModelError, PolicyError
 from guardrail.text.unicode import well_formed_copy
-from guardrail.values.answer import Answer
+from guardrail.values.answer import Answer, Piece
 from guardrail.values.request import Message, Request
 
 
@@ -33,6 +33,18 @@ class WhiteBox(Protocol):
 
     async def read(self, request: Request, text: str) -> Answer:
         """Trace an answer that is already written."""
+        ...
+
+
+@runtime_checkable
+class Streaming(Protocol):
+    """A model that can give a draft as it is written."""
+
+    def stream(self, request: Request) -> AsyncGenerator[Piece | Answer, None]:
+        """Any number of pieces, and last the whole answer, whose text starts with theirs.
+
+        Closing or cancelling the generator ends the call.
+        """
         ...
 
 
