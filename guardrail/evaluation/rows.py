@@ -9,10 +9,11 @@ from typing import Annotated, Any, Self
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, field_validator, model_validator
 
 from guardrail.evaluation.cells import Label, Spans, Text, Texts, Turns, embedded, listed
+from guardrail.evaluation.origin import Origin
 from guardrail.evaluation.spans import Marked
 from guardrail.policy.settings import Limits
 from guardrail.text.question import locate
-from guardrail.values.answer import Answer, ToolCall
+from guardrail.values.answer import Answer, ToolCall, Usage
 from guardrail.values.request import Request
 from guardrail.values.trace import Trace
 
@@ -30,6 +31,7 @@ class CallDetails(BaseModel, frozen=True):
     top_logprobs: tuple[dict[str, float], ...] = ()
     trace: dict[str, Any] | None = Field(None, repr=False)
     calls: int = Field(1, ge=0)
+    usage: Usage = Usage()
 
     @classmethod
     def of(cls, answer: Answer) -> CallDetails:
@@ -40,6 +42,7 @@ class CallDetails(BaseModel, frozen=True):
             top_logprobs=tuple(map(dict, answer.top_logprobs)),
             trace=answer.trace.to_json() if answer.trace else None,
             calls=answer.calls,
+            usage=answer.usage,
         )
 
     def answer(self, text: str) -> Answer:
@@ -51,6 +54,7 @@ class CallDetails(BaseModel, frozen=True):
             top_logprobs=self.top_logprobs,
             trace=Trace.from_json(self.trace) if self.trace else None,
             calls=self.calls,
+            usage=self.usage,
         )
 
     @field_validator("trace")
@@ -109,6 +113,7 @@ class Row(BaseModel):
     variants: Annotated[tuple[Variant, ...], BeforeValidator(embedded)] = ()
     recording: Annotated[CallDetails | None, BeforeValidator(embedded)] = None
     """The draft's details. It marks a row as recorded even if no probe was needed."""
+    made_under: Annotated[Origin, BeforeValidator(embedded)] = Origin()
 
     @field_validator("letter")
     @classmethod
@@ -152,6 +157,12 @@ class Row(BaseModel):
         return Marked(self.response or "", self.correct, self.spans or ())
 
     @property
+    def tags(self) -> dict[str, str]:
+        """The request's tags. A column of that name that is no mapping is just carried along."""
+        tags = embedded((self.model_extra or {}).get("tags"))
+        return {str(k): str(v) for k, v in tags.items()} if isinstance(tags, dict) else {}
+
+    @property
     def is_recorded(self) -> bool:
         """Whether it can be scored with no model call."""
         return bool(self.variants) or self.recording is not None
@@ -190,6 +201,7 @@ class Row(BaseModel):
         request = Request.of(
             [*earlier, {"role": "user", "content": self.prompt}],
             images=[self.image] if self.image and not self.is_recorded else [],
+            params=self.made_under.params,
             reword=self.reworded,
             max_image_bytes=limits.image_bytes,
         )

@@ -15,7 +15,7 @@ from pydantic import Field, JsonValue, PrivateAttr, ValidationError, model_valid
 
 from guardrail.base.errors import CheckFailed, PolicyError
 from guardrail.policy import Policy
-from guardrail.policy.decide import decide
+from guardrail.policy.decide import NO_TAGS, Tags, decide
 from guardrail.policy.drafting import Settings
 from guardrail.policy.risk import RiskModel, Stored, probability
 from guardrail.policy.rules import CERTIFIED
@@ -208,11 +208,12 @@ class Calibration(Stored):
             return dict(signals)
         return {**signals, "risk": probability(model.log_odds(signals))}
 
-    def settled(self, policy: Policy, signals: Signals, wave: Wave) -> bool:
+    def settled(self, policy: Policy, signals: Signals, wave: Wave, tags: Tags = NO_TAGS) -> bool:
         """Whether the action is the same now as at both ends of every signal's usual drift."""
         try:
             first, *rest = (
-                decide(policy, outlook, self.threshold) for outlook in wave.outlooks(signals)
+                decide(policy, outlook, self.threshold, tags=tags)
+                for outlook in wave.outlooks(signals)
             )
         except CheckFailed:
             return False

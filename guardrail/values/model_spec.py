@@ -89,5 +89,3 @@ class ModelSpec(Options):
     def build(self) -> Model:
         model: Model = plugins.find("providers", self.provider)(self)
         return model
-
-
