@@ -31,7 +31,7 @@ from guardrail.audit.chain import Chain, SigningKeys
 from guardrail.audit.content import content_digest, tag_link, to_json, user_link
 from guardrail.audit.database import Database
 from guardrail.audit.encode import Encoder
-from guardrail.audit.writer import store
+from guardrail.audit.store import store
 from guardrail.judging.judge import Judge
 from guardrail.testing import ScriptedModel
 

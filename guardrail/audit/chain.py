@@ -17,7 +17,7 @@ import sqlalchemy as sa
 from sqlalchemy.dialects import postgresql, sqlite
 
 from guardrail.audit import migrate, schema
-from guardrail.audit.content import Content, to_json
+from guardrail.audit.content import Content, sha256, to_json
 from guardrail.audit.database import Database
 from guardrail.base.errors import AuditError
 
@@ -42,6 +42,15 @@ _INSERTS: dict[str, dict[sa.Table, Any]] = {
     for name, insert in (("sqlite", sqlite.insert), ("postgresql", postgresql.insert))
 }
 _MOVE_HEAD = schema.head.update()
+_FILL_IN = schema.decisions.update().where(schema.decisions.c.seq == sa.bindparam("place"))
+_FILLED_IN = set(schema.decisions.c.keys()) - {"seq", "id", "created_at", "key_id", "hash"}
+_TRIAL_BYTES = 32_000
+"""More than most decisions take, so that a disk with no room for those fails the trial too."""
+
+
+def row_digest(row: Mapping[str, Any]) -> str:
+    """NULLs are left out, so that a later release can add a column."""
+    return sha256(_canonical({name: v for name, v in row.items() if v is not None}).encode())
 
 
 @dataclass(frozen=True)
@@ -88,6 +97,7 @@ class Appender:
         self.connection = connection
         self._keys = keys
         self._rows: dict[sa.Table, list[Mapping[str, Any]]] = defaultdict(list)
+        self._finished: list[Mapping[str, Any]] = []
         head = _checked_head(connection, _LOCK_HEAD, keys)
         self._seq: int = head.seq
         self._hash: str = head.hash
@@ -101,12 +111,29 @@ class Appender:
         row["hash"] = self._hash = self._keys.link(self._hash, table, row)
         self._rows[table].append(row)
         if content:
-            self.add(schema.contents, seq=seq, **content.columns)
-            for digest in content.links:
-                self.add(schema.links, seq=seq, digest=digest, created_at=row["created_at"])
-            for digest, data in content.blobs.items():
-                self.add(schema.blobs, digest=digest, data=data)
+            self.add_content(row, content)
         return seq
+
+    def finish(
+        self, row: Mapping[str, Any], values: Mapping[str, Any], content_digest: str
+    ) -> Mapping[str, Any]:
+        """Fill in an unfinished decision, and return its new row.
+
+        The row keeps its place, time and hash. An outcome event holds the values that were
+        replaced, from which that hash follows, and vouches for the row as it is now.
+        """
+        now = {**row, **values, "created_at": row["created_at"], "content_digest": content_digest}
+        was = {name: value for name, value in row.items() if now[name] != value}
+        self.event("outcome", row["seq"], {"was": was, "now": row_digest(now)})
+        self._finished.append({"place": row["seq"], **{name: now[name] for name in _FILLED_IN}})
+        return now
+
+    def add_content(self, row: Mapping[str, Any], content: Content) -> None:
+        self.add(schema.contents, seq=row["seq"], **content.columns)
+        for digest in content.links:
+            self.add(schema.links, seq=row["seq"], digest=digest, created_at=row["created_at"])
+        for digest, data in content.blobs.items():
+            self.add(schema.blobs, digest=digest, data=data)
 
     def event(
         self,
@@ -131,6 +158,8 @@ class Appender:
         self._rows[table].append(row)
 
     def flush(self) -> None:
+        if self._finished:
+            self.connection.execute(_FILL_IN, self._finished)
         for table, rows in self._rows.items():
             self.connection.execute(_INSERTS[self.connection.dialect.name][table], rows)
         if self._rows:
@@ -157,6 +186,13 @@ class Chain:
         """Raise what an attempt to append would, short of taking the lock."""
         with self.database.reading() as connection:
             _checked_head(connection, _HEAD, self.keys)
+
+    def try_writing(self) -> None:
+        """Raise what an attempt to append would, by a write that leaves nothing behind."""
+        trial = {"digest": "trial", "data": os.urandom(_TRIAL_BYTES)}
+        with self.appending() as end:
+            end.connection.execute(schema.blobs.insert(), trial)
+            end.connection.execute(schema.blobs.delete().where(schema.blobs.c.digest == "trial"))
 
 
 def _checked_head(connection: sa.Connection, query: sa.Executable, keys: SigningKeys) -> Any:

@@ -13,9 +13,9 @@ import sqlalchemy as sa
 from guardrail.audit import parts
 from guardrail.audit.content import blob_digests, restore_blobs
 from guardrail.audit.database import Database
-from guardrail.audit.entry import Entry, Summary
+from guardrail.audit.entry import Entry, Summary, Unfinished
 from guardrail.audit.query import Selection, StoredRow, rows
-from guardrail.audit.schema import blobs, contents, decisions, events, queue, revisions
+from guardrail.audit.schema import UNFINISHED, blobs, contents, decisions, events, queue, revisions
 from guardrail.base.errors import AuditError
 from guardrail.judging.record import Revision
 
@@ -125,6 +125,8 @@ class Reader:
             second = details.get("escalation")
             escalation = second and self._evidence(connection, second, body.get("escalation", {}))
             data["decision"]["escalation"] = escalation and escalation["decision"]
+            if row["action"] == UNFINISHED:
+                data["decision"] = Unfinished(**data["decision"])
             labels = [_label(event) for event in happened if event["correct"] is not None]
             return Entry(
                 **data,

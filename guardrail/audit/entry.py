@@ -5,7 +5,7 @@ from __future__ import annotations
 from datetime import datetime
 from typing import Any, Literal, TypeAlias
 
-from pydantic import BaseModel, Field, InstanceOf
+from pydantic import BaseModel, Field, InstanceOf, SerializeAsAny
 
 from guardrail.audit.privacy import text_digest
 from guardrail.judging.record import Revision
@@ -16,7 +16,16 @@ from guardrail.values.scores import PartScore, TokenScore
 
 ReviewVerdict: TypeAlias = Literal["approve", "correct", "reject"]
 Waiting: TypeAlias = Literal["escalation", "spot_check"]
-Status: TypeAlias = Literal["final", "pending", "approved", "corrected", "rejected", "erased"]
+Status: TypeAlias = Literal[
+    "final", "pending", "approved", "corrected", "rejected", "erased", "unfinished"
+]
+StoredAction: TypeAlias = Action | Literal["unfinished"]
+
+
+class Unfinished(Decision):
+    """Stands in for the decision on a request that has a row and no outcome."""
+
+    action: Literal["unfinished"] = "unfinished"  # type: ignore[assignment]
 
 
 class StoredProbe(BaseModel, frozen=True):
@@ -51,7 +60,7 @@ class Label(BaseModel, frozen=True):
 class Evidence(BaseModel, frozen=True):
     """One model's draft, and how it was judged."""
 
-    decision: Decision
+    decision: SerializeAsAny[Decision]
     revision: InstanceOf[Revision] = Field(repr=False, exclude=True)
     draft: str | None = None
     draft_tool_calls: tuple[ToolCall, ...] = ()
@@ -108,6 +117,11 @@ class Entry(Evidence, frozen=True):
     """What its digests were salted with, if it stores digests."""
 
     @property
+    def unfinished(self) -> bool:
+        """The request is still running, or its process died. Some text may have been served."""
+        return isinstance(self.decision, Unfinished)
+
+    @property
     def final(self) -> Evidence:
         """The draft that reviews and labels are about: the stronger model's, if one was asked."""
         return self.escalation or self
@@ -138,7 +152,7 @@ class Summary(BaseModel, frozen=True):
 
     id: str
     created_at: datetime
-    action: Action
+    action: StoredAction
     rule: str | None
     policy: str
     revision: str
@@ -161,7 +175,7 @@ class Outcome(BaseModel, frozen=True):
     """What an application may show for a decision now. It holds no draft that is withheld."""
 
     decision_id: str
-    action: Action
+    action: StoredAction
     status: Status
     released: bool
     """Whether ``text`` and ``tool_calls`` hold an answer."""

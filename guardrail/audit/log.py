@@ -19,6 +19,7 @@ from guardrail.audit.drift import Drift, drift
 from guardrail.audit.entry import Entry, Outcome, ReviewVerdict, Summary, Waiting
 from guardrail.audit.query import Filter, Selection, Time
 from guardrail.audit.replay import Replay, replay
+from guardrail.audit.start import Start
 from guardrail.audit.stats import Stats, stats
 from guardrail.audit.verify import Verification, verify
 from guardrail.audit.writer import Writer
@@ -74,6 +75,19 @@ class AuditLog:
         """Return once the decision is on disk, or raise ``AuditError``."""
         await self._writer.commit(record)
 
+    async def begin(self, start: Start) -> None:
+        """Commit a request's row before its decision. It is unfinished until `commit`."""
+        await self._writer.commit(start.unfinished())
+
+    async def ready(self, *, fresh: bool = False) -> None:
+        """Raise ``AuditError`` if the log cannot be written: it is full, locked or read-only.
+
+        This costs nothing while decisions are being written, and else one trial write. ``fresh``
+        is for a health check: it trusts only the last second's writes, and waits only 2 seconds.
+        """
+        timeout = self._database.timeout
+        await (self._writer.ready(1, min(2, timeout)) if fresh else self._writer.ready(10, timeout))
+
     def ping(self) -> None:
         """Raise ``AuditError`` unless the log can be reached, with the right schema and key."""
         self._chain.check()
@@ -115,7 +129,7 @@ class AuditLog:
         judged = sa.select(schema.events.c.decision_seq).where(schema.events.c.correct.isnot(None))
         selection = self._select(where, schema.decisions.c.seq.in_(judged))
         for entry in self._reader.stream(self._database, selection):
-            if entry.stored == "text":
+            if entry.stored == "text" and entry.final.draft is not None:
                 is_reviewed = any(label.source != "feedback" for label in entry.labels)
                 yield entry.model_copy(update={"sampled": entry.sampled and is_reviewed})
 

@@ -14,7 +14,7 @@ from guardrail.audit.content import storable, tag_link, user_link
 from guardrail.audit.database import Database
 from guardrail.audit.encode import short_name
 from guardrail.audit.errors import UnknownDecision
-from guardrail.audit.schema import Moment, contents, decisions, links
+from guardrail.audit.schema import UNFINISHED, Moment, contents, decisions, links
 from guardrail.base.errors import InputError, unknown
 from guardrail.values.decision import Action
 
@@ -50,8 +50,8 @@ class Filter:
                 object.__setattr__(self, name, moment(value))
         if self.action is not None:
             object.__setattr__(self, "action", self.action.strip().lower())
-            if self.action not in get_args(Action):
-                raise InputError(unknown("action", self.action, get_args(Action)))
+            if self.action not in (actions := (*get_args(Action), UNFINISHED)):
+                raise InputError(unknown("action", self.action, actions))
 
 
 def moment(time: Time) -> datetime:
@@ -123,8 +123,8 @@ def scan(
     limit: int | None = None,
     also: Sequence[Any] = (),
 ) -> Iterator[StoredRow]:
-    """Stream some columns of the chosen decisions, newest first, a page per transaction."""
-    selection = Selection(where, is_sqlite=database.is_sqlite)
+    """Stream some columns of the chosen, finished decisions, newest first and a page at a time."""
+    selection = Selection(where, decisions.c.action != UNFINISHED, is_sqlite=database.is_sqlite)
     columns = [*(decisions.c[name] for name in ("seq", "created_at", *names)), *also]
     last, left = None, float("inf") if limit is None else limit
     while left > 0:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Sequence, Set
 from datetime import datetime
 
 import sqlalchemy as sa
@@ -10,6 +10,7 @@ from pydantic import BaseModel
 
 from guardrail.audit import webhooks
 from guardrail.audit.chain import Appender, Chain
+from guardrail.audit.content import is_blob
 from guardrail.audit.decode import Reader
 from guardrail.audit.query import rows
 from guardrail.audit.schema import blobs, contents, decisions, deliveries, events, iso, links, queue
@@ -105,9 +106,19 @@ def _forget(connection: sa.Connection, seqs: Sequence[int]) -> None:
     gone = sorted({*seqs, *later})
     for start in range(0, len(gone), _STEP):
         some = gone[start : start + _STEP]
-        others = links.alias()
-        is_shared = sa.exists().where(others.c.digest == blobs.c.digest, others.c.seq.not_in(some))
-        theirs = sa.select(links.c.digest).where(links.c.seq.in_(some))
-        connection.execute(blobs.delete().where(blobs.c.digest.in_(theirs), ~is_shared))
-        for table in (links, contents, queue):
-            connection.execute(table.delete().where(table.c.seq.in_(some)))
+        remove_contents(connection, some)
+        connection.execute(queue.delete().where(queue.c.seq.in_(some)))
+
+
+def remove_contents(
+    connection: sa.Connection, seqs: Sequence[int], still_used: Set[str] = frozenset()
+) -> None:
+    """Remove these rows' texts, and their blobs unless others link to them or are about to."""
+    theirs = connection.scalars(sa.select(links.c.digest).where(links.c.seq.in_(seqs)).distinct())
+    unused = [{"unused": d} for d in theirs if is_blob(d) and d not in still_used]
+    for table in (links, contents):
+        connection.execute(table.delete().where(table.c.seq.in_(seqs)))
+    if unused:
+        is_shared = sa.exists().where(links.c.digest == blobs.c.digest)
+        query = blobs.delete().where(blobs.c.digest == sa.bindparam("unused"), ~is_shared)
+        connection.execute(query, unused)

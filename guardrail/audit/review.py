@@ -60,7 +60,9 @@ def label(
 ) -> None:
     if not isinstance(correct, bool):
         raise InputError(f"a label is True or False, not {type(correct).__name__}")
-    if entry.stored != "erased" and entry.final.draft is None:
+    # A user can judge a streamed answer before its check has ended.
+    is_early_feedback = kind == "feedback" and entry.unfinished
+    if entry.stored != "erased" and entry.final.draft is None and not is_early_feedback:
         raise InputError(f"decision {entry.decision.id} has no draft to be right or wrong")
     content = _content(entry, note=note)
     end.event(kind, entry.seq, {"reviewer": reviewer}, correct=correct, content=content)
@@ -74,6 +76,8 @@ def outcome(entry: Entry) -> Outcome:
     shown: dict[str, Any] = {"status": "final", "released": False, "text": ""}
     if entry.stored == "erased":
         shown["status"] = "erased"
+    elif entry.unfinished:
+        shown["status"] = "unfinished"
     elif not (decision.awaits_review and review):
         shown["status"] = "pending" if decision.awaits_review else "final"
         if not decision.released:

@@ -1,18 +1,21 @@
 """The tables. Any change here needs a migration.
 
-Decisions and events are append-only, and share one sequence and one hash chain. All that is
+Decisions and events share one sequence and one hash chain. They are append-only, except that an
+unfinished decision is filled in once, by an event that keeps what it replaces. All that is
 textual or personal lies in contents, links and blobs, which can be erased: a chained row holds
 only a salted digest of it. JSON is kept as text, so that it reads back byte for byte as hashed.
 """
 
 from datetime import UTC, datetime
-from typing import Any
+from typing import Any, Final
 
 import sqlalchemy as sa
 
 VERSION = "0001"
 """The newest migration."""
 VERSION_TABLE = "guardrail_version"
+UNFINISHED: Final = "unfinished"
+"""The action of a row that was committed before its decision, and has no outcome yet."""
 
 
 class Moment(sa.TypeDecorator[datetime]):
@@ -103,7 +106,7 @@ decisions = sa.Table(
     ),
 )
 
-# What happened later: review, label, feedback, erase or prune.
+# What happened later: outcome, review, label, feedback, erase or prune.
 events = sa.Table(
     "guardrail_events",
     metadata,

@@ -14,7 +14,7 @@ from guardrail.audit.database import Database
 from guardrail.audit.decode import REVIEWERS_LABEL
 from guardrail.audit.formulas import percentile, wilson_interval
 from guardrail.audit.query import Filter, Selection
-from guardrail.audit.schema import contents, decisions
+from guardrail.audit.schema import UNFINISHED, contents, decisions
 from guardrail.base.errors import InputError, unknown
 from guardrail.values.decision import RELEASING, Action
 
@@ -48,6 +48,8 @@ class ErrorRate(BaseModel, frozen=True):
 class Stats(BaseModel, frozen=True):
     group: str | None
     decisions: int
+    unfinished: int
+    """Requests with a row and no outcome. They are in no other figure."""
     actions: dict[Action, int]
     coverage: float
     """The share of decisions in which the policy let an answer through."""
@@ -67,15 +69,18 @@ class _Totals:
     sums: Counter[str] = field(default_factory=Counter)
 
     def stats(self, group: str | None) -> Stats:
-        count, sums = self.actions.total(), self.sums
+        count, sums = self.actions.total() - self.actions[UNFINISHED], self.sums
         return Stats(
             group=group,
             decisions=count,
+            unfinished=self.actions[UNFINISHED],
             actions={action: self.actions[action] for action in get_args(Action)},
-            coverage=sums["passed"] / count,
+            coverage=sums["passed"] / max(count, 1),
             failures=sums["failed"],
             error=ErrorRate.of(sums["wrong"], sums["labelled"]) if sums["labelled"] else None,
-            latency_ms={f"p{p}": percentile(self.latencies, p) for p in (50, 95, 99)},
+            latency_ms={
+                f"p{p}": percentile(self.latencies, p) if count else 0 for p in (50, 95, 99)
+            },
             **{name: sums[name] for name in _COSTS},
         )
 
@@ -99,6 +104,8 @@ def stats(database: Database, where: Filter | None, by: str | None) -> list[Stat
         for row in connection.execute(query.execution_options(yield_per=2000)):
             tally = tallies[json.loads(row.grouping or "{}").get(tag) if tag else row.grouping]
             tally.actions[row.action] += row.n
+            if row.action == UNFINISHED:
+                continue
             tally.latencies[row.latency] += row.n
             tally.sums.update(
                 {name: int(getattr(row, name)) for name in _COSTS},

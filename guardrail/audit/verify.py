@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import json
 import re
-from collections import defaultdict
 from collections.abc import Callable, Iterator
 from typing import Literal, TypeAlias
 
@@ -13,8 +12,8 @@ from pydantic import BaseModel
 
 from guardrail.audit import schema
 from guardrail.audit.chain import KEY, OLD_KEYS, START, Chain, SigningKeys
-from guardrail.audit.content import content_digest, is_blob, sha256
 from guardrail.audit.query import StoredRow, rows
+from guardrail.audit.vouched import VouchedRows
 from guardrail.base.errors import InputError
 
 Kind: TypeAlias = Literal["changed", "removed", "inserted", "unverifiable"]
@@ -96,11 +95,12 @@ class _Walk:
         self._skip_pruned(connection)
         head = next(iter(rows(connection, schema.head.select())), None)
         page = sorted(self._next_rows(connection), key=lambda chained: chained[1]["seq"])[:_PAGE]
-        vouched = _VouchedRows(connection, [row for _, row in page], self._intact, self.pruned)
-        for index, (table, row) in enumerate(page):
+        vouched = VouchedRows(connection, [row for _, row in page], self._intact, self.pruned)
+        chained = [(table, vouched.as_chained(row)) for table, row in page]
+        for index, (_, row) in enumerate(page):
             if head and isinstance(head["seq"], int) and row["seq"] > head["seq"]:
                 raise _Broken("inserted", row, "it lies beyond the end of the chain")
-            self._check_link(table, row, page[index + 1 : index + 2])
+            self._check_link(*chained[index], chained[index + 1 : index + 2])
             if why := vouched.fault(row):
                 raise _Broken("changed", row, why)
             self.seq, self.hash, self.count = row["seq"], row["hash"], self.count + 1
@@ -183,75 +183,3 @@ class _Walk:
             and head["seal"] == self._keys.seal(key_id, self.seq, self.hash)
         ):
             raise _Broken("removed", missing, "the end of the chain was moved without the key")
-
-
-class _VouchedRows:
-    """What a page of chained rows vouches for in the other tables."""
-
-    def __init__(
-        self, connection: sa.Connection, page: list[StoredRow], intact: set[str], pruned: int
-    ) -> None:
-        self._connection = connection
-        self._intact = intact
-        self._pruned = pruned
-        span = (page[0]["seq"], page[-1]["seq"]) if page else (1, 0)
-
-        def within(table: sa.Table) -> list[StoredRow]:
-            return rows(connection, table.select().where(table.c.seq.between(*span)))
-
-        self._contents = {row["seq"]: row for row in within(schema.contents)}
-        self._queued = {row["seq"]: row["kind"] for row in within(schema.queue)}
-        self._links = defaultdict(list)
-        for link in within(schema.links):
-            self._links[link["seq"]].append(link)
-        about, kind = schema.events.c.decision_seq, schema.events.c.kind
-        earlier = {row["decision_seq"] for row in page if row.get("decision_seq")}
-        self._events = defaultdict(set)
-        for chosen in (about.between(*span), about.in_(earlier)):
-            for seq, name in connection.execute(sa.select(about, kind).where(chosen)):
-                self._events[seq].add(name)
-
-    def fault(self, row: StoredRow) -> str | None:
-        is_decision = "id" in row
-        subject = row["seq"] if is_decision else row["decision_seq"] or 0
-        content, links = self._contents.get(row["seq"]), self._links[row["seq"]]
-        digests = [str(link["digest"]) for link in links]
-        if content is None:
-            is_erased = subject <= self._pruned or "erase" in self._events[subject]
-            if row["content_digest"] and not is_erased:
-                return "its text is gone, and no erasure accounts for that"
-        elif content_digest(content, digests) != row["content_digest"]:
-            return "its text, user or tags do not match their digest"
-        if any(content is None or link["created_at"] != row["created_at"] for link in links):
-            return "its links to a user or to tags are not its own"
-        if not all(self._is_intact(schema.blobs.c.data, d) for d in digests if is_blob(d)):
-            return "an image or a long text of it does not match its digest"
-        return self._decision_fault(row) if is_decision else None
-
-    def _decision_fault(self, row: StoredRow) -> str | None:
-        digests = [row["revision_digest"]]
-        if '"escalation"' in row["details"] and (
-            second := json.loads(row["details"]).get("escalation")
-        ):
-            digests.append(second["revision_digest"])
-        if not all(self._is_intact(schema.revisions.c.document, digest) for digest in digests):
-            return "its policy revision does not match its digest"
-        happened, due = self._events[row["seq"]], None
-        if row["awaits_review"]:
-            due = None if happened & {"review", "erase"} else "escalation"
-        elif row["sampled"]:
-            due = None if happened & {"review", "erase", "label"} else "spot_check"
-        if self._queued.get(row["seq"]) != due:
-            return "it was taken off the review queue, or put on it"
-        return None
-
-    def _is_intact(self, column: sa.Column[object], digest: str) -> bool:
-        if (name := f"{column.name} {digest}") not in self._intact:
-            data = self._connection.scalar(sa.select(column).where(column.table.c.digest == digest))
-            data = data.encode() if isinstance(data, str) else data
-            if not isinstance(data, bytes) or sha256(data) != digest:
-                return False
-            if len(self._intact) >= 10_000:
-                self._intact.clear()
-            self._intact.add(name)
-        return True

@@ -3,16 +3,19 @@
 from __future__ import annotations
 
 import asyncio
+import math
 import threading
+import time
 from collections import deque
 from collections.abc import Sequence
 from concurrent.futures import Future
 from typing import TypeAlias
 
-from guardrail.audit import forking, schema
+from guardrail.audit import forking
 from guardrail.audit.chain import Chain
 from guardrail.audit.database import Refused
 from guardrail.audit.encode import Encoded, Encoder
+from guardrail.audit.store import store
 from guardrail.base.errors import AuditError, GuardrailError
 from guardrail.judging.record import Record
 
@@ -21,6 +24,8 @@ _IDLE_SECONDS = 2
 
 Receipt: TypeAlias = Future[str | None]
 """Gives why a record was not stored. An exception would carry frames that hold its text."""
+Job: TypeAlias = tuple[Record | None, Receipt]
+"""Without a record, it is a trial write."""
 
 
 class Writer:
@@ -36,11 +41,20 @@ class Writer:
         """The parent goes on writing what is waiting."""
 
     def after_fork(self) -> None:
-        self._waiting: deque[tuple[Record, Receipt]] = deque()
+        self._waiting: deque[Job] = deque()
         self._arrived = threading.Condition()
         self._is_running = False
+        self._written_at = -math.inf
 
     async def commit(self, record: Record) -> None:
+        await self._submit(record, self._chain.database.timeout)
+
+    async def ready(self, trusted_seconds: float, wait_seconds: float) -> None:
+        """Make a trial write, unless the latest write succeeded and is recent enough to trust."""
+        if time.monotonic() - self._written_at > trusted_seconds:
+            await self._submit(None, wait_seconds)
+
+    async def _submit(self, record: Record | None, seconds: float) -> None:
         receipt: Receipt = Future()
         with self._arrived:
             self._waiting.append((record, receipt))
@@ -48,14 +62,13 @@ class Writer:
             if not self._is_running:
                 threading.Thread(target=self._run, name="guardrail-audit", daemon=True).start()
                 self._is_running = True
-        database = self._chain.database
         # Unlike a timeout, this leaves the record to be written if the caller is cancelled.
-        await asyncio.wait([asyncio.wrap_future(receipt)], timeout=database.timeout)
+        await asyncio.wait([asyncio.wrap_future(receipt)], timeout=seconds)
         if not receipt.done():
             self._withdraw(receipt)
-            raise AuditError(
-                f"the audit log at {database.name} did not answer within {database.timeout:g} s"
-            )
+            self._written_at = -math.inf
+            name = self._chain.database.name
+            raise AuditError(f"the audit log at {name} did not answer within {seconds:g} s")
         if problem := receipt.result():
             raise AuditError(problem)
 
@@ -68,48 +81,36 @@ class Writer:
             ready = []
             for record, receipt in jobs:
                 try:
-                    ready.append((self._encoder.encode(record), receipt))
+                    ready.append((record and self._encoder.encode(record), receipt))
                 except BaseException as error:  # a redactor may even call sys.exit
                     receipt.set_result(_problem(error))
             if ready:
                 self._write(ready)
 
-    def _next_batch(self) -> list[tuple[Record, Receipt]]:
+    def _next_batch(self) -> list[Job]:
         with self._arrived:
             self._is_running = bool(self._arrived.wait_for(lambda: self._waiting, _IDLE_SECONDS))
             return [self._waiting.popleft() for _ in range(min(len(self._waiting), _BATCH))]
 
-    def _write(self, batch: Sequence[tuple[Encoded, Receipt]]) -> None:
+    def _write(self, batch: Sequence[tuple[Encoded | None, Receipt]]) -> None:
         problem = None
         try:
-            store(self._chain, [encoded for encoded, _ in batch])
+            if records := [encoded for encoded, _ in batch if encoded]:
+                store(self._chain, records)
+            else:
+                self._chain.try_writing()
+            self._written_at = time.monotonic()
         except Exception as error:
             # Write a refused batch again one by one, so that only the bad record fails.
             if isinstance(error, Refused) and len(batch) > 1:
                 for job in batch:
                     self._write([job])
                 return
+            if not isinstance(error, Refused):
+                self._written_at = -math.inf
             problem = _problem(error)
         for _, receipt in batch:
             receipt.set_result(problem)
-
-
-def store(chain: Chain, batch: Sequence[Encoded]) -> None:
-    """Write decisions in one transaction."""
-    revisions = {revision.digest: revision for one in batch for revision in one.revisions}
-    with chain.appending() as end:
-        # Remembered by connection, so that a database which was replaced gets them again.
-        stored = end.connection.info.setdefault("revisions", set())
-        for digest in revisions.keys() - stored:
-            revision = revisions[digest]
-            end.add(schema.revisions, digest=digest, id=revision.id, document=revision.document)
-        for encoded in batch:
-            seq = end.append(schema.decisions, encoded.row, encoded.content)
-            if encoded.row["awaits_review"]:
-                end.add(schema.queue, seq=seq, kind="escalation")
-            elif encoded.row["sampled"]:
-                end.add(schema.queue, seq=seq, kind="spot_check")
-    stored.update(revisions)
 
 
 def _problem(error: BaseException) -> str:

@@ -137,12 +137,13 @@ def _judgements(entry: Entry) -> Iterator[tuple[str, object]]:
 
 
 def print_totals(stats: Stats) -> None:
-    count = stats.decisions
+    count = max(stats.decisions, 1)
     actions = (f"{name:<10}{n:,} ({n / count:.1%})" for name, n in stats.actions.items() if n)
     latency = ", ".join(f"{name} {ms:,} ms" for name, ms in stats.latency_ms.items())
     print_fields(
         [
-            ("decisions", f"{count:,}"),
+            ("decisions", f"{stats.decisions:,}"),
+            ("unfinished", f"{stats.unfinished:,}" if stats.unfinished else None),
             ("actions", "\n".join(actions)),
             ("coverage", f"{stats.coverage:.1%}"),
             ("error", _error(stats) or "unknown: no spot check of a released answer is labelled"),

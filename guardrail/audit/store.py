@@ -1,0 +1,60 @@
+"""Put encoded decisions into the chain, or into the rows that their requests began with."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import sqlalchemy as sa
+
+from guardrail.audit import retention
+from guardrail.audit.chain import Appender, Chain
+from guardrail.audit.encode import Encoded
+from guardrail.audit.query import StoredRow, rows
+from guardrail.audit.schema import UNFINISHED, contents, decisions, queue, revisions
+
+_STORED = (
+    sa.select(decisions, contents.c.seq.is_(None).label("is_erased"))
+    .outerjoin_from(decisions, contents, contents.c.seq == decisions.c.seq)
+    .where(decisions.c.id.in_(sa.bindparam("ids", expanding=True)))
+)
+
+
+def store(chain: Chain, batch: Sequence[Encoded]) -> None:
+    """Write decisions in one transaction."""
+    used = {revision.digest: revision for one in batch for revision in one.revisions}
+    decided = {one.row["id"] for one in batch if one.row["action"] != UNFINISHED}
+    with chain.appending() as end:
+        # Remembered by connection, so that a database which was replaced gets them again.
+        stored = end.connection.info.setdefault("revisions", set())
+        for digest in used.keys() - stored:
+            end.add(revisions, digest=digest, id=used[digest].id, document=used[digest].document)
+        found = rows(end.connection, _STORED.params(ids=sorted(decided))) if decided else []
+        begun = {row["id"]: row for row in found if row["action"] == UNFINISHED}
+        if begun:
+            still_used = {digest for one in batch for digest in one.content.blobs}
+            retention.remove_contents(
+                end.connection, [r["seq"] for r in begun.values()], still_used
+            )
+        for encoded in batch:
+            if encoded.row["action"] == UNFINISHED and encoded.row["id"] in decided:
+                continue  # its outcome is here already
+            if row := begun.pop(encoded.row["id"], None):
+                _finish(end, row, encoded)
+            else:
+                _enqueue(end, end.append(decisions, encoded.row, encoded.content), encoded)
+    stored.update(used)
+
+
+def _finish(end: Appender, row: StoredRow, encoded: Encoded) -> None:
+    is_erased = row.pop("is_erased")  # an erasure also holds for text that arrives after it
+    finished = end.finish(row, encoded.row, encoded.content.digest)
+    if not is_erased:
+        end.add_content(finished, encoded.content)
+        _enqueue(end, row["seq"], encoded)
+
+
+def _enqueue(end: Appender, seq: int, encoded: Encoded) -> None:
+    if encoded.row["awaits_review"]:
+        end.add(queue, seq=seq, kind="escalation")
+    elif encoded.row["sampled"]:
+        end.add(queue, seq=seq, kind="spot_check")
