@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import math
-from collections.abc import Awaitable, Callable, Iterable, Iterator
+from collections.abc import Awaitable, Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Protocol, TypeAlias
@@ -12,11 +12,14 @@ from typing import Protocol, TypeAlias
 from guardrail.base.concurrency import in_thread
 from guardrail.base.errors import CheckFailed, GuardrailError, ModelError
 from guardrail.base.plugins import Plugin
+from guardrail.detectors.meter import BudgetSpent
 from guardrail.detectors.meter import Meter as Meter
 from guardrail.text.grounds.sources import sources_of
 from guardrail.text.language import language_of
 from guardrail.text.reading import Reading, read
 from guardrail.values.answer import Answer
+from guardrail.values.model import Model
+from guardrail.values.model_spec import ModelSpec
 from guardrail.values.request import Request
 
 PARAPHRASE = "paraphrase"
@@ -65,10 +68,13 @@ class Source(Protocol):
         """A fresh answer to the request, with its question in these words."""
         ...
 
-    async def aside(self, kind: str, request: Request) -> Answer: ...
+    async def aside(self, kind: str, request: Request, model: Model | None = None) -> Answer:
+        """The answer of this model, or by default of the guarded one."""
+        ...
 
 
 _Slot: TypeAlias = tuple[Plugin, float, int, int]  # perturber, temperature, wording, replication
+_Key: TypeAlias = _Slot | tuple[str, str]  # or an aside's kind and prompt
 
 
 class Inquiry:
@@ -78,7 +84,12 @@ class Inquiry:
     """Set before any detector measures."""
 
     def __init__(
-        self, request: Request, source: Source, probings: Iterable[Probing], cutoff: float
+        self,
+        request: Request,
+        source: Source,
+        probings: Iterable[Probing],
+        cutoff: float,
+        other_models: Sequence[tuple[ModelSpec, Model]] = (),
     ) -> None:
         self._request = request
         self.wave: int | None = None
@@ -86,11 +97,13 @@ class Inquiry:
         self._source = source
         self._probings = tuple(probings)
         self._cutoff = cutoff
+        self._other_models = other_models
+        self._over_budget: BudgetSpent | None = None
         self._rewordings: dict[Plugin, asyncio.Task[list[str]]] = {}
-        self._calls: dict[_Slot | str, asyncio.Task[Probe]] = {}
+        self._calls: dict[_Key, asyncio.Task[Probe]] = {}
         self._head_starts: list[asyncio.Task[list[asyncio.Task[Probe]]]] = []
         self._indexing: asyncio.Task[None] | None = None
-        self._sent: dict[_Slot | str, Probe] = {}
+        self._sent: dict[_Key, Probe] = {}
 
     @property
     def request(self) -> Request:
@@ -106,11 +119,17 @@ class Inquiry:
         """The draft's parts."""
         return read(self.draft.content, self.question)
 
+    @property
+    def all_answered(self) -> bool:
+        """Whether every call so far gave evidence."""
+        return all(probe.answer and self._tells(probe) for probe in self._sent.values())
+
     async def probes(self, probing: Probing) -> list[Probe]:
         """The probes that were answered in time. If too few were, the check fails."""
         asked = await asyncio.shield(asyncio.gather(*await self._send(probing)))
-        if not self.draft.tool_calls:  # to ask for a tool again says nothing against the draft
-            asked = [probe for probe in asked if not (probe.answer and probe.answer.tool_calls)]
+        if self._over_budget:
+            raise self._over_budget
+        asked = list(filter(self._tells, asked))
         answered = [probe for probe in asked if probe.answer]
         wanted = len({probe.wording for probe in asked} - {0})
         got = len({probe.wording for probe in answered} - {0})
@@ -123,21 +142,31 @@ class Inquiry:
             )
         return answered
 
-    async def aside(self, kind: str, request: Request) -> Answer:
-        """Put another request to the guarded model, once for each ``kind``."""
-        if kind not in self._calls:
+    async def aside(self, kind: str, request: Request, model: ModelSpec | None = None) -> Answer:
+        """Put another request to the guarded model, or to one that the detector declared.
+
+        It is sent once for each ``kind`` and prompt.
+        """
+        key = kind, request.prompt
+        if key not in self._calls:
+            other = [built for spec, built in self._other_models if spec == model][:1]
+            if model and not other:
+                raise CheckFailed(f"the {kind} call is for a model that was not declared")
             request = replace(request, purpose="aside")
-            self._launch(
-                kind, Probe(kind, request.prompt), lambda: self._source.aside(kind, request)
-            )
-        probe = await asyncio.shield(self._calls[kind])
+            self._launch(key, Probe(*key), lambda: self._source.aside(kind, request, *other))
+        probe = await asyncio.shield(self._calls[key])
         if probe.answer is None:
             raise CheckFailed(f"the {kind} call failed ({probe.error})")
         return probe.answer
 
-    def start(self) -> None:
-        """Send the first wave without waiting for it."""
-        self._head_starts = [asyncio.create_task(self._send(p)) for p in self._probings]
+    def start(self, probings: Iterable[Probing] | None = None) -> None:
+        """Send the first wave of these probes, or of all, without waiting for it."""
+        self._head_starts = [asyncio.create_task(self._send(p)) for p in probings or self._probings]
+
+    def start_rewording(self, probings: Iterable[Probing]) -> None:
+        """Have the wordings ready, in case that the probes are needed."""
+        for probing in probings:
+            self._rewording(probing)
 
     def read_context(self) -> None:
         """Index the passages while the draft is awaited, once its request is on the way."""
@@ -157,6 +186,10 @@ class Inquiry:
                 task.exception()  # already reported, or no longer of interest
         return tuple(self._sent.values())
 
+    def _tells(self, probe: Probe) -> bool:
+        """To ask for a tool again says nothing against a draft that answers."""
+        return bool(self.draft.tool_calls) or not (probe.answer and probe.answer.tool_calls)
+
     async def _send(self, probing: Probing) -> list[asyncio.Task[Probe]]:
         wordings = [self.question, *await self._reworded(probing)]
         slots = list(_slots(probing, len(wordings)))
@@ -166,14 +199,17 @@ class Inquiry:
         return [self._calls[slot] for slot in slots]
 
     async def _reworded(self, probing: Probing) -> list[str]:
+        wordings = await asyncio.shield(self._rewording(probing))
+        return wordings[: min(probing.probes, self.wave or probing.probes)]
+
+    def _rewording(self, probing: Probing) -> asyncio.Task[list[str]]:
         perturber = probing.perturber
         if perturber not in self._rewordings:
             most = max(p.probes for p in (probing, *self._probings) if p.perturber == perturber)
             self._rewordings[perturber] = asyncio.create_task(
                 self._source.rewordings(perturber, most)
             )
-        wordings = await asyncio.shield(self._rewordings[perturber])
-        return wordings[: min(probing.probes, self.wave or probing.probes)]
+        return self._rewordings[perturber]
 
     def _probe(self, slot: _Slot, probing: Probing, question: str) -> None:
         probe = Probe(
@@ -181,7 +217,7 @@ class Inquiry:
         )
         self._launch(slot, probe, lambda: self._source.probe(probing, question))
 
-    def _launch(self, key: _Slot | str, probe: Probe, ask: Callable[[], Awaitable[Answer]]) -> None:
+    def _launch(self, key: _Key, probe: Probe, ask: Callable[[], Awaitable[Answer]]) -> None:
         async def observe() -> Probe:
             try:
                 async with asyncio.timeout_at(self._cutoff):
@@ -193,6 +229,8 @@ class Inquiry:
                 self._sent[key] = replace(probe, error="no answer by the deadline")
             except GuardrailError as error:
                 self._sent[key] = replace(probe, error=str(error))
+                if isinstance(error, BudgetSpent):
+                    self._over_budget = error
             return self._sent[key]
 
         self._sent[key] = replace(probe, error="cancelled")

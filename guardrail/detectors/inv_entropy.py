@@ -23,15 +23,19 @@ from guardrail.detectors.probing import (
     compare,
     named,
 )
+from guardrail.text.asking import is_whole_question
 from guardrail.text.declining import declines
 from guardrail.text.evasion import evasion
 from guardrail.text.options import option_lines
 from guardrail.text.reading import Reading, read
 from guardrail.text.similarity import AddedWords, on_the_whole, word_overlap
 from guardrail.uncertainty.measures import MEASURES, UNIT_MEASURES, Measure
-from guardrail.uncertainty.random_walk import Array, bootstrap
+from guardrail.uncertainty.random_walk import Array, Walks, bootstrap
 from guardrail.values.answer import Answer
 from guardrail.values.scores import PartScore, Quote
+
+_USUAL_OVERLAP = 0.75
+"""The similarity of two wordings that share half of their words."""
 
 
 class InvEntropy(ProbingDetector):
@@ -146,9 +150,12 @@ class InvEntropy(ProbingDetector):
     ) -> dict[str, float]:
         chosen = self.input_similarity
         inputs = compare(chosen, wordings, "") if chosen else word_overlap(wordings)
+        if Walks.of(inputs, inputs).instability is None:
+            if len(set(wordings)) == 1 and is_whole_question(wordings[0]):
+                return {}  # a recording's resamples, where live probes would have been reworded
+            # A reply such as "2" has no other wording. Each asking then counts as one.
+            inputs = np.where(np.eye(len(wordings)), 1, _USUAL_OVERLAP)
         draws = list(bootstrap(inputs, agreement, groups, self.bootstrap))
-        if draws[0].instability is None:
-            return {}  # identical wordings say nothing; a rule on these signals fails the check
         return {
             "inv_entropy": fmean(walks.inv_entropy for walks in draws),
             "instability": fmean(walks.instability or 0 for walks in draws),

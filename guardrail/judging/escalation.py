@@ -35,9 +35,8 @@ class Escalations:
         judge = self._judges.get(first.rule)
         if judge is None or first.mode != "enforce":
             return record
-        try:
-            escalation = await judge.judge(record.request, tags=record.tags)
-        except PolicyError as error:  # such as a missing key; the first draft stays withheld
+        escalation = await judge.judge(record.request, tags=record.tags)
+        if isinstance(error := escalation.draft_error, PolicyError):  # such as a missing key
             failed = first.model_copy(update={"error": f"the escalation failed: {error}"})
             return replace(record, decision=failed)
         second = escalation.decision
@@ -64,6 +63,7 @@ class Escalations:
                 "notes": notes,
                 "calls": first.calls + second.calls,
                 "usage": first.usage + second.usage,
+                "cost": first.cost + second.cost if first.cost and second.cost else None,
                 "timings": first.timings.model_copy(update={"total_ms": total_ms}),
                 "escalation": second,
             }
@@ -76,4 +76,6 @@ def _judge(first: Judge, rule: Rule, model: Model) -> Judge:
         return first.using(model, as_calibrated=False)
     source = rule.policy if rule.policy in presets() else first.policy.beside(rule.policy)
     # The text is kept, or not, as the first policy says; this checks that a review stays possible.
-    return Judge.of(Policy.load(source).replace(audit=first.policy.audit), model)
+    policy = Policy.load(source)
+    prices = first.policy.prices | policy.prices
+    return Judge.of(policy.replace(audit=first.policy.audit, prices=prices), model)

@@ -7,16 +7,23 @@ from dataclasses import dataclass, field
 
 from guardrail.base.errors import CheckFailed, GuardrailError, ModelError
 from guardrail.detectors.contract import Measurement
-from guardrail.detectors.inquiry import Meter, Probe
+from guardrail.detectors.inquiry import Probe
+from guardrail.detectors.meter import Meter
 from guardrail.judging.record import Record, Revision
 from guardrail.policy import Policy
 from guardrail.policy.decide import Tags, Verdict
+from guardrail.policy.spending import cost_of
 from guardrail.text.declining import declines
 from guardrail.text.reasoning import without_reasoning
-from guardrail.values.answer import Answer
-from guardrail.values.decision import RELEASING, Decision, Timings, Unchecked
+from guardrail.values.answer import Answer, Usage
+from guardrail.values.decision import Cost, Decision, Timings, Unchecked
 from guardrail.values.request import Request
 from guardrail.values.scores import PartScore
+
+_LEFT_OUT = {
+    "not_sampled": "The request was not drawn for the sample.",
+    "dropped": "The check was dropped, as too many were waiting.",
+}
 
 
 @dataclass
@@ -29,6 +36,7 @@ class Findings:
     draft: Answer | None = None
     signals: dict[str, float] = field(default_factory=dict)
     measurements: list[Measurement] = field(default_factory=list)
+    not_needed: tuple[str, ...] = ()
     checked: bool = False
     unchecked: Unchecked | None = None
     error: GuardrailError | None = None
@@ -56,6 +64,14 @@ class Findings:
         calls = self.draft.tool_calls if self.draft else ()
         is_answer = any(self.request.is_answer_tool(call.name) for call in calls)
         return bool(calls) and not is_answer and self.policy.on_tool_call == "pass"
+
+    def skipped(self, verdict: Verdict) -> Verdict:
+        self.unchecked = "skipped"
+        return verdict
+
+    def left_out(self, why: Unchecked) -> Verdict:
+        self.unchecked = why
+        return Verdict("allow", _LEFT_OUT.get(why, "The request was skipped."))
 
     def failed(self, error: Exception) -> Verdict:
         if isinstance(error, GuardrailError):
@@ -85,6 +101,7 @@ class Findings:
         message = (refusal or verdict.message) if enforced or not draft else None
         answer = self._released(verdict) if enforced else draft
         truncated = draft is not None and draft.finish_reason == "length"
+        cost = self._cost(meter)
         notes = [*meter.notes, *(["the draft was cut off by the length limit"] * truncated)]
         decision = Decision(
             action=verdict.action,
@@ -96,6 +113,7 @@ class Findings:
             rule=verdict.rule.name if verdict.rule else None,
             reason=verdict.reason,
             signals=self.signals,
+            not_needed=self.not_needed,
             checked=self.checked,
             unchecked=self.unchecked,
             error=str(self.error) if self.error else None,
@@ -104,6 +122,7 @@ class Findings:
             calls=meter.calls,
             probes_used=sum(probe.answer is not None for probe in probes),
             usage=meter.usage,
+            cost=cost,
             timings=self._timings(),
             model=model,
             policy=policy.name,
@@ -127,11 +146,26 @@ class Findings:
             draft_error=None if draft else self.error,
         )
 
+    def _cost(self, meter: Meter) -> Cost | None:
+        """A part of the cost would be taken for the whole, so then there is none."""
+        prices = self.policy.prices
+        if not prices:
+            return None
+        if unpriced := [each.model for each in meter.charges if each.model not in prices]:
+            meter.notes.append(f"the cost is unknown, as prices has no entry for {unpriced[0]}")
+            return None
+        if self.draft and meter.calls and meter.usage == Usage():
+            meter.notes.append("the cost is unknown, as the model reports no tokens")
+            return None
+        return cost_of(meter.charges, prices)
+
     def _released(self, verdict: Verdict) -> Answer | None:
-        if self.draft is None or verdict.action not in RELEASING:
+        if self.draft is None or not verdict.releases:
             return None
         if verdict.trimmed:
             return self.draft.showing(verdict.trimmed.text)
+        if self.policy.reasoning == "pass" and not self.passes_unchecked:
+            return self.draft
         said = without_reasoning(self.draft.text)
         return self.draft.showing("" if self.passes_unchecked and said != self.draft.text else said)
 

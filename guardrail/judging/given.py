@@ -4,8 +4,10 @@ from dataclasses import dataclass, field
 
 from guardrail.base.errors import ModelError
 from guardrail.base.plugins import Plugin
-from guardrail.detectors.inquiry import Meter, Probing
+from guardrail.detectors.inquiry import Probing
+from guardrail.detectors.meter import Meter
 from guardrail.values.answer import Answer
+from guardrail.values.model import Model
 from guardrail.values.request import Request
 
 _NO_MODEL = "the policy names no model to ask"
@@ -25,5 +27,14 @@ class Given:
     async def probe(self, probing: Probing, question: str) -> Answer:
         raise ModelError(_NO_MODEL)
 
-    async def aside(self, kind: str, request: Request) -> Answer:
+    async def aside(self, kind: str, request: Request, model: Model | None = None) -> Answer:
+        raise ModelError(_NO_MODEL)
+
+
+class NoModel:
+    """Stands for the guarded model where only a checker's own is there to ask."""
+
+    name = "given"
+
+    async def generate(self, request: Request) -> Answer:
         raise ModelError(_NO_MODEL)

@@ -4,25 +4,27 @@ from __future__ import annotations
 
 import asyncio
 import copy
-import math
 from contextlib import suppress
 
 from guardrail.base import plugins
-from guardrail.base.errors import CheckFailed, PolicyError
-from guardrail.detectors.contract import AnyDetector, Fitted, Measurement, declaration_of
-from guardrail.detectors.draft import draft_signals
+from guardrail.base.deadline import scoring_for
+from guardrail.base.errors import CheckFailed, GuardrailError, ModelError, PolicyError
+from guardrail.detectors.contract import AnyDetector, Fitted, declaration_of
 from guardrail.detectors.inquiry import PARAPHRASE, Inquiry, Source
+from guardrail.detectors.meter import Meter
+from guardrail.judging.budget import Ledger
+from guardrail.judging.examination import Examination
 from guardrail.judging.findings import Findings
-from guardrail.judging.given import Given
+from guardrail.judging.given import Given, NoModel
 from guardrail.judging.record import Record, Revision
 from guardrail.judging.upstream import Upstream
 from guardrail.policy import Policy
-from guardrail.policy.calibration import Calibration, Wave
-from guardrail.policy.decide import NO_TAGS, Tags, Verdict
-from guardrail.policy.settings import ModelSpec
-from guardrail.policy.trimming import decide_by_part
+from guardrail.policy.calibration import Calibration
+from guardrail.policy.decide import NO_TAGS, Tags, Verdict, skips
 from guardrail.values.answer import Answer
+from guardrail.values.decision import Unchecked
 from guardrail.values.model import Model, ModelLike, WhiteBox, as_model, takes_asides
+from guardrail.values.model_spec import ModelSpec
 from guardrail.values.request import Request
 
 
@@ -45,6 +47,9 @@ class Judge:
         self._probings = [each.probing for each in policy.declarations.values() if each.probing]
         self._paraphrases = any(p.perturber.name == PARAPHRASE for p in self._probings)
         self._outdated = calibration.outdated(policy) if calibration else None
+        specs = [spec for each in policy.declarations.values() for spec in each.other_models]
+        self._other_models = [(spec, spec.build()) for spec in specs]
+        self.ledger = Ledger(policy.budget)
         if model:
             self._check_fit(model)
 
@@ -68,8 +73,7 @@ class Judge:
 
     async def prepare(self) -> None:
         """Load weights and connect, outside any deadline."""
-        paraphraser = self.paraphraser if self._paraphrases else None
-        await plugins.prepare(self.model, paraphraser, *self.detectors)
+        await plugins.prepare(self.model, *self._helpers, *self._checks)
 
     async def judge(
         self,
@@ -78,118 +82,122 @@ class Judge:
         given: Answer | None = None,
         source: Source | None = None,
         tags: Tags = NO_TAGS,
+        drafted: bool = False,
     ) -> Record:
-        """Judge a fresh draft, a ``given`` answer, or what a recorded ``source`` holds."""
-        if given and not self._asks_about_drafts:  # then no key and no weights are needed
-            await plugins.prepare(*self.detectors)
-            source = source or (None if self.model else Given(given))
-        else:
-            await self.prepare()
-        deadline = asyncio.get_running_loop().time() + self.policy.deadline_seconds
-        source = source or self._upstream(request, given, deadline)
+        """Judge a fresh draft, a ``given`` answer, or what a recorded ``source`` holds.
+
+        ``drafted`` says that the given answer is this request's own draft, and counts as a call.
+        """
+        skipped = skips(self.policy, tags)
+        unready = await self._prepared(given, is_skipped=skipped is not None)
+        seconds = self.policy.deadline_seconds
+        deadline = asyncio.get_running_loop().time() + seconds
+        source = source or self._source(request, given, deadline)
+        if given and drafted:
+            self._count_draft(source.meter, request, given)
         # Probes are cut off a little early, to leave time for scoring those that did arrive.
-        cutoff = deadline - min(self.policy.deadline_seconds / 10, 2)
-        inquiry = Inquiry(request, source, self._probings, cutoff)
+        cutoff = deadline - min(seconds / 10, 2)
+        inquiry = Inquiry(request, source, self._probings, cutoff, self._other_models)
         found = Findings(self.policy, request, tags)
+        examination = Examination(self.policy, self.detectors, self.calibration, inquiry, found)
         try:
-            async with asyncio.timeout_at(deadline):
-                inquiry.wave = self._waves[0].probes if self._waves else None
-                if not (self.policy.wait_for_draft or request.params.get("tools") or given):
-                    inquiry.start()
-                if not given and any(d.reads_context for d in self.policy.declarations.values()):
-                    inquiry.read_context()
-                inquiry.draft = found.drafted(await source.draft())
-                verdict = await self._examine(inquiry, found)
+            if unready and self.policy.mode == "enforce":
+                raise unready
+            with scoring_for(seconds):
+                async with asyncio.timeout_at(deadline):
+                    if not (given or skipped or unready):
+                        self._start_beside_draft(examination)
+                    inquiry.draft = found.drafted(await source.draft())
+                    if unready:
+                        raise unready
+                    verdict = found.skipped(skipped) if skipped else await _examined(examination)
         except Exception as error:
-            verdict = found.failed(error)
+            verdict = examination.salvaged(found.failed(error))
         finally:
             probes = inquiry.close()
-        if self.calibration:
+        if self.calibration and not skipped:
             source.meter.notes += self.calibration.notes(request)
         if self._outdated:
             source.meter.notes.append(self._outdated)
         model = self.model.name if self.model else "given" if given else "recorded"
         return found.record(verdict, probes, source.meter, model, self.revision)
 
-    async def _examine(self, inquiry: Inquiry, found: Findings) -> Verdict:
-        if found.passes_unchecked:
-            return Verdict("allow", "The draft is a tool call, and on_tool_call is pass.")
-        if inquiry.draft.is_empty:
-            raise CheckFailed("the draft is empty")
-        if not await self._settles_early(inquiry, found):
-            inquiry.wave = None
-            await self._measure(inquiry, found)
-            if self.calibration:
-                found.signals = self.calibration.with_risk(found.signals)
-        verdict = decide_by_part(
-            self.policy,
-            found.signals,
-            found.parts,
-            inquiry.reading,
-            self.calibration,
-            next((wave for wave in self._waves if wave.probes == found.wave), None),
-            structured=found.is_structured,
-            tags=found.tags,
-        )
-        found.checked = True
-        return verdict
+    def unchecked(
+        self, request: Request, draft: Answer, why: Unchecked, *, tags: Tags = NO_TAGS
+    ) -> Record:
+        """The record of a draft that a monitor served, and does not check."""
+        found, meter = Findings(self.policy, request, tags), Meter()
+        found.drafted(draft)
+        self._count_draft(meter, request, draft)
+        model = self.model.name if self.model else "given"
+        return found.record(found.left_out(why), (), meter, model, self.revision)
 
-    async def _settles_early(self, inquiry: Inquiry, found: Findings) -> bool:
-        if self.calibration is None:
-            return False
-        for wave in self._waves:
-            inquiry.wave = wave.probes
-            with suppress(CheckFailed):  # later probes may make up for those that failed
-                await self._measure(inquiry, found)
-                found.signals = self.calibration.with_risk(found.signals, wave)
-                if self.calibration.settled(self.policy, found.signals, wave):
-                    found.wave = wave.probes
-                    return True
-        return False
+    async def _prepared(self, given: Answer | None, *, is_skipped: bool) -> GuardrailError | None:
+        """Prepare what this request can need, and return the error if that fails."""
+        try:
+            if not given or (self._asks_about_drafts and not is_skipped):
+                # A given answer may need no call, and then no key. If it does, the call fails.
+                may_do_without = given and self.policy.measure == "as_needed"
+                with suppress(*[PolicyError] if may_do_without else []):
+                    await plugins.prepare(self.model, *(() if is_skipped else self._helpers))
+            if not is_skipped:
+                await plugins.prepare(*self._checks)
+        except GuardrailError as error:
+            return error
+        except Exception as error:
+            kind = type(error).__name__
+            return ModelError(f"prepare() raised {kind}", status=503, detail=f"{kind}: {error}")
+        return None
 
-    async def _measure(self, inquiry: Inquiry, found: Findings) -> None:
-        results = await asyncio.gather(
-            *(_measured(detector, inquiry) for detector in self.detectors), return_exceptions=True
-        )
-        found.measurements = [result for result in results if not isinstance(result, BaseException)]
-        signals: dict[str, float] = {}
-        for measurement in found.measurements:
-            for name, value in measurement.signals.items():
-                signals.setdefault(name, float(value))
-        found.signals = {name: value for name, value in signals.items() if math.isfinite(value)}
-        found.signals = draft_signals(inquiry) | found.signals
-        for result in results:
-            if isinstance(result, BaseException):
-                raise result
-        if broken := sorted(signals.keys() - found.signals.keys()):
-            raise CheckFailed(f"the signal {broken[0]} is not a finite number")
+    def _start_beside_draft(self, examination: Examination) -> None:
+        inquiry = examination.inquiry
+        if not (self.policy.wait_for_draft or examination.found.request.params.get("tools")):
+            examination.start()
+        if any(each.reads_context for each in self.policy.declarations.values()):
+            inquiry.read_context()
+
+    def _count_draft(self, meter: Meter, request: Request, draft: Answer) -> None:
+        meter.admit(request)
+        meter.count(self.model.name if self.model else "given", request, draft)
+
+    @property
+    def _helpers(self) -> list[Model]:
+        return [self.paraphraser] if self._paraphrases and self.paraphraser else []
+
+    @property
+    def _checks(self) -> list[object]:
+        return [*self.detectors, *(model for _, model in self._other_models)]
 
     @property
     def _asks_about_drafts(self) -> bool:
         declarations = self.policy.declarations.values()
         return any(d.probing or d.asks_aside or d.needs_trace for d in declarations)
 
-    @property
-    def _waves(self) -> tuple[Wave, ...]:
-        return self.calibration.waves if self.calibration and self.policy.early_stopping else ()
-
-    def _upstream(self, request: Request, given: Answer | None, deadline: float) -> Upstream:
-        if self.model is None:
+    def _source(self, request: Request, given: Answer | None, deadline: float) -> Source:
+        model = self.model
+        if model is None and given:
+            if self._other_models:
+                model = NoModel()
+            elif self.policy.measure == "as_needed" or not self._asks_about_drafts:
+                return Given(given)
+        if model is None:
             raise PolicyError(
                 f'the policy "{self.policy.name}" names no model. Add a model block to it, '
                 "or pass one: Guard(policy, model=...)."
             )
         params = {k: v for d in self.detectors for k, v in declaration_of(d).draft_params.items()}
-        return Upstream(
+        upstream = Upstream(
             request,
-            self.model,
-            self.paraphraser or self.model,
+            model,
+            self.paraphraser or model,
             self.policy.limits,
             deadline,
             given,
             self.policy.needs_trace,
             params,
         )
+        upstream.meter.allowance = self.ledger.allowance()
+        return upstream
 
     def _fitted(self, name: str, detector: AnyDetector) -> AnyDetector:
         state = self.calibration.baselines.get(name) if self.calibration else None
@@ -216,12 +224,12 @@ class Judge:
             )
 
 
-async def _measured(detector: AnyDetector, inquiry: Inquiry) -> Measurement:
-    measurement = await detector.measure(inquiry)
-    if not measurement.signals.keys() <= set(declaration_of(detector).signals):
-        # The signal is not named: a plug-in may have made its name from the draft.
-        raise CheckFailed(f"{type(detector).__name__} gave a signal that it did not declare")
-    return measurement
+async def _examined(examination: Examination) -> Verdict:
+    if examination.found.passes_unchecked:
+        return Verdict("allow", "The draft is a tool call, and on_tool_call is pass.")
+    if examination.inquiry.draft.is_empty:
+        raise CheckFailed("the draft is empty")
+    return await examination.verdict()
 
 
 def _model(passed: ModelLike | None, spec: ModelSpec | None) -> Model | None:

@@ -11,7 +11,7 @@ from guardrail.base.errors import CheckFailed
 from guardrail.policy.policy import Policy
 from guardrail.policy.rules import Rule, When
 from guardrail.text.trimming import Trimmed
-from guardrail.values.decision import Action
+from guardrail.values.decision import RELEASING, Action
 
 Levels: TypeAlias = Callable[[str, str], float]
 """Gives the number behind a signal's named threshold, such as p95 or certified."""
@@ -41,6 +41,10 @@ class Verdict:
     """What is left after a `trim`. Only `decide_by_part` knows it."""
     caveat: str | None = None
     """The warning that a trimmed answer is still owed."""
+
+    @property
+    def releases(self) -> bool:
+        return self.action in RELEASING
 
     @property
     def to_human(self) -> bool:

@@ -28,9 +28,10 @@ from guardrail.policy import coherence, yaml
 from guardrail.policy import detectors as detector_block
 from guardrail.policy.problems import first_problem
 from guardrail.policy.rules import ActionOption, Rule
-from guardrail.policy.settings import AuditSettings, Limits, ModelSpec, ReviewSettings
+from guardrail.policy.settings import AuditSettings, Limits, ReviewSettings
 from guardrail.policy.spending import Budget, Price
 from guardrail.values.decision import Mode
+from guardrail.values.model_spec import ModelSpec
 
 PolicyLike: TypeAlias = "Policy | str | os.PathLike[str] | Mapping[str, Any]"
 OnToolCall = Literal["pass", "check"]

@@ -105,6 +105,8 @@ def _explain(error: MarkedYAMLError, line: str) -> str:
         return f"duplicate key {duplicate[1]}. Keep one of them."
     if re.search(r":\s*\{?\s*[<>]=?\s*\d", line):
         return "write a comparison as {above: 0.5} or {below: 0.5}"
+    if "${" in line:
+        return 'between { and }, put a value with ${NAME} in quotes, as in {name: "${LLM_MODEL}"}'
     if "mapping values are not allowed" in problem:
         return "a colon is out of place. Check the indentation, and quote text that has a colon."
     return problem

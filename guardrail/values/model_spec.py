@@ -1,5 +1,7 @@
 """A model as a policy names it."""
 
+import os
+import re
 from typing import Annotated, Any, Self
 from urllib.parse import urlsplit
 
@@ -18,6 +20,13 @@ _ONLY_FOR = {
     "revision": ("transformers",),
 }
 _OUR_PROVIDERS = ("openai", "langchain", "transformers")
+_REFERENCE = re.compile(r"\$\{([A-Za-z_]\w*)\}")
+
+
+def _value_of(reference: re.Match[str]) -> str:
+    if not (value := os.environ.get(reference[1], "").strip()):
+        raise Problem(f"the environment variable {reference[1]} is not set")
+    return value
 
 
 def _http_url(url: str) -> str:
@@ -56,6 +65,15 @@ class ModelSpec(Options):
     """Defaults for every request, such as temperature and max_tokens."""
     options: dict[str, JsonValue] = Field(default_factory=dict)
     """Further arguments for the provider's adapter."""
+
+    @field_validator("name", "base_url", mode="before")
+    @classmethod
+    def _from_the_environment(cls, written: object) -> object:
+        if not isinstance(written, str):
+            return written
+        if "${" in _REFERENCE.sub("", written) or re.fullmatch(r"\$[A-Z_]+", written):
+            raise Problem("write an environment variable as ${NAME}, with nothing else inside")
+        return _REFERENCE.sub(_value_of, written)
 
     @field_validator("provider")
     @classmethod
