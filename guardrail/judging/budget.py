@@ -9,6 +9,7 @@ from guardrail.detectors.meter import BudgetSpent
 from guardrail.policy.spending import Budget, Cap
 
 _SECONDS = {"minute": 60, "hour": 3600, "day": 86400}
+_LOCK = threading.Lock()  # not a ledger's own, so that a guard can be copied and pickled
 
 
 @dataclass
@@ -47,22 +48,20 @@ class Ledger:
     def __init__(self, budget: Budget) -> None:
         self._per_request = budget.request
         self._periods = [_Tally(span, cap) for span, cap in budget if cap and span in _SECONDS]
-        self._lock = threading.Lock()
 
     def allowance(self) -> "_Allowance | None":
         """For one request."""
         own = [_Tally("request", self._per_request)] if self._per_request else []
         tallies = own + self._periods
-        return _Allowance(tallies, self._lock) if tallies else None
+        return _Allowance(tallies) if tallies else None
 
 
 @dataclass(frozen=True)
 class _Allowance:
     tallies: Sequence[_Tally]
-    lock: threading.Lock
 
     def take(self, calls: int, tokens: int) -> None:
-        with self.lock:
+        with _LOCK:
             for tally in self.tallies:
                 tally.renew()
                 tally.check(calls, tokens)
@@ -70,7 +69,7 @@ class _Allowance:
                 tally.add(calls, tokens)
 
     def correct(self, calls: int, tokens: int) -> None:
-        with self.lock:
+        with _LOCK:
             for tally in self.tallies:
                 tally.renew()
                 tally.add(calls, tokens)

@@ -27,6 +27,7 @@ class Examination:
 
     policy: Policy
     detectors: Sequence[AnyDetector]
+    """The policy's, and after them any that an evaluation adds. Those always run."""
     calibration: Calibration | None
     inquiry: Inquiry
     found: Findings
@@ -92,7 +93,8 @@ class Examination:
         """Decide with this many probes, or with all, and measure whatever that takes."""
         self.inquiry.wave = probes
         self._results = {n: r for n, r in self._results.items() if not self._declared[n].probing}
-        await self._measure(self._unmeasured if self.policy.measure == "all" else ())
+        on_demand = len(self.policy.detectors) if self.policy.measure == "as_needed" else 0
+        await self._measure([at for at in self._unmeasured if at >= on_demand])
         while True:
             pending = [signal for signal in self.policy.signals if self._givers([signal])]
             try:
@@ -150,7 +152,7 @@ class Examination:
     def _is_settled(self, probes: int) -> bool:
         signals, tags = self.found.signals, self.found.tags
         if self.calibration and self._wave:
-            return self.calibration.settled(self.policy, signals, self._wave)
+            return self.calibration.settled(self.policy, signals, self._wave, tags)
         return self.inquiry.all_answered and waves.settled(self.policy, signals, probes, tags)
 
     def _concluded(self, verdict: Verdict) -> Verdict:

@@ -12,6 +12,7 @@ from guardrail.detectors.meter import Meter
 from guardrail.judging.record import Record, Revision
 from guardrail.policy import Policy
 from guardrail.policy.decide import Tags, Verdict
+from guardrail.policy.drafting import Settings
 from guardrail.policy.spending import cost_of
 from guardrail.text.declining import declines
 from guardrail.text.reasoning import without_reasoning
@@ -23,6 +24,8 @@ from guardrail.values.scores import PartScore
 _LEFT_OUT = {
     "not_sampled": "The request was not drawn for the sample.",
     "dropped": "The check was dropped, as too many were waiting.",
+    "pending": "The answer is checked after it is served.",
+    "cancelled": "The caller left before the decision.",
 }
 
 
@@ -42,12 +45,18 @@ class Findings:
     error: GuardrailError | None = None
     failure: str | None = None
     wave: int | None = None
+    settings: Settings | None = None
     _started_at: float = field(default_factory=time.perf_counter)
     _drafted_at: float | None = None
 
     def drafted(self, draft: Answer) -> Answer:
         self.draft, self._drafted_at = draft, time.perf_counter()
         return draft
+
+    @property
+    def sent(self) -> Request:
+        """What the model was asked. Under a chain, that is the prompt which the chain built."""
+        return (self.draft and self.draft.request) or self.request
 
     @property
     def parts(self) -> tuple[PartScore, ...]:
@@ -133,7 +142,7 @@ class Findings:
         return Record(
             decision,
             revision,
-            (draft and draft.request) or self.request,
+            self.sent,
             draft,
             probes,
             answer=answer,
@@ -142,6 +151,7 @@ class Findings:
             tokens=tuple(token for m in self.measurements for token in m.tokens),
             failure=self.failure,
             wave=self.wave,
+            settings=self.settings,
             tags=self.tags,
             draft_error=None if draft else self.error,
         )

@@ -7,7 +7,6 @@ import copy
 from contextlib import suppress
 
 from guardrail.base import plugins
-from guardrail.base.deadline import scoring_for
 from guardrail.base.errors import CheckFailed, GuardrailError, ModelError, PolicyError
 from guardrail.detectors.contract import AnyDetector, Fitted, declaration_of
 from guardrail.detectors.inquiry import PARAPHRASE, Inquiry, Source
@@ -21,6 +20,7 @@ from guardrail.judging.upstream import Upstream
 from guardrail.policy import Policy
 from guardrail.policy.calibration import Calibration
 from guardrail.policy.decide import NO_TAGS, Tags, Verdict, skips
+from guardrail.policy.drafting import settings_in_force
 from guardrail.values.answer import Answer
 from guardrail.values.decision import Unchecked
 from guardrail.values.model import Model, ModelLike, WhiteBox, as_model, takes_asides
@@ -103,20 +103,21 @@ class Judge:
         try:
             if unready and self.policy.mode == "enforce":
                 raise unready
-            with scoring_for(seconds):
-                async with asyncio.timeout_at(deadline):
-                    if not (given or skipped or unready):
-                        self._start_beside_draft(examination)
-                    inquiry.draft = found.drafted(await source.draft())
-                    if unready:
-                        raise unready
-                    verdict = found.skipped(skipped) if skipped else await _examined(examination)
+            async with asyncio.timeout_at(deadline):
+                if not (given or skipped or unready):
+                    self._start_beside_draft(examination)
+                inquiry.draft = found.drafted(await source.draft())
+                if unready:
+                    raise unready
+                verdict = found.skipped(skipped) if skipped else await _examined(examination)
         except Exception as error:
             verdict = examination.salvaged(found.failed(error))
         finally:
             probes = inquiry.close()
+        if self.model and isinstance(source, Upstream) and (drafted or not given):
+            found.settings = settings_in_force(self.policy, self.model, found.sent)
         if self.calibration and not skipped:
-            source.meter.notes += self.calibration.notes(request)
+            source.meter.notes += self.calibration.notes(found.sent, found.settings)
         if self._outdated:
             source.meter.notes.append(self._outdated)
         model = self.model.name if self.model else "given" if given else "recorded"

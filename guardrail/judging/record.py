@@ -12,6 +12,7 @@ from typing import Any
 from guardrail.base.errors import GuardrailError
 from guardrail.detectors.contract import SIGNAL_VERSION
 from guardrail.detectors.inquiry import Probe
+from guardrail.policy.drafting import Settings
 from guardrail.values.answer import Answer
 from guardrail.values.decision import Decision
 from guardrail.values.request import Request
@@ -51,6 +52,8 @@ class Record:
     """Why there is no draft."""
     wave: int | None = None
     """The number of wordings at which probing stopped early, if it did."""
+    settings: Settings | None = None
+    """What the draft was made under, if the guard had it made."""
     escalation: Record | None = None
     user: str | None = None
     tags: Mapping[str, str] = field(default_factory=dict)

@@ -20,6 +20,10 @@ class Limits(Options):
     """Characters of text in all of a request's messages."""
     image_bytes: Whole = Field(20_000_000, ge=1)
     """The size of each image."""
+    pending_checks: Whole = Field(1000, ge=1)
+    """In monitor mode, the checks that may wait or run. Further ones are dropped."""
+    concurrent_checks: Whole = Field(16, ge=1)
+    """In monitor mode, the checks that run at a time."""
 
 
 class AuditSettings(Options):

@@ -13,7 +13,7 @@ from guardrail.values.answer import ToolCall, Usage
 
 Action: TypeAlias = Literal["allow", "warn", "trim", "abstain", "refuse", "escalate"]
 Mode: TypeAlias = Literal["enforce", "shadow", "monitor"]
-Unchecked: TypeAlias = Literal["skipped", "not_sampled", "dropped"]
+Unchecked: TypeAlias = Literal["skipped", "not_sampled", "dropped", "pending", "cancelled"]
 
 RELEASING: frozenset[Action] = frozenset({"allow", "warn", "trim"})
 
@@ -63,7 +63,8 @@ class Decision(BaseModel):
     checked: bool
     """Whether the signals decided. They did not after an error, or for a tool call passed on."""
     unchecked: Unchecked | None = None
-    """Why no check was tried: the request's tags, a monitor's sampling, or its full queue."""
+    """Why there is no check, though none failed: the request's tags, a monitor's sampling, its
+    full queue, a check that is yet to come, or a caller who left."""
     error: str | None = None
     truncated: bool = False
     """The length limit cut the draft off."""
