@@ -49,6 +49,11 @@ class Database:
         """The URL without its password or options."""
         return self._url.set(query={}).render_as_string(hide_password=True)
 
+    @property
+    def address(self) -> str:
+        """The whole URL, as it would open this database from any working directory."""
+        return self._url.render_as_string(hide_password=False)
+
     @contextmanager
     def reading(self) -> Iterator[sa.Connection]:
         """One consistent view. Keep it short: page, and do not yield to a caller inside it."""

@@ -31,6 +31,7 @@ from guardrail.policy.settings import AuditSettings
 
 Progress: TypeAlias = Callable[[int], None] | None
 """Is told now and then how many rows are done."""
+_URL_VARIABLE = "GUARDRAIL_AUDIT_URL"
 
 
 class AuditLog:
@@ -51,7 +52,9 @@ class AuditLog:
     ) -> None:
         if not isinstance(url, str | None):
             raise PolicyError('an audit log is given by its URL, such as "sqlite:///guardrail.db"')
-        url = url or os.environ.get("GUARDRAIL_AUDIT_URL") or AuditSettings().url
+        url = url or os.environ.get(_URL_VARIABLE) or AuditSettings().url
+        self._is_environments = url == os.environ.get(_URL_VARIABLE)
+        self._options = {"key": key, "timeout": timeout, "create": create}
         self._database = Database(url, timeout=timeout, create=create)
         self._chain = Chain(self._database, SigningKeys.of(key))
         self._writer = Writer(self._chain)
@@ -66,10 +69,19 @@ class AuditLog:
         privacy.load_redactor(settings.redactor)
         if isinstance(audit, AuditLog):
             return audit
-        return cls(audit or os.environ.get("GUARDRAIL_AUDIT_URL") or settings.url, create=create)
+        return cls(audit or os.environ.get(_URL_VARIABLE) or settings.url, create=create)
 
     def __repr__(self) -> str:
         return f"AuditLog({self._database.name!r})"
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A pickle holds no secret from the environment: that is read again where it is loaded."""
+        database = self._database
+        is_secret = self._is_environments and not database.is_sqlite
+        return _reopen, (None if is_secret else database.address, self._options)
+
+    def __deepcopy__(self, memo: object) -> AuditLog:
+        return self
 
     async def commit(self, record: Record) -> None:
         """Return once the decision is on disk, or raise ``AuditError``."""
@@ -282,6 +294,12 @@ class AuditLog:
     def _to_deliver(self, decision_id: str) -> tuple[Outcome, Revision]:
         entry = self.get(decision_id)
         return review.outcome(entry), entry.revision
+
+
+def _reopen(url: str | None, options: dict[str, Any]) -> AuditLog:
+    if not (url or os.environ.get(_URL_VARIABLE)):
+        raise PolicyError(f"this copy's audit log was named by {_URL_VARIABLE}. Set it here too.")
+    return AuditLog(url, **options)
 
 
 def _limit(limit: int) -> int:
