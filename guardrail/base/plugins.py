@@ -9,6 +9,8 @@ from functools import cache
 from importlib.metadata import EntryPoints, entry_points
 from typing import Any, Literal, TypeAlias
 
+from pydantic import ValidationError
+
 from guardrail.base.errors import PolicyError, unknown
 
 Group: TypeAlias = Literal[
@@ -82,6 +84,8 @@ class Plugin:
         if isinstance(target, type):
             try:
                 target = target(**options)
+            except ValidationError:
+                raise  # the policy words these, and leaves their input out
             except (TypeError, ValueError) as error:
                 raise PolicyError(f"{name}: {error}") from None
         elif options:
