@@ -1,5 +1,6 @@
 """Read a chat completion. The SDK checks nothing, and servers send all sorts with status 200."""
 
+import codecs
 import json
 import re
 from collections.abc import Callable
@@ -40,6 +41,7 @@ def read_completion(name: str, reply: bytes, translate: Callable[[Any], Any] = d
             tool_calls=tuple(map(_tool_call, message.get("tool_calls") or ())),
             refused=bool(message.get("refusal")) or ending == "content_filter",
             top_logprobs=read_logprobs(choice.get("logprobs") or {}),
+            token_logprobs=read_tokens(choice.get("logprobs") or {}),
             native=body,
         )
         # A reasoning model can spend its whole allowance before any text; a retry would not help.
@@ -59,6 +61,15 @@ def finish_reason(given: object) -> str:
 def read_logprobs(logprobs: dict[str, Any]) -> tuple[dict[str, float], ...]:
     return tuple(
         {top["token"]: float(top["logprob"]) for top in token.get("top_logprobs") or [token]}
+        for token in logprobs.get("content") or ()
+    )
+
+
+def read_tokens(logprobs: dict[str, Any]) -> tuple[tuple[str, float], ...]:
+    """The tokens that were written. A character that spans several goes to the last of them."""
+    decode = codecs.getincrementaldecoder("utf-8")("replace").decode
+    return tuple(
+        (decode(bytes(token.get("bytes") or token["token"].encode())), float(token["logprob"]))
         for token in logprobs.get("content") or ()
     )
 

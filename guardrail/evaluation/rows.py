@@ -29,6 +29,7 @@ class CallDetails(BaseModel, frozen=True):
     refused: bool = False
     tool_calls: tuple[ToolCall, ...] = ()
     top_logprobs: tuple[dict[str, float], ...] = ()
+    token_logprobs: tuple[tuple[str, float], ...] = ()
     trace: dict[str, Any] | None = Field(None, repr=False)
     calls: int = Field(1, ge=0)
     usage: Usage = Usage()
@@ -40,6 +41,7 @@ class CallDetails(BaseModel, frozen=True):
             refused=answer.refused,
             tool_calls=answer.tool_calls,
             top_logprobs=tuple(map(dict, answer.top_logprobs)),
+            token_logprobs=answer.token_logprobs,
             trace=answer.trace.to_json() if answer.trace else None,
             calls=answer.calls,
             usage=answer.usage,
@@ -52,6 +54,7 @@ class CallDetails(BaseModel, frozen=True):
             tool_calls=self.tool_calls,
             refused=self.refused,
             top_logprobs=self.top_logprobs,
+            token_logprobs=self.token_logprobs,
             trace=Trace.from_json(self.trace) if self.trace else None,
             calls=self.calls,
             usage=self.usage,
