@@ -24,10 +24,10 @@ def read_completion(name: str, reply: bytes, translate: Callable[[Any], Any] = d
     """``translate`` makes a chat completion of another API's reply."""
     try:
         body = translate(well_formed_copy(json.loads(reply)))
-        choice, usage = body["choices"][0], body.get("usage") or {}
+        choice = body["choices"][0]
         ending = "error" if choice.get("error") else finish_reason(choice.get("finish_reason"))
         if ending == "error":
-            raise _failed(f"{name} failed partway through its answer", reply)
+            raise failed(f"{name} failed partway through its answer", reply)
         if ending == "content_filter" and not choice.get("message"):
             choice["message"] = {"role": "assistant", "content": None}
         message = choice["message"]
@@ -35,9 +35,7 @@ def read_completion(name: str, reply: bytes, translate: Callable[[Any], Any] = d
         answer = Answer(
             text_of(message) or spoken or message.get("refusal") or "",
             finish_reason=ending,
-            usage=Usage(
-                int(usage.get("prompt_tokens") or 0), int(usage.get("completion_tokens") or 0)
-            ),
+            usage=_usage(body.get("usage") or {}),
             tool_calls=tuple(map(_tool_call, message.get("tool_calls") or ())),
             refused=bool(message.get("refusal")) or ending == "content_filter",
             top_logprobs=read_logprobs(choice.get("logprobs") or {}),
@@ -49,7 +47,7 @@ def read_completion(name: str, reply: bytes, translate: Callable[[Any], Any] = d
         if answer.is_empty and is_blank and ending != "length":
             raise ValueError
     except (ValueError, LookupError, TypeError, AttributeError, RecursionError):
-        raise _failed(f"{name} sent a reply that holds no answer", reply) from None
+        raise failed(f"{name} sent a reply that holds no answer", reply) from None
     return answer
 
 
@@ -74,6 +72,13 @@ def read_tokens(logprobs: dict[str, Any]) -> tuple[tuple[str, float], ...]:
     )
 
 
+def _usage(usage: dict[str, Any]) -> Usage:
+    details = usage.get("prompt_tokens_details") or {}
+    cached = details.get("cached_tokens") or usage.get("prompt_cache_hit_tokens")  # DeepSeek's
+    counts = usage.get("prompt_tokens"), usage.get("completion_tokens"), cached
+    return Usage(*(int(count or 0) for count in counts))
+
+
 def _tool_call(call: dict[str, Any]) -> ToolCall:
     tool = call.get("function") or call["custom"]
     arguments = tool.get("arguments", tool.get("input", ""))
@@ -81,6 +86,6 @@ def _tool_call(call: dict[str, Any]) -> ToolCall:
     return ToolCall(str(tool["name"]), text, str(call.get("id") or ""))
 
 
-def _failed(message: str, reply: bytes) -> ModelError:
+def failed(message: str, reply: bytes) -> ModelError:
     detail = reply[:2000].decode(errors="replace")
     return ModelError(message, status=502, retryable=True, detail=detail)

@@ -11,7 +11,7 @@ CAPS = ("max_tokens", "max_completion_tokens")
 # Frameworks send these for the model that they assume, which may not be the policy's.
 _HINTS = ("reasoning_effort", "verbosity")
 # Settings that some models reject, and that an answer can do without.
-_OPTIONAL = ("temperature", "top_logprobs", "logprobs", "seed", "n", *_HINTS)
+_OPTIONAL = ("temperature", "top_logprobs", "logprobs", "seed", "n", "stream_options", *_HINTS)
 _UNSUPPORTED = re.compile(
     r"unsupported|(?:not|n't) (?:\w+ )?(?:support|enabled|allowed|permitted)|unrecogni[sz]ed"
     r"|unknown[ _](?:name|field|param|arg|key)|unexpected (?:key|field)|extra_forbidden|deprecated",
@@ -77,6 +77,8 @@ def holds_for_all(complaint: str, value: object) -> bool:
 def _is_sane(key: str, value: object) -> bool:
     if key in _HINTS:
         return isinstance(value, str)
+    if key == "stream_options":
+        return isinstance(value, dict)
     if key == "temperature":
         return isinstance(value, int | float) and 0 <= value <= 2
     return isinstance(value, int) and (key == "seed" or value > 0)

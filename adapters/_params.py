@@ -24,11 +24,15 @@ class Quirks:
 class Params:
     """The settings of one call, which change as the upstream complains."""
 
-    def __init__(self, defaults: Mapping[str, Any], request: Request, quirks: Quirks) -> None:
+    def __init__(
+        self, defaults: Mapping[str, Any], request: Request, quirks: Quirks, way: Mapping[str, Any]
+    ) -> None:
+        """``way`` holds the settings for a stream, over which the request has no say."""
         has_cap = any(request.params.get(cap) is not None for cap in CAPS)
         self._wanted = {
             **{key: value for key, value in defaults.items() if not (has_cap and key in CAPS)},
             **{key: v for key, v in request.params.items() if not (key in CAPS and v is None)},
+            **way,
         }
         self._purpose, self._quirks = request.purpose, quirks
         self._refused = set(quirks.unsupported)

@@ -3,21 +3,25 @@
 import asyncio
 import os
 import pkgutil
-from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
+from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable, Mapping
+from contextlib import aclosing
 from dataclasses import replace
 from functools import partial
+from itertools import count
 from typing import Any, Literal
 from weakref import WeakValueDictionary
 
+import httpx2
 import openai
 
 from guardrail.base.concurrency import call, in_thread
 from guardrail.base.errors import ModelError, PolicyError, unknown
 from guardrail.policy.settings import ModelSpec
-from guardrail.values.answer import Answer, Usage
+from guardrail.values.answer import Answer, Piece, Usage
 from guardrail.values.request import Request
 
 from . import _responses
+from ._chunks import ChatChunks, ResponseEvents, read_stream
 from ._clients import Clients
 from ._completion import read_completion
 from ._params import Params, Quirks
@@ -28,6 +32,7 @@ __all__ = ["OpenAIModel"]
 
 _APIS = ("chat", "responses")
 _OPTIONS = ("api", "token_provider")
+_STREAMING = {"stream": True, "stream_options": {"include_usage": True}}
 _READ_ON_THE_LOOP = 100_000  # bytes
 
 
@@ -72,43 +77,73 @@ class OpenAIModel:
         await self._for_this_loop()
 
     async def generate(self, request: Request) -> Answer:
-        with (await self._for_this_loop()).borrow() as client:
-            return await self._generate(client, request)
+        [answer] = [item async for item in self._ask(request, {})]
+        assert isinstance(answer, Answer)
+        return answer
 
-    async def _generate(self, client: openai.AsyncOpenAI, request: Request) -> Answer:
-        params = Params(self._params, request, self._quirks)
-        calls, usage = 0, Usage()
-        while True:
-            calls += 1
-            try:
-                answer = await self._post(client, request, params.current())
-            except openai.APIStatusError as error:
-                if error.code == "content_filter":
-                    return Answer("", finish_reason="content_filter", refused=True, calls=calls)
-                if error.status_code in (400, 422) and params.adapt(str(error.body), error.param):
-                    continue
-                failure = status_error(self.name, error, request)
-                failure.calls = calls
-                raise failure from None
-            except (openai.APIConnectionError, ReplyTooLarge) as error:
-                raise self._no_reply(client, error.__cause__ or error) from None
-            usage += answer.usage
-            if not (answer.is_empty and answer.finish_reason == "length" and params.make_room()):
-                params.worked()
-                return replace(answer, calls=calls, usage=usage, notes=params.notes(self.name))
+    def stream(self, request: Request) -> AsyncGenerator[Piece | Answer, None]:
+        return self._ask(request, _STREAMING)
+
+    async def _ask(
+        self, request: Request, way: Mapping[str, Any]
+    ) -> AsyncGenerator[Piece | Answer, None]:
+        """Call again for as long as a change of settings may help, which is before any piece."""
+        params = Params(self._params, request, self._quirks, way)
+        usage = Usage()
+        with (await self._for_this_loop()).borrow() as client:
+            for calls in count(1):
+                try:
+                    async with aclosing(self._post(client, request, params.current())) as items:
+                        async for item in items:
+                            if isinstance(item, Piece):
+                                yield item
+                            else:
+                                answer = await self._read(item)
+                except openai.APIStatusError as error:
+                    if error.code == "content_filter":
+                        yield Answer("", finish_reason="content_filter", refused=True, calls=calls)
+                        return
+                    if error.status_code in (400, 422) and params.adapt(
+                        str(error.body), error.param
+                    ):
+                        continue
+                    failure = status_error(self.name, error, request)
+                    failure.calls = calls
+                    raise failure from None
+                except (openai.APIConnectionError, httpx2.TransportError, ReplyTooLarge) as error:
+                    raise self._no_reply(client, error.__cause__ or error) from None
+                usage += answer.usage
+                is_all_thought = answer.is_empty and answer.finish_reason == "length"
+                if not (is_all_thought and params.make_room()):
+                    break
+        params.worked()
+        yield replace(answer, calls=calls, usage=usage, notes=params.notes(self.name))
 
     async def _post(
         self, client: openai.AsyncOpenAI, request: Request, params: dict[str, Any]
-    ) -> Answer:
-        read = partial(read_completion, self.name)
+    ) -> AsyncGenerator[Piece | bytes, None]:
+        """Any pieces, and last the body of the whole reply."""
         if self._api == "responses":
             path, body = "/responses", _responses.request_body(request.messages, params)
-            read = partial(read, translate=_responses.as_completion)
         else:
             path, body = "/chat/completions", {**params, "messages": request.messages}
         # The plain route passes unknown fields on, and skips the SDK's costly conversions.
-        reply = await client.post(path, cast_to=bytes, **await sending(body | {"model": self.name}))
-        return read(reply) if len(reply) < _READ_ON_THE_LOOP else await in_thread(read, reply)
+        post = partial(
+            client.post, path, cast_to=bytes, **await sending(body | {"model": self.name})
+        )
+        if not params.get("stream"):
+            yield await post()
+            return
+        assembly = ResponseEvents() if self._api == "responses" else ChatChunks()
+        opened: Any = await post(stream=True, stream_cls=openai.AsyncStream[bytes])
+        async with opened, aclosing(read_stream(self.name, opened.response, assembly)) as items:
+            async for item in items:
+                yield item
+
+    async def _read(self, reply: bytes) -> Answer:
+        translate = _responses.as_completion if self._api == "responses" else dict
+        read = partial(read_completion, self.name, reply, translate)
+        return read() if len(reply) < _READ_ON_THE_LOOP else await in_thread(read)
 
     def _no_reply(self, client: openai.AsyncOpenAI, cause: BaseException) -> ModelError:
         if isinstance(cause, ReplyTooLarge):

@@ -1,6 +1,7 @@
 """An OpenAI-compatible server on loopback, whose replies and faults a test scripts."""
 
 import json
+import re
 import socket
 import struct
 import threading
@@ -16,6 +17,28 @@ class Raw:
     body: object
     status: int = 200
     headers: dict = field(default_factory=dict)
+
+
+@dataclass
+class Events:
+    """A stream. An event is JSON, text, a fault, or a function that is called at that point."""
+
+    events: list
+
+
+def chunk(content=None, finish_reason=None, logprobs=None, **delta):
+    delta = delta if content is None else {"content": content, **delta}
+    choice = {"index": 0, "delta": delta, "finish_reason": finish_reason, "logprobs": logprobs}
+    head = {"id": "chatcmpl-1", "object": "chat.completion.chunk", "created": 1, "model": "mock"}
+    return {**head, "choices": [choice]}
+
+
+def chunks(*pieces, finish_reason="stop"):
+    """A chat stream, in which a piece that is text becomes a chunk."""
+    middle = [chunk(piece) if isinstance(piece, str) else piece for piece in pieces]
+    usage = chunk() | {"choices": [], "usage": completion("").body["usage"]}
+    ending = [chunk(finish_reason=finish_reason), usage, "[DONE]"]
+    return Events([chunk("", role="assistant"), *middle, *ending])
 
 
 def completion(content, finish_reason="stop", **message):
@@ -38,7 +61,7 @@ def is_probe(body):
 
 
 class Upstream(ThreadingHTTPServer):
-    """Set ``reply`` to a function from the request's body to text, a ``Raw``, or a fault."""
+    """Set ``reply`` to a function from a body to text, ``Raw``, ``Events`` or a fault."""
 
     request_queue_size = 256
 
@@ -74,7 +97,14 @@ class _Handler(BaseHTTPRequestHandler):
         self.server.requests.append(body)
         self.server.heads.append((self.path, self.headers))
         reply = self.server.reply(body)
-        if reply is RESET:
+        if isinstance(reply, str) and body.get("stream"):
+            reply = chunks(*re.findall(r"\s*\S+|\s+", reply))
+        self._send(reply)
+
+    def _send(self, reply):
+        if isinstance(reply, Events):
+            self._stream(reply.events)
+        elif reply is RESET:
             self.connection.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
             self.close_connection = True
         elif reply is HANG or reply is TRICKLE:
@@ -86,6 +116,19 @@ class _Handler(BaseHTTPRequestHandler):
             kind = "text/html" if is_text else "application/json"
             self._begin(reply.status, len(data), {"content-type": kind, **reply.headers})
             self.wfile.write(data)
+
+    def _stream(self, events):
+        self._begin(200, 0, {"content-type": "text/event-stream", "transfer-encoding": "chunked"})
+        for event in events:
+            if event is RESET or event is HANG:
+                return self._send(event)
+            if callable(event):
+                event()
+            else:
+                text = event if isinstance(event, str) else json.dumps(event, ensure_ascii=False)
+                data = f"data: {text}\n\n".encode(errors="backslashreplace")
+                self.wfile.write(b"%x\r\n%b\r\n" % (len(data), data))
+        return self.wfile.write(b"0\r\n\r\n")
 
     def _begin(self, status, length, headers):
         self.send_response(status)
