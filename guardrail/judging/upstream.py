@@ -51,7 +51,7 @@ class Upstream:
     async def draft(self) -> Answer:
         model, given = self.model, self.given
         if given is None:
-            params = {**self.draft_params, **self.request.params}
+            params = _with_needs(self.request.params, self.draft_params)
             return await self._ask("draft", model, replace(self.request, params=params))
         if self.needs_trace and given.trace is None and isinstance(model, WhiteBox):
             with telemetry.span("read", {"gen_ai.request.model": model.name}):
@@ -161,6 +161,16 @@ class Upstream:
             raise ModelError(f"{model.name} raised {kind}", detail=f"{kind}: {error}") from None
         self.meter.count(model.name, request, answer)
         return answer
+
+
+def _with_needs(asked: Mapping[str, Any], needed: Mapping[str, Any]) -> dict[str, Any]:
+    """A caller may ask for more than a detector needs, such as more logprobs, but not for less."""
+    params = dict(asked)
+    for key, need in needed.items():
+        given = params.get(key)
+        if given is None or (isinstance(given, int) and isinstance(need, int) and given < need):
+            params[key] = need
+    return params
 
 
 def _wait(state: tenacity.RetryCallState) -> float:

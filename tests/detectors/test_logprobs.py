@@ -115,3 +115,10 @@ def test_a_recording_gives_the_same_decisions(upstream, tmp_path):
     live = evaluate([{"question": "Where is Lima?", "answers": ["Peru"]}], policy, out=out)
     assert evaluate(out, policy).overall.actions == live.overall.actions
     assert (live.overall.actions["trim"], len(upstream.requests)) == (1, 1)
+
+
+@pytest.mark.parametrize("params", [{"logprobs": False}, {"logprobs": True, "top_logprobs": 0}])
+def test_a_caller_cannot_switch_it_off(upstream, params):
+    upstream.reply = lambda body: written(SURE)
+    Guard(POLICY | {"model": upstream.model}).ask("Where is Lima?", params=params)
+    assert (upstream.requests[0]["logprobs"], upstream.requests[0]["top_logprobs"]) == (True, 5)
