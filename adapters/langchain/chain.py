@@ -3,44 +3,50 @@
 from __future__ import annotations
 
 import copy
-from collections.abc import AsyncIterator, Iterator
+from collections.abc import AsyncGenerator, AsyncIterator, Iterator
+from contextlib import aclosing
 from dataclasses import replace
 from functools import partial
 from typing import Any, TypeVar, cast
 
-from langchain_core.messages import BaseMessage
+from langchain_core.messages import AIMessage, AIMessageChunk, BaseMessage
 from langchain_core.runnables import Runnable, RunnableConfig, ensure_config
 from langchain_core.runnables.base import RunnableLike, coerce_to_runnable
 from langchain_core.runnables.utils import ConfigurableFieldSpec
 
 from guardrail.base.concurrency import run_sync
-from guardrail.base.errors import InputError, PolicyError
+from guardrail.base.errors import PolicyError
+from guardrail.base.iteration import iterate_sync
 from guardrail.guard import Guard, Ruling
 from guardrail.policy.policy import PolicyLike
-from guardrail.values.answer import Answer
 from guardrail.values.decision import AnswerWithheld, Decision
-from guardrail.values.request import Request
 
-from .adapter_chat_model import show_to_callbacks
-from .chain_io import ChainInput, answer_in, check_input_key, read_output, without_draft
+from .chain_invocation import ChainInvocation
+from .chain_io import (
+    ChainInput,
+    answer_in,
+    answer_in_chunk,
+    check_input_key,
+    with_answer,
+    without_draft,
+)
 from .errors import langchain_kinds
-from .hidden_calls import Watcher, invoke
 from .invocation import Invocation
-from .messages import as_chunk, is_rewritten, request_for, shown, to_openai
+from .messages import as_chunk, is_rewritten, remainder, request_for, shown
 from .model import RunnableModel
-from .params import Rejected, is_summary, portable, uncached, wants_structure
-from .probes import RepeatTripwire, check_repeatable, disarmed, disarmed_arguments
+from .params import Rejected, is_housekeeping, portable, wants_structure
+from .probes import check_repeatable
 from .runnables import (
     answering_model,
     is_chat_model,
-    replace_models,
+    parses,
 )
+from .streaming import Send, ShownRun, is_listened_to, relayed
 
 In = TypeVar("In")
 Out = TypeVar("Out")
 
-_ROLES = ("developer", "user", "assistant", "tool", "function")
-"""A message with any other role, such as "context", counts as a system message."""
+_NOTHING = object()
 
 
 def guarded(
@@ -118,7 +124,7 @@ class GuardedRunnable(Runnable[In, Out]):
         self, input: In, config: RunnableConfig | None = None, **kwargs: Any
     ) -> Iterator[Out]:
         def run(values: Iterator[In]) -> Iterator[Out]:
-            yield as_chunk(run_sync(self._run(next(values), kwargs)))
+            yield from iterate_sync(self._chunks(next(values), kwargs))
 
         return self._transform_stream_with_config(iter([input]), run, config)
 
@@ -129,33 +135,49 @@ class GuardedRunnable(Runnable[In, Out]):
             yield input
 
         async def run(values: AsyncIterator[In]) -> AsyncIterator[Out]:
-            yield as_chunk(await self._run(await anext(values), kwargs))
+            async with aclosing(self._chunks(await anext(values), kwargs)) as chunks:
+                async for chunk in chunks:
+                    yield chunk
 
         return self._atransform_stream_with_config(once(), run, config)
 
-    async def _run(self, value: In, arguments: dict[str, Any]) -> Any:
-        with langchain_kinds():
-            return await self._guarded(value, arguments)
+    async def _chunks(self, value: In, arguments: dict[str, Any]) -> AsyncGenerator[Any, None]:
+        async with aclosing(relayed(partial(self._run, value, arguments))) as chunks:
+            async for chunk in chunks:
+                if chunk is not _NOTHING:
+                    yield chunk
 
-    async def _guarded(self, value: In, arguments: dict[str, Any]) -> Any:
-        given = ChainInput.of(value, self._input_key)
+    async def _run(self, value: In, arguments: dict[str, Any], send: Send | None = None) -> Any:
+        """The output. With ``send``, its last chunk."""
+        with langchain_kinds():
+            given = ChainInput.of(value, self._input_key)
+            call = self._invocation(given, arguments)
+            if self._gives_decision:
+                return (await call.decide(self.guard, ensure_config()["metadata"])).decision
+            async with ShownRun(given.messages) as run:
+                stream = _OutputStream(run, self._output_key, send)
+                is_streamed = send or (is_listened_to() and not parses(self._chain))
+                ruling = await self._ruling(call, stream.add if is_streamed else None)
+                output = await self._output(ruling, given, call.draft, run)
+                return stream.last(output, ruling.decision) if send else output
+
+    def _invocation(self, given: ChainInput, arguments: dict[str, Any]) -> Invocation:
         is_chat = is_chat_model(self._chain)
         params = portable(answering_model(self._chain)[1] | (arguments if is_chat else {}))
         request = request_for(given.messages, params)
         if is_chat:
-            call = Invocation(self._chain, request, given.messages, arguments, self._rejected)
-        else:
-            call = _ChainInvocation(self._chain, request, given, arguments, self._output_key)
+            return Invocation(self._chain, request, given.messages, arguments, self._rejected)
+        return ChainInvocation(self._chain, request, given, arguments, self._output_key)
+
+    async def _ruling(self, call: Invocation, send: Send | None) -> Ruling:
         metadata = ensure_config()["metadata"]
-        ruling = await call.decide(self.guard, metadata)
-        if self._gives_decision:
-            return ruling.decision
-        raises = self._raises or wants_structure(call.request) or is_summary(metadata)
+        ruling = await call.decide(self.guard, metadata, send)
+        raises = self._raises or wants_structure(call.request) or is_housekeeping(metadata)
         if raises and not ruling.decision.released:
             raise AnswerWithheld(ruling.decision)
-        return await self._output(ruling, given, call.draft)
+        return ruling
 
-    async def _output(self, ruling: Ruling, given: ChainInput, draft: Any) -> Any:
+    async def _output(self, ruling: Ruling, given: ChainInput, draft: Any, run: ShownRun) -> Any:
         """Give the ruling the shape of the chain's own output."""
         decision, answer, key = ruling.decision, ruling.answer, self._output_key
         is_own = decision.released and not decision.escalation and draft is not None
@@ -167,63 +189,39 @@ class GuardedRunnable(Runnable[In, Out]):
             raise AnswerWithheld(decision)
         if answer and is_own:
             answer = replace(answer, native=value)
-        message = await show_to_callbacks(shown(decision, answer), given.messages)
+        message = await run.end(shown(decision, answer))
         value = decision.text if isinstance(value, str) else message
         if key is None:
             return value
         return {**(draft if is_own else without_draft(draft, given.whole)), key: value}
 
 
-class _ChainInvocation(Invocation):
-    """One input to a chain, which keeps its own settings and is only ever asked that input."""
+class _OutputStream:
+    """A chain's chunks on their way to the caller, and the answer in them to its callbacks."""
 
-    takes_asides = False
+    def __init__(self, run: ShownRun, key: str | None, send: Send | None) -> None:
+        self._run, self._key, self._send = run, key, send
+        self._has_begun = False
 
-    def __init__(
-        self,
-        chain: Runnable[Any, Any],
-        request: Request,
-        given: ChainInput,
-        arguments: dict[str, Any],
-        output_key: str | None,
-    ) -> None:
-        super().__init__(chain, request, given.messages, arguments)
-        self._given, self._output_key = given, output_key
+    def add(self, chunk: Any) -> None:
+        self._has_begun = True
+        value = answer_in_chunk(chunk, self._key)
+        if isinstance(value, AIMessageChunk):
+            chunk = with_answer(chunk, self._key, self._run.add(value))
+        elif isinstance(value, str):
+            self._run.add(AIMessageChunk(value))
+        if self._send:
+            self._send(chunk)
 
-    async def _aside(self, request: Request) -> Answer:
-        raise PolicyError("a chain cannot be asked about its answer. Use GuardedChatModel.")
-
-    async def _repeat(self, request: Request) -> Answer:
-        chain, value, arguments = self._runnable, self._given.whole, dict(self._arguments)
-        if request.purpose == "probe":
-            chain = replace_models(disarmed(chain, arguments), uncached)
-            value = self._given.reworded(self.request, request)
-            arguments = disarmed_arguments(arguments)
-
-        async def ask() -> Answer:
-            output = await invoke(chain, copy.copy(value), **arguments)
-            return read_output(output, self._output_key)
-
-        watcher = Watcher(request)
-        answer = await self._observe(watcher, ask, RepeatTripwire())
-        if request.purpose != "draft":
-            return answer
-        return replace(answer, request=self._as_sent(watcher.prompt_for(answer)))
-
-    def _as_sent(self, prompt: list[BaseMessage]) -> Request | None:
-        """The prompt that the chain built, for detectors, the audit log and a stronger model."""
-        if not prompt:
-            return None
-        try:
-            turns = [
-                m if m["role"] in _ROLES else m | {"role": "system"} for m in to_openai(prompt)
-            ]
-            question = self.request.question
-            if all(turn["role"] != "user" for turn in turns):  # a request needs one
-                turns.append({"role": "user", "content": question})
-            sent = Request.of(turns, params=self.request.params)
-        except InputError:  # a message in a form that only its provider reads
-            return None
-        reword = question if question in sent.prompt else None
-        asked = self.request
-        return replace(sent, reword=reword, answer_tools=asked.answer_tools, context=asked.context)
+    def last(self, output: Any, decision: Decision) -> Any:
+        """The chunk that makes the stream add up to the output, if any is needed."""
+        if not self._has_begun:
+            return as_chunk(output)
+        value, is_monitored = answer_in(output, self._key), decision.mode == "monitor"
+        if isinstance(value, AIMessage) and self._run.chunks:
+            rest = as_chunk(remainder(value, self._run.chunks))
+        elif is_monitored:
+            return _NOTHING
+        else:
+            rest = value.removeprefix("".join(chunk.text for chunk in self._run.chunks))
+        return with_answer({} if is_monitored else output, self._key, rest)

@@ -3,13 +3,19 @@
 import json
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import reduce
 from typing import Any
 
 from langchain_core.documents import Document
-from langchain_core.messages import BaseMessage, HumanMessage, convert_to_messages
+from langchain_core.messages import (
+    BaseMessage,
+    HumanMessage,
+    convert_to_messages,
+    message_chunk_to_message,
+)
 from langchain_core.prompt_values import ChatPromptValue, PromptValue
 from langchain_core.prompts import BasePromptTemplate
-from langchain_core.runnables import Runnable, RunnableSequence
+from langchain_core.runnables import AddableDict, Runnable, RunnableSequence
 from pydantic_core import to_jsonable_python
 
 from guardrail.base.errors import InputError, PolicyError, unknown
@@ -83,6 +89,33 @@ def answer_in(output: Any, key: str | None) -> Any:
         # The keys are not listed: a model may have written them.
         raise PolicyError(f'output_key is "{key}", but the chain\'s output has no such key')
     return output[key]
+
+
+def answer_in_chunk(chunk: Any, key: str | None) -> Any:
+    """``None`` for a chunk that has only the output's other keys."""
+    if key is None:
+        return chunk
+    return chunk.get(key) if isinstance(chunk, Mapping) else None
+
+
+def with_answer(chunk: Any, key: str | None, answer: Any) -> Any:
+    return answer if key is None else AddableDict({**chunk, key: answer})
+
+
+def added_up(chunks: Sequence[Any]) -> Any:
+    """The output of a stream. As in LangChain, a chunk that cannot be added replaces the rest."""
+
+    def add(total: Any, chunk: Any) -> Any:
+        try:
+            return total + chunk
+        except TypeError:
+            return chunk
+
+    def whole(value: Any) -> Any:
+        return message_chunk_to_message(value) if isinstance(value, BaseMessage) else value
+
+    total = reduce(add, chunks) if chunks else None
+    return {k: whole(v) for k, v in total.items()} if isinstance(total, dict) else whole(total)
 
 
 def without_draft(output: Mapping[str, Any], given: Any) -> dict[str, Any]:

@@ -3,7 +3,7 @@
 from collections.abc import AsyncIterator, Iterator, Mapping, Sequence
 from contextlib import nullcontext
 from functools import partial
-from typing import Any, Self
+from typing import Any, Self, cast
 
 from langchain_core.language_models import (
     BaseChatModel,
@@ -17,29 +17,29 @@ from pydantic import Field, PrivateAttr, model_validator
 
 from guardrail.base.errors import PolicyError
 from guardrail.guard import Ruling
-from guardrail.values.answer import Answer
+from guardrail.values.answer import Answer, Piece
 from guardrail.values.decision import AnswerWithheld
 from guardrail.values.request import Request
 
-from .adapter_chat_model import BufferedChatModel
 from .errors import langchain_kinds
 from .hidden_calls import invoke, uncounted
 from .invocation import Invocation
-from .messages import is_rewritten, parse_json, request_for, shown
+from .messages import is_rewritten, parse_json, remainder, request_for, shown
 from .model import RunnableModel
 from .params import (
     Rejected,
     answer_tools,
-    is_summary,
+    is_housekeeping,
     portable,
     response_format,
     tuned,
     wants_structure,
 )
 from .runnables import is_chat_model, replace_models, tracing_params, unbind, walk
+from .streaming import OneMethodChatModel, Send
 
 
-class GuardedChatModel(BufferedChatModel):
+class GuardedChatModel(OneMethodChatModel):
     """Stands wherever ``model`` did. The decision is in ``response_metadata["guardrail"]``.
 
     A withheld answer is replaced by the rule's message. Where structured output was asked for, or
@@ -150,26 +150,40 @@ class GuardedChatModel(BufferedChatModel):
         return guarded
 
     async def _reply(
-        self, messages: list[BaseMessage], arguments: dict[str, Any], metadata: Mapping[str, Any]
+        self,
+        messages: list[BaseMessage],
+        arguments: dict[str, Any],
+        metadata: Mapping[str, Any],
+        send: Send | None,
     ) -> AIMessage:
-        if is_summary(metadata):  # it answers nobody, and no message can stand in for it
+        if is_housekeeping(metadata):  # no message can stand in for it
             with uncounted():
-                summary: AIMessage = await invoke(self.model, messages, **arguments)
-            return summary
+                reply: AIMessage = await invoke(self.model, messages, **arguments)
+            return reply
         with langchain_kinds():
-            return await self._guarded(messages, arguments, metadata)
+            return await self._guarded(messages, arguments, metadata, send)
 
     async def _guarded(
-        self, messages: list[BaseMessage], arguments: dict[str, Any], metadata: Mapping[str, Any]
+        self,
+        messages: list[BaseMessage],
+        arguments: dict[str, Any],
+        metadata: Mapping[str, Any],
+        send: Send | None,
     ) -> AIMessage:
         params = portable(unbind(self.model)[1] | arguments)
         if self._response_format and "tools" not in params:  # asked for in a provider's own terms
             params.setdefault("response_format", self._response_format)
         model = self.model.bind(model=arguments["model"]) if "model" in arguments else self.model
         request = request_for(messages, params, self._answer_tools)
-        call = _UncountedInvocation(model, request, messages, arguments, self._rejected)
-        ruling = await call.decide(self.guard, metadata)
-        return self._release(ruling, request, call.draft)
+        call = _ChatInvocation(model, request, messages, arguments, self._rejected)
+        sent: list[AIMessageChunk] = []
+
+        def keep_and_send(chunk: AIMessageChunk) -> None:
+            sent.append(chunk)
+            cast("Send", send)(chunk)
+
+        ruling = await call.decide(self.guard, metadata, send and keep_and_send)
+        return remainder(self._release(ruling, request, call.draft), sent)
 
     def _release(self, ruling: Ruling, request: Request, draft: AIMessage | None) -> AIMessage:
         decision = ruling.decision
@@ -187,9 +201,19 @@ class GuardedChatModel(BufferedChatModel):
         return message
 
 
-class _UncountedInvocation(Invocation):
-    """Token counters get the draft's usage from the guarded model's message, so not from here."""
+class _ChatInvocation(Invocation):
+    """The application gets what the streamed chunks add up to, and counts its tokens."""
+
+    _is_held = False
 
     async def generate(self, request: Request) -> Answer:
         with uncounted() if request.purpose == "draft" else nullcontext():
             return await super().generate(request)
+
+    def _piece(self, chunk: Any) -> Piece:
+        """Thinking leaves only after the check, and in a tool loop it must come before the text."""
+        if "tools" in self.request.params and not self._is_monitored:
+            self._is_held |= isinstance(chunk.content, list) and any(
+                block["type"] == "reasoning" for block in chunk.content_blocks
+            )
+        return Piece("") if self._is_held else super()._piece(chunk)

@@ -25,6 +25,7 @@ from guardrail.values.trace import Trace
 
 from .errors import model_error
 from .messages import has_failed, read
+from .params import shaping
 from .probes import hosted_results
 
 _GRAPH_KEYS = ("__pregel", "checkpoint_", "langgraph_", "ls_integration")
@@ -42,6 +43,8 @@ class Watcher(BaseCallbackHandler):
         self.hosted_results = ""
         self.fallback: str | None = None
         """The model that answered after another had failed."""
+        self.settings: dict[str, Any] = {}
+        """Those that the last chat model was really called with."""
         self._names: dict[UUID, str | None] = {}
         self._failed: list[str | None] = []
         self._filled_template: list[BaseMessage] = []
@@ -57,6 +60,7 @@ class Watcher(BaseCallbackHandler):
     ) -> None:
         self._prompts[run["run_id"]], self.trace = messages[-1], None
         self._names[run["run_id"]] = (run.get("metadata") or {}).get("ls_model_name")
+        self.settings = shaping(run.get("invocation_params") or {})
 
     def on_llm_start(self, serialized: dict[str, Any], prompts: list[str], **run: Any) -> None:
         self._prompts[run["run_id"]], self.trace = [HumanMessage(prompts[-1])], None
@@ -102,6 +106,11 @@ class Watcher(BaseCallbackHandler):
             current_watcher.reset(token)
         return self._complete(answer)
 
+    def drop_logprobs(self) -> None:
+        """Take them out of the replies themselves, wherever a chain has put those."""
+        for reply in self._replies.values():
+            reply.response_metadata.pop("logprobs", None)
+
     def _refusal(self) -> Answer | None:
         last = next(map(read, reversed(self._replies.values())), None)
         return replace(last, native=None) if last and last.refused else None
@@ -123,6 +132,7 @@ class Watcher(BaseCallbackHandler):
             finish_reason=last.finish_reason,
             refused=last.refused,
             top_logprobs=last.top_logprobs,
+            token_logprobs=last.token_logprobs,
             usage=sum((reply.usage for reply in replies), Usage()),
             calls=len(replies) + len(self._failed),
             trace=self.trace,
@@ -182,6 +192,22 @@ async def invoke(runnable: Runnable[Any, Any], value: Any, /, **arguments: Any) 
     if caller_is_blocking():
         return await in_thread(lambda: runnable.invoke(value, **arguments))
     return await runnable.ainvoke(value, **arguments)
+
+
+async def stream(
+    runnable: Runnable[Any, Any], value: Any, send: Callable[[Any], object], /, **arguments: Any
+) -> None:
+    """The same for a stream, whose chunks go to ``send``."""
+
+    def blocking() -> None:
+        for chunk in runnable.stream(value, **arguments):
+            send(chunk)
+
+    if caller_is_blocking():
+        await in_thread(blocking)
+    else:
+        async for chunk in runnable.astream(value, **arguments):
+            send(chunk)
 
 
 def _without_graph_keys(values: Mapping[str, Any]) -> dict[str, Any]:

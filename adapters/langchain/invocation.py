@@ -1,17 +1,19 @@
 """One input to a wrapper, as the model that the guard asks for a draft and its probes."""
 
 import asyncio
-from collections.abc import Awaitable, Callable, Mapping
+from collections.abc import AsyncGenerator, Awaitable, Callable, Mapping
+from contextlib import aclosing
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 from langchain_core.callbacks import BaseCallbackHandler
-from langchain_core.messages import BaseMessage
+from langchain_core.messages import AIMessageChunk, BaseMessage
 from langchain_core.runnables import Runnable
 
 from guardrail.base.errors import ModelError
 from guardrail.guard import Guard, Ruling
-from guardrail.values.answer import Answer
+from guardrail.values.answer import Answer, Piece
 from guardrail.values.context import passages_of
 from guardrail.values.request import Request
 
@@ -19,7 +21,7 @@ from .errors import failure_kind, with_kind
 from .hidden_calls import Watcher, detached, quietly
 from .messages import reworded
 from .model import RunnableModel
-from .params import Rejected, choices
+from .params import Rejected, asks_for_logprobs, choices, shaping, wants_structure
 from .probes import (
     SideEffectTripwire,
     check_draft,
@@ -29,6 +31,7 @@ from .probes import (
     side_effects,
 )
 from .runnables import answering_model
+from .streaming import Send, relayed
 
 _RESULTS = "The tools have been run already. Their results:"
 
@@ -53,22 +56,57 @@ class Invocation(RunnableModel):
         self._hosted_results = ""
         self._failure: type[Exception] | None = None
         self._is_calibrated = False
+        self._is_monitored = False
+        model, bound = answering_model(runnable)
+        self._choices = choices(model, {**bound, **arguments})
+        self._wants_logprobs = asks_for_logprobs(model, {**bound, **arguments})
+        if hasattr(self, "params"):
+            self.params = {**self.params, **shaping(arguments)}
 
-    async def decide(self, guard: Guard, metadata: Mapping[str, Any]) -> Ruling:
-        """Run the guard quietly: a user's own paraphraser or detector may call LangChain too."""
+    async def decide(
+        self, guard: Guard, metadata: Mapping[str, Any], send: Send | None = None
+    ) -> Ruling:
+        """Run the guard. If its policy streams, ``send`` gets each chunk that may go out."""
         user, tags = metadata.get("guardrail_user"), metadata.get("guardrail_tags")
         if (context := metadata.get("guardrail_context")) is not None:
             self.request = replace(self.request, context=passages_of(context))
-        model, bound = answering_model(self._runnable)
-        if (count := choices(model, {**bound, **self._arguments})) > 1:  # for the guard to refuse
-            self.request = replace(self.request, params={**self.request.params, "n": count})
+        if self._choices > 1:  # for the guard to refuse
+            self.request = replace(self.request, params={**self.request.params, "n": self._choices})
         self._refuse_side_effects(guard)
         self._is_calibrated = guard.calibration is not None
+        self._is_monitored = guard.policy.mode == "monitor"
+        guard = self.guard(guard)
         try:
-            with quietly(detached()):
-                return await self.guard(guard).run(self.request, user=user, tags=tags)
+            with quietly(detached()):  # a user's own paraphraser or detector may call LangChain too
+                return await guard.run(self.request, user=user, tags=tags)
         except ModelError as error:
             raise with_kind(error, self._failure) from None
+
+    def _can_stream(self) -> bool:
+        return self._is_monitored or not wants_structure(self.request)
+
+    async def _relay(self, items: AsyncGenerator[Piece | Ruling, None], send: Send) -> Ruling:
+        async with aclosing(items):
+            async for item in items:
+                if isinstance(item, Ruling):
+                    ruling = item
+                else:
+                    send(self._chunk(item))
+        return ruling
+
+    def _chunk(self, piece: Piece) -> Any:
+        """A monitor passes on the model's own chunks. A checked sentence has only its text."""
+        if not isinstance(piece.native, AIMessageChunk):
+            return AIMessageChunk(piece.text)
+        metadata = dict(piece.native.response_metadata)
+        if not self._wants_logprobs:
+            metadata.pop("logprobs", None)
+        return piece.native.model_copy(
+            update={"response_metadata": metadata, "chunk_position": None}
+        )
+
+    def stream(self, request: Request) -> AsyncGenerator[Piece | Answer, None]:
+        return relayed(partial(self._streamed, request))
 
     def _refuse_side_effects(self, guard: Guard) -> None:
         """Before the draft, which may act. A guard that only watches lets the probes fail."""
@@ -104,8 +142,11 @@ class Invocation(RunnableModel):
 
     async def _repeat(self, request: Request) -> Answer:
         """Make the caller's call, for the draft or with a probe's question."""
-        added = {k: v for k, v in request.params.items() if v != self.request.params.get(k)}
-        return await self._ask(request, self._runnable, self._arguments, added)
+        return await self._ask(request, self._runnable, self._arguments, self._added(request))
+
+    def _added(self, request: Request) -> dict[str, Any]:
+        """The settings that the guard has added to the caller's."""
+        return {k: v for k, v in request.params.items() if v != self.request.params.get(k)}
 
     async def _with_hosted_results(self, probe: Request) -> Request:
         """A probe has no hosted tools, so it is told what they gave the draft."""
@@ -122,6 +163,11 @@ class Invocation(RunnableModel):
         if watcher.purpose != "draft":
             return answer
         self._hosted_results = watcher.hosted_results
+        if watcher.settings:  # a fallback, a configurable field or a function may have chosen them
+            known = {} if watcher.fallback else getattr(self, "params", {})
+            self.params = {**known, **watcher.settings}
+        if not self._wants_logprobs and answer.top_logprobs:  # only a detector asked for them
+            watcher.drop_logprobs()
         self.name = watcher.fallback or self.name
         if not (watcher.fallback and self._is_calibrated):
             return answer

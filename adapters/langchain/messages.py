@@ -19,7 +19,7 @@ from langchain_core.messages.tool import tool_call_chunk
 from langchain_core.output_parsers.openai_tools import make_invalid_tool_call
 
 from guardrail.base.errors import InputError
-from guardrail.values.answer import Answer, ToolCall, Usage
+from guardrail.values.answer import Answer, Piece, ToolCall, Usage
 from guardrail.values.decision import Decision
 from guardrail.values.request import Message, Request
 
@@ -95,16 +95,19 @@ def read(message: BaseMessage) -> Answer:
         ToolCall(call["name"] or "", call["args"] or "", call["id"] or "")
         for call in message.invalid_tool_calls
     ]
-    usage = _dict(vars(message), "usage_metadata")
     return Answer(
         said or refusal,
         finish_reason="tool_calls" if calls and reason == "stop" else reason,
-        usage=Usage(usage.get("input_tokens", 0), usage.get("output_tokens", 0)),
+        usage=_usage(message),
         tool_calls=tuple(calls),
         refused=bool(refusals or refusal) or reason == "content_filter",
-        top_logprobs=read_logprobs(_dict(metadata, "logprobs")),
         native=message,
+        **_logprobs(message),
     )
+
+
+def read_chunk(chunk: BaseMessage) -> Piece:
+    return Piece(str(chunk.text), native=chunk, **_logprobs(chunk))
 
 
 def has_failed(message: BaseMessage) -> bool:
@@ -161,8 +164,8 @@ def is_rewritten(answer: Answer | None) -> bool:
 
 
 def as_chunk(message: Any) -> Any:
-    """A whole output as the only chunk of a stream. Adding chunks would garble the decision."""
-    if not isinstance(message, AIMessage):
+    """A message as the last chunk of a stream. Only one has the decision, which adding garbles."""
+    if not isinstance(message, AIMessage) or isinstance(message, AIMessageChunk):
         return message
     answer = read(message)
     calls = [
@@ -176,11 +179,37 @@ def as_chunk(message: Any) -> Any:
     return chunk
 
 
+def remainder(message: AIMessage, sent: Sequence[AIMessageChunk]) -> AIMessage:
+    """What a stream still lacks of a message, once these chunks of it have gone out."""
+    if not sent:
+        return message
+    decision = message.response_metadata[METADATA_KEY]
+    if decision["mode"] == "monitor":  # the model's own chunks had all else
+        return AIMessage("", id=sent[0].id, response_metadata={METADATA_KEY: decision})
+    text = message.text.removeprefix("".join(chunk.text for chunk in sent))
+    content = _with_text(message.content, message.text, "") or ""
+    if content and text:
+        content = [*content, {"type": "text", "text": text}]
+    return message.model_copy(update={"content": content or text, "id": sent[0].id})
+
+
 def parse_json(text: str) -> Any:
     """``None`` if the text is not JSON."""
     with suppress(ValueError, RecursionError):
         return json.loads(text)
     return None
+
+
+def _usage(message: AIMessage) -> Usage:
+    usage = _dict(vars(message), "usage_metadata")
+    cached = _dict(usage, "input_token_details").get("cache_read") or 0
+    return Usage(usage.get("input_tokens", 0), usage.get("output_tokens", 0), cached)
+
+
+def _logprobs(message: BaseMessage) -> dict[str, Any]:
+    logprobs = _dict(message.response_metadata, "logprobs")
+    written = tuple((each["token"], each["logprob"]) for each in logprobs.get("content") or ())
+    return {"top_logprobs": read_logprobs(logprobs), "token_logprobs": written}
 
 
 def _finish_reason(message: BaseMessage) -> str:

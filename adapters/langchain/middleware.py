@@ -2,19 +2,12 @@
 
 from __future__ import annotations
 
-import json
 from collections.abc import Awaitable, Callable
 from dataclasses import replace
 from functools import partial
 from typing import Any
 
 from langchain.agents.middleware import AgentMiddleware, ModelRequest, ModelResponse
-from langchain.agents.structured_output import (
-    AutoStrategy,
-    ProviderStrategy,
-    ProviderStrategyBinding,
-    ToolStrategy,
-)
 from langchain_core.messages import AIMessage, BaseMessage, ToolMessage
 from langchain_core.runnables import Runnable, ensure_config
 from langgraph.errors import GraphBubbleUp
@@ -27,13 +20,13 @@ from guardrail.values.answer import Answer
 from guardrail.values.decision import AnswerWithheld, Decision
 from guardrail.values.request import Request
 
-from .adapter_chat_model import show_to_callbacks
 from .errors import langchain_kinds
 from .hidden_calls import Watcher, has_checkpointer
 from .invocation import Invocation
 from .messages import is_rewritten, read, request_for, shown
 from .params import Rejected, portable
-from .review import as_task, wait_for_review
+from .review import ResponseFormat, as_task, wait_for_review
+from .streaming import ShownRun, is_listened_to
 
 _ANSWER = "response_format"
 
@@ -73,17 +66,20 @@ class GuardMiddleware(AgentMiddleware[Any, Any, Any]):
         self, request: ModelRequest[Any], handler: Callable[[ModelRequest[Any]], Any]
     ) -> ModelResponse[Any]:
         step = _AgentStep(request, handler, self._rejected)
+        run = ShownRun(step.messages)
+        send = run.add if is_listened_to() else None
 
         async def judge() -> Ruling:
             try:
-                return await step.decide(self.guard, step.config["metadata"])
+                return await step.decide(self.guard, step.config["metadata"], send)
             except ModelError:
                 if step.pause:
                     raise step.pause from None
                 raise
 
-        ruling = await (self._reviewed(step, judge) if self._interrupts else judge())
-        return await self._release(step, ruling)
+        async with run:
+            ruling = await (self._reviewed(step, judge) if self._interrupts else judge())
+            return await self._release(step, ruling, run)
 
     async def _reviewed(self, step: _AgentStep, judge: Callable[[], Awaitable[Ruling]]) -> Ruling:
         """Resuming runs this again. A task's result is saved, so no second draft is made."""
@@ -110,7 +106,7 @@ class GuardMiddleware(AgentMiddleware[Any, Any, Any]):
         decision = Decision.model_validate(held)
         return await in_thread(wait_for_review, self.guard.audit, decision, fits)
 
-    async def _release(self, step: _AgentStep, ruling: Ruling) -> ModelResponse[Any]:
+    async def _release(self, step: _AgentStep, ruling: Ruling, run: ShownRun) -> ModelResponse[Any]:
         decision, draft = ruling.decision, step.response
         was_structured = draft is not None and draft.structured_response is not None
         if not decision.released and (self._raises or step.format or was_structured):
@@ -133,7 +129,7 @@ class GuardMiddleware(AgentMiddleware[Any, Any, Any]):
             response = parsed
         else:
             raise AnswerWithheld(decision)
-        message.id = (await show_to_callbacks(message, step.messages)).id
+        message.id = (await run.end(message)).id
         return response
 
 
@@ -143,7 +139,7 @@ class _AgentStep(Invocation):
     def __init__(
         self, asked: ModelRequest[Any], handler: Callable[..., Any], rejected: Rejected
     ) -> None:
-        self.format = _ResponseFormat(asked.response_format) if asked.response_format else None
+        self.format = ResponseFormat(asked.response_format) if asked.response_format else None
         arguments = {"tool_choice": asked.tool_choice, **asked.model_settings}
         arguments |= self.format.arguments if self.format else {}
         arguments["tools"] = [*asked.tools, *arguments.get("tools", ())]
@@ -198,42 +194,3 @@ class _AgentStep(Invocation):
         unknown = answered - request.answer_tools
         calls = (replace(c, name=_ANSWER) if c.name in unknown else c for c in answer.tool_calls)
         return replace(answer, tool_calls=tuple(calls))
-
-
-class _ResponseFormat:
-    """An agent's ``response_format``, for answers that another model or a person wrote."""
-
-    def __init__(self, response_format: Any) -> None:
-        if isinstance(response_format, AutoStrategy):
-            response_format = response_format.schema
-        if isinstance(response_format, ProviderStrategy):
-            self._specs = {response_format.schema_spec.name: response_format.schema_spec}
-            self.arguments = response_format.to_model_kwargs()
-            """What asks a chat model for this structure."""
-        else:
-            is_strategy = isinstance(response_format, ToolStrategy)
-            strategy = response_format if is_strategy else ToolStrategy(response_format)
-            self._specs = {spec.name: spec for spec in strategy.schema_specs}
-            tools = [
-                {"name": spec.name, "description": spec.description, "parameters": spec.json_schema}
-                for spec in self._specs.values()
-            ]
-            self.arguments = {"tools": tools, "tool_choice": "any"}
-        self.names = frozenset(self._specs)
-
-    def respond(self, message: AIMessage) -> ModelResponse[Any] | None:
-        """Parse a message as the agent would have. ``None`` if it does not fit the schema."""
-        calls = [call for call in message.tool_calls if call["name"] in self.names]
-        if message.tool_calls and not calls:  # ordinary tools, which the agent goes on to run
-            return ModelResponse([message])
-        if len(calls) > 1:
-            return None
-        text = json.dumps(calls[0]["args"]) if calls else message.text
-        for spec in [self._specs[calls[0]["name"]]] if calls else self._specs.values():
-            try:
-                parsed = ProviderStrategyBinding.from_schema_spec(spec).parse(AIMessage(text))
-            except ValueError:
-                continue
-            receipts = [ToolMessage(text, tool_call_id=c["id"], name=c["name"]) for c in calls]
-            return ModelResponse([message, *receipts], parsed)
-        return None

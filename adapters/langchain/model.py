@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
+import copy
 import os
-from collections.abc import Awaitable, Callable, Mapping
+from collections.abc import AsyncGenerator, Awaitable, Callable, Mapping
 from dataclasses import replace
 from functools import partial
 from typing import Any
 
 from langchain_core.callbacks import BaseCallbackHandler
+from langchain_core.language_models import BaseLanguageModel
 from langchain_core.messages import AIMessage, BaseMessage, convert_to_messages
 from langchain_core.runnables import Runnable, RunnableSequence
 
@@ -17,15 +19,15 @@ from guardrail.base.errors import InputError, ModelError, PolicyError, needs_ext
 from guardrail.guard import Guard
 from guardrail.policy.policy import PolicyLike
 from guardrail.policy.settings import ModelSpec
-from guardrail.values.answer import Answer
+from guardrail.values.answer import Answer, Piece
 from guardrail.values.model import Model, WhiteBox
 from guardrail.values.probe_params import for_probe
 from guardrail.values.request import Request
 
 from .adapter_chat_model import AdapterChatModel
 from .hidden_calls import Watcher, invoke
-from .messages import read
-from .params import Rejected, rejected_setting, sampling_settings, tuned, uncached
+from .messages import read, read_chunk
+from .params import Rejected, rejected_setting, sampling_settings, shaping, tuned, uncached
 from .probes import (
     SideEffectTripwire,
     check_repeatable,
@@ -33,20 +35,29 @@ from .probes import (
     disarmed_arguments,
 )
 from .runnables import answering_model, name_of, replace_models, unbind
+from .streaming import ChunkListener, Send, relayed
 
 
 class RunnableModel:
     """Asks a Runnable with the settings of each request, as far as its chat models take them."""
 
     takes_asides = True
+    params: Mapping[str, Any]
+    """The model's own settings, for a certificate to be held against. Unset while unknown."""
 
     def __init__(self, runnable: Runnable[Any, Any], rejected: Rejected | None = None) -> None:
         self.name = name_of(runnable)
         self._runnable = runnable
         self._rejected = set() if rejected is None else rejected
         self._draft_tripwire = SideEffectTripwire(allowed=None)
-        model = answering_model(runnable)[0]
+        self._send_chunk: Send | None = None
+        model, bound = answering_model(runnable)
         self._adapter = model.model if isinstance(model, AdapterChatModel) else None
+        self.service = getattr(self._adapter, "service", self._adapter or model)
+        """Calls to one service share its pauses, whichever wrapper they go through."""
+        if isinstance(model, BaseLanguageModel):  # else a function hides it
+            inner = getattr(self._adapter, "params", {})
+            self.params = shaping(inner) | shaping(dict(model)) | shaping(bound)
 
     def with_abilities(self) -> Model:
         """Itself, or a white box if the model that answers is one."""
@@ -70,6 +81,19 @@ class RunnableModel:
         if params.get("tools"):
             runnable = self._with_tools(runnable, params)
         return await self._ask(request, runnable, arguments, params)
+
+    def stream(self, request: Request) -> AsyncGenerator[Piece | Answer, None]:
+        return relayed(partial(copy.copy(self)._streamed, request))
+
+    async def _streamed(self, request: Request, send: Send) -> Answer:
+        self._send_chunk = lambda chunk: send(self._piece(chunk))
+        return await self.generate(request)
+
+    def _piece(self, chunk: Any) -> Piece:
+        return read_chunk(chunk)
+
+    def _listeners(self) -> list[BaseCallbackHandler]:
+        return [ChunkListener(self._send_chunk)] if self._send_chunk else []
 
     async def _ask(
         self,
@@ -114,7 +138,8 @@ class RunnableModel:
         self, watcher: Watcher, ask: Callable[[], Awaitable[Answer]], *handlers: BaseCallbackHandler
     ) -> Answer:
         tripwire = self._draft_tripwire if watcher.purpose == "draft" else SideEffectTripwire()
-        answer = await watcher.observe(self.name, ask, tripwire, *handlers)
+        listeners = self._listeners() if watcher.purpose == "draft" else []
+        answer = await watcher.observe(self.name, ask, tripwire, *listeners, *handlers)
         if not watcher.fallback:
             return answer
         note = f"{watcher.fallback} answered in place of a model that failed"
@@ -139,14 +164,9 @@ class _WhiteBoxModel:
     """The guard knows a white box by its ``read``, so only this model has one."""
 
     def __init__(self, model: RunnableModel, reader: WhiteBox) -> None:
-        self.name, self.takes_asides = model.name, model.takes_asides
-        self._model, self._reader = model, reader
-
-    async def prepare(self) -> None:
-        await self._model.prepare()
-
-    async def generate(self, request: Request) -> Answer:
-        return await self._model.generate(request)
+        self.name, self.takes_asides, self.params = model.name, model.takes_asides, model.params
+        self.prepare, self.generate, self.stream = model.prepare, model.generate, model.stream
+        self.service, self._reader = model.service, reader
 
     async def read(self, request: Request, text: str) -> Answer:
         return await self._reader.read(request, text)

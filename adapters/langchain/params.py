@@ -18,6 +18,9 @@ from .._http import rejected_param
 Rejected: TypeAlias = set[tuple[str, str]]
 """The name of a model and a setting that its provider has refused, kept from call to call."""
 
+NESTED = ("model_kwargs", "extra_body")
+"""The fields whose keys are sent as they stand."""
+
 _LIMIT = ("max_tokens", "max_output_tokens", "num_predict", "max_new_tokens")
 _PLAIN = (
     "temperature",
@@ -30,6 +33,24 @@ _PLAIN = (
 )
 # Params can come from a gateway's client, so nothing but these may ever reach a chat model.
 _FIELDS = {"max_tokens": _LIMIT, "max_completion_tokens": _LIMIT} | {k: (k,) for k in _PLAIN}
+_SHAPING = (
+    *("temperature", "top_p", "top_k", "min_p", "frequency_penalty", "presence_penalty"),
+    *("repetition_penalty", "repeat_penalty", "logit_bias", "stop", "verbosity"),
+    *("reasoning", "reasoning_effort", "thinking", "thinking_budget", "thinking_level"),
+)
+_USUAL_NAMES = {key: key for key in _SHAPING} | {"stop_sequences": "stop"}
+_USUAL_NAMES |= dict.fromkeys((*_LIMIT, "max_completion_tokens"), "max_tokens")
+
+
+def shaping(settings: Mapping[str, Any]) -> dict[str, Any]:
+    """Those of a model's fields or arguments that shape its answers, under their usual names."""
+    nested = [settings[key] for key in NESTED if isinstance(settings.get(key), Mapping)]
+    return {
+        _USUAL_NAMES[key]: value
+        for each in (settings, *nested)
+        for key, value in each.items()
+        if key in _USUAL_NAMES and value is not None
+    }
 
 
 def portable(arguments: Mapping[str, Any]) -> dict[str, Any]:
@@ -79,9 +100,14 @@ def choices(model: object, arguments: Mapping[str, Any]) -> int:
     return count if isinstance(count, int) else 1
 
 
-def is_summary(metadata: Mapping[str, Any]) -> bool:
-    """Whether ``SummarizationMiddleware`` is asking. The reply replaces an agent's history."""
-    return metadata.get("lc_source") == "summarization"
+def asks_for_logprobs(model: object, arguments: Mapping[str, Any]) -> bool:
+    extra = getattr(model, "model_kwargs", None) or {}
+    return bool(arguments.get("logprobs") or extra.get("logprobs") or getattr(model, "logprobs", 0))
+
+
+def is_housekeeping(metadata: Mapping[str, Any]) -> bool:
+    """Whether LangChain's own middleware is asking, and so the reply answers nobody."""
+    return metadata.get("lc_source") in ("summarization", "tool_selection", "tool_emulation")
 
 
 def uncached(model: BaseChatModel) -> BaseChatModel:

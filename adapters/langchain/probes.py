@@ -20,9 +20,8 @@ from guardrail.values.probe_params import (
     stored_state,
 )
 
+from .params import NESTED
 from .runnables import copy_of, replace_models, unbind, uses_responses_api, walk
-
-_NESTED = ("model_kwargs", "extra_body")
 
 _HISTORY = "RunnableWithMessageHistory"
 _GRAPHS = ("langgraph", "langchain_create_agent")
@@ -99,7 +98,7 @@ def disarmed_arguments(arguments: Mapping[str, Any]) -> dict[str, Any]:
     kept = for_probe(_described(arguments))
     if "tools" in kept and isinstance(arguments["tools"], list | tuple):
         kept["tools"] = [tool for tool in arguments["tools"] if is_harmless(_description(tool))]
-    return kept | {key: disarmed_arguments(kept[key]) for key in _NESTED if kept.get(key)}
+    return kept | {key: disarmed_arguments(kept[key]) for key in NESTED if kept.get(key)}
 
 
 def hosted_results(message: BaseMessage) -> str:
@@ -172,7 +171,7 @@ def _models(
 
 def _effects(settings: Mapping[str, Any]) -> list[str]:
     params = _described(settings)
-    nested = [settings[key] for key in _NESTED if isinstance(settings.get(key), Mapping)]
+    nested = [settings[key] for key in NESTED if isinstance(settings.get(key), Mapping)]
     return [*hosted_tools(params), *stored_state(params), *(n for s in nested for n in _effects(s))]
 
 

@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 from langchain_core.language_models import BaseChatModel, BaseLanguageModel, LangSmithParams
-from langchain_core.output_parsers import BaseLLMOutputParser
+from langchain_core.output_parsers import BaseLLMOutputParser, StrOutputParser
 from langchain_core.prompts import BasePromptTemplate
 from langchain_core.retrievers import BaseRetriever
 from langchain_core.runnables import Runnable, RunnableLambda, RunnableWithFallbacks
@@ -76,6 +76,12 @@ def answering_model(runnable: Runnable[Any, Any]) -> tuple[Runnable[Any, Any], d
     found = [p for p in map(unbind, walk(runnable)) if isinstance(p[0], BaseLanguageModel)]
     # A model comes up once for each binding around it, and the outermost has all the arguments.
     return next((pair for pair in found if pair[0] is found[-1][0]), (runnable, {}))
+
+
+def parses(runnable: Runnable[Any, Any]) -> bool:
+    """Whether a parser makes data of the text. Such a one is laxer in a stream."""
+    parsers = (part for part in walk(runnable) if isinstance(part, BaseLLMOutputParser))
+    return not all(isinstance(parser, StrOutputParser) for parser in parsers)
 
 
 def name_of(runnable: Runnable[Any, Any]) -> str:

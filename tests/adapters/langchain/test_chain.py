@@ -114,7 +114,6 @@ def test_probes_have_the_shape_of_the_input(guard, given):
         ({"a": "x", "b": "y"}, "input_key"),
         ({"question": 3}, "must be text"),
         ({"question": " "}, "empty"),
-        ([("system", "Be brief.")], "no question"),
         ([], "empty"),
         ([3], "must be text"),
         (None, "must be text"),

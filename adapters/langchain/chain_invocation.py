@@ -1,0 +1,122 @@
+"""One input to a chain, which keeps its own settings and is only ever asked that input."""
+
+import copy
+from dataclasses import replace
+from typing import Any, cast
+
+from langchain_core.callbacks import BaseCallbackHandler
+from langchain_core.messages import AIMessageChunk, BaseMessage
+from langchain_core.runnables import Runnable
+
+from guardrail.base.errors import InputError, PolicyError
+from guardrail.values.answer import Answer, Piece
+from guardrail.values.request import Request
+
+from .chain_io import ChainInput, added_up, answer_in_chunk, read_output, with_answer
+from .hidden_calls import Watcher, invoke, stream
+from .invocation import Invocation
+from .messages import read_chunk, to_openai
+from .params import sampling_settings, tuned, uncached
+from .probes import RepeatTripwire, disarmed, disarmed_arguments
+from .runnables import answering_model, parses, replace_models
+from .streaming import Send
+
+_ROLES = ("developer", "user", "assistant", "tool", "function")
+"""A message with any other role, such as "context", counts as a system message."""
+
+
+class ChainInvocation(Invocation):
+    takes_asides = False
+
+    def __init__(
+        self,
+        chain: Runnable[Any, Any],
+        request: Request,
+        given: ChainInput,
+        arguments: dict[str, Any],
+        output_key: str | None,
+    ) -> None:
+        super().__init__(chain, request, given.messages, arguments)
+        self._given, self._output_key = given, output_key
+        self._gives_text = False
+        self._watcher = Watcher(request)
+        """That of the draft."""
+        self._sent: Request | None = None
+
+    async def _aside(self, request: Request) -> Answer:
+        raise PolicyError("a chain cannot be asked about its answer. Use GuardedChatModel.")
+
+    async def _repeat(self, request: Request) -> Answer:
+        chain, value, arguments = self._runnable, self._given.whole, dict(self._arguments)
+        if request.purpose == "probe":
+            chain = replace_models(disarmed(chain, arguments), uncached)
+            value = self._given.reworded(self.request, request)
+            arguments = disarmed_arguments(arguments)
+        elif settings := sampling_settings(self._added(request)):  # such as a detector's logprobs
+            answering = answering_model(chain)[0]
+            chain = replace_models(chain, lambda m: tuned(m, settings) if m is answering else m)
+
+        async def ask() -> Answer:
+            is_streamed = self._send_chunk and request.purpose == "draft"
+            run = self._stream if is_streamed else invoke
+            return read_output(await run(chain, copy.copy(value), **arguments), self._output_key)
+
+        if request.purpose != "draft":
+            return await self._observe(Watcher(request), ask, RepeatTripwire())
+        self._watcher = Watcher(request)
+        answer = await self._observe(self._watcher, ask, RepeatTripwire())
+        return replace(answer, request=self._as_sent(self._watcher.prompt_for(answer)))
+
+    async def _stream(self, chain: Runnable[Any, Any], value: Any, /, **arguments: Any) -> Any:
+        chunks: list[Any] = []
+
+        def keep_and_send(chunk: Any) -> None:
+            chunks.append(chunk)
+            cast("Send", self._send_chunk)(chunk)
+
+        await stream(chain, value, keep_and_send, **arguments)
+        return added_up(chunks)
+
+    def _can_stream(self) -> bool:
+        return super()._can_stream() and (self._is_monitored or not parses(self._runnable))
+
+    def _listeners(self) -> list[BaseCallbackHandler]:
+        """None: the answer is the chain's output, which its later steps may have changed."""
+        return []
+
+    def _piece(self, chunk: Any) -> Piece:
+        value = answer_in_chunk(chunk, self._output_key)
+        self._gives_text |= isinstance(value, str)
+        text = value if isinstance(value, str) else ""
+        piece = read_chunk(value) if isinstance(value, AIMessageChunk) else Piece(str(text))
+        if piece.text and self._sent is None:
+            self._sent = self._as_sent(self._watcher.prompt_for(Answer(piece.text)))
+        return replace(piece, native=chunk, request=self._sent)
+
+    def _chunk(self, piece: Piece) -> Any:
+        if piece.native is None:
+            answer = piece.text if self._gives_text else AIMessageChunk(piece.text)
+            return with_answer({}, self._output_key, answer)
+        value = answer_in_chunk(piece.native, self._output_key)
+        if not isinstance(value, AIMessageChunk):
+            return piece.native
+        answer = super()._chunk(replace(piece, native=value))
+        return with_answer(piece.native, self._output_key, answer)
+
+    def _as_sent(self, prompt: list[BaseMessage]) -> Request | None:
+        """The prompt that the chain built, for detectors, the audit log and a stronger model."""
+        if not prompt:
+            return None
+        try:
+            turns = [
+                m if m["role"] in _ROLES else m | {"role": "system"} for m in to_openai(prompt)
+            ]
+            question = self.request.question
+            if all(turn["role"] != "user" for turn in turns):  # a request needs one
+                turns.append({"role": "user", "content": question})
+            sent = Request.of(turns, params=self.request.params)
+        except InputError:  # a message in a form that only its provider reads
+            return None
+        reword = question if question in sent.prompt else None
+        asked = self.request
+        return replace(sent, reword=reword, answer_tools=asked.answer_tools, context=asked.context)
