@@ -209,7 +209,7 @@ class _OutputStream:
         if isinstance(value, AIMessageChunk):
             chunk = with_answer(chunk, self._key, self._run.add(value))
         elif isinstance(value, str):
-            self._run.add(AIMessageChunk(value))
+            self._run.add(AIMessageChunk(content=value))
         if self._send:
             self._send(chunk)
 

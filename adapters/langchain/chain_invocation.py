@@ -95,7 +95,7 @@ class ChainInvocation(Invocation):
 
     def _chunk(self, piece: Piece) -> Any:
         if piece.native is None:
-            answer = piece.text if self._gives_text else AIMessageChunk(piece.text)
+            answer = piece.text if self._gives_text else AIMessageChunk(content=piece.text)
             return with_answer({}, self._output_key, answer)
         value = answer_in_chunk(piece.native, self._output_key)
         if not isinstance(value, AIMessageChunk):

@@ -97,7 +97,7 @@ class Invocation(RunnableModel):
     def _chunk(self, piece: Piece) -> Any:
         """A monitor passes on the model's own chunks. A checked sentence has only its text."""
         if not isinstance(piece.native, AIMessageChunk):
-            return AIMessageChunk(piece.text)
+            return AIMessageChunk(content=piece.text)
         metadata = dict(piece.native.response_metadata)
         if not self._wants_logprobs:
             metadata.pop("logprobs", None)
