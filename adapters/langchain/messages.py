@@ -23,7 +23,7 @@ from guardrail.values.answer import Answer, Piece, ToolCall, Usage
 from guardrail.values.decision import Decision
 from guardrail.values.request import Message, Request
 
-from .._completion import finish_reason, read_logprobs
+from .._completion import finish_reason, read_logprobs, read_tokens
 from .params import answer_tools
 
 METADATA_KEY = "guardrail"
@@ -208,8 +208,7 @@ def _usage(message: AIMessage) -> Usage:
 
 def _logprobs(message: BaseMessage) -> dict[str, Any]:
     logprobs = _dict(message.response_metadata, "logprobs")
-    written = tuple((each["token"], each["logprob"]) for each in logprobs.get("content") or ())
-    return {"top_logprobs": read_logprobs(logprobs), "token_logprobs": written}
+    return {"top_logprobs": read_logprobs(logprobs), "token_logprobs": read_tokens(logprobs)}
 
 
 def _finish_reason(message: BaseMessage) -> str:
