@@ -3,21 +3,28 @@
 from __future__ import annotations
 
 import copy
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import AsyncGenerator, Callable, Mapping, Sequence
+from dataclasses import replace
+from functools import partial
 from typing import TYPE_CHECKING, Any, TypedDict, Unpack
 
 from guardrail.audit import AuditLog
+from guardrail.audit.start import Start
 from guardrail.base.concurrency import in_thread, run_sync
-from guardrail.base.errors import InputError, ModelError
-from guardrail.judging import telemetry
+from guardrail.base.errors import InputError
+from guardrail.base.iteration import relayed
+from guardrail.exchange import Exchange, Send
+from guardrail.judging import shutdown, telemetry
+from guardrail.judging.backlog import Backlog, running_loop
 from guardrail.judging.escalation import Escalations
 from guardrail.judging.judge import Judge
-from guardrail.judging.record import Record
+from guardrail.judging.ruling import Ruling as Ruling
+from guardrail.judging.ruling import release
 from guardrail.policy.calibration import Calibration
 from guardrail.policy.policy import Policy, PolicyLike
+from guardrail.streams import AsyncStream, Stream
 from guardrail.text.unicode import well_formed
-from guardrail.values.answer import Answer
+from guardrail.values.answer import Answer, Piece
 from guardrail.values.context import Context
 from guardrail.values.decision import Decision
 from guardrail.values.images import ImageInput
@@ -39,15 +46,15 @@ class Keywords(TypedDict, total=False):
     tags: Mapping[str, str] | None
 
 
-@dataclass(frozen=True)
-class Ruling:
-    """A decision and, if it released one, the answer as it may be shown, without any caveat.
+class RunKeywords(TypedDict, total=False):
+    """What an adapter may say of a request."""
 
-    An answer that was trimmed, or lost its thinking, has no native reply and no token scores.
-    """
-
-    decision: Decision
-    answer: Answer | None
+    user: str | None
+    tags: Mapping[str, str] | None
+    decision_id: str | None
+    """From ``uuid4().hex``, if it must be known before the decision."""
+    on_decided: Callable[[Decision], None] | None
+    """Is called once, in any thread, with the decision as it is logged: under a monitor, later."""
 
 
 class Guard:
@@ -72,6 +79,11 @@ class Guard:
         self._escalations = Escalations(self._judge, escalate_to)
         self.audit = AuditLog.for_policy(self.policy, audit)
         self._logger = logger
+        limits = self.policy.limits
+        self._backlog = Backlog(limits.pending_checks, limits.concurrent_checks)
+        self._thinkers: set[str] = set()
+        if self.policy.mode == "monitor":
+            shutdown.also_on_sigterm()
 
     async def run(
         self,
@@ -80,32 +92,58 @@ class Guard:
         given: Answer | None = None,
         user: str | None = None,
         tags: Mapping[str, str] | None = None,
+        decision_id: str | None = None,
+        on_decided: Callable[[Decision], None] | None = None,
     ) -> Ruling:
-        """Take a request through every step. All entry points end up here."""
-        limits = self.policy.limits
-        if given and len(given.text) > limits.prompt_chars:
-            raise InputError("the answer is longer than limits.prompt_chars")
-        if request.images:  # decoding them would hold up the loop
-            await in_thread(request.check, limits.prompt_chars, limits.image_bytes)
-        else:
-            request.check(limits.prompt_chars, limits.image_bytes)
-        labels = _labels(user, tags)
+        """Take a request through every step. ``RunKeywords`` explains the arguments."""
+        return await self._run(request, given, None, user, tags, decision_id, on_decided)
+
+    def run_stream(
+        self, request: Request, **keywords: Unpack[RunKeywords]
+    ) -> AsyncGenerator[Piece | Ruling, None]:
+        """The pieces that may go out early, and then the ruling, whose text starts with theirs."""
+        return relayed(partial(self._run, request, None, **keywords))
+
+    async def _run(
+        self,
+        request: Request,
+        given: Answer | None,
+        send: Send | None,
+        user: str | None = None,
+        tags: Mapping[str, str] | None = None,
+        decision_id: str | None = None,
+        on_decided: Callable[[Decision], None] | None = None,
+    ) -> Ruling:
+        """All entry points end up here."""
+        await self._admit(request, given)
+        judge = self._judge
         with telemetry.span("decision", {"guardrail.policy": self.policy.name}) as span:
-            record = await self._judge.judge(request, given=given)
-            record = await self._escalations.follow(record)
-            record = replace(record, trace_id=telemetry.trace_id(), **labels)
-            await self.audit.commit(record)
+            start = self._start(request, user, tags, decision_id)
+            await self.audit.ready()
+            report = partial(self._report, on_decided)
+            exchange = Exchange(start, judge, self.audit, self._backlog, report)
+            if self.policy.mode == "monitor" and not given:
+                record = await exchange.monitored(send)
+            elif send and self.streams:
+                record = await exchange.by_sentence(send, self._thinkers)
+            else:
+                record = await exchange.whole(self._escalations, given)
             span.update(telemetry.attributes(record.decision))
-        if self._logger:
-            self._logger.info("guardrail.decision", **telemetry.event(record.decision))
-        return _release(record)
+        return release(record)
 
     def ask(self, question: Prompt, **keywords: Unpack[Keywords]) -> Decision:
         """Get a guarded answer to text or to OpenAI-style messages."""
         return run_sync(self.aask(question, **keywords))
 
     async def aask(self, question: Prompt, **keywords: Unpack[Keywords]) -> Decision:
-        return await self._decide(question, None, **keywords)
+        return await self._decide(question, None, keywords)
+
+    def stream(self, question: Prompt, **keywords: Unpack[Keywords]) -> Stream:
+        """Get the answer's text in pieces, each as early as the policy allows."""
+        return Stream(self._items(question, keywords))
+
+    def astream(self, question: Prompt, **keywords: Unpack[Keywords]) -> AsyncStream:
+        return AsyncStream(self._items(question, keywords))
 
     def check(self, question: Prompt, answer: str, **keywords: Unpack[Keywords]) -> Decision:
         """Judge an answer that you already have."""
@@ -114,12 +152,30 @@ class Guard:
     async def acheck(self, question: Prompt, answer: str, **keywords: Unpack[Keywords]) -> Decision:
         if not isinstance(answer, str):
             raise InputError(f"the answer must be text, not {type(answer).__name__}")
-        return await self._decide(question, Answer(answer), **keywords)
+        return await self._decide(question, Answer(answer), keywords)
 
     async def prepare(self) -> None:
         """Load weights and find keys now, and not on the first request."""
         await self._judge.prepare()
         await self._escalations.prepare()
+
+    def flush(self, timeout: float | None = None) -> bool:
+        """Wait until the checks that are pending are in the log. False if time ran out."""
+        return self._backlog.flush(timeout, blocked=running_loop())
+
+    async def aflush(self, timeout: float | None = None) -> bool:  # noqa: ASYNC109
+        return await in_thread(self._backlog.flush, timeout)
+
+    @property
+    def pending(self) -> int:
+        """How many checks a monitor has yet to make or record."""
+        return len(self._backlog)
+
+    @property
+    def streams(self) -> bool:
+        """Whether the policy lets any text out before the draft is whole."""
+        mode = self.policy.mode
+        return mode == "monitor" or (mode == "enforce" and self.policy.stream == "sentences")
 
     @property
     def calibration(self) -> Calibration | None:
@@ -132,10 +188,17 @@ class Guard:
         guard._judge = self._judge.using(as_model(model))
         return guard
 
-    async def _decide(
+    async def _decide(self, question: Prompt, given: Answer | None, keywords: Keywords) -> Decision:
+        request, labels = self._request(question, **keywords)
+        return (await self.run(request, given=given, **labels)).decision
+
+    def _items(self, question: Prompt, keywords: Keywords) -> AsyncGenerator[Piece | Ruling, None]:
+        request, labels = self._request(question, **keywords)
+        return self.run_stream(request, **labels)
+
+    def _request(
         self,
         question: Prompt,
-        given: Answer | None,
         /,
         *,
         context: Context | None = None,
@@ -144,7 +207,7 @@ class Guard:
         reword: str | None = None,
         user: str | None = None,
         tags: Mapping[str, str] | None = None,
-    ) -> Decision:
+    ) -> tuple[Request, RunKeywords]:
         request = Request.of(
             question,
             images=images,
@@ -153,30 +216,34 @@ class Guard:
             context=context,
             max_image_bytes=self.policy.limits.image_bytes,
         )
-        return (await self.run(request, given=given, user=user, tags=tags)).decision
+        return request, {"user": user, "tags": tags}
 
+    async def _admit(self, request: Request, given: Answer | None) -> None:
+        limits = self.policy.limits
+        if given and len(given.text) > limits.prompt_chars:
+            raise InputError("the answer is longer than limits.prompt_chars")
+        only_watches = self.policy.mode != "enforce"
+        check = partial(request.check, limits.prompt_chars, limits.image_bytes, only_watches)
+        if request.images:  # decoding them would hold up the loop
+            await in_thread(check)
+        else:
+            check()
 
-def _release(record: Record) -> Ruling:
-    decision, error = record.decision, record.draft_error
-    if isinstance(error, ModelError):
-        # A fresh error: the first one's detail, context and frames may hold a model's text.
-        raise ModelError(
-            f"{error} (see `guardrail audit show {decision.id}`)",
-            status=error.status,
-            retry_after=error.retry_after,
-            decision_id=decision.id,
-            code=error.code,
-            param=error.param,
+    def _start(self, request: Request, user: object, tags: object, id: str | None) -> Start:
+        if not isinstance(tags, Mapping | None):
+            raise InputError('tags must be a mapping, such as {"app": "helpdesk"}')
+        start = Start(
+            revision=self._judge.revision,
+            request=request,
+            model=self._judge.model.name if self._judge.model else "given",
+            user=None if user is None else well_formed(str(user)),
+            tags={well_formed(str(k)): well_formed(str(v)) for k, v in (tags or {}).items()},
+            trace_id=telemetry.trace_id(),
         )
-    if error:
-        raise error
-    return Ruling(decision, (record.escalation or record).answer)
+        return replace(start, id=id) if id else start
 
-
-def _labels(user: object, tags: object) -> dict[str, Any]:
-    if not isinstance(tags, Mapping | None):
-        raise InputError('tags must be a mapping, such as {"app": "helpdesk"}')
-    return {
-        "user": None if user is None else well_formed(str(user)),
-        "tags": {well_formed(str(k)): well_formed(str(v)) for k, v in (tags or {}).items()},
-    }
+    def _report(self, on_decided: Callable[[Decision], None] | None, decision: Decision) -> None:
+        if self._logger:
+            self._logger.info("guardrail.decision", **telemetry.event(decision))
+        if on_decided:
+            on_decided(decision)

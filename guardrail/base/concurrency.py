@@ -27,7 +27,7 @@ def run_sync(work: Coroutine[Any, Any, T]) -> T:
     if caller_is_blocking():
         # An async model function made a blocking call; the private loop cannot wait for itself.
         return _spawn(lambda: asyncio.run(work), Future[T]()).result()
-    future = asyncio.run_coroutine_threadsafe(work, _private_loop())
+    future = asyncio.run_coroutine_threadsafe(work, private_loop())
     try:
         return future.result()
     finally:
@@ -103,11 +103,11 @@ class _LoopThread(threading.Thread):
 
 
 @cache
-def _private_loop() -> asyncio.AbstractEventLoop:
+def private_loop() -> asyncio.AbstractEventLoop:
     loop = asyncio.new_event_loop()
     _LoopThread(target=loop.run_forever, name="guardrail", daemon=True).start()
     return loop
 
 
 if hasattr(os, "register_at_fork"):  # a forked child has the loop but not its thread
-    os.register_at_fork(after_in_child=_private_loop.cache_clear)
+    os.register_at_fork(after_in_child=private_loop.cache_clear)

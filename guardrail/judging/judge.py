@@ -4,12 +4,15 @@ from __future__ import annotations
 
 import asyncio
 import copy
+import math
+from collections.abc import Callable
 from contextlib import suppress
+from dataclasses import replace
 
 from guardrail.base import plugins
 from guardrail.base.errors import CheckFailed, GuardrailError, ModelError, PolicyError
 from guardrail.detectors.contract import AnyDetector, Fitted, declaration_of
-from guardrail.detectors.inquiry import PARAPHRASE, Inquiry, Source
+from guardrail.detectors.inquiry import PARAPHRASE, Inquiry, Probe, Source
 from guardrail.detectors.meter import Meter
 from guardrail.judging.budget import Ledger
 from guardrail.judging.examination import Examination
@@ -22,7 +25,6 @@ from guardrail.policy.calibration import Calibration
 from guardrail.policy.decide import NO_TAGS, Tags, Verdict, skips
 from guardrail.policy.drafting import settings_in_force
 from guardrail.values.answer import Answer
-from guardrail.values.decision import Unchecked
 from guardrail.values.model import Model, ModelLike, WhiteBox, as_model, takes_asides
 from guardrail.values.model_spec import ModelSpec
 from guardrail.values.request import Request
@@ -82,19 +84,20 @@ class Judge:
         given: Answer | None = None,
         source: Source | None = None,
         tags: Tags = NO_TAGS,
-        drafted: bool = False,
+        drafted_on: Meter | None = None,
+        on_cancel: Callable[[Record], None] | None = None,
     ) -> Record:
         """Judge a fresh draft, a ``given`` answer, or what a recorded ``source`` holds.
 
-        ``drafted`` says that the given answer is this request's own draft, and counts as a call.
+        If the given answer is this request's own draft, ``drafted_on`` is the meter that counted
+        it. ``on_cancel`` gets the record of what was done until the caller left.
         """
         skipped = skips(self.policy, tags)
         unready = await self._prepared(given, is_skipped=skipped is not None)
         seconds = self.policy.deadline_seconds
         deadline = asyncio.get_running_loop().time() + seconds
         source = source or self._source(request, given, deadline)
-        if given and drafted:
-            self._count_draft(source.meter, request, given)
+        source.meter = drafted_on or source.meter
         # Probes are cut off a little early, to leave time for scoring those that did arrive.
         cutoff = deadline - min(seconds / 10, 2)
         inquiry = Inquiry(request, source, self._probings, cutoff, self._other_models)
@@ -112,26 +115,39 @@ class Judge:
                 verdict = found.skipped(skipped) if skipped else await _examined(examination)
         except Exception as error:
             verdict = examination.salvaged(found.failed(error))
+        except asyncio.CancelledError:
+            if on_cancel:
+                on_cancel(self.record(found, abandoned(found), inquiry.close(), source.meter))
+            raise
         finally:
             probes = inquiry.close()
-        if self.model and isinstance(source, Upstream) and (drafted or not given):
+        if self.model and isinstance(source, Upstream) and (drafted_on or not given):
             found.settings = settings_in_force(self.policy, self.model, found.sent)
         if self.calibration and not skipped:
             source.meter.notes += self.calibration.notes(found.sent, found.settings)
         if self._outdated:
             source.meter.notes.append(self._outdated)
-        model = self.model.name if self.model else "given" if given else "recorded"
-        return found.record(verdict, probes, source.meter, model, self.revision)
+        return self.record(found, verdict, probes, source.meter, is_given=given is not None)
 
-    def unchecked(
-        self, request: Request, draft: Answer, why: Unchecked, *, tags: Tags = NO_TAGS
+    def record(
+        self,
+        found: Findings,
+        verdict: Verdict,
+        probes: tuple[Probe, ...],
+        meter: Meter,
+        *,
+        is_given: bool = True,
     ) -> Record:
-        """The record of a draft that a monitor served, and does not check."""
-        found, meter = Findings(self.policy, request, tags), Meter()
-        found.drafted(draft)
-        self._count_draft(meter, request, draft)
-        model = self.model.name if self.model else "given"
-        return found.record(found.left_out(why), (), meter, model, self.revision)
+        model = self.model.name if self.model else "given" if is_given else "recorded"
+        return found.record(verdict, probes, meter, model, self.revision)
+
+    def upstream(self, request: Request) -> Upstream:
+        """For a draft that is asked for apart from its check. It has no deadline yet."""
+        return self._upstream(request, self.model, None, math.inf)
+
+    async def unready(self, *, with_checks: bool) -> GuardrailError | None:
+        """Prepare for such a draft, and return the error if that fails."""
+        return await self._prepared(None, is_skipped=not with_checks)
 
     async def _prepared(self, given: Answer | None, *, is_skipped: bool) -> GuardrailError | None:
         """Prepare what this request can need, and return the error if that fails."""
@@ -157,10 +173,6 @@ class Judge:
         if any(each.reads_context for each in self.policy.declarations.values()):
             inquiry.read_context()
 
-    def _count_draft(self, meter: Meter, request: Request, draft: Answer) -> None:
-        meter.admit(request)
-        meter.count(self.model.name if self.model else "given", request, draft)
-
     @property
     def _helpers(self) -> list[Model]:
         return [self.paraphraser] if self._paraphrases and self.paraphraser else []
@@ -181,6 +193,11 @@ class Judge:
                 model = NoModel()
             elif self.policy.measure == "as_needed" or not self._asks_about_drafts:
                 return Given(given)
+        return self._upstream(request, model, given, deadline)
+
+    def _upstream(
+        self, request: Request, model: Model | None, given: Answer | None, deadline: float
+    ) -> Upstream:
         if model is None:
             raise PolicyError(
                 f'the policy "{self.policy.name}" names no model. Add a model block to it, '
@@ -223,6 +240,13 @@ class Judge:
                 f"{model.name} cannot be asked for paraphrases. Give the policy a `paraphraser` "
                 "model, or use `perturber: reframe`, which needs none."
             )
+
+
+def abandoned(found: Findings) -> Verdict:
+    """The caller has left, and only a monitor has let anything through."""
+    verdict = found.left_out("cancelled")
+    is_served = found.draft and found.policy.mode == "monitor"
+    return verdict if is_served else replace(verdict, action="abstain")
 
 
 async def _examined(examination: Examination) -> Verdict:

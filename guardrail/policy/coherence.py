@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING
 from guardrail.base.errors import unknown
 from guardrail.base.options import Problem
 from guardrail.detectors.draft import OF_THE_DRAFT
+from guardrail.policy import streaming
 from guardrail.policy.detectors import giver_of
 from guardrail.policy.rules import CERTIFIED, Bound, Path, When
 
@@ -35,6 +36,7 @@ def check(policy: Policy) -> None:
                 raise Problem(_why_not_given(policy, signal), *path)
             _check_bound(policy, signal, bound, path)
     _check_trimming(policy)
+    streaming.check(policy)
 
 
 def _check_trimming(policy: Policy) -> None:

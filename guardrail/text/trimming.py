@@ -37,7 +37,7 @@ def trim(reading: Reading, doubtful: Collection[Span]) -> Trimmed:
     if reading.is_worked:
         raise CannotTrim("a worked answer needs its result and every step")
     nodes = outline(reading)
-    cut = _with_dependants(reading, nodes, _touched(reading, doubtful))
+    cut = with_dependants(reading, nodes, _touched(reading, doubtful))
     gone = [part for part in reading.parts if part.start in cut]
     if not gone:
         raise CannotTrim("the doubt lies in none of the draft's parts")
@@ -58,7 +58,7 @@ def _touched(reading: Reading, spans: Collection[Span]) -> set[int]:
     return {part.start for part in reading.parts if part.text in said}
 
 
-def _with_dependants(reading: Reading, nodes: Sequence[Node], doubtful: set[int]) -> set[int]:
+def with_dependants(reading: Reading, nodes: Sequence[Node], doubtful: set[int]) -> set[int]:
     cut, count = set(doubtful), 0
     while len(cut) > count:
         count = len(cut)

@@ -1,0 +1,150 @@
+"""`stream: sentences`: judge each longer start of a draft, and release what is new in it.
+
+Every start is judged just as a whole draft is. The one difference: what has gone out stays out,
+and what was skipped stays skipped, even if a later judgement would have it otherwise.
+"""
+
+from dataclasses import replace
+
+from guardrail.base.concurrency import in_thread
+from guardrail.judging.drafting import Drafting, amended
+from guardrail.judging.record import Record
+from guardrail.policy import Policy
+from guardrail.policy.decide import Verdict
+from guardrail.text.reading import read
+from guardrail.text.reasoning import reasoning_spans, without_reasoning
+from guardrail.text.trimming import Span
+from guardrail.text.unfinished import has_more_parts, settled
+
+_GROWTH = 1.05  # from one start to the next at least, so that the work stays linear
+_SHORT = 1000  # characters, which are read sooner than a thread is started
+_TOO_LATE = "a part had passed and gone out, and was in doubt only beside the rest"
+
+
+class Sentences:
+    """What has gone out of one draft."""
+
+    def __init__(self, drafting: Drafting, policy: Policy, *, opens_thinking: bool) -> None:
+        """``opens_thinking``: this model's drafts start with thinking that has no opening tag."""
+        self.text = ""
+        self.ended: Record | None = None
+        """The judgement that withholds the rest, whatever that would have been."""
+        self._drafting, self._policy, self._opens_thinking = drafting, policy, opens_thinking
+        self._waits_for_the_end = drafting.request.wants_json
+        self._seen = self._judged = self._done = 0  # offsets in the draft
+        self._removed: list[Span] = []
+        self._trim: Record | None = None
+        self._shown, self._cut = "", tuple[Span, ...]()  # by the last judgement that released
+
+    async def advance(self) -> str:
+        """Judge what has settled since the last call, and return the text that may go out."""
+        end = await self._next_end()
+        if end <= self._judged * _GROWTH:
+            return ""
+        self._judged = end
+        record = await self._drafting.judged(self._drafting.so_far(end))
+        if record.decision.error:  # the whole draft may yet be checked
+            self._waits_for_the_end = True
+        elif record.answer:
+            return self._take(record)
+        elif self._is_final(record):
+            self.ended = record
+        return ""
+
+    def outcome(self, record: Record) -> Record:
+        """The last judgement, made true to what the caller has got by the end."""
+        decision, draft = record.decision, record.draft
+        if not (self.text and draft):
+            return record
+        if decision.tool_calls and not decision.text:  # the words just before a call are unchecked
+            return amended(self._rest_withheld(record), text=self.text)
+        if record.answer is None:
+            message = record.replaced_message or decision.message
+            record = amended(self._rest_withheld(record), message=message)
+            record = replace(record, replaced_message=None)
+        else:
+            self._take(record)
+            record = self._with_real_cuts(record)
+        message = None if decision.tool_calls or _is_broken(record) else record.decision.message
+        text = f"{self.text.rstrip()}\n\n{message}" if message else self.text
+        answer = replace(draft.showing(self.text), tool_calls=decision.tool_calls)
+        if draft.tool_calls != decision.tool_calls:
+            answer = replace(answer, native=None)
+        return amended(replace(record, answer=answer), text=text, released=True)
+
+    async def _next_end(self) -> int:
+        text, seen = self._drafting.text, self._seen
+        self._seen = len(text)
+        if self._waits_for_the_end or len(text) <= self._judged * _GROWTH:
+            return 0
+        if not has_more_parts(text, seen) or (self._opens_thinking and not reasoning_spans(text)):
+            return 0
+        question = self._drafting.request.question
+        if len(text) < _SHORT:
+            return settled(text, question)
+        return await in_thread(settled, text, question)
+
+    def _is_final(self, record: Record) -> bool:
+        """Whether a withheld start means a withheld draft. A reviewer needs it whole, though.
+
+        "The handbook does not say." may yet go on, and a cut may yet leave something to show.
+        """
+        decision = record.decision
+        if decision.action == "escalate":
+            self._waits_for_the_end = True
+            return False
+        is_cut = any(r.name == decision.rule and r.action == "trim" for r in self._policy.rules)
+        answers = decision.signals.get("checkable") and not decision.signals.get("refusal")
+        return bool(decision.unchecked or (answers and not is_cut))
+
+    def _take(self, record: Record) -> str:
+        assert record.draft and record.answer
+        draft, cut, done = record.draft.text, record.decision.removed, self._done
+        shown = without_reasoning(record.answer.text).lstrip()
+        is_consistent = tuple(span for span in cut if span[0] < done) == self._cut
+        if is_consistent and shown.startswith(self._shown):
+            fresh = shown[len(self._shown) :]
+        else:
+            fresh = _kept(draft, self._drafting.request.question, done, cut)
+        if skipped := [(max(start, done), end) for start, end in cut if end > done]:
+            self._removed += skipped
+            self._trim = record
+        self._shown, self._cut, self._done = shown, cut, len(draft)
+        self.text += fresh
+        return fresh
+
+    def _rest_withheld(self, record: Record) -> Record:
+        end = len(record.draft.text) if record.draft else 0
+        rest = [(self._done, end)] if self._done < end else []
+        return amended(record, removed=(*self._removed, *rest))
+
+    def _with_real_cuts(self, record: Record) -> Record:
+        decision, removed = record.decision, tuple(self._removed)
+        if decision.removed == removed:
+            return record
+        is_late = not set(decision.removed) <= set(removed)
+        record = amended(record, removed=removed, notes=(*decision.notes, *[_TOO_LATE] * is_late))
+        if self._trim is None:
+            return amended(record, action="warn", message=Verdict("warn", "").message)
+        if decision.action == "trim":
+            return record
+        trim = self._trim.decision
+        message = " ".join(dict.fromkeys(filter(None, (trim.message, decision.message))))
+        return amended(record, action="trim", rule=trim.rule, reason=trim.reason, message=message)
+
+
+def _kept(draft: str, question: str, start: int, cut: tuple[Span, ...]) -> str:
+    """The parts from ``start`` on that are not cut, each with the space or bullet before it."""
+    kept, before = [], start
+    for part in read(draft, question).parts:
+        if part.end > start and (part.start, part.end) not in cut:
+            kept.append(without_reasoning(draft[before : part.end]))
+        before = max(before, part.end)
+    if not (cut and cut[-1][1] == before):
+        kept.append(without_reasoning(draft[before:]))
+    return "".join(kept)
+
+
+def _is_broken(record: Record) -> bool:
+    """Whether the caller got an error, or had left, and so got no message."""
+    return bool(record.draft_error) or record.decision.unchecked == "cancelled"

@@ -1,0 +1,75 @@
+"""How much of a text that is still being written can be judged, and shown, without the rest."""
+
+import re
+
+from guardrail.text.outline import outline
+from guardrail.text.parts import Part
+from guardrail.text.reading import Reading, read
+from guardrail.text.reasoning import reasoning_spans, without_reasoning
+from guardrail.text.trimming import with_dependants
+
+_NEXT_PART = re.compile(r"(?:[^\w\s,'’-]|\n)\W*\w")
+_JSON = re.compile(r'^\s*(?:\{|\[\s*(?:["{\[]|\Z)|\[[-\d.]+,)', re.MULTILINE)
+_PAIRS = (("(", ")"), ("[", "]"), ("“", "”"), ("«", "»"), ("「", "」"))
+_TWINS = ('"', "`", "**", "~~")
+
+
+def has_more_parts(text: str, seen: int) -> bool:
+    """A quick test, to spare most readings: may a part have begun after the offset ``seen``?"""
+    start = seen
+    while start and not text[start - 1].isalnum():
+        start -= 1
+    return bool(_NEXT_PART.search(text, start))
+
+
+def starts_in_thought(text: str) -> bool:
+    """Whether it starts with thinking that only a closing tag gives away."""
+    spans = reasoning_spans(text)
+    return bool(spans) and spans[0][0] == 0 and not text.lstrip().startswith(("<", "["))
+
+
+def settled(text: str, question: str) -> int:
+    """The length of the longest start that can stand, whatever follows and whatever is cut of that.
+
+    It ends with a part, and only the start of the next shows that one has ended. A heading, a
+    lead-in or a bare "Yes." waits for what it rests on. JSON and a worked answer are one piece.
+    """
+    reading = read(text, question)
+    if len(reading.parts) < 2 or _JSON.match(without_reasoning(text)):
+        return 0
+    waiting = with_dependants(reading, outline(reading), {reading.parts[-1].start})
+    for at in reversed(range(len(reading.parts))):
+        part = reading.parts[at]
+        if part.start not in waiting and not _is_open(part, text):
+            end = _end(reading, at)
+            return end if _reads_alike(read(text[:end], question), reading) else 0
+    return 0
+
+
+def _is_open(part: Part, text: str) -> bool:
+    """Whether it ends inside brackets, quotes or emphasis, or in what may become a row or JSON."""
+    if part.block is None:
+        return True
+    if part.block.kind != "prose":
+        return False
+    written = text[part.block.start : part.end]
+    if written.startswith(("|", "{", "}", "]")) or re.match(r'"[^"]*":', written):
+        return True
+    return part.end < part.block.end and (
+        any(written.count(opening) > written.count(closing) for opening, closing in _PAIRS)
+        or any(written.count(mark) % 2 for mark in _TWINS)
+    )
+
+
+def _end(reading: Reading, at: int) -> int:
+    """The last part of a block ends with the block's lines, and so with any closing fence."""
+    part, following = reading.parts[at : at + 2]
+    if part.block is None or part.block is following.block:
+        return part.end
+    return len(reading.text[: part.block.outer_end].rstrip())
+
+
+def _reads_alike(start: Reading, longer: Reading) -> bool:
+    """By itself, "Of course!" is the answer, and a calculation ends a worked one."""
+    pairs = zip(start.parts, longer.parts, strict=False)
+    return not start.is_worked and all((a.end, a.role) == (b.end, b.role) for a, b in pairs)
