@@ -20,6 +20,7 @@ from guardrail.cli.common import (
     print_json,
     printable,
 )
+from guardrail.cli.data_options import ColumnOption, EncodingOption, SheetOption, read_rows
 from guardrail.cli.progress import progress_bar
 
 if TYPE_CHECKING:
@@ -29,7 +30,7 @@ if TYPE_CHECKING:
 
 
 def evaluate(
-    data: Annotated[Path, typer.Argument(help="Rows in JSON Lines, JSON, CSV or TSV.")],
+    data: Annotated[Path, typer.Argument(help="Rows in JSON Lines, JSON, CSV, TSV or .xlsx.")],
     policy: PolicyOption,
     out: Annotated[
         Path | None, typer.Option(help="Write each row and its recording here, and resume from it.")
@@ -50,9 +51,9 @@ def evaluate(
     regrade: Annotated[
         bool, typer.Option("--regrade", help="Grade rows that have a label, too.")
     ] = False,
-    encoding: Annotated[
-        str | None, typer.Option(help="The data's encoding. By default it is detected.")
-    ] = None,
+    column: ColumnOption = None,
+    sheet: SheetOption = None,
+    encoding: EncodingOption = None,
     model: ModelOption = None,
     base_url: BaseUrlOption = None,
     as_json: JsonOption = False,
@@ -61,19 +62,19 @@ def evaluate(
     from guardrail import evaluation as library
 
     loaded = load_policy(policy, model, base_url)
+    rows = read_rows(
+        data, loaded, limit=limit, system=system, columns=column, sheet=sheet, encoding=encoding
+    )
     with progress_bar() as progress:
         evaluation = library.evaluate(
-            data,
+            rows,
             loaded,
             judge=_judge(loaded, judge, judge_base_url),
             regrade=regrade,
-            system=system,
             temperatures=_numbers(temperatures) if temperatures else (),
             out=out,
             report=report,
-            limit=limit,
             concurrency=concurrency,
-            encoding=encoding,
             progress=progress,
         )
     if as_json:

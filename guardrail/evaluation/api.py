@@ -44,6 +44,8 @@ def evaluate(
     limit: int | None = None,
     concurrency: int = 4,
     encoding: str | None = None,
+    columns: Mapping[str, str] | None = None,
+    sheet: str | None = None,
     progress: Progress | None = None,
 ) -> Evaluation:
     """Measure a policy on ``data``: a file, or rows as dicts. The audit log is not touched.
@@ -51,10 +53,23 @@ def evaluate(
     ``model`` and ``paraphraser`` take the place of the policy's. ``judge`` is a model that grades
     in place of matching, and ``regrade`` sets the rows' own labels aside. ``temperatures`` asks for
     TSU. ``out`` gets each row with its recording, and lets an interrupted run resume; ``report``
-    gets an HTML page. ``progress`` is called with the rows done and their total.
+    gets an HTML page. ``progress`` is called with the rows done and their total. ``columns`` names
+    the column that holds a field, as in ``{"question": "inputs.text"}``.
     """
     policy = Policy.load(policy)
-    rows = Rows(data, limit=limit, system=system, encoding=encoding)
+    rows = (
+        data
+        if isinstance(data, Rows)
+        else Rows(
+            data,
+            limit=limit,
+            system=system,
+            encoding=encoding,
+            columns=columns,
+            sheet=sheet,
+            limits=policy.limits,
+        )
+    )
     out, report = (Path(path).expanduser() if path else None for path in (out, report))
     lacking = _lacking_extra(report, is_kept=out is not None)
     if report:
@@ -74,21 +89,19 @@ def evaluate(
     collector = Collector(next(signal for signal in leading if signal in policy.signals))
     results = run(judging, rows, out=out, concurrency=concurrency, grader=grader, regrade=regrade)
     run_sync(_collect(results, collector, rows, progress))
-    columns = collector.columns()
-    if not columns.facts["drafted"].any():
+    measured = collector.columns()
+    if not measured.facts["drafted"].any():
         raise ModelError(f"no row got a draft: {collector.notes.most_common(1)[0][0]}")
 
     groups = collector.groups()
     overall, *by_group = _measure(
-        columns, groups if len(groups) <= _MOST_GROUPS else {}, temperatures, ranks=not lacking
+        measured, groups if len(groups) <= _MOST_GROUPS else {}, temperatures, ranks=not lacking
     )
     notes = [
         *lacking,
         *rows.notes,
-        *_notes(overall, columns, collector, judging, grader, temperatures),
+        *_notes(overall, measured, collector, judging, grader, temperatures),
     ]
-    if not (encoding or rows.encoding.startswith("utf")):
-        notes.append(f"the data was read as {rows.encoding}; if that is wrong, name its --encoding")
     evaluation = Evaluation(
         data=rows.path.name if rows.path else None,
         policy=policy.name,

@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-import math
 import os
 from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from itertools import islice
 from pathlib import Path
 from typing import Any, TypeAlias
@@ -12,28 +12,27 @@ from typing import Any, TypeAlias
 from pydantic import ValidationError
 
 from guardrail.base.errors import InputError
-from guardrail.evaluation.cells import label
-from guardrail.evaluation.files import encoding_of, field_name, records
+from guardrail.evaluation.columns import Layout, Wanted, names_in
+from guardrail.evaluation.files import DataFile
+from guardrail.evaluation.records import normalised
+from guardrail.evaluation.records import parse as parse
 from guardrail.evaluation.rows import Row
-from guardrail.text.unicode import well_formed_copy
+from guardrail.evaluation.sheets import Located
+from guardrail.policy.settings import Limits
 
 Data: TypeAlias = str | os.PathLike[str] | Iterable[Mapping[str, Any] | Row]
 
-RESULT_FIELDS = frozenset(
-    (
-        *("action", "text", "removed", "rule", "signals", "probes_used", "calls"),
-        *("error", "notes", "judge", "resume_key"),
-    )
-)
-"""What a run adds to a row. None of it is input to the next run."""
 FEWEST_SOURCES = 10
+MOST_COLUMNS = 1000
+"""Any further ones are only carried along."""
 
 
 class Rows:
     """Rows that can be gone through any number of times, without holding a file in memory.
 
     All are checked at once, so that a fault in the last is found before the first is paid for.
-    ``system`` is the system prompt of live rows that have none of their own.
+    ``system`` is the system prompt of live rows that have none of their own. ``columns`` names the
+    column for a field, and with ``limits`` a row that the policy would not take is a fault.
     """
 
     def __init__(
@@ -43,41 +42,49 @@ class Rows:
         limit: int | None = None,
         system: str | None = None,
         encoding: str | None = None,
+        columns: Mapping[str, str] | None = None,
+        sheet: str | None = None,
+        limits: Limits | None = None,
     ) -> None:
         if limit is not None and limit < 1:
             raise InputError("limit must be at least 1")
+        wanted = Wanted(columns)
         self.path: Path | None = None
+        self._located: Iterable[Located]
+        self._guessed: str | None = None
         if isinstance(data, str | os.PathLike):
             self.path = Path(data).expanduser()
+            self._located = file = DataFile(self.path, wanted, encoding, sheet)
+            self._guessed = None if encoding or file.encoding.startswith("utf") else file.encoding
         elif isinstance(data, Iterable) and not isinstance(data, Mapping):
-            self._held = [(f"row {n}", row) for n, row in enumerate(islice(data, limit), 1)]
+            self._located = [(f"row {n}", row) for n, row in enumerate(islice(data, limit), 1)]
         else:
             raise InputError(f"data is a path or a list of rows, not {type(data).__name__}")
-        self.encoding = encoding or (encoding_of(self.path) if self.path else "utf-8")
         self._limit, self._system = limit, system
+        self._filled: set[str] = set()
+        self._layout = Layout(self._column_places(), wanted)
         self._count = self.live = self.undrafted = 0
         self._sources: set[str] = set()
-        for row in self:
+        for place, row in self._placed():
             self._count += 1
             self.live += not row.is_recorded
             self.undrafted += not row.is_recorded and row.response is None
             if row.source is not None and len(self._sources) < FEWEST_SOURCES:
                 self._sources.add(_source(row))
+            if limits and not row.is_recorded:
+                with _named(place):
+                    row.request(limits).check(limits.prompt_chars, limits.image_bytes)
         if not self._count:
             raise InputError(f"{self.path or 'the data'} has no rows")
+        for field, column in wanted.columns.items():
+            if "." in column and (field, column) not in self._layout.taken:
+                raise InputError(f'--column: no row has anything under "{column}"')
 
     def __len__(self) -> int:
         return self._count
 
     def __iter__(self) -> Iterator[Row]:
-        located = records(self.path, self.encoding) if self.path else self._held
-        for number, (place, record) in enumerate(islice(located, self._limit), 1):
-            try:
-                yield self._row(record, number)
-            except ValidationError as error:
-                raise InputError(f"{place}: {_first_problem(error)}") from None
-            except (ValueError, RecursionError) as error:
-                raise InputError(f"{place}: {error}") from None
+        return (row for _, row in self._placed())
 
     def source_of(self, row: Row) -> str | None:
         """What makes a unit of this row and others. A mere handful of names are of data sets."""
@@ -86,15 +93,47 @@ class Rows:
 
     @property
     def notes(self) -> list[str]:
-        if not 0 < len(self._sources) < FEWEST_SOURCES:
-            return []
-        return [
-            f"`source` has fewer than {FEWEST_SOURCES} different values, so it is taken to name "
-            "data sets, and rows that share one count as independent"
-        ]
+        """How the data was read, where that was not plain."""
+        return [*self._notes()]
 
-    def _row(self, record: object, number: int) -> Row:
-        row = record if isinstance(record, Row) else parse(record, number)
+    def _notes(self) -> Iterator[str]:
+        taken = self._layout.taken
+        if any(field != column for field, column in taken):
+            yield "columns: " + ", ".join(f'{field} from "{column}"' for field, column in taken)
+        yield from self._layout.unused(self._filled)
+        fields = {field for field, _ in taken}
+        if "correct" in fields and self.undrafted == self._count:
+            yield "`correct` is not used, as no row has a `response` for it to be about"
+        if self._guessed:
+            yield f"the data was read as {self._guessed}; if that is wrong, name its --encoding"
+        if 0 < len(self._sources) < FEWEST_SOURCES:
+            yield (
+                f"`source` has fewer than {FEWEST_SOURCES} different values, so it is taken to "
+                "name data sets, and rows that share one count as independent"
+            )
+
+    def _records(self) -> Iterator[Located]:
+        return islice(self._located, self._limit)
+
+    def _column_places(self) -> dict[str, str]:
+        places: dict[str, str] = {}
+        for place, record in self._records():
+            with _named(place):
+                for name, is_filled in () if type(record) is Row else names_in(normalised(record)):
+                    if len(places) < MOST_COLUMNS:
+                        places.setdefault(name, place)
+                    if is_filled and name in places:
+                        self._filled.add(name)
+        return places
+
+    def _placed(self) -> Iterator[tuple[str, Row]]:
+        for number, (place, record) in enumerate(self._records(), 1):
+            with _named(place):
+                row = record if isinstance(record, Row) else parse(record, number, self._layout)
+                row = self._completed(row)
+            yield place, row
+
+    def _completed(self, row: Row) -> Row:
         changes = {}
         if row.image and not row.image.startswith(("data:", "http://", "https://")):
             folder = self.path.parent if self.path else Path()
@@ -102,51 +141,23 @@ class Rows:
             if not (row.is_recorded or image.is_file()):
                 raise ValueError(f"there is no image {image}")
             changes["image"] = str(image)
-        if self._system and not (row.system or row.is_recorded):
+        if self._system and not (row.system or row.is_recorded or row.messages):
             changes["system"] = self._system
         return row.model_copy(update=changes) if changes else row
 
 
-def parse(record: object, number: int) -> Row:
-    """Make a row of a record, or raise ``ValueError``. Without an id, it gets its ``number``."""
-    if not isinstance(record, Mapping):
-        raise ValueError(f'a row looks like {{"question": "..."}}, not {type(record).__name__}')
-    fields = {field_name(name): value for name, value in record.items()}
-    if len(fields) < len(record):
-        raise ValueError("two fields have the same name but for letter case")
-    fields = {
-        name: well_formed_copy(value)
-        for name, value in fields.items()
-        if name not in RESULT_FIELDS and not _is_blank(name, value)
-    }
-    if "question" not in fields:
-        raise ValueError(f'there is no "question". This row has: {", ".join(fields) or "nothing"}.')
-    if "answer" in fields and "answers" not in fields:
-        if "correct" in fields and "response" not in fields:
-            raise ValueError(
-                '"answer" is ambiguous here. Name it "response" if the model gave it, '
-                'or "answers" if it is the right one.'
-            )
-        fields["answers"] = fields.pop("answer")
-    if label(fields.get("unanswerable", False)):
-        fields["answers"] = ()
-    if "response" not in fields:
-        fields.pop("correct", None)  # it cannot be about a draft that is yet to be written
-    row = Row.model_validate({"id": number, **fields})
-    if row.spans and row.correct:
-        raise ValueError("it is marked correct, yet has spans, which mark wrong text")
-    if row.correct is None and row.spans is not None and row.response is not None:
-        return row.model_copy(update={"correct": not row.spans})
-    return row
+@contextmanager
+def _named(place: str) -> Iterator[None]:
+    try:
+        yield
+    except ValidationError as error:
+        raise InputError(f"{place}: {_first_problem(error)}") from None
+    except (InputError, ValueError, RecursionError, OSError) as error:
+        raise InputError(f"{place}: {error}") from None
 
 
 def _source(row: Row) -> str:
     return f"source {str(row.source).strip()}"
-
-
-def _is_blank(name: str, value: object) -> bool:
-    is_nan = isinstance(value, float) and math.isnan(value)  # how pandas spells a blank
-    return value is None or is_nan or (isinstance(value, str) and not value and name != "response")
 
 
 def _first_problem(error: ValidationError) -> str:

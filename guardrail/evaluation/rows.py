@@ -8,7 +8,18 @@ from typing import Annotated, Any, Self
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, field_validator, model_validator
 
-from guardrail.evaluation.cells import Label, Spans, Text, Texts, Turns, embedded, listed
+from guardrail.evaluation.cells import (
+    Label,
+    Passages,
+    Spans,
+    Text,
+    Texts,
+    Turns,
+    Written,
+    embedded,
+    listed,
+)
+from guardrail.evaluation.conversations import prompt_of
 from guardrail.evaluation.origin import Origin
 from guardrail.evaluation.spans import Marked
 from guardrail.policy.settings import Limits
@@ -96,10 +107,12 @@ class Row(BaseModel):
     answers: Texts | None = None
     """Accepted answers. None means unknown; empty means that the question has no answer."""
     image: str | None = None
-    context: Texts | None = None
+    context: Passages | None = None
     """Empty means that the retriever found nothing."""
     history: Turns = ()
     """The messages before the question."""
+    messages: Turns = ()
+    """All that the application sent, the question included. Nothing is added to them."""
     choices: Texts = ()
     letter: str | None = None
     system: Text | None = None
@@ -109,7 +122,7 @@ class Row(BaseModel):
     source: Any = None
     """Names the document or question. Rows that share it are not independent."""
     model: Text | None = None
-    response: Text | None = None
+    response: Written | None = None
     correct: Label | None = None
     spans: Spans | None = None
     """Where the response is wrong."""
@@ -178,6 +191,8 @@ class Row(BaseModel):
     @property
     def prompt(self) -> str:
         """The user's message: the context, the question and its options."""
+        if self.messages:
+            return prompt_of(self.messages)
         asked = f"{self._asked}\n\n{_CHOOSE}" if self.choices else self._asked
         if not self.context:
             return asked
@@ -201,15 +216,16 @@ class Row(BaseModel):
         """What the model is asked. A recording has no need of its image, so that is not opened."""
         system = [{"role": "system", "content": self.system}] if self.system else []
         earlier = [*system, *self.history]
+        asking = self.messages or [{"role": "user", "content": self.prompt}]
         request = Request.of(
-            [*earlier, {"role": "user", "content": self.prompt}],
+            [*earlier, *asking],
             images=[self.image] if self.image and not self.is_recorded else [],
             params=self.made_under.params,
-            reword=self.reworded,
+            reword=self.reworded if any(turn["role"] == "user" for turn in asking) else None,
             max_image_bytes=limits.image_bytes,
         )
-        if self.context == ():
-            return replace(request, context=())
+        if self.messages or self.context == ():
+            return replace(request, context=self.context)
         if self.prompt == self._asked:
             return request
         # The headings and instructions that ``prompt`` adds are no evidence for an answer.

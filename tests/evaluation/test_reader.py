@@ -3,6 +3,7 @@ import json
 import pytest
 
 from guardrail import InputError
+from guardrail.evaluation import files
 from guardrail.evaluation.reader import Rows
 from guardrail.policy.settings import Limits
 
@@ -128,3 +129,92 @@ def test_a_probe_changes_the_question_and_nothing_around_it():
         "Context:\nWho? Which?\n\nQuestion: What?\nA. Why?\nB. No\n\n"
         "Answer with the letter of the right option."
     )
+
+
+@pytest.mark.parametrize(
+    ("column", "cell", "answers"),
+    [
+        ("answers", "['24 months' 'two years']", ["24 months", "two years"]),
+        ("answers", "['it\\'s'\n \"a, b\"]", ["it's", "a, b"]),
+        ("answers", '["1912", 1913]', ["1912", "1913"]),
+        ("answers", "[-1, 1]", ["[-1, 1]"]),
+        ("answers", "{1, 2}", ["{1, 2}"]),
+        ("answer", "[]", ["[]"]),
+        ("expected_output", '["a", "b"]', ['["a", "b"]']),
+        ("reference", "Yes; see a|b.\nThen stop.", ["Yes; see a|b.\nThen stop."]),
+    ],
+)
+def test_in_a_cell_a_list_is_a_list_and_text_is_text(read, column, cell, answers):
+    quoted = cell.replace('"', '""')
+    assert read("a.csv", f'question,{column}\n?,"{quoted}"\n')[0]["answers"] == answers
+
+
+@pytest.mark.parametrize("text", ["[-1, 1]", "[]", '{"a": 1}'])
+def test_a_json_string_is_one_answer(text):
+    assert [row.answers for row in Rows([{"question": "?", "answers": text}])] == [(text,)]
+
+
+@pytest.mark.parametrize("cell", ["['a' 'b' ... 'z']", "['a', 'b"])
+def test_a_list_that_was_cut_short_is_refused(read, cell):
+    with pytest.raises(InputError, match=r"a\.tsv:2: answers: .*JSON"):
+        read("a.tsv", f"question\tanswers\n?\t{cell}\n")
+
+
+@pytest.mark.parametrize(
+    ("context", "passages"),
+    [
+        ({"wifi": False}, ('{"wifi": false}',)),
+        ('{"wifi": false}', ('{"wifi": false}',)),
+        ([{"city": "Łódź"}, "Text."], ('{"city": "Łódź"}', "Text.")),
+        ('[{"a": 1}, {"a": 2}]', ('[{"a": 1}, {"a": 2}]',)),
+        ("[1] A cited passage.", ("[1] A cited passage.",)),
+        ("['One.'\n 'Two.']", ("One.", "Two.")),
+        ("[]", ()),
+    ],
+)
+def test_data_is_a_passage_too(context, passages):
+    assert [row.context for row in Rows([{"question": "?", "context": context}])] == [passages]
+
+
+@pytest.mark.parametrize("header", [",question,answers,type", ",question,x,type"])
+def test_a_cell_that_says_question_makes_no_header(read, header):
+    rows = read("a.csv", f"{header}\n0,Who?,me,question\n1,Why?,so,question\n")
+    assert [row["question"] for row in rows] == ["Who?", "Why?"]
+
+
+def test_a_long_cell_is_read_and_an_endless_line_is_refused(read, monkeypatch):
+    content = f"question,context\n?,{'a' * 150_000}\n"
+    assert read("a.csv", content)[0]["context"] == ["a" * 150_000]
+    monkeypatch.setattr(files, "LONGEST_LINE", 100_000)
+    with pytest.raises(InputError, match=r"a\.csv:2: the line has over 100,000 characters"):
+        read("a.csv", content)
+
+
+def test_plain_json_names_the_line_and_has_a_limit(read, monkeypatch):
+    content = json.dumps({"tags": ["a"], "rows": [{"question": "?"}, {"question": " "}]}, indent=1)
+    with pytest.raises(InputError, match=r"line 9 of .*a\.json: row 2: the question is empty"):
+        read("a.json", content)
+    monkeypatch.setattr(files, "LARGEST_JSON", 10)
+    with pytest.raises(InputError, match="Save it as JSON Lines"):
+        read("a.json", content)
+
+
+@pytest.mark.parametrize("labels", ["VRAI FAUX", "WAHR FALSCH", "Prawda Fałsz", "DOĞRU YANLIŞ"])
+def test_a_spreadsheets_own_words_are_labels(read, labels):
+    right, wrong = labels.split()
+    assert read("a.csv", CSV.replace("true", right).replace("false", wrong)) == ROWS
+
+
+@pytest.mark.parametrize(
+    ("encoding", "question", "answer"),
+    [
+        ("cp1250", "Who led Solidarity?", "Lech Wałęsa"),
+        ("cp1254", "Türkiye'nin en yüksek dağı hangisidir?", "Ağrı Dağı"),
+        ("cp1251", "Кто написал Войну и мир?", "Толстой"),
+    ],
+)
+def test_a_code_page_is_detected_and_named(tmp_path, encoding, question, answer):
+    (path := tmp_path / "a.csv").write_text(f"question;answers\n{question};{answer}\n", encoding)
+    rows = Rows(path)
+    assert [(row.question, row.answers) for row in rows] == [(question, (answer,))]
+    assert f"read as windows-{encoding[2:]}" in rows.notes[0]
