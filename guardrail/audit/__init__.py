@@ -2,7 +2,7 @@
 
 from guardrail.audit.drift import Drift
 from guardrail.audit.entry import Entry, Outcome, Summary
-from guardrail.audit.errors import AlreadyResolved, UnknownDecision
+from guardrail.audit.errors import AlreadyResolved, CopiesRemain, UnknownDecision
 from guardrail.audit.log import AuditLog
 from guardrail.audit.query import Filter
 from guardrail.audit.replay import Replay
@@ -12,6 +12,7 @@ from guardrail.audit.verify import Verification
 __all__ = [
     "AlreadyResolved",
     "AuditLog",
+    "CopiesRemain",
     "Drift",
     "Entry",
     "Filter",

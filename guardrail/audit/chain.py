@@ -142,6 +142,7 @@ class Appender:
         details: Mapping[str, Any],
         *,
         correct: bool | None = None,
+        rest_correct: bool | None = None,
         content: Content | None = None,
     ) -> None:
         values = {
@@ -149,6 +150,7 @@ class Appender:
             "kind": kind,
             "decision_seq": decision_seq,
             "correct": correct,
+            "rest_correct": rest_correct,
             "details": to_json(details),
         }
         self.append(schema.events, values, content)

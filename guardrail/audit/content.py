@@ -11,10 +11,11 @@ from dataclasses import dataclass
 from typing import Any
 
 from guardrail.text.unicode import well_formed
+from guardrail.values.request import text_of
 
 _SHARED_FROM = 512
 """Characters. Below this, a link to a shared text would cost about as much as the text."""
-_EXCERPT = 500
+EXCERPT = 500
 _COLUMNS = ("salt", "question", "draft", "tags", "body")
 _DATA_URL = re.compile(r"data:[\w.+/-]{1,80};base64,")
 _encode = json.JSONEncoder(ensure_ascii=False, separators=(",", ":"), allow_nan=False).encode
@@ -39,15 +40,17 @@ class Content:
         links: Iterable[str] = (),
     ) -> Content:
         """Take over ``body``, which must be JSON data that nothing else refers to."""
-        blobs, places = {}, []
+        blobs, places, seen = {}, [], {}
         for path, text in list(_take_long_texts(body, ())):
-            prefix, data = _to_bytes(text)
-            blobs[digest := sha256(data)] = data
-            places.append([path, digest, prefix])
+            if text not in seen:  # many parts may quote one long sentence
+                prefix, data = _to_bytes(text)
+                blobs[digest := sha256(data)] = data
+                seen[text] = digest, prefix
+            places.append([path, *seen[text]])
         columns = {
             "salt": salt,
-            "question": storable(question[:_EXCERPT]),
-            "draft": storable(draft[:_EXCERPT]),
+            "question": storable(question[:EXCERPT]),
+            "draft": storable(draft[:EXCERPT]),
             "tags": to_json(tags or {}),
             "body": to_json(body | {"blobs": places} if places else body),
         }
@@ -63,6 +66,23 @@ def content_digest(columns: Mapping[str, Any], links: Iterable[str]) -> str:
 
 def blob_digests(body: Mapping[str, Any]) -> list[str]:
     return [digest for _, digest, _ in body.get("blobs", ())]
+
+
+def keep_blobs(body: dict[str, Any], *keys: str) -> list[str]:
+    """Narrow a body's blobs to the texts of its last user message and these keys. Name them."""
+    message = ["messages", _last_user_turn(body)]
+    body["blobs"] = [
+        [path, digest, prefix]
+        for path, digest, prefix in body.get("blobs", ())
+        if not prefix and (path[0] in keys or path[:2] == message)
+    ]
+    return blob_digests(body)
+
+
+def message_of(body: Mapping[str, Any]) -> str:
+    """All the text of a body's last user message."""
+    turn = _last_user_turn(body)
+    return "" if turn is None else text_of(body["messages"][turn])
 
 
 def restore_blobs(body: dict[str, Any], blobs: Mapping[str, bytes]) -> None:
@@ -100,6 +120,11 @@ def to_json(value: object) -> str:
 def storable(text: str) -> str:
     """Text for a plain column. PostgreSQL refuses NUL there, though JSON may spell it."""
     return well_formed(text).replace("\0", "\ufffd")
+
+
+def _last_user_turn(body: Mapping[str, Any]) -> int | None:
+    turns = enumerate(body.get("messages", ()))
+    return max((turn for turn, message in turns if message["role"] == "user"), default=None)
 
 
 def _link(*words: object) -> str:

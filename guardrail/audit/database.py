@@ -12,13 +12,14 @@ from pathlib import Path
 from typing import Any
 
 import sqlalchemy as sa
-from tenacity import Retrying, retry_if_exception, stop_after_delay, wait_random
+from tenacity import Retrying, retry_if_exception, retry_if_result, stop_after_delay, wait_random
 
 from guardrail.audit import forking, migrate
 from guardrail.audit.schema import VERSION
 from guardrail.base.errors import AuditError, InputError, PolicyError, needs_extra
 
 _EXAMPLES = "sqlite:///guardrail.db or postgresql://user@host/database"
+_FLUSH_SECONDS = 5
 
 
 class Refused(AuditError):
@@ -65,11 +66,27 @@ class Database:
         with self._ready_to("write"), self._transaction(writes=True) as connection:
             yield connection
 
-    def flush(self) -> None:
-        """Empty SQLite's write-ahead log, which holds copies of pages that were since erased."""
-        if self._file:
-            with self._ready_to("write"), self._engine.connect() as connection:
-                connection.exec_driver_sql("PRAGMA wal_checkpoint(TRUNCATE)")
+    def flush(self) -> bool:
+        """Empty SQLite's write-ahead log, which holds copies of pages that were since erased.
+
+        A reader of an older state prevents that. Writers stand still while a checkpoint waits for
+        one, so this makes brief attempts, and says whether one succeeded.
+        """
+        if not self._file:
+            return True
+        attempts = Retrying(
+            retry=retry_if_result(bool),
+            stop=stop_after_delay(min(self.timeout, _FLUSH_SECONDS)),
+            wait=wait_random(0.1, 0.3),
+            retry_error_callback=lambda _: True,
+        )
+        with self._ready_to("write"), self._engine.connect() as connection:
+            run = connection.exec_driver_sql
+            run("PRAGMA busy_timeout = 30")
+            try:
+                return not attempts(lambda: run("PRAGMA wal_checkpoint(TRUNCATE)").scalar())
+            finally:
+                run(f"PRAGMA busy_timeout = {round(self.timeout * 1000)}")
 
     def close(self) -> None:
         self._engine.dispose()
@@ -101,10 +118,20 @@ class Database:
         with self._engine.connect() as connection:
             if self.is_sqlite:  # a writer locks at once, as a deferred one could not wait its turn
                 connection.exec_driver_sql("BEGIN IMMEDIATE" if writes else "BEGIN")
-            elif not writes:
-                connection.exec_driver_sql("SET TRANSACTION ISOLATION LEVEL REPEATABLE READ")
+            else:
+                connection.exec_driver_sql(self._postgres_settings(writes=writes))
             yield connection
             connection.commit()
+
+    def _postgres_settings(self, *, writes: bool) -> str:
+        """They end with the transaction, since a pooler may give its connection to another."""
+        view = "" if writes else "SET TRANSACTION ISOLATION LEVEL REPEATABLE READ; "
+        # The idle timeout ends a writer that froze while it held the chain's lock.
+        return (
+            f"{view}SET LOCAL lock_timeout = {round(self.timeout * 1000)}; "
+            "SET LOCAL idle_in_transaction_session_timeout = 20000; "
+            "SET LOCAL extra_float_digits = 3; SET LOCAL jit = off"
+        )
 
     def _prepare(self) -> None:
         if self._file and not self._file.exists():
@@ -143,11 +170,16 @@ class Database:
 
     def _sqlite(self) -> sa.Engine:
         # A database in memory lives in its one connection, so threads take turns with it.
-        return self._build(
+        engine = self._build(
             {"timeout": self.timeout, "check_same_thread": False, "isolation_level": None},
-            ["PRAGMA synchronous = FULL", "PRAGMA secure_delete = ON"],
             **({"max_overflow": -1} if self._file else {"pool_size": 1, "max_overflow": 0}),
         )
+
+        @sa.event.listens_for(engine, "connect")
+        def configure(connection: sqlite3.Connection, _: object) -> None:
+            connection.executescript("PRAGMA synchronous = FULL; PRAGMA secure_delete = ON")
+
+        return engine
 
     def _postgres(self) -> sa.Engine:
         ms = round(self.timeout * 1000)
@@ -158,19 +190,18 @@ class Database:
             "keepalives_interval": 5,
             "client_encoding": "utf8",
             "application_name": "guardrail",
+            "prepare_threshold": None,  # a prepared statement would outlive its transaction
         }
         with needs_extra("postgres", "an audit log in PostgreSQL"):
             return self._build(
                 {key: value for key, value in defaults.items() if key not in self._url.query},
-                # The idle timeout ends a writer that froze while it held the chain's lock.
-                [f"SET lock_timeout = {ms}", "SET idle_in_transaction_session_timeout = 20000"],
                 isolation_level="READ COMMITTED",
                 pool_pre_ping=True,
                 max_overflow=20,
             )
 
-    def _build(self, arguments: dict[str, Any], settings: list[str], **pool: Any) -> sa.Engine:
-        engine = sa.create_engine(
+    def _build(self, arguments: dict[str, Any], **pool: Any) -> sa.Engine:
+        return sa.create_engine(
             self._url,
             connect_args=arguments,
             hide_parameters=True,
@@ -178,16 +209,6 @@ class Database:
             pool_timeout=self.timeout,
             **pool,
         )
-
-        @sa.event.listens_for(engine, "connect")
-        def configure(connection: Any, _: object) -> None:
-            for setting in settings:
-                connection.execute(setting)
-            connection.commit()
-            if isinstance(connection, sqlite3.Connection):  # its own lower() knows only ASCII
-                connection.create_function("unicode_lower", 1, str.lower, deterministic=True)
-
-        return engine
 
 
 def _parse(url: str) -> sa.URL:

@@ -6,12 +6,13 @@ import json
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from datetime import UTC, datetime
 from typing import Any
 
 import sqlalchemy as sa
 
 from guardrail.audit import parts
-from guardrail.audit.content import blob_digests, restore_blobs
+from guardrail.audit.content import EXCERPT, blob_digests, keep_blobs, message_of, restore_blobs
 from guardrail.audit.database import Database
 from guardrail.audit.entry import Entry, Summary, Unfinished
 from guardrail.audit.query import Selection, StoredRow, rows
@@ -19,23 +20,28 @@ from guardrail.audit.schema import UNFINISHED, blobs, contents, decisions, event
 from guardrail.base.errors import AuditError
 from guardrail.judging.record import Revision
 
+TOKENS = ("input_tokens", "output_tokens", "cached_tokens")
 _PAGE = 100
 _PAGE_BYTES = 16_000_000
 
 
-def label(*sources: str) -> sa.ScalarSelect[Any]:
+def label(*sources: str, says: Any = events.c.correct) -> sa.ScalarSelect[Any]:
     """A decision's latest label from these sources, as a column."""
     # `|| ''` keeps the planner off the index of kinds, under which it would read every label.
     mine = events.c.decision_seq == decisions.c.seq, (events.c.kind + "").in_(sources)
-    query = sa.select(events.c.correct).where(*mine).order_by(events.c.seq.desc())
+    query = sa.select(says).where(*mine).order_by(events.c.seq.desc())
     return query.limit(1).correlate(decisions).scalar_subquery()
 
 
-REVIEWERS_LABEL = label("review", "label")
-CORRECT = sa.func.coalesce(REVIEWERS_LABEL, label("feedback")).label("correct")
+REST_IS_RIGHT = label(
+    "review", "label", says=sa.func.coalesce(events.c.rest_correct, events.c.correct)
+)
+"""Whether a reviewer found no fault in what the policy left of a draft."""
+CORRECT = sa.func.coalesce(label("review", "label"), label("feedback")).label("correct")
 _LATER = (
     sa.select(decisions.c.seq, CORRECT, queue.c.kind.label("waiting"))
     .add_columns(contents.c.salt, contents.c.question, contents.c.draft, contents.c.tags)
+    .add_columns(contents.c.body, queue.c.reviewer, queue.c.held_until)
     .outerjoin_from(decisions, contents, contents.c.seq == decisions.c.seq)
     .outerjoin_from(decisions, queue, queue.c.seq == decisions.c.seq)
 )
@@ -44,12 +50,20 @@ _LATER = (
 def summaries(connection: sa.Connection, seqs: Sequence[int]) -> list[Summary]:
     query = _LATER.add_columns(*(column for column in decisions.c if column.name != "seq"))
     found = _by_seq(connection, query, seqs)
-    return [_summary(found[seq]) for seq in seqs if seq in found]
+    page = [_with_body(found[seq]) for seq in seqs if seq in found]
+    start = sa.func.substr(blobs.c.data, 1, 4 * EXCERPT)  # a character has up to four bytes
+    texts = blob_data(connection, [keep_blobs(row["body"], "user") for row in page], start)
+    return [_summary(row, texts) for row in page]
 
 
-def _summary(row: StoredRow) -> Summary:
+def _summary(row: StoredRow, texts: Mapping[str, bytes]) -> Summary:
     with _readable(row):
+        restore_blobs(body := row["body"], texts)
+        is_held = row["held_until"] and row["held_until"] > datetime.now(UTC)
         decoded = {
+            "message": message_of(body)[:EXCERPT] if body.get("store") == "text" else "",
+            "user": body.get("user"),
+            "claimed_by": row["reviewer"] if is_held else None,
             "signals": json.loads(row["signals"]),
             "question": row["question"] or "",
             "draft": row["draft"] or "",
@@ -105,7 +119,7 @@ class Reader:
     def entries(self, connection: sa.Connection, page: Sequence[StoredRow]) -> list[Entry]:
         """The entries of the page's first rows: all of them, unless their images are large."""
         seqs = [row["seq"] for row in page]
-        later = _by_seq(connection, _LATER.add_columns(contents.c.body), seqs)
+        later = _by_seq(connection, _LATER, seqs)
         happened = defaultdict(list)
         query = sa.select(events, contents.c.body).where(events.c.decision_seq.in_(seqs))
         query = query.outerjoin_from(events, contents, contents.c.seq == events.c.seq)
@@ -119,15 +133,14 @@ class Reader:
     def _entry(self, connection: sa.Connection, row: StoredRow, happened: list[StoredRow]) -> Entry:
         with _readable(row):
             body, details = row["body"], json.loads(row["details"])
-            usage = {name: row[name] for name in ("input_tokens", "output_tokens")}
-            facts = row | details | {"signals": json.loads(row["signals"]), "usage": usage}
-            data = self._evidence(connection, facts, body)
+            data = self._evidence(connection, row | details | _unpacked(row), body)
             second = details.get("escalation")
             escalation = second and self._evidence(connection, second, body.get("escalation", {}))
             data["decision"]["escalation"] = escalation and escalation["decision"]
             if row["action"] == UNFINISHED:
                 data["decision"] = Unfinished(**data["decision"])
             labels = [_label(event) for event in happened if event["correct"] is not None]
+            deciding = [one for one in labels if one["source"] != "feedback"] or labels
             return Entry(
                 **data,
                 **{name: row[name] for name in ("seq", "sampled", "waiting", "correct")},
@@ -140,6 +153,8 @@ class Reader:
                 escalation=escalation,
                 review=next((one for one in labels if one["source"] == "review"), None),
                 labels=tuple(labels),
+                spans=deciding[-1].get("spans") if deciding else None,
+                settings=body.get("settings"),
                 salt=row["salt"] if body.get("store") == "digests" else None,
             )
 
@@ -163,6 +178,17 @@ class Reader:
         }
 
 
+def _unpacked(row: StoredRow) -> dict[str, Any]:
+    """The fields of a decision that its columns hold in another form."""
+    cost = {"draft": row["draft_cost"], "checks": row["check_cost"]}
+    return {
+        "signals": json.loads(row["signals"]),
+        "not_needed": json.loads(row["not_needed"] or "[]"),
+        "usage": {name: row[name] or 0 for name in TOKENS},
+        "cost": None if row["draft_cost"] is None else cost,
+    }
+
+
 def _label(event: StoredRow) -> Any:
     details = json.loads(event["details"])
     return {**event, **details, **event["body"], "source": event["kind"]}
@@ -180,20 +206,20 @@ def _by_seq(connection: sa.Connection, query: Any, seqs: Sequence[int]) -> dict[
 def _fill(connection: sa.Connection, bodies: Sequence[Sequence[StoredRow]]) -> int:
     """Put the blobs back into as many groups of bodies as fit in a page, and say how many."""
     needs = [[digest for body in group for digest in blob_digests(body)] for group in bodies]
-    sizes = _blobs(connection, sa.func.length(blobs.c.data), needs)
+    sizes = blob_data(connection, needs, sa.func.length(blobs.c.data))
     count = total = 0
     while count < len(needs) and total < _PAGE_BYTES:
         total += sum(sizes.get(digest, 0) for digest in needs[count])
         count += 1
-    data = _blobs(connection, blobs.c.data, needs[:count])
+    data = blob_data(connection, needs[:count])
     for group in bodies[:count]:
         for body in group:
             restore_blobs(body, data)
     return count
 
 
-def _blobs(
-    connection: sa.Connection, column: Any, needs: Iterable[Iterable[str]]
+def blob_data(
+    connection: sa.Connection, needs: Iterable[Iterable[str]], column: Any = blobs.c.data
 ) -> Mapping[str, Any]:
     digests = sorted({digest for need in needs for digest in need})
     found: dict[str, Any] = {}

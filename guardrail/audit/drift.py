@@ -17,7 +17,7 @@ from pydantic import BaseModel
 
 from guardrail.audit import formulas
 from guardrail.audit.database import Database
-from guardrail.audit.decode import REVIEWERS_LABEL, Reader
+from guardrail.audit.decode import REST_IS_RIGHT, Reader
 from guardrail.audit.query import Filter, StoredRow, scan
 from guardrail.audit.revisions import calibration_of, signals_cut_short
 from guardrail.base.errors import InputError
@@ -112,7 +112,7 @@ def _coverage_test(calibration: Calibration, recent: list[StoredRow]) -> Iterato
 
 
 def _spot_checks(database: Database, where: Filter, window: int) -> list[bool]:
-    label = [REVIEWERS_LABEL.label("correct")]
+    label = [REST_IS_RIGHT.label("correct")]
     drawn = scan(database, replace(where, sampled=True), ("action",), limit=window, also=label)
     return [r["correct"] for r in drawn if r["action"] in RELEASING and r["correct"] is not None]
 

@@ -2,16 +2,17 @@
 
 from __future__ import annotations
 
+import math
 import random
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from guardrail.audit import parts, privacy
+from guardrail.audit import parts, privacy, terms
 from guardrail.audit.content import Content, sha256, storable, tag_link, to_json, user_link
 from guardrail.audit.privacy import TextFilter
-from guardrail.base.errors import InputError
 from guardrail.judging.record import Record, Revision
+from guardrail.policy.drafting import Settings, settings_of
 from guardrail.values.answer import Answer, ToolCall
 from guardrail.values.decision import Decision
 from guardrail.values.request import Request, text_of
@@ -48,6 +49,7 @@ class Encoded:
     row: Mapping[str, Any]
     content: Content
     revisions: tuple[StoredRevision, ...]
+    words: Sequence[str]
 
 
 class Encoder:
@@ -71,12 +73,15 @@ class Encoder:
                 "revision_digest": revisions[1].digest,
             }
         share = record.revision.policy.get("review", {}).get("spot_check", 0)
+        is_judged = record.draft is not None and record.decision.unchecked is None
         row = _columns(record.decision) | {
-            "sampled": record.draft is not None and _random.random() < share,
+            "sampled": is_judged and _random.random() < share,
             "details": to_json(details),
             "revision_digest": revisions[0].digest,
         }
-        return Encoded(row, _content(record, stored), revisions)
+        body = _body(record, stored)
+        words = terms.of_texts(body)
+        return Encoded(row, _content(record, body, stored), revisions, words)
 
     def _revision(self, revision: Revision) -> StoredRevision:
         if revision.id not in self._revisions:
@@ -91,6 +96,7 @@ def short_name(name: str) -> str:
 
 
 def _columns(decision: Decision) -> dict[str, Any]:
+    cost = decision.cost if decision.cost and math.isfinite(decision.cost.total) else None
     return {
         "id": decision.id,
         "created_at": decision.created_at,
@@ -108,6 +114,11 @@ def _columns(decision: Decision) -> dict[str, Any]:
         "probes_used": decision.probes_used,
         "input_tokens": _count(decision.usage.input_tokens),
         "output_tokens": _count(decision.usage.output_tokens),
+        "cached_tokens": _count(decision.usage.cached_tokens),
+        "draft_cost": cost and float(cost.draft),
+        "check_cost": cost and float(cost.checks),
+        "unchecked": decision.unchecked,
+        "not_needed": to_json(decision.not_needed) if decision.not_needed else None,
         "latency_ms": round(decision.timings.total_ms),
         "signals": to_json(parts.finite(decision.signals)),
     }
@@ -131,38 +142,48 @@ def _kind(record: Record) -> str | None:
     return "tool_call" if is_answer and not any(is_answer) else "answer"
 
 
-def _content(record: Record, stored: TextFilter) -> Content:
-    request, final = record.request, (record.escalation or record).draft
-    question = _question(request, stored)
-    params = privacy.without_keys(request.params)
-    if stored.store == "digests":  # digest them whole: even a schema's keys are the caller's
-        params = {k: repr(v) if isinstance(v, dict | list) else v for k, v in params.items()}
-    body = _evidence(record, stored) | {
+def _body(record: Record, stored: TextFilter) -> dict[str, Any]:
+    request = record.request
+    params = {str(k): stored.parameter(v) for k, v in privacy.without_keys(request.params).items()}
+    return _evidence(record, stored) | {
         "store": stored.store,
-        "user": stored.optional(record.user),
-        "question": question,
+        "user": None if record.user is None else stored.text(str(record.user)),
+        "question": _question(request, stored),
         "messages": stored.data(request.messages),
         "context": stored.data(request.context),
-        "params": to_json(stored.data(params)),  # as one text, so that long tool lists are shared
+        "params": to_json(params),  # as one text, so that long tool lists are shared
+        "settings": record.settings and _settings(record.settings, record.revision, stored),
         "escalation": record.escalation and _evidence(record.escalation, stored),
     }
+
+
+def _settings(settings: Settings, revision: Revision, stored: TextFilter) -> dict[str, Any]:
+    """What the policy itself sets is in its revision for all to read. The rest is the caller's."""
+    own = settings_of(revision.policy.get("model") or {}, {})
+    return {
+        name: value if own.get(name) == settings[name] else stored.parameter(value)
+        for name, value in privacy.without_keys(settings).items()
+    }
+
+
+def _content(record: Record, body: dict[str, Any], stored: TextFilter) -> Content:
+    final = (record.escalation or record).draft
     links = [tag_link(key, value) for key, value in record.tags.items()]
     is_readable = stored.store == "text"
     return Content.of(
         stored.salt,
         body,
-        question=question if is_readable else "",
+        question=body["question"] if is_readable else "",
         draft=stored.text(final.content) if final and is_readable else "",
-        tags={key: stored.readable(value) for key, value in record.tags.items()},
+        tags={key: stored.readable(str(value)) for key, value in record.tags.items()},
         links=links if record.user is None else [*links, user_link(record.user)],
     )
 
 
 def _question(request: Request, stored: TextFilter) -> str:
-    try:
-        return stored.piece(request.question, request.prompt) or stored.text(request.prompt)
-    except InputError:  # a prompt that a chain built need not have a user's turn
+    if not any(message["role"] == "user" for message in request.messages):
         return stored.text("\n\n".join(map(text_of, request.messages)))
+    return stored.pieces(request.prompt)(request.question) or stored.text(request.prompt)
 
 
 def _evidence(record: Record, stored: TextFilter) -> dict[str, Any]:
@@ -175,7 +196,7 @@ def _evidence(record: Record, stored: TextFilter) -> dict[str, Any]:
     texts = {
         "text": stored.text(decision.text),
         "message": _message(record, stored),
-        "tool_calls": _calls(decision.tool_calls, stored),
+        "tool_calls": stored_calls(decision.tool_calls, stored),
         "notes": [stored.readable(note) for note in decision.notes],
     }
     if decision.error is not None:
@@ -214,13 +235,13 @@ def _message(record: Record, stored: TextFilter) -> str | None:
 def _answer(answer: Answer, stored: TextFilter) -> dict[str, Any]:
     return {
         "text": stored.text(answer.text),
-        "tool_calls": _calls(answer.tool_calls, stored),
+        "tool_calls": stored_calls(answer.tool_calls, stored),
         "finish_reason": str(answer.finish_reason),
         "refused": answer.refused,
     }
 
 
-def _calls(calls: tuple[ToolCall, ...], stored: TextFilter) -> list[dict[str, str]]:
+def stored_calls(calls: tuple[ToolCall, ...], stored: TextFilter) -> list[dict[str, str]]:
     return [
         {"name": stored.text(call.name), "arguments": stored.text(call.arguments), "id": call.id}
         for call in calls

@@ -9,15 +9,16 @@ from pydantic import BaseModel, Field, InstanceOf, SerializeAsAny
 
 from guardrail.audit.privacy import text_digest
 from guardrail.judging.record import Revision
+from guardrail.text.reasoning import without_reasoning
 from guardrail.values.answer import Answer, ToolCall
-from guardrail.values.decision import Action, Decision, Mode
+from guardrail.values.decision import Action, Decision, Mode, Unchecked
 from guardrail.values.request import Request, text_of
 from guardrail.values.scores import PartScore, TokenScore
 
-ReviewVerdict: TypeAlias = Literal["approve", "correct", "reject"]
+ReviewVerdict: TypeAlias = Literal["approve", "trim", "correct", "reject"]
 Waiting: TypeAlias = Literal["escalation", "spot_check"]
 Status: TypeAlias = Literal[
-    "final", "pending", "approved", "corrected", "rejected", "erased", "unfinished"
+    "final", "pending", "approved", "trimmed", "corrected", "rejected", "erased", "unfinished"
 ]
 StoredAction: TypeAlias = Action | Literal["unfinished"]
 
@@ -42,7 +43,10 @@ class Review(BaseModel, frozen=True):
     verdict: ReviewVerdict
     reviewer: str | None = None
     text: str | None = None
-    """The correction."""
+    """The correction, or what the verdict `trim` left."""
+    tool_calls: tuple[ToolCall, ...] = ()
+    """The correction, if it is of tool calls."""
+    spans: tuple[tuple[int, int], ...] | None = None
     note: str | None = None
     created_at: datetime
 
@@ -51,6 +55,8 @@ class Label(BaseModel, frozen=True):
     """Whether the final draft was right; after a trim, what was left. A review gives one too."""
 
     correct: bool
+    spans: tuple[tuple[int, int], ...] | None = None
+    """Where the stored draft is wrong. A reviewer's cover all of it, even what a trim cut."""
     source: Literal["review", "label", "feedback"]
     reviewer: str | None = None
     note: str | None = None
@@ -82,6 +88,13 @@ class Evidence(BaseModel, frozen=True):
         reason, calls = self.finish_reason or "stop", self.draft_tool_calls
         return Answer(self.draft, reason, tool_calls=calls, refused=self.refused)
 
+    @property
+    def editable(self) -> str:
+        """What a correction starts from: the tool calls as JSON, or the draft without thinking."""
+        if self.draft_tool_calls:
+            return Answer("", tool_calls=self.draft_tool_calls).content
+        return without_reasoning(self.draft or "")
+
     def document(self, *, calibration: bool = False) -> dict[str, Any]:
         """JSON data, with the decision's fields at the top. A calibration can be large."""
         revision = {"policy": self.revision.policy, "signal_version": self.revision.signal_version}
@@ -105,6 +118,8 @@ class Entry(Evidence, frozen=True):
     context: tuple[str, ...] | None = None
     """The passages that the caller named."""
     params: dict[str, Any] = {}
+    settings: dict[str, Any] | None = None
+    """The sampling settings that were in force, if they are known."""
     user: str | None = None
     tags: dict[str, str] = {}
     trace_id: str | None = None
@@ -113,6 +128,8 @@ class Entry(Evidence, frozen=True):
     labels: tuple[Label, ...] = ()
     correct: bool | None = None
     """The latest label from a reviewer or, without one, from the application."""
+    spans: tuple[tuple[int, int], ...] | None = None
+    """Those of that label."""
     salt: str | None = Field(None, repr=False)
     """What its digests were salted with, if it stores digests."""
 
@@ -148,7 +165,7 @@ class Entry(Evidence, frozen=True):
 
 
 class Summary(BaseModel, frozen=True):
-    """A line in a list. ``question`` and ``draft`` are their first 500 characters."""
+    """A line in a list. Its texts are cut to their first 500 characters."""
 
     id: str
     created_at: datetime
@@ -163,12 +180,18 @@ class Summary(BaseModel, frozen=True):
     failed: bool
     sampled: bool
     signals: dict[str, float]
+    unchecked: Unchecked | None = None
     question: str
+    message: str = ""
+    """The last user message, of which ``question`` is the part that probes reword."""
     draft: str
+    user: str | None = None
     tags: dict[str, str]
     erased: bool
     correct: bool | None
     waiting: Waiting | None
+    claimed_by: str | None = None
+    """The reviewer who has it open."""
 
 
 class Outcome(BaseModel, frozen=True):

@@ -1,6 +1,6 @@
 """Mistakes that a caller may want to tell apart."""
 
-from guardrail.base.errors import InputError
+from guardrail.base.errors import AuditError, InputError
 
 
 class UnknownDecision(InputError):
@@ -9,3 +9,7 @@ class UnknownDecision(InputError):
 
 class AlreadyResolved(InputError):
     """Someone else reviewed the draft first."""
+
+
+class CopiesRemain(AuditError):
+    """Text was erased from the tables, but a reader kept it from being overwritten on disk."""

@@ -7,11 +7,21 @@ import json
 import os
 from collections import defaultdict
 from collections.abc import Callable, Iterator
-from typing import Any, Literal, TextIO, TypeAlias, get_args
+from typing import Any, Literal, TextIO, TypeAlias
 
 import sqlalchemy as sa
 
-from guardrail.audit import decode, export, privacy, query, retention, review, schema, webhooks
+from guardrail.audit import (
+    decode,
+    export,
+    privacy,
+    query,
+    queueing,
+    retention,
+    review,
+    schema,
+    webhooks,
+)
 from guardrail.audit.chain import Chain, SigningKeys
 from guardrail.audit.content import user_link
 from guardrail.audit.database import Database
@@ -19,6 +29,7 @@ from guardrail.audit.drift import Drift, drift
 from guardrail.audit.entry import Entry, Outcome, ReviewVerdict, Summary, Waiting
 from guardrail.audit.query import Filter, Selection, Time
 from guardrail.audit.replay import Replay, replay
+from guardrail.audit.spans import Spans
 from guardrail.audit.start import Start
 from guardrail.audit.stats import Stats, stats
 from guardrail.audit.verify import Verification, verify
@@ -124,9 +135,8 @@ class AuditLog:
         """A page of decisions, newest first. For the next, give the last one's id as ``before``."""
         with self._database.reading() as connection:
             last = query.decision_row(connection, before) if before else None
-            columns = [schema.decisions.c.seq]
-            page = self._select(where).page(columns, _limit(limit), last, newest_first=True)
-            return decode.summaries(connection, connection.scalars(page).all())
+            page = self._select(where).newest(connection, _limit(limit), last)
+            return decode.summaries(connection, page)
 
     def entries(self, where: Filter | None = None) -> Iterator[Entry]:
         """Stream whole entries, oldest first."""
@@ -141,7 +151,8 @@ class AuditLog:
         judged = sa.select(schema.events.c.decision_seq).where(schema.events.c.correct.isnot(None))
         selection = self._select(where, schema.decisions.c.seq.in_(judged))
         for entry in self._reader.stream(self._database, selection):
-            if entry.stored == "text" and entry.final.draft is not None:
+            is_whole = entry.final.draft is not None and entry.decision.unchecked != "cancelled"
+            if entry.stored == "text" and is_whole:
                 is_reviewed = any(label.source != "feedback" for label in entry.labels)
                 yield entry.model_copy(update={"sampled": entry.sampled and is_reviewed})
 
@@ -164,21 +175,44 @@ class AuditLog:
         return export.write_csv(entries, sorted(signals), out)
 
     def queue(
-        self, kind: Waiting | None = None, limit: int = 50, after: str | None = None
+        self,
+        kind: Waiting | None = None,
+        limit: int = 50,
+        after: str | None = None,
+        *,
+        policy: str | None = None,
     ) -> builtins.list[Summary]:
         """A page of the drafts that wait for a reviewer, oldest first."""
-        if kind and kind not in get_args(Waiting):
-            raise InputError(unknown("kind", kind, get_args(Waiting)))
+        line = queueing.Line(kind, policy)
         with self._database.reading() as connection:
-            start = query.decision_row(connection, after)["seq"] if after else 0
-            seqs = review.waiting(connection, kind, _limit(limit), start)
-            return decode.summaries(connection, seqs)
+            later = schema.queue.c.seq > (_place(connection, after) or 0)
+            return decode.summaries(connection, line.page(connection, _limit(limit), later))
 
-    def queue_size(self) -> dict[str, int]:
-        kind = schema.queue.c.kind
+    def queue_size(self, *, policy: str | None = None) -> dict[str, int]:
         with self._database.reading() as connection:
-            counts = connection.execute(sa.select(kind, sa.func.count()).group_by(kind))
-            return dict.fromkeys(get_args(Waiting), 0) | {row[0]: row[1] for row in counts}
+            return queueing.Line(policy=policy).sizes(connection)
+
+    def claim(
+        self,
+        reviewer: str,
+        decision_id: str | None = None,
+        *,
+        session: str | None = None,
+        kind: Waiting | None = None,
+        policy: str | None = None,
+        after: str | None = None,
+    ) -> str | None:
+        """Hold a waiting draft for ten minutes, so that others are given another. Return its id.
+
+        That is ``decision_id``, or the first free one ``after`` an id, or the one held already, or
+        the oldest free one. ``session`` tells apart reviewers of one name.
+        """
+        line = queueing.Line(kind, policy)
+        with self._chain.appending() as end:
+            places = (_place(end.connection, one) for one in (decision_id, after))
+            seq = queueing.claim(end.connection, line, reviewer, session or reviewer, *places)
+            ids = sa.select(schema.decisions.c.id).where(schema.decisions.c.seq == seq)
+            return end.connection.scalar(ids)
 
     def resolve(
         self,
@@ -187,16 +221,18 @@ class AuditLog:
         *,
         reviewer: str | None = None,
         text: str | None = None,
+        spans: Spans | None = None,
         note: str | None = None,
         deliver: bool = True,
     ) -> Outcome:
-        """Approve, correct or reject a waiting draft, or raise ``AlreadyResolved``.
+        """Approve, trim, correct or reject a waiting draft, or raise ``AlreadyResolved``.
 
-        The webhook is tried once, unless ``deliver`` is false. Retries are the job of `deliver`.
+        ``spans`` mark what is wrong in it, and `trim` releases the rest. The webhook is tried once,
+        unless ``deliver`` is false. Retries are the job of `deliver`.
         """
         with self._chain.appending() as end:
             entry = self._entry(end.connection, decision_id)
-            review.resolve(end, entry, verdict, reviewer, text, note)
+            review.resolve(end, entry, verdict, text, review.Remarks(reviewer, note, spans))
         if deliver and entry.waiting == "escalation":
             webhooks.deliver(self._database, self._to_deliver, only=entry.seq)
         return self.outcome(decision_id)
@@ -210,19 +246,23 @@ class AuditLog:
         decision_id: str,
         correct: bool,
         *,
+        spans: Spans | None = None,
         reviewer: str | None = None,
         note: str | None = None,
     ) -> None:
-        """Say whether a draft was right. A later label replaces an earlier one."""
-        with self._chain.appending() as end:
-            entry = self._entry(end.connection, decision_id)
-            review.label(end, entry, "label", correct, reviewer, note)
+        """Say whether a draft was right and, with ``spans``, where not. The latest label counts."""
+        self._label(decision_id, "label", correct, review.Remarks(reviewer, note, spans))
 
-    def feedback(self, decision_id: str, correct: bool, *, note: str | None = None) -> None:
-        """A label from the application's user. It never counts as a spot check."""
-        with self._chain.appending() as end:
-            entry = self._entry(end.connection, decision_id)
-            review.label(end, entry, "feedback", correct, None, note)
+    def feedback(
+        self,
+        decision_id: str,
+        correct: bool,
+        *,
+        spans: Spans | None = None,
+        note: str | None = None,
+    ) -> None:
+        """A user's label, with ``spans`` into the text they got. It is never a spot check."""
+        self._label(decision_id, "feedback", correct, review.Remarks(None, note, spans))
 
     def deliver(self, *, force: bool = False) -> webhooks.Deliveries:
         """Send the webhooks that are due or, with ``force``, all that are undelivered."""
@@ -291,6 +331,10 @@ class AuditLog:
     def _entry(self, connection: sa.Connection, decision_id: str) -> Entry:
         return self._reader.entries(connection, [query.decision_row(connection, decision_id)])[0]
 
+    def _label(self, decision_id: str, kind: str, correct: bool, remarks: review.Remarks) -> None:
+        with self._chain.appending() as end:
+            review.label(end, self._entry(end.connection, decision_id), kind, correct, remarks)
+
     def _to_deliver(self, decision_id: str) -> tuple[Outcome, Revision]:
         entry = self.get(decision_id)
         return review.outcome(entry), entry.revision
@@ -300,6 +344,10 @@ def _reopen(url: str | None, options: dict[str, Any]) -> AuditLog:
     if not (url or os.environ.get(_URL_VARIABLE)):
         raise PolicyError(f"this copy's audit log was named by {_URL_VARIABLE}. Set it here too.")
     return AuditLog(url, **options)
+
+
+def _place(connection: sa.Connection, decision_id: str | None) -> int | None:
+    return query.decision_row(connection, decision_id)["seq"] if decision_id else None
 
 
 def _limit(limit: int) -> int:

@@ -17,13 +17,14 @@ def encoded(record: Record, stored: TextFilter) -> Iterator[list[Any]]:
     """Each part as a list of its fields. The first release stored only the first three."""
     whole = record.draft.content if record.draft else ""
     is_unchanged = stored.text(whole) == whole
-    quoting = _Quoting(record, stored) if any(part.quotes for part in record.parts) else str
+    piece = stored.pieces(whole)
+    quoting = stored.pieces(*_sources(record)) if any(p.quotes for p in record.parts) else str
     for part in record.parts:
         if not math.isfinite(part.score):
             continue
         label, text = part.label, part.text
         if not is_unchanged:
-            label, text = stored.text(label), stored.piece(text, whole) if text in whole else ""
+            label, text = stored.text(label), piece(text)
         offsets = [None if at is None else int(at) for at in (part.start, part.end)]
         quotes = [[q.stance, quoting(q.text), stored.readable(q.origin)] for q in part.quotes]
         yield [label, text, float(part.score), *offsets, finite(part.signals), quotes]
@@ -39,22 +40,11 @@ def finite(scores: Mapping[str, float]) -> dict[str, float]:
     return {name: float(score) for name, score in scores.items() if math.isfinite(score)}
 
 
-class _Quoting:
-    """Filters a quote. Out of its context, the redactor might not know a secret in it for one."""
-
-    def __init__(self, record: Record, stored: TextFilter) -> None:
-        request, self._stored = record.request, stored
-        answers = (probe.answer.content for probe in record.probes if probe.answer)
-        sources = (*answers, *map(text_of, request.messages), *(request.context or ()))
-        self._sources = {text: stored.text(text) for text in sources if stored.store == "text"}
-        self._is_unchanged = all(text == kept for text, kept in self._sources.items())
-
-    def __call__(self, quote: str) -> str:
-        kept = self._stored.text(quote)
-        if self._is_unchanged:
-            return kept
-        around = [filtered for text, filtered in self._sources.items() if quote in text]
-        return kept if around and all(kept in filtered for filtered in around) else ""
+def _sources(record: Record) -> Iterator[str]:
+    """The texts that a part can quote."""
+    yield from (probe.answer.content for probe in record.probes if probe.answer)
+    yield from map(text_of, record.request.messages)
+    yield from record.request.context or ()
 
 
 @dataclass(frozen=True)

@@ -9,6 +9,8 @@ import os
 import re
 import secrets
 from collections.abc import Callable, Iterator, Mapping
+from functools import cache
+from itertools import pairwise
 from numbers import Integral, Real
 from typing import Any
 
@@ -90,14 +92,17 @@ class TextFilter:
         self.salt = secrets.token_hex(16)
         self.store: str = settings.get("store", "text")
         self._redactor: str | None = settings.get("redactor")
-        self._redacted: dict[str, str] = {}
+        self._filtered: dict[str, str] = {}
         values = (os.environ.get(name, "").strip() for name in variables)
         self._keys = [value for value in values if len(value) >= _SHORTEST_KEY]
 
     def text(self, text: str) -> str:
-        if text and self.store == "digests":
-            return text_digest(self.salt, text)
-        return self.readable(text)
+        if text not in self._filtered:
+            is_digest = text and self.store == "digests"
+            self._filtered[text] = (
+                text_digest(self.salt, text) if is_digest else self.readable(text)
+            )
+        return self._filtered[text]
 
     def optional(self, text: str | None) -> str | None:
         return text and self.text(text)
@@ -109,12 +114,21 @@ class TextFilter:
         text = _LOOKS_LIKE_A_KEY.sub(HIDDEN, text)
         return self._redact(text) if self._redactor and text else text
 
-    def piece(self, piece: str, whole: str) -> str:
-        """A piece of a text. Out of its context, the redactor might not know it for a secret."""
-        kept = self.text(piece)
-        if self.store == "digests" or piece not in whole:
-            return kept
-        return kept if kept in self.text(whole) else ""
+    def pieces(self, *wholes: str) -> Callable[[str], str]:
+        """A filter for pieces of these texts.
+
+        Out of its context, the redactor might not know a piece for a secret. So a piece is kept
+        only if each pair of neighbouring words in it is also left in a filtered whole.
+        """
+        if self.store == "digests" or all(self.text(whole) == whole for whole in wholes):
+            return self.text
+        left = {pair for whole in wholes for pair in _neighbours(self.text(whole))}
+        return cache(lambda piece: kept if left >= _neighbours(kept := self.text(piece)) else "")
+
+    def parameter(self, value: object) -> Any:
+        """Under digests a mapping is digested whole: even a schema's keys are the caller's."""
+        is_whole = self.store == "digests" and isinstance(value, dict | list)
+        return self.data(repr(value) if is_whole else value)
 
     def data(self, value: object) -> Any:
         """Copy anything as JSON data, with every text in it filtered."""
@@ -132,28 +146,36 @@ class TextFilter:
             case None | bool():
                 return value
             case Integral():
-                return int(value)
+                return self._number(int(value))
             case Real():
-                return float(value) if math.isfinite(value) else None
+                return self._number(float(value)) if math.isfinite(value) else None
         # Keep only the name of anything else, such as a pydantic class: its repr might show a key.
         return f"<{getattr(value, '__name__', type(value).__name__)}>"
 
+    def _number(self, number: float) -> float | str:
+        """A number may be an account's, so it is filtered as its digits would be."""
+        kept = self.text(str(number))
+        return number if kept == str(number) else kept
+
     def _redact(self, text: str) -> str:
-        if text not in self._redacted:
-            if self._redactor not in _redactors:
-                raise InputError(
-                    f"this decision's policy passes text through {self._redactor}. "
-                    "Open the log with that policy (--policy), so that it can be applied."
-                )
-            try:
-                result: object = _redactors[self._redactor](text)
-            except Exception as error:  # report only its type, as its message may quote the text
-                result = error
-            if not isinstance(result, str):
-                verb = "raised" if isinstance(result, Exception) else "returned"
-                raise AuditError(f"the redactor {self._redactor} {verb} {type(result).__name__}")
-            self._redacted[text] = result
-        return self._redacted[text]
+        if self._redactor not in _redactors:
+            raise InputError(
+                f"this decision's policy passes text through {self._redactor}. "
+                "Open the log with that policy (--policy), so that it can be applied."
+            )
+        try:
+            result: object = _redactors[self._redactor](text)
+        except Exception as error:  # report only its type, as its message may quote the text
+            result = error
+        if not isinstance(result, str):
+            verb = "raised" if isinstance(result, Exception) else "returned"
+            raise AuditError(f"the redactor {self._redactor} {verb} {type(result).__name__}")
+        return result
+
+
+def _neighbours(text: str) -> set[object]:
+    words = re.findall(r"\w+", text)
+    return {*words, *pairwise(words)}
 
 
 def _is_structure(key: str, value: object) -> bool:

@@ -5,24 +5,27 @@ from __future__ import annotations
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from datetime import UTC, datetime, timedelta
+from datetime import MAXYEAR, UTC, datetime, timedelta
 from typing import Any, TypeAlias, get_args
 
 import sqlalchemy as sa
 
+from guardrail.audit import search, terms
 from guardrail.audit.content import storable, tag_link, user_link
 from guardrail.audit.database import Database
 from guardrail.audit.encode import short_name
 from guardrail.audit.errors import UnknownDecision
-from guardrail.audit.schema import UNFINISHED, Moment, contents, decisions, links
+from guardrail.audit.schema import INDEXED, UNFINISHED, Moment, decisions, links
+from guardrail.audit.schema import search as index
 from guardrail.base.errors import InputError, unknown
-from guardrail.values.decision import Action
+from guardrail.values.decision import Action, Unchecked
 
 StoredRow: TypeAlias = dict[str, Any]
 Time: TypeAlias = datetime | timedelta | str
 """A moment (in UTC unless it says otherwise), or an age such as "90d"."""
 
 _UNITS = {"s": "seconds", "m": "minutes", "h": "hours", "d": "days", "w": "weeks"}
+_LONGEST_SEARCH = 1000
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -31,7 +34,7 @@ class Filter:
 
     since: Time | None = None
     until: Time | None = None
-    """Exclusive."""
+    """Exclusive, except that the same date as ``since`` means that day."""
     action: str | None = None
     rule: str | None = None
     policy: str | None = None
@@ -41,17 +44,29 @@ class Filter:
     tags: Mapping[str, str] = field(default_factory=dict)
     failed: bool | None = None
     sampled: bool | None = None
+    unchecked: str | None = None
     search: str | None = None
-    """Text in the first 500 characters of the question or the draft, or the start of an id."""
+    """Words that the last user message and the draft have between them, or the start of an id."""
 
     def __post_init__(self) -> None:
+        is_one_day = _is_date(self.until) and str(self.since).strip() == str(self.until).strip()
         for name in ("since", "until"):  # an age is fixed now, so that all pages agree on it
             if (value := getattr(self, name)) is not None:
                 object.__setattr__(self, name, moment(value))
+        if is_one_day and isinstance(self.since, datetime) and self.since.year < MAXYEAR:
+            object.__setattr__(self, "until", self.since + timedelta(days=1))
+        if self.unchecked not in (None, *get_args(Unchecked)):
+            raise InputError(unknown("reason", str(self.unchecked), get_args(Unchecked)))
+        if len(self.search or "") > _LONGEST_SEARCH:
+            raise InputError(f"a search has at most {_LONGEST_SEARCH:,} characters")
         if self.action is not None:
             object.__setattr__(self, "action", self.action.strip().lower())
             if self.action not in (actions := (*get_args(Action), UNFINISHED)):
                 raise InputError(unknown("action", self.action, actions))
+
+
+def _is_date(time: Time | None) -> bool:
+    return isinstance(time, str) and bool(re.fullmatch(r"\d{4}-\d\d-\d\d", time.strip()))
 
 
 def moment(time: Time) -> datetime:
@@ -78,12 +93,14 @@ class Selection:
     def __init__(
         self, where: Filter | None, *conditions: sa.ColumnElement[bool], is_sqlite: bool
     ) -> None:
-        where = where or Filter()
+        self._where = where = where or Filter()
+        self._is_sqlite = is_sqlite
         digests = [tag_link(key, value) for key, value in where.tags.items()]
         if where.user is not None:
             digests.insert(0, user_link(where.user))
         self._source: sa.FromClause = decisions
         self._conditions = list(conditions)
+        self._facets = [terms.facet("link", digest) for digest in digests]
         aliases = [links.alias() for _ in digests]
         for link, digest in zip(aliases, digests, strict=True):
             self._source = self._source.join(link, link.c.seq == decisions.c.seq)
@@ -94,15 +111,53 @@ class Selection:
             self._conditions.append(ordered.c.created_at >= where.since)
         if where.until:
             self._conditions.append(ordered.c.created_at < where.until)
-        for name in ("action", "rule", "policy", "revision", "model", "failed", "sampled"):
+        for name in INDEXED:
             if (value := getattr(where, name)) is not None:
-                stored = short_name(value) if isinstance(value, str) else value
+                stored = short_name(value) if isinstance(value, str) else bool(value)
                 self._conditions.append(decisions.c[name] == stored)
-        if where.search:
-            self._conditions.append(_mentions(storable(where.search), is_sqlite))
+                self._facets.append(terms.facet(name, stored))
+        self._sought = _sought(where.search or "")
 
     def select(self, *columns: Any) -> sa.Select[*tuple[Any, ...]]:
-        return sa.select(*columns).select_from(self._source).where(*self._conditions)
+        query = sa.select(*columns).select_from(self._source).where(*self._conditions)
+        if not self._sought:
+            return query
+        return query.where(decisions.c.seq.in_(sa.select(index.c.seq).where(self._matches())))
+
+    def newest(self, connection: sa.Connection, size: int, after: StoredRow | None) -> list[int]:
+        """The places of a page of the list. Words, or several filters, go by the search index."""
+        if not self._sought and len(self._facets) < 2:
+            page = self.page([decisions.c.seq], size, after, newest_first=True)
+            return list(connection.scalars(page))
+        since, until = self._where.since, self._where.until
+        low = search.key(moment(since)) if since else 0
+        high = search.key(moment(until), -1) if until else search.LAST_KEY
+        if after:
+            high = min(high, search.key(after["created_at"], after["seq"]) - 1)
+        found: list[int] = []
+        for window in [(low, high)] if self._is_sqlite else search.windows(connection, low, high):
+            found += connection.scalars(self._within(*window).limit(size - len(found)))
+            if len(found) == size:
+                break
+        return found
+
+    def _within(self, low: int, high: int) -> sa.Select[*tuple[Any, ...]]:
+        matches = sa.select(index.c.rowid, index.c.seq).order_by(index.c.rowid.desc())
+        matches = matches.where(self._matches(), index.c.rowid.between(low, high))
+        if self._is_sqlite:
+            place = index.c
+        else:  # with the limit in sight, the planner would test every row in the order of the keys
+            found = matches.order_by(None).cte().prefix_with("MATERIALIZED")
+            place = sa.select(found).order_by(found.c.rowid.desc()).offset(0).subquery().c
+            matches = sa.select(place.seq).order_by(place.rowid.desc())
+        # Not a join or EXISTS, which a planner may turn round to start from the decisions.
+        passes = sa.select(sa.true()).select_from(self._source).where(*self._conditions)
+        passes = passes.where(decisions.c.seq == place.seq)
+        return matches.with_only_columns(place.seq).where(passes.scalar_subquery())
+
+    def _matches(self) -> sa.ColumnElement[bool]:
+        options = [[*words, *self._facets] for words in self._sought or [[]]]
+        return search.matching(options, is_sqlite=self._is_sqlite)
 
     def page(
         self, columns: Sequence[Any], size: int, after: StoredRow | None, *, newest_first: bool
@@ -122,9 +177,12 @@ def scan(
     *,
     limit: int | None = None,
     also: Sequence[Any] = (),
+    only: Sequence[sa.ColumnElement[bool]] = (),
 ) -> Iterator[StoredRow]:
     """Stream some columns of the chosen, finished decisions, newest first and a page at a time."""
-    selection = Selection(where, decisions.c.action != UNFINISHED, is_sqlite=database.is_sqlite)
+    selection = Selection(
+        where, decisions.c.action != UNFINISHED, *only, is_sqlite=database.is_sqlite
+    )
     columns = [*(decisions.c[name] for name in ("seq", "created_at", *names)), *also]
     last, left = None, float("inf") if limit is None else limit
     while left > 0:
@@ -164,14 +222,9 @@ def complete_id(connection: sa.Connection, start: str) -> str:
     return found[0]
 
 
-def _mentions(text: str, is_sqlite: bool) -> sa.ColumnElement[bool]:
-    searched = contents.alias()
-    lower = sa.func.unicode_lower if is_sqlite and not text.isascii() else sa.func.lower
-    found = (
-        lower(column, type_=sa.Text).contains(text.lower(), autoescape=True)
-        for column in (searched.c.question, searched.c.draft)
-    )
-    # Not EXISTS, for which PostgreSQL reads every text before it gives the first page.
-    mentions = sa.select(sa.or_(*found)).where(searched.c.seq == decisions.c.seq).scalar_subquery()
-    is_id = re.fullmatch("[0-9a-f]{8,32}", text)
-    return sa.or_(decisions.c.id.startswith(text), mentions) if is_id else mentions
+def _sought(text: str) -> list[list[str]]:
+    """The terms that a decision needs, for each way of reading a search."""
+    options = [terms.of_query(text)]
+    if re.fullmatch("[0-9a-f]{8,32}", start := text.strip().lower()):
+        options.append([f"{terms.of_id(start)}*"])
+    return [option for option in options if option]

@@ -8,10 +8,12 @@ from datetime import datetime
 import sqlalchemy as sa
 from pydantic import BaseModel
 
-from guardrail.audit import webhooks
+from guardrail.audit import search, terms, webhooks
 from guardrail.audit.chain import Appender, Chain
 from guardrail.audit.content import is_blob
+from guardrail.audit.database import Database
 from guardrail.audit.decode import Reader
+from guardrail.audit.errors import CopiesRemain
 from guardrail.audit.query import rows
 from guardrail.audit.schema import blobs, contents, decisions, deliveries, events, iso, links, queue
 
@@ -25,12 +27,25 @@ class Pruned(BaseModel, frozen=True):
     """Escalations among them that were still waiting, or whose outcome was not yet delivered."""
     erased: int
     """Old decisions that lie behind a younger row in the chain. Only their content could go."""
+    copies_remain: bool = False
+    """A reader kept SQLite from overwriting the text. The next prune or erasure does it."""
 
 
 def erase(chain: Chain, chosen: sa.ColumnElement[bool]) -> int:
     """Remove the content of the chosen decisions, and of their reviews and labels."""
+    count = _erase(chain, chosen)
+    if not _overwrite(chain.database):
+        raise CopiesRemain(
+            f"{count:,} erased from the tables, but copies of erased text remain in the files of "
+            f"{chain.database.name}: another connection, such as a backup, is still reading the "
+            "log as it was. Erase again when it has finished."
+        )
+    return count
+
+
+def _erase(chain: Chain, chosen: sa.ColumnElement[bool]) -> int:
     query = (
-        sa.select(decisions.c.seq, decisions.c.revision_digest, queue.c.kind)
+        sa.select(decisions, queue.c.kind)
         .join_from(decisions, contents, contents.c.seq == decisions.c.seq)
         .outerjoin_from(decisions, queue, queue.c.seq == decisions.c.seq)
         .where(chosen)
@@ -41,14 +56,21 @@ def erase(chain: Chain, chosen: sa.ColumnElement[bool]) -> int:
         with chain.appending() as end:
             found = rows(end.connection, query)
             _forget(end.connection, [row["seq"] for row in found])
+            search.remove(end.connection, found)
+            search.add(end.connection, [(row, terms.of_row(row)) for row in found])
             for row in found:
                 end.event("erase", row["seq"], {})
                 if row["kind"] == "escalation":  # tell the application, which is waiting for it
                     revision = reader.revision(end.connection, row["revision_digest"])
                     webhooks.enqueue(end, row["seq"], revision)
         total += (count := len(found))
-    chain.database.flush()
     return total
+
+
+def _overwrite(database: Database) -> bool:
+    """Get rid of the copies that SQLite keeps of what was deleted, and say whether that worked."""
+    search.purge(database)
+    return database.flush()
 
 
 def prune(chain: Chain, before: datetime) -> Pruned:
@@ -61,8 +83,9 @@ def prune(chain: Chain, before: datetime) -> Pruned:
             if (counts := _prune_step(end, last, before)) is None:
                 break
         removed, unreviewed = removed + counts[0], unreviewed + counts[1]
-    erased = erase(chain, decisions.c.created_at < before)
-    return Pruned(decisions=removed, unreviewed=unreviewed, erased=erased)
+    erased = _erase(chain, decisions.c.created_at < before)
+    remain = not _overwrite(chain.database)
+    return Pruned(decisions=removed, unreviewed=unreviewed, erased=erased, copies_remain=remain)
 
 
 def _last_old_row(connection: sa.Connection, before: datetime) -> int:
@@ -94,6 +117,8 @@ def _prune_step(end: Appender, last: int, before: datetime) -> tuple[int, int] |
     unsent = deliveries.delete().where(deliveries.c.seq <= through)
     unreviewed = connection.execute(waiting).rowcount + connection.execute(unsent).rowcount
     _forget(connection, [seq for seq, _ in oldest])
+    old = sa.select(decisions.c.seq, decisions.c.created_at).where(decisions.c.seq <= through)
+    search.remove(connection, rows(connection, old))
     connection.execute(events.delete().where(events.c.seq <= through))
     count = connection.execute(decisions.delete().where(decisions.c.seq <= through)).rowcount
     details = {"through": through, "hash": its_hash, "before": iso(before), "decisions": count}

@@ -11,11 +11,13 @@ from typing import Any, Final
 
 import sqlalchemy as sa
 
-VERSION = "0001"
+VERSION = "0002"
 """The newest migration."""
 VERSION_TABLE = "guardrail_version"
 UNFINISHED: Final = "unfinished"
 """The action of a row that was committed before its decision, and has no outcome yet."""
+INDEXED = ("action", "rule", "policy", "revision", "model", "failed", "sampled", "unchecked")
+"""The columns of a decision that a filter can ask for."""
 
 
 class Moment(sa.TypeDecorator[datetime]):
@@ -98,12 +100,14 @@ decisions = sa.Table(
     _column("content_digest"),
     sa.Column("key_id", sa.Text),
     _column("hash"),
+    sa.Column("unchecked", sa.Text),
+    sa.Column("not_needed", sa.Text),
+    sa.Column("cached_tokens", sa.BigInteger),
+    sa.Column("draft_cost", sa.Double),
+    sa.Column("check_cost", sa.Double),
     sa.Index("guardrail_decisions_id", "id", unique=True),
     sa.Index("guardrail_decisions_time", "created_at", "seq"),
-    *(
-        sa.Index(f"guardrail_decisions_{name}", name, "created_at", "seq")
-        for name in ("action", "rule", "policy", "revision", "model", "failed", "sampled")
-    ),
+    *(sa.Index(f"guardrail_decisions_{name}", name, "created_at", "seq") for name in INDEXED),
 )
 
 # What happened later: outcome, review, label, feedback, erase or prune.
@@ -119,6 +123,7 @@ events = sa.Table(
     sa.Column("content_digest", sa.Text),
     sa.Column("key_id", sa.Text),
     _column("hash"),
+    sa.Column("rest_correct", sa.Boolean),  # true if all that a label marks as wrong was cut
     sa.Index("guardrail_events_decision", "decision_seq", "seq"),
     sa.Index("guardrail_events_kind", "kind", "seq"),
     sa.Index(
@@ -157,13 +162,27 @@ links = sa.Table(
     sa.Index("guardrail_links_digest", "digest", "created_at", "seq"),
 )
 
+# The terms of each decision. Each database has its own kind of table for this: see search.py.
+search = sa.table(
+    "guardrail_search",
+    sa.column("rowid", sa.BigInteger),
+    sa.column("seq", sa.BigInteger),
+    sa.column("words"),
+)
+
 # Work still to do, by decision. A row goes when its work is done.
 queue = sa.Table(
     "guardrail_queue",
     metadata,
     _key("seq"),
     _column("kind"),
+    sa.Column("policy", sa.Text),
+    sa.Column("reviewer", sa.Text),
+    sa.Column("session", sa.Text),
+    sa.Column("held_until", Moment),
     sa.Index("guardrail_queue_kind", "kind", "seq"),
+    sa.Index("guardrail_queue_policy", "policy", "kind", "seq"),
+    sa.Index("guardrail_queue_session", "session"),
 )
 deliveries = sa.Table(
     "guardrail_deliveries",

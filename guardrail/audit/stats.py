@@ -11,7 +11,7 @@ import sqlalchemy as sa
 from pydantic import BaseModel
 
 from guardrail.audit.database import Database
-from guardrail.audit.decode import REVIEWERS_LABEL
+from guardrail.audit.decode import REST_IS_RIGHT
 from guardrail.audit.formulas import percentile, wilson_interval
 from guardrail.audit.query import Filter, Selection
 from guardrail.audit.schema import UNFINISHED, contents, decisions
@@ -86,7 +86,7 @@ class _Totals:
 
 
 def stats(database: Database, where: Filter | None, by: str | None) -> list[Stats]:
-    label = sa.case((sa.and_(decisions.c.sampled, PASSED), REVIEWERS_LABEL))
+    label = sa.case((sa.and_(decisions.c.sampled, PASSED), REST_IS_RIGHT))
     each = Selection(where, is_sqlite=database.is_sqlite).select(
         _group(by, database.is_sqlite).label("grouping"),
         _rounded(decisions.c.latency_ms).label("latency"),

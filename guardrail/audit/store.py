@@ -2,16 +2,19 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from typing import Any, TypeAlias
 
 import sqlalchemy as sa
 
-from guardrail.audit import retention
+from guardrail.audit import retention, search, terms
 from guardrail.audit.chain import Appender, Chain
 from guardrail.audit.encode import Encoded
 from guardrail.audit.query import StoredRow, rows
 from guardrail.audit.schema import UNFINISHED, contents, decisions, queue, revisions
 
+_Indexed: TypeAlias = tuple[Mapping[str, Any], list[str]]
+"""A row, and its terms for the search index."""
 _STORED = (
     sa.select(decisions, contents.c.seq.is_(None).label("is_erased"))
     .outerjoin_from(decisions, contents, contents.c.seq == decisions.c.seq)
@@ -35,26 +38,32 @@ def store(chain: Chain, batch: Sequence[Encoded]) -> None:
             retention.remove_contents(
                 end.connection, [r["seq"] for r in begun.values()], still_used
             )
+            search.remove(end.connection, begun.values())
+        indexed = []
         for encoded in batch:
             if encoded.row["action"] == UNFINISHED and encoded.row["id"] in decided:
                 continue  # its outcome is here already
             if row := begun.pop(encoded.row["id"], None):
-                _finish(end, row, encoded)
+                indexed.append(_finish(end, row, encoded))
             else:
-                _enqueue(end, end.append(decisions, encoded.row, encoded.content), encoded)
+                seq = end.append(decisions, encoded.row, encoded.content)
+                indexed.append(_place(end, {**encoded.row, "seq": seq}, encoded))
+        search.add(end.connection, indexed)
     stored.update(used)
 
 
-def _finish(end: Appender, row: StoredRow, encoded: Encoded) -> None:
+def _finish(end: Appender, row: StoredRow, encoded: Encoded) -> _Indexed:
     is_erased = row.pop("is_erased")  # an erasure also holds for text that arrives after it
     finished = end.finish(row, encoded.row, encoded.content.digest)
-    if not is_erased:
-        end.add_content(finished, encoded.content)
-        _enqueue(end, row["seq"], encoded)
+    if is_erased:
+        return finished, terms.of_row(finished)
+    end.add_content(finished, encoded.content)
+    return _place(end, finished, encoded)
 
 
-def _enqueue(end: Appender, seq: int, encoded: Encoded) -> None:
-    if encoded.row["awaits_review"]:
-        end.add(queue, seq=seq, kind="escalation")
-    elif encoded.row["sampled"]:
-        end.add(queue, seq=seq, kind="spot_check")
+def _place(end: Appender, row: Mapping[str, Any], encoded: Encoded) -> _Indexed:
+    """Queue a decision for review, if it is due for one."""
+    if row["awaits_review"] or row["sampled"]:
+        kind = "escalation" if row["awaits_review"] else "spot_check"
+        end.add(queue, seq=row["seq"], kind=kind, policy=row["policy"])
+    return row, [*terms.of_row(row, encoded.content.links), *encoded.words]

@@ -29,7 +29,7 @@ class VouchedRows:
             return rows(connection, table.select().where(table.c.seq.between(*span)))
 
         self._contents = {row["seq"]: row for row in within(schema.contents)}
-        self._queued = {row["seq"]: row["kind"] for row in within(schema.queue)}
+        self._queued = {row["seq"]: (row["kind"], row["policy"]) for row in within(schema.queue)}
         self._links = defaultdict(list)
         for link in within(schema.links):
             self._links[link["seq"]].append(link)
@@ -84,7 +84,7 @@ class VouchedRows:
             due = None if happened & {"review", "erase"} else "escalation"
         elif row["sampled"]:
             due = None if happened & {"review", "erase", "label"} else "spot_check"
-        if self._queued.get(row["seq"]) != due:
+        if self._queued.get(row["seq"]) != (due and (due, row["policy"])):
             return "it was taken off the review queue, or put on it"
         return None
 

@@ -231,6 +231,11 @@ def prune(
         typer.echo(f"{pruned.unreviewed:,} of them still waited for a review or a webhook.")
     if pruned.erased:
         typer.echo(f"Erased {_decisions(pruned.erased)} that younger rows precede in the chain.")
+    if pruned.copies_remain:
+        typer.echo(
+            "Copies of their text remain in the database's files, because another connection, "
+            "such as a backup, is still reading. Prune again when it has finished."
+        )
 
 
 def _decisions(count: int) -> str:

@@ -133,7 +133,12 @@ def _judgements(entry: Entry) -> Iterator[tuple[str, object]]:
         who = f" by {label.reviewer}" if label.reviewer else ""
         note = f"\n{label.note}" if label.note else ""
         yield label.source, f"{said},{who} at {label.created_at:%Y-%m-%d %H:%M} UTC{note}"
-    yield "correction", entry.review and entry.review.text
+    draft = answer.content if (answer := entry.final.answer) else ""
+    marked = (f"{start}:{end} {one_line(draft[start:end])}" for start, end in entry.spans or ())
+    yield "marked wrong", "\n".join(marked)
+    if review := entry.review:
+        calls = "\n".join(f"{call.name} {call.arguments}" for call in review.tool_calls)
+        yield "released" if review.verdict == "trim" else "correction", review.text or calls
 
 
 def print_totals(stats: Stats) -> None:

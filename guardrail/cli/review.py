@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 import time
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -13,12 +14,20 @@ from guardrail.cli.common import JsonOption, print_fields, print_json, printable
 from guardrail.cli.log_options import IdArgument, LimitOption, LogPolicyOption, UrlOption, open_log
 
 if TYPE_CHECKING:
+    from guardrail.audit import AuditLog
     from guardrail.audit.webhooks import Deliveries
 
 app = typer.Typer(help="Work through the drafts that wait for a person.", no_args_is_help=True)
 
 ReviewerOption = Annotated[str | None, typer.Option(help="Your name, for the log.")]
 NoteOption = Annotated[str | None, typer.Option(help="A remark that only operators see.")]
+SpanOption = Annotated[
+    list[str] | None,
+    typer.Option(metavar="START:END", help="Offsets of wrong text in the draft. Repeatable."),
+]
+QuoteOption = Annotated[
+    list[str] | None, typer.Option(help="Wrong text, copied from the draft. Repeatable.")
+]
 _LABELS = {"right": True, "wrong": False}
 
 
@@ -27,6 +36,7 @@ def list_waiting(
     policy: LogPolicyOption = None,
     url: UrlOption = None,
     kind: Annotated[str | None, typer.Option(help="escalation or spot_check.")] = None,
+    policy_name: Annotated[str | None, typer.Option(help="Only the policy of this name.")] = None,
     limit: LimitOption = 20,
     after: Annotated[str | None, typer.Option(help="Go on from this decision's id.")] = None,
     as_json: JsonOption = False,
@@ -34,7 +44,7 @@ def list_waiting(
     """List the waiting drafts, oldest first."""
     log = open_log(policy, url)
     chosen: Any = kind and kind.lower().replace("-", "_")
-    page = log.queue(chosen, limit, after and log.complete_id(after))
+    page = log.queue(chosen, limit, after and log.complete_id(after), policy=policy_name)
     if as_json:
         print_json([summary.model_dump(mode="json") for summary in page])
         return
@@ -46,25 +56,30 @@ def list_waiting(
                 for s in page
             ),
         )
-    typer.echo("Waiting: " + ", ".join(f"{name} {n:,}" for name, n in log.queue_size().items()))
+    sizes = log.queue_size(policy=policy_name)
+    typer.echo("Waiting: " + ", ".join(f"{name} {n:,}" for name, n in sizes.items()))
 
 
 @app.command()
 def resolve(
     decision_id: IdArgument,
-    verdict: Annotated[str, typer.Argument(help="approve, correct or reject.")],
+    verdict: Annotated[str, typer.Argument(help="approve, trim, correct or reject.")],
     text: Annotated[str | None, typer.Option(help="With correct: the right answer.")] = None,
+    span: SpanOption = None,
+    quote: QuoteOption = None,
     reviewer: ReviewerOption = None,
     note: NoteOption = None,
     policy: LogPolicyOption = None,
     url: UrlOption = None,
     as_json: JsonOption = False,
 ) -> None:
-    """Approve, correct or reject a waiting draft, and send its webhook."""
+    """Approve, correct or reject a waiting draft, or trim what you mark. Send its webhook."""
     log = open_log(policy, url)
     chosen: Any = verdict.lower()
+    decision_id = log.complete_id(decision_id)
+    spans = _spans(log, decision_id, span or [], quote or [])
     outcome = log.resolve(
-        log.complete_id(decision_id), chosen, reviewer=reviewer, text=text, note=note, deliver=False
+        decision_id, chosen, reviewer=reviewer, text=text, spans=spans, note=note, deliver=False
     )
     if as_json:
         print_json(outcome.model_dump(mode="json"))
@@ -81,17 +96,38 @@ def resolve(
 def label(
     decision_id: IdArgument,
     label: Annotated[str, typer.Argument(help="right or wrong.")],
+    span: SpanOption = None,
+    quote: QuoteOption = None,
     reviewer: ReviewerOption = None,
     note: NoteOption = None,
     policy: LogPolicyOption = None,
     url: UrlOption = None,
 ) -> None:
-    """Say whether the draft of any decision was right."""
+    """Say whether the draft of any decision was right and, if not, where."""
     if label.lower() not in _LABELS:
         raise InputError(unknown("label", label, _LABELS))
     log = open_log(policy, url)
-    log.label(log.complete_id(decision_id), _LABELS[label.lower()], reviewer=reviewer, note=note)
+    decision_id = log.complete_id(decision_id)
+    spans = _spans(log, decision_id, span or [], quote or [])
+    log.label(decision_id, _LABELS[label.lower()], spans=spans, reviewer=reviewer, note=note)
     typer.echo(f"Labelled as {label.lower()}.")
+
+
+def _spans(
+    log: AuditLog, decision_id: str, offsets: list[str], quotes: list[str]
+) -> list[tuple[int, int]]:
+    spans = []
+    for typed in offsets:
+        if not (pair := re.fullmatch(r"\[?\s*(\d{1,9})\s*[-:,]\s*(\d{1,9})[\])]?", typed.strip())):
+            raise InputError(f'write a span as START:END, such as 30:49, and not "{typed}"')
+        spans.append((int(pair[1]), int(pair[2])))
+    answer = log.get(decision_id).final.answer
+    draft = answer.content if answer else ""
+    for quote in quotes:
+        if (count := draft.count(quote)) != 1:
+            raise InputError(f'"{quote}" is in the draft {count} times. Quote what is there once.')
+        spans.append((start := draft.index(quote), start + len(quote)))
+    return spans
 
 
 @app.command()

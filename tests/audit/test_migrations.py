@@ -1,13 +1,63 @@
+import json
 import logging
+import shutil
+from pathlib import Path
 
 import pytest
 import sqlalchemy as sa
+from alembic import command
 from alembic.autogenerate import compare_metadata
+from alembic.config import Config
 from alembic.migration import MigrationContext
 
 from guardrail import AuditError, InputError
-from guardrail.audit import AuditLog, schema
+from guardrail.audit import AuditLog, Filter, schema
 from tests.audit.traffic import QUESTION, connection, everything_stored, guard, sql
+from tests.released.test_stored import as_far_as
+
+RELEASED = Path(__file__).parents[1] / "released" / "bb7c217"
+
+
+@pytest.fixture
+def released(audit_url, tmp_path):
+    """The first release's database. PostgreSQL gets that release's schema, and the same rows."""
+    shutil.copy(RELEASED / "audit.db", tmp_path / "audit.db")
+    if audit_url.startswith("postgres"):
+        source = sa.create_engine(f"sqlite:///{tmp_path}/audit.db", poolclass=sa.NullPool)
+        with source.connect() as old, connection() as new:
+            config = Config(attributes={"connection": new})
+            config.set_main_option("script_location", "guardrail.migrations:.")
+            command.upgrade(config, "0001")
+            (tables := sa.MetaData()).reflect(new)
+            for table in tables.sorted_tables:
+                new.execute(table.delete())
+                for row in old.exec_driver_sql(f"SELECT * FROM {table.name}").mappings().all():
+                    new.execute(table.insert(), dict(row))
+    assert sql("SELECT * FROM guardrail_version") == [("0001",)]
+    return [json.loads(line) for line in (RELEASED / "export.jsonl").read_text().splitlines()]
+
+
+def test_the_released_database_migrates_whole_and_can_be_searched(released, log):
+    ((seq, last),) = sql("SELECT seq, hash FROM guardrail_head")
+
+    assert as_far_as(released, [entry.document() for entry in log.entries()]) == released
+    assert log.verify(f"{seq}:{last}").ok
+    for row in released:
+        words = f"{row['question']} {row['draft'] or ''}" if row["stored"] == "text" else None
+        where = Filter(search=words, action=row["action"], policy=row["policy"], user=row["user"])
+        assert row["id"] in [summary.id for summary in log.list(where, 1000)]
+    waiting = log.queue(policy=released[0]["policy"])
+    assert waiting == log.queue() != []
+
+    log.resolve(waiting[0].id, "reject", spans=[(0, 1)])
+    guard().ask(QUESTION)
+    assert (log.erase(released[0]["id"]), log.verify(f"{seq}:{last}").ok) == (1, True)
+
+
+def test_a_damaged_row_does_not_stop_the_migration(released, log):
+    sql("UPDATE guardrail_contents SET body = '[' WHERE seq = 2")
+
+    assert log.verify().fault.seq == 2
 
 
 def test_migrating_an_empty_database_gives_the_models_schema(log):
@@ -17,6 +67,7 @@ def test_migrating_an_empty_database_gives_the_models_schema(log):
 
     with connection() as opened:
         options = {"version_table": schema.VERSION_TABLE, "compare_type": True}
+        options["include_name"] = lambda name, *_: not str(name).startswith(schema.search.name)
         context = MigrationContext.configure(opened, opts=options)
         assert compare_metadata(context, schema.metadata) == []
         assert context.get_current_revision() == schema.VERSION

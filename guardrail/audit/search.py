@@ -1,0 +1,105 @@
+"""The full-text index: FTS5 on SQLite, and a tsvector under GIN on PostgreSQL.
+
+Each decision has one row of terms, whose key sorts as its time does. So the index gives matches in
+the order of the list, and a page costs the same however many more there are.
+"""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from datetime import UTC, datetime, timedelta
+from typing import Any
+
+import sqlalchemy as sa
+from sqlalchemy.dialects import postgresql
+
+from guardrail.audit.database import Database
+from guardrail.audit.schema import search
+
+_EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
+_SEQ_BITS = 20
+LAST_KEY = 2**63 - 1
+_FIRST_WINDOW = 1000
+_MERGED_PAGES = 1000
+
+_INSERT = {
+    "sqlite": search.insert().values(words=sa.bindparam("terms")),
+    "postgresql": search.insert().values(
+        words=sa.func.array_to_tsvector(sa.func.string_to_array(sa.bindparam("terms"), " "))
+    ),
+}
+_DELETE = search.delete().where(search.c.rowid == sa.bindparam("key"))
+
+
+def key(created_at: datetime, seq: int = 0) -> int:
+    """The millisecond, and within it the place in the chain."""
+    ms = (created_at - _EPOCH) // timedelta(milliseconds=1)
+    return min(max(ms << _SEQ_BITS | seq % 2**_SEQ_BITS, 0), LAST_KEY)
+
+
+def add(
+    connection: sa.Connection, decisions: Iterable[tuple[Mapping[str, Any], Sequence[str]]]
+) -> None:
+    """Index these rows, each under its terms."""
+    new = [
+        {"rowid": key(row["created_at"], row["seq"]), "seq": row["seq"], "terms": " ".join(terms)}
+        for row, terms in decisions
+    ]
+    if new:  # FTS5 starts another segment whenever the keys go down
+        connection.execute(_INSERT[connection.dialect.name], sorted(new, key=lambda r: r["rowid"]))
+
+
+def remove(connection: sa.Connection, decisions: Iterable[Mapping[str, Any]]) -> None:
+    if keys := sorted(key(row["created_at"], row["seq"]) for row in decisions):
+        connection.execute(_DELETE, [{"key": each} for each in keys])
+
+
+def matching(options: Sequence[Sequence[str]], *, is_sqlite: bool) -> sa.ColumnElement[bool]:
+    """Whether a row has all the terms of any option. Terms hold no quote, so they stay data."""
+    whole, start, both, either = (
+        ('"{}"', '"{}"*', " AND ", " OR ") if is_sqlite else ("'{}'", "'{}':*", " & ", " | ")
+    )
+    query = either.join(
+        "("
+        + both.join(start.format(t[:-1]) if t.endswith("*") else whole.format(t) for t in terms)
+        + ")"
+        for terms in options
+    )
+    if is_sqlite:
+        return sa.literal_column(search.name).bool_op("MATCH")(query)
+    return search.c.words.bool_op("@@")(sa.cast(query, postgresql.TSQUERY))
+
+
+def windows(connection: sa.Connection, low: int, high: int) -> Iterator[tuple[int, int]]:
+    """Cut a range of keys into pieces that grow eightfold, from its high end.
+
+    GIN gives all matches at once, unsorted. Within a window that is cheap for a common word, and
+    a rare one soon reaches the wide windows.
+    """
+    keys = sa.select(search.c.rowid).where(search.c.rowid.between(low, high))
+    latest = keys.order_by(search.c.rowid.desc()).limit(_FIRST_WINDOW).subquery().c.rowid
+    oldest, newest, count = connection.execute(
+        sa.select(sa.func.min(latest), sa.func.max(latest), sa.func.count())
+    ).one()
+    if count == _FIRST_WINDOW:
+        for growth in (1, 8, 64):
+            if (edge := newest - (newest - oldest) * growth) > low:
+                yield edge, high
+                high = edge - 1
+    yield low, high
+
+
+def purge(database: Database) -> None:
+    """Rewrite SQLite's index, which keeps a removed row's words until its segments are merged."""
+    merge = f"INSERT INTO {search.name} ({search.name}, rank) VALUES ('merge', ?)"
+    pages = -_MERGED_PAGES  # a negative number starts a merge of all segments
+    while database.is_sqlite:
+        with database.writing() as connection:
+            before = connection.scalar(sa.select(sa.func.total_changes()))
+            connection.exec_driver_sql(merge, (pages,))
+            written = connection.scalar(sa.select(sa.func.total_changes() - before))
+        if (written or 0) < _MERGED_PAGES:
+            return
+        pages = _MERGED_PAGES
+        time.sleep(0.11)  # a writer that waits looks for its turn every 100 ms
