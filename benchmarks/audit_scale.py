@@ -10,7 +10,6 @@ Export, verify and replay each run as a command, for their memory.
 import argparse
 import asyncio
 import json
-import os
 import random
 import shutil
 import statistics
@@ -36,7 +35,9 @@ from guardrail.judging.judge import Judge
 from guardrail.testing import ScriptedModel
 
 START = datetime(2026, 1, 1, tzinfo=UTC)
+OLD_HOUR = {"since": START, "until": START + timedelta(hours=1)}
 POLICY = {
+    "name": "scale",
     "detectors": {"inv_entropy": {"perturber": "reframe", "probes": 3}},
     "rules": [
         {"name": "made-up", "when": {"disagreement": {"above": 0.9}}, "action": "escalate"},
@@ -51,11 +52,24 @@ PAGES = {
     "rule": Filter(rule="unstable"),
     "model": Filter(model="small"),
     "failed (none)": Filter(failed=True),
-    "user": Filter(user="u17"),
+    "user": Filter(user="u1"),
     "tag": Filter(tags={"app": "app3"}),
     "tag and action": Filter(tags={"app": "app3"}, action="abstain"),
-    "an old hour": Filter(since=START + timedelta(hours=1), until=START + timedelta(hours=2)),
-    "text (common)": Filter(search="middlemarch"),
+    "policy and action (none)": Filter(policy="scale", action="refuse"),
+    "policy and user": Filter(policy="scale", user="u1"),
+    "tag and action (none)": Filter(tags={"app": "app3"}, action="refuse"),
+    "two filters that never meet (10%, 1%)": Filter(action="abstain", rule="made-up"),
+    "an old hour": Filter(**OLD_HOUR),
+    "a word that all have": Filter(search="middlemarch"),
+    "a word that 1% have": Filter(search="topic7"),
+    "a word that 0.1% have": Filter(search="product7"),
+    "an order number that one has": Filter(search="order 100017"),
+    "a word that none has": Filter(search="zebra"),
+    "a common word and a missing one": Filter(search="middlemarch zebra"),
+    "two words and a policy": Filter(search="eliot topic7", policy="scale"),
+    "a common word and an action (none)": Filter(search="eliot", action="refuse"),
+    "a common word in an old hour": Filter(search="eliot", **OLD_HOUR),
+    "the start of a word that all have": Filter(search="middle*"),
 }
 
 
@@ -77,7 +91,10 @@ def templates():
 
 
 def fill(url, start, stop):
-    """Add copies, a second apart, each with its own id, salt, tag and user (100 to a user)."""
+    """Add copies, a second apart, each with its own id, salt, tag and user (100 to a user).
+
+    Each is also indexed under an order number of its own, one of 100 topics and of 1,000 products.
+    """
     chain = Chain(Database(url, timeout=30, create=True), SigningKeys.of(None))
     mix, rng = templates(), random.Random(start)
 
@@ -90,7 +107,9 @@ def fill(url, start, stop):
         digest = content_digest(columns, links)
         row = {"id": rng.randbytes(16).hex(), "created_at": START + timedelta(seconds=number)}
         content = replace(one.content, columns=columns, links=links, blobs=blobs, digest=digest)
-        return replace(one, row=one.row | row, content=content)
+        drawn = f"topic{rng.randrange(100)}", f"product{rng.randrange(1000)}"
+        words = [*one.words, "order", str(100_000 + number), *drawn]
+        return replace(one, row=one.row | row, content=content, words=words)
 
     # PostgreSQL ends a writer that keeps it idle, as a large batch on a busy machine does.
     step = 10_000 if url.startswith("sqlite") else 1000
@@ -103,31 +122,44 @@ def fill(url, start, stop):
 
 @contextmanager
 def sqlite_logs(folder, rows):
-    small, large = folder / "small.db", folder / "large.db"
-    if not large.exists():
+    small, large, done = (folder / f"{rows}-{name}" for name in ("small.db", "large.db", "done"))
+    if not done.exists():
+        folder.mkdir(parents=True, exist_ok=True)
+        for partial in folder.glob(f"{rows}-*.db*"):
+            partial.unlink()
         fill(f"sqlite:///{small}", 0, rows // 10)
         shutil.copy(small, large)
         fill(f"sqlite:///{large}", rows // 10, rows)
+        done.touch()
     yield f"sqlite:///{small}", f"sqlite:///{large}"
 
 
 @contextmanager
-def postgres_logs(server, rows):
+def postgres_logs(server, rows, keep):
     import psycopg
 
-    names = [f"audit_scale_{size}_{os.getpid()}" for size in ("small", "large")]
+    names = [f"audit_scale_{rows}_{size}" for size in ("small", "large", "filling")]
+    small, large, filling = names
     urls = [sa.make_url(server).set(database=name).render_as_string(False) for name in names]
     with psycopg.connect(server, autocommit=True) as admin, ExitStack() as stack:
-        for name in names:
-            stack.callback(admin.execute, f"DROP DATABASE IF EXISTS {name} WITH (FORCE)")
-        admin.execute(f"CREATE DATABASE {names[0]}")
-        fill(urls[0], 0, rows // 10)
-        admin.execute(f"CREATE DATABASE {names[1]} TEMPLATE {names[0]}")
-        fill(urls[1], rows // 10, rows)
-        for url in urls:  # as autovacuum would have, had the rows come over days
-            with psycopg.connect(url, autocommit=True) as connection:
-                connection.execute("ANALYZE")
-        yield urls
+
+        def drop():
+            for name in names:
+                admin.execute(f"DROP DATABASE IF EXISTS {name} WITH (FORCE)")
+
+        if not keep:
+            stack.callback(drop)
+        if not admin.execute("SELECT FROM pg_database WHERE datname = %s", [large]).rowcount:
+            drop()
+            admin.execute(f"CREATE DATABASE {small}")
+            fill(urls[0], 0, rows // 10)
+            admin.execute(f"CREATE DATABASE {filling} TEMPLATE {small}")
+            fill(urls[2], rows // 10, rows)
+            admin.execute(f"ALTER DATABASE {filling} RENAME TO {large}")
+            for url in urls[:2]:  # as autovacuum would have, had the rows come over days
+                with psycopg.connect(url, autocommit=True) as connection:
+                    connection.execute("VACUUM ANALYZE")
+        yield urls[:2]
 
 
 def time_pages(urls):
@@ -138,6 +170,8 @@ def time_pages(urls):
     jobs = {name: lambda log, where=where: log.list(where) for name, where in PAGES.items()}
     jobs["a page far back"] = lambda log: log.list(before=known)
     jobs["review queue"] = lambda log: log.queue()
+    jobs["a policy's review queue"] = lambda log: log.queue(policy="scale")
+    jobs["the start of an id"] = lambda log: log.list(Filter(search=known[:8]))
     jobs["one entry"] = lambda log: log.get(known)
     print("| 50 decisions by | small, ms | large, ms | ratio |\n|---|---|---|---|")
     for name, job in jobs.items():
@@ -181,13 +215,15 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--rows", type=int, default=1_000_000)
     parser.add_argument("--postgres", help="a server on which two databases may be made")
-    parser.add_argument("--keep", type=Path, help="a folder for SQLite's logs, to use them again")
+    parser.add_argument("--keep", type=Path, help="keep the logs for another run; SQLite's go here")
     parser.add_argument("--only-pages", action="store_true")
     options = parser.parse_args()
     with tempfile.TemporaryDirectory() as name:
         folder, rows = options.keep or Path(name), options.rows
         logs = (
-            postgres_logs(options.postgres, rows) if options.postgres else sqlite_logs(folder, rows)
+            postgres_logs(options.postgres, rows, options.keep)
+            if options.postgres
+            else sqlite_logs(folder, rows)
         )
         with logs as urls:
             sizes = [log.get(log.list(limit=1)[0].id).seq for log in map(AuditLog, urls)]
