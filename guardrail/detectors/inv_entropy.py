@@ -169,15 +169,15 @@ def part_scores(
     """Score each statement by the mean over the probes.
 
     Its `disagreement` is 1 - overall · (1 - conflict), so that one contradicted part decides
-    however long the rest is. Its `worst_part` is 1 - support, which counts silence too.
+    however long the rest is. Its `worst_part` is the mean of that and of 1 - support, and so
+    counts silence too.
     """
     scores = []
     for part, found in zip(draft.statements, zip(*findings, strict=True), strict=True):
         conflict = np.array([each.conflict for each in found])
-        signals = {
-            "worst_part": 1 - fmean(each.support for each in found),
-            "disagreement": float(1 - np.mean(overall * (1 - conflict))),
-        }
+        disagreement = float(1 - np.mean(overall * (1 - conflict)))
+        unconfirmed = 1 - fmean(each.support for each in found)
+        signals = {"worst_part": (disagreement + unconfirmed) / 2, "disagreement": disagreement}
         quotes = (Quote(each.stance, each.quote, f"probe {n}") for n, each in enumerate(found, 1))
         text = part.written_in(draft.text)
         scores.append(

@@ -1,5 +1,6 @@
 """What a text states, indexed so that what it says on any point is found in constant time."""
 
+import re
 from collections import Counter, defaultdict
 from collections.abc import Hashable, Iterable, Iterator, Sequence
 from functools import cached_property
@@ -15,6 +16,8 @@ T = TypeVar("T")
 
 COMMON = 8
 """A stem that is in more places than this says little about which of them corresponds."""
+_ASIDE = 3  # content words
+_LABEL = re.compile(r"[^:,.]{1,40}: \w")
 _NEAR, _AROUND = 4, 10  # terms on either side of a value that say what it is the value of
 
 
@@ -26,6 +29,8 @@ class Assertion(NamedTuple):
     stems: frozenset[str]
     denied: tuple[str, ...]
     """The stems that its negation applies to."""
+    is_aside: bool
+    """It is a denial with no subject, like the end of "a loss of water, not body fat"."""
 
 
 class Mention(NamedTuple):
@@ -106,9 +111,15 @@ class Account:
     def assertions(self) -> list[Assertion]:
         hedging = self.language.conditions | stems_of(self.language.conditions, self.language)
         return [
-            Assertion(part, tuple(order), frozenset(order), _denied(clause))
+            Assertion(
+                part,
+                tuple(order),
+                frozenset(order),
+                _denied(clause),
+                at > 0 and clause.negated_at == 0 and len(order) <= _ASIDE,
+            )
             for part, found in zip(self.parts, self._clauses, strict=True)
-            for clause in found
+            for at, clause in enumerate(found)
             if (order := clause.stems) and hedging.isdisjoint([term.stem for term in clause.terms])
         ]
 
@@ -141,7 +152,7 @@ class Account:
         return [
             filler
             for part, found in zip(self.parts, self._clauses, strict=True)
-            for clause in found
+            for clause in found[_has_a_label(part) :]
             for filler in _fillers(part, clause.terms)
         ]
 
@@ -165,6 +176,11 @@ def _filed(pairs: Iterable[tuple[K, T]]) -> dict[K, list[T]]:
     for key, item in pairs:
         filed[key].append(item)
     return filed
+
+
+def _has_a_label(part: Part) -> bool:
+    """As "Key Dates: ..." has. Its capitals make no names."""
+    return part.field is None and bool(_LABEL.match(part.text))
 
 
 def _denied(clause: Clause) -> tuple[str, ...]:
@@ -228,6 +244,7 @@ def _relations(found: Sequence[Term], language: Language) -> Iterator[Relation]:
     """A name of several words goes by its last. The passive is turned into the active."""
     things: list[tuple[tuple[str, ...], Term]] = []  # each with the function words before it
     between: tuple[str, ...] = ()
+    mutual = stems_of(language.mutual, language)
     for term in found:
         if term.kind is Kind.FUNCTION:
             between += (term.stem,) * (len(between) < 4)
@@ -240,7 +257,7 @@ def _relations(found: Sequence[Term], language: Language) -> Iterator[Relation]:
         before, verb = things[at - 1]
         if language.towards.intersection(after) and verb.kind is last.kind is not Kind.WORD:
             yield Relation(verb.stem, ("to",), last.stem)
-        if at < 2 or verb.kind is not Kind.WORD or verb.stem in language.mutual_stems:
+        if at < 2 or verb.kind is not Kind.WORD or verb.stem in mutual:
             continue
         first, action = things[at - 2][1], str(language.side_of.get(verb.stem, verb.stem))
         if first.value or last.value or not (after or first.kind is last.kind is Kind.NAME):

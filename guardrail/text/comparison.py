@@ -15,6 +15,9 @@ from guardrail.text.reading import Reading
 from guardrail.text.terms import CONTENT
 from guardrail.text.values import Value
 
+OTHER_RESULT = 0.88  # below 1, as the other result is often the wrong one
+_PHRASE = 5  # terms; a longer value is prose, which can be worded in many ways
+
 
 class Match(NamedTuple):
     """What another answer says on a part's point. With both shares low, it does not mention it."""
@@ -23,13 +26,14 @@ class Match(NamedTuple):
     conflict: float
     counterpart: Part | None
     stray: Value | None = None
+    is_other_name: bool = False
 
 
 def compare(draft: Reading, other: Reading, question: str) -> list[Match]:
     """A match for each of the draft's statements."""
     own, theirs = claim_of(draft, question), claim_of(other, question)
-    if not draft.statements:
-        return []
+    if not (draft.statements and other.statements):
+        return [Match(0, 0, None)] * len(draft.statements)
     against = strongest_conflicts(draft, other, question)
     matches = []
     for part, said in zip(draft.statements, own.account.parts, strict=True):
@@ -38,16 +42,10 @@ def compare(draft: Reading, other: Reading, question: str) -> list[Match]:
         elif part.field and _fields(other) and not draft.is_worked:
             match = _field_match(part, draft, other)
         else:
-            content = {term.stem: term for term in said.terms if term.kind in CONTENT}
-            weights = [(own.weight(term), theirs.account.holds(term)) for term in content.values()]
-            total = sum(weight for weight, _ in weights)
-            held = sum(w for w, holds in weights if holds) / total if total else gist(own, theirs)
-            closest = theirs.account.closest(content) or theirs.parts[: held > 0]
-            match = Match(held, 0, closest[0] if closest else None)
+            match = _prose_match(said, own, theirs)
         if (found := against.get(part.start)) and found.strength > match.conflict:
-            match = Match(
-                min(match.support, 1 - found.strength), found.strength, found.rival, found.stray
-            )
+            support = min(match.support, 1 - found.strength)
+            match = Match(support, found.strength, found.rival, found.stray, found.kind == "name")
         matches.append(match)
     return matches
 
@@ -57,29 +55,59 @@ def strongest_conflicts(draft: Reading, other: Reading, question: str) -> dict[i
     own, theirs = claim_of(draft, question), claim_of(other, question)
     if not (own.parts and theirs.parts):
         return {}
-    opposed = {own.parts[0].start: Conflict(own.parts[0], theirs.parts[0], "polarity", 1)}
+    leads = own.parts[0], theirs.parts[0]
     if (draft.is_worked or other.is_worked) and (same := same_result(own, theirs)) is not None:
-        return {} if same else opposed
+        return {} if same else {leads[0].start: Conflict(*leads, "value", OTHER_RESULT)}
     if (verdict := same_verdict(own, theirs)) is False:
-        return opposed
+        return {leads[0].start: Conflict(*leads, "polarity", 1)}
     if verdict and own.choice:
         return {}
     by_field = bool(_fields(other)) and not draft.is_worked
+    # Where the answer's names and figures are confirmed, another word is taken for phrasing.
+    is_confirmed = verdict or (own.facts and own.facts <= theirs.account.stems)
     found = (
         each
         for each in conflicts(own.account, theirs.account)
         if not (each.part.is_code or each.rival.is_code or (by_field and each.part.field))
-        and not (verdict and each.kind == "word")
+        and not (is_confirmed and each.kind == "word")
     )
     return {each.part.start: each for each in sorted(found, key=lambda each: each.strength)}
 
 
 def across(matches: Sequence[Match]) -> Sequence[Match]:
-    """One part's matches, where a value that is different each time counts as contradicted."""
+    """One part's matches with all the probes. What is a hint in one is a conflict in most.
+
+    So it is with a value that is different each time, and with another name in the same place.
+    """
+    most = max(len(matches) // 2 + 1, 2)
     strays = [match.stray for match in matches if match.stray]
-    if 2 * len(strays) <= len(matches) or len(strays) < 2 or all(map(strays[0].equals, strays)):
-        return matches
-    return [match._replace(support=0, conflict=1) if match.stray else match for match in matches]
+    is_unsteady = len(strays) >= most and not all(map(strays[0].equals, strays))
+    is_misnamed = sum(match.is_other_name for match in matches) >= most
+    return [
+        match._replace(support=0, conflict=1)
+        if (is_unsteady and match.stray) or (is_misnamed and match.is_other_name)
+        else match
+        for match in matches
+    ]
+
+
+def _prose_match(said: Part, own: Claim, theirs: Claim) -> Match:
+    """A term counts in full in the closest part, and by half elsewhere.
+
+    What is missing counts more the more there is of it: two names that are not confirmed leave
+    a sentence in doubt, however many others are.
+    """
+    content = {term.stem: term for term in said.terms if term.kind in CONTENT}
+    closest = theirs.account.closest(content)
+    beside = {term.stem for part in closest for term in part.terms}
+    held = missing = 0.0
+    for stem, term in content.items():
+        is_held = theirs.account.holds(term)
+        credit = is_held / 2 if stem in theirs.account.stems and stem not in beside else is_held
+        held += own.weight(term) * credit
+        missing += own.weight(term) * (1 - credit)
+    support = held / (held + missing + missing**2 / 2) if content else gist(own, theirs)
+    return Match(support, 0, next(iter(closest or theirs.parts[: support > 0]), None))
 
 
 def _code_match(part: Part, others: Sequence[Part]) -> Match:
@@ -137,7 +165,8 @@ def _field_match(part: Part, draft: Reading, other: Reading) -> Match:
     if not scored:
         return Match(0, 0, None)
     agreement, rival = max(scored, key=lambda pair: pair[0])
-    return Match(agreement, (1 - agreement) ** 2, rival)
+    is_prose = min(len(part.terms), len(rival.terms)) > _PHRASE
+    return Match(agreement, (1 - agreement) ** (4 if is_prose else 2), rival)
 
 
 def _value_agreement(part: Part, rival: Part, draft: Reading) -> float:

@@ -14,7 +14,7 @@ from guardrail.text import values
 from guardrail.text.account import COMMON, Account, Assertion, Filler, Mention, Relation
 from guardrail.text.language import Language
 from guardrail.text.parts import Part
-from guardrail.text.terms import Kind
+from guardrail.text.terms import Kind, stems_of
 from guardrail.text.values import Value
 
 _BRIEF = 14  # content words
@@ -22,7 +22,8 @@ _UNRELATED, _SAME_POINT = 0.25, 0.55  # how well the words around two values fit
 _SAME_CLAUSE = 0.6  # the share of their words that two clauses must have in common
 _BETTER = 0.15  # by how much a rival must fit better than an equal value does
 _STRAY = 0.2
-_OTHER_NAME = 0.5  # in a long text, which may have another example in the same place
+_OTHER_NAME = 0.45  # in a long text, which may have another example in the same place
+_SHORT_CLAUSE = 4  # content words
 _OTHER_WORD = 0.8  # which may be a synonym
 
 
@@ -63,6 +64,8 @@ def _other_value(mention: Mention, own: Account, other: Account) -> Conflict | N
     confirmed = max((fit(mention, same) for same in equal), default=None)
     if dimension == values.LINK or (confirmed or 0) >= _SAME_POINT:
         return None
+    if any(_stands_alone(same) for same in equal):
+        return None
     nearby = (other.mentions_of.get((dimension, stem), ())[:COMMON] for stem in ("", *mention.near))
     rivals = [
         (found, rival)
@@ -73,7 +76,7 @@ def _other_value(mention: Mention, own: Account, other: Account) -> Conflict | N
         and not _has_another_subject(mention, rival)
     ]
     if not rivals:
-        return None
+        return None if equal else _only_other(mention, own, other)
     best, rival = max(rivals, key=lambda pair: pair[0])
     strength = min(max((best - _UNRELATED) / (_SAME_POINT - _UNRELATED), 0), 1)
     subject = mention.near & rival.near & (mention.names | rival.names)
@@ -87,6 +90,21 @@ def _other_value(mention: Mention, own: Account, other: Account) -> Conflict | N
     if strength == 1 or (opens_both and max(own.size, other.size) <= 2 * _BRIEF):
         return Conflict(mention.part, rival.part, "value", 1)
     return Conflict(mention.part, rival.part, "value", max(strength, _STRAY), rival.value)
+
+
+def _stands_alone(mention: Mention) -> bool:
+    """It is an answer by itself, as in "$115 a year."; or the "one" of "one of two"."""
+    is_one = mention.value.dimension == values.BARE and mention.value.number == 1
+    return is_one or (len(mention.around) <= 1 and not mention.names)
+
+
+def _only_other(mention: Mention, own: Account, other: Account) -> Conflict | None:
+    """Where each text has one price, say, and nothing shows that they are the same thing's."""
+    kind = (mention.value.dimension, "")
+    theirs = other.mentions_of.get(kind, ())
+    if kind[0] == values.BARE or len(theirs) != 1 or len(own.mentions_of[kind]) != 1:
+        return None
+    return Conflict(mention.part, theirs[0].part, "value", _STRAY / 2, theirs[0].value)
 
 
 def _has_another_subject(a: Mention, b: Mention) -> bool:
@@ -107,6 +125,8 @@ def _opposite(said: Assertion, own: Account, other: Account, is_brief: bool) -> 
     opposed: list[tuple[float, Part]] = []
     agreed = 0.0
     for each in nlargest(3, candidates, key=lambda each: len(each.stems & said.stems)):
+        if not is_brief and (said.is_aside or each.is_aside):
+            continue
         is_opposed, shared = _polarity(said, each, own.language)
         # A denial is short, and the clause that it denies may say more besides.
         smaller, larger = sorted((len(said.stems), len(each.stems)))
@@ -128,13 +148,26 @@ def _polarity(a: Assertion, b: Assertion, language: Language) -> tuple[bool | No
     for x, y, differ in _counterparts(a.stems - shared, b.stems - shared, language):
         shared |= {x, y}
         count += 1
-        is_opposite = is_opposite or (differ and not _is_turned_round(a, b, x, y))
-    for denied in (a.denied, b.denied):
-        if denied and (
-            denied[0] not in shared or 3 * len(shared.intersection(denied)) < 2 * len(denied)
-        ):
-            return None, count  # it denies something that the other does not speak of
-    return is_opposite != (bool(a.denied) != bool(b.denied)), count
+        is_opposite |= differ and _is_in_one_place(a, b, x, y) and not _is_turned_round(a, b, x, y)
+    if not all(_is_spoken_of(denied, shared) for denied in (a.denied, b.denied) if denied):
+        return None, count
+    is_opposed = is_opposite != (bool(a.denied) != bool(b.denied))
+    if is_opposed and ((a.stems | b.stems) - shared) & stems_of(language.negative_words, language):
+        return None, count
+    return is_opposed, count
+
+
+def _is_spoken_of(denied: tuple[str, ...], shared: set[str]) -> bool:
+    """Whether the other clause has what this one denies: how it starts, and most of the rest."""
+    return shared.issuperset(denied[:2]) and 3 * len(shared.intersection(denied)) >= 2 * len(denied)
+
+
+def _is_in_one_place(a: Assertion, b: Assertion, x: str, y: str) -> bool:
+    """In long clauses, opposites must share a neighbour: "hot water" and "cold water"."""
+    if min(len(a.order), len(b.order)) <= _SHORT_CLAUSE:
+        return True
+    i, j = a.order.index(x), b.order.index(y)
+    return not set(a.order[max(i - 1, 0) : i + 2]).isdisjoint(b.order[max(j - 1, 0) : j + 2])
 
 
 def _counterparts(
@@ -142,6 +175,7 @@ def _counterparts(
 ) -> Iterator[tuple[str, str, bool]]:
     """Pairs of words from one contrast, and whether they are from different sides of it."""
     sides = {side[0]: (y, side[1]) for y in sorted(theirs) if (side := language.side_of.get(y))}
+    plain = stems_of(language.not_negated, language)
     for x in sorted(own):
         if (side := language.side_of.get(x)) and side[0] in sides:
             y, other_side = sides[side[0]]
@@ -149,7 +183,7 @@ def _counterparts(
         elif len(x) > 4:
             for prefix in language.negating_prefixes:
                 y = x.removeprefix(prefix) if x.startswith(prefix) else prefix + x
-                if y in theirs and len(y) > 3:
+                if y in theirs and len(y) > 3 and not plain.intersection((x, y)):
                     yield x, y, True
 
 

@@ -9,7 +9,9 @@ from guardrail.text.terms import CONTENT, Kind
 _SAME_VERDICT = 0.8  # the least agreement of two answers that say yes, or choose alike
 _ELABORATION = 0.15  # the most that an answer loses by saying more than the other
 _PROSE = re.compile(r"[^\W\d]{2,} [^\W\d]{2,}")
-_START, _SLOPE, _LEAD = 8, 0.8, 0.8
+_SAME_LEAD = 0.8  # and of two that open with the same figures
+_TERSE = 8  # new words; beyond that, right answers differ more and more in their wording
+_LENIENCY = 0.8  # how fast a shared word comes to count for more, by the log of the length
 
 
 def gist(a: Claim, b: Claim) -> float:
@@ -67,9 +69,9 @@ def _overlap(a: Claim, b: Claim) -> float:
         return less  # a mere echo of the question is contained in any answer, and supports none
     share = more - _ELABORATION * (more - less)
     size = min(len(a.added - footer), len(b.added - footer))
-    share = 1 - pow(1 - share, 1 + _SLOPE * log(max(size / _START, 1)))
-    if _confirms_the_lead(a, b) and _confirms_the_lead(b, a):
-        share = max(share, _LEAD + (1 - _LEAD) * share)
+    share = 1 - pow(1 - share, 1 + _LENIENCY * log(max(size / _TERSE, 1)))
+    if size <= 3 * _TERSE and _confirms_the_lead(a, b, footer) and _confirms_the_lead(b, a, footer):
+        share = max(share, _SAME_LEAD + (1 - _SAME_LEAD) * share)
     return share
 
 
@@ -90,9 +92,9 @@ def _footer(a: Claim, b: Claim) -> frozenset[str]:
     return frozenset(stems)
 
 
-def _confirms_the_lead(a: Claim, b: Claim) -> bool:
+def _confirms_the_lead(a: Claim, b: Claim, without: frozenset[str]) -> bool:
     """Whether `b` has the new names and numbers of the clause in which `a` gives its answer."""
     for clause in a.account.clauses[:2]:
-        if facts := [t for t in clause.terms if t.stem in a.facts and t.value]:
+        if facts := [t for t in clause.terms if t.value and t.stem in a.facts - without]:
             return all(map(b.account.holds, facts))
     return False

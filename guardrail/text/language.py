@@ -65,6 +65,10 @@ class Language(BaseModel):
     negations: Words
     negating_endings: Affixes
     negating_prefixes: Affixes
+    not_negated: Words
+    """They only look as if they had such a prefix: "discount" is not the opposite of "count"."""
+    negative_words: Words
+    """They may do the work of a negation, as in "declined to comment"."""
     clitics: Affixes
     """Endings that are dropped, as in "it's"."""
     elisions: Affixes = ()
@@ -128,6 +132,8 @@ class Language(BaseModel):
     """What an assistant may falsely claim to have done."""
     perfect: Words
     """They mark a deed as done."""
+    totals: Words
+    """They present a figure as following from earlier ones."""
     turns: Words
     """A negation does not reach past one of these."""
 
@@ -174,10 +180,6 @@ class Language(BaseModel):
     @cached_property
     def weekday_of(self) -> dict[str, int]:
         return _numbered(self.weekdays, 7)
-
-    @cached_property
-    def mutual_stems(self) -> frozenset[str]:
-        return frozenset(map(self.stem, self.mutual))
 
     @cached_property
     def side_of(self) -> dict[str, tuple[int, int]]:

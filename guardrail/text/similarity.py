@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from guardrail.text.claim import claim_of
-from guardrail.text.comparison import compare, strongest_conflicts
+from guardrail.text.comparison import OTHER_RESULT, compare, strongest_conflicts
 from guardrail.text.gist import gist, same_result
 from guardrail.text.language import language_of
 from guardrail.text.reading import Reading, read
@@ -17,6 +17,8 @@ from guardrail.text.reasoning import without_reasoning
 from guardrail.text.words import words
 
 T = TypeVar("T")
+
+_WORKING = 0.1  # the most that worked answers lose by taking different steps
 
 
 class AddedWords:
@@ -51,7 +53,15 @@ def read_alike(texts: Sequence[str], question: str) -> list[Reading]:
 def word_overlap(texts: Sequence[str]) -> NDArray[np.float64]:
     """(1 + Jaccard) / 2 between the texts' sets of words, where Jaccard = |A ∩ B| / |A ∪ B|."""
     sets = [set(words(text)) for text in texts]
-    return (1 + _pairwise(sets, lambda a, b: len(a & b) / len(a | b) if a or b else 1)) / 2
+    return (1 + _pairwise(sets, _jaccard)) / 2
+
+
+def _jaccard(a: set[str], b: set[str]) -> float:
+    return len(a & b) / len(a | b) if a or b else 1
+
+
+def _figures(reading: Reading) -> set[str]:
+    return {term.stem for part in reading.parts for term in part.terms if term.value}
 
 
 def _pairwise(items: Sequence[T], score: Callable[[T, T], float]) -> NDArray[np.float64]:
@@ -77,9 +87,13 @@ def agreement(a: Reading, b: Reading, question: str) -> float:
 def on_the_whole(a: Reading, b: Reading, question: str) -> float:
     """How far two answers agree if their conflicts are left aside."""
     first, second = claim_of(a, question), claim_of(b, question)
-    if (a.is_worked or b.is_worked) and (same := same_result(first, second)) is not None:
-        return same
+    if (a.is_worked or b.is_worked) and same_result(first, second) is not None:
+        return 1 - _WORKING * (1 - _jaccard(_figures(a), _figures(b)))
     if any(part.is_code for part in a.statements) and any(part.is_code for part in b.statements):
         found = zip(a.statements, compare(a, b, question), strict=True)
         return 1 - (1 - fmean(match.support for part, match in found if part.is_code)) ** 2
+    if a.is_worked and first.account.mentions:
+        # Not to reach a result is no worse than to reach another.
+        has_result = second.account.values.find(first.account.mentions[-1].value)
+        return max(gist(first, second), 1 - (_WORKING if has_result else OTHER_RESULT))
     return gist(first, second)

@@ -16,7 +16,7 @@ def follows(result: Value, stated: Sequence[Value], known: Sequence[Value]) -> b
     return any(
         abs(outcome - abs(result.number)) <= max(_CENT, result.slack * abs(result.number))
         for a in stated
-        for b in (*stated, *known)
+        for b in (*stated, *(each for each in known if each not in stated))
         if a is not b
         for outcome in (*_outcomes(a, b, result), *_outcomes(b, a, result))
     )

@@ -89,7 +89,8 @@ class Figures:
     @cached_property
     def _worked_out(self) -> set[Value]:
         """The draft's figures that follow from the question's, the sources' and each other."""
-        stated = [mention.value for mention in self._asked.mentions][:_OPERANDS]
+        asked = [mention.value for mention in self._asked.mentions][:_OPERANDS]
+        earlier: list[Value] = []
         results: set[Value] = set()
         for part in self._draft.parts:
             if part.role not in (Role.STATEMENT, Role.WORKING):
@@ -97,7 +98,8 @@ class Figures:
             said = terms(part.text, self._draft.language) if self._draft.is_worked else part.terms
             own = [term.value for term in said if term.value][:_OPERANDS]
             lacking = [value for value in own if not self._theirs.values.find(value)]
-            stated = [*stated, *(value for value in own if value not in lacking)][-_OPERANDS:]
+            given = [value for value in own if value not in lacking]
+            stated = [*asked, *(earlier if self._carries_on(part) else ()), *given][-_OPERANDS:]
             for value in lacking:
                 # A factor, such as the 12 of "$9 × 12 = $108", goes without saying.
                 is_factor = (
@@ -108,7 +110,19 @@ class Figures:
                 if is_factor or follows(value, [*stated, *rates], known):
                     results.add(value)
                     stated.append(value)
+            earlier = [*earlier, *given, *results.intersection(lacking)][-_OPERANDS:]
         return results
+
+    def _carries_on(self, part: Part) -> bool:
+        """Whether it may build on the figures before it, and is not about something new."""
+        language = self._draft.language
+        totals = language.totals | stems_of(language.totals, language)
+        if self._draft.is_worked or "=" in part.text or any(t.stem in totals for t in part.terms):
+            return True
+        named = (t for t in part.terms if t.kind in CONTENT and not t.value)
+        return all(
+            t.stem in self._framing or self._sources.holds(t) or self._asked.holds(t) for t in named
+        )
 
     def _operands(self, part: Part) -> list[Value]:
         mentions = self._theirs.mentions

@@ -1,0 +1,100 @@
+"""Judge a file of recorded rows with this version or an earlier one, for the tables of figures."""
+
+import asyncio
+import json
+import subprocess
+import tempfile
+import zlib
+from collections.abc import Iterable, Mapping, Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+from sklearn.metrics import roc_auc_score
+
+from guardrail import Policy
+from guardrail.evaluation.reader import Rows
+from guardrail.evaluation.rows import Row
+from guardrail.evaluation.runner import score
+from guardrail.judging.judge import Judge
+from guardrail.values.scores import PartScore
+
+
+class Judged(NamedTuple):
+    row: Row
+    action: str
+    signals: Mapping[str, float]
+    parts: Sequence[PartScore] = ()
+
+    @property
+    def is_withheld(self) -> bool:
+        return self.action not in ("allow", "warn", "trim")
+
+    @property
+    def is_altered(self) -> bool:
+        return self.action != "allow"
+
+
+def judged(rows: Iterable[Row], policy: Policy) -> list[Judged]:
+    judge = Judge(policy.replace(deadline_seconds=3600))
+
+    async def one(row: Row) -> Judged:
+        record = await score(judge, row)
+        return Judged(row, record.decision.action, record.decision.signals, record.parts)
+
+    async def every() -> list[Judged]:
+        return [await one(row) for row in rows]
+
+    return asyncio.run(every())
+
+
+def judged_by(command: Path, file: Path) -> list[Judged]:
+    """By the `openai` preset of another installation's `guardrail` command."""
+    with tempfile.TemporaryDirectory() as folder:
+        out = Path(folder, "out.jsonl")
+        arguments = [command, "eval", file.resolve(), "--policy", "openai", "--out", out]
+        subprocess.run(arguments, check=True, cwd=folder, stdout=subprocess.DEVNULL)
+        found = {each["id"]: each for each in map(json.loads, out.read_bytes().splitlines())}
+    return [Judged(row, found[row.id]["action"], found[row.id]["signals"]) for row in Rows(file)]
+
+
+def source_of(row: Row) -> int:
+    """A number that all rows about one document or question share."""
+    return zlib.crc32(str(row.document().get("source") or row.question).encode())
+
+
+def held_out(found: Iterable[Judged]) -> list[Judged]:
+    """The half of the sources that was never read while the rules were written."""
+    return [each for each in found if source_of(each.row) % 2]
+
+
+def auroc(found: Sequence[Judged], signal: str) -> float:
+    """For finding wrong answers. A row that lacks the signal counts as the most doubtful."""
+    scores = [each.signals.get(signal, 1e9) for each in found]
+    return float(roc_auc_score([not each.row.correct for each in found], scores))
+
+
+def by_part(found: Iterable[Judged], signal: str) -> float:
+    """The AUROC for finding the parts that overlap a span of wrong text."""
+    wrong, scores = [], []
+    for each in found:
+        spans = each.row.document().get("spans") or ()
+        for part in each.parts:
+            wrong.append(any(start < part.end and part.start < end for start, end in spans))
+            scores.append(part.signals[signal])
+    return float(roc_auc_score(wrong, scores))
+
+
+def share(found: Iterable[Judged], outcome: str, *, correct: bool) -> float:
+    """Among the right or the wrong answers, the share that `is_withheld` or `is_altered`."""
+    among = [getattr(each, outcome) for each in found if each.row.correct is correct]
+    return sum(among) / len(among) if among else float("nan")
+
+
+def line(*cells: object) -> None:
+    print("|", " | ".join(map(str, cells)), "|", flush=True)
+
+
+def head(*names: str) -> None:
+    print()
+    line(*names)
+    print("|---" * len(names) + "|")
