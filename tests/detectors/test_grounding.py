@@ -36,6 +36,18 @@ CASES = [
     (PLANS, "Is there a free trial?", "The plans do not mention a free trial.", "Yes."),
     (PLANS, "What are the prices?", "Basic is $4 and Pro is $12.", "Basic is $12 and Pro is $4."),
     ("Seats cost $12 each.", "What do 3 seats cost?", "They cost $36.", "They cost $39."),
+    (
+        "Delivery takes 3 days and costs 5 euros.",
+        "What does delivery cost?",
+        "Delivery takes 3 days and costs 5 euros.",
+        "Delivery takes 3 days and costs 5 euros. Express delivery costs 15 euros.",
+    ),
+    (
+        "A seat is $12, and the booking fee is $3.",
+        "What do I pay?",
+        "A seat is $12. The fee is $3. That makes $15 altogether.",
+        "A seat is $12. A balcony seat is $24.",
+    ),
     ("Seats cost $12 each.", "And 3 seats?", "3 × $12 = $36.", "3 × $15 = $45."),
     ("A ticket is £40. Members get 25% off.", "For a member?", "It is £30.", "It is £35."),
     ('{"in_stock": 7}', "How many are in stock?", "There are 7.", "There are 12."),
