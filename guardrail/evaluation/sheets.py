@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import csv
+import re
 import warnings
 import zipfile
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import closing, contextmanager
 from datetime import datetime, time
-from itertools import islice
+from itertools import chain, islice, pairwise
 from pathlib import Path
 from typing import Any, NamedTuple, TypeAlias
 
@@ -27,6 +28,8 @@ MOST_UNPACKED = 250_000_000
 _MOST_SHEET_ROWS = 1 << 20  # as in Excel; a file can name any row, and each gap is walked
 _HEADER_WITHIN = 50  # rows
 _ONE_COLUMN = "\x1f"  # a separator that no text holds, so that a lone column keeps its commas
+# A last row that sums the others up, or closes a table that was pasted from a chat.
+_FOOTER = re.compile(r"```|(?:(?:grand )?total|sum|average|mean):?[\s\d.,%-]*", re.IGNORECASE)
 
 
 class _Header(NamedTuple):
@@ -179,8 +182,9 @@ def _records(
     for name, count in Counter(map(field_name, names)).items():
         if name and count > 1:
             raise InputError(f'{place}: two columns are named "{name}"')
-    for line, cells in rows:
-        if any(cell.strip() for cell in cells) and cells != header.cells:
+    filled = (row for row in rows if "".join(row[1]).strip() and row[1] != header.cells)
+    for (line, cells), (_, following) in pairwise(chain(filled, [(0, [])])):
+        if following or not _FOOTER.fullmatch(" ".join(cells).strip()):
             named = zip(names, [*cells, *[""] * len(names)], strict=False)
             record = TableRecord((n, cell.replace("\r\n", "\n")) for n, cell in named if n)
             yield f"{place}:{line}", record

@@ -54,6 +54,8 @@ SAVED = {
     "title.csv": "My questions,,,,\nQuestion\n\n" + CSV + ",,,,\n",
     "header-case.csv": CSV.replace("id,question,answers", " ID, Question ,ANSWER"),
     "joined.csv": CSV.replace("\nb,", "\nid,question,answers,response,correct\nb,"),
+    "total.csv": CSV + "Total,,,,1\n",
+    "pasted.csv": f"```csv\n{CSV}```\n",
     "yes-no.csv": CSV.replace("true", "Yes").replace("false", " no"),
     "numbers.csv": CSV.replace("true", "1").replace("false", "0.0"),
     "pandas.csv": CSV.replace("Victor Hugo|Hugo", "\"['Victor Hugo', 'Hugo']\""),
