@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import sys
 from collections.abc import AsyncGenerator, Callable, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
@@ -219,11 +220,12 @@ class Guard:
         return request, {"user": user, "tags": tags}
 
     async def _admit(self, request: Request, given: Answer | None) -> None:
-        limits = self.policy.limits
+        """A monitor passes on a prompt of any length, and fails the check of one too long."""
+        limits, mode = self.policy.limits, self.policy.mode
         if given and len(given.text) > limits.prompt_chars:
             raise InputError("the answer is longer than limits.prompt_chars")
-        only_watches = self.policy.mode != "enforce"
-        check = partial(request.check, limits.prompt_chars, limits.image_bytes, only_watches)
+        longest = sys.maxsize if mode == "monitor" and not given else limits.prompt_chars
+        check = partial(request.check, longest, limits.image_bytes, mode != "enforce")
         if request.images:  # decoding them would hold up the loop
             await in_thread(check)
         else:
