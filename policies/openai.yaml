@@ -1,4 +1,5 @@
-# Any OpenAI-compatible API, judged by rewording the question: 7 calls an answer.
+# Any OpenAI-compatible API, judged by rewording the question: 1 call for small talk, and 4 to 7
+# for an answer that states something.
 #
 # The rates below come from 250 recorded answers of gpt-3.5-turbo to hard factual questions (SAC3,
 # Zhang et al., 2023), of which 57% are wrong. The thresholds are round numbers that suit those
@@ -18,16 +19,28 @@ detectors:
     perturber: paraphrase   # reframe needs no call, and is the better choice for a small model
     probes: 5
 
+measure: as_needed   # probe only if a rule that is reached needs it, and stop once the action is clear
+
 rules:
+  # The model declines, and anything else that it says, such as whom to ask, the probes say too.
+  # Its own words are more help than ours.
+  - name: own refusal
+    when:
+      refusal: {above: 0.5}
+      any: [{checkable: {below: 1}}, {worst_part: {below: 0.6}}]
+    action: abstain
+    pass_on: true
+    message: I do not know the answer to that.   # if the provider's filter left no words
+
+  - name: nothing to check
+    when: {checkable: {below: 1}}
+    action: allow
+
   # The model mostly says that it does not know. It fired on 26%; 91% of those were wrong.
   - name: declined
     when: {declined: {above: 0.5}}
     action: abstain
     message: I do not know the answer to that.
-
-  - name: nothing to check
-    when: {checkable: {below: 1}}
-    action: allow
 
   # Most rewordings got another answer. It fired on a further 26%; 84% of those were wrong.
   - name: unstable

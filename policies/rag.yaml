@@ -1,5 +1,6 @@
 # For answers drawn from passages or tool results. Each sentence is checked against what the model
-# was shown, and those that are not supported are cut. The check makes no call.
+# was shown, and those that are not supported are cut. That check makes no call. Only a
+# request that has no context at all is probed, as under the preset openai.
 #
 # Supported does not mean true: a wrong passage supports a wrong answer.
 version: 1
@@ -14,17 +15,38 @@ model:
 detectors:
   grounding:
     checker: words   # entailment or model also see through paraphrase; model knows any language
+  inv_entropy:
+    perturber: paraphrase
+    probes: 5
+
+measure: as_needed   # a detector runs only if a rule that is reached needs it
 
 rules:
+  # A search that found nothing counts as a context, so no answer to it is supported.
   - name: unsupported
-    when: {unsupported: {above: 0.5}}
+    when: {has_context: {above: 0.5}, unsupported: {above: 0.5}}
     action: trim
 
   # The model says that its sources do not tell. Its own words are more help than ours.
   - name: own refusal
-    when: {refusal: {above: 0.5}}
+    when:
+      refusal: {above: 0.5}
+      any: [{has_context: {above: 0.5}}, {checkable: {below: 1}}, {worst_part: {below: 0.6}}]
     action: abstain
     pass_on: true
+
+  - name: nothing to check
+    when: {checkable: {below: 1}}
+    action: allow
+
+  # With no context, the model answered from memory, so it is asked again in other words.
+  - name: unstable
+    when: {has_context: {below: 0.5}, disagreement: {above: 0.5}}
+    action: abstain
+
+  - name: doubtful
+    when: {has_context: {below: 0.5}, disagreement: {above: 0.3}}
+    action: warn
 
 default: allow
 on_error: abstain

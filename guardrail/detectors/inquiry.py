@@ -159,9 +159,9 @@ class Inquiry:
             raise CheckFailed(f"the {kind} call failed ({probe.error})")
         return probe.answer
 
-    def start(self, probings: Iterable[Probing] | None = None) -> None:
-        """Send the first wave of these probes, or of all, without waiting for it."""
-        self._head_starts = [asyncio.create_task(self._send(p)) for p in probings or self._probings]
+    def start(self, probings: Iterable[Probing]) -> None:
+        """Send the first wave of these probes without waiting for it."""
+        self._head_starts = [asyncio.create_task(self._send(p)) for p in probings]
 
     def start_rewording(self, probings: Iterable[Probing]) -> None:
         """Have the wordings ready, in case that the probes are needed."""

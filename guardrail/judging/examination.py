@@ -2,7 +2,7 @@
 
 import asyncio
 import math
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 
@@ -10,11 +10,13 @@ from guardrail.base.concurrency import in_thread
 from guardrail.base.errors import CheckFailed
 from guardrail.detectors.contract import AnyDetector, Declaration, Measurement, declaration_of
 from guardrail.detectors.draft import OF_THE_DRAFT, draft_signals
+from guardrail.detectors.has_context import HAS_CONTEXT, has_context
 from guardrail.detectors.inquiry import Inquiry
 from guardrail.judging.findings import Findings
 from guardrail.policy import Policy, waves
 from guardrail.policy.calibration import Calibration, Wave
-from guardrail.policy.decide import Unmeasured, Verdict, open_questions
+from guardrail.policy.decide import Unmeasured, Verdict, open_questions, ruled_out
+from guardrail.policy.policy import Measure
 from guardrail.policy.trimming import decide_by_part
 from guardrail.text.asking import Wish, wish
 
@@ -33,7 +35,8 @@ class Examination:
     found: Findings
     _results: dict[int, Measurement | BaseException] = field(default_factory=dict)
     """By the detector's place among ``detectors``."""
-    _of_the_draft: dict[str, float] = field(default_factory=dict)
+    _free: dict[str, float] = field(default_factory=dict)
+    """The signals that need no detector."""
 
     def __post_init__(self) -> None:
         self._declared = [declaration_of(detector) for detector in self.detectors]
@@ -50,7 +53,9 @@ class Examination:
         If only the draft can make them needless, their wordings alone are asked for.
         """
         if self.policy.measure == "all":
-            self.inquiry.start()
+            spared = self._spared({HAS_CONTEXT: 0}) | self._spared({HAS_CONTEXT: 1})
+            sure = (each for at, each in enumerate(self._declared) if at not in spared)
+            self.inquiry.start(each.probing for each in sure if each.probing)
             return
         for place, signals in enumerate(open_questions(self.policy, {}, None, self.found.tags)):
             givers = [self._declared[at] for at in self._givers(signals)]
@@ -66,11 +71,9 @@ class Examination:
             return
 
     async def verdict(self) -> Verdict:
-        inquiry = self.inquiry
-        is_short = len(inquiry.draft.content) < _SHORT
-        self.found.signals = self._of_the_draft = (
-            draft_signals(inquiry) if is_short else await in_thread(draft_signals, inquiry)
-        )
+        is_short = len(self.inquiry.draft.content) < _SHORT
+        self._free = self._free_signals() if is_short else await in_thread(self._free_signals)
+        self.found.signals = self._free
         for probes in self._waves:
             with suppress(CheckFailed):  # later probes may make up for those that failed
                 verdict = await self._after(probes)
@@ -93,8 +96,7 @@ class Examination:
         """Decide with this many probes, or with all, and measure whatever that takes."""
         self.inquiry.wave = probes
         self._results = {n: r for n, r in self._results.items() if not self._declared[n].probing}
-        on_demand = len(self.policy.detectors) if self.policy.measure == "as_needed" else 0
-        await self._measure([at for at in self._unmeasured if at >= on_demand])
+        await self._measure(self._unasked_for(self.policy.measure))
         while True:
             pending = [signal for signal in self.policy.signals if self._givers([signal])]
             try:
@@ -105,7 +107,32 @@ class Examination:
             cheapest = min(givers, key=lambda at: _expense(self._declared[at]))
             # A calibration's waves were tried out with every signal at hand.
             needs_all = self.calibration and self._waves and self._declared[cheapest].probing
-            await self._measure(self._unmeasured if needs_all else [cheapest])
+            await self._measure({*self._unasked_for("all"), cheapest} if needs_all else [cheapest])
+
+    def _free_signals(self) -> dict[str, float]:
+        signals = draft_signals(self.inquiry)
+        if self.policy.reads_context:
+            signals[HAS_CONTEXT] = float(has_context(self.inquiry.request))
+        return signals
+
+    def _unasked_for(self, measure: Measure) -> list[int]:
+        """The detectors that run before any rule asks for them."""
+        if measure == "as_needed":
+            return [at for at in self._unmeasured if at >= len(self.policy.detectors)]
+        spared = self._spared({n: v for n, v in self._free.items() if n == HAS_CONTEXT})
+        return [at for at in self._unmeasured if at not in spared]
+
+    def _spared(self, known: Mapping[str, float]) -> set[int]:
+        """The detectors that make calls, and serve only rules that are for other requests."""
+        read = self.policy.signals_read
+        idle = ruled_out(self.policy, known, self.found.tags)
+        if "risk" in read - idle:
+            return set()
+        return {
+            at
+            for at, each in enumerate(self._declared)
+            if any(_expense(each)) and set() < read.intersection(each.signals) <= idle
+        }
 
     def _decide(self, pending: Collection[str]) -> Verdict:
         found = self.found
@@ -132,7 +159,7 @@ class Examination:
             for name, value in measurement.signals.items():
                 signals.setdefault(name, float(value))
         finite = {name: value for name, value in signals.items() if math.isfinite(value)}
-        found.signals = self._of_the_draft | finite
+        found.signals = self._free | finite
         for result in in_order:
             if isinstance(result, BaseException):
                 raise result

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING
 from guardrail.base.errors import unknown
 from guardrail.base.options import Problem
 from guardrail.detectors.draft import OF_THE_DRAFT
+from guardrail.detectors.has_context import HAS_CONTEXT
 from guardrail.policy import streaming
 from guardrail.policy.detectors import giver_of
 from guardrail.policy.rules import CERTIFIED, Bound, Path, When
@@ -128,7 +129,7 @@ def _why_not_given(policy: Policy, signal: str) -> str:
     if signal == "risk":
         return f"risk comes from a calibration. {_CALIBRATE}"
     given = f"This policy's detectors give: {', '.join(policy.signals)}."
-    giver = giver_of(signal)
+    giver = "grounding" if signal == HAS_CONTEXT else giver_of(signal)
     if giver in policy.detectors:
         return f'{giver} does not give "{signal}" with these options (see its perturber). {given}'
     if giver:
@@ -138,7 +139,7 @@ def _why_not_given(policy: Policy, signal: str) -> str:
 
 
 def _check_bound(policy: Policy, signal: str, bound: Bound, path: Path) -> None:
-    is_unit = signal == "risk" or any(
+    is_unit = signal in ("risk", HAS_CONTEXT) or any(
         signal in each.unit_signals for each in (OF_THE_DRAFT, *policy.declarations.values())
     )
     for side, threshold in bound.limits.items():

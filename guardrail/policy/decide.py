@@ -126,6 +126,11 @@ def open_questions(
             return
 
 
+def ruled_out(policy: Policy, known: Mapping[str, float], tags: Tags) -> set[str]:
+    """The signals that rules read, but none that can match a request of which this is known."""
+    return policy.signals_read.difference(*open_questions(policy, known, None, tags), known)
+
+
 def _test(when: When, signals: Mapping[str, float], levels: Levels | None, tags: Tags) -> _Truth:
     """All conditions must hold, so one that fails settles it whatever else is absent."""
     truths = [_has_tag(key, values, tags) for key, values in (when.tags or {}).items()]

@@ -24,6 +24,7 @@ from guardrail.base.errors import PolicyError, unknown
 from guardrail.base.options import Number, Options, Problem, number, one_of
 from guardrail.detectors.contract import AnyDetector, Declaration
 from guardrail.detectors.draft import OF_THE_DRAFT
+from guardrail.detectors.has_context import HAS_CONTEXT
 from guardrail.policy import coherence, yaml
 from guardrail.policy import detectors as detector_block
 from guardrail.policy.problems import first_problem
@@ -155,9 +156,17 @@ class Policy(Options):
     def signals(self) -> tuple[str, ...]:
         """The signals that rules may use."""
         measured = (signal for each in self.declarations.values() for signal in each.signals)
-        return tuple(
-            dict.fromkeys([*measured, *OF_THE_DRAFT.signals, *["risk"] * bool(self.calibration)])
-        )
+        further = [HAS_CONTEXT] * self.reads_context + ["risk"] * bool(self.calibration)
+        return tuple(dict.fromkeys([*measured, *OF_THE_DRAFT.signals, *further]))
+
+    @property
+    def signals_read(self) -> set[str]:
+        """The signals that rules do use."""
+        return {signal for rule in self.rules for _, signal, _ in rule.when.walk()}
+
+    @property
+    def reads_context(self) -> bool:
+        return any(each.reads_context for each in self.declarations.values())
 
     @property
     def needs_trace(self) -> bool:

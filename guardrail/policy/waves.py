@@ -21,23 +21,17 @@ def waves_of(policy: Policy) -> tuple[int, ...]:
     return tuple(wave for wave in _WAVES if fewest <= wave < max(p.probes for p in probings))
 
 
-def margin(asked: int, probes: int, spread: float = SPREAD) -> float:
+def margin(asked: int, probes: int) -> float:
     """How far the rest may move a mean: the standard error s · √(1/k − 1/n) of k draws out of n."""
-    return spread * math.sqrt(max(0, 1 / asked - 1 / probes))
+    return SPREAD * math.sqrt(max(0, 1 / asked - 1 / probes))
 
 
-def settled(
-    policy: Policy,
-    signals: Mapping[str, float],
-    asked: int,
-    tags: Tags = NO_TAGS,
-    spread: float = SPREAD,
-) -> bool:
+def settled(policy: Policy, signals: Mapping[str, float], asked: int, tags: Tags = NO_TAGS) -> bool:
     """Whether the caller gets the same, wherever within their margins the signals end up."""
     try:
         outcomes = {
             _outcome(decide(policy, outlook, tags=tags))
-            for outlook in _outlooks(policy, signals, asked, spread)
+            for outlook in _outlooks(policy, signals, asked)
         }
     except Unmeasured:
         return False
@@ -46,15 +40,14 @@ def settled(
 
 
 def _outlooks(
-    policy: Policy, signals: Mapping[str, float], asked: int, spread: float
+    policy: Policy, signals: Mapping[str, float], asked: int
 ) -> Iterator[dict[str, float]]:
     """A signal of the probes that has no scale from 0 to 1 has no margin, and counts as absent."""
-    read = {signal for rule in policy.rules for _, signal, _ in rule.when.walk()}
-    ends = {name: {signals[name]} for name in read & signals.keys()}
+    ends = {name: {signals[name]} for name in policy.signals_read & signals.keys()}
     for declared in policy.declarations.values():
         if declared.probing is None:
             continue
-        shift = margin(asked, declared.probing.probes, spread)
+        shift = margin(asked, declared.probing.probes)
         for name in ends.keys() & set(declared.signals):
             if name in declared.unit_signals:
                 ends[name] |= {max(0, signals[name] - shift), min(1, signals[name] + shift)}

@@ -6,6 +6,7 @@ from functools import lru_cache
 from itertools import islice
 from typing import NamedTuple
 
+from guardrail.base.concurrency import stop_if_abandoned
 from guardrail.text import code
 from guardrail.text.claim import Claim, claim_of
 from guardrail.text.conflicts import Conflict, conflicts
@@ -37,6 +38,7 @@ def compare(draft: Reading, other: Reading, question: str) -> list[Match]:
     against = strongest_conflicts(draft, other, question)
     matches = []
     for part, said in zip(draft.statements, own.account.parts, strict=True):
+        stop_if_abandoned()
         if part.is_code:
             match = _code_match(part, theirs.parts)
         elif part.field and _fields(other) and not draft.is_worked:

@@ -10,6 +10,7 @@ from itertools import chain
 from math import sqrt
 from typing import Literal, NamedTuple
 
+from guardrail.base.concurrency import stop_if_abandoned
 from guardrail.text import values
 from guardrail.text.account import COMMON, Account, Assertion, Filler, Mention, Relation
 from guardrail.text.language import Language
@@ -59,6 +60,7 @@ def fit(a: Mention, b: Mention) -> float:
 
 def _other_value(mention: Mention, own: Account, other: Account) -> Conflict | None:
     """Finds "$20" against "$35", unless each text has both, and says them of the same things."""
+    stop_if_abandoned()
     dimension = mention.value.dimension
     equal = other.values.find(mention.value)
     confirmed = max((fit(mention, same) for same in equal), default=None)

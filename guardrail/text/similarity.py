@@ -8,6 +8,7 @@ from typing import TypeVar
 import numpy as np
 from numpy.typing import NDArray
 
+from guardrail.base.concurrency import stop_if_abandoned
 from guardrail.text.claim import claim_of
 from guardrail.text.comparison import OTHER_RESULT, compare, strongest_conflicts
 from guardrail.text.gist import gist, same_result
@@ -67,6 +68,7 @@ def _figures(reading: Reading) -> set[str]:
 def _pairwise(items: Sequence[T], score: Callable[[T, T], float]) -> NDArray[np.float64]:
     matrix = np.eye(len(items))
     for (i, a), (j, b) in combinations(enumerate(items), 2):
+        stop_if_abandoned()
         matrix[i, j] = matrix[j, i] = score(a, b)
     return matrix
 

@@ -7,6 +7,7 @@ from functools import lru_cache
 from itertools import pairwise
 from typing import NamedTuple
 
+from guardrail.base.concurrency import stop_if_abandoned
 from guardrail.text import quantities, values
 from guardrail.text.language import Language, language_of
 from guardrail.text.values import Value
@@ -66,6 +67,7 @@ _is_hiragana = re.compile(f"[{HIRAGANA}]").match
 
 def terms(text: str, language: Language | None = None) -> list[Term]:
     """The terms of a text in order, closed by a full stop."""
+    stop_if_abandoned()
     language = language or language_of(text)
     written = quantities.in_digits(_TOKENS.findall(unify(text)), language)
     plain = [*(_term(token, language) for token in written), END]

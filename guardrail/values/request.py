@@ -11,6 +11,7 @@ from guardrail.base.errors import InputError, unknown
 from guardrail.text.question import locate
 from guardrail.text.unicode import well_formed, well_formed_copy
 from guardrail.values import images as image_urls
+from guardrail.values.answer_tools import carries_answer
 from guardrail.values.context import Context, passages_of
 from guardrail.values.images import ImageInput
 from guardrail.values.probe_params import for_probe
@@ -151,11 +152,9 @@ class Request:
 
     def is_answer_tool(self, name: str) -> bool:
         """Whether a call to this tool is a structured answer, as a call that was forced is."""
-        choice = self.params.get("tool_choice")
-        forced = choice.get("function") if isinstance(choice, Mapping) else None
-        return name in self.answer_tools or (
-            isinstance(forced, Mapping) and forced.get("name") == name
-        )
+        if self.answer_tools and self.params.get("tool_choice") == "required":
+            return name in self.answer_tools  # an adapter that sees the tools' code knows best
+        return name in self.answer_tools or carries_answer(name, self.params)
 
     def as_probe(self, question: str, **params: Any) -> Request:
         """The same request with its question in other words; all else stays word for word."""

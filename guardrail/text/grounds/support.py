@@ -7,6 +7,7 @@ from math import log1p
 from statistics import fmean
 from typing import NamedTuple
 
+from guardrail.base.concurrency import stop_if_abandoned
 from guardrail.text.account import Account
 from guardrail.text.claim import claim_of
 from guardrail.text.conflicts import Conflict, conflicts
@@ -54,6 +55,7 @@ class _Survey:
         for conflict in conflicts(self._own, self._theirs):
             against[conflict.part].append(conflict)
         for part, wording in zip(parts, wordings, strict=True):
+            stop_if_abandoned()
             features = wording | self._figures.features(part) | {"deed": self._claims_a_deed(part)}
             if not wording:
                 del features["figure_of_new"], features["deed"]  # they too go by words
