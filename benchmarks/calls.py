@@ -10,8 +10,7 @@ import sys
 import zlib
 from collections import Counter
 from collections.abc import Iterable, Sequence
-from itertools import cycle
-from os.path import commonprefix
+from itertools import cycle, takewhile
 from pathlib import Path
 from statistics import fmean
 from unittest.mock import patch
@@ -112,6 +111,10 @@ class Replaying:
         return Answer(next(self._replies[request.purpose]) or "")
 
 
+def alike_at_first(a: str, b: str) -> int:
+    return sum(takewhile(bool, map(str.__eq__, a, b)))
+
+
 def live(policy: Policy, row: Row) -> Counter[str]:
     """The calls and characters of input that a row takes on the path of live traffic."""
     model, request = Replaying(row), row.request(policy.limits)
@@ -120,7 +123,7 @@ def live(policy: Policy, row: Row) -> Counter[str]:
     unguarded = Replaying(row)
     asyncio.run(unguarded.generate(request))
     [bare] = unguarded.prompts
-    shared = sum(len(commonprefix([bare, prompt])) for prompt in model.prompts) - len(bare)
+    shared = sum(alike_at_first(bare, prompt) for prompt in model.prompts) - len(bare)
     sent = sum(map(len, model.prompts))
     return Counter(calls=decision.calls, sent=sent, bare=len(bare), shared=shared)
 

@@ -1,6 +1,6 @@
 # For answers drawn from passages or tool results. Each sentence is checked against what the model
 # was shown, and those that are not supported are cut. That check makes no call. Only a
-# request that has no context at all is probed, as under the preset openai.
+# request that has no context at all is probed.
 #
 # Supported does not mean true: a wrong passage supports a wrong answer.
 version: 1
@@ -16,7 +16,7 @@ detectors:
   grounding:
     checker: words   # entailment or model also see through paraphrase; model knows any language
   inv_entropy:
-    perturber: paraphrase
+    perturber: reframe   # it needs no call, and so works around a chain too; paraphrase varies more
     probes: 5
 
 measure: as_needed   # a detector runs only if a rule that is reached needs it

@@ -42,12 +42,13 @@ def check(
     from guardrail.judging.escalation import Escalations
     from guardrail.judging.judge import Judge
     from guardrail.policy import Policy
+    from guardrail.policy.remarks import remarks
 
     judge = Judge.of(Policy.load(policy))
     Escalations(judge, None)
     loaded = judge.policy
     outdated = judge.calibration.outdated(loaded, policy) if judge.calibration else None
-    notes = [outdated] if outdated else []
+    notes = [*([outdated] if outdated else []), *remarks(loaded)]
     if as_json:
         found = {"revision": judge.revision.id, "signals": loaded.signals, "notes": notes}
         print_json({"valid": True, **found, "policy": loaded.document()})
@@ -62,7 +63,10 @@ def check(
             ("rules", "\n".join(f"{rule.name}: {rule.action}" for rule in loaded.rules)),
             ("default", loaded.default),
             ("on_error", loaded.on_error),
+            ("measure", loaded.measure),
             ("mode", loaded.mode),
+            ("stream", loaded.stream),
+            *(("budget", f"{cap} per {span}") for span, cap in loaded.budget if cap),
             *(("note", note) for note in notes),
         ]
     )

@@ -71,6 +71,7 @@ class InvEntropy(ProbingDetector):
             unit_signals=(*UNIT_MEASURES, "instability", *shares),
             part_signals=("disagreement", "worst_part"),
             asks_aside=self.checker.target.asks_aside,
+            other_models=self.checker.target.other_models,
             probing=self.probing,
         )
 

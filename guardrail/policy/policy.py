@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Annotated, Any, Literal, Self, TypeAlias
 
 from pydantic import (
+    AfterValidator,
     BeforeValidator,
     Field,
     PlainSerializer,
@@ -32,7 +33,7 @@ from guardrail.policy.rules import ActionOption, Rule
 from guardrail.policy.settings import AuditSettings, Limits, ReviewSettings
 from guardrail.policy.spending import Budget, Price
 from guardrail.values.decision import Mode
-from guardrail.values.model_spec import ModelSpec
+from guardrail.values.model_spec import ModelSpec, expanded
 
 PolicyLike: TypeAlias = "Policy | str | os.PathLike[str] | Mapping[str, Any]"
 OnToolCall = Literal["pass", "check"]
@@ -89,7 +90,7 @@ class Policy(Options):
     """In monitor mode, the share of requests that is checked."""
     stream: Annotated[Stream, one_of("way to stream", Stream)] = "whole"
     """sentences releases each part of a streamed answer as soon as it has passed."""
-    prices: dict[str, Price] = Field(default_factory=dict)
+    prices: dict[Annotated[str, AfterValidator(expanded)], Price] = Field(default_factory=dict)
     """By the model's name. With them, each decision has a cost."""
     budget: Budget = Budget()
     limits: Limits = Limits()

@@ -60,6 +60,16 @@ ActionOption = Annotated[Action, one_of("action", Action)]
 Path = tuple[str | int, ...]
 
 
+def _names_tags(written: object) -> bool:
+    """Whether words stand where a signal's bound is due."""
+    if isinstance(written, dict):
+        return any(
+            _names_tags(value) for key, value in written.items() if key not in ("above", "below")
+        )
+    is_word = isinstance(written, str) and written[:1].isalpha()
+    return isinstance(written, list) or (is_word and not re.fullmatch(_LEVEL, str(written)))
+
+
 class Bound(Options):
     """Both limits are exclusive. Each is a number, a percentile such as p95, or certified."""
 
@@ -69,6 +79,8 @@ class Bound(Options):
     @model_validator(mode="before")
     @classmethod
     def _is_a_map(cls, data: Any) -> Any:
+        if _names_tags(data):
+            raise Problem("a condition on a tag is written as {tags: {topic: chat}}")
         if not isinstance(data, dict | Bound):
             raise Problem("say which side of the threshold is meant, as in {above: 0.5}")
         return data

@@ -39,6 +39,9 @@ class Cap(Options):
             raise Problem("give calls, tokens or both, as in {calls: 6}")
         return self
 
+    def __str__(self) -> str:
+        return " and ".join(f"{most:,} {unit}" for unit, most in self if most is not None)
+
 
 class Budget(Options):
     """Caps for one request, and for all of a guard's requests in a minute, hour or day of UTC."""

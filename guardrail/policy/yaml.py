@@ -86,7 +86,9 @@ def _screen(stream: Iterable[events.Event], lines: list[str]) -> None:
             problem = "aliases (*name) are not supported. Write the value out."
         elif isinstance(event, events.ScalarEvent) and event.value and not event.style:
             rest = lines[event.end_mark.line][event.end_mark.column :]
-            if re.fullmatch(r"-?\d+", event.value) and (comma := re.match(r",\d+\s*[,}]", rest)):
+            if re.fullmatch(r"-?\d+", event.value) and (
+                comma := re.match(r"(?:,\d+)+\s*[,}]", rest)
+            ):
                 written = event.value + comma[0].rstrip(",} ")
                 problem = (
                     f'"{written}" has a comma. Write decimals with a point, and no separators.'

@@ -23,6 +23,13 @@ _OUR_PROVIDERS = ("openai", "langchain", "transformers")
 _REFERENCE = re.compile(r"\$\{([A-Za-z_]\w*)\}")
 
 
+def expanded(written: str) -> str:
+    """With the environment's value in the place of each ``${NAME}``."""
+    if "${" in _REFERENCE.sub("", written) or re.fullmatch(r"\$[A-Z_]+", written):
+        raise Problem("write an environment variable as ${NAME}, with nothing else inside")
+    return _REFERENCE.sub(_value_of, written)
+
+
 def _value_of(reference: re.Match[str]) -> str:
     if not (value := os.environ.get(reference[1], "").strip()):
         raise Problem(f"the environment variable {reference[1]} is not set")
@@ -69,11 +76,7 @@ class ModelSpec(Options):
     @field_validator("name", "base_url", mode="before")
     @classmethod
     def _from_the_environment(cls, written: object) -> object:
-        if not isinstance(written, str):
-            return written
-        if "${" in _REFERENCE.sub("", written) or re.fullmatch(r"\$[A-Z_]+", written):
-            raise Problem("write an environment variable as ${NAME}, with nothing else inside")
-        return _REFERENCE.sub(_value_of, written)
+        return expanded(written) if isinstance(written, str) else written
 
     @field_validator("provider")
     @classmethod

@@ -181,7 +181,7 @@ def test_rag_checks_a_given_answer_against_its_context_with_no_key():
 
 
 def test_has_context_needs_a_detector_that_reads_it():
-    with pytest.raises(PolicyError, match="Add `grounding: {}`"):
+    with pytest.raises(PolicyError, match="Add `grounding: "):
         Policy.load(policy(rules=[{"when": {"has_context": {"below": 1}}, "action": "warn"}]))
 
 

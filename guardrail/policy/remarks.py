@@ -1,0 +1,41 @@
+"""What is valid in a policy, but probably not what its author is after."""
+
+from collections.abc import Iterator
+
+from guardrail.detectors.inquiry import PARAPHRASE
+from guardrail.policy.policy import Policy
+from guardrail.policy.waves import waves_of
+
+
+def remarks(policy: Policy) -> list[str]:
+    return [*_idle_detectors(policy), *_unpriced_models(policy), *_tight_budget(policy)]
+
+
+def _idle_detectors(policy: Policy) -> Iterator[str]:
+    if policy.measure == "as_needed" and "risk" not in policy.signals_read:
+        for name, declared in policy.declarations.items():
+            if policy.signals_read.isdisjoint(declared.signals):
+                yield f"no rule reads a signal of {name}, so with as_needed it never runs"
+
+
+def _unpriced_models(policy: Policy) -> Iterator[str]:
+    specs = [
+        policy.model,
+        policy.paraphraser,
+        *(rule.target for rule in policy.rules),
+        *(spec for each in policy.declarations.values() for spec in each.other_models),
+    ]
+    for name in dict.fromkeys(spec.name for spec in specs if spec):
+        if policy.prices and name not in policy.prices:
+            yield f"prices has no entry for {name}, so a decision that calls it has no cost"
+
+
+def _tight_budget(policy: Policy) -> Iterator[str]:
+    most = policy.budget.request.calls if policy.budget.request else None
+    for name, declared in policy.declarations.items():
+        if most is None or (probing := declared.probing) is None or policy.calibration:
+            continue
+        wordings = min((probing.probes, *waves_of(policy)))
+        fewest = (wordings + 1) * probing.replications - 1 + (probing.perturber.name == PARAPHRASE)
+        if most < fewest:
+            yield f"{name} needs at least {fewest} calls, and the budget allows a request {most}"
