@@ -38,6 +38,10 @@ class Declaration(Options):
     other_models: tuple[ModelSpec, ...] = ()
     """Models of its own that it puts questions to, in the same way."""
 
+    @property
+    def makes_calls(self) -> bool:
+        return bool(self.probing or self.asks_aside or self.other_models)
+
 
 @dataclass(frozen=True)
 class Measurement:

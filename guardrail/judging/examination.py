@@ -2,7 +2,7 @@
 
 import asyncio
 import math
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 
@@ -15,7 +15,7 @@ from guardrail.detectors.inquiry import Inquiry
 from guardrail.judging.findings import Findings
 from guardrail.policy import Policy, waves
 from guardrail.policy.calibration import Calibration, Wave
-from guardrail.policy.decide import Unmeasured, Verdict, open_questions, ruled_out
+from guardrail.policy.decide import Unmeasured, Verdict, open_questions, spared
 from guardrail.policy.policy import Measure
 from guardrail.policy.trimming import decide_by_part
 from guardrail.text.asking import Wish, wish
@@ -53,8 +53,8 @@ class Examination:
         If only the draft can make them needless, their wordings alone are asked for.
         """
         if self.policy.measure == "all":
-            spared = self._spared({HAS_CONTEXT: 0}) | self._spared({HAS_CONTEXT: 1})
-            sure = (each for at, each in enumerate(self._declared) if at not in spared)
+            unsure = self._spared(has_context=0) | self._spared(has_context=1)
+            sure = (each for at, each in enumerate(self._declared) if at not in unsure)
             self.inquiry.start(each.probing for each in sure if each.probing)
             return
         for place, signals in enumerate(open_questions(self.policy, {}, None, self.found.tags)):
@@ -119,20 +119,12 @@ class Examination:
         """The detectors that run before any rule asks for them."""
         if measure == "as_needed":
             return [at for at in self._unmeasured if at >= len(self.policy.detectors)]
-        spared = self._spared({n: v for n, v in self._free.items() if n == HAS_CONTEXT})
-        return [at for at in self._unmeasured if at not in spared]
+        idle = self._spared(self._free.get(HAS_CONTEXT, 0))
+        return [at for at in self._unmeasured if at not in idle]
 
-    def _spared(self, known: Mapping[str, float]) -> set[int]:
-        """The detectors that make calls, and serve only rules that are for other requests."""
-        read = self.policy.signals_read
-        idle = ruled_out(self.policy, known, self.found.tags)
-        if "risk" in read - idle:
-            return set()
-        return {
-            at
-            for at, each in enumerate(self._declared)
-            if any(_expense(each)) and set() < read.intersection(each.signals) <= idle
-        }
+    def _spared(self, has_context: float) -> set[int]:
+        names = spared(self.policy, self.found.tags, has_context)
+        return {at for at, name in enumerate(self.policy.detectors) if name in names}
 
     def _decide(self, pending: Collection[str]) -> Verdict:
         found = self.found
@@ -211,4 +203,4 @@ class Examination:
 
 def _expense(declared: Declaration) -> tuple[int, bool]:
     probes = declared.probing.probes if declared.probing else 0
-    return probes, declared.asks_aside or bool(declared.other_models)
+    return probes, declared.makes_calls

@@ -170,7 +170,7 @@ class Judge:
         inquiry = examination.inquiry
         if not (self.policy.wait_for_draft or examination.found.request.params.get("tools")):
             examination.start()
-        if any(each.reads_context for each in self.policy.declarations.values()):
+        if self.policy.reads_context:
             inquiry.read_context()
 
     @property

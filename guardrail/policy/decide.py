@@ -4,10 +4,12 @@ import math
 import operator
 from collections.abc import Callable, Collection, Iterator, Mapping
 from dataclasses import dataclass
+from itertools import chain
 from types import MappingProxyType
 from typing import TypeAlias
 
 from guardrail.base.errors import CheckFailed
+from guardrail.detectors.has_context import HAS_CONTEXT
 from guardrail.policy.policy import Policy
 from guardrail.policy.rules import Rule, When
 from guardrail.text.trimming import Trimmed
@@ -126,9 +128,17 @@ def open_questions(
             return
 
 
-def ruled_out(policy: Policy, known: Mapping[str, float], tags: Tags) -> set[str]:
-    """The signals that rules read, but none that can match a request of which this is known."""
-    return policy.signals_read.difference(*open_questions(policy, known, None, tags), known)
+def spared(policy: Policy, tags: Tags, has_context: float) -> set[str]:
+    """The detectors that make calls, and serve only rules that are for other requests."""
+    read = policy.signals_read
+    wanted = set(chain(*open_questions(policy, {HAS_CONTEXT: has_context}, None, tags)))
+    return {
+        name
+        for name, each in policy.declarations.items()
+        if each.makes_calls
+        and not read.isdisjoint(each.signals)
+        and wanted.isdisjoint([*each.signals, "risk"])
+    }
 
 
 def _test(when: When, signals: Mapping[str, float], levels: Levels | None, tags: Tags) -> _Truth:
