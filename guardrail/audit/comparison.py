@@ -19,11 +19,21 @@ from guardrail.detectors.draft import OF_THE_DRAFT, draft_signals
 from guardrail.detectors.inquiry import Inquiry
 from guardrail.judging.given import Given
 from guardrail.judging.record import Revision
-from guardrail.policy import Policy
+from guardrail.policy import Policy, waves
 from guardrail.policy.calibration import Calibration, Signals, Wave, thresholds_of
-from guardrail.policy.decide import decide
+from guardrail.policy.decide import NO_TAGS, Tags, Unmeasured, decide, skips
+from guardrail.policy.spending import Budget
 from guardrail.policy.trimming import decide_by_part
-from guardrail.values.decision import Action
+from guardrail.values.decision import RELEASING, Action
+
+_UNCHECKED = {
+    "skipped": "its tags skipped the check, so it has no signals",
+    "not_sampled": "it was not sampled, so it has no signals",
+    "dropped": "its check was dropped, so it has no signals",
+    "cancelled": "the caller left before the decision",
+}
+_LATER_KEYS = {"measure": "all", "budget": Budget().model_dump(exclude_none=True)}
+"""What a revision means by leaving these out."""
 
 
 class CannotTell(Exception):
@@ -60,24 +70,51 @@ class Comparison:
     def replayed(self, row: StoredRow, details: StoredRow, entry: Entry | None = None) -> Replayed:
         policy, draft = self._policy, details["draft"]
         self._require_same_model(row["model"])
+        if row["unchecked"] == "cancelled":
+            raise CannotTell(_UNCHECKED["cancelled"])
         if draft is None:
             return Replayed("abstain")
+        tags = self._tags(row)
+        if settled := skips(policy, tags):
+            return Replayed(settled.action)
         if draft == "tool_call" and policy.on_tool_call == "pass":
             return Replayed("allow")
+        if row["unchecked"]:
+            raise CannotTell(_UNCHECKED[row["unchecked"]])
         if row["checked"]:
-            return self._decide(json.loads(row["signals"]), details.get("wave"), entry)
+            result = self._decide(row, details.get("wave"), tags, entry)
+            if result.action in RELEASING and _was_ended(row, details):
+                raise CannotTell("the stream was ended, so the rest of the draft was not checked")
+            return result
         if draft == "tool_call" and self._past.policy["on_tool_call"] == "pass":
             raise CannotTell("a tool call was passed on, so it has no signals")
-        then, now = self._past.policy, self._document
-        is_alike = not self._stale and now["detectors"].keys() == then["detectors"].keys()
-        if not is_alike or any(now[key] != then[key] for key in ("deadline_seconds", "limits")):
+        if not self._would_fail_alike():
             raise CannotTell("the check failed, and might not with these detectors and limits")
-        return Replayed(policy.on_error)
+        # What a rule had cut or withheld before the failure stays so.
+        is_salvaged = row["rule"] and policy.measure == "as_needed" and policy.on_error in RELEASING
+        return (
+            Replayed(row["action"], removed(details)) if is_salvaged else Replayed(policy.on_error)
+        )
+
+    def _would_fail_alike(self) -> bool:
+        then, now = _LATER_KEYS | dict(self._past.policy), _LATER_KEYS | self._document
+        keys = ["deadline_seconds", "limits", *_LATER_KEYS]
+        if now["measure"] == "as_needed":  # other rules may not need what failed
+            keys.append("rules")
+        is_alike = not self._stale and now["detectors"].keys() == then["detectors"].keys()
+        return is_alike and all(now[key] == then[key] for key in keys)
+
+    def _tags(self, row: StoredRow) -> Tags:
+        if not any(rule.when.reads_tags for rule in self._policy.rules):
+            return NO_TAGS
+        if row["tags"] is None:
+            raise CannotTell("the rules need its tags, which were erased")
+        return dict(json.loads(row["tags"]))
 
     def _decide(
-        self, stored: dict[str, float], stopped_at: int | None, entry: Entry | None
+        self, row: StoredRow, stopped_at: int | None, tags: Tags, entry: Entry | None
     ) -> Replayed:
-        policy, calibration = self._policy, self._calibration
+        policy, calibration, stored = self._policy, self._calibration, json.loads(row["signals"])
         signals = {n: v for n, v in stored.items() if n not in self._stale and n != "risk"}
         if self._read.intersection(OF_THE_DRAFT.signals) - signals.keys():  # newer than the row
             signals = draft_signals(_inquiry(entry, "the rules need a newer signal")) | signals
@@ -86,30 +123,34 @@ class Comparison:
             wave = wave_of(calibration, stopped_at) or wave.model_copy(update={"risk": None})
         if calibration:
             signals = calibration.with_risk(signals, wave)
+        levels = calibration.threshold if calibration else None
         try:
-            verdict = decide(policy, signals, calibration.threshold if calibration else None)
+            verdict = decide(policy, signals, levels, tags=tags)
+            if stopped_at and not self._is_settled(signals, stopped_at, wave, tags):
+                raise CannotTell("probing stopped early, too near one of the new thresholds")
+            if verdict.action == "trim":
+                return self._trim(signals, wave, tags, entry)
         except CheckFailed as error:
-            raise CannotTell(self._why_absent(error)) from None
-        judge = calibration or self._past_calibration
-        if wave and judge and not judge.settled(policy, signals, wave):
-            raise CannotTell("probing stopped early, too near one of the new thresholds")
-        if verdict.action == "trim":
-            return self._trim(signals, wave, entry)
+            raise CannotTell(self._why_absent(error, row["not_needed"])) from None
         return Replayed(verdict.action, is_rescored=self._past.signal_version < SIGNAL_VERSION)
 
-    def _trim(self, signals: Signals, wave: Wave | None, entry: Entry | None) -> Replayed:
+    def _is_settled(self, signals: Signals, probes: int, wave: Wave | None, tags: Tags) -> bool:
+        if wave and (judge := self._calibration or self._past_calibration):
+            return judge.settled(self._policy, signals, wave, tags)
+        return waves.settled(self._policy, signals, probes, tags)
+
+    def _trim(
+        self, signals: Signals, wave: Wave | None, tags: Tags, entry: Entry | None
+    ) -> Replayed:
         if self._past.signal_version < SIGNAL_VERSION:
             raise CannotTell("trim needs the signals of each part, which were not stored then")
         if entry is None:
             raise NeedsEntry
-        if lacking := sorted(self._read - signals.keys()):
-            raise CannotTell(f"what a trim leaves is judged by {lacking[0]}, which is not stored")
         inquiry = _inquiry(entry, "trim needs the text")
         parts = [
             replace(part, signals={n: v for n, v in part.signals.items() if n in signals})
             for part in entry.parts
         ]
-        structured = inquiry.request.wants_json or bool(entry.draft_tool_calls)
         verdict = decide_by_part(
             self._policy,
             signals,
@@ -117,14 +158,17 @@ class Comparison:
             inquiry.reading,
             self._calibration,
             wave,
-            structured=structured,
+            structured=inquiry.request.wants_json or bool(entry.draft_tool_calls),
+            tags=tags,
+            pending=self._read - signals.keys(),
         )
         return Replayed(verdict.action, verdict.trimmed.removed if verdict.trimmed else ())
 
-    def _why_absent(self, error: CheckFailed) -> str:
-        for signal, why in self._stale.items():
-            if signal in str(error).split():
-                return f"the rules need {signal}, and {why}"
+    def _why_absent(self, error: CheckFailed, not_needed: str | None) -> str:
+        whys = dict.fromkeys(json.loads(not_needed or "[]"), "it was not needed then") | self._stale
+        for signal in error.signals if isinstance(error, Unmeasured) else ():
+            if signal in whys:
+                return f"the rules need {signal}, and {whys[signal]}"
         return f"from what is stored, {error}"
 
     def _difference(self, detector: str) -> str | None:
@@ -153,6 +197,16 @@ class Comparison:
             raise CannotTell(f'the drafts are from "{name}", not "{now["name"]}"')
         if then and any(now.get(key) != then.get(key) for key in ("params", "revision")):
             raise CannotTell(f'the drafts are from "{name}" with other settings')
+
+
+def removed(details: StoredRow) -> tuple[tuple[int, int], ...]:
+    return tuple((start, end) for start, end in details.get("removed", ()))
+
+
+def _was_ended(row: StoredRow, details: StoredRow) -> bool:
+    """Whether some sentences had been streamed when a rule withheld the rest."""
+    is_withheld = row["mode"] == "enforce" and row["action"] not in RELEASING
+    return is_withheld and row["released"] and "escalation" not in details
 
 
 def _inquiry(entry: Entry | None, need: str) -> Inquiry:

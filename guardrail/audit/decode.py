@@ -38,6 +38,7 @@ REST_IS_RIGHT = label(
 )
 """Whether a reviewer found no fault in what the policy left of a draft."""
 CORRECT = sa.func.coalesce(label("review", "label"), label("feedback")).label("correct")
+TAGS = sa.select(contents.c.tags).where(contents.c.seq == decisions.c.seq).scalar_subquery()
 _LATER = (
     sa.select(decisions.c.seq, CORRECT, queue.c.kind.label("waiting"))
     .add_columns(contents.c.salt, contents.c.question, contents.c.draft, contents.c.tags)

@@ -6,6 +6,7 @@ import csv
 import json
 import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import asdict
 from typing import TextIO
 
 from guardrail.audit.entry import Entry
@@ -15,6 +16,8 @@ _COLUMNS = (
     *("policy", "revision", "model", "mode", "calls", "probes_used"),
     *("input_tokens", "output_tokens", "total_ms", "user", "tags", "question", "draft", "text"),
     *("stored", "sampled", "correct", "verdict", "reviewer", "correction", "removed"),
+    *("spans", "context", "filtered", "unchecked", "not_needed"),
+    *("cached_tokens", "draft_cost", "check_cost"),
 )
 _FORMULA = re.compile(r"\s*[=+\-@＝＋－＠]|[\t\r\n]")
 _CONTROL = re.compile(r"[\x00-\x08\x0b\x0c\x0e-\x1f\x7f-\x9f]")
@@ -44,12 +47,16 @@ def write_csv(entries: Iterable[Entry], signals: Sequence[str], out: TextIO) -> 
         decision, review, answer = entry.decision, entry.review, entry.final.answer
         values = dict(decision) | {
             "created_at": decision.created_at.isoformat(),
-            "input_tokens": decision.usage.input_tokens,
-            "output_tokens": decision.usage.output_tokens,
+            **asdict(decision.usage),
+            "draft_cost": decision.cost and decision.cost.draft,
+            "check_cost": decision.cost and decision.cost.checks,
             "total_ms": decision.timings.total_ms,
-            "tags": json.dumps(entry.tags, ensure_ascii=False) if entry.tags else None,
+            "tags": _json(entry.tags),
+            "context": _json(entry.context),
+            "spans": _json(entry.spans),
+            "not_needed": _json(decision.not_needed),
             "draft": answer and answer.content,
-            "removed": json.dumps(decision.removed) if decision.removed else None,
+            "removed": _json(decision.removed),
             "verdict": review and review.verdict,
             "reviewer": review and review.reviewer,
             "correction": review and review.text,
@@ -58,6 +65,10 @@ def write_csv(entries: Iterable[Entry], signals: Sequence[str], out: TextIO) -> 
         writer.writerow(map(_cell, (*row, *map(decision.signals.get, signals))))
         count += 1
     return count
+
+
+def _json(data: object) -> str | None:
+    return json.dumps(data, ensure_ascii=False) if data else None
 
 
 def _cell(value: object) -> object:

@@ -11,16 +11,19 @@ from itertools import islice
 
 from pydantic import BaseModel
 
-from guardrail.audit.comparison import CannotTell, Comparison, NeedsEntry, Replayed
+from guardrail.audit.comparison import CannotTell, Comparison, NeedsEntry, Replayed, removed
 from guardrail.audit.database import Database
-from guardrail.audit.decode import CORRECT, Reader, summaries
+from guardrail.audit.decode import CORRECT, TAGS, Reader, summaries
 from guardrail.audit.entry import Entry, Summary
 from guardrail.audit.query import Filter, StoredRow, scan
 from guardrail.policy import Policy
 from guardrail.policy.calibration import Calibration
 from guardrail.values.decision import Action
 
-_COLUMNS = ("action", "model", "checked", "signals", "details", "revision_digest")
+_COLUMNS = (
+    *("action", "rule", "model", "mode", "released", "checked", "unchecked", "not_needed"),
+    *("signals", "details", "revision_digest"),
+)
 _PAGE = 500
 
 
@@ -72,7 +75,7 @@ def replay(
     known: dict[tuple[Action, Action], _Group] = defaultdict(_Group)
     unknown: dict[str, _Group] = defaultdict(_Group)
     rescored = recut = 0
-    chosen = scan(database, where, _COLUMNS, limit=limit, also=[CORRECT])
+    chosen = scan(database, where, _COLUMNS, limit=limit, also=[CORRECT, TAGS.label("tags")])
     for count, (row, result) in enumerate(_replayed(database, chosen, policy, calibration), 1):
         details = row["details"]
         if isinstance(result, CannotTell):
@@ -81,10 +84,8 @@ def replay(
             group = known[row["action"], result.action]
             rescored += result.is_rescored
             is_trimmed_again = row["action"] == result.action == "trim"
-            recut += is_trimmed_again and result.removed != tuple(map(tuple, details["removed"]))
-        # A label is about a stronger model's answer, or what a trim left, and not this draft.
-        is_about_draft = details.keys().isdisjoint(("escalation", "removed"))
-        group.labels[row["correct"] if is_about_draft else None] += 1
+            recut += is_trimmed_again and result.removed != removed(details)
+        group.labels[_draft_is_right(row)] += 1
         if len(group.examples) < examples:
             group.examples.append(row["seq"])
         if progress and count % 1000 == 0:
@@ -97,6 +98,13 @@ def replay(
             "replayed from the values stored then. Today's scoring may differ",
         )
     return _report(database, known, unknown, notes)
+
+
+def _draft_is_right(row: StoredRow) -> bool | None:
+    """A label on a stronger model's answer does not say, nor does "right" on what a trim left."""
+    correct: bool | None = row["correct"]
+    was_cut = row["mode"] == "enforce" and "removed" in row["details"]
+    return None if "escalation" in row["details"] or (was_cut and correct) else correct
 
 
 def _replayed(

@@ -8,10 +8,9 @@ from __future__ import annotations
 from pydantic import ValidationError
 
 from guardrail.base.errors import AuditError
+from guardrail.detectors.draft import OF_THE_DRAFT
 from guardrail.judging.record import Revision
 from guardrail.policy.calibration import Calibration, Wave
-
-_OF_THE_DRAFT_ALONE = {"answer_length", "evasive"}
 
 
 def calibration_of(revision: Revision) -> Calibration | None:
@@ -26,12 +25,21 @@ def calibration_of(revision: Revision) -> Calibration | None:
         ) from None
 
 
-def signals_cut_short(revision: Revision, calibration: Calibration) -> set[str]:
+def behaviour(revision: Revision) -> object:
+    """All that bears on signals and actions. Messages, names, the mode and the like do not."""
+    policy = revision.policy
+    rules = [(rule["when"], rule["action"]) for rule in policy["rules"]]
+    settings = [policy.get(key) for key in ("model", "paraphraser", "detectors", "default")]
+    return revision.calibration, revision.signal_version, rules, settings
+
+
+def signals_cut_short(revision: Revision, calibration: Calibration, has_stopped: bool) -> set[str]:
     """The signals whose stored values may come from fewer probes than the calibration's did."""
-    if not (calibration.waves and revision.policy["early_stopping"]):
-        return set()
-    moving = {name for wave in calibration.waves for name in wave.drift}
-    return (moving | {"risk"}) - _OF_THE_DRAFT_ALONE
+    if calibration.waves and revision.policy["early_stopping"]:
+        moving = {"risk", *(name for wave in calibration.waves for name in wave.drift)}
+    else:
+        moving = set(calibration.percentiles if has_stopped else ())
+    return moving - set(OF_THE_DRAFT.signals) - {"evasive"}
 
 
 def wave_of(calibration: Calibration | None, probes: int | None) -> Wave | None:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 from collections import Counter, defaultdict
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any, get_args
 
@@ -11,23 +12,24 @@ import sqlalchemy as sa
 from pydantic import BaseModel
 
 from guardrail.audit.database import Database
-from guardrail.audit.decode import REST_IS_RIGHT
+from guardrail.audit.decode import REST_IS_RIGHT, TAGS, TOKENS
 from guardrail.audit.formulas import percentile, wilson_interval
 from guardrail.audit.query import Filter, Selection
-from guardrail.audit.schema import UNFINISHED, contents, decisions
+from guardrail.audit.schema import UNFINISHED, decisions
 from guardrail.base.errors import InputError, unknown
-from guardrail.values.decision import RELEASING, Action
+from guardrail.values.decision import RELEASING, Action, Cost, Unchecked
 
 _PERIODS = {"minute": 16, "hour": 13, "day": 10, "month": 7}
 """How much of an ISO time names each."""
-_COLUMNS = ("policy", "revision", "model", "rule", "action")
-_COSTS = ("calls", "input_tokens", "output_tokens")
+_COLUMNS = ("policy", "revision", "model", "rule", "action", "mode")
+_USAGE = ("calls", *TOKENS)
+_MONEY = ("draft_cost", "check_cost")
+_KINDS = ("action", "unchecked", "not_needed", "checked", "failed", "released", "mode", "revision")
+_ACTIONS: tuple[Action, ...] = get_args(Action)
+_UNCHECKED = tuple(why for why in get_args(Unchecked) if why != "pending")  # that is never stored
 
-PASSED = sa.and_(
-    decisions.c.released,
-    sa.or_(decisions.c.mode == "enforce", decisions.c.action.in_(sorted(RELEASING))),
-)
-"""The policy let an answer through. Shadow mode serves the others too, but that does not count."""
+LET_THROUGH = sa.and_(decisions.c.checked, decisions.c.action.in_(sorted(RELEASING)))
+"""The draft passed its check, whole or trimmed. What the mode then serves has no bearing."""
 
 
 class ErrorRate(BaseModel, frozen=True):
@@ -49,71 +51,110 @@ class Stats(BaseModel, frozen=True):
     group: str | None
     decisions: int
     unfinished: int
-    """Requests with a row and no outcome. They are in no other figure."""
+    """Requests with a row and no outcome. They are in no other figure but ``results``."""
+    revisions: int
+    """How many revisions of policies these decisions are from."""
     actions: dict[Action, int]
+    """Those of the decisions for which a check was tried, whether or not it failed."""
+    unchecked: dict[str, int]
+    """The others, by why none was tried."""
+    results: dict[str, int]
+    """Every request once: under "error", why it is unchecked, "unfinished", or else its action."""
+    unenforced: dict[Action, int]
+    """Of ``actions``, those in shadow or monitor mode: what enforcing would have done."""
+    served: int
+    """Callers who got some model's answer at once, for whatever reason."""
+    checked: int
     coverage: float
-    """The share of decisions in which the policy let an answer through."""
+    """The share of the checked drafts that the policy let through, as in a calibration."""
     failures: int
     """Decisions with an error: no draft, or a check that could not be made."""
+    not_needed: dict[str, int]
+    """For each signal, in how many decisions it did not have to be measured."""
     error: ErrorRate | None
     latency_ms: dict[str, int]
     calls: int
     input_tokens: int
     output_tokens: int
+    cached_tokens: int
+    priced: int
+    """The decisions that have a cost."""
+    cost: Cost | None
 
 
 @dataclass
 class _Totals:
-    actions: Counter[str] = field(default_factory=Counter)
-    latencies: Counter[int] = field(default_factory=Counter)
+    counts: dict[str, Counter[Any]] = field(default_factory=lambda: defaultdict(Counter))
     sums: Counter[str] = field(default_factory=Counter)
 
+    def add(self, row: sa.Row[*tuple[Any, ...]]) -> None:
+        """Add ``row.n`` decisions that are alike."""
+        counts, n = self.counts, row.n
+        counts["results"]["error" if row.failed else row.unchecked or row.action] += n
+        if row.action == UNFINISHED:
+            return
+        counts["latency"][row.latency] += n
+        counts["revisions"][row.revision] += n
+        counts["not_needed"].update(dict.fromkeys(json.loads(row.not_needed or "[]"), n))
+        if row.unchecked:
+            counts["unchecked"][row.unchecked] += n
+        else:
+            counts["actions"][row.action] += n
+            counts["unenforced"][row.action] += n * (row.mode != "enforce")
+        self.sums.update(
+            {name: getattr(row, name) or 0 for name in (*_USAGE, *_MONEY, "priced")},
+            decisions=n,
+            served=n * row.released,
+            checked=n * row.checked,
+            passed=n * (row.checked and row.action in RELEASING),
+            failures=n * row.failed,
+            labelled=n * (row.correct is not None),
+            wrong=n * (row.correct is False),
+        )
+
     def stats(self, group: str | None) -> Stats:
-        count, sums = self.actions.total() - self.actions[UNFINISHED], self.sums
+        counts, sums = self.counts, self.sums
+
+        def each(name: str, keys: Sequence[str]) -> dict[Any, int]:
+            return {key: counts[name][key] for key in keys}
+
+        latency, cost = counts["latency"], Cost(draft=sums["draft_cost"], checks=sums["check_cost"])
+        totals = ("decisions", "served", "checked", "failures", "priced", *_USAGE)
         return Stats(
             group=group,
-            decisions=count,
-            unfinished=self.actions[UNFINISHED],
-            actions={action: self.actions[action] for action in get_args(Action)},
-            coverage=sums["passed"] / max(count, 1),
-            failures=sums["failed"],
+            unfinished=counts["results"][UNFINISHED],
+            revisions=len(counts["revisions"]),
+            actions=each("actions", _ACTIONS),
+            unchecked=each("unchecked", _UNCHECKED),
+            results=each("results", (*_ACTIONS, "error", *_UNCHECKED, UNFINISHED)),
+            unenforced=each("unenforced", _ACTIONS),
+            coverage=sums["passed"] / max(sums["checked"], 1),
+            not_needed=each("not_needed", sorted(counts["not_needed"])),
             error=ErrorRate.of(sums["wrong"], sums["labelled"]) if sums["labelled"] else None,
-            latency_ms={
-                f"p{p}": percentile(self.latencies, p) if count else 0 for p in (50, 95, 99)
-            },
-            **{name: sums[name] for name in _COSTS},
+            latency_ms={f"p{p}": percentile(latency, p) if latency else 0 for p in (50, 95, 99)},
+            cost=cost if sums["priced"] else None,
+            **{name: int(sums[name]) for name in totals},
         )
 
 
 def stats(database: Database, where: Filter | None, by: str | None) -> list[Stats]:
-    label = sa.case((sa.and_(decisions.c.sampled, PASSED), REST_IS_RIGHT))
+    label = sa.case((sa.and_(decisions.c.sampled, LET_THROUGH), REST_IS_RIGHT))
     each = Selection(where, is_sqlite=database.is_sqlite).select(
         _group(by, database.is_sqlite).label("grouping"),
         _rounded(decisions.c.latency_ms).label("latency"),
-        sa.case((PASSED, True), else_=False).label("passed"),
         label.label("correct"),
-        *(decisions.c[name] for name in ("action", "failed", *_COSTS)),
+        *(decisions.c[name] for name in (*_KINDS, *_USAGE, *_MONEY)),
     )
     inner = each.subquery().c
-    keys = [inner[n] for n in ("grouping", "latency", "passed", "correct", "action", "failed")]
-    totals = [sa.func.sum(inner[name]).label(name) for name in _COSTS]
-    query = sa.select(*keys, *totals, sa.func.count().label("n")).group_by(*keys)
+    keys = [inner[name] for name in ("grouping", "latency", "correct", *_KINDS)]
+    totals = [sa.func.sum(inner[name]).label(name) for name in (*_USAGE, *_MONEY)]
+    counts = sa.func.count().label("n"), sa.func.count(inner.draft_cost).label("priced")
+    query = sa.select(*keys, *totals, *counts).group_by(*keys)
     tallies: dict[str | None, _Totals] = defaultdict(_Totals)
     tag = by.removeprefix("tag:") if by and by.startswith("tag:") else None
     with database.reading() as connection:
         for row in connection.execute(query.execution_options(yield_per=2000)):
-            tally = tallies[json.loads(row.grouping or "{}").get(tag) if tag else row.grouping]
-            tally.actions[row.action] += row.n
-            if row.action == UNFINISHED:
-                continue
-            tally.latencies[row.latency] += row.n
-            tally.sums.update(
-                {name: int(getattr(row, name)) for name in _COSTS},
-                passed=row.n * row.passed,
-                failed=row.n * row.failed,
-                labelled=row.n * (row.correct is not None),
-                wrong=row.n * (row.correct is False),
-            )
+            tallies[json.loads(row.grouping or "{}").get(tag) if tag else row.grouping].add(row)
     groups = sorted(tallies, key=lambda group: (group is None, group))
     return [tallies[group].stats(group) for group in groups]
 
@@ -129,7 +170,7 @@ def _group(by: str | None, is_sqlite: bool) -> sa.ColumnElement[Any]:
             time = sa.func.to_char(sa.func.timezone("UTC", time), 'YYYY-MM-DD"T"HH24:MI')
         return sa.func.substr(time, 1, _PERIODS[by])
     if by.startswith("tag:") and by != "tag:":
-        return sa.select(contents.c.tags).where(contents.c.seq == decisions.c.seq).scalar_subquery()
+        return TAGS
     raise InputError(unknown("grouping", by, [*_PERIODS, *_COLUMNS, "tag:KEY"]))
 
 

@@ -54,7 +54,9 @@ def list_decisions(
             (
                 [s.id[:12], f"{s.created_at:%Y-%m-%d %H:%M}", s.action, rule, log_output.gist(s)]
                 for s in page
-                for rule in [s.rule or ("(error)" if s.failed else "")]
+                for rule in [
+                    s.rule or ("(error)" if s.failed else s.unchecked and f"({s.unchecked})")
+                ]
             ),
         )
 
@@ -84,7 +86,7 @@ def stats(
     by: Annotated[
         str | None,
         typer.Option(
-            help="minute, hour, day, month, policy, revision, model, rule, action or tag:KEY."
+            help="minute, hour, day, month, policy, revision, model, rule, action, mode or tag:KEY."
         ),
     ] = None,
     false_alarm_rate: Annotated[float, typer.Option(help="Of the drift alarm.")] = 0.01,

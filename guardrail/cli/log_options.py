@@ -51,7 +51,10 @@ def _filter(
     tag: Annotated[list[str] | None, typer.Option(help="Only KEY=VALUE. Repeatable.")] = None,
     failed: Annotated[bool, typer.Option("--failed", help="Only those with an error.")] = False,
     sampled: Annotated[bool, typer.Option("--sampled", help="Only spot checks.")] = False,
-    search: Annotated[str | None, typer.Option(help="Text in the question or draft.")] = None,
+    unchecked: Annotated[
+        str | None, typer.Option(help="Only those skipped, not_sampled, dropped or cancelled.")
+    ] = None,
+    search: Annotated[str | None, typer.Option(help="Words in the message or draft.")] = None,
 ) -> Filter:
     from guardrail.audit import Filter
 
@@ -67,6 +70,7 @@ def _filter(
         tags=parse_tags(tag),
         failed=failed or None,
         sampled=sampled or None,
+        unchecked=unchecked and unchecked.lower().replace("-", "_"),
         search=search,
     )
 

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import shutil
-from collections.abc import Iterable, Iterator, Sequence
-from typing import TYPE_CHECKING
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import TYPE_CHECKING, Any
 
 import typer
 
@@ -13,6 +13,7 @@ from guardrail.cli.common import print_fields, printable, spans
 if TYPE_CHECKING:
     from guardrail.audit import Drift, Entry, Stats, Summary
     from guardrail.audit.entry import Evidence
+    from guardrail.values.decision import Cost
 
 _TOKEN_SIGNALS = ("conflict", "token_entropy")
 _LEAST_CERTAIN = 8
@@ -67,6 +68,7 @@ def print_entry(entry: Entry) -> None:
             ("served", decision.text),
             ("notes", "\n".join(decision.notes)),
             ("cost", f"{cost}, {decision.timings.total_ms / 1000:.1f} s"),
+            ("money", decision.cost and _cost(decision.cost)),
             *_judgements(entry),
         ]
     )
@@ -97,13 +99,18 @@ def _evidence(evidence: Evidence) -> Iterator[tuple[str, object]]:
     decision, answer = evidence.decision, evidence.answer
     yield "model", decision.model
     yield "draft", answer and (answer.content or "(empty)")
-    yield "action", decision.action + (" (shadow mode)" if decision.mode == "shadow" else "")
+    yield (
+        "action",
+        decision.action + ("" if decision.mode == "enforce" else f" ({decision.mode} mode)"),
+    )
+    yield "unchecked", decision.unchecked and decision.unchecked.replace("_", " ")
     yield "rule", decision.rule
     yield "reason", decision.reason
     yield "removed", spans(decision.removed)
     yield "doubtful", "\n".join(_doubts(evidence))
     yield "failure", evidence.failure
     yield "signals", "\n".join(f"{name:<20}{value:.3f}" for name, value in decision.signals.items())
+    yield "not needed", ", ".join(decision.not_needed)
     for number, probe in enumerate(evidence.probes, 1):
         reply = f"(failed: {probe.error})" if probe.answer is None else probe.answer
         refused = "(refused) " if probe.refused else ""
@@ -143,37 +150,59 @@ def _judgements(entry: Entry) -> Iterator[tuple[str, object]]:
 
 def print_totals(stats: Stats) -> None:
     count = max(stats.decisions, 1)
-    actions = (f"{name:<10}{n:,} ({n / count:.1%})" for name, n in stats.actions.items() if n)
     latency = ", ".join(f"{name} {ms:,} ms" for name, ms in stats.latency_ms.items())
+    mixed = f", under {stats.revisions} policy revisions" if stats.revisions > 1 else ""
+    cached = f" ({stats.cached_tokens:,} cached)" if stats.cached_tokens else ""
+    coverage = f"{stats.coverage:.1%} of {stats.checked:,} checked drafts were let through"
     print_fields(
         [
-            ("decisions", f"{stats.decisions:,}"),
-            ("unfinished", f"{stats.unfinished:,}" if stats.unfinished else None),
-            ("actions", "\n".join(actions)),
-            ("coverage", f"{stats.coverage:.1%}"),
+            ("decisions", f"{stats.decisions:,}{mixed}"),
+            ("results", _shares(stats.results)),
+            ("if enforced", _shares(stats.unenforced)),
+            ("served", f"{stats.served:,} ({stats.served / count:.1%}) got a model's answer"),
+            ("coverage", coverage if stats.checked else "unknown: no draft was checked"),
             ("error", _error(stats) or "unknown: no spot check of a released answer is labelled"),
             ("failures", f"{stats.failures:,} ({stats.failures / count:.1%})"),
+            ("not needed", ", ".join(f"{name} {n:,}" for name, n in stats.not_needed.items())),
             ("latency", latency),
             ("calls", f"{stats.calls:,} ({stats.calls / count:.1f} a decision)"),
-            ("tokens", f"{stats.input_tokens:,} in, {stats.output_tokens:,} out"),
+            ("tokens", f"{stats.input_tokens:,} in{cached}, {stats.output_tokens:,} out"),
+            ("cost", stats.cost and f"{_cost(stats.cost)}, for {stats.priced:,} with prices"),
         ]
     )
 
 
+def _shares(counts: Mapping[Any, int]) -> str:
+    total = sum(counts.values())
+    lines = ((name.replace("_", " "), n) for name, n in counts.items() if n)
+    return "\n".join(f"{name:<13}{n:,} ({n / total:.1%})" for name, n in lines)
+
+
+def _cost(cost: Cost) -> str:
+    return f"{_money(cost.total)} ({_money(cost.draft)} draft, {_money(cost.checks)} checks)"
+
+
+def _money(amount: float) -> str:
+    return f"{amount:,.2f}" if amount >= 1 else f"{amount:.6f}".rstrip("0").rstrip(".")
+
+
 def print_groups(by: str, groups: Sequence[Stats]) -> None:
-    actions = [name for name in groups[0].actions if any(group.actions[name] for group in groups)]
-    costs = ("failures", "p50 ms", "p95 ms", "calls", "tokens")
-    print_table(
-        [one_line(by), "decisions", *actions, "coverage", *costs, "error"],
-        (
-            [
-                *(g.group or "(none)", g.decisions, *(g.actions[name] for name in actions)),
-                *(f"{g.coverage:.1%}", g.failures, g.latency_ms["p50"], g.latency_ms["p95"]),
-                *(g.calls, g.input_tokens + g.output_tokens, _error(g, briefly=True)),
-            ]
-            for g in groups
-        ),
-    )
+    results = [name for name in groups[0].results if any(group.results[name] for group in groups)]
+    table = [
+        {
+            "decisions": g.decisions,
+            **{"failures" if name == "error" else name: g.results[name] for name in results},
+            "coverage": f"{g.coverage:.1%}" if g.checked else None,
+            **{f"{p} ms": g.latency_ms[p] for p in ("p50", "p95")},
+            "calls": g.calls,
+            "tokens": g.input_tokens + g.output_tokens,
+            **({"cost": g.cost and _money(g.cost.total)} if any(o.cost for o in groups) else {}),
+            "error": _error(g, briefly=True),
+        }
+        for g in groups
+    ]
+    lines = ([g.group or "(none)", *row.values()] for g, row in zip(groups, table, strict=True))
+    print_table([one_line(by), *table[0]], lines)
 
 
 def _error(stats: Stats, *, briefly: bool = False) -> str | None:

@@ -86,6 +86,8 @@ def test_stats_add_up_as_a_whole_and_in_groups(log):
     assert total.actions == {"allow": 1, "warn": 1, "abstain": 2, **unused}
     assert (total.coverage, total.failures, total.error) == (0.5, 1, None)
     assert (total.calls, total.input_tokens, total.output_tokens) == (12, 40, 8)
+    assert (total.results["abstain"], total.results["error"], total.served) == (1, 1, 3)
+    assert {action for action, n in total.unenforced.items() if n} == {"abstain"}
     assert total.latency_ms == {"p50": 60, "p95": 1200, "p99": 1200}
     assert groups("day") == {"2026-02-28": (1, 1), "2026-03-01": (3, 1 / 3)}
     assert list(groups("hour")) == ["2026-02-28T23", "2026-03-01T00", "2026-03-01T02"]
