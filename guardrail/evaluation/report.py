@@ -10,7 +10,7 @@ from guardrail.base.errors import InputError
 from guardrail.evaluation import charts
 from guardrail.evaluation.collector import Collector
 from guardrail.evaluation.results import Evaluation
-from guardrail.evaluation.tables import cell, tables
+from guardrail.evaluation.tables import cell, tables, thresholds
 from guardrail.policy.settings import Limits
 from guardrail.values import images
 
@@ -31,6 +31,7 @@ def render(evaluation: Evaluation, collector: Collector) -> str:
         overall=overall,
         collector=collector,
         tables=list(tables(evaluation)),
+        other_thresholds=list(thresholds(overall))[1:],
         banded=next(iter(lines), None),
         risk_coverage=charts.risk_coverage(overall, lines) if lines else None,
         roc=charts.roc(columns, lines) if lines else None,

@@ -19,11 +19,13 @@ class Estimate(BaseModel, frozen=True):
 
 
 class CurvePoint(BaseModel, frozen=True):
-    """The error among the surest answers, which score no more than ``threshold``."""
+    """What a rule that withholds answers above ``threshold`` gives, on the labelled rows."""
 
     coverage: float
     threshold: float
     error: Estimate
+    right_lost: int = 0
+    wrong_served: int = 0
 
 
 class SignalMetrics(BaseModel, frozen=True):

@@ -1,5 +1,8 @@
 """Every metric of every signal, with its interval."""
 
+import math
+from typing import Any
+
 import numpy as np
 
 from guardrail.evaluation import metrics
@@ -47,6 +50,8 @@ def _measure(name: str, columns: Columns, squared_errors: Array) -> SignalMetric
     ranking = metrics.Ranking(values, wrong)
     if not len(ranking.rows):
         return SignalMetrics()
+    cuts = _cuts(ranking, len(wrong))
+    coverages = np.array([cut["coverage"] for cut in cuts])
     pairs = {}
     for baseline in BASELINES:
         if baseline != name and (other := columns.signals.get(baseline)) is not None:
@@ -61,12 +66,11 @@ def _measure(name: str, columns: Columns, squared_errors: Array) -> SignalMetric
             for ours, theirs in pairs.values()
         ]
         ranks = [f(tally) for f in (metrics.auroc, metrics.prr_precision, metrics.prr_rejection)]
-        curve = metrics.error_at(tally, _COVERAGES)
+        curve = metrics.error_at(tally, coverages)
         return np.column_stack([*ranks, mean(weights, squared_errors), *gains, curve])
 
     auroc, precision, rejection, brier, *rest = estimate(statistic, columns.units)
-    thresholds = np.quantile(values[ranking.rows], _COVERAGES, method="inverted_cdf")
-    curve = zip(_COVERAGES, thresholds, rest[len(pairs) :], strict=True)
+    curve = zip(cuts, rest[len(pairs) :], strict=True)
     return SignalMetrics(
         rows=len(ranking.rows),
         auroc=auroc,
@@ -74,5 +78,29 @@ def _measure(name: str, columns: Columns, squared_errors: Array) -> SignalMetric
         prr_rejection=rejection,
         brier=brier,
         auroc_gain={baseline: gain for baseline, gain in zip(pairs, rest, strict=False) if gain},
-        risk_coverage=tuple(CurvePoint(coverage=c, threshold=t, error=e) for c, t, e in curve if e),
+        risk_coverage=tuple(CurvePoint(**cut, error=error) for cut, error in curve if error),
     )
+
+
+def _cuts(ranking: metrics.Ranking, rows: int) -> list[dict[str, Any]]:
+    """What each threshold gives. Tied rows stay together, so not every coverage can be had."""
+    tally, levels = ranking.tally(np.ones((1, rows))), ranking.levels.tolist()
+    right, wrong = tally.right[0].cumsum(), tally.wrong[0].cumsum()
+    coverage = (right + wrong) / len(ranking.rows)
+    reaching = np.searchsorted(coverage, _COVERAGES - 1e-9)
+    before_a_tie = np.flatnonzero(np.diff(coverage) > _COVERAGES[0])
+    return [
+        {
+            "threshold": _round_between(*[*levels[at : at + 2], math.inf][:2]),
+            "coverage": coverage[at],
+            "right_lost": right[-1] - right[at],
+            "wrong_served": wrong[at],
+        }
+        for at in sorted({*reaching, *before_a_tie})
+    ]
+
+
+def _round_between(low: float, high: float) -> float:
+    """A number with few digits in [low, high), so that it works in a policy as it is printed."""
+    rounded = (math.ceil(low * 10**digits) / 10**digits for digits in range(2, 13))
+    return next((each for each in rounded if low <= each < high), low)

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from itertools import islice
 
 from guardrail.evaluation.results import BASELINES, Estimate, Evaluation, Metrics
 
@@ -22,7 +23,7 @@ class Table:
 
 
 def tables(evaluation: Evaluation) -> Iterator[Table]:
-    """The policy's table, then the signals' for all rows and for each group, then TSU."""
+    """The policy's table, the signals' for all rows and each group, thresholds, and TSU."""
     slices = [("all rows", evaluation.overall), *evaluation.groups.items()]
     yield Table(
         "Policy",
@@ -32,6 +33,7 @@ def tables(evaluation: Evaluation) -> Iterator[Table]:
     for position, (name, metrics) in enumerate(slices):
         if any(signal.auroc for signal in metrics.signals.values()):
             yield _signals(f"Signals, group {name}" if position else "Signals", metrics)
+    yield from islice(thresholds(evaluation.overall), 1)
     if evaluation.temperatures:
         temperatures = " < ".join(f"{t:g}" for t in evaluation.temperatures)
         rows = [
@@ -40,6 +42,27 @@ def tables(evaluation: Evaluation) -> Iterator[Table]:
             for name, metrics in slices
         ]
         yield Table(f"TSU over {temperatures}", ("", "", "Rises strictly"), rows)
+
+
+def thresholds(metrics: Metrics) -> Iterator[Table]:
+    """What a rule on each signal could give, the best signal first."""
+    ranked = {n: m.auroc.value for n, m in metrics.signals.items() if m.auroc}
+    for name in sorted(ranked, key=lambda name: (name in BASELINES, name != "risk", -ranked[name])):
+        curve = metrics.signals[name].risk_coverage
+        wrong = curve[-1].wrong_served
+        right = metrics.signals[name].rows - wrong
+        rows = [
+            (
+                Cell(str(point.threshold)),
+                Cell(f"{point.coverage:.1%}"),
+                cell(point.error, ".1%"),
+                Cell(f"{point.right_lost:,}", f"of {right:,}"),
+                Cell(f"{point.wrong_served:,}", f"of {wrong:,}"),
+            )
+            for point in reversed(curve)
+        ]
+        header = ("Withhold above", "Coverage", "Wrong, allowed", "Right lost", "Wrong served")
+        yield Table(f"Thresholds on {name}", header, rows)
 
 
 def cell(estimate: Estimate | None, spec: str = ".3f") -> Cell:
