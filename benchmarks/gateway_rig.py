@@ -62,8 +62,8 @@ def started(*command: object) -> Iterator[Server]:
             process.terminate()
 
 
-def upstream(delay: float = 0):
-    return started(sys.executable, "-m", "benchmarks.gateway_upstream", "PORT", delay)
+def upstream(delay: float = 0, pause: float = 0):
+    return started(sys.executable, "-m", "benchmarks.gateway_upstream", "PORT", delay, pause)
 
 
 def gateway(folder: Path, document: dict):

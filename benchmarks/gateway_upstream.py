@@ -1,9 +1,9 @@
 """A chat API that costs next to nothing, so that a benchmark measures what stands in front of it.
 
-    python -m benchmarks.gateway_upstream PORT [SECONDS]
+    python -m benchmarks.gateway_upstream PORT SECONDS PAUSE
 
 It answers after SECONDS, in a sentence whose wording varies, and rewords a question when asked to.
-One question in four gets answers that disagree.
+One question in four gets answers that disagree. Each word takes PAUSE seconds to write.
 """
 
 import asyncio
@@ -28,6 +28,9 @@ REWORDINGS = (
     "Whose design is bridge {n} over the river?",
 )
 LONGEST = 10_000  # a longer body is not parsed, which would delay the other calls
+RECITE = "Recite this: "
+HEAD = {"id": "chatcmpl-1", "created": 1, "model": "mock"}
+USAGE = {"prompt_tokens": 18, "completion_tokens": 21, "total_tokens": 39}
 calls = count()
 
 
@@ -44,27 +47,47 @@ def reply(prompt: str) -> str:
     return ANSWERS[call % len(ANSWERS)].format(n=number, who=who)
 
 
-def api(delay: float):
+def api(delay: float, pause: float):
     async def app(scope, receive, send):
-        body, more = b"", True
+        raw, more = b"", True
         while more:
             event = await receive()
-            body, more = (body + event.get("body", b""))[:LONGEST], event.get("more_body")
-        is_read = 0 < len(body) < LONGEST
-        text = reply(json.loads(body)["messages"][-1]["content"] if is_read else "")
-        message = {"role": "assistant", "content": text}
-        completion = {
-            **{"id": "chatcmpl-1", "object": "chat.completion", "created": 1, "model": "mock"},
-            "choices": [{"index": 0, "message": message, "finish_reason": "stop"}],
-            "usage": {"prompt_tokens": 18, "completion_tokens": 21, "total_tokens": 39},
-        }
-        data = json.dumps(completion).encode()
+            raw, more = (raw + event.get("body", b""))[:LONGEST], event.get("more_body")
+        body = json.loads(raw) if 0 < len(raw) < LONGEST else {"messages": [{"content": ""}]}
+        _, is_told, text = body["messages"][0]["content"].partition(RECITE)
+        text = text if is_told else reply(body["messages"][-1]["content"])
+        words = re.findall(r"\s*\S+", text)
         await asyncio.sleep(delay)
-        headers = [(b"content-type", b"application/json"), (b"content-length", b"%d" % len(data))]
-        await send({"type": "http.response.start", "status": 200, "headers": headers})
-        await send({"type": "http.response.body", "body": data})
+        await (streamed if body.get("stream") else whole)(words, pause, send)
 
     return app
+
+
+async def whole(words: list[str], pause: float, send) -> None:
+    message = {"role": "assistant", "content": "".join(words)}
+    choice = {"index": 0, "message": message, "finish_reason": "stop"}
+    data = json.dumps({**HEAD, "object": "chat.completion", "choices": [choice], "usage": USAGE})
+    await asyncio.sleep(pause * len(words))
+    headers = [(b"content-type", b"application/json"), (b"content-length", b"%d" % len(data))]
+    await send({"type": "http.response.start", "status": 200, "headers": headers})
+    await send({"type": "http.response.body", "body": data.encode()})
+
+
+async def streamed(words: list[str], pause: float, send) -> None:
+    def event(delta: dict, finish_reason: str | None = None, **fields: object) -> bytes:
+        choice = {"index": 0, "delta": delta, "finish_reason": finish_reason}
+        chunk = {**HEAD, "object": "chat.completion.chunk", "choices": [choice], **fields}
+        return f"data: {json.dumps(chunk)}\n\n".encode()
+
+    headers = [(b"content-type", b"text/event-stream")]
+    await send({"type": "http.response.start", "status": 200, "headers": headers})
+    for word in words:
+        await send(
+            {"type": "http.response.body", "body": event({"content": word}), "more_body": True}
+        )
+        await asyncio.sleep(pause)
+    ending = event({}, "stop", usage=USAGE) + b"data: [DONE]\n\n"
+    await send({"type": "http.response.body", "body": ending})
 
 
 def run(app, port: int) -> None:
@@ -73,4 +96,4 @@ def run(app, port: int) -> None:
 
 
 if __name__ == "__main__":
-    run(api(float(sys.argv[2]) if len(sys.argv) > 2 else 0), int(sys.argv[1]))
+    run(api(float(sys.argv[2]), float(sys.argv[3])), int(sys.argv[1]))
