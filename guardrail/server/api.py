@@ -1,31 +1,33 @@
 """The routes that applications call."""
 
 import time
-from collections.abc import AsyncIterator
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import aclosing, contextmanager, suppress
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, TypeVar
+from uuid import uuid4
 
 from starlette.requests import Request
 from starlette.responses import Response
 
 from guardrail.audit import AuditLog, UnknownDecision
 from guardrail.base.concurrency import in_thread
-from guardrail.base.errors import AuditError, ModelError
-from guardrail.guard import Guard, Ruling
+from guardrail.base.errors import ModelError
+from guardrail.guard import Guard
 from guardrail.server import replies
 from guardrail.server.admission import Endpoint
 from guardrail.server.bodies import Check, Feedback, QuestionBody
-from guardrail.server.errors import Rejected, UpstreamFailed
+from guardrail.server.errors import DECISION_HEADER, Rejected, UpstreamFailed
 from guardrail.server.metrics import GatewayMetrics
 from guardrail.server.policies import Policies
 from guardrail.server.protocols.chat import Chat
 from guardrail.server.protocols.contract import Conversation
 from guardrail.server.protocols.responses import Responses
 from guardrail.server.reasoning import ReasoningMemory
+from guardrail.server.streams import EventStream, Items
 from guardrail.values import request as chat
-from guardrail.values.answer import Answer
+from guardrail.values.answer import Answer, Piece
 
 Asked = TypeVar("Asked", bound=QuestionBody)
 
@@ -53,21 +55,26 @@ class Api:
     async def answer(self, protocol: type[Conversation], _: Request, raw: bytes) -> Response:
         body, request = await _read(protocol, raw)
         guard = self.policies.choose(body.model)
-        scope = f"{guard.policy.name} {body.user}"
-        ruling = await self._run(guard, body, self.reasoning.restore(scope, request))
-        self.reasoning.keep(scope, request, ruling)
-        presenter = replies.Presenter(request)
-        completion = presenter.completion(ruling)
-        if not body.stream:
-            return replies.as_json(body.whole(completion), ruling.decision)
-        pieces = _at_once(completion["choices"][0]["message"], ruling)
-        events = body.events(replies.Head.of(completion), pieces, presenter)
-        return replies.as_stream(events, ruling.decision)
+        decision_id, presenter = uuid4().hex, replies.Presenter(request, guard.policy)
+        items = self._items(guard, body, request, decision_id)
+        first = await anext(items)  # so that a draft which fails at once gets its status
+        if isinstance(first, Piece):
+            model = guard.policy.model.name if guard.policy.model else guard.policy.name
+            head = replies.Head.early(decision_id, model, first)
+            headers = {DECISION_HEADER: decision_id}
+        else:
+            await items.aclose()
+            completion = presenter.completion(first)
+            if not body.stream:
+                return replies.as_json(body.whole(completion), first.decision)
+            head, headers = replies.Head.of(completion), replies.headers_of(first.decision)
+        return EventStream(first, items, partial(body.events, head, presenter=presenter), headers)
 
     async def check(self, _: Request, raw: bytes) -> Response:
         body, request = await _read(Check, raw)
         guard = self.policies.choose(body.model)
-        ruling = await self._run(guard, body, request, Answer(body.answer))
+        with _failing_as_upstream(guard):
+            ruling = await guard.run(request, given=Answer(body.answer), **self._keywords(body))
         return replies.as_json(ruling.decision, ruling.decision)
 
     async def models(self, _: Request, __: bytes) -> Response:
@@ -84,22 +91,31 @@ class Api:
     async def feedback(self, request: Request, raw: bytes) -> Response:
         body, id = Feedback.read(raw), request.path_params["id"]
         log, _ = await in_thread(self._find, id)
-        await in_thread(lambda: log.feedback(id, correct=body.correct, note=body.note))
+        await in_thread(partial(log.feedback, id, body.correct, spans=body.spans, note=body.note))
         return replies.as_json({"decision_id": id, "correct": body.correct})
 
-    async def _run(
-        self, guard: Guard, body: QuestionBody, request: chat.Request, given: Answer | None = None
-    ) -> Ruling:
-        try:
-            ruling = await guard.run(request, given=given, user=body.user, tags=body.guardrail.tags)
-        except ModelError as error:
-            if error.decision_id:
-                with suppress(AuditError, UnknownDecision):
-                    entry = await in_thread(guard.audit.get, error.decision_id)
-                    self.metrics.count_calls(entry.decision)
-            raise UpstreamFailed(error, was_retried=guard.policy.limits.retries > 0) from None
-        self.metrics.count(ruling.decision)
-        return ruling
+    async def _items(
+        self, guard: Guard, body: Conversation, request: chat.Request, decision_id: str
+    ) -> Items:
+        """What may be shown early, if the client streams and the policy lets it, and the ruling."""
+        scope = f"{guard.policy.name} {body.user}"
+        restored = self.reasoning.restore(scope, request)
+        keywords = self._keywords(body) | {"decision_id": decision_id}
+        with _failing_as_upstream(guard):
+            if body.stream and guard.streams:
+                async with aclosing(guard.run_stream(restored, **keywords)) as items:
+                    async for item in items:
+                        if isinstance(item, Piece):
+                            yield item
+                        else:
+                            ruling = item
+            else:
+                ruling = await guard.run(restored, **keywords)
+        self.reasoning.keep(scope, request, ruling)
+        yield ruling
+
+    def _keywords(self, body: QuestionBody) -> dict[str, Any]:
+        return {"user": body.user, "tags": body.guardrail.tags, "on_decided": self.metrics.count}
 
     def _describe(self, guard: Guard) -> dict[str, Any]:
         name = guard.policy.name
@@ -120,8 +136,9 @@ async def _read(kind: type[Asked], raw: bytes) -> tuple[Asked, chat.Request]:
     return read() if len(raw) < _READ_ON_THE_LOOP else await in_thread(read)
 
 
-async def _at_once(message: chat.Message, ruling: Ruling) -> AsyncIterator[str | Ruling]:
-    """The decision is made before the first byte, so the text is one piece."""
-    if isinstance(text := message.get("content"), str) and text and not message.get("refusal"):
-        yield text
-    yield ruling
+@contextmanager
+def _failing_as_upstream(guard: Guard) -> Iterator[None]:
+    try:
+        yield
+    except ModelError as error:
+        raise UpstreamFailed(error, was_retried=guard.policy.limits.retries > 0) from None

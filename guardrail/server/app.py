@@ -92,6 +92,7 @@ class Gateway:
         finally:
             for chore in chores:
                 chore.cancel()
+            await self.policies.finish_checks()
 
     async def _health(self, request: Request) -> Response:
         """A broken edit is no reason to stop sending traffic here. A log that is down is one."""
@@ -107,7 +108,7 @@ class Gateway:
     async def _logs_are_up(self) -> bool:
         """Callers share one ping, so that those without a key cannot pile up on the database."""
         if self._ping is None or self._ping.done():
-            self._ping = asyncio.create_task(in_thread(_ping_all, self.policies.logs()))
+            self._ping = asyncio.create_task(_can_write(self.policies.logs()))
         ping = self._ping
         await asyncio.wait([ping], timeout=_HEALTH_SECONDS)
         return ping.done() and ping.result()
@@ -115,6 +116,7 @@ class Gateway:
     async def _scrape(self, request: Request) -> Response:
         self._gate.require(request)
         self.metrics.broken_edits.set(sum(bool(each.error) for each in self.policies.served))
+        self.metrics.pending.set(self.policies.pending)
         encode, media_type = choose_encoder(request.headers.get("accept", ""))
         return Response(encode(self.metrics.registry), headers={"content-type": media_type})
 
@@ -131,10 +133,11 @@ class Gateway:
                     log.error("a webhook was not delivered, and will be tried again: %s", cause)
 
 
-def _ping_all(logs: Iterable[AuditLog]) -> bool:
+async def _can_write(logs: Iterable[AuditLog]) -> bool:
     try:
         for audit in logs:
-            audit.ping()
+            await in_thread(audit.ping)
+            await audit.ready(fresh=True)
     except GuardrailError as error:
         log.error("%s", error)
         return False

@@ -3,9 +3,9 @@
 from abc import abstractmethod
 from collections.abc import Iterator
 from itertools import repeat
-from typing import Any, Self
+from typing import Annotated, Any, Self
 
-from pydantic import BaseModel, ConfigDict, ValidationError, field_validator, model_validator
+from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_validator, model_validator
 
 from guardrail.base.errors import InputError, unknown
 from guardrail.base.options import Options
@@ -111,6 +111,7 @@ class Check(MessagesBody):
 class Feedback(Body, Options, strict=True):
     correct: bool
     note: str | None = None
+    spans: list[Annotated[list[int], Field(min_length=2, max_length=2)]] | None = None
 
 
 def _check_is_data(part: Message) -> None:

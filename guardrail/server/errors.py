@@ -32,6 +32,12 @@ class Rejected(HTTPException):
         super().__init__(status, message, headers)
         self.code, self.param = code, param
 
+    @property
+    def fields(self) -> dict[str, str | None]:
+        kind = "invalid_request_error" if self.status_code < 500 else "server_error"
+        message = well_formed(self.detail)
+        return {"message": message, "type": kind, "param": self.param, "code": self.code}
+
 
 class UpstreamFailed(Rejected):
     """There is no draft. A client that retried on top of the guard would multiply the calls."""
@@ -49,24 +55,27 @@ class UpstreamFailed(Rejected):
         super().__init__(status, error.code or "upstream_error", str(error), headers, error.param)
 
 
-def error_response(error: Exception) -> JSONResponse:
-    """Say what the caller may know. What only an operator should see goes to the log."""
+def as_rejected(error: Exception) -> Rejected:
+    """What the caller may know of an error. What only an operator should see goes to the log."""
     match error:
         case Rejected():
-            return _response(
-                error.status_code, error.code, error.detail, error.headers, error.param
-            )
+            return error
         case HTTPException():
             code = HTTPStatus(error.status_code).name.lower()
-            return _response(error.status_code, code, error.detail, error.headers)
+            return Rejected(error.status_code, code, error.detail, error.headers)
         case InputError():
-            return _response(400, "invalid_input", str(error))
+            return Rejected(400, "invalid_input", str(error))
         case AuditError():
             log.error("%s", error)
-            message = "the audit log is unavailable, so nothing was released. Try again later."
-            return _response(503, "audit_unavailable", message, {"retry-after": "1"})
+            message = "the audit log is unavailable, so the request failed. Try again later."
+            return Rejected(503, "audit_unavailable", message, {"retry-after": "1"})
     log.error("a request failed: %s", loggable(error))
-    return _response(500, "internal_error", "the gateway failed. Its log has the cause.")
+    return Rejected(500, "internal_error", "the gateway failed. Its log has the cause.")
+
+
+def error_response(error: Exception) -> JSONResponse:
+    rejected = as_rejected(error)
+    return JSONResponse({"error": rejected.fields}, rejected.status_code, rejected.headers)
 
 
 def loggable(error: Exception) -> str:
@@ -74,15 +83,3 @@ def loggable(error: Exception) -> str:
     if isinstance(error, GuardrailError):
         return str(error)
     return "".join([f"{type(error).__name__} at\n", *traceback.format_tb(error.__traceback__)])
-
-
-def _response(
-    status: int,
-    code: str,
-    message: str,
-    headers: Mapping[str, str] | None = None,
-    param: str | None = None,
-) -> JSONResponse:
-    kind = "invalid_request_error" if status < 500 else "server_error"
-    error = {"message": well_formed(message), "type": kind, "param": param, "code": code}
-    return JSONResponse({"error": error}, status, headers)

@@ -5,6 +5,7 @@ from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, Proc
 from guardrail.values.decision import Decision
 
 _SECONDS = (0.01, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 120)
+_FAILED_DRAFT = ("There is no draft", "The draft broke off")
 
 
 class GatewayMetrics:
@@ -18,9 +19,13 @@ class GatewayMetrics:
         self.responses = counter("responses", "Responses of the API.", "status")
         self._decisions = counter("decisions", "Decisions.", "policy", "action")
         self._failed = counter("failed_checks", "Checks that could not be made.", "policy")
+        self._unchecked = counter(
+            "unchecked", "Requests for which no check was tried.", "policy", "cause"
+        )
         self._removed = counter("removed_characters", "Characters that trim cut.", "policy")
         self._calls = counter("upstream_calls", "Drafts, probes and retries.", "policy")
         self._tokens = counter("tokens", "Tokens of all upstream calls.", "policy", "kind")
+        self._cost = counter("cost", "In the currency of the policy's prices.", "policy", "part")
         self._seconds = Histogram(
             "guardrail_decision_seconds",
             "The time to draft and check.",
@@ -31,6 +36,9 @@ class GatewayMetrics:
         self.in_flight = Gauge(
             "guardrail_requests_in_flight", "API requests in progress.", registry=registry
         )
+        self.pending = Gauge(
+            "guardrail_pending_checks", "Checks that monitors have yet to make.", registry=registry
+        )
         self.broken_edits = Gauge(
             "guardrail_broken_policy_edits",
             "Policies whose file does not load, so that an older revision is in force.",
@@ -38,16 +46,24 @@ class GatewayMetrics:
         )
 
     def count(self, decision: Decision) -> None:
+        """Count a decision as the log has it. Any thread may."""
         policy = decision.policy
+        self._count_spending(decision)
+        if decision.unchecked:
+            self._unchecked.labels(policy, decision.unchecked).inc()
+        if decision.reason.startswith(_FAILED_DRAFT) or decision.unchecked not in (None, "skipped"):
+            return  # no rule chose its action
         self._decisions.labels(policy, decision.action).inc()
         self._failed.labels(policy).inc(decision.error is not None)
         self._removed.labels(policy).inc(sum(end - start for start, end in decision.removed))
         self._seconds.labels(policy).observe(decision.timings.total_ms / 1000)
-        self.count_calls(decision)
 
-    def count_calls(self, decision: Decision) -> None:
-        """What was spent, which counts even if the draft failed."""
-        policy = decision.policy
+    def _count_spending(self, decision: Decision) -> None:
+        policy, usage = decision.policy, decision.usage
         self._calls.labels(policy).inc(decision.calls)
-        self._tokens.labels(policy, "input").inc(max(decision.usage.input_tokens, 0))
-        self._tokens.labels(policy, "output").inc(max(decision.usage.output_tokens, 0))
+        self._tokens.labels(policy, "input").inc(max(usage.input_tokens, 0))
+        self._tokens.labels(policy, "cached").inc(max(usage.cached_tokens, 0))
+        self._tokens.labels(policy, "output").inc(max(usage.output_tokens, 0))
+        if cost := decision.cost:
+            self._cost.labels(policy, "draft").inc(max(cost.draft, 0))
+            self._cost.labels(policy, "checks").inc(max(cost.checks, 0))

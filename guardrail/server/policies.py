@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TypeAlias
-from weakref import WeakValueDictionary
+from weakref import WeakSet, WeakValueDictionary
 
 from guardrail.audit import AuditLog
 from guardrail.base.concurrency import in_thread
@@ -47,6 +47,7 @@ class Policies:
         # Weights and connections outlive an edit, and are shared by the policies that name them.
         self._models: WeakValueDictionary[str, Model] = WeakValueDictionary()
         self._logs: WeakValueDictionary[str, AuditLog] = WeakValueDictionary()
+        self._replaced: WeakSet[Guard] = WeakSet()
         self.served: list[Served] = []
         for source in sources:
             if isinstance(source, Guard):
@@ -77,6 +78,17 @@ class Policies:
         for served in self.served:
             await served.guard.prepare()
 
+    @property
+    def pending(self) -> int:
+        """The checks that monitors have yet to make."""
+        return sum(guard.pending for guard in self._all_guards())
+
+    async def finish_checks(self) -> None:
+        if pending := self.pending:
+            log.info("finishing %d pending checks", pending)
+        for guard in self._all_guards():
+            await guard.aflush()
+
     async def watch(self) -> None:
         while True:
             await asyncio.sleep(_POLL_SECONDS)
@@ -103,6 +115,7 @@ class Policies:
             served.error = str(error) if isinstance(error, GuardrailError) else repr(error)
             log.error("the edit is not in force, and the old policy is: %s", served.error)
         else:
+            self._replaced.add(served.guard)
             served.guard, served.error = guard, None
             log.info("reloaded %s", path)
         served.loaded = stamps
@@ -118,6 +131,9 @@ class Policies:
         paraphraser = policy.paraphraser and self._model(policy.paraphraser)
         model, audit = self._model(policy.model), self._log(policy)
         return Guard(policy, model=model, paraphraser=paraphraser, audit=audit)
+
+    def _all_guards(self) -> list[Guard]:
+        return [*self.guards().values(), *self._replaced]
 
     def _log(self, policy: Policy) -> AuditLog:
         url = os.environ.get("GUARDRAIL_AUDIT_URL") or policy.audit.url

@@ -4,17 +4,19 @@ It is built up from what the policy released. It is never the upstream's body wi
 since that can hold text which nobody checked: reasoning, further choices, debugging fields.
 """
 
-from collections.abc import AsyncIterator, Mapping
+import time
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, Self, TypeAlias
 
 from pydantic_core import to_json
-from starlette.responses import Response, StreamingResponse
+from starlette.responses import Response
 
 from guardrail.guard import Ruling
+from guardrail.policy import Policy
 from guardrail.server import reasoning
 from guardrail.server.errors import ACTION_HEADER, DECISION_HEADER
-from guardrail.values.answer import ToolCall
+from guardrail.values.answer import Piece, ToolCall
 from guardrail.values.decision import Decision
 from guardrail.values.request import Request
 
@@ -38,13 +40,20 @@ class Head:
         decision: Decision = completion["guardrail"]
         return cls(completion["id"], completion["created"], completion["model"], decision.id)
 
+    @classmethod
+    def early(cls, decision_id: str, model: str, first: Piece) -> Self:
+        """Before there is a completion. A monitor keeps the upstream's own names."""
+        ours = {"id": f"chatcmpl-{decision_id}", "created": int(time.time()), "model": model}
+        theirs = first.native if isinstance(first.native, dict) else {}
+        return cls(**ours | pick(theirs, *ours), decision_id=decision_id)
+
 
 @dataclass(frozen=True)
 class Presenter:
     """Says what the caller of one request may see."""
 
     request: Request
-    shows_reasoning: bool = False
+    policy: Policy
 
     def completion(self, ruling: Ruling) -> Json:
         decision, answer = ruling.decision, ruling.answer
@@ -52,12 +61,14 @@ class Presenter:
         upstream = native if isinstance(native, dict) and "choices" in native else {}
         given = upstream["choices"][0] if upstream else {}
         usage = answer.usage if answer else decision.usage
-        if decision.mode == "shadow":  # nothing is held back, so the application must see no change
+        if decision.mode != "enforce":  # nothing is held back, so the caller must see no change
             kept, choice = upstream, given or _choice(ruling, {})
         else:
             kept, choice = pick(upstream, *METADATA, *SOURCES), _choice(ruling, given)
-            if self.shows_reasoning:
+            if self.policy.reasoning == "pass":
                 choice["message"] |= pick(given.get("message", {}), *reasoning.FIELDS)
+        if choice.get("logprobs"):
+            choice = choice | {"logprobs": self.as_asked(choice["logprobs"])}
         if answer is None and _is_structured(self.request):
             choice["message"]["refusal"] = decision.text  # so that no client tries to parse it
         return {
@@ -75,14 +86,21 @@ class Presenter:
             "guardrail": decision,
         }
 
+    def as_asked(self, logprobs: Json | None) -> Json | None:
+        """Without the log-probabilities that only a detector asked for."""
+        declarations = self.policy.declarations.values()
+        if not (logprobs and any("logprobs" in each.draft_params for each in declarations)):
+            return logprobs
+        if not self.request.params.get("logprobs"):
+            return None
+        most = self.request.params.get("top_logprobs") or 0
+        tokens = logprobs.get("content") or ()
+        kept = [t | {"top_logprobs": (t.get("top_logprobs") or [])[:most]} for t in tokens]
+        return logprobs | {"content": kept}
+
 
 def as_json(body: object, decision: Decision | None = None) -> Response:
-    return Response(encode(body), headers=_headers(decision), media_type="application/json")
-
-
-def as_stream(events: AsyncIterator[bytes], decision: Decision) -> Response:
-    headers = _headers(decision) | {"cache-control": "no-cache"}
-    return StreamingResponse(events, headers=headers, media_type="text/event-stream")
+    return Response(encode(body), headers=headers_of(decision), media_type="application/json")
 
 
 def pick(source: Mapping[str, Any], *keys: str) -> Json:
@@ -137,7 +155,7 @@ def _is_structured(request: Request) -> bool:
     return request.wants_json or request.params.get("tool_choice") not in (None, "auto", "none")
 
 
-def _headers(decision: Decision | None) -> dict[str, str]:
+def headers_of(decision: Decision | None) -> dict[str, str]:
     if decision is None:
         return {}
     headers = {ACTION_HEADER: decision.action, DECISION_HEADER: decision.id}

@@ -39,15 +39,17 @@ class RequestLog:
             return await self.app(scope, receive, noting)
         finally:
             headers = Headers(scope=start)
+            ending = {"status": start["status"], "action": headers.get(ACTION_HEADER)}
+            ending |= scope.get("state", {}).get("ending", {})  # a stream knows these only now
             _logger.info(
                 "request",
                 method=scope["method"],
                 route=route,
-                status=start["status"],
+                status=ending["status"],
                 ms=round(1000 * (time.perf_counter() - began), 1),
                 client=(scope.get("client") or [None])[0],
                 decision_id=headers.get(DECISION_HEADER),
-                action=headers.get(ACTION_HEADER),
+                action=ending["action"],
             )
 
 

@@ -47,7 +47,8 @@ def test_client_that_disconnects_cancels_its_draft_and_probes(serve, upstream):
     with gateway.open_request(BODY):
         eventually(lambda: len(upstream.requests) == 3)
     assert all(upstream.hung_up.acquire(timeout=30) for _ in range(3))
-    assert gateway.metric('guardrail_responses_total{status="499"}') == 1
+    eventually(lambda: gateway.metric('guardrail_responses_total{status="499"}') == 1)
+    assert gateway.metric('guardrail_unchecked_total{cause="cancelled"') == 1
     assert gateway.metric("guardrail_requests_in_flight") == 0
 
 

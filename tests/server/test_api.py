@@ -2,8 +2,9 @@
 
 import json
 
+from tests.policies import RULES
 from tests.server.running import QUESTION, SECRET, UNSURE, eventually, guard, unstable
-from tests.upstream import Raw
+from tests.upstream import Raw, completion
 
 ASKED = QUESTION[0]["content"]
 
@@ -70,6 +71,22 @@ def test_feedback_is_stored_with_the_decision(serve, upstream):
     ]
 
 
+def test_feedback_can_mark_what_is_wrong(serve, upstream):
+    upstream.reply = lambda body: "It is Lyon."
+    bot = guard(upstream)
+    gateway = serve(bot)
+    id = gateway.chat().headers["x-guardrail-decision"]
+
+    def send(spans):
+        body = {"correct": False, "spans": spans}
+        return gateway.http.post(f"/v1/decisions/{id}/feedback", json=body).status_code
+
+    for spans in ([6, 10], [[6]], [["6", 10]], [[10, 6]], [[-1, 3]], [[6, 10**30]]):
+        assert send(spans) == 400, spans
+    assert send([[6, 10]]) == 200
+    assert [label.spans for label in bot.audit.get(id).labels] == [((6, 10),)]
+
+
 def test_gateway_sends_the_webhook_of_a_review(serve, upstream, monkeypatch):
     monkeypatch.setenv("GUARDRAIL_WEBHOOK_SECRET", "a-secret-of-some-length")
     monkeypatch.setattr("guardrail.server.app._WEBHOOK_SECONDS", 0.05)
@@ -95,5 +112,28 @@ def test_metrics_count_decisions_calls_and_tokens(serve, upstream):
         'guardrail_decision_seconds_count{policy="bot"}': 2,
         'guardrail_responses_total{status="200"}': 2,
         'guardrail_responses_total{status="400"}': 1,
+    }.items():
+        assert gateway.metric(name) == value, name
+
+
+def test_metrics_count_money_cached_tokens_and_requests_that_tags_skip(serve, upstream):
+    reply = completion("Paris")
+    reply.body["usage"]["prompt_tokens_details"] = {"cached_tokens": 4}
+    upstream.reply = lambda body: reply
+    skip = {"when": {"tags": {"kind": "poem"}}, "action": "allow"}
+    prices = {"mock": {"input": 1e6, "cached_input": 0, "output": 2e6}}
+    gateway = serve(
+        guard(
+            upstream, prices=prices, rules=[skip, *RULES], measure="as_needed", early_stopping=False
+        )
+    )
+    gateway.chat(prompt_cache_key="k")
+    assert [body["prompt_cache_key"] for body in upstream.requests] == ["k"] * 3
+    gateway.respond(guardrail={"tags": {"kind": "poem"}})
+    for name, value in {
+        'guardrail_cost_total{part="draft"': 20,
+        'guardrail_cost_total{part="checks"': 20,
+        'guardrail_tokens_total{kind="cached"': 16,
+        'guardrail_unchecked_total{cause="skipped"': 1,
     }.items():
         assert gateway.metric(name) == value, name

@@ -1,12 +1,15 @@
 """The upstream, the database or the gateway itself fails."""
 
 import logging
+import sqlite3
+from contextlib import closing
 
 import openai
 import pytest
 
-from guardrail import AuditError
-from tests.server.running import QUESTION, SECRET, TOOLS, UNSURE, guard
+from guardrail import AuditError, Guard
+from guardrail.audit import AuditLog
+from tests.server.running import QUESTION, SECRET, TOOLS, UNSURE, eventually, guard, policy
 from tests.upstream import HANG, RESET, TRICKLE, Raw, completion, failure, is_probe
 
 
@@ -75,6 +78,16 @@ def test_nothing_is_released_while_the_database_is_down(serve, upstream, monkeyp
             assert SECRET not in response.text and "db.internal" not in response.text
     assert gateway.chat().json()["guardrail"]["text"] == SECRET
     assert gateway.http.get("/healthz").status_code == 200
+
+
+def test_health_fails_while_the_log_can_be_read_but_not_written(serve, upstream, tmp_path):
+    audit = AuditLog(f"sqlite:///{tmp_path}/locked.db", timeout=0.2)
+    gateway = serve(Guard(policy(upstream), audit=audit))
+    with closing(sqlite3.connect(tmp_path / "locked.db")) as other:
+        other.execute("BEGIN IMMEDIATE")
+        eventually(lambda: gateway.http.get("/healthz").status_code == 503)
+        assert gateway.chat().status_code == 503 and upstream.requests == []
+    eventually(lambda: gateway.http.get("/healthz").status_code == 200)
 
 
 def test_gateway_starts_without_its_database_and_recovers(serve, upstream, tmp_path, monkeypatch):

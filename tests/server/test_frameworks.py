@@ -84,6 +84,16 @@ async def test_plain_and_withheld_answers_whole_and_streamed(client, upstream):
     assert (await client.run(), await client.stream()) == (UNSURE, UNSURE)
 
 
+async def test_live_stream_and_tool_loop_under_a_monitor(client, upstream, serve, monkeypatch):
+    monkeypatch.setenv(
+        "OPENAI_BASE_URL", f"{serve(guard(upstream, mode='monitor', sample=0)).url}/v1"
+    )
+    upstream.reply = lambda body: "It is Paris."
+    assert await client.stream() == "It is Paris." and upstream.requests[0]["stream"]
+    upstream.reply = tool_loop
+    assert await client.run(tools=[weather]) == "Sunny in Paris"
+
+
 async def test_tool_loop(client, upstream):
     upstream.reply = tool_loop
     assert await client.run(tools=[weather]) == "Sunny in Paris"

@@ -3,8 +3,7 @@
 from guardrail import Answer, Request
 from guardrail.guard import Ruling
 from guardrail.server.reasoning import ReasoningMemory
-from guardrail.server.replies import Presenter
-from tests.server.running import CALL, QUESTION, SECRET, TOOLS, guard
+from tests.server.running import CALL, QUESTION, SECRET, TOOLS, guard, unstable
 from tests.upstream import Raw, completion
 
 SIGNED = {**CALL, "extra_content": {"signature": "abc"}}
@@ -45,11 +44,14 @@ def test_reasoning_that_a_caller_was_shown_comes_back_through_any_replica(serve,
     assert upstream.requests[-1]["messages"][1]["reasoning_content"] == SECRET
 
 
-async def test_presenter_can_show_the_reasoning_of_a_released_answer(upstream):
-    upstream.reply = thinking
-    request = Request.of(QUESTION)
-    shown = Presenter(request, shows_reasoning=True).completion(await guard(upstream).run(request))
-    assert shown["choices"][0]["message"]["reasoning_content"] == SECRET
+def test_policy_can_pass_the_reasoning_of_a_released_answer_on(serve, upstream):
+    gateway = serve(guard(upstream, reasoning="pass"))
+    for stream in (False, True):
+        upstream.reply = lambda body: completion("Paris", reasoning_content=SECRET)
+        assert SECRET in gateway.chat(stream=stream).text
+        assert SECRET in gateway.respond(stream=stream).text
+    upstream.reply = unstable(completion("Lyon", reasoning_content=SECRET))
+    assert SECRET not in gateway.chat().text + gateway.respond().text
 
 
 def test_loop_over_the_responses_api_gets_its_reasoning_item_back(serve, upstream):

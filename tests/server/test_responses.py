@@ -11,6 +11,7 @@ from guardrail.server.protocols.chat import Chat
 from guardrail.server.protocols.responses import Responses
 from guardrail.server.replies import Head, Presenter
 from guardrail.testing import confident
+from guardrail.values.answer import Piece
 from tests.server.running import CALL, PIXEL, QUESTION, SECRET, UNSURE, guard, unstable
 from tests.upstream import completion
 
@@ -142,15 +143,18 @@ def test_what_needs_state_or_is_malformed_gets_its_cause_and_makes_no_call(serve
 )
 async def test_encoder_sends_each_piece_as_it_comes_and_then_the_rest(body, text_of):
     request, sent = Request.of(QUESTION), []
-    ruling = await guard(model=confident("It is Paris.")).run(request)
+    bot = guard(model=confident("It is Paris."))
+    ruling = await bot.run(request)
 
     async def pieces():
-        yield "It "
+        yield Piece("It ")
         assert sent == ["It "]
-        yield "is "
+        yield Piece("is ")
         yield ruling
 
-    async for events in body.events(Head("id", 1, "m", "d"), pieces(), Presenter(request)):
+    async for events in body.events(
+        Head("id", 1, "m", "d"), pieces(), Presenter(request, bot.policy)
+    ):
         sent += filter(None, map(text_of, events_of(events.decode())))
     assert sent == ["It ", "is ", "Paris."]
 

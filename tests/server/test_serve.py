@@ -9,39 +9,49 @@ import subprocess
 import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 
 import httpx2
 import pytest
 
+from guardrail import Guard
 from guardrail.cli.serve import serve
 from guardrail.server import create_app
 from tests.server.running import Client, eventually, policy, write
+from tests.upstream import is_probe
 
 
-def test_shutdown_finishes_what_is_in_flight(upstream, tmp_path):
-    go_on = threading.Event()
-    upstream.reply = lambda body: go_on.wait(60) and "Paris"
-    path = write(tmp_path / "p.yaml", policy(deadline_seconds=120))
+@contextmanager
+def serving(path, *options):
     command = [sys.executable, "-c", "from guardrail.cli.app import main; main()", "serve"]
-    options = ["-p", path, "--port", "0", "--model", "mock", "--base-url", upstream.url]
-    with (
-        subprocess.Popen([*command, *options], stderr=subprocess.PIPE, text=True) as process,
-        ThreadPoolExecutor() as pool,
-    ):
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
+    with subprocess.Popen([*command, "-p", path, "--port", "0", *options], **pipes) as process:
         try:
-            announced = re.search(r"(http://127.0.0.1:\d+)/v1", process.stderr.readline())
-            gateway = Client(announced[1])
-            held = pool.submit(gateway.chat)
-            eventually(lambda: upstream.requests)
-            process.send_signal(signal.SIGTERM)
-            with pytest.raises(httpx2.TransportError):
-                eventually(lambda: not gateway.http.get("/v1/models"))
-            go_on.set()
-            assert held.result().json()["guardrail"]["text"] == "Paris"
-            assert process.wait(60) == 0
-            assert "Traceback" not in process.stderr.read()
+            yield process, Client(re.search(r"http://127.0.0.1:\d+", process.stderr.readline())[0])
         finally:
             process.kill()
+
+
+def test_shutdown_finishes_what_is_in_flight_and_then_the_pending_checks(upstream, tmp_path):
+    drafts, probes = threading.Event(), threading.Event()
+    upstream.reply = lambda body: (probes if is_probe(body) else drafts).wait(60) and "Paris"
+    path = write(tmp_path / "p.yaml", policy(deadline_seconds=120, mode="monitor"))
+    with (
+        serving(path, "--model", "mock", "--base-url", upstream.url) as (process, gateway),
+        ThreadPoolExecutor() as pool,
+    ):
+        held = [pool.submit(gateway.chat, stream=stream) for stream in (False, True)]
+        eventually(lambda: len(upstream.requests) == 2)
+        process.send_signal(signal.SIGTERM)
+        with pytest.raises(httpx2.TransportError):
+            eventually(lambda: not gateway.http.get("/v1/models"))
+        drafts.set()
+        assert all('"text":"Paris"' in each.result().text for each in held)
+        assert any("finishing 2 pending checks" in line for line in process.stderr)
+        probes.set()
+        assert process.wait(60) == 0
+        assert "Traceback" not in process.stderr.read()
+    assert [row.decision.checked for row in Guard(path).audit.entries()] == [True, True]
 
 
 @pytest.mark.parametrize("host", ["0.0.0.0", "::", ""])
@@ -72,18 +82,11 @@ def test_missing_upstream_key_stops_the_start(guardrail, monkeypatch):
 
 def test_root_path_prefixes_the_console_and_requests_are_logged(upstream, tmp_path):
     path = write(tmp_path / "p.yaml", policy(upstream))
-    command = [sys.executable, "-c", "from guardrail.cli.app import main; main()", "serve"]
-    options = ["-p", path, "--port", "0", "--root-path", "llm/"]
-    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
-    with subprocess.Popen([*command, *options], **pipes) as process:
-        try:
-            gateway = Client(re.search(r"http://127.0.0.1:\d+", process.stderr.readline())[0])
-            id = gateway.chat().headers["x-guardrail-decision"]
-            assert json.loads(process.stdout.readline())["decision_id"] == id
-            page = gateway.http.get("/console/login")
-            links = re.findall(r'(?:href|src|action)="(/[^"]*)', page.text)
-            assert links and all(link.startswith("/llm/console/") for link in links)
-            assert "Path=/llm/console" in page.headers["set-cookie"]
-            assert gateway.http.get(links[0].removeprefix("/llm")).status_code == 200
-        finally:
-            process.kill()
+    with serving(path, "--root-path", "llm/") as (process, gateway):
+        id = gateway.chat().headers["x-guardrail-decision"]
+        assert json.loads(process.stdout.readline())["decision_id"] == id
+        page = gateway.http.get("/console/login")
+        links = re.findall(r'(?:href|src|action)="(/[^"]*)', page.text)
+        assert links and all(link.startswith("/llm/console/") for link in links)
+        assert "Path=/llm/console" in page.headers["set-cookie"]
+        assert gateway.http.get(links[0].removeprefix("/llm")).status_code == 200

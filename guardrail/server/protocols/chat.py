@@ -3,9 +3,12 @@
 from collections.abc import AsyncIterator, Iterator
 from typing import Any
 
+from guardrail.guard import Ruling
 from guardrail.server.bodies import Body, MessagesBody
+from guardrail.server.errors import Rejected
 from guardrail.server.protocols.contract import Conversation, Pieces
 from guardrail.server.replies import METADATA, SOURCES, Head, Json, Presenter, encode, pick
+from guardrail.values.answer import Piece
 
 
 class StreamOptions(Body, extra="ignore"):
@@ -23,29 +26,44 @@ class Chat(MessagesBody, Conversation):
     ) -> AsyncIterator[bytes]:
         # Clients add chunks up, so each thing is said once: the role, the answer, the decision.
         yield _event(_chunk(head, {"role": "assistant"}))
-        sent = 0
+        sent, is_relayed = 0, False
         async for piece in pieces:
-            if isinstance(piece, str):
-                sent += len(piece)
-                yield _event(_chunk(head, {"content": piece}))
-            else:
-                closing = self._closing(head, presenter.completion(piece), sent)
-                yield b"".join(map(_event, closing)) + b"data: [DONE]\n\n"
+            match piece:
+                case Piece(native={"choices": [choice, *_]} as chunk):  # only from a monitor
+                    is_relayed = True
+                    logprobs = presenter.as_asked(choice.get("logprobs"))
+                    yield _event(chunk | _chunk(head, _delta(choice["delta"]), logprobs=logprobs))
+                case Piece(text=text) if text:
+                    sent += len(text)
+                    yield _event(_chunk(head, {"content": text}))
+                case Rejected():
+                    yield _event({"error": piece.fields})
+                case Ruling():
+                    completion = presenter.completion(piece)
+                    unsaid = () if is_relayed else _unsaid(head, completion["choices"][0], sent)
+                    closing = (*unsaid, *self._closing(head, completion))
+                    yield b"".join(map(_event, closing)) + b"data: [DONE]\n\n"
 
-    def _closing(self, head: Head, completion: Json, sent: int) -> Iterator[Json]:
+    def _closing(self, head: Head, completion: Json) -> Iterator[Json]:
         choice, metadata = completion["choices"][0], pick(completion, *METADATA)
-        delta = {key: value for key, value in choice["message"].items() if value is not None}
-        delta.pop("role", None)
-        if sent and (rest := delta.pop("content", "")[sent:]):
-            delta["content"] = rest
-        if calls := delta.pop("tool_calls", None):
-            delta["tool_calls"] = [{**call, "index": index} for index, call in enumerate(calls)]
-        if delta or choice.get("logprobs"):
-            yield _chunk(head, delta, logprobs=choice.get("logprobs"))
         last = metadata | _chunk(head, {}, finish_reason=choice.get("finish_reason") or "stop")
         yield last | pick(completion, *SOURCES, "guardrail")
         if self.stream_options and self.stream_options.include_usage:
             yield last | {"choices": [], "usage": completion["usage"]}
+
+
+def _unsaid(head: Head, choice: Json, sent: int) -> Iterator[Json]:
+    delta = _delta(choice["message"])
+    if sent and (rest := delta.pop("content", "")[sent:]):
+        delta["content"] = rest
+    if calls := delta.pop("tool_calls", None):
+        delta["tool_calls"] = [{**call, "index": index} for index, call in enumerate(calls)]
+    if delta or choice.get("logprobs"):
+        yield _chunk(head, delta, logprobs=choice.get("logprobs"))
+
+
+def _delta(message: Json) -> Json:
+    return {key: value for key, value in message.items() if value is not None and key != "role"}
 
 
 def _chunk(head: Head, delta: Json, **fields: Any) -> Json:

@@ -6,10 +6,12 @@ from typing import TypeAlias
 
 from guardrail.guard import Ruling
 from guardrail.server.bodies import QuestionBody
+from guardrail.server.errors import Rejected
 from guardrail.server.replies import Head, Json, Presenter
+from guardrail.values.answer import Piece
 
-Pieces: TypeAlias = AsyncIterator[str | Ruling]
-"""Text that may be shown, in order, and last the ruling. The text is the start of the reply's."""
+Pieces: TypeAlias = AsyncIterator[Piece | Ruling | Rejected]
+"""What may be shown early, which is the start of the reply. Last comes the ruling, or a failure."""
 
 
 class Conversation(QuestionBody):

@@ -4,10 +4,13 @@ from collections.abc import AsyncIterator, Iterator
 from itertools import count
 from typing import Any, TypeAlias
 
+from guardrail.guard import Ruling
 from guardrail.server import reasoning
+from guardrail.server.errors import Rejected
 from guardrail.server.protocols.contract import Conversation, Pieces
 from guardrail.server.protocols.responses_input import messages_of, params_of
 from guardrail.server.replies import Head, Json, Presenter, encode, pick
+from guardrail.values.answer import Piece
 from guardrail.values.request import Message, text_of
 
 Event: TypeAlias = tuple[str, Json]
@@ -53,15 +56,19 @@ class Responses(Conversation):
         yield framed(("created", begun), ("in_progress", begun))
         message, sent = _message(head.decision_id, _text("")), ""
         async for piece in pieces:
-            if piece == "":
-                continue
-            if isinstance(piece, str):
-                yield framed(*([] if sent else _opening(message, 0)), _delta(message, 0, piece))
-                sent += piece
-            else:
-                response = self._finished(head, presenter.completion(piece), sent)
-                ending = (response["status"], {"response": response})
-                yield framed(*_closing(response["output"], sent), ending)
+            match piece:
+                case Piece(text=text) if text:
+                    yield framed(*([] if sent else _opening(message, 0)), _delta(message, 0, text))
+                    sent += text
+                case Rejected(fields=error):
+                    # The SDK raises at the nested form alone, and other clients read the flat one.
+                    told = {**error, "type": "error", "error": error}
+                    failed = self._response(head) | {"status": "failed", "error": error}
+                    yield framed(("error", told), ("failed", {"response": failed}))
+                case Ruling():
+                    response = self._finished(head, presenter.completion(piece), sent)
+                    ending = (response["status"], {"response": response})
+                    yield framed(*_closing(response["output"], sent), ending)
 
     def _response(self, head: Head) -> Json:
         return {
@@ -190,5 +197,5 @@ def _place(item: Json, index: int, **fields: Any) -> Json:
 
 
 def _frame(kind: str, fields: Json, number: int) -> bytes:
-    event = {"type": f"response.{kind}", "sequence_number": number, **fields}
-    return b"event: response.%b\ndata: %b\n\n" % (kind.encode(), encode(event))
+    event: Json = {"type": f"response.{kind}", "sequence_number": number, **fields}
+    return b"event: %b\ndata: %b\n\n" % (event["type"].encode(), encode(event))
