@@ -1,6 +1,18 @@
+import os
+
 import pytest
 
 from guardrail.audit import AuditLog
+from tests.audit.pgbouncer import pooled
+
+
+@pytest.fixture
+def postgres_url(postgres_url, tmp_path_factory):
+    if os.environ.get("GUARDRAIL_TEST_PGBOUNCER"):
+        with pooled(postgres_url, tmp_path_factory.mktemp("pooler")) as url:
+            yield url
+    else:
+        yield postgres_url
 
 
 @pytest.fixture(autouse=True)

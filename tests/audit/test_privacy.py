@@ -5,9 +5,9 @@ from datetime import UTC, datetime, timedelta
 import pytest
 
 from guardrail import Answer, AuditError, Guard, InputError, ModelError, PolicyError, ToolCall
-from guardrail.audit import Filter, privacy, retention
+from guardrail.audit import AuditLog, Filter, privacy, retention
 from guardrail.testing import ScriptedModel, confident
-from guardrail.values.scores import TokenScore
+from guardrail.values.scores import PartScore, TokenScore
 from tests.audit.test_entries import picture
 from tests.audit.traffic import (
     QUESTION,
@@ -52,6 +52,39 @@ def ask_with_the_secret_everywhere(**keys):
     assert decision.escalation.tool_calls == (call,)
     asking.audit.label(decision.id, True, note=f"I rang {SECRET}")
     return decision
+
+
+def hide_accounts(text):
+    return re.sub(r"\d{9}", "[account]", text)
+
+
+@pytest.mark.parametrize("audit", [{"store": "digests"}, {"redactor": f"{__name__}:hide_accounts"}])
+def test_a_number_is_filtered_like_text(log, audit):
+    number = 731904562
+    params = {"user": number, "seed": number, "account": float(number), "metadata": {"n": [number]}}
+
+    decision = guard(audit=audit).ask(QUESTION, user=number, params=params | {"max_tokens": 50})
+
+    assert str(number).encode() not in everything_stored()
+    entry = log.get(decision.id)
+    assert entry.params["max_tokens"] == (entry.digest("50") or 50)
+    assert entry.settings["max_tokens"] == entry.params["max_tokens"]
+    assert log.erase(user=number) == 1
+
+
+def test_a_long_draft_is_filtered_once_however_many_parts_it_has(monkeypatch):
+    sentences = [f"Order {n} left." for n in range(300)]
+    draft = " ".join(["Send Bearer abcdefghij0123456789abcdefghij.", *sentences])
+    parts = tuple(PartScore("sentence", sentence, 0.0) for sentence in sentences)
+    read, readable = [], privacy.TextFilter.readable
+    monkeypatch.setattr(
+        privacy.TextFilter, "readable", lambda own, text: read.append(text) or readable(own, text)
+    )
+
+    (one,) = commit(log := AuditLog(), [replace(record(), draft=Answer(draft), parts=parts)])
+
+    assert sum(map(len, read)) < 3 * len(draft)
+    assert [part.text for part in log.get(one).parts] == sentences
 
 
 def days_ago(days):

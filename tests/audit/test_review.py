@@ -7,6 +7,7 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import openai
 import pytest
+from standardwebhooks import Webhook
 
 from guardrail import Answer, InputError, ToolCall
 from guardrail.audit import AlreadyResolved, AuditLog, webhooks
@@ -162,6 +163,18 @@ def test_the_webhook_is_signed_as_other_libraries_expect(log, hook):
     checker.verify_signature(body, headers, secret=SECRET)
     with pytest.raises(openai.InvalidWebhookSignatureError):
         checker.verify_signature(body + b" ", headers, secret=SECRET)
+
+
+@pytest.mark.parametrize("secret", [SECRET, "a plain secret, in words"])
+def test_the_standards_own_verifier_takes_both_forms_of_secret(hook, monkeypatch, secret):
+    monkeypatch.setenv("GUARDRAIL_WEBHOOK_SECRET", secret)
+    asking = escalating(review=hook.review)
+
+    asking.audit.resolve(asking.ask(QUESTION).id, "approve")
+
+    ((headers, body),) = hook.received
+    verifier = Webhook(secret if secret.startswith("whsec_") else secret.encode())
+    assert verifier.verify(body, dict(headers))["text"] == "Jane Austen"
 
 
 def test_the_webhook_is_retried_until_it_is_delivered(log, hook, monkeypatch):

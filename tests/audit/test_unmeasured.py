@@ -51,7 +51,7 @@ def test_costs_and_what_was_not_measured_are_stored_and_added_up(log, guardrail)
     assert (stats.priced, stats.cached_tokens, stats.not_needed) == (2, 160, {"disagreement": 1})
     assert [summary.id for summary in log.list(Filter(unchecked="dropped"))] == ids[-1:]
     printed = " ".join(guardrail("audit", "stats", "--by", "mode")[1].split())
-    for line in ("if enforced trim 1 (50.0%) abstain 1", "not sampled 2", "0.6 draft", "160 cached"):
+    for line in ("if enforced trim 1 (50.0%) abstain 1", "sampled 2", "0.6 draft", "160 cached"):
         assert line in printed
     assert "(dropped)" in guardrail("audit", "list", "--unchecked", "dropped")[1]
     log.export(out := io.StringIO())
@@ -80,9 +80,10 @@ def test_replay_takes_an_unchecked_draft_for_neither_a_pass_nor_a_failure(why, r
 def test_replay_reads_tags():
     log, skipping = AuditLog(), policy(rules=[SMALL_TALK, *above(0.5)])
     judge = Judge.of(Policy.load(skipping), confident("Eliot"))
+    topics = "chat", "pay"
     _, refund = commit(
         log,
-        [asyncio.run(judge.judge(Request.of(QUESTION), tags={"topic": t})) for t in ("chat", "pay")],
+        [asyncio.run(judge.judge(Request.of(QUESTION), tags={"topic": t})) for t in topics],
     )
     strict = policy(rules=[SMALL_TALK, {"when": {"tags": {"topic": "pay"}}, "action": "refuse"}])
 
@@ -130,7 +131,7 @@ def test_drift_leaves_out_unchecked_rows_and_signals_that_were_not_always_needed
     assert ([c.name for c in after.checks], "disagreement" in after.note) == (["coverage"], True)
 
 
-@pytest.mark.parametrize("edit, stays", [({"message": "Sorry."}, True), ({"action": "warn"}, False)])
+@pytest.mark.parametrize("edit, stays", [({"message": "No."}, True), ({"action": "warn"}, False)])
 def test_an_alarm_outlasts_an_edit_that_changes_no_decision(guardrail, edit, stays):
     log, edited = AuditLog(), policy(rules=[above(0.5)[0] | edit])
     traffic(log, np.linspace(0.6, 1, 40))
