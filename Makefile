@@ -5,12 +5,13 @@ BIN := .venv/bin
 PIP_INSTALL := $(BIN)/pip install --quiet --no-compile --constraint constraints.txt
 PARALLEL := --numprocesses $(WORKERS) --maxprocesses 4 --dist loadgroup
 LOWEST := build/lowest
+VISION := build/vision
 export OMP_WAIT_POLICY ?= passive
 export HF_HUB_DISABLE_TELEMETRY ?= 1
 # Nothing is compiled when it is installed, so what is imported must keep its bytecode.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test lint layers test-lowest pin
+.PHONY: demo test lint layers test-lowest test-vision pin
 
 demo: .venv/local.installed
 	$(BIN)/python examples/demo.py
@@ -39,6 +40,15 @@ test-lowest: | $(BIN)/uv
 	$(LOWEST)/bin/pytest $(PARALLEL) -m 'not model' \
 		--ignore tests/adapters/transformers --ignore tests/server/test_ray.py \
 		--deselect tests/released/test_surface.py::test_python_names_take_the_same_arguments
+
+# Each vision architecture against `generate`. torchvision brings its own torch, of about 5 GB.
+test-vision: | $(BIN)/uv
+	$(BIN)/uv venv --quiet --allow-existing --python $(BIN)/python $(VISION)
+	grep -iE '^(transformers|tokenizers|pytest[a-z-]*)==' constraints.txt > $(VISION)/versions.txt
+	$(BIN)/uv pip install --quiet --python $(VISION) --constraint $(VISION)/versions.txt \
+		--editable '.[vision]' hypothesis pytest pytest-asyncio pytest-xdist
+	$(VISION)/bin/python -c 'import torchvision'
+	OMP_NUM_THREADS=1 $(VISION)/bin/pytest tests/adapters/transformers/architectures
 
 # Records the versions that are in .venv now.
 pin: .venv/dev.installed

@@ -3,16 +3,20 @@
 from __future__ import annotations
 
 import asyncio
+import secrets
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, InvalidStateError
 from contextlib import suppress
 from dataclasses import dataclass, field
+from functools import cached_property
 
 from guardrail.values.answer import Answer
 from guardrail.values.request import Request
 
-_MOST_CALLS = 16
+_MOST_CALLS = 64
+_MOST_SCENES = 8
+"""Different sets of images in a batch. All are encoded before any answer is begun."""
 _GATHERING_TICKS = 16
 
 
@@ -23,8 +27,16 @@ class Call:
     request: Request
     given: str | None = None
     """The answer to read, when none is to be generated."""
+    tell: Callable[[str], object] | None = None
+    """Is given the text so far, again and again, if the answer is streamed."""
+    seed: int = field(default_factory=lambda: secrets.randbits(64))
+    """For a request with none, so that an answer that has to be begun again is the same."""
     outcome: Answer | Exception | None = None
     result: Future[Answer] = field(default_factory=Future)
+
+    @cached_property
+    def scene(self) -> tuple[str, ...]:
+        return tuple(self.request.images)
 
     @property
     def over(self) -> bool:
@@ -45,9 +57,9 @@ class Call:
 
 
 class Batcher:
-    """Hands calls with the same images to `run`, in a thread that ends when it is idle."""
+    """Hands batches of calls to `run`, in a thread that ends when it is idle."""
 
-    def __init__(self, run: Callable[[Sequence[Call]], None]) -> None:
+    def __init__(self, run: Callable[[Iterable[Call]], None]) -> None:
         self._run = run
         self._lock = threading.Lock()
         self._waiting: list[Call] = []
@@ -74,22 +86,33 @@ class Batcher:
                 self._worker.start()
 
     def _work(self) -> None:
-        while batch := self._next_batch():
+        while self._has_work():
+            batch: list[Call] = []
             try:
-                self._run(batch)
+                self._run(self._admitted(batch))
             except Exception as error:  # raised again in each caller
-                for call in batch:
+                for call in batch or list(self._admitted(batch)):
                     call.settle(error)
             # Deliver only now, so that the last caller wakes to a model that was handed back.
             for call in batch:
                 call.deliver()
 
-    def _next_batch(self) -> list[Call]:
+    def _has_work(self) -> bool:
         with self._lock:
-            live = [call for call in self._waiting if not call.over]
-            shown = live[0].request.images if live else None
-            batch = [call for call in live if call.request.images == shown][:_MOST_CALLS]
-            self._waiting = [call for call in live if call not in batch]
-            if not batch:
+            self._waiting = [call for call in self._waiting if not call.over]
+            if not self._waiting:
                 self._worker = None
-            return batch
+            return bool(self._waiting)
+
+    def _admitted(self, batch: list[Call]) -> Iterator[Call]:
+        """Move calls into the batch one by one, so that those join which come while it is made."""
+        scenes: set[tuple[str, ...]] = set()
+        while len(batch) < _MOST_CALLS:
+            with self._lock:
+                fitting = (c for c in self._waiting if len(scenes | {c.scene}) <= _MOST_SCENES)
+                if (call := next(fitting, None)) is None:
+                    return
+                self._waiting.remove(call)
+            scenes.add(call.scene)
+            batch.append(call)
+            yield call

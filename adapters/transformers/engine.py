@@ -2,37 +2,32 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
-from itertools import accumulate
 from typing import Any
 
 import torch
 
-from guardrail.base.errors import InputError, ModelError, PolicyError
+from guardrail.base.errors import InputError, ModelError
 from guardrail.values.answer import Answer, Usage
 
 from .batching import Call
+from .ending import Ending, ending, settled
 from .evidence import Head, HeadOutput
+from .grouping import batches
 from .hooks import borrowed, recording
-from .inputs import Inputs, Prompt, summarise
+from .inputs import Inputs, Prompt
+from .loading import runnable
 from .passes import Generation, Passes
-from .prompts import Chat
+from .pictures import summarise
+from .prompts import Chat, template_options
 from .sampling import Sampling, left_out
-
-_MOST_BATCH_TOKENS = 16_384
-"""Bounds the memory that a batch's attention cache takes."""
 
 
 class Engine:
     def __init__(self, model: Any, processor: Any, split_images: bool | None) -> None:
-        if not hasattr(model, "generate") or model.config.is_encoder_decoder:
-            raise PolicyError(
-                f"{type(model).__name__} is not a decoder-only model that generates text. "
-                "Load it with AutoModelForCausalLM or AutoModelForImageTextToText."
-            )
-        self._model = model
+        self._model = model = runnable(model)
         self._chat = chat = Chat(processor)
         self._head = Head(model, chat)
         self._inputs = Inputs(model, processor, chat, split_images)
@@ -41,91 +36,107 @@ class Engine:
         padding = chat.tokenizer.pad_token_id or chat.tokenizer.eos_token_id or 0
         self._passes = Passes(model, self._inputs, self._head, padding)
 
-    def run(self, calls: Sequence[Call]) -> None:
-        """Settle every call. They all have the same images."""
+    def run(self, calls: Iterable[Call]) -> None:
+        """Settle every call. What goes wrong with one does not fail the others."""
         with borrowed(self._model):
-            rows = []
+            taken, rows = [], []
             for call in calls:
+                taken.append(call)
                 try:
-                    prompt = self._inputs.prompt(call.request)
-                    if call.given is not None:
-                        call.settle(self._read(call, prompt, call.given))
-                    else:
-                        rows.append(Generation(call, prompt, self._sampling(call, prompt)))
-                except InputError as error:
-                    call.settle(error)
-            for batch in self._batches(rows):
-                self._write(batch, calls)
+                    rows += [] if call.over else self._begin(call)
+                except Exception as error:  # raised again in its caller
+                    call.settle(_explained(error))
+            waiting = batches(rows, self._inputs.context, self._passes.shared)
+            while waiting:
+                if batch := [row for row in waiting.pop(0) if not row.call.over]:
+                    waiting[:0] = self._attempt(batch, taken)
 
-    def _sampling(self, call: Call, prompt: Prompt) -> Sampling:
-        sampling = Sampling.of(call.request.params, self._model.generation_config)
-        room = self._inputs.context - len(prompt.ids)
-        return replace(sampling, max_tokens=min(sampling.max_tokens, room))
+    def _begin(self, call: Call) -> list[Generation]:
+        """Read a given answer; or else make the row that is to be written."""
+        request = call.request
+        may_think = call.given is None and request.purpose != "aside"
+        options = template_options(request.params, may_think)
+        row = self._row(call, self._inputs.prompt(request, options))
+        if call.given is None:
+            return [row]
+        tokens = self._chat.continuation(request.messages, options, call.given)
+        call.settle(self._read(row, call.given, tokens))
+        return []
 
-    def _batches(self, rows: Sequence[Generation]) -> list[list[Generation]]:
-        batches: list[list[Generation]] = []
-        for row in sorted(rows, key=lambda row: len(row.prompt.ids)):
-            if batches and self._fit_together([*batches[-1], row]):
-                batches[-1].append(row)
-            else:
-                batches.append([row])
-        return batches
+    def _row(self, call: Call, prompt: Prompt) -> Generation:
+        sampling = Sampling.of(call.request.params, self._model.generation_config, call.seed)
+        most = min(sampling.max_tokens, self._inputs.context - len(prompt.ids))
+        return Generation(call, prompt, replace(sampling, max_tokens=most))
 
-    def _fit_together(self, rows: Sequence[Generation]) -> bool:
-        width = len(rows[-1].prompt.ids) + max(row.sampling.max_tokens for row in rows)
-        most = min(self._inputs.context, _MOST_BATCH_TOKENS // len(rows))
-        return self._inputs.separable and width <= most
+    def _attempt(self, rows: list[Generation], calls: Sequence[Call]) -> list[list[Generation]]:
+        """Write a batch. If it fails, as for lack of memory, return its halves to try afresh."""
+        try:
+            self._write(rows, calls)
+        except Exception as error:  # raised again in its caller
+            if len(rows) > 1:
+                fresh = [self._row(row.call, row.prompt) for row in rows]
+                return [fresh[: len(rows) // 2], fresh[len(rows) // 2 :]]
+            rows[0].call.settle(_explained(error))
+        return []
 
     def _write(self, rows: Sequence[Generation], calls: Sequence[Call]) -> None:
         shared = self._passes.shared([row.prompt for row in rows])
-        with self._recording(passes=2 if shared else 1) as states:
+        with self._recording(rows[0].prompt, passes=2 if shared else 1) as states:
 
             def look(row: Generation, tokens: list[int]) -> None:
                 for call in calls:  # a short answer does not wait for a long one
                     call.deliver()
-                if ending := self._ending(row.sampling, tokens):
-                    answer, kept = ending
-                    if row.is_traced:
-                        reading = HeadOutput(*map(torch.cat, zip(*row.readings, strict=True)))
-                        seen = self._input_features(row.prompt, states, rows.index(row), shared)
-                        answer = replace(answer, trace=self._head.trace(reading, kept, seen))
-                    row.call.settle(_with_usage(answer, row.call, row.prompt, len(kept)))
+                if end := ending(tokens, row.sampling, self._chat, self._ends):
+                    seen = self._input_features(row.prompt, states, rows.index(row), shared)
+                    row.call.settle(self._answer(row, end, seen))
+                elif row.call.tell:
+                    text = row.prompt.opening + self._chat.decode(tokens)
+                    row.call.tell(settled(text, row.sampling.stop))
 
             self._passes.write(rows, look)
         for row in rows:  # fail the rows that the model cut off, such as by its max_time
             row.call.settle(ModelError("the model's generation config ended the answer early"))
 
-    def _read(self, call: Call, prompt: Prompt, text: str) -> Answer:
-        tokens = self._chat.continuation(call.request.messages, text)
+    def _answer(self, row: Generation, end: Ending, seen: list[torch.Tensor]) -> Answer:
+        ignored = left_out(row.call.request.params)
+        answer = Answer(
+            (row.prompt.opening + end.text).strip(),
+            "length" if end.is_cut_off else "stop",
+            Usage(len(row.prompt.ids), len(end.tokens)),
+            notes=tuple(f"the local model does not take {n}; it was left out" for n in ignored),
+        )
+        if not row.is_read:
+            return answer
+        reading = HeadOutput(*map(torch.cat, zip(*row.readings, strict=True)))
+        pieces = self._chat.pieces(end.tokens)
+        pieces[:1] = [row.prompt.opening + first for first in pieces[:1]]
+        if row.is_traced:
+            trace = self._head.trace(reading, end.tokens, end.by_end_token, seen)
+            answer = replace(answer, trace=replace(trace, tokens=tuple(pieces)))
+        if row.sampling.alternatives is not None:
+            own = reading.on_host(slice(len(pieces)))
+            answer = replace(
+                answer,
+                top_logprobs=self._head.alternatives(own, row.sampling.alternatives),
+                token_logprobs=tuple(zip(pieces, own.token_logprob.tolist(), strict=True)),
+            )
+        return answer
+
+    def _read(self, row: Generation, text: str, tokens: list[int]) -> Answer:
+        prompt = row.prompt
         self._inputs.check_length(len(prompt.ids) + len(tokens))
-        with self._recording(passes=1) as states:
+        with self._recording(prompt, passes=1) as states:
             reading = self._passes.read(prompt, tokens)
         if not self._inputs.sees:
             states = [states[0][:, : len(prompt.ids)]]
-        trace = self._head.trace(reading, tokens, self._input_features(prompt, states, 0, 0))
+        ended = len(tokens) != row.sampling.max_tokens  # as a draft of this length would have
+        trace = self._head.trace(reading, tokens, ended, self._input_features(prompt, states, 0, 0))
         return Answer(text, usage=Usage(len(prompt.ids) + len(tokens)), trace=trace)
 
-    def _ending(self, sampling: Sampling, tokens: list[int]) -> tuple[Answer, list[int]] | None:
-        """The answer and its own tokens, if it is complete."""
-        tokens = tokens[: sampling.max_tokens]
-        end = next((index for index, token in enumerate(tokens) if token in self._ends), None)
-        is_complete = end is not None or len(tokens) == sampling.max_tokens
-        if not (is_complete or sampling.stop):
-            return None
-        tokens = tokens[:end]
-        text = self._chat.decode(tokens)
-        if stops := [text.index(stop) for stop in sampling.stop if stop in text]:
-            starts = accumulate(map(len, self._chat.pieces(tokens)), initial=0)
-            kept = sum(start < min(stops) for start in starts)
-            return Answer(text[: min(stops)].strip()), tokens[:kept]
-        if not is_complete:
-            return None
-        return Answer(text.strip(), "length" if end is None else "stop"), tokens
-
-    def _recording(self, passes: int) -> AbstractContextManager[list[torch.Tensor]]:
-        """Record the middle block's states, unless `Inputs` does so as it encodes an image."""
+    def _recording(self, prompt: Prompt, passes: int) -> AbstractContextManager[list[torch.Tensor]]:
+        """Record the middle block's states, unless that was done as the pictures were encoded."""
         inputs = self._inputs
-        if inputs.sees and inputs.separable:
+        if inputs.sees and prompt.is_separable:
             return nullcontext([])
         return recording(inputs.block, summarise if inputs.sees else lambda states: states, passes)
 
@@ -134,13 +145,22 @@ class Engine:
     ) -> list[torch.Tensor]:
         """The summaries of a prompt's images or, for a text model, of its question."""
         if self._inputs.sees:
-            return states or [p.summary for p in prompt.images if p.summary is not None]
+            return states or [picture.summary for picture in prompt.pictures]
         own = states[-1][row, shared - len(prompt.ids) :]
         whole = torch.cat([states[0][0], own]) if shared else own
         return [summarise(whole[min(prompt.question_start, len(whole) - 1) :])]
 
 
-def _with_usage(answer: Answer, call: Call, prompt: Prompt, written: int) -> Answer:
-    ignored = left_out(call.request.params)
-    notes = tuple(f"the local model does not take {name}; it was left out" for name in ignored)
-    return replace(answer, usage=Usage(len(prompt.ids), written), notes=notes)
+def _explained(error: Exception) -> Exception:
+    """A lack of memory as an error of ours, which holds on to none of the failed pass's tensors."""
+    # A CPU's allocator and Apple's raise a plain RuntimeError.
+    says_so = any(words in str(error) for words in ("can't allocate memory", "out of memory"))
+    if isinstance(error, InputError) or not (
+        says_so or isinstance(error, torch.OutOfMemoryError | MemoryError)
+    ):
+        return error
+    return ModelError(
+        "the local model ran out of memory on this request. Send a shorter prompt, or fewer or "
+        "smaller images, or lower max_tokens.",
+        status=507,
+    )

@@ -7,11 +7,12 @@ so nothing waits for the device, until the answer is complete.
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
+from accelerate.utils import align_module_device
 
 from guardrail.base.errors import PolicyError
 from guardrail.values.trace import Floats, Trace
@@ -19,7 +20,7 @@ from guardrail.values.trace import Floats, Trace
 from .hooks import watching
 from .prompts import Chat
 
-_CANDIDATES = 16
+_CANDIDATES = 20
 """Enough of the likeliest tokens to hold the spellings of the first word, and a second word."""
 
 
@@ -28,10 +29,16 @@ class HeadOutput(NamedTuple):
 
     features: torch.Tensor
     candidates: torch.Tensor
-    candidate_chances: torch.Tensor
-    token_chance: torch.Tensor
+    candidate_outputs: torch.Tensor
+    """The head's own output for each. Some models scale or cap that, to make the logit."""
+    candidate_logits: torch.Tensor
+    candidate_logprobs: torch.Tensor
+    token_logprob: torch.Tensor
     entropy: torch.Tensor
     released_weights: torch.Tensor
+
+    def on_host(self, positions: slice) -> HeadOutput:
+        return HeadOutput(*(field[positions].cpu() for field in self))
 
 
 class Head:
@@ -41,19 +48,19 @@ class Head:
         self._model, self._chat = model, chat
         self._layer = model.get_output_embeddings()
         weight = getattr(self._layer, "weight", None)
-        if weight is None or weight.is_meta or not weight.is_floating_point():
+        if weight is None or not weight.is_floating_point():
             raise PolicyError(
                 f"{type(model).__name__} has no output head that can be read. Load it with a "
-                "language-modelling head that is neither quantised nor offloaded."
+                "language-modelling head that is not quantised."
             )
-        self._bias = getattr(self._layer, "bias", None)
-        self._row_means = weight.detach().mean(1).float()
+        self._weight, self._bias = _parameters(self._layer)
+        self._row_means = self._weight.mean(1).float()
         self._latest: dict[str, torch.Tensor] = {}
 
     @contextmanager
     def watched(self) -> Iterator[None]:
         def see_head(inputs: Any, output: torch.Tensor) -> None:
-            self._latest.update(features=inputs[0], products=output)
+            self._latest.update(features=inputs[0], outputs=output)
 
         # Some models cap or scale the head's output; the distribution is the one after that.
         def see_model(_: Any, output: Any) -> None:
@@ -67,49 +74,91 @@ class Head:
 
     def read(self, where: tuple[int | slice, int | slice], tokens: torch.Tensor) -> HeadOutput:
         """Reduce the last pass at `where` (rows, positions), at which `tokens` were written."""
-        features = self._latest["features"][where].to(torch.float32, copy=True)
-        products = self._latest["products"][where].float()
-        if self._bias is not None:
-            products = products - self._bias
-        centred = products - features.sum(-1, keepdim=True) * self._row_means.to(features.device)
+        logits = self._latest["logits"][where].float()
+        device = logits.device  # the last layer, the head and the logits may each have their own
+        features = self._latest["features"][where].to(device, torch.float32, copy=True)
+        outputs = self._latest["outputs"][where].to(device, torch.float32)
+        products = outputs if self._bias is None else outputs - self._bias.to(device)
+        centred = products - features.sum(-1, keepdim=True) * self._row_means.to(device)
         size, mean = centred.abs().mean(-1), centred.mean(-1)
-        logs = self._latest["logits"][where].float().log_softmax(-1)
-        chances = logs.exp()
-        top = chances.topk(min(_CANDIDATES, chances.shape[-1]))
+        logs = logits.log_softmax(-1)
+        top = logits.topk(min(_CANDIDATES, logits.shape[-1]))
         return HeadOutput(
             features=features,
             candidates=top.indices,
-            candidate_chances=top.values,
-            token_chance=chances.gather(-1, tokens.to(chances.device)[:, None])[:, 0],
-            entropy=-(chances * logs).nansum(-1),
+            candidate_outputs=outputs.gather(-1, top.indices),
+            candidate_logits=top.values,
+            candidate_logprobs=logs.gather(-1, top.indices),
+            token_logprob=logs.gather(-1, tokens.to(device)[:, None])[:, 0],
+            entropy=-(logs.exp() * logs).nansum(-1),
             released_weights=torch.stack([size + mean, size - mean], -1).clamp(min=0) / 2,
         )
 
-    def trace(self, reading: HeadOutput, tokens: Sequence[int], seen: list[torch.Tensor]) -> Trace:
-        """The trace of `tokens`, which were written at the first positions of `reading`."""
-        reading = HeadOutput(*(field[: len(tokens)].cpu() for field in reading))
-        frames, probability = [], reading.token_chance.numpy().copy()
+    def trace(
+        self, reading: HeadOutput, tokens: Sequence[int], ended: bool, seen: list[torch.Tensor]
+    ) -> Trace:
+        """The trace of `tokens`, at the first positions of `reading`, and of the end after them."""
+        end = reading.released_weights[len(tokens) : len(tokens) + ended]
+        reading = reading.on_host(slice(len(tokens)))
+        chances, probability = reading.candidate_logprobs.exp(), reading.token_logprob.exp().numpy()
+        frames, scales = [], []
         for position, token in enumerate(tokens):
             candidates = reading.candidates[position].tolist()
             words, own = [self._chat.word(each) for each in candidates], self._chat.word(token)
             rival = next((rank for rank, word in enumerate(words) if word != words[0]), 1)
             frames.append([candidates[0], candidates[rival]])
+            scales.append(_scale(reading, position, rival))
             spellings = [
                 r for r, word in enumerate(words) if word == own and candidates[r] != token
             ]
-            probability[position] += float(reading.candidate_chances[position, spellings].sum())
-        weight = self._layer.weight
-        rows = torch.tensor(frames, dtype=torch.long, device=weight.device).reshape(-1, 2)
+            probability[position] += float(chances[position, spellings].sum())
+        rows = torch.tensor(frames, dtype=torch.long, device=self._weight.device).reshape(-1, 2)
+        bias = torch.zeros_like(rows) if self._bias is None else self._bias[rows]
+        scale = np.array(scales, np.float32).reshape(-1, 1)
         return Trace(
             tokens=tuple(self._chat.pieces(tokens)),
             features=_to_host(reading.features),
-            frame_weight=_to_host(weight[rows]),
-            frame_bias=_to_host(torch.zeros_like(rows) if self._bias is None else self._bias[rows]),
+            frame_weight=_to_host(self._weight[rows]) * scale[..., None],
+            frame_bias=_to_host(bias) * scale,
             entropy=_to_host(reading.entropy),
             probability=np.minimum(probability, 1),
             released_weights=_to_host(reading.released_weights),
             input_features=_to_host(torch.stack(seen) if seen else torch.zeros(0, 0)),
+            end_weights=_to_host(end),
         )
+
+    def alternatives(self, reading: HeadOutput, count: int) -> tuple[dict[str, float], ...]:
+        """At each position, the `count` likeliest tokens and their log probabilities."""
+
+        def likeliest(tokens: list[int], logprobs: list[float]) -> dict[str, float]:
+            found: dict[str, float] = {}
+            for token, logprob in zip(tokens[:count], logprobs, strict=False):
+                found.setdefault(self._chat.decode([token]), logprob)
+            return found
+
+        columns = reading.candidates.tolist(), reading.candidate_logprobs.tolist()
+        return tuple(map(likeliest, *columns)) if count else ()
+
+
+def _parameters(layer: Any) -> tuple[torch.Tensor, torch.Tensor | None]:
+    """The head's weight and bias: copied if it is offloaded, and with what LoRA adds to it."""
+    base = layer.get_base_layer() if hasattr(layer, "get_base_layer") else layer
+    with align_module_device(base, "cpu") if base.weight.is_meta else nullcontext():
+        weight, bias = base.weight.detach(), getattr(base, "bias", None)
+        bias = None if bias is None else bias.detach()
+    if base is not layer and not (layer.merged or layer.disable_adapters):
+        weight = weight + sum(map(layer.get_delta_weight, layer.active_adapters)).detach()
+    return weight, bias
+
+
+def _scale(reading: HeadOutput, position: int, rival: int) -> float:
+    """The gap in logits between the likeliest token and its rival, over that in the head's output.
+
+    If the two are tied, the next token that is not stands in for the rival.
+    """
+    outputs, logits = reading.candidate_outputs[position], reading.candidate_logits[position]
+    gaps = zip(*((row[0] - row[rival:]).tolist() for row in (logits, outputs)), strict=True)
+    return next((real / own for real, own in gaps if own), 1.0)
 
 
 def _to_host(tensor: torch.Tensor) -> Floats:

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import threading
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
+from functools import partial
 from typing import Any
 from weakref import WeakKeyDictionary
 
@@ -16,7 +17,11 @@ _LOCKS: WeakKeyDictionary[torch.nn.Module, threading.Lock] = WeakKeyDictionary()
 @contextmanager
 def borrowed(model: torch.nn.Module) -> Iterator[None]:
     """Sole use of `model` among adapters, for inference: some keep state between passes."""
-    with _LOCKS.setdefault(model, threading.Lock()), torch.inference_mode():
+    # A pass that was compiled before the hooks were there would skip them.
+    eager = (
+        partial(torch.compiler.set_stance, "force_eager") if _is_compiled(model) else nullcontext
+    )
+    with _LOCKS.setdefault(model, threading.Lock()), torch.inference_mode(), eager():
         training = [module for module in model.modules() if module.training]
         for module in training:
             module.training = False
@@ -25,6 +30,11 @@ def borrowed(model: torch.nn.Module) -> Iterator[None]:
         finally:
             for module in training:
                 module.training = True
+
+
+def _is_compiled(model: torch.nn.Module) -> bool:
+    """After `model.compile()` or `model.forward = torch.compile(...)`. torch has no public test."""
+    return bool(model._compiled_call_impl) or hasattr(model.forward, "_torchdynamo_orig_callable")
 
 
 @contextmanager

@@ -1,46 +1,36 @@
-"""Turn a request into what the model is fed, encoding each image once."""
+"""Turn requests into what the model is fed."""
 
 from __future__ import annotations
 
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from functools import lru_cache
 from typing import Any
 
 import torch
-from transformers.modeling_outputs import BaseModelOutputWithPooling
+from torch.nn.functional import pad
 
 from guardrail.base.errors import InputError
 from guardrail.values import images
 from guardrail.values.request import Request
 
-from .hooks import middle_block, recording
-from .prompts import Chat, common_length
+from .hooks import middle_block
+from .pictures import Picture, Pictures
+from .prompts import Chat, common_length, open_thinking
 
-_SEPARABLE = ("idefics3", "smolvlm", "llava")
-"""Architectures in which an image is a run of tokens that depends on nothing else in the prompt."""
-_IMAGES_KEPT = 4
 _MOST_CHARACTERS_A_TOKEN = 64
 
 
 @dataclass(frozen=True)
 class Prompt:
     ids: list[int]
-    question_start: int
-    """Where the last user message begins in `ids`."""
-    images: tuple[Picture, ...] = ()
-    """Images that are encoded apart from the text, and so can be shared."""
+    opening: str
+    """The tag with which the template has begun the model's thinking, if it has."""
+    question_start: int = 0
+    """Where the last user message begins in `ids`, for a text model."""
+    pictures: tuple[Picture, ...] = ()
     tensors: dict[str, torch.Tensor] = field(default_factory=dict)
-    """Otherwise, the processor's further outputs, which fit this prompt alone."""
-
-
-@dataclass(eq=False)
-class Picture:
-    """An image's tokens and pixels, and then its encoding."""
-
-    ids: list[int]
-    pixels: dict[str, torch.Tensor]
-    embeddings: list[torch.Tensor] = field(default_factory=list)
-    summary: torch.Tensor | None = None
+    is_separable: bool = True
+    """If not, it has the processor's `tensors` in place of `pictures`, and joins no batch."""
 
 
 class Inputs:
@@ -50,27 +40,31 @@ class Inputs:
             model.config.get_text_config(), "max_position_embeddings", 2**20
         )
         self.sees = processor is not chat.tokenizer
-        self.separable = not self.sees or model.config.model_type in _SEPARABLE
         self.block = middle_block(model.get_encoder("image") if self.sees else model)
         """Where the input is summarised: halfway up the vision encoder, or else the model."""
         can_split = hasattr(getattr(processor, "image_processor", None), "do_image_splitting")
         is_set = can_split and split_images is not None
         self._image_options = {"do_image_splitting": split_images} if is_set else {}
-        # Keep recent images encoded, as later waves of probes and turns of a chat repeat them.
-        self._picture = lru_cache(_IMAGES_KEPT)(self._new_picture)
+        self._pictures = Pictures(model, self._process_image, self.block)
 
-    def prompt(self, request: Request) -> Prompt:
-        text = self._chat.render(request.messages)
+    def prompt(self, request: Request, options: Mapping[str, Any]) -> Prompt:
+        """The request's prompt, with these `options` for the chat template."""
+        chat, urls = self._chat, request.images
+        text = chat.render(request.messages, options)
         self.check_length(len(text) // _MOST_CHARACTERS_A_TOKEN, "over ")
-        if not self.separable:
-            tensors = self._process(text, request.images, self._chat.lacks_start(text))
-            prompt = Prompt(tensors.pop("input_ids")[0].tolist(), 0, tensors=tensors)
-        elif self.sees:
-            prompt = self._with_pictures(text, tuple(map(self._picture, request.images)))
+        opening = open_thinking(text)
+        if not self.sees:
+            ids = chat.encode(text)
+            before = chat.encode(chat.render_without_question(request.messages, options))
+            prompt = Prompt(ids, opening, common_length(ids, before))
+        elif self._pictures.are_separable(len(urls)):
+            pictures = tuple(map(self._pictures.encoded, urls))
+            ids = chat.encode(self._with_pictures(text, pictures), chat.lacks_start(text))
+            prompt = Prompt(ids, opening, pictures=pictures)
         else:
-            before = self._chat.render_without_question(request.messages)
-            ids = self._chat.encode(text)
-            prompt = Prompt(ids, common_length(ids, self._chat.encode(before)))
+            tensors = self._process(text, urls, add_special_tokens=chat.lacks_start(text))
+            ids = tensors.pop("input_ids")[0].tolist()
+            prompt = Prompt(ids, opening, tensors=tensors, is_separable=False)
         self.check_length(len(prompt.ids) + 1)
         return prompt
 
@@ -81,50 +75,38 @@ class Inputs:
                 f"reads {self.context:,}. Shorten the prompt, or use a model that reads more."
             )
 
-    def encoded(self, prompt: Prompt, copies: int) -> dict[str, Any]:
-        """The model's arguments for the images of `copies` prompts like this one."""
-        if not prompt.images:
-            return prompt.tensors
-        embeddings = [part for picture in prompt.images for part in self._encode(picture)]
-        output = BaseModelOutputWithPooling(pooler_output=embeddings * copies)  # type: ignore[arg-type]
-        return {"mm_encoder_outputs": {"image": output}}
+    def images(self, prompts: Sequence[Prompt], ids: torch.Tensor) -> dict[str, Any]:
+        """The model's arguments for the images in `ids`, which has a row for each prompt."""
+        if prompts[0].is_separable:
+            return self._pictures.arguments([each for p in prompts for each in p.pictures], ids)
+        [prompt] = prompts
+        written = ids.shape[1] - len(prompt.ids)
+        return {name: _extended(name, value, written) for name, value in prompt.tensors.items()}
 
-    def _encode(self, picture: Picture) -> list[torch.Tensor]:
-        if not picture.embeddings:
-            with recording(self.block, summarise, passes=1) as summaries:
-                output = self._model.get_image_features(**picture.pixels, return_dict=True)
-            picture.summary, picture.embeddings = summaries[0], list(output.pooler_output)
-            picture.pixels = {}
-        return picture.embeddings
-
-    def _with_pictures(self, text: str, pictures: tuple[Picture, ...]) -> Prompt:
-        ids: list[int] = []
-        waiting = list(pictures)
-        for token in self._chat.encode(text, self._chat.lacks_start(text)):
-            ids += waiting.pop(0).ids if token == self._model.config.image_token_id else [token]
-        if waiting:
+    def _with_pictures(self, text: str, pictures: Sequence[Picture]) -> str:
+        first, *after = text.split(self._processor.image_token)
+        if len(after) < len(pictures):
             raise InputError("the model's chat template drops an image. Put it in a user message.")
-        return Prompt(ids, 0, pictures)
+        return first + "".join(p.text + rest for p, rest in zip(pictures, after, strict=True))
 
-    def _new_picture(self, url: str) -> Picture:
-        tensors = self._process(self._processor.image_token, [url], False)
-        pixels = {name: tensor for name, tensor in tensors.items() if name.startswith("pixel_")}
-        return Picture(tensors["input_ids"][0].tolist(), pixels)
+    def _process_image(self, url: str) -> dict[str, Any]:
+        placeholder = self._processor.image_token
+        return self._process(placeholder, [url], return_text_replacement_offsets=True)
 
-    def _process(self, text: str, urls: list[str], add_start: bool) -> dict[str, torch.Tensor]:
+    def _process(self, text: str, urls: list[str], **options: bool) -> dict[str, Any]:
         # Given a string for an image, the processor would fetch it or open it as a file.
-        pictures = [[images.decode(url) for url in urls]] if urls else None
+        shown = [[images.decode(url) for url in urls]] if urls else None
         output = self._processor(
-            text=[text],
-            images=pictures,
-            add_special_tokens=add_start,
-            return_tensors="pt",
-            **self._image_options,
+            text=[text], images=shown, return_tensors="pt", **options, **self._image_options
         )
         output.pop("attention_mask", None)
         return dict(output.to(self._model.device, self._model.dtype))
 
 
-def summarise(states: torch.Tensor) -> torch.Tensor:
-    """The mean state over all patches of all tiles."""
-    return states.flatten(0, -2).float().mean(0)
+def _extended(name: str, value: torch.Tensor, tokens: int) -> torch.Tensor:
+    """A processor's output, for a prompt that is followed by so many tokens of text."""
+    if name.endswith("token_type_ids"):
+        return pad(value, (0, tokens))
+    if name == "cross_attention_mask":  # the answer sees the images that the prompt's end sees
+        return torch.cat([value, value[:, -1:].repeat_interleave(tokens, 1)], 1)
+    return value

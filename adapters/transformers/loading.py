@@ -2,45 +2,116 @@
 
 from __future__ import annotations
 
+import json
+import re
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
 import torch
 import transformers
+from transformers.utils import cached_file, find_adapter_config_file
 from transformers.utils.logging import set_tqdm_hook
 
 from guardrail.base.errors import PolicyError, unknown
 
+from .placement import Placement
+
 _DTYPES = ("auto", "float32", "bfloat16", "float16")
 _LOADING = threading.Lock()
+_EXTRA_OF = {"torchvision": "vision", "num2words": "vision", "peft": "local"}
 
 
-def load(name: str, device: str | None, dtype: str | None, revision: str | None) -> tuple[Any, Any]:
-    """The model, on its device, and its processor or tokenizer. No code of the model's is run."""
-    place = _device(device)
+def load(name: str, placement: Placement, revision: str | None) -> tuple[Any, Any]:
+    """The model, on its devices, and its processor or tokenizer. No code of the model's is run."""
+    place = _device(placement.device)
     # Default to float32 on a CPU, as most only emulate a checkpoint's half precision.
-    dtype = dtype or ("float32" if place.type == "cpu" else "auto")
+    dtype = placement.dtype or ("float32" if place.type == "cpu" else "auto")
     if dtype not in _DTYPES:
         raise PolicyError(unknown("dtype", dtype, _DTYPES))
     source = _source(name)
     auto: Any = transformers  # its automatic classes are untyped
     options = {"revision": revision, "trust_remote_code": False}
     try:
-        config = auto.AutoConfig.from_pretrained(source, **options)
+        base = _base_of(source, revision)
+        base_options = options if base == source else options | {"revision": None}
+        config = auto.AutoConfig.from_pretrained(base, **base_options)
+        _check_images_are_read(config)
         if type(config) in auto.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING:
             model_class, processor_class = auto.AutoModelForImageTextToText, auto.AutoProcessor
         else:
             model_class, processor_class = auto.AutoModelForCausalLM, auto.AutoTokenizer
-        processor = processor_class.from_pretrained(source, **options)
+        if _has_file(source, "tokenizer_config.json", revision):
+            processor = processor_class.from_pretrained(source, **options)
+        else:
+            processor = processor_class.from_pretrained(base, **base_options)
         with bars_on_terminals_only():
-            model = model_class.from_pretrained(source, dtype=dtype, **options)
-        return model.to(place), processor
+            model = model_class.from_pretrained(
+                base, dtype=dtype, device_map=placement.device_map, **base_options
+            )
+        if base != source:
+            with bars_on_terminals_only(), torch.random.fork_rng(devices=[]):
+                model.load_adapter(source, adapter_kwargs={"revision": revision})
+        return model if placement.device_map else model.to(place), processor
     except Exception as error:  # the hub, each file format and torch all have errors of their own
-        cause = str(error).strip().partition("\n")[0] or type(error).__name__
-        raise PolicyError(f'the model "{name}" could not be loaded: {cause}') from error
+        raise PolicyError(f'the model "{name}" could not be loaded: {_cause(error)}') from error
+
+
+def runnable(given: Any) -> Any:
+    """The transformers model inside any wrapper of PEFT or torch, if it can be run rightly."""
+    inner = given.modules() if isinstance(given, torch.nn.Module) else ()
+    model: Any = next((m for m in inner if isinstance(m, transformers.GenerationMixin)), None)
+    if model is None or model.config.is_encoder_decoder:
+        raise PolicyError(
+            f"{type(given).__name__} is not a decoder-only model that generates text. "
+            "Load it with AutoModelForCausalLM or AutoModelForImageTextToText."
+        )
+    for adapter in getattr(given, "peft_config", {}).values():
+        if adapter.is_prompt_learning or getattr(adapter, "alora_invocation_tokens", None):
+            raise PolicyError(
+                f"an adapter with a {type(adapter).__name__} that adds or looks for tokens in the "
+                "prompt cannot be run. Use one that changes the weights alone, such as plain LoRA."
+            )
+    _check_images_are_read(model.config)
+    return model
+
+
+def _check_images_are_read(config: Any) -> None:
+    """Phi-4-multimodal and its like would load as text models, and answer without the image."""
+    auto: Any = transformers
+    if "vision_config" in config.sub_configs and (
+        type(config) not in auto.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
+    ):
+        raise PolicyError(
+            f"the architecture {config.model_type} is not supported, as transformers does not run "
+            "it as an image-text-to-text model. Serve it behind an API, with `provider: openai`."
+        )
+
+
+def _base_of(source: str, revision: str | None) -> str:
+    """The model that an adapter was trained on. A whole model is its own base."""
+    file = find_adapter_config_file(source, revision=revision)
+    if file is None or _has_file(source, "config.json", revision):
+        return source
+    return str(json.loads(Path(file).read_bytes())["base_model_name_or_path"])
+
+
+def _has_file(source: str, name: str, revision: str | None) -> bool:
+    try:
+        return cached_file(source, name, revision=revision) is not None
+    except OSError:
+        return False
+
+
+def _cause(error: Exception) -> str:
+    lacking = re.search("|".join(_EXTRA_OF), str(error).lower())
+    if lacking and find_spec(lacking[0]) is None:
+        command = f'pip install "uncertainty-guardrail[{_EXTRA_OF[lacking[0]]}]"'
+        return f"it needs {lacking[0]}, which is not installed. Run: {command}"
+    return str(error).strip().partition("\n")[0] or type(error).__name__
 
 
 @contextmanager

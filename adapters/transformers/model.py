@@ -2,29 +2,34 @@
 
 from __future__ import annotations
 
+import asyncio
 import os
 import threading
-from collections.abc import Mapping
+from collections.abc import AsyncGenerator, Mapping
 from dataclasses import replace
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from guardrail.base.concurrency import in_thread
 from guardrail.base.errors import PolicyError, needs_extra, unknown
-from guardrail.values.answer import Answer
+from guardrail.values.answer import Answer, Piece
 from guardrail.values.request import Request
 
 from .batching import Batcher, Call
+from .placement import DeviceMap, Placement
 
 if TYPE_CHECKING:
     from guardrail.policy.settings import ModelSpec
+
+_OPTIONS = ("split_images", "device_map")
 
 
 class TransformersModel:
     """A chat model that runs in this process. Concurrent requests are answered in batches.
 
     Args:
-        model: A hub name or a folder, loaded on first use; or a loaded model, left as it is.
+        model: A hub name or a folder, of a model or a LoRA adapter, loaded on first use; or a
+            loaded model, left as it is.
         processor: The processor or tokenizer of a loaded model.
         name: What decisions and calibrations call it. By default, where it was loaded from.
         device: ``cpu``, ``cuda:1`` and so on. By default the accelerator, if there is one.
@@ -33,6 +38,7 @@ class TransformersModel:
         params: Defaults for every request, such as ``temperature`` and ``max_tokens``.
         split_images: Whether to read each image as tiles too, which sees finer detail at up to
             17 times the cost. By default off, unless the processor is the caller's.
+        device_map: In place of ``device``: ``auto``, or each module's device, as in transformers.
     """
 
     def __init__(
@@ -46,6 +52,7 @@ class TransformersModel:
         revision: str | None = None,
         params: Mapping[str, Any] | None = None,
         split_images: bool | None = None,
+        device_map: DeviceMap | None = None,
     ) -> None:
         if isinstance(model, str | os.PathLike):
             model = os.fspath(model)
@@ -54,12 +61,15 @@ class TransformersModel:
                 "a loaded model needs its processor or tokenizer: "
                 "TransformersModel(model, processor)"
             )
-        elif device or dtype or revision:
-            raise PolicyError("a loaded model is used as it is; leave out device, dtype, revision")
+        elif device or device_map or dtype or revision:
+            raise PolicyError(
+                "a loaded model is used as it is; leave out device, device_map, dtype and revision"
+            )
         source = model if isinstance(model, str) else getattr(model, "name_or_path", "")
         self.name: str = name or source or type(model).__name__
         self._params = dict(params or {})
-        self._start = partial(_start, model, processor, device, dtype, revision, split_images)
+        placement = Placement(device, dtype, device_map)
+        self._start = partial(_start, model, processor, placement, revision, split_images)
         self._starting = threading.Lock()
         self._batcher: Batcher | None = None
 
@@ -68,16 +78,33 @@ class TransformersModel:
         await self._ready()
 
     async def generate(self, request: Request) -> Answer:
-        return await self._submit(request, None)
+        return await self._submit(Call(request))
 
     async def read(self, request: Request, text: str) -> Answer:
         """Trace an answer that is already written, in one pass."""
-        return await self._submit(request, text)
+        return await self._submit(Call(request, text))
 
-    async def _submit(self, request: Request, given: str | None) -> Answer:
+    async def stream(self, request: Request) -> AsyncGenerator[Piece | Answer, None]:
+        """The draft as it is written, in the same batches as any other."""
+        texts: asyncio.Queue[str | None] = asyncio.Queue()
+        tell = partial(asyncio.get_running_loop().call_soon_threadsafe, texts.put_nowait)
+        writing = asyncio.create_task(self._submit(Call(request, tell=tell)))
+        writing.add_done_callback(lambda _: texts.put_nowait(None))
+        sent = 0
+        try:
+            while (text := await texts.get()) is not None:
+                if piece := text[sent:]:
+                    sent = len(text)
+                    yield Piece(piece)
+            yield await writing
+        finally:
+            writing.cancel()
+
+    async def _submit(self, call: Call) -> Answer:
         batcher = await self._ready()
-        params = {name: value for name, value in request.params.items() if value is not None}
-        return await batcher.submit(Call(replace(request, params=self._params | params), given))
+        own = {name: value for name, value in call.request.params.items() if value is not None}
+        call.request = replace(call.request, params=self._params | own)
+        return await batcher.submit(call)
 
     async def _ready(self) -> Batcher:
         return self._batcher or await in_thread(self._start_once)
@@ -90,8 +117,9 @@ class TransformersModel:
 
 def from_spec(spec: ModelSpec) -> TransformersModel:
     """The model that a policy's ``provider: transformers`` block describes."""
-    for key in spec.options.keys() - {"split_images"}:
-        raise PolicyError(unknown("option of the provider transformers", key, ["split_images"]))
+    for key in spec.options.keys() - _OPTIONS:
+        raise PolicyError(unknown("option of the provider transformers", key, _OPTIONS))
+    device_map: Any = spec.options.get("device_map")
     split_images = spec.options.get("split_images")
     if not isinstance(split_images, bool | None):
         raise PolicyError(f"split_images must be true or false, not {split_images!r}")
@@ -102,14 +130,14 @@ def from_spec(spec: ModelSpec) -> TransformersModel:
         revision=spec.revision,
         params=spec.params,
         split_images=split_images,
+        device_map=device_map,
     )
 
 
 def _start(
     model: Any,
     processor: Any,
-    device: str | None,
-    dtype: str | None,
+    placement: Placement,
     revision: str | None,
     split_images: bool | None,
 ) -> Batcher:
@@ -117,7 +145,7 @@ def _start(
         from .engine import Engine
         from .loading import load
     if isinstance(model, str):
-        model, own_processor = load(model, device, dtype, revision)
+        model, own_processor = load(model, placement, revision)
         if processor is None:
             processor, split_images = own_processor, bool(split_images)
     return Batcher(Engine(model, processor, split_images).run)

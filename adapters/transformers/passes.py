@@ -45,6 +45,10 @@ class Generation:
     def is_traced(self) -> bool:
         return self.call.request.purpose == "draft"
 
+    @property
+    def is_read(self) -> bool:
+        return self.is_traced or self.sampling.alternatives is not None
+
 
 Look = Callable[[Generation, list[int]], None]
 
@@ -55,36 +59,35 @@ class Passes:
         # Padding can follow a shared prefix only where attention has no window and no recurrence.
         layers = DynamicCache(config=model.config).layers
         self._has_plain_cache = all(type(layer) is DynamicLayer for layer in layers)
+        # Qwen's vision models keep an offset to the positions from their last pass with an image.
+        self._keeps_offset = hasattr(model.base_model, "rope_deltas")
         self._can_skip_logits = "logits_to_keep" in inspect.signature(model.forward).parameters
 
     def shared(self, prompts: Sequence[Prompt]) -> int:
         """How many leading tokens go through the model once for all `prompts`."""
-        if len(prompts) == 1 or not self._has_plain_cache:
+        pictures = prompts[0].pictures
+        if len(prompts) == 1 or not self._has_plain_cache or (self._keeps_offset and not pictures):
+            return 0
+        if any(prompt.pictures != pictures for prompt in prompts):
             return 0
         length = common_length(*(prompt.ids[:-1] for prompt in prompts))
-        cuts_image = any(
-            picture.ids[-1] in prompt.ids[length:]
-            for prompt in prompts
-            for picture in prompt.images
-        )
-        return 0 if cuts_image else length
+        image = self._model.config.image_token_id if pictures else None
+        return 0 if any(image in prompt.ids[length:] for prompt in prompts) else length
 
     def write(self, rows: Sequence[Generation], look: Look) -> None:
         """Generate until every call is over. `look` sees a row's tokens, and may settle it."""
         prompts = [row.prompt for row in rows]
         batch, shared = self._padded(prompts), self.shared(prompts)
         start = batch["input_ids"].shape[1]
-        pictures = self._inputs.encoded(prompts[0], 1 if shared else len(rows))
-        if not _live(rows):
-            return
-        if len(rows) > 1 and self._has_plain_cache:
+        if len(rows) > 1 and self._has_plain_cache and (shared or not self._keeps_offset):
             cache = DynamicCache(config=self._model.config)
             batch |= {"cache": cache, "cache_implementation": None}
+        pictures = {} if shared else self._inputs.images(prompts, batch["input_ids"])
         if shared:
             prefix = batch["input_ids"][:1, :shared]
-            self._model(input_ids=prefix, cache=cache, use_cache=True, **pictures, **self._keep(1))
+            seen = self._inputs.images(prompts[:1], prefix)
+            self._model(input_ids=prefix, cache=cache, use_cache=True, **seen, **self._keep(1))
             cache.batch_repeat_interleave(len(rows))
-            pictures = {}
         while True:
             ids = self._generate(rows, batch | pictures, start, look)
             live = _live(rows)
@@ -93,19 +96,16 @@ class Passes:
             mask = batch["attention_mask"]
             mask = pad(mask, (0, ids.shape[1] - mask.shape[1]), value=1)
             batch |= {"input_ids": ids[live], "attention_mask": mask[live]}
-            cache.batch_select_indices(torch.tensor(live, device=ids.device))
+            cache.batch_select_indices(torch.tensor(live))
             rows, pictures = [rows[index] for index in live], {}
 
     def read(self, prompt: Prompt, tokens: list[int]) -> HeadOutput:
-        """The head's view of each of `tokens`, had the model written them."""
+        """The head's view of each of `tokens`, had the model written them, and of the end."""
         ids = torch.tensor([prompt.ids + tokens], device=self._model.device)
-        pictures = {
-            name: pad(value, (0, len(tokens))) if name.endswith("token_type_ids") else value
-            for name, value in self._inputs.encoded(prompt, 1).items()
-        }
+        pictures, steps = self._inputs.images([prompt], ids), len(tokens) + 1
         with self._head.watched():
-            self._model(input_ids=ids, use_cache=False, **pictures, **self._keep(len(tokens) + 1))
-            return self._head.read((0, slice(-len(tokens) - 1, -1)), ids[0, len(prompt.ids) :])
+            self._model(input_ids=ids, use_cache=False, **pictures, **self._keep(steps))
+            return self._head.read((0, slice(-steps, None)), torch.tensor([*tokens, self._padding]))
 
     def _generate(
         self, rows: Sequence[Generation], arguments: dict[str, Any], start: int, look: Look
@@ -145,7 +145,7 @@ class Passes:
             if not row.call.over:
                 token = row.sampling.choose(logits[index])[None]
                 forced[index].index_fill_(0, token, 0)
-                if row.is_traced:
+                if row.is_read:
                     row.readings.append(self._head.read((slice(index, index + 1), -1), token))
         return forced
 
@@ -155,7 +155,8 @@ class Passes:
         ids, mask = [], []
         for own in (prompt.ids for prompt in prompts):
             gap = width - len(own)
-            ids.append(own[:shared] + [self._padding] * gap + own[shared:])
+            # Pad with a token that the prompt has, which a repetition penalty counts already.
+            ids.append(own[:shared] + own[-1:] * gap + own[shared:])
             mask.append([1] * shared + [0] * gap + [1] * (len(own) - shared))
         return {
             "input_ids": torch.tensor(ids, device=self._model.device),

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 from collections.abc import Mapping, Sequence
-from itertools import takewhile
+from itertools import groupby, takewhile
 from typing import Any
 
 from jinja2 import TemplateError
@@ -14,7 +14,14 @@ from guardrail.base.errors import InputError, PolicyError
 Messages = Sequence[Mapping[str, Any]]
 
 _ZERO_WIDTH_SPACE = "\u200b"
-_PARTIAL_CHARACTER = "\ufffd"
+PARTIAL_CHARACTER = "\ufffd"
+_THINKING = {
+    **dict.fromkeys(("<think>", "[THINK]", "<|channel>"), "<think>"),
+    **dict.fromkeys(("</think>", "[/THINK]", "<channel|>"), "</think>"),
+}
+"""The tokens that enclose a model's thinking, and the tags by which the guard knows it."""
+_OPEN_THINKING = re.compile(r"(?:<think>|\[THINK\]|<\|channel>thought)\s*$")
+_OUR_OPTIONS = {"tokenize", "add_generation_prompt", "chat_template", "continue_final_message"}
 
 
 class Chat:
@@ -25,23 +32,28 @@ class Chat:
             raise PolicyError("the model has no chat template. Use its instruction-tuned version.")
         self._processor = processor
         self.tokenizer = getattr(processor, "tokenizer", processor)
-        added = self.tokenizer.added_tokens_decoder.values()
-        markers = {*self.tokenizer.all_special_tokens, *(t.content for t in added if t.special)}
+        added = self.tokenizer.added_tokens_decoder
+        special = (token.content for token in added.values() if token.special)
+        markers = {*self.tokenizer.all_special_tokens, *special}
         self._marker = re.compile("|".join(map(re.escape, sorted(markers))) or "(?!)")
+        self._tags = {n: _THINKING[t.content] for n, t in added.items() if t.content in _THINKING}
 
-    def render(self, messages: Messages) -> str:
+    def render(self, messages: Messages, options: Mapping[str, Any]) -> str:
         """The prompt, with one placeholder for each image, up to where the answer begins."""
-        return self._apply(messages, add_generation_prompt=True)
+        return self._apply(messages, add_generation_prompt=True, **options)
 
-    def render_without_question(self, messages: Messages) -> str:
+    def render_without_question(self, messages: Messages, options: Mapping[str, Any]) -> str:
         """The prompt with its last user message emptied: the two part where that begins."""
-        last = max(turn for turn, message in enumerate(messages) if message["role"] == "user")
-        return self.render([*messages[:last], {"role": "user", "content": ""}])
+        turns = (turn for turn, message in enumerate(messages) if message["role"] == "user")
+        before = messages[: max(turns, default=len(messages))]
+        return self.render([*before, {"role": "user", "content": ""}], options)
 
-    def continuation(self, messages: Messages, answer: str) -> list[int]:
+    def continuation(
+        self, messages: Messages, options: Mapping[str, Any], answer: str
+    ) -> list[int]:
         """The tokens of `answer` as the model would write them, with the template's spacing."""
-        prompt = self.render(messages)
-        whole = self._apply([*messages, {"role": "assistant", "content": "."}])
+        prompt = self.render(messages, options)
+        whole = self._apply([*messages, {"role": "assistant", "content": "."}], **options)
         after = whole[len(prompt) :] if whole.startswith(prompt) else ""
         spacing = after[: len(after) - len(after.lstrip())]
         return self.encode(spacing + self._literal(answer.strip()))
@@ -54,15 +66,17 @@ class Chat:
         return list(self.tokenizer.encode(text, add_special_tokens=add_start, verbose=False))
 
     def decode(self, ids: Sequence[int]) -> str:
+        """The text without special tokens, except that thinking keeps its tags."""
         options = {"skip_special_tokens": True, "clean_up_tokenization_spaces": False}
-        return str(self.tokenizer.decode(list(ids), **options))
+        runs = groupby(ids, self._tags.get)
+        return "".join(tag or self.tokenizer.decode(list(run), **options) for tag, run in runs)
 
     def pieces(self, ids: Sequence[int]) -> list[str]:
         """The text that each token adds. A character that spans tokens goes to its last one."""
         pieces, start, done = [], 0, 0
         for end in range(1, len(ids) + 1):
             text = self.decode(ids[start:end])
-            if text.endswith(_PARTIAL_CHARACTER) and end < len(ids):
+            if text.endswith(PARTIAL_CHARACTER) and end < len(ids):
                 pieces.append("")
             else:
                 pieces.append(text[len(self.decode(ids[start:done])) :])
@@ -72,9 +86,9 @@ class Chat:
     def word(self, token: int) -> str | int:
         """What is the same for "Yes" and " yes". A token that has no text of its own is itself."""
         word = self.decode([token]).strip().casefold()
-        return word if word and _PARTIAL_CHARACTER not in word else token
+        return word if word and PARTIAL_CHARACTER not in word else token
 
-    def _apply(self, messages: Messages, **options: bool) -> str:
+    def _apply(self, messages: Messages, /, **options: Any) -> str:
         turns = [self._turn(message) for message in messages]
         try:
             return str(self._processor.apply_chat_template(turns, tokenize=False, **options))
@@ -100,6 +114,21 @@ class Chat:
         """Break `<image>`, `<|im_end|>` and their like, invisibly, so that they stay text."""
         text = text.encode(errors="replace").decode()  # tokenizers reject lone surrogates
         return self._marker.sub(lambda found: found[0][0] + _ZERO_WIDTH_SPACE + found[0][1:], text)
+
+
+def template_options(params: Mapping[str, Any], may_think: bool) -> dict[str, Any]:
+    """The request's `chat_template_kwargs`, as vLLM and llama.cpp take them."""
+    given = params.get("chat_template_kwargs", {})
+    if not isinstance(given, Mapping):
+        raise InputError('chat_template_kwargs must be a mapping: {"enable_thinking": false}')
+    for name in given.keys() & _OUR_OPTIONS:
+        raise InputError(f"chat_template_kwargs cannot set {name}.")
+    return dict(given) if may_think else {**given, "enable_thinking": False}
+
+
+def open_thinking(prompt: str) -> str:
+    """The tag that the answer lacks, if the template has opened the model's thinking for it."""
+    return "<think>" if _OPEN_THINKING.search(prompt[-40:]) else ""
 
 
 def common_length(*sequences: Sequence[int]) -> int:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import base64
 import zlib
 from collections.abc import Mapping
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, field, fields
 from typing import Any
 
 import numpy as np
@@ -38,6 +38,8 @@ class Trace:
     """(T, 2): the weights for and against, p and q, in the authors' released form."""
     input_features: Floats
     """(inputs, e): a mid-depth summary of each image or, for a text model, of the question."""
+    end_weights: Floats = field(default_factory=lambda: np.zeros((0, 2), np.float32))
+    """(1, 2): p and q at the step that ended the draft; or (0, 2), if it was cut off."""
 
     def to_json(self) -> dict[str, Any]:
         """A JSON value from which `from_json` restores the trace exactly."""
@@ -47,7 +49,8 @@ class Trace:
     def from_json(cls, value: Mapping[str, Any]) -> Trace:
         """Restore a trace, or raise `ValueError` if `value` is not one."""
         try:
-            trace = cls(tuple(value["tokens"]), **{name: unpack(value[name]) for name in _ARRAYS})
+            arrays = {name: unpack(value[name]) for name in _ARRAYS if name in value}
+            trace = cls(tuple(value["tokens"]), **arrays)
         except (KeyError, TypeError) as error:
             raise ValueError(f"not a recorded trace: {error!r}") from error
         if len(trace.features) != len(trace.tokens):
@@ -55,7 +58,7 @@ class Trace:
         return trace
 
 
-_ARRAYS = [field.name for field in fields(Trace) if field.name != "tokens"]
+_ARRAYS = [each.name for each in fields(Trace) if each.name != "tokens"]
 
 
 def pack(array: NDArray[Any]) -> dict[str, Any]:

@@ -26,3 +26,9 @@ def assert_same_trace(one, other):
             np.testing.assert_allclose(array.mean(0), other.input_features.mean(0), atol=2e-3)
         elif name != "tokens":
             np.testing.assert_allclose(array, getattr(other, name), atol=2e-3, err_msg=name)
+
+
+def logit_gaps(trace):
+    """By how much the likeliest word leads its rival at each token, as EUQ sees it."""
+    logits = np.einsum("tkd,td->tk", trace.frame_weight, trace.features) + trace.frame_bias
+    return logits[:, 0] - logits[:, 1]

@@ -11,13 +11,20 @@ import torch
 
 from guardrail import InputError
 from guardrail.adapters.transformers import TransformersModel
-from tests.adapters.transformers.support import assert_same_trace, passes_through, request
+from tests.adapters.transformers.support import (
+    assert_same_trace,
+    logit_gaps,
+    passes_through,
+    request,
+)
 
 ARCHITECTURES = {
     "llama": {},
     "phi": {},  # its head has a bias
     "gpt2": {},  # learned positions
     "gemma2": {"head_dim": 8, "sliding_window": 8, "final_logit_softcapping": 3.0},
+    "granite": {"logits_scaling": 8.0},
+    "cohere2": {"logit_scale": 0.0625, "sliding_window": 8},
 }
 
 
@@ -55,7 +62,8 @@ async def test_draft_and_trace_are_those_of_a_plain_generate(kind, tiny_text, to
     np.testing.assert_allclose(draft.trace.features, features, atol=1e-4)
     np.testing.assert_allclose(draft.trace.entropy, entropy, atol=1e-3)
     np.testing.assert_allclose(draft.trace.released_weights, released, atol=1e-4)
-    np.testing.assert_array_equal(draft.trace.frame_weight[:, 0], head[logits.argmax(1)])
+    best, second = logits.topk(2).values.T
+    np.testing.assert_allclose(logit_gaps(draft.trace), best - second, atol=1e-4)
 
 
 @pytest.mark.parametrize("kind", ARCHITECTURES)

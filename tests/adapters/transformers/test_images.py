@@ -5,8 +5,8 @@ import pytest
 import torch
 import transformers
 
-from guardrail import Guard, InputError
-from guardrail.adapters.transformers import TransformersModel, inputs
+from guardrail import Guard, InputError, ModelError
+from guardrail.adapters.transformers import TransformersModel, pictures
 from tests.adapters.transformers.conftest import TINY
 from tests.adapters.transformers.support import assert_same_trace, passes_through, picture, request
 
@@ -61,7 +61,7 @@ async def test_sharing_images_gives_what_the_processor_alone_gives(
     shared = await asyncio.gather(*map(sharing.generate, requests))
     read = await sharing.read(requests[0], "A cat.")
 
-    monkeypatch.setattr(inputs, "_SEPARABLE", ())
+    monkeypatch.setattr(pictures, "_SEPARABLE", ())
     general = TransformersModel(*loaded)
     assert_same_trace(read.trace, (await general.read(requests[0], "A cat.")).trace)
     for asked, draft in zip(requests, shared, strict=True):
@@ -84,11 +84,46 @@ def test_draft_and_probes_are_one_batch_and_the_image_is_encoded_once(tiny_visio
     assert [rows for rows, *_ in steps] == [1, 5, 5] * 2
 
 
-async def test_parallel_requests_keep_their_own_images(adapter):
-    requests = [request(images=[picture(seed)]) for seed in (0, 1, 0)]
-    first, other, again = await asyncio.gather(*map(adapter.generate, requests))
-    assert_same_trace(first.trace, again.trace)
-    assert not np.allclose(first.trace.input_features, other.trace.input_features)
+async def test_requests_on_different_images_are_one_batch_with_the_traces_of_each_alone(
+    tiny_vision, processor, adapter
+):
+    asked = [("Who?", [0]), ("What is that?", [1]), ("Why not?", [2, 0]), ("Who?", [0])]
+    requests = [request(question, list(map(picture, seeds))) for question, seeds in asked]
+    steps = passes_through(tiny_vision.lm_head)
+    await adapter.prepare()
+    together = await asyncio.gather(*map(adapter.generate, requests))
+    assert {rows for rows, *_ in steps} == {4}
+    for each, answer in zip(requests, together, strict=True):
+        alone = await TransformersModel(tiny_vision, processor).generate(each)
+        assert_same_trace(answer.trace, alone.trace)
+    assert not np.allclose(together[0].trace.input_features, together[1].trace.input_features)
+
+
+async def test_request_that_comes_while_an_image_is_encoded_joins_the_batch(tiny_vision, adapter):
+    steps, loop, late = passes_through(tiny_vision.lm_head), asyncio.get_running_loop(), []
+
+    def send_another(*_):
+        if not late:
+            asking = adapter.generate(request(images=[picture(1)]))
+            late.append(asyncio.run_coroutine_threadsafe(asking, loop))
+            asyncio.run_coroutine_threadsafe(asyncio.sleep(0.01), loop).result()
+
+    tiny_vision.model.connector.register_forward_hook(send_another)
+    await adapter.generate(request(images=[picture()]))
+    await asyncio.wrap_future(late[0])
+    assert {rows for rows, *_ in steps} == {2}
+
+
+async def test_image_that_runs_out_of_memory_fails_alone(tiny_vision, adapter):
+    def allocate(_, inputs, __):
+        if len(inputs[0]) > 3:  # tiles
+            torch.empty(2**60, dtype=torch.uint8)
+
+    tiny_vision.model.connector.register_forward_hook(allocate)
+    asked = [request(images=[each]) for each in (picture().resize((60, 20)), picture())]
+    small, large = await asyncio.gather(*map(adapter.generate, asked), return_exceptions=True)
+    assert small.text
+    assert isinstance(large, ModelError) and "ran out of memory" in str(large)
 
 
 @pytest.mark.parametrize("count", [0, 1])
