@@ -1,20 +1,22 @@
 """The guard's own models as LangChain chat models."""
 
 from collections.abc import Mapping, Sequence
+from contextlib import aclosing
 from dataclasses import replace
 from typing import Any
 
 from langchain_core.language_models import LangSmithParams, LanguageModelInput
-from langchain_core.messages import AIMessage, BaseMessage
+from langchain_core.messages import AIMessage, AIMessageChunk, BaseMessage
 from langchain_core.runnables import Runnable
 from pydantic import Field, field_validator
 
 from guardrail.base import plugins
-from guardrail.values.model import as_model
+from guardrail.values.answer import Answer
+from guardrail.values.model import Streaming, as_model
 from guardrail.values.request import Request
 
 from .hidden_calls import current_watcher
-from .messages import to_openai, write
+from .messages import remainder, to_openai, write
 from .params import portable, shaping
 from .streaming import OneMethodChatModel, Send
 
@@ -61,9 +63,18 @@ class AdapterChatModel(OneMethodChatModel):
         watcher = current_watcher.get()
         request = Request.of(to_openai(messages), params=portable(dict(self) | arguments))
         await plugins.prepare(self.model)
-        answer = await self.model.generate(
-            replace(request, purpose=watcher.purpose) if watcher else request
-        )
+        request = replace(request, purpose=watcher.purpose) if watcher else request
+        sent: list[AIMessageChunk] = []
+        if send and isinstance(self.model, Streaming):
+            async with aclosing(self.model.stream(request)) as items:
+                async for item in items:
+                    if isinstance(item, Answer):
+                        answer = item
+                    elif item.text:
+                        sent.append(AIMessageChunk(content=item.text))
+                        send(sent[-1])
+        else:
+            answer = await self.model.generate(request)
         if watcher:  # not in the message, which histories and checkpoints would store
             watcher.trace = answer.trace
-        return write(answer, self.model.name)
+        return remainder(write(answer, self.model.name), sent)

@@ -38,6 +38,7 @@ class ChainInvocation(Invocation):
     ) -> None:
         super().__init__(chain, request, given.messages, arguments)
         self._given, self._output_key = given, output_key
+        self._for_probes = given.snapshot()
         self._gives_text = False
         self._watcher = Watcher(request)
         """That of the draft."""
@@ -50,7 +51,7 @@ class ChainInvocation(Invocation):
         chain, value, arguments = self._runnable, self._given.whole, dict(self._arguments)
         if request.purpose == "probe":
             chain = replace_models(disarmed(chain, arguments), uncached)
-            value = self._given.reworded(self.request, request)
+            value = self._for_probes.reworded(self.request, request)
             arguments = disarmed_arguments(arguments)
         elif settings := sampling_settings(self._added(request)):  # such as a detector's logprobs
             answering = answering_model(chain)[0]

@@ -42,6 +42,13 @@ class ChainInput:
         value = whole[key] if isinstance(whole, Mapping) else whole
         return cls(whole, key, _as_messages(value))
 
+    def snapshot(self) -> "ChainInput":
+        """A monitor probes later, when the caller may have added the answer to a history here."""
+        if not isinstance(self.whole, Mapping):
+            return self
+        lists = {key: list(value) for key, value in self.whole.items() if isinstance(value, list)}
+        return replace(self, whole={**self.whole, **lists})
+
     def reworded(self, draft: Request, probe: Request) -> Any:
         """The input in the shape in which it came, with the probe's question."""
         value = self.whole[self.key] if isinstance(self.whole, Mapping) else self.whole

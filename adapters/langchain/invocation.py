@@ -17,6 +17,7 @@ from guardrail.values.answer import Answer, Piece
 from guardrail.values.context import passages_of
 from guardrail.values.request import Request
 
+from .chain_io import added_up
 from .errors import failure_kind, with_kind
 from .hidden_calls import Watcher, detached, quietly
 from .messages import reworded
@@ -78,7 +79,9 @@ class Invocation(RunnableModel):
         guard = self.guard(guard)
         try:
             with quietly(detached()):  # a user's own paraphraser or detector may call LangChain too
-                return await guard.run(self.request, user=user, tags=tags)
+                if not (send and guard.streams and self._can_stream()):
+                    return await guard.run(self.request, user=user, tags=tags)
+                return await self._relay(guard.run_stream(self.request, user=user, tags=tags), send)
         except ModelError as error:
             raise with_kind(error, self._failure) from None
 
@@ -107,6 +110,19 @@ class Invocation(RunnableModel):
 
     def stream(self, request: Request) -> AsyncGenerator[Piece | Answer, None]:
         return relayed(partial(self._streamed, request))
+
+    async def _streamed(self, request: Request, send: Send) -> Answer:
+        chunks: list[Any] = []
+
+        def keep_and_send(piece: Piece) -> None:
+            chunks.append(piece.native)
+            send(piece)
+
+        try:
+            return await super()._streamed(request, keep_and_send)
+        except asyncio.CancelledError:  # a rule has ended it, and its message needs a shape
+            self.draft = added_up([chunk for chunk in chunks if chunk is not None])
+            raise
 
     def _refuse_side_effects(self, guard: Guard) -> None:
         """Before the draft, which may act. A guard that only watches lets the probes fail."""

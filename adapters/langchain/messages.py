@@ -183,8 +183,8 @@ def remainder(message: AIMessage, sent: Sequence[AIMessageChunk]) -> AIMessage:
     """What a stream still lacks of a message, once these chunks of it have gone out."""
     if not sent:
         return message
-    decision = message.response_metadata[METADATA_KEY]
-    if decision["mode"] == "monitor":  # the model's own chunks had all else
+    decision = message.response_metadata.get(METADATA_KEY, {})
+    if decision.get("mode") == "monitor":  # the model's own chunks had all else
         return AIMessage("", id=sent[0].id, response_metadata={METADATA_KEY: decision})
     text = message.text.removeprefix("".join(chunk.text for chunk in sent))
     content = _with_text(message.content, message.text, "") or ""

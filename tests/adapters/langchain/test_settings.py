@@ -1,11 +1,24 @@
 """What the wrappers tell the guard of a model's settings, its prompt, its tokens and its pauses."""
 
+import math
+
 import pytest
 
 from guardrail import Guard, ModelError
 from tests.adapters.langchain.support import QUESTION, decision_of
 from tests.policies import policy
 from tests.upstream import completion, failure
+
+
+def test_detector_gets_log_probabilities_and_the_caller_does_not(wrap, chat, upstream):
+    reply, token = completion("Eliot"), {"token": "Eliot", "logprob": math.log(0.75)}
+    reply.body["choices"][0]["logprobs"] = {"content": [token | {"top_logprobs": [token]}]}
+    upstream.reply = lambda body: reply if body.get("logprobs") else "Eliot"
+    rules = [{"when": {"surprise": {"above": 0.5}}, "action": "abstain"}]
+    guard = Guard({"detectors": {"logprobs": {}}, "rules": rules})
+    message = wrap(chat, guard).invoke(QUESTION)
+    assert decision_of(message)["signals"]["surprise"] == pytest.approx(0.25)
+    assert "logprobs" not in message.response_metadata
 
 
 def test_cached_tokens_are_counted(wrap, chat, upstream, guard):
