@@ -19,7 +19,7 @@ from guardrail.policy.decide import NO_TAGS, Tags, decide
 from guardrail.policy.drafting import Settings
 from guardrail.policy.risk import RiskModel, Stored, probability
 from guardrail.policy.rules import CERTIFIED
-from guardrail.policy.validity import ValidFor, digest
+from guardrail.policy.validity import ValidFor, uncertifiable
 from guardrail.values.model import Model
 from guardrail.values.request import Request
 
@@ -147,6 +147,8 @@ class Calibration(Stored):
 
     def verify(self, policy: Policy) -> None:
         """Refuse a policy that this was not made for, or that needs something that it lacks."""
+        if self.certificate and (why := uncertifiable(policy)):
+            raise PolicyError(f"{self._source} cannot certify this policy: {why}.")
         self._refuse(self.valid_for.policy_mismatch(policy))
         for signal, threshold in thresholds_of(policy):
             if signal == "risk" and not self.risk_model:
@@ -189,9 +191,12 @@ class Calibration(Stored):
 
     def notes(self, request: Request, settings: Settings | None = None) -> tuple[str, ...]:
         """What a decision on this request, as it was sent, should say about the calibration."""
-        if digest(request.system_prompt) in self.valid_for.system_prompts:
-            return ()
-        return ("the calibration was made under another system prompt, and may not hold",)
+        notes = []
+        if mismatch := self.valid_for.draft_mismatch(request, settings):
+            notes.append(f"this request is outside the certificate, which is for {mismatch}")
+        if not self.valid_for.has_instructions_of(request):
+            notes.append("the calibration was made under another system prompt, and may not hold")
+        return tuple(notes)
 
     def threshold(self, signal: str, level: str) -> float:
         """The number behind ``certified``, or behind a percentile such as ``p95``."""

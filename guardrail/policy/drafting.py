@@ -22,7 +22,7 @@ _NO_BEARING = frozenset(
         *("stream", "stream_options", "timeout", "request_timeout", "max_retries", "headers"),
         *("extra_headers", "default_headers", "service_tier", "store", "metadata", "user"),
         *("safety_identifier", "prompt_cache_key", "prompt_cache_retention", "seed"),
-        *("logprobs", "top_logprobs", "include"),
+        *("logprobs", "top_logprobs", "include", "token_provider", "extra_query"),
         # These are part of what is asked, as the messages are.
         *("tools", "tool_choice", "parallel_tool_calls", "response_format", "prediction"),
         *("previous_response_id", "conversation"),

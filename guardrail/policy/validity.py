@@ -1,4 +1,4 @@
-"""What a calibration was made for, and whether a policy, model or request still matches it."""
+"""What a calibration is valid for: the one definition behind certifying, loading and deciding."""
 
 import hashlib
 import json
@@ -9,9 +9,12 @@ from pydantic import BaseModel, JsonValue
 from pydantic_core import to_jsonable_python
 
 from guardrail.detectors.contract import SIGNAL_VERSION
-from guardrail.policy import Policy
+from guardrail.policy import Policy, instructions
+from guardrail.policy.drafting import Settings, settings_of
 from guardrail.policy.risk import Stored
+from guardrail.values.decision import RELEASING
 from guardrail.values.model import FunctionModel, Model, takes_asides
+from guardrail.values.request import Request
 
 _OF_THE_TRACE = ("conflict", "ignorance", "habit", "surprise", "token_entropy")
 _SCORED_ALIKE_SINCE = dict.fromkeys((*_OF_THE_TRACE, "released_conflict", "released_ignorance"), 1)
@@ -26,8 +29,12 @@ class ValidFor(Stored):
     detectors: dict[str, dict[str, JsonValue]]
     decisions: dict[str, JsonValue] | None = None
     """The rules and all else that decides what is released. Only a certificate depends on them."""
+    settings: Settings | None = None
+    """Those that the certifying drafts were made under, if they are known."""
+    instructions: tuple[str, ...] = ()
+    """Templates of digests, since the file may be shared more widely than the system prompts."""
     system_prompts: tuple[str, ...] = ()
-    """Digests, since the file may be shared more widely than the prompts."""
+    """Digests of whole prompts, in a file that has no templates."""
 
     @classmethod
     def of(cls, policy: Policy, **fields: Any) -> Self:
@@ -43,11 +50,44 @@ class ValidFor(Stored):
     def policy_mismatch(self, policy: Policy) -> str | None:
         if self.signal_version > SIGNAL_VERSION:
             return f"signal version {self.signal_version}, and this release has {SIGNAL_VERSION}"
-        then = {"detectors": self.detectors, **(self.decisions or {})}
-        now = {"detectors": dict(self._comparable_detectors(policy))}
+        then: dict[str, Any] = {"detectors": self.detectors}
+        now: dict[str, Any] = {"detectors": dict(self._comparable_detectors(policy))}
         if self.decisions is not None:
+            then |= {"measure": "all", **self.decisions}
             now |= deciding_settings(policy)
-        return next(_differences(then, now, ""), None)
+            # A file that is silent on these was written before they were kept.
+            silent = {"dtype", "options"} - self._block.keys()
+            block = {key: value for key, value in now["model"].items() if key not in silent}
+            then["model"], now["model"] = _as_block(self._block), _as_block(block)
+        for path, was, has in _differences(then, now):
+            return f"{path}: {_shown(was)}, and the policy has {_shown(has)}"
+        return None
+
+    def model_mismatch(self, model: Model) -> str | None:
+        is_code = isinstance(model, FunctionModel) or not takes_asides(model)
+        if self.model in (None, model.name) or (self.recorded and is_code):
+            return None
+        return f'the model "{self.model}", not "{model.name}"'
+
+    def draft_mismatch(self, request: Request, settings: Settings | None) -> str | None:
+        """How a draft's settings depart from the certified ones. Other files hold under any."""
+        if self.decisions is None or settings is None:
+            return None
+        if self.settings is not None:
+            return settings_mismatch(self.settings, settings)
+        stated = settings_of(self._block, {})
+        known = stated.keys() | settings_of({}, request.params).keys()
+        return settings_mismatch(stated, {key: settings.get(key) for key in known})
+
+    def has_instructions_of(self, request: Request) -> bool:
+        if digest(request.system_prompt) in self.system_prompts:
+            return True
+        return instructions.follows(request, self.instructions)
+
+    @property
+    def _block(self) -> Mapping[str, Any]:
+        block = (self.decisions or {}).get("model")
+        return block if isinstance(block, dict) else {}
 
     def _comparable_detectors(self, policy: Policy) -> Iterator[tuple[str, dict[str, Any]]]:
         """An option that is newer than the file does not count while it is at its default."""
@@ -60,12 +100,6 @@ class ValidFor(Stored):
             }
             yield name, {key: value for key, value in options.items() if key not in idle}
 
-    def model_mismatch(self, model: Model) -> str | None:
-        is_code = isinstance(model, FunctionModel) or not takes_asides(model)
-        if self.model in (None, model.name) or (self.recorded and is_code):
-            return None
-        return f'the model "{self.model}", not "{model.name}"'
-
 
 def deciding_settings(policy: Policy) -> dict[str, Any]:
     """What a certificate depends on. Names and messages may change freely."""
@@ -74,23 +108,59 @@ def deciding_settings(policy: Policy) -> dict[str, Any]:
         str(number): {"when": rule["when"], "action": rule["action"]}
         for number, rule in enumerate(document["rules"], 1)
     }
-    model = document.get("model", {})
     return {
         "rules": rules,
-        **{key: document[key] for key in ("default", "on_error", "early_stopping")},
-        "model": {key: model[key] for key in ("params", "revision") if model.get(key)},
+        **{key: document[key] for key in ("default", "on_error", "early_stopping", "measure")},
+        "budget.request": document["budget"].get("request"),
+        "model": _as_block(document.get("model", {})),
         "paraphraser": policy.paraphraser.name if policy.paraphraser else None,
     }
+
+
+def uncertifiable(policy: Policy) -> str | None:
+    """Why no rows could vouch for this policy, and what to change."""
+    if policy.stream == "sentences":
+        return (
+            "a certificate is about whole answers, and under `stream: sentences` text leaves "
+            "before the whole is judged. Use `stream: whole`, or a fixed threshold and no "
+            "--max-error"
+        )
+    budget = policy.budget
+    if policy.on_error in RELEASING and (budget.minute or budget.hour or budget.day):
+        return (
+            f"once the budget for a period is spent, `on_error: {policy.on_error}` releases every "
+            "draft unchecked, which no certificate covers. Use `on_error: abstain`"
+        )
+    return None
+
+
+def settings_mismatch(wanted: Settings, found: Settings) -> str | None:
+    """As in "max_tokens: 500, not 5". Only numbers are quoted: a caller's text may be personal."""
+    for path, *values in _differences(wanted, found):
+        if all(isinstance(value, int | float | None) for value in values):
+            return f"{path}: {', not '.join(map(_shown, values))}"
+        return f"another {path}"
+    return None
 
 
 def digest(text: str) -> str:
     return hashlib.sha256(text.encode(errors="replace")).hexdigest()[:16]
 
 
-def _differences(then: object, now: object, path: str) -> Iterator[str]:
+def _as_block(block: Mapping[str, Any]) -> dict[str, Any]:
+    """What bears on a draft in a model block, under the block's own keys."""
+    settings = settings_of(block, {})
+    loading = {key: settings.pop(key, None) for key in ("revision", "dtype", "options")}
+    return {"params": settings, **loading}
+
+
+def _differences(then: object, now: object, path: str = "") -> Iterator[tuple[str, Any, Any]]:
     if isinstance(then, Mapping) and isinstance(now, Mapping):
         for key in {**then, **now}:
             yield from _differences(then.get(key), now.get(key), f"{path}.{key}".lstrip("."))
     elif then != now:
-        was, has = ("unset" if value is None else json.dumps(value) for value in (then, now))
-        yield f"{path}: {was}, and the policy has {has}"
+        yield path, then, now
+
+
+def _shown(value: object) -> str:
+    return "unset" if value is None else json.dumps(value)
