@@ -16,7 +16,8 @@ import numpy as np
 from sklearn.model_selection import StratifiedKFold
 
 from guardrail.calibration import Calibration, NotCertified
-from guardrail.calibration.learning import Goal, conclude, measuring, split, waves_of
+from guardrail.calibration.learning import Goal, conclude, split
+from guardrail.calibration.measuring import measuring, waves_of
 from guardrail.calibration.samples import from_rows, observe
 from guardrail.calibration.simulation import Observation, forecast, simulate
 from guardrail.evaluation.intervals import estimate

@@ -14,7 +14,8 @@ from pathlib import Path
 
 from guardrail import Policy
 from guardrail.calibration import Calibration, NotCertified
-from guardrail.calibration.learning import Goal, learn, measuring
+from guardrail.calibration.learning import Goal, learn
+from guardrail.calibration.measuring import measuring
 from guardrail.calibration.samples import Sample, from_rows
 from guardrail.detectors.checkers import weights
 from guardrail.evaluation.collector import Collector

@@ -3,13 +3,13 @@
 from collections.abc import Sequence
 from typing import Any
 
-from guardrail.calibration.fitting import FEWEST_ROWS
 from guardrail.calibration.samples import Sample
 from guardrail.detectors.checkers import weights
 from guardrail.detectors.checkers.protocol import Weighing
 from guardrail.detectors.contract import Fittable
 from guardrail.detectors.grounding import Grounding
 from guardrail.policy import Policy
+from guardrail.policy.shortfall import FEWEST_ROWS
 
 
 def baselines(

@@ -17,6 +17,7 @@ from guardrail.calibration.simulation import Observation, sweep
 from guardrail.policy import Policy
 from guardrail.policy.calibration import Calibration, Certificate, thresholds_of
 from guardrail.policy.rules import CERTIFIED
+from guardrail.policy.shortfall import round_up
 
 
 def certified(
@@ -26,6 +27,7 @@ def certified(
     testing: Sequence[Observation],
     max_error: float,
     confidence: float,
+    max_risk: float,
 ) -> Calibration:
     """Add the loosest threshold that passes, or raise ``NotCertified``.
 
@@ -33,7 +35,7 @@ def certified(
     early stops that it leads to. A policy without the certified rule is tested as it stands.
     """
     has_rule = ("risk", CERTIFIED) in thresholds_of(policy)
-    thresholds = _candidates(calibration) if has_rule else [1.0]
+    thresholds = _candidates(calibration, max_risk) if has_rule else [1.0]
     untested = Certificate(
         max_error=max_error, confidence=confidence, threshold=1, rows=0, released=0, wrong=0
     )
@@ -53,8 +55,9 @@ def certified(
     return with_certificate(threshold=thresholds[index], rows=units, **counts)
 
 
-def _candidates(calibration: Calibration) -> list[float]:
-    return sorted({*calibration.percentiles["risk"], 1.0})
+def _candidates(calibration: Calibration, max_risk: float) -> list[float]:
+    """An average within the target is no reason to serve a draft that is probably wrong."""
+    return sorted({min(risk, max_risk) for risk in (*calibration.percentiles["risk"], 1)})
 
 
 def _counts(
@@ -104,7 +107,7 @@ def _failure(
     # The estimate counts a source as one row, which errs on the side of asking for more.
     seen = Counts(*(each.sum(axis=0) for each in tested.by_unit)) if tested.by_unit else tested
     growth = growth_needed(seen, goal.max_error, goal.confidence)
-    more = None if math.isinf(growth) else _round_up(max(growth - 1, 0.25) * (rows + others))
+    more = None if math.isinf(growth) else round_up(max(growth - 1, 0.25) * (rows + others))
     if more:
         lines.append(f"About {more:,} more labelled rows would probably reach the target.")
     else:
@@ -117,9 +120,3 @@ def _failure(
             "No rule has `risk: {above: certified}`, so there was no threshold to tighten."
         )
     return NotCertified(" ".join(lines), least[0] if least else None, coverage, more)
-
-
-def _round_up(count: float) -> int:
-    """To two significant digits, which is all that such an estimate is good for."""
-    step: int = 10 ** max(1, int(math.log10(count)) - 1)
-    return math.ceil(count / step) * step

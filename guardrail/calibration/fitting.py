@@ -1,6 +1,6 @@
 """From measured rows to percentiles, a risk model and a stopping rule."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 
 import numpy as np
 
@@ -9,26 +9,31 @@ from guardrail.calibration.simulation import Observation, Reading
 from guardrail.evaluation.spans import overlaps
 from guardrail.policy.calibration import PERCENTS, Calibration, Signals, Wave
 from guardrail.policy.risk import RiskModel
+from guardrail.policy.shortfall import FEWEST_ROWS
 
-FEWEST_ROWS = 10
 _DRIFT_PERCENTS = (2.5, 97.5)
 _USUALLY = 0.9  # a signal or wave that is missing more often than this allows is not relied on
 
 
-def fit(blank: Calibration, rows: Sequence[Observation], *, by_part: bool = False) -> Calibration:
+def fit(
+    blank: Calibration,
+    rows: Sequence[Observation],
+    *,
+    by_part: bool = False,
+    ignoring: Collection[str] = (),
+) -> Calibration:
     """Fill in a calibration from rows whose check succeeded.
 
     With ``by_part``, risk is fitted to single parts, if the rows say which are wrong. Whole answers
     would teach it that long ones are wrong more often, and so to cut every part of them.
+    Risk does not read the signals in ``ignoring``.
     """
-    stops = [
-        stop
-        for stop in rows[0].readings
-        if stop and np.mean([row.readings[stop].signals is not None for row in rows]) >= 0.5
-    ]
+    stops = [stop for stop in rows[0].readings if stop and _is_tried(stop, rows)]
     parts = [part for row in rows for part in _parts(row)] if by_part else []
-    models = _risk_models(parts, [*stops, None]) if any(not p.correct for p in parts) else {}
-    models = models or _risk_models(rows, [*stops, None])
+    models = (
+        _risk_models(parts, [*stops, None], ignoring) if any(not p.correct for p in parts) else {}
+    )
+    models = models or _risk_models(rows, [*stops, None], ignoring)
     calibration = blank.model_copy(update={"risk_model": models.get(None)})
     # Rows that were singled out for review teach the risk model, but are not ordinary traffic.
     ordinary = [row for row in rows if row.is_random]
@@ -45,6 +50,13 @@ def fit(blank: Calibration, rows: Sequence[Observation], *, by_part: bool = Fals
     )
 
 
+def _is_tried(stop: int, rows: Sequence[Observation]) -> bool:
+    """Whether enough rows were probed, and could be checked by then, to tell how signals drift."""
+    probed = [row.readings[stop] for row in rows if row.readings[None].probes]
+    checked = sum(reading.signals is not None for reading in probed)
+    return checked >= max(len(probed) / 2, FEWEST_ROWS)
+
+
 def _parts(row: Observation) -> Iterator[Observation]:
     """Each part as if it were a row. It is wrong if it overlaps a span."""
     if row.correct is None or not (row.correct or row.draft.spans):
@@ -58,17 +70,17 @@ def _parts(row: Observation) -> Iterator[Observation]:
 
 
 def _risk_models(
-    rows: Sequence[Observation], stops: Sequence[int | None]
+    rows: Sequence[Observation], stops: Sequence[int | None], ignoring: Collection[str]
 ) -> dict[int | None, RiskModel]:
     labelled = [row for row in rows if row.correct is not None]
-    names = _usual_signals(labelled)
+    names = [name for name in _usual_signals(labelled) if name not in ignoring]
     complete = [
         row
         for row in labelled
         if all(set(names) <= set(row.readings[stop].signals or ()) for stop in stops)
     ]
     if len(stops) > 1 and len(complete) < max(len(labelled) / 2, FEWEST_ROWS):
-        return _risk_models(rows, stops[1:])  # some signal needs more probes than this wave has
+        return _risk_models(rows, stops[1:], ignoring)  # some signal needs more probes
     if len({row.unit for row in complete}) < FEWEST_ROWS:
         return {}
     readings = [[row.readings[stop].signals or {} for row in complete] for stop in stops]

@@ -4,11 +4,12 @@ from dataclasses import dataclass
 
 import numpy as np
 from numpy.typing import NDArray
-from scipy.stats import binom, norm
+from scipy.stats import binom
+
+from guardrail.policy.shortfall import released_needed
 
 Array = NDArray[np.float64]
 
-_POWER = 0.8  # the chance of success that an estimate of the rows needed aims for
 _STAKE = 0.95  # the most of its wealth that a bet may lose on one unit
 
 
@@ -79,26 +80,13 @@ def least_certifiable(
 
 
 def growth_needed(seen: Counts, max_error: float, confidence: float) -> float:
-    """How many times as many rows would probably certify; infinite if none looks good enough.
-
-    At true error e, a one-sided test needs n = ((z_c √(α(1-α)) + z_p √(e(1-e))) / (α - e))²
-    released rows for confidence c and power p. e is estimated with up to half a wrong row added,
-    so that a few rows without an error do not read as e = 0.
-    """
-    error = (seen.wrong + min(1, 10 * max_error) / 2) / (seen.released + 1)
-    hopeful = (error < max_error) & (seen.released > 0)
-    if not hopeful.any():
-        return np.inf
-    error = error[hopeful]
-    noise = norm.ppf(confidence) * np.sqrt(max_error * (1 - max_error))
-    noise += norm.ppf(_POWER) * np.sqrt(error * (1 - error))
-    needed = np.maximum((noise / (max_error - error)) ** 2, fewest_released(max_error, confidence))
-    return float((needed / seen.released[hopeful]).min())
-
-
-def fewest_released(max_error: float, confidence: float) -> int:
-    """How many released rows pass if none is wrong: the least n with (1 - α)ⁿ <= 1 - c."""
-    return int(np.ceil(np.log(1 - confidence) / np.log(1 - max_error)))
+    """How many times as many rows would probably certify; infinite if none looks good enough."""
+    growths = (
+        released_needed(released, wrong, max_error, confidence) / released
+        for released, wrong in zip(seen.released, seen.wrong, strict=True)
+        if released
+    )
+    return float(min(growths, default=np.inf))
 
 
 def _most_promising(planning: Counts, max_error: float) -> int:

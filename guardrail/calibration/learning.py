@@ -1,29 +1,30 @@
 """From samples to a calibration: split them, fit to one part, and certify on the other."""
 
-import math
 from collections import Counter
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from statistics import fmean
 
 from guardrail.base.errors import InputError, NotCertified
 from guardrail.calibration.baselines import baselines
 from guardrail.calibration.certifying import certified
-from guardrail.calibration.fitting import FEWEST_ROWS, fit
-from guardrail.calibration.learn_then_test import fewest_released
+from guardrail.calibration.choosing import SPOT_CHECKS
+from guardrail.calibration.fitting import fit
+from guardrail.calibration.measuring import WAVES, fallback_signals, measuring, thorough, waves_of
 from guardrail.calibration.samples import Sample, observe
 from guardrail.calibration.simulation import Observation, forecast, trims
 from guardrail.detectors.checkers.weights import Weights
+from guardrail.evaluation.runner import score
 from guardrail.judging.judge import Judge
-from guardrail.policy import Policy
+from guardrail.policy import Policy, instructions
 from guardrail.policy.calibration import Calibration, uses_risk
+from guardrail.policy.drafting import Settings
+from guardrail.policy.shortfall import FEWEST_ROWS, fewest_released, fitted_of, labels_for
 from guardrail.policy.validity import ValidFor, deciding_settings, digest
 
-_WAVES = (1, 3, 9)
-_FITTED_SHARE = 1 / 4  # a risk model has few parameters, and a certificate needs many rows
 _FOLDS = 5
 _ROWS_PER_SOURCE = 3  # with fewer, the exact test on one row of each is about as strong
 _ENOUGH_ROWS = 100
-_MOST_SYSTEM_PROMPTS = 100
 
 
 @dataclass(frozen=True)
@@ -33,40 +34,40 @@ class Goal:
     seed: int = 0
     prior: Weights | None = None
     """The weights that `words` starts from, where the shipped ones have seen the rows."""
-
-
-def measuring(policy: Policy) -> Policy:
-    """The policy without all that needs a calibration, so that every probe is sent."""
-    return policy.replace(rules=(), calibration=None)
-
-
-def waves_of(policy: Policy) -> list[int]:
-    """The numbers of probes after which it is worth asking whether to go on."""
-    probings = [each.probing for each in policy.declarations.values() if each.probing]
-    least = max((probing.min_probes or 1 for probing in probings), default=1)
-    most = max((probing.probes for probing in probings), default=0)
-    return sorted({max(wave, least) for wave in _WAVES if max(wave, least) * 1.5 <= most})
+    max_risk: float = 0.5
 
 
 async def learn(
-    policy: Policy, samples: Sequence[Sample], goal: Goal, model: str | None, *, recorded: bool
+    policy: Policy,
+    samples: Sequence[Sample],
+    goal: Goal,
+    model: str | None,
+    *,
+    recorded: bool,
+    settings: Settings | None = None,
 ) -> Calibration:
     usable = [sample for sample in samples if sample.record.draft]
     fitting, testing = split(usable, goal)
     _check_enough(policy, samples, fitting, goal)
-    prompts = Counter(digest(sample.record.request.system_prompt) for sample in usable)
     valid_for = ValidFor.of(
         policy,
         model=model,
         recorded=recorded,
         decisions=deciding_settings(policy) if goal.max_error else None,
-        system_prompts=tuple(prompt for prompt, _ in prompts.most_common(_MOST_SYSTEM_PROMPTS)),
+        settings=settings,
+        instructions=instructions.templates(sample.record.request for sample in usable),
     )
     blank = Calibration(version=1, valid_for=valid_for)
     fitted_rows = await _observe_out_of_fold(policy, blank, fitting, goal)
     blank = _with_baselines(policy, blank, fitting, goal)
-    tested_rows = await _observe(policy, blank, testing)
+    tested_rows = [
+        replace(row, correct=sample.tested_label)
+        for sample, row in zip(testing, await _observe(policy, blank, testing), strict=True)
+    ]
     calibration = conclude(policy, blank, fitted_rows, tested_rows, goal)
+    if policy.measure == "as_needed" and waves_of(policy):
+        shown = testing or [sample for sample in fitting if sample.is_random]
+        calibration = await _with_calls_counted(policy, calibration, shown)
     remarks = tuple(_remarks(policy, samples, calibration))
     return calibration.model_copy(update={"remarks": remarks})
 
@@ -80,7 +81,9 @@ def conclude(
 ) -> Calibration:
     """The statistics of `learn`, once the rows are measured."""
     checked = [row for row in fitting if row.signals is not None]
-    calibration = fit(blank, checked, by_part=_trims_on_risk(policy))
+    calibration = fit(
+        blank, checked, by_part=_trims_on_risk(policy), ignoring=fallback_signals(policy)
+    )
     if not calibration.risk_model and (goal.max_error or uses_risk(policy)):
         raise InputError(
             f"fewer than {FEWEST_ROWS} labelled rows have all the signals that risk needs. "
@@ -88,11 +91,24 @@ def conclude(
         )
     if goal.max_error:
         calibration = certified(
-            calibration, policy, fitting, testing, goal.max_error, goal.confidence
+            calibration, policy, fitting, testing, goal.max_error, goal.confidence, goal.max_risk
         )
     calibration.verify(policy)
     shown = testing or [row for row in fitting if row.is_random]
     return calibration.model_copy(update={"expected": forecast(policy, calibration, shown)})
+
+
+async def _with_calls_counted(
+    policy: Policy, calibration: Calibration, samples: Sequence[Sample]
+) -> Calibration:
+    """Only the judge knows which detectors a row needs, so it plays the rows back."""
+    judge = Judge(policy, calibration=calibration)
+    made = [(await score(judge, sample.row)).decision for sample in samples]
+    probes = fmean(decision.probes_used for decision in made)
+    unpaid = fmean(sample.is_draft_free for sample in samples)
+    spent = {"probes": probes, "calls": fmean(decision.calls for decision in made) + unpaid}
+    expected = calibration.expected and calibration.expected.model_copy(update=spent)
+    return calibration.model_copy(update={"expected": expected})
 
 
 def _trims_on_risk(policy: Policy) -> bool:
@@ -107,12 +123,12 @@ def split(samples: Sequence[Sample], goal: Goal) -> tuple[list[Sample], list[Sam
     """
     if goal.max_error is None:
         return list(samples), []
-    eligible = [s for s in samples if s.is_random and s.row.correct is not None]
+    eligible = [s for s in samples if s.is_random and s.tested_label is not None]
     eligible.sort(
         key=lambda s: (digest(f"{goal.seed} {s.unit}"), digest(f"{goal.seed} {s.row.id}"))
     )
     drawn = list({sample.unit: sample for sample in eligible}.values())
-    testing = drawn[max(FEWEST_ROWS, math.ceil(len(drawn) * _FITTED_SHARE)) :]
+    testing = drawn[fitted_of(len(drawn)) :]
     held = {sample.unit for sample in testing}
     whole = [sample for sample in eligible if sample.unit in held]
     if sum(sample.has_source for sample in whole) >= _ROWS_PER_SOURCE * len(held):
@@ -128,10 +144,10 @@ def _check_enough(
         labelled = {sample.unit for sample in random if sample.row.correct is not None}
         if not random:
             raise InputError(
-                "only spot checks count towards a certificate, and none has a label. "
-                "Set `review: {spot_check: 0.05}`, and label those with `guardrail review resolve`."
+                f"only spot checks count towards a certificate, and there is none. {SPOT_CHECKS} "
+                f"It takes at least {labels_for(fewest_released(goal.max_error, goal.confidence))}."
             )
-        if labelled:
+        if any(sample.tested_label is not None for sample in random):
             raise _too_few(len(labelled), goal.max_error, goal.confidence)
     checked = [sample for sample in fitting if sample.record.decision.checked]
     if (count := len({sample.unit for sample in checked if sample.is_random})) < FEWEST_ROWS:
@@ -147,9 +163,9 @@ def _check_enough(
             f"risk needs at least {FEWEST_ROWS} labelled questions or images, and there are "
             f"{count}. Give each row its accepted `answers`, or a `response` and `correct`."
         )
-    counts = [sample.wordings for sample in samples if sample.record.decision.checked]
-    most = max(counts)
-    if sum(count in _WAVES and count < most for count in counts) > len(counts) / 4:
+    counts = [s.wordings for s in samples if s.record.decision.checked and s.wordings]
+    most = max(counts, default=0)
+    if sum(count in (*WAVES, 2) and count < most for count in counts) > len(counts) / 4:
         raise InputError(
             "these rows were recorded with early stopping, so most of their probes are missing. "
             "Calibrate on the questions themselves, or record with `early_stopping: false`."
@@ -157,8 +173,7 @@ def _check_enough(
 
 
 def _too_few(units: int, max_error: float, confidence: float) -> NotCertified:
-    released = fewest_released(max_error, confidence)
-    more = max(math.ceil(released / (1 - _FITTED_SHARE)), released + FEWEST_ROWS) - units
+    more = labels_for(fewest_released(max_error, confidence)) - units
     return NotCertified(
         f"nothing can be certified from {units} labelled questions, images or sources. A target "
         f"of {max_error * 100:g}% needs {more:,} more even if all are released and none is wrong.",
@@ -183,6 +198,7 @@ async def _observe(
     policy: Policy, calibration: Calibration, samples: Sequence[Sample]
 ) -> list[Observation]:
     judge = Judge(measuring(policy), calibration=calibration if calibration.baselines else None)
+    judge = thorough(judge)
     return [await observe(judge, sample, waves_of(policy)) for sample in samples]
 
 
@@ -198,6 +214,13 @@ def _remarks(policy: Policy, samples: Sequence[Sample], calibration: Calibration
         yield f"{lost} rows got no draft, and were left out"
     if failed := sum(bool(record.draft) and not record.decision.checked for record in records):
         yield f"{failed} rows could not be checked, and count with the action on_error"
+    if waiting := sum(sample.is_waiting for sample in samples) if calibration.certificate else 0:
+        yield f"{waiting} spot checks wait for a label, and counted as wrong"
+    if len(calibration.valid_for.instructions) > 1:
+        yield (
+            f"the rows have {len(calibration.valid_for.instructions)} different system prompts, "
+            "and the calibration is for that mix"
+        )
     unmarked = sum(s.row.correct is False and not s.row.spans for s in samples)
     if unmarked and trims(policy):
         yield f"{unmarked} wrong rows have no `spans`, and count as wrong however they are trimmed"

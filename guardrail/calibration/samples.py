@@ -8,6 +8,7 @@ from pathlib import Path
 
 from guardrail.base.plugins import Plugin
 from guardrail.calibration.simulation import Draft, Observation, Reading
+from guardrail.calibration.units import unit_of
 from guardrail.detectors.checkers.weights import Example
 from guardrail.detectors.checkers.words import example_of
 from guardrail.evaluation.reader import Rows
@@ -17,7 +18,6 @@ from guardrail.evaluation.runner import run
 from guardrail.judging.judge import Judge
 from guardrail.judging.record import Record
 from guardrail.policy.validity import digest
-from guardrail.text.words import words
 from guardrail.values.answer import Answer
 
 Progress = Callable[[int, int], None]
@@ -35,6 +35,27 @@ class Sample:
     has_source: bool = False
 
     @property
+    def is_waiting(self) -> bool:
+        return self.row.made_under.spot_check == "waiting"
+
+    @property
+    def is_draft_free(self) -> bool:
+        """Whether the draft came with the row, so that no call was counted for it."""
+        recording = self.row.recording
+        return not recording.calls if recording else not self.row.is_recorded
+
+    @property
+    def tested_label(self) -> bool | None:
+        """A spot check's draft is wrong until a reviewer says that it is right.
+
+        Hard cases wait longest, and risky drafts go to a stronger model, whose answer then gets
+        the label. To leave those out would hide the worst drafts from the certificate.
+        """
+        if self.row.made_under.spot_check:
+            return bool(self.row.correct) and not self.is_waiting
+        return self.row.correct
+
+    @property
     def wordings(self) -> int:
         return max((probe.wording for probe in self.record.probes), default=0)
 
@@ -48,38 +69,53 @@ class Sample:
 
 
 async def from_rows(
-    judge: Judge, rows: Rows, out: Path | None, concurrency: int, progress: Progress
+    judge: Judge,
+    rows: Rows,
+    out: Path | None,
+    concurrency: int,
+    progress: Progress,
+    chosen: Sequence[Row] | None = None,
 ) -> list[Sample]:
+    """Measure the ``chosen`` rows; by default, all."""
     samples: list[Sample] = []
-    async with aclosing(run(judge, rows, out=out, concurrency=concurrency)) as results:
+    taken = rows if chosen is None else chosen
+    async with aclosing(run(judge, taken, out=out, concurrency=concurrency)) as results:
         async for result in results:
-            source = rows.source_of(result.row)
-            unit = digest(source) if source else _unit(result.row)
-            samples.append(Sample(result.row, result.record, unit, has_source=bool(source)))
-            progress(len(samples), len(rows))
+            row, record, source = result.row, result.record, rows.source_of(result.row)
+            made = row.made_under
+            if made.spot_check == "labelled" and row.correct is None:
+                row = row.model_copy(update={"correct": False})
+            unit = digest(source) if source else unit_of(record.request, row.image)
+            is_random = made.policy is None or made.spot_check is not None
+            samples.append(Sample(row, record, unit, is_random, bool(source)))
+            progress(len(samples), len(taken))
     return samples
 
 
 async def observe(judge: Judge, sample: Sample, waves: Sequence[int]) -> Observation:
     """Score a sample after each wave and with all its probes, by the same code as live traffic."""
-    request = sample.record.request
+    request, row = sample.record.request, sample.row
     readings: dict[int | None, Reading] = {}
     for wave in (*waves, None):
         record = sample.record
         if wave or judge.calibration:
-            record = await judge.judge(request, source=_FirstProbes(sample.row, wave))
+            record = await judge.judge(request, source=_FirstProbes(row, wave), tags=row.tags)
         decision = record.decision
         signals = decision.signals if decision.checked else None
         # Count a call for a given draft, as it will cost one when the policy is in use.
-        unpaid = bool(sample.row.recording and not sample.row.recording.calls)
-        unpaid |= record is sample.record and not sample.row.is_recorded
+        unpaid = sample.is_draft_free and (row.is_recorded or record is sample.record)
         readings[wave] = Reading(
-            signals, decision.probes_used, decision.calls + unpaid, record.parts
+            signals, decision.probes_used, decision.calls + unpaid, record.parts, decision.signals
         )
     answer = sample.record.draft or Answer("")
     is_structured = request.wants_json or bool(answer.tool_calls)
-    draft = Draft(answer.content, request.question, sample.row.spans or (), is_structured)
-    return Observation(readings, sample.row.correct, sample.unit, sample.is_random, draft)
+    draft = Draft(
+        answer.content,
+        request.question,
+        () if sample.is_waiting else row.spans or (),
+        is_structured,
+    )
+    return Observation(readings, row.correct, sample.unit, sample.is_random, draft, row.tags)
 
 
 class _FirstProbes(Recorded):
@@ -89,11 +125,3 @@ class _FirstProbes(Recorded):
 
     async def rewordings(self, perturber: Plugin, count: int) -> list[str]:
         return (await super().rewordings(perturber, count))[: self._most]
-
-
-def _unit(row: Row) -> str:
-    """Questions about one image are one unit, and so is a question that is there twice."""
-    if not row.image:
-        return digest(" ".join(words(row.prompt)))
-    # Use only a path's folder and name, so that the split is the same on every machine.
-    return digest(row.image if ":" in row.image[:6] else "/".join(Path(row.image).parts[-2:]))

@@ -3,7 +3,7 @@
 from bisect import bisect
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from itertools import groupby
 from statistics import fmean
@@ -12,7 +12,7 @@ from guardrail.base.errors import CheckFailed
 from guardrail.evaluation.spans import Marked, Span
 from guardrail.policy import Policy
 from guardrail.policy.calibration import Calibration, Forecast, Signals
-from guardrail.policy.decide import Verdict, decide
+from guardrail.policy.decide import Tags, Verdict, decide, skips
 from guardrail.policy.rules import CERTIFIED
 from guardrail.policy.trimming import decide_by_part
 from guardrail.text import reading as text
@@ -28,11 +28,22 @@ class Reading:
     probes: int
     calls: int
     parts: Sequence[PartScore] = ()
+    found: Signals = field(default_factory=dict)
+    """The signals that could be measured, even if the check failed."""
+
+    def under(self, policy: Policy) -> Signals | None:
+        """What the policy decides on. With `as_needed`, a failure that no rule meets is none."""
+        if self.signals is None and policy.measure == "as_needed":
+            return self.found or None
+        return self.signals
 
     @cached_property
     def by_part(self) -> dict[Span, Signals]:
         """For each part, the answer's signals with the part's own laid over them."""
-        blank = {**(self.signals or {}), **{name: 0.0 for p in self.parts for name in p.signals}}
+        blank = {
+            **(self.signals or self.found),
+            **{name: 0.0 for p in self.parts for name in p.signals},
+        }
         laid: dict[Span, Signals] = {}
         for part in self.parts:
             if part.start is not None and part.end is not None and part.signals:
@@ -66,6 +77,7 @@ class Observation:
     is_random: bool = True
     """False if the row got its label because of how it scored."""
     draft: Draft = Draft()
+    tags: Tags = field(default_factory=dict)
 
     @property
     def signals(self) -> Signals | None:
@@ -88,14 +100,16 @@ class Simulated:
 def simulate(policy: Policy, calibration: Calibration, row: Observation) -> Simulated:
     """Go through a row's waves as the guard would."""
     is_wrong = None if row.correct is None else not row.correct
+    if skipped := skips(policy, row.tags):
+        return Simulated(skipped, Reading(None, 0, 1), is_wrong)
     for wave in (*(calibration.waves if policy.early_stopping else ()), None):
         reading = row.readings[wave.probes if wave else None]
-        if reading.signals is None:
+        if (measured := reading.signals if wave else reading.under(policy)) is None:
             continue
-        signals = calibration.with_risk(reading.signals, wave)
-        if wave is None or calibration.settled(policy, signals, wave):
+        signals = calibration.with_risk(measured, wave)
+        if wave is None or calibration.settled(policy, signals, wave, row.tags):
             try:
-                verdict = decide(policy, signals, calibration.threshold)
+                verdict = decide(policy, signals, calibration.threshold, tags=row.tags)
                 if verdict.action == "trim":
                     return _trimmed(policy, calibration, row, signals)
             except CheckFailed:
@@ -110,7 +124,13 @@ def _trimmed(
     """A trim never stops early, so it is made with all probes in."""
     reading, draft = row.readings[None], row.draft
     verdict = decide_by_part(
-        policy, signals, reading.parts, draft.reading, calibration, structured=draft.is_structured
+        policy,
+        signals,
+        reading.parts,
+        draft.reading,
+        calibration,
+        structured=draft.is_structured,
+        tags=row.tags,
     )
     if row.correct is None:
         return Simulated(verdict, reading, None)
@@ -131,7 +151,7 @@ def sweep(
         yield from (simulate(policy, candidate, row) for candidate in candidates)
         return
     first = candidates[0]
-    tested: list[Signals] = [first.with_risk(row.signals or {})]
+    tested: list[Signals] = [first.with_risk(row.readings[None].under(policy) or {})]
     if trims(policy):
         tested += map(first.with_risk, row.readings[None].by_part.values())
     for wave in first.waves:

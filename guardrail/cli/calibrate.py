@@ -48,6 +48,14 @@ def calibrate(
     from_audit: Annotated[
         bool, typer.Option("--from-audit", help="Use the labels in the policy's audit log.")
     ] = False,
+    since: Annotated[
+        str | None, typer.Option(help="Only decisions from this date in UTC, or this age, on.")
+    ] = None,
+    until: Annotated[str | None, typer.Option(help="The same; exclusive.")] = None,
+    max_risk: Annotated[
+        float, typer.Option(help="Certify no threshold above this risk, whatever the target.")
+    ] = 0.5,
+    encoding: Annotated[str | None, typer.Option(help="The data's encoding, as for eval.")] = None,
     record: Annotated[
         Path | None, typer.Option(help="Keep the model's answers here, and resume from them.")
     ] = None,
@@ -61,6 +69,7 @@ def calibrate(
 ) -> None:
     """Fit percentiles, risk and early stopping, and certify an error rate."""
     from guardrail import calibration as library
+    from guardrail.audit import Filter
 
     if (data is not None) == from_audit:
         raise InputError("give either a file of rows or --from-audit")
@@ -78,6 +87,9 @@ def calibrate(
                 record=record,
                 concurrency=concurrency,
                 seed=seed,
+                max_risk=max_risk,
+                where=Filter(since=since, until=until) if since or until else None,
+                encoding=encoding,
                 progress=progress,
             )
     except NotCertified as error:

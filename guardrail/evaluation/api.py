@@ -87,7 +87,15 @@ def evaluate(
 
     leading = ("risk", "unsupported", "disagreement", *policy.signals)
     collector = Collector(next(signal for signal in leading if signal in policy.signals))
-    results = run(judging, rows, out=out, concurrency=concurrency, grader=grader, regrade=regrade)
+    results = run(
+        judging,
+        rows,
+        out=out,
+        concurrency=concurrency,
+        grader=grader,
+        regrade=regrade,
+        in_full=bool(out),
+    )
     run_sync(_collect(results, collector, rows, progress))
     measured = collector.columns()
     if not measured.facts["drafted"].any():
@@ -174,6 +182,17 @@ def _notes(
         yield f'the calibration is for "{judge.calibration.valid_for.model}", unlike some rows'
     if any(rule.target for rule in judge.policy.rules):
         yield "escalations to a model are not followed, and count as withheld"
+    if spared := int(columns.facts["spared"].sum()):
+        yield (
+            f"{_count(spared)} did not need every signal or probe. A signal is ranked only where "
+            "it was measured, so compare signals under `measure: all` and `early_stopping: false`"
+        )
+    chosen = columns.facts["logged"] * (1 - columns.facts["spot_check"])
+    if unsampled := int(chosen[~np.isnan(columns.facts["wrong"])].sum()):
+        yield (
+            f"the labels of {_count(unsampled)} are not from spot checks, so the errors may not "
+            "be those of your traffic (--sampled takes spot checks alone)"
+        )
     if temperatures:
         yield "early stopping is off, and calls and probes include those at every temperature"
     if len(collector.groups()) > _MOST_GROUPS:

@@ -75,6 +75,11 @@ class Collector:
             "judged": result.grader is not None,
             "calls": decision.calls,
             "probes": decision.probes_used,
+            "cost_draft": decision.cost.draft if decision.cost else math.nan,
+            "cost_checks": decision.cost.checks if decision.cost else math.nan,
+            "spared": bool(decision.not_needed) or result.record.wave is not None,
+            "logged": row.made_under.policy is not None,
+            "spot_check": row.made_under.spot_check == "labelled",
         }
         self._append(self._facts, facts)
         self._append(self._signals, decision.signals)

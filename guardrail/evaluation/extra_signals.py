@@ -65,7 +65,7 @@ def for_sweep(policy: Policy, temperatures: Sequence[float]) -> Policy:
     if not any(isinstance(d, ProbingDetector) for d in policy.measuring.values()):
         raise InputError(f'"{policy.name}" sends no probes, so it has no temperature to vary')
     deadline = policy.deadline_seconds * (len(temperatures) + 1)
-    return policy.replace(deadline_seconds=deadline, early_stopping=False)
+    return policy.replace(deadline_seconds=deadline, early_stopping=False, measure="all")
 
 
 def added_to(judge: Judge, temperatures: Sequence[float], *, ask_for_logprobs: bool) -> Judge:

@@ -3,14 +3,17 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
+from dataclasses import astuple
 from itertools import zip_longest
 
 from guardrail.base.errors import CheckFailed, ModelError
 from guardrail.base.plugins import Plugin
 from guardrail.detectors.inquiry import PARAPHRASE, RESAMPLE, Meter, Probe, Probing
+from guardrail.evaluation.origin import Origin, paraphraser_of, probes_in_full
 from guardrail.evaluation.rows import CallDetails, Row, Variant
 from guardrail.judging.record import Record
-from guardrail.values.answer import Answer
+from guardrail.values.answer import Answer, Usage
+from guardrail.values.model import Model
 from guardrail.values.request import Request
 
 _PLAIN = CallDetails()
@@ -21,18 +24,18 @@ class Recorded:
 
     def __init__(self, row: Row) -> None:
         self.meter = Meter()
-        self._row = row
+        self._row, self._model = row, row.model or "recorded"
         self._before, self._question, self._after = row.question.rpartition(row.reworded)
         self._queues: dict[tuple[str, float, str], Iterator[tuple[str | None, CallDetails]]] = {}
 
     async def draft(self) -> Answer:
-        return self._play(self._row.response, self._row.recording or _PLAIN)
+        return self._play(self._row.response, self._row.recording or _PLAIN, is_check=False)
 
     async def rewordings(self, perturber: Plugin, count: int) -> list[str]:
         name = perturber.name
         wordings = [] if name == RESAMPLE else self._wordings(name)
         if wordings:
-            self.meter.calls += name == PARAPHRASE
+            self._count_wordings(name)
         else:
             wordings = self._resamples(name)
         if len(wordings) < count:
@@ -52,9 +55,9 @@ class Recorded:
             raise ModelError("the recording has no further answer")
         return self._play(*reply)
 
-    async def aside(self, kind: str, request: Request) -> Answer:
+    async def aside(self, kind: str, request: Request, model: Model | None = None) -> Answer:
         for reply in _replies([v for v in self._row.variants if v.kind == kind]):
-            return self._play(*reply)
+            return self._play(*reply, model=model.name if model else None)
         raise ModelError("it is not in the recording")
 
     def _serving(self, perturber: str) -> list[Variant]:
@@ -86,10 +89,24 @@ class Recorded:
             return self._question
         return variant.prompt.removeprefix(self._before).removesuffix(self._after)
 
-    def _play(self, text: str | None, details: CallDetails) -> Answer:
+    def _count_wordings(self, perturber: str) -> None:
+        if perturber == PARAPHRASE:
+            made = self._row.made_under
+            self.meter.calls += 1
+            self.meter.charge(made.paraphraser or self._model, made.paraphrase_usage, is_check=True)
+
+    def _play(
+        self,
+        text: str | None,
+        details: CallDetails,
+        *,
+        model: str | None = None,
+        is_check: bool = True,
+    ) -> Answer:
         self.meter.calls += details.calls
         if details.error:
             raise ModelError(details.error)
+        self.meter.charge(model or self._model, details.usage, is_check=is_check)
         return details.answer(text or "")
 
 
@@ -102,7 +119,7 @@ class Unaided(Recorded):
 
 def recorded(row: Row, record: Record) -> Row:
     """The row with everything that a live decision paid for."""
-    draft, variants = record.draft, tuple(_variants(row, record.probes))
+    draft, variants = record.draft, tuple(variants_of(record.probes, row.question, row.reworded))
     details = CallDetails.of(draft) if draft else CallDetails(error=record.decision.error)
     # The draft bears all other calls, such as retries, so that playing back gives the same count.
     probing = sum(each.calls for _, each in _replies(variants))
@@ -112,24 +129,42 @@ def recorded(row: Row, record: Record) -> Row:
         "recording": details.model_copy(update={"calls": max(0, record.decision.calls - probing)}),
         "variants": variants,
         "reword": None if row.reworded == row.question else row.reworded,
-        "model": record.decision.model,
+        "model": row.model if row.made_under.policy else record.decision.model,
+        "made_under": _origin(row, record),
     }
     return row.model_copy(update=changes)
 
 
-def _variants(row: Row, probes: Sequence[Probe]) -> Iterator[Variant]:
-    before, question, after = row.question.rpartition(row.reworded)
+def _origin(row: Row, record: Record) -> Origin:
+    policy, made = record.revision.policy, row.made_under
+    answers = filter(None, [record.draft, *(probe.answer for probe in record.probes)])
+    known = sum((answer.usage for answer in answers), Usage())
+    rest = (
+        max(0, a - b) for a, b in zip(*map(astuple, (record.decision.usage, known)), strict=True)
+    )
+    changes = {
+        "settings": record.settings if row.response is None else made.settings,
+        "paraphraser": paraphraser_of(policy),
+        "paraphrase_usage": Usage(*rest),
+    }
+    if made.policy:
+        changes |= {"revision": record.revision.id, "all_probes": probes_in_full(policy)}
+    return made.model_copy(update=changes)
+
+
+def variants_of(probes: Sequence[Probe], prompt: str, reworded: str) -> Iterator[Variant]:
+    before, question, after = prompt.rpartition(reworded)
     grouped: dict[tuple[str, float | None, int, str], list[Probe]] = {}
     for probe in probes:
         wording = 0 if probe.prompt == question else probe.wording
         grouped.setdefault((probe.kind, probe.temperature, wording, probe.prompt), []).append(probe)
-    for (kind, temperature, _, prompt), asked in grouped.items():
+    for (kind, temperature, _, sent), asked in grouped.items():
         details = [
             CallDetails.of(p.answer) if p.answer else CallDetails(error=p.error) for p in asked
         ]
         is_aside = temperature is None
         yield Variant(
-            prompt=prompt if is_aside else before + prompt + after,
+            prompt=sent if is_aside else before + sent + after,
             responses=tuple(probe.answer.text if probe.answer else "" for probe in asked),
             kind=kind,
             temperature=temperature,

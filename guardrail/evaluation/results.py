@@ -59,6 +59,9 @@ class Metrics(BaseModel, frozen=True):
     """The share of the characters known to be right that reached the caller."""
     calls: Estimate | None
     probes: Estimate | None
+    cost_draft: Estimate | None = None
+    """For an answer, at the policy's prices, over the rows whose cost is known."""
+    cost_checks: Estimate | None = None
     signals: dict[str, SignalMetrics]
     tsu: dict[str, Estimate] = {}
     """For each signal, the share of rows where it rises strictly with the temperature."""

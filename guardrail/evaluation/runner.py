@@ -18,13 +18,15 @@ from guardrail.evaluation.extra_signals import AtTemperature
 from guardrail.evaluation.grading import grade
 from guardrail.evaluation.journal import Journal
 from guardrail.evaluation.model_grader import ModelGrader
+from guardrail.evaluation.needs import needs_calls
 from guardrail.evaluation.reader import Rows, parse
 from guardrail.evaluation.recording import Recorded, Unaided, recorded
-from guardrail.evaluation.rows import Row
+from guardrail.evaluation.rows import CallDetails, Row
 from guardrail.judging.judge import Judge, load_calibration
 from guardrail.judging.record import Record
 from guardrail.policy import Policy
-from guardrail.values.answer import Answer
+from guardrail.policy.drafting import settings_in_force
+from guardrail.policy.validity import settings_mismatch
 from guardrail.values.model import ModelLike
 
 _LOOKAHEAD = 8  # rows that each worker may be ahead of the slowest
@@ -47,6 +49,8 @@ class Result:
             row["image"] = Path(os.path.relpath(self.row.image, folder)).as_posix()
         optional = {
             "rule": decision.rule,
+            "not_needed": list(decision.not_needed),
+            "cost": decision.cost and decision.cost.model_dump(),
             "error": decision.error,
             "notes": list(decision.notes),
             "judge": self.grader,
@@ -69,36 +73,46 @@ def judge_for(
     policy: Policy, rows: Rows, model: ModelLike | None = None, paraphraser: ModelLike | None = None
 ) -> Judge:
     """The policy's judge. It builds a model only if some row needs one."""
-    if rows.undrafted or (rows.live and (model is not None or _must_call(policy))):
+    plain = Judge(policy, calibration=load_calibration(policy))
+    may_call = rows.live or next(iter(rows)).made_under.policy
+    if may_call and any(needs_calls(plain, row) for row in rows):
         return Judge.of(policy, model, paraphraser)
-    return Judge(policy, calibration=load_calibration(policy))
+    return plain
 
 
-def _must_call(policy: Policy) -> bool:
-    """Whether a detector needs the model, even for a response that is given."""
-    declared = policy.declarations.values()
-    return any(each.probing or each.asks_aside or each.needs_trace for each in declared)
-
-
-def _is_unaided(judge: Judge, row: Row) -> bool:
-    """Whether the row's response is checked with no model at all."""
-    is_given = row.response is not None and not row.is_recorded
-    return is_given and judge.model is None and not _must_call(judge.policy)
+def _is_free(judge: Judge, row: Row) -> bool:
+    """Whether the row is scored as it stands. With no model to ask, a recording must do."""
+    return (row.is_recorded and judge.model is None) or not needs_calls(judge, row)
 
 
 async def score(judge: Judge, row: Row) -> Record:
     """Judge one row: from its recording if it has one, else live."""
-    limits = judge.policy.limits
-    if row.is_recorded:
-        return await judge.judge(row.request(limits), source=Recorded(row))
+    limits, is_free = judge.policy.limits, _is_free(judge, row)
+    if row.is_recorded and is_free:
+        return await _played(judge, row)
     try:
         request = await in_thread(row.request, limits)
         await in_thread(request.check, limits.prompt_chars, limits.image_bytes)
     except InputError as error:
         raise InputError(f"row {row.id}: {error}") from None
-    if _is_unaided(judge, row):
-        return await judge.judge(request, source=Unaided(row))
-    return await judge.judge(request, given=None if row.response is None else Answer(row.response))
+    if is_free:
+        return await judge.judge(request, source=Unaided(row), tags=row.tags)
+    given = None if row.response is None else (row.recording or CallDetails()).answer(row.response)
+    return await judge.judge(request, given=given, tags=row.tags)
+
+
+async def _played(judge: Judge, row: Row) -> Record:
+    return await judge.judge(row.request(judge.policy.limits), source=Recorded(row), tags=row.tags)
+
+
+def _recorder(judge: Judge) -> Judge:
+    """A recording serves other rules too, so it has the probes that these could do without."""
+    policy = judge.policy
+    if policy.measure == "all":
+        return judge
+    full = Judge(policy.replace(measure="all"), judge.model, judge.paraphraser, judge.calibration)
+    full.detectors = judge.detectors
+    return full
 
 
 async def run(
@@ -109,16 +123,19 @@ async def run(
     concurrency: int = 4,
     grader: ModelGrader | None = None,
     regrade: bool = False,
+    in_full: bool = False,
 ) -> AsyncGenerator[Result]:
     """Yield each row's result, in order.
 
     ``out`` gets every row as it finishes. Rows that it already holds are scored from there, and
     those that had failed are tried again. A row's own label stands, unless ``regrade`` is set.
+    ``in_full`` records every signal's calls, and then plays back those that the policy needs.
     """
     if concurrency < 1:
         raise InputError("concurrency must be at least 1")
     journal = _journal(out, judge, rows) if out else None
-    work = _Work(judge, journal, grader, regrade, asyncio.Semaphore(concurrency))
+    recorder = _recorder(judge) if in_full else judge
+    work = _Work(judge, recorder, journal, grader, regrade, asyncio.Semaphore(concurrency))
     pending: deque[asyncio.Task[tuple[Result, int]]] = deque()
     try:
         for row in rows:
@@ -140,6 +157,7 @@ async def run(
 @dataclass
 class _Work:
     judge: Judge
+    recorder: Judge
     journal: Journal | None
     grader: ModelGrader | None
     regrade: bool
@@ -151,7 +169,7 @@ class _Work:
 
     def key(self, row: Row) -> str | None:
         """What names a row that costs calls, wherever it stands in the data."""
-        if self.journal is None or (self._is_free(row) and self.grader is None):
+        if self.journal is None or (_is_free(self.judge, row) and self.grader is None):
             return None
         image = row.image and Path(row.image).name
         asked = [row.id, row.system, row.prompt, row.reword, image, row.response, *row.history]
@@ -162,12 +180,14 @@ class _Work:
     async def do(self, row: Row, key: str | None) -> tuple[Result, int]:
         async with self.slots:
             saved = self.journal.saved(key) if self.journal and key else {}
-            if saved and not self._is_free(row) and not saved.get("error"):
-                row = _with_calls(row, parse(saved, 0))
-            record = await score(self.judge, row)
-            if not self._is_free(row):
-                self._stop_if_hopeless(row, record)
-                row = recorded(row, record)
+            is_free = _is_free(self.judge, row)
+            if saved and not is_free and not saved.get("error"):
+                row = self._resumed(row, parse(saved, 0))
+                record = await _played(self.judge, row)
+            elif is_free:
+                record = await score(self.judge, row)
+            else:
+                row, record = await self._paid_for(row)
             try:
                 result = await self._graded(row, record, saved)
             except BaseException:
@@ -181,8 +201,28 @@ class _Work:
             self.journal.place(offset)
         return result
 
-    def _is_free(self, row: Row) -> bool:
-        return row.is_recorded or _is_unaided(self.judge, row)
+    async def _paid_for(self, row: Row) -> tuple[Row, Record]:
+        record = await score(self.recorder, row)
+        self._stop_if_hopeless(row, record)
+        row = recorded(row, record)
+        if self.recorder is self.judge or record.draft is None:
+            return row, record
+        return row, await _played(self.judge, row)
+
+    def _resumed(self, row: Row, saved: Row) -> Row:
+        """Today's row, whose accepted answers may have been edited, with an earlier run's calls."""
+        then = saved.made_under.settings if row.response is None else None
+        now = settings_in_force(self.judge.policy, self.judge.model)
+        if then is not None and (mismatch := settings_mismatch(then, now)):
+            raise InputError(
+                f"the calls that were kept are for {mismatch}. Keep these in another file."
+            )
+        names = ("response", "recording", "variants", "reword", "model")
+        kept = {name: getattr(saved, name) for name in names}
+        is_labelled = {"spot_check": row.made_under.spot_check}
+        return row.model_copy(
+            update=kept | {"made_under": saved.made_under.model_copy(update=is_labelled)}
+        )
 
     def _write(self, result: Result, key: str | None) -> int:
         if self.journal is None:
@@ -220,16 +260,13 @@ def _is_same_case(row: Row, saved: Row) -> bool:
     return (row.response, row.answers, row.letter) == (saved.response, saved.answers, saved.letter)
 
 
-def _with_calls(row: Row, saved: Row) -> Row:
-    """Today's row, whose accepted answers may have been edited, with an earlier run's calls."""
-    names = ("response", "recording", "variants", "reword", "model")
-    return row.model_copy(update={name: getattr(saved, name) for name in names})
+def check_out(out: Path, data: Path | None) -> None:
+    if data and out.exists() and out.samefile(data):
+        raise InputError(f"{out} is the data itself. Choose another --out.")
 
 
 def _journal(out: Path, judge: Judge, rows: Iterable[Row]) -> Journal:
-    data = rows.path if isinstance(rows, Rows) else None
-    if data and out.exists() and out.samefile(data):
-        raise InputError(f"{out} is the data itself. Choose another --out.")
+    check_out(out, rows.path if isinstance(rows, Rows) else None)
     if out.exists() and not out.is_file():
         raise InputError(f"{out} is not a plain file, so a run could not resume from it")
     return Journal(out.resolve(), _setup(judge))

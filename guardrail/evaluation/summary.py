@@ -20,8 +20,7 @@ def summarise(
         "coverage": released,
         "error_unguarded": wrong,
         "error_allowed": np.where(released, facts["wrong_left"], np.nan),
-        "calls": facts["calls"],
-        "probes": facts["probes"],
+        **{name: facts[name] for name in ("calls", "probes", "cost_draft", "cost_checks")},
     }
     counts = np.bincount(facts["action"].astype(int))
     return Metrics(
