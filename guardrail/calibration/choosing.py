@@ -12,6 +12,7 @@ from guardrail.evaluation.needs import needs_calls
 from guardrail.evaluation.rows import Row
 from guardrail.judging.judge import Judge
 from guardrail.policy import Policy
+from guardrail.policy.decide import skips
 from guardrail.policy.drafting import Settings, says_settings, settings_in_force
 from guardrail.policy.validity import settings_mismatch
 from guardrail.values.model import Model
@@ -25,9 +26,8 @@ def decisions_in(log: AuditLog, policy: Policy, where: Filter | None) -> list[di
     chosen = (entry for entry in log.labelled(own) if not entry.sampled)
     found = {entry.seq: entry for entry in (*chosen, *log.entries(replace(own, sampled=True)))}
     if not any(entry.labels and entry.stored == "text" for entry in found.values()):
-        raise InputError(
-            f'the log has no labelled decision of the policy "{own.policy}". {SPOT_CHECKS}'
-        )
+        name = own.policy
+        raise InputError(f'the log has no labelled decision of the policy "{name}". {SPOT_CHECKS}')
     return [found[seq].document() for seq in sorted(found)]
 
 
@@ -61,7 +61,7 @@ class Choice:
             self.settings = settings_in_force(policy, model)
         else:  # only the application knows its model, so the rows must tell
             self.settings = _commonest(row.made_under.settings for row in self.rows)
-        flaws = [self._flaw(row) for row in self.rows]
+        flaws = [self._flaw(policy, row) for row in self.rows]
         self.rows = [row for row, flaw in zip(self.rows, flaws, strict=True) if not flaw]
         counted = Counter(filter(None, flaws)).most_common(3)
         self.remarks += [f"{count:,} rows were left out: {flaw}" for flaw, count in counted]
@@ -93,7 +93,9 @@ class Choice:
             error.args = (" ".join([*causes, str(error)]),)
             raise
 
-    def _flaw(self, row: Row) -> str | None:
+    def _flaw(self, policy: Policy, row: Row) -> str | None:
+        if skips(policy, row.tags):
+            return "their tags let them skip the check, and so the certificate"
         made, wanted = row.made_under, self.settings
         if made.flaw or made.settings is None or wanted is None or row.response is None:
             return made.flaw
@@ -122,7 +124,8 @@ class Choice:
         )
 
     def _check_tags(self, policy: Policy) -> None:
-        rule = next((rule for rule in policy.rules if rule.when.reads_tags), None)
+        mixed = (rule for rule in policy.rules if rule.when.reads_tags and any(rule.when.walk()))
+        rule = next(mixed, None)
         if rule and not any(row.tags or row.made_under.policy for row in self.rows):
             raise NotCertified(
                 f'the rule "{rule.name}" reads tags, and no row has any, so what it releases '

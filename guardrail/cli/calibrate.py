@@ -23,7 +23,7 @@ from guardrail.cli.common import (
     print_json,
     printable,
 )
-from guardrail.cli.log_options import open_log
+from guardrail.cli.log_options import UrlOption, open_log
 from guardrail.cli.progress import progress_bar
 
 if TYPE_CHECKING:
@@ -48,6 +48,7 @@ def calibrate(
     from_audit: Annotated[
         bool, typer.Option("--from-audit", help="Use the labels in the policy's audit log.")
     ] = False,
+    url: UrlOption = None,
     since: Annotated[
         str | None, typer.Option(help="Only decisions from this date in UTC, or this age, on.")
     ] = None,
@@ -78,7 +79,7 @@ def calibrate(
     try:
         with progress_bar() as progress:
             calibration = library.calibrate(
-                data or open_log(policy, None),
+                data or open_log(policy, url),
                 loaded,
                 max_error=max_error,
                 confidence=confidence,

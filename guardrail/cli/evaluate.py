@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
+from dataclasses import replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
@@ -21,17 +23,28 @@ from guardrail.cli.common import (
     printable,
 )
 from guardrail.cli.data_options import ColumnOption, EncodingOption, SheetOption, read_rows
+from guardrail.cli.log_options import UrlOption, filtered, open_log
 from guardrail.cli.progress import progress_bar
 
 if TYPE_CHECKING:
+    from guardrail.audit import AuditLog, Filter
     from guardrail.evaluation import Evaluation
     from guardrail.policy import Policy
     from guardrail.values.model import Model
 
 
+@filtered
 def evaluate(
-    data: Annotated[Path, typer.Argument(help="Rows in JSON Lines, JSON, CSV, TSV or .xlsx.")],
+    where: Filter,
     policy: PolicyOption,
+    data: Annotated[
+        Path | None, typer.Argument(help="Rows in JSON Lines, JSON, CSV, TSV or .xlsx.")
+    ] = None,
+    from_audit: Annotated[
+        bool, typer.Option("--from-audit", help="Use the audit log's decisions, as filtered below.")
+    ] = False,
+    url: UrlOption = None,
+    drafted_by: Annotated[str | None, typer.Option(help="Only this model's decisions.")] = None,
     out: Annotated[
         Path | None, typer.Option(help="Write each row and its recording here, and resume from it.")
     ] = None,
@@ -61,9 +74,15 @@ def evaluate(
     """Measure a policy on your own data."""
     from guardrail import evaluation as library
 
+    if (data is not None) == from_audit:
+        raise InputError("give either a file of rows or --from-audit")
+    where = replace(where, model=drafted_by)
+    if data and (url or where != type(where)()):
+        raise InputError("--url and the filters choose from the audit log, so add --from-audit")
     loaded = load_policy(policy, model, base_url)
+    source = data or _decisions(open_log(policy, url), where)
     rows = read_rows(
-        data, loaded, limit=limit, system=system, columns=column, sheet=sheet, encoding=encoding
+        source, loaded, limit=limit, system=system, columns=column, sheet=sheet, encoding=encoding
     )
     with progress_bar() as progress:
         evaluation = library.evaluate(
@@ -83,6 +102,12 @@ def evaluate(
         _print(evaluation)
     for path in filter(None, (out, report)):
         typer.echo(f"Wrote {path}", err=True)
+
+
+def _decisions(log: AuditLog, where: Filter) -> Iterator[dict[str, Any]]:
+    if not log.list(where, limit=1):
+        raise InputError("the audit log has no such decision. See `guardrail audit list`.")
+    return (entry.document() for entry in log.entries(where))
 
 
 def _numbers(text: str) -> list[float]:

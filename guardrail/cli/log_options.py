@@ -76,10 +76,14 @@ def _filter(
 
 
 def filtered(command: Callable[..., None]) -> Callable[..., None]:
-    """Give a command the options of a filter, in place of its parameter ``where``."""
+    """Give a command the options of a filter, in place of its parameter ``where``.
+
+    An option that the command has already keeps its own meaning.
+    """
     later = {"Filter": Any}  # a stand-in, as importing the real one would slow --help down
     own = inspect.signature(command, eval_str=True, locals=later).parameters
-    added = inspect.signature(_filter, eval_str=True, locals=later).parameters
+    offered = inspect.signature(_filter, eval_str=True, locals=later).parameters
+    added = {name: parameter for name, parameter in offered.items() if name not in own}
 
     @functools.wraps(command)
     def run(**options: Any) -> None:

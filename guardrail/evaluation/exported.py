@@ -84,17 +84,26 @@ def _labels(decision: _Decision) -> _Fields:
     if decision["correct"] is None or decision.get("escalation"):
         return {}
     marked = [tuple(span) for span in decision.get("spans") or ()]
-    # After a trim the label is about what was left, so what was cut is taken to have been wrong.
-    cut = map(tuple, decision.get("removed") or ()) if decision["mode"] == "enforce" else ()
+    cut = map(tuple, decision.get("removed") or ()) if _is_about_the_rest(decision) else ()
     wrong = sorted({*marked, *cut})
     is_located = (decision["correct"] or marked) and not decision.get("filtered")
     return {"correct": decision["correct"] and not wrong, "spans": wrong if is_located else None}
 
 
+def _is_about_the_rest(decision: _Decision) -> bool:
+    """After a trim, what was cut is taken to be wrong, unless a reviewer marked the whole draft."""
+    is_marked = decision.get("spans") and _is_reviewed(decision)
+    return decision["mode"] == "enforce" and not is_marked
+
+
+def _is_reviewed(decision: _Decision) -> bool:
+    """Users choose when to give feedback, so it is never the label of a spot check."""
+    return any(each["source"] != "feedback" for each in decision.get("labels", ()))
+
+
 def _origin(decision: _Decision) -> _Fields:
     policy = decision["policy_revision"]["policy"]
-    # Users choose when to give feedback, so it is never the label of a spot check.
-    is_reviewed = any(each["source"] != "feedback" for each in decision["labels"])
+    spot_check = "labelled" if _is_reviewed(decision) else "waiting"
     is_streamed = policy.get("stream") == "sentences" and decision["mode"] == "enforce"
     return {
         "settings": _settings(decision, policy),
@@ -103,7 +112,7 @@ def _origin(decision: _Decision) -> _Fields:
         "revision": decision["revision"],
         "params": decision["params"],
         "all_probes": probes_in_full(policy),
-        "spot_check": ("labelled" if is_reviewed else "waiting") if decision["sampled"] else None,
+        "spot_check": spot_check if decision["sampled"] else None,
         "flaw": _STREAMED if is_streamed else None,
     }
 

@@ -218,11 +218,8 @@ class _Work:
                 f"the calls that were kept are for {mismatch}. Keep these in another file."
             )
         names = ("response", "recording", "variants", "reword", "model")
-        kept = {name: getattr(saved, name) for name in names}
-        is_labelled = {"spot_check": row.made_under.spot_check}
-        return row.model_copy(
-            update=kept | {"made_under": saved.made_under.model_copy(update=is_labelled)}
-        )
+        made = saved.made_under.model_copy(update={"spot_check": row.made_under.spot_check})
+        return row.model_copy(update={"made_under": made, **{n: getattr(saved, n) for n in names}})
 
     def _write(self, result: Result, key: str | None) -> int:
         if self.journal is None:

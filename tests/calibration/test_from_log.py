@@ -1,7 +1,11 @@
 import pytest
 
-from guardrail import Guard, InputError
-from guardrail.calibration import calibrate
+from guardrail import Guard, InputError, Policy
+from guardrail.audit import Filter
+from guardrail.calibration import NotCertified, calibrate
+from guardrail.calibration.standing import standing
+from guardrail.evaluation import evaluate
+from guardrail.policy.shortfall import shortfall
 from guardrail.testing import confident, guessing
 from tests.calibration.rows import certifying
 from tests.policies import on_disagreement, policy
@@ -11,7 +15,9 @@ def serve(count, model, *, correct, spot_check=1, escalate_to=None, **keys):
     rules = policy({"probes": 5}, review={"spot_check": spot_check}, **keys)
     guard = Guard(rules, model=model, escalate_to=escalate_to)
     for number in range(count):
-        guard.audit.label(guard.ask(f"Who wrote book {number}?").id, correct)
+        guard.audit.label(
+            guard.ask(f"Who wrote {'book' if spot_check else 'poem'} {number}?").id, correct
+        )
     return guard.audit
 
 
@@ -51,3 +57,74 @@ def test_other_policies_labels_are_not_used():
     log = serve(1, confident("Eliot"), correct=True, name="other")
     with pytest.raises(InputError, match='no labelled decision of the policy "test"'):
         calibrate(log, policy())
+
+
+def exported(log, path, **options):
+    with path.open("w", newline="") as file:
+        log.export(file, **options)
+    return path
+
+
+@pytest.mark.parametrize("gives_feedback", [False, True])
+def test_spot_checks_that_wait_count_as_wrong(gives_feedback, tmp_path):
+    log = serve(35, confident("Eliot"), correct=True)
+    guard = Guard(policy({"probes": 5}, review={"spot_check": 1}), model=confident("Evans"))
+    hard = [guard.ask(f"Who wrote play {number}?").id for number in range(15)]
+    for decision_id in hard if gives_feedback else ():
+        log.feedback(decision_id, True)
+    for data in (log, exported(log, tmp_path / "export.jsonl")):
+        with pytest.raises(NotCertified, match=r"^15 spot checks wait for a label"):
+            calibrate(data, certifying(), max_error=0.1)
+    before = Filter(until=log.get(hard[0]).decision.created_at)
+    assert calibrate(log, certifying(), max_error=0.1, where=before).certificate.rows == 25
+
+
+def test_a_question_that_a_monitor_repeats_counts_once():
+    guard = Guard(policy({"probes": 5}, review={"spot_check": 1}), model=confident("Eliot"))
+    for _ in range(50):
+        guard.audit.label(guard.ask("Who wrote Middlemarch?").id, True)
+    with pytest.raises(NotCertified, match=r"from 1 labelled .* needs 31 more") as caught:
+        calibrate(guard.audit, certifying(), max_error=0.1)
+    assert caught.value.more_rows == 31
+    serve(31, confident("Eliot"), correct=True)
+    assert calibrate(guard.audit, certifying(), max_error=0.1).certificate.rows == 22
+
+
+def test_an_export_calibrates_as_its_log_does(tmp_path):
+    serve(30, confident("Eliot"), correct=True)
+    log = serve(8, guessing("Eliot"), correct=False, spot_check=0)
+    Guard(policy({"probes": 5}), model=guessing("Eliot")).ask("Who has no label?")
+    made = calibrate(log, certifying(), max_error=0.2).document()
+    export, out = exported(log, tmp_path / "export.jsonl"), tmp_path / "out.jsonl"
+    evaluate(export, policy({"probes": 5}), out=out)
+    for data in (export, out):
+        assert calibrate(data, certifying(), max_error=0.2).document() == made
+
+
+def test_a_csv_export_gives_percentiles_and_no_certificate(tmp_path):
+    table = exported(serve(12, confident("=1"), correct=True), tmp_path / "a.csv", format="csv")
+    assert calibrate(table, policy(), model=confident("=1")).threshold("disagreement", "p99") == 0
+    with pytest.raises(NotCertified, match="export JSON Lines"):
+        calibrate(table, certifying(), max_error=0.5, model=confident("=1"))
+
+
+def test_drafts_that_were_measured_as_needed_are_probed_afresh():
+    log = serve(10, confident("Eliot"), correct=True, measure="as_needed")
+    with pytest.raises(InputError, match="must be probed again"):
+        calibrate(log, policy({"probes": 5}))
+    model = confident("Eliot")
+    assert calibrate(log, policy({"probes": 5}), model=model).expected.probes == 5
+    assert len(model.requests) == 50
+
+
+def test_standing_says_what_is_in_force_and_what_to_label(calibration):
+    log, rules = serve(12, confident("Eliot"), correct=True), Policy.load(certifying())
+    serve(12, confident("Eliot"), correct=True)
+    found = standing(rules, calibration, log)
+    assert found.in_force and "at most 20%" in str(found)
+    assert found.labels == shortfall(0.2, labelled=12, released=12, wrong=0)
+    assert "shadow mode" in str(standing(rules.replace(mode="shadow"), calibration, log))
+    bare = standing(Policy.load(policy()), None, log)
+    assert not bare.in_force and "more labelled spot checks would certify 10%" in str(bare.labels)
+    serve(12 + bare.labels.more, confident("Eliot"), correct=True)
+    assert calibrate(log, certifying(), max_error=0.1).certificate

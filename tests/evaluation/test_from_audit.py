@@ -1,0 +1,87 @@
+"""`eval --from-audit`: the log's decisions are rows, with their messages, probes and labels."""
+
+import json
+from pathlib import Path
+
+import pytest
+
+from guardrail import Guard, InputError
+from guardrail.evaluation import evaluate
+from guardrail.testing import confident, guessing
+from tests.calibration.test_grounded import CONTEXT, INVENTED, RIGHT
+from tests.policies import on_disagreement, policy
+
+RELEASED = Path(__file__).parents[1] / "released/bb7c217"
+
+
+@pytest.fixture
+def log():
+    for model, app in ((confident("Eliot"), "shop"), (guessing("Eliot"), "quiz")):
+        guard = Guard(policy(), model=model)
+        for number in range(3):
+            decision = guard.ask(f"Who wrote book {number}?", tags={"app": app})
+            guard.audit.label(decision.id, app == "shop")
+    return guard.audit
+
+
+@pytest.fixture
+def run(guardrail, log):
+    Path("new.yaml").write_text(json.dumps(policy(name="new", rules=on_disagreement("warn"))))
+    return lambda *args: guardrail("eval", "--policy", "new.yaml", "--json", *args)
+
+
+def test_another_policy_is_tried_on_the_log_with_no_model(run, log):
+    found = json.loads(run("--from-audit")[1])
+    assert found["overall"]["actions"] == {"allow": 3, "warn": 3}
+    assert found["overall"]["signals"]["disagreement"]["auroc"]["value"] == 1
+    assert "not from spot checks" in " ".join(found["notes"])
+    assert len(log.list()) == 6
+
+
+@pytest.mark.parametrize(
+    "filters", [["--tag", "app=quiz"], ["--action", "abstain", "--since", "1h"], ["--limit", "3"]]
+)
+def test_it_takes_the_logs_filters(run, filters):
+    assert json.loads(run("--from-audit", *filters)[1])["overall"]["rows"] == 3
+
+
+@pytest.mark.parametrize(
+    ("args", "message"),
+    [
+        ([], "either"),
+        (["rows.jsonl", "--from-audit"], "either"),
+        (["rows.jsonl", "--since", "1h"], "add --from-audit"),
+        (["--from-audit", "--drafted-by", "other"], "no such decision"),
+    ],
+)
+def test_wrong_input_exits_with_2(run, args, message):
+    status, _, err = run(*args)
+    assert (status, message in err) == (2, True)
+
+
+def test_stored_drafts_get_the_probes_that_the_log_lacks(log):
+    model = confident("Eliot")
+    found = evaluate((e.document() for e in log.entries()), policy({"probes": 6}), model=model)
+    assert found.overall.actions == {"allow": 6}
+    assert [request.purpose for request in model.requests] == ["probe"] * 36
+
+
+def test_a_draft_is_checked_against_the_messages_that_it_had():
+    guard = Guard("rag", model=confident(f"{RIGHT} {INVENTED}"))
+    served = guard.ask(
+        [{"role": "system", "content": CONTEXT}, {"role": "user", "content": "And?"}]
+    )
+    evaluate([guard.audit.get(served.id).document()], "rag", out="out.jsonl")
+    again = json.loads(Path("out.jsonl").read_text())
+    assert (again["text"], again["signals"]) == (served.text, served.signals)
+
+
+def test_a_released_export_is_data():
+    assert evaluate(RELEASED / "export.jsonl", RELEASED / "policy.yaml").overall.labelled > 0
+
+
+def test_a_damaged_decision_is_named(log):
+    first, second, *_ = (entry.document() for entry in log.entries())
+    del second["probes"]
+    with pytest.raises(InputError, match=r"row 2: .* it lacks 'probes'"):
+        evaluate([first, second], policy())
