@@ -2,12 +2,13 @@
 
 import re
 from collections.abc import Mapping
-from typing import Any, TypeAlias
+from typing import Any, TypeAlias, TypeGuard
 
 from guardrail.detectors.inquiry import Probe
 from guardrail.evaluation.cells import embedded, label
 from guardrail.evaluation.origin import paraphraser_of, probes_in_full
 from guardrail.evaluation.recording import variants_of
+from guardrail.evaluation.rows import Row
 from guardrail.policy.drafting import Settings, settings_of
 from guardrail.values.answer import Answer
 from guardrail.values.request import text_of
@@ -21,19 +22,20 @@ _FROM_CSV = "a CSV export lacks the messages and the settings, so export JSON Li
 _STREAMED = "`stream: sentences` breaks drafts off, so take labels from `mode: monitor`"
 
 
-def is_exported(record: Mapping[str, Any]) -> bool:
-    return {"revision", "stored", "sampled"} <= record.keys()
+def is_exported(record: object) -> TypeGuard[_Decision]:
+    return isinstance(record, Mapping) and {"revision", "stored", "sampled"} <= record.keys()
 
 
-def row_of(decision: _Decision) -> _Fields | None:
+def row_of(decision: _Decision) -> Row | None:
     """None if there is no answer to judge: it was not stored, not finished, or a tool call."""
     try:
         if decision["stored"] != "text" or decision.get("unchecked") in _IN_PART:
             return None
-        return _from_json(decision) if "policy_revision" in decision else _from_csv(decision)
+        fields = _from_json(decision) if "policy_revision" in decision else _from_csv(decision)
     except (KeyError, TypeError, AttributeError) as error:
         lack = f"it lacks {error}" if isinstance(error, KeyError) else "a field has another type"
         raise ValueError(f"this is not a decision as `audit export` writes it: {lack}") from None
+    return Row.model_validate(fields) if fields else None
 
 
 def _from_json(decision: _Decision) -> _Fields | None:
@@ -49,7 +51,7 @@ def _from_json(decision: _Decision) -> _Fields | None:
         "question": prompt,
         "reword": reword,
         "response": decision["draft"],
-        "variants": [each.model_dump() for each in variants_of(probes, prompt, reword)],
+        "variants": tuple(variants_of(probes, prompt, reword)),
         "recording": {
             "finish_reason": decision["finish_reason"] or "stop",
             "refused": decision["refused"],

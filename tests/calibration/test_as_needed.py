@@ -15,13 +15,14 @@ from tests.calibration.test_grounded import CONTEXT, INVENTED, RIGHT, row
 from tests.policies import policy
 
 NOTHING = {"name": "nothing", "when": {"checkable": {"below": 1}}, "action": "allow"}
+GREETING = "Hello! How can I help you today?"
 QUESTIONS = [{"question": f"Who wrote book {n}?", "answers": ["Eliot"]} for n in range(24)]
 
 
 def test_the_guard_releases_and_spends_what_the_calibration_expects(tmp_path):
     rows = recorded(60)
     for each in rows[::4]:
-        each |= {"response": "Hello!", "correct": True}
+        each |= {"response": GREETING, "correct": True}
     rules = [NOTHING, {**RISKY, "when": {"risk": {"above": 0.4}}}]
     lazy = certifying(tmp_path / "made.json", rules=rules, measure="as_needed")
     made = calibrate(rows, lazy)
@@ -46,7 +47,7 @@ class Broken:
 
 def test_a_failure_of_a_detector_that_is_not_needed_does_not_hide_a_wrong_answer():
     rows = [each | {"response": "Eliot", "correct": True} for each in QUESTIONS]
-    rows[:12] = [each | {"response": "Hello!", "correct": False} for each in rows[:12]]
+    rows[:12] = [each | {"response": GREETING, "correct": False} for each in rows[:12]]
     rules = [NOTHING, {"when": {"broken": {"above": 1}}, "action": "abstain"}]
     lazy = {"detectors": {"broken": Broken()}, "rules": rules, "measure": "as_needed"}
     assert calibrate(rows, lazy).expected.error == 0.5
