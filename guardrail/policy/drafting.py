@@ -1,6 +1,7 @@
 """The settings that shape a draft, in a form in which two sets of them can be compared."""
 
 from collections.abc import Mapping
+from numbers import Number
 from typing import Any, Protocol, TypeAlias, runtime_checkable
 
 from pydantic import JsonValue
@@ -53,8 +54,7 @@ def settings_of(block: Mapping[str, Any], params: Mapping[str, Any]) -> Settings
     sampling = _bearing(block.get("params") or {}) | _bearing(params)
     found = {key: value for key, value in sampling.items() if _NEUTRAL.get(key) != value}
     found |= {key: value for key, value in loading.items() if value}
-    settings: Settings = to_jsonable_python(found, fallback=lambda value: type(value).__name__)
-    return settings
+    return found
 
 
 def says_settings(policy: Policy, model: Model | None) -> bool:
@@ -63,8 +63,14 @@ def says_settings(policy: Policy, model: Model | None) -> bool:
 
 
 def _bearing(params: Mapping[str, Any]) -> dict[str, Any]:
+    """As JSON data. A number of another library's becomes its text."""
+    bearing = {_ALIASES.get(key, key): v for key, v in params.items() if key not in _NO_BEARING}
     return {
-        _ALIASES.get(key, key): [value] if key == "stop" and isinstance(value, str) else value
-        for key, value in params.items()
-        if key not in _NO_BEARING and value not in (None, [], {})
+        key: [value] if key == "stop" and isinstance(value, str) else value
+        for key, value in to_jsonable_python(bearing, fallback=_named, bytes_mode="hex").items()
+        if value not in (None, [], {})
     }
+
+
+def _named(value: object) -> str:
+    return str(value) if isinstance(value, Number) else type(value).__name__
