@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -39,6 +39,8 @@ def calibrate(
     max_risk: float = 0.5,
     where: Filter | None = None,
     encoding: str | None = None,
+    columns: Mapping[str, str] | None = None,
+    sheet: str | None = None,
     progress: Callable[[int, int], None] = lambda done, total: None,
 ) -> Calibration:
     """Fit a calibration to a file of rows, a list of them, or the labels in an audit log.
@@ -66,7 +68,17 @@ def calibrate(
         data = decisions_in(data, loaded, where)
     elif where:
         raise InputError("only the decisions of an audit log can be filtered, not a file's rows")
-    rows = Rows(data, limit=limit, system=system, encoding=encoding)
+    if not isinstance(data, Rows):
+        data = Rows(
+            data,
+            limit=limit,
+            system=system,
+            encoding=encoding,
+            columns=columns,
+            sheet=sheet,
+            limits=loaded.limits,
+        )
+    rows = data
     if out := Path(record) if record else None:
         check_out(out, rows.path)
     judge = thorough(judge_for(measuring(loaded), rows, model, paraphraser))

@@ -23,6 +23,7 @@ from guardrail.cli.common import (
     print_json,
     printable,
 )
+from guardrail.cli.data_options import ColumnOption, EncodingOption, SheetOption, read_rows
 from guardrail.cli.log_options import UrlOption, open_log
 from guardrail.cli.progress import progress_bar
 
@@ -56,7 +57,9 @@ def calibrate(
     max_risk: Annotated[
         float, typer.Option(help="Certify no threshold above this risk, whatever the target.")
     ] = 0.5,
-    encoding: Annotated[str | None, typer.Option(help="The data's encoding, as for eval.")] = None,
+    column: ColumnOption = None,
+    sheet: SheetOption = None,
+    encoding: EncodingOption = None,
     record: Annotated[
         Path | None, typer.Option(help="Keep the model's answers here, and resume from them.")
     ] = None,
@@ -76,10 +79,13 @@ def calibrate(
         raise InputError("give either a file of rows or --from-audit")
     loaded = load_policy(policy, model, base_url)
     target = _target(loaded, out, record)
+    rows = data and read_rows(
+        data, loaded, limit=limit, system=system, columns=column, sheet=sheet, encoding=encoding
+    )
     try:
         with progress_bar() as progress:
             calibration = library.calibrate(
-                data or open_log(policy, url),
+                rows or open_log(policy, url),
                 loaded,
                 max_error=max_error,
                 confidence=confidence,
@@ -90,7 +96,6 @@ def calibrate(
                 seed=seed,
                 max_risk=max_risk,
                 where=Filter(since=since, until=until) if since or until else None,
-                encoding=encoding,
                 progress=progress,
             )
     except NotCertified as error:

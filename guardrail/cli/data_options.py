@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 import typer
@@ -11,7 +10,7 @@ from guardrail.base.errors import InputError
 from guardrail.cli.common import printable
 
 if TYPE_CHECKING:
-    from guardrail.evaluation.reader import Rows
+    from guardrail.evaluation.reader import Data, Rows
     from guardrail.policy import Policy
 
 ColumnOption = Annotated[
@@ -29,7 +28,7 @@ EncodingOption = Annotated[
 
 
 def read_rows(
-    data: Path,
+    data: Data,
     policy: Policy,
     *,
     limit: int | None,

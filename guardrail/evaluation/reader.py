@@ -13,6 +13,7 @@ from pydantic import ValidationError
 
 from guardrail.base.errors import InputError
 from guardrail.evaluation.columns import Layout, Wanted, names_in
+from guardrail.evaluation.exported import is_exported, row_of
 from guardrail.evaluation.files import DataFile
 from guardrail.evaluation.records import normalised
 from guardrail.evaluation.records import parse as parse
@@ -25,6 +26,7 @@ Data: TypeAlias = str | os.PathLike[str] | Iterable[Mapping[str, Any] | Row]
 FEWEST_SOURCES = 10
 MOST_COLUMNS = 1000
 """Any further ones are only carried along."""
+_UNJUDGED = "decisions that are tool calls, unfinished, or stored without their text"
 
 
 class Rows:
@@ -62,6 +64,7 @@ class Rows:
             raise InputError(f"data is a path or a list of rows, not {type(data).__name__}")
         self._limit, self._system = limit, system
         self._filled: set[str] = set()
+        self._unjudged = 0
         self._layout = Layout(self._column_places(), wanted)
         self._count = self.live = self.undrafted = 0
         self._sources: set[str] = set()
@@ -75,7 +78,8 @@ class Rows:
                 with _named(place):
                     row.request(limits).check(limits.prompt_chars, limits.image_bytes)
         if not self._count:
-            raise InputError(f"{self.path or 'the data'} has no rows")
+            why = f": {_UNJUDGED}" if self._unjudged else ""
+            raise InputError(f"{self.path or 'the data'} has no rows{why}")
         for field, column in wanted.columns.items():
             if "." in column and (field, column) not in self._layout.taken:
                 raise InputError(f'--column: no row has anything under "{column}"')
@@ -104,6 +108,8 @@ class Rows:
         fields = {field for field, _ in taken}
         if "correct" in fields and self.undrafted == self._count:
             yield "`correct` is not used, as no row has a `response` for it to be about"
+        if self._unjudged:
+            yield f"{self._unjudged:,} left out: {_UNJUDGED}"
         if self._guessed:
             yield f"the data was read as {self._guessed}; if that is wrong, name its --encoding"
         if 0 < len(self._sources) < FEWEST_SOURCES:
@@ -113,7 +119,19 @@ class Rows:
             )
 
     def _records(self) -> Iterator[Located]:
-        return islice(self._located, self._limit)
+        return islice(self._with_decisions_read(), self._limit)
+
+    def _with_decisions_read(self) -> Iterator[Located]:
+        self._unjudged = 0
+        for place, record in self._located:
+            if not is_exported(record):
+                yield place, record
+                continue
+            with _named(place):
+                row = row_of(record)
+            self._unjudged += row is None
+            if row:
+                yield place, row
 
     def _column_places(self) -> dict[str, str]:
         places: dict[str, str] = {}
