@@ -16,12 +16,13 @@ import numpy as np
 from sklearn.model_selection import StratifiedKFold
 
 from guardrail.calibration import Calibration, NotCertified
+from guardrail.calibration.fitting import waves_of
 from guardrail.calibration.learning import Goal, conclude, split
-from guardrail.calibration.measuring import measuring, waves_of
 from guardrail.calibration.samples import from_rows, observe
 from guardrail.calibration.simulation import Observation, forecast, simulate
 from guardrail.evaluation.intervals import estimate
 from guardrail.evaluation.metrics import Ranking, auroc
+from guardrail.evaluation.needs import measuring
 from guardrail.evaluation.reader import Rows
 from guardrail.judging.judge import Judge
 from guardrail.policy import Policy

@@ -15,10 +15,10 @@ from pathlib import Path
 from guardrail import Policy
 from guardrail.calibration import Calibration, NotCertified
 from guardrail.calibration.learning import Goal, learn
-from guardrail.calibration.measuring import measuring
 from guardrail.calibration.samples import Sample, from_rows
 from guardrail.detectors.checkers import weights
 from guardrail.evaluation.collector import Collector
+from guardrail.evaluation.needs import measuring
 from guardrail.evaluation.reader import Rows
 from guardrail.evaluation.runner import Result, score
 from guardrail.evaluation.summary import summarise

@@ -55,8 +55,8 @@ def calibrate(
         from guardrail.audit import AuditLog
         from guardrail.calibration.choosing import Choice, decisions_in
         from guardrail.calibration.learning import Goal, learn
-        from guardrail.calibration.measuring import measuring, thorough
         from guardrail.calibration.samples import from_rows
+        from guardrail.evaluation.needs import measuring
         from guardrail.evaluation.reader import Rows
         from guardrail.evaluation.runner import check_out, judge_for
 
@@ -81,7 +81,7 @@ def calibrate(
     rows = data
     if out := Path(record) if record else None:
         check_out(out, rows.path)
-    judge = thorough(judge_for(measuring(loaded), rows, model, paraphraser))
+    judge = judge_for(measuring(loaded), rows, model, paraphraser)
     chat = judge.model or (None if model is None else as_model(model))
     name = chat.name if chat else loaded.model.name if loaded.model else None
     choice = Choice(list(rows))

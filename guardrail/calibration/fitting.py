@@ -7,12 +7,22 @@ import numpy as np
 from guardrail.calibration.regression import fit_risk
 from guardrail.calibration.simulation import Observation, Reading
 from guardrail.evaluation.spans import overlaps
+from guardrail.policy import Policy
 from guardrail.policy.calibration import PERCENTS, Calibration, Signals, Wave
 from guardrail.policy.risk import RiskModel
 from guardrail.policy.shortfall import FEWEST_ROWS
 
+WAVES = (1, 3, 9)
 _DRIFT_PERCENTS = (2.5, 97.5)
 _USUALLY = 0.9  # a signal or wave that is missing more often than this allows is not relied on
+
+
+def waves_of(policy: Policy) -> list[int]:
+    """The numbers of probes after which it is worth asking whether to go on."""
+    probings = [each.probing for each in policy.declarations.values() if each.probing]
+    least = max((probing.min_probes or 1 for probing in probings), default=1)
+    most = max((probing.probes for probing in probings), default=0)
+    return sorted({max(wave, least) for wave in WAVES if max(wave, least) * 1.5 <= most})
 
 
 def fit(
@@ -26,7 +36,7 @@ def fit(
 
     With ``by_part``, risk is fitted to single parts, if the rows say which are wrong. Whole answers
     would teach it that long ones are wrong more often, and so to cut every part of them.
-    Risk does not read the signals in ``ignoring``.
+    Risk does not read the signals in ``ignoring``, which not every request is to pay for.
     """
     stops = [stop for stop in rows[0].readings if stop and _is_tried(stop, rows)]
     parts = [part for row in rows for part in _parts(row)] if by_part else []

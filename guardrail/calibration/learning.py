@@ -3,17 +3,18 @@
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
+from itertools import accumulate
 from statistics import fmean
 
 from guardrail.base.errors import InputError, NotCertified
 from guardrail.calibration.baselines import baselines
 from guardrail.calibration.certifying import certified
 from guardrail.calibration.choosing import SPOT_CHECKS
-from guardrail.calibration.fitting import fit
-from guardrail.calibration.measuring import WAVES, fallback_signals, measuring, thorough, waves_of
+from guardrail.calibration.fitting import WAVES, fit, waves_of
 from guardrail.calibration.samples import Sample, observe
 from guardrail.calibration.simulation import Observation, forecast, trims
 from guardrail.detectors.checkers.weights import Weights
+from guardrail.evaluation.needs import fallback_signals, measuring
 from guardrail.evaluation.runner import score
 from guardrail.judging.judge import Judge
 from guardrail.policy import Policy, instructions
@@ -128,7 +129,9 @@ def split(samples: Sequence[Sample], goal: Goal) -> tuple[list[Sample], list[Sam
         key=lambda s: (digest(f"{goal.seed} {s.unit}"), digest(f"{goal.seed} {s.row.id}"))
     )
     drawn = list({sample.unit: sample for sample in eligible}.values())
-    testing = drawn[fitted_of(len(drawn)) :]
+    labelled = accumulate(sample.row.correct is not None for sample in drawn)
+    enough = 1 + sum(count < FEWEST_ROWS for count in labelled)  # some may wait for their labels
+    testing = drawn[max(enough, fitted_of(len(drawn))) :]
     held = {sample.unit for sample in testing}
     whole = [sample for sample in eligible if sample.unit in held]
     if sum(sample.has_source for sample in whole) >= _ROWS_PER_SOURCE * len(held):
@@ -198,7 +201,6 @@ async def _observe(
     policy: Policy, calibration: Calibration, samples: Sequence[Sample]
 ) -> list[Observation]:
     judge = Judge(measuring(policy), calibration=calibration if calibration.baselines else None)
-    judge = thorough(judge)
     return [await observe(judge, sample, waves_of(policy)) for sample in samples]
 
 

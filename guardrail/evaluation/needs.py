@@ -1,34 +1,43 @@
-"""Which rows cost calls under a policy, and which are scored as they stand."""
+"""What it takes to measure a row in full, and which rows are scored as they stand."""
 
 from guardrail.detectors.contract import Declaration
+from guardrail.detectors.has_context import has_context
 from guardrail.detectors.inquiry import Probing
-from guardrail.detectors.no_context import lacks_context
 from guardrail.evaluation.origin import paraphraser_of
 from guardrail.evaluation.rows import Row
 from guardrail.judging.judge import Judge
 from guardrail.policy import Policy
-from guardrail.policy.decide import holds
-from guardrail.policy.rules import When
+from guardrail.policy.decide import NO_TAGS, spared
+from guardrail.policy.rules import Rule
+from guardrail.policy.spending import Budget
 
 
-def fallbacks(policy: Policy) -> dict[str, list[When]]:
-    """The detectors that make calls only for some requests, each with the conditions on those.
+def measuring(policy: Policy) -> Policy:
+    """The policy without all that needs a calibration, or could leave a signal or a probe out.
 
-    Such is one whose every rule also reads a tag or `has_context`, under ``measure: as_needed``.
+    Only a fallback keeps its rules, so that it sees none but its own requests, as it does in use.
     """
-    found = {}
+    return policy.replace(
+        rules=[Rule(when=rule.when, action="allow") for rule in _fallback_rules(policy)],
+        measure="all",
+        calibration=None,
+        mode="enforce",
+        sample=1,
+        stream="whole",
+        budget=Budget(request=policy.budget.request),
+    )
+
+
+def fallback_signals(policy: Policy) -> set[str]:
+    """Those of the detectors that make calls, and whose rules are only for some requests."""
+    found: set[str] = set()
     for name, declared in policy.declarations.items():
-        if policy.measure == "as_needed" and _makes_calls(declared):
-            naming = [rule.when for rule in policy.rules if signal_in(rule.when, declared)]
-            conditions = [each for when in naming if (each := _on_the_request(when))]
-            if naming and len(conditions) == len(naming):
-                found[name] = conditions
+        own = tuple(rule for rule in policy.rules if _read(rule) & set(declared.signals))
+        if declared.makes_calls and all(map(_is_fixed, own)):
+            alone = policy.model_copy(update={"rules": own})
+            if any(name in spared(alone, NO_TAGS, has_context) for has_context in (0, 1)):
+                found.update(declared.signals)
     return found
-
-
-def signal_in(when: When, declared: Declaration) -> str | None:
-    """The first of a detector's signals that the conditions read."""
-    return next((signal for _, signal, _ in when.walk() if signal in declared.signals), None)
 
 
 def needs_calls(judge: Judge, row: Row) -> bool:
@@ -39,13 +48,12 @@ def needs_calls(judge: Judge, row: Row) -> bool:
 
 def _calling(policy: Policy, row: Row) -> list[Declaration]:
     """The detectors that may make a call about this row."""
-    calling = {name: each for name, each in policy.declarations.items() if _makes_calls(each)}
-    for name, conditions in fallbacks(policy).items():
+    calling = {n: d for n, d in policy.declarations.items() if d.makes_calls or d.needs_trace}
+    idle: set[str] = set()
+    if calling and (rules := _fallback_rules(policy)):
         request = row.model_copy(update={"image": None}).request(policy.limits)
-        known = {"has_context": float(not lacks_context(request))}
-        if not any(holds(when, known, tags=row.tags) for when in conditions):
-            del calling[name]
-    return list(calling.values())
+        idle = spared(policy.model_copy(update={"rules": rules}), row.tags, has_context(request))
+    return [declared for name, declared in calling.items() if name not in idle]
 
 
 def _lacks_evidence(judge: Judge, row: Row) -> bool:
@@ -67,18 +75,20 @@ def _has(row: Row, probing: Probing) -> bool:
     return sum(map(len, found)) >= probing.probes * probing.replications
 
 
-def _makes_calls(declared: Declaration) -> bool:
-    return bool(declared.probing or declared.needs_trace) or _asks(declared)
-
-
 def _asks(declared: Declaration) -> bool:
     return declared.asks_aside or bool(declared.other_models)
 
 
-def _on_the_request(when: When) -> When | None:
-    """Those of a rule's conditions that the request settles by itself."""
-    known: dict[str, object] = {"tags": when.tags} if when.tags else {}
-    bound = when.bounds.get("has_context")
-    if bound and not any(isinstance(limit, str) for limit in bound.limits.values()):
-        known["has_context"] = bound
-    return When.model_validate(known) if known else None
+def _fallback_rules(policy: Policy) -> tuple[Rule, ...]:
+    signals = fallback_signals(policy)
+    return tuple(rule for rule in policy.rules if signals & _read(rule))
+
+
+def _read(rule: Rule) -> set[str]:
+    return {signal for _, signal, _ in rule.when.walk()}
+
+
+def _is_fixed(rule: Rule) -> bool:
+    """Whether it needs no calibration."""
+    limits = (limit for _, _, bound in rule.when.walk() for limit in bound.limits.values())
+    return "risk" not in _read(rule) and not any(isinstance(limit, str) for limit in limits)

@@ -18,7 +18,7 @@ from guardrail.evaluation.extra_signals import AtTemperature
 from guardrail.evaluation.grading import grade
 from guardrail.evaluation.journal import Journal
 from guardrail.evaluation.model_grader import ModelGrader
-from guardrail.evaluation.needs import needs_calls
+from guardrail.evaluation.needs import measuring, needs_calls
 from guardrail.evaluation.reader import Rows, parse
 from guardrail.evaluation.recording import Recorded, Unaided, recorded
 from guardrail.evaluation.rows import CallDetails, Row
@@ -107,10 +107,9 @@ async def _played(judge: Judge, row: Row) -> Record:
 
 def _recorder(judge: Judge) -> Judge:
     """A recording serves other rules too, so it has the probes that these could do without."""
-    policy = judge.policy
-    if policy.measure == "all":
+    if judge.policy.measure == "all":
         return judge
-    full = Judge(policy.replace(measure="all"), judge.model, judge.paraphraser, judge.calibration)
+    full = Judge(measuring(judge.policy), judge.model, judge.paraphraser)
     full.detectors = judge.detectors
     return full
 
@@ -173,7 +172,7 @@ class _Work:
             return None
         image = row.image and Path(row.image).name
         asked = [row.id, row.system, row.prompt, row.reword, image, row.response, *row.history]
-        digest = _digest(asked)
+        digest = _digest([*asked, *row.messages])
         self._seen[digest] += 1
         return f"{digest}-{self._seen[digest]}"
 

@@ -57,7 +57,7 @@ def test_a_fallback_for_requests_with_no_context_costs_the_others_no_call(tmp_pa
     unstable = {"has_context": {"below": 1}, "disagreement": {"above": 0.5}}
     lazy = certifying(tmp_path / "made.json", measure="as_needed")
     lazy["detectors"]["grounding"] = {}
-    lazy["rules"] = [{"when": unstable, "action": "abstain"}, {**RISKY, "action": "trim"}]
+    lazy["rules"] = [{**RISKY, "action": "trim"}, {"when": unstable, "action": "abstain"}]
     rows = [row(n, n % 3 == 0) for n in range(40)]
     model = confident("Eliot")
     made = calibrate(

@@ -113,7 +113,7 @@ def test_drafts_that_were_measured_as_needed_are_probed_afresh():
     with pytest.raises(InputError, match="must be probed again"):
         calibrate(log, policy({"probes": 5}))
     model = confident("Eliot")
-    assert calibrate(log, policy({"probes": 5}), model=model).expected.probes == 5
+    assert calibrate(log, policy({"probes": 5}), model=model).rows == 10
     assert len(model.requests) == 50
 
 
