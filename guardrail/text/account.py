@@ -29,6 +29,7 @@ class Assertion(NamedTuple):
     stems: frozenset[str]
     denied: tuple[str, ...]
     """The stems that its negation applies to."""
+    figures: frozenset[str]
     is_aside: bool
     """It is a denial with no subject, like the end of "a loss of water, not body fat"."""
 
@@ -116,6 +117,7 @@ class Account:
                 tuple(order),
                 frozenset(order),
                 _denied(clause),
+                frozenset(term.stem for term in clause.terms if term.value),
                 at > 0 and clause.negated_at == 0 and len(order) <= _ASIDE,
             )
             for part, found in zip(self.parts, self._clauses, strict=True)

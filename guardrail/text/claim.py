@@ -11,13 +11,15 @@ from guardrail.text.language import Language
 from guardrail.text.options import Option, offered
 from guardrail.text.parts import Part
 from guardrail.text.reading import Reading, read
-from guardrail.text.terms import CONTENT, FACTS, Term, is_unspaced, terms
+from guardrail.text.respelling import respelled
+from guardrail.text.terms import CONTENT, END, FACTS, Term, is_unspaced, stems_of, terms
 from guardrail.text.words import unify, words
 
 # Names and numbers carry an answer; other words mostly carry its phrasing. An echoed word
 # counts only when nothing else does, as when the answer is taken from a passage in the question.
 _WORD_WEIGHT = 0.25
 _ECHO_WEIGHT = 0.01
+_REGRET = 30  # characters
 _OPENING = re.compile(
     r"\W*(?:(?:the )?answer(?: is|:)\W*)?([^\W\d]{1,9})[*_\"]*(?:\s*[^\w\s']|\n|\s*$)", re.I
 )
@@ -28,6 +30,8 @@ class _Asked:
     """What answers may echo or choose from."""
 
     stems: frozenset[str]
+    opening: frozenset[str]
+    """The stems of its first wording."""
     characters: frozenset[str]
     options: Sequence[Option]
 
@@ -43,7 +47,8 @@ def _read_question(question: str, language: Language) -> _Asked:
     """Read a question, followed by any rewordings of it."""
     found = terms(question, language)
     stems = frozenset(term.stem for term in found if term.kind in CONTENT)
-    return _Asked(stems, frozenset(question), offered(question, found, language))
+    opening = stems.intersection(term.stem for term in found[: found.index(END)]) or stems | {""}
+    return _Asked(stems, opening, frozenset(question), offered(question, found, language))
 
 
 class Claim:
@@ -92,6 +97,21 @@ class Claim:
         return not first.negated if first and self.added.isdisjoint(first.stems) else None
 
     @cached_property
+    def leans_to_yes(self) -> bool | None:
+        """If the question is a closed one: by "Dogs are welcome" or "We don't take cheques"."""
+        language = self.account.language
+        first = next((clause for clause in self.account.clauses if clause.stems), None)
+        if self.implies_yes is not None or first is None:
+            return self.implies_yes
+        stems = set(first.stems)
+        if stems & stems_of(language.negative_words, language) - self._asked.stems:
+            return None
+        approves = not stems.isdisjoint(stems_of(language.approving, language))
+        if first.negated:
+            return False if approves or stems & self._asked.stems else None
+        return True if approves or self._asked.opening <= stems else None
+
+    @cached_property
     def choice(self) -> Option | None:
         """The option whose letter comes first, else the one named most fully, else soonest."""
         if not (options := self._asked.options):
@@ -124,6 +144,9 @@ def _opening(answer: str, language: Language) -> bool | None:
         word = "".join(words(match[1]))
         if word in language.yes or word in language.no:
             return word in language.yes
+    opening = respelled(re.findall(r"[\w']+|\S", answer[:_REGRET].lower()), language)[:2]
+    if opening[:1] == ["no"] and not "".join(opening[1:]).isalnum():
+        return False  # "I'm afraid not."
     first, _, rest = answer.lstrip().lower().partition(" ")
     if first == "yes" or (first == "no" and rest.startswith(("it ", "the"))):
         return first == "yes"

@@ -5,7 +5,7 @@ from functools import lru_cache
 from itertools import pairwise
 
 from pygments.lexers import get_lexer_by_name
-from pygments.token import Comment, Name, String
+from pygments.token import Comment, Keyword, Name, String
 from pygments.util import ClassNotFound
 
 _NAME = "name "
@@ -31,7 +31,7 @@ def skeleton(code: str, language: str) -> tuple[str, ...]:
         if kind in (Name, Name.Other, Name.Function, Name.Variable) and before != "." and is_own:
             found.append(chosen.setdefault(text, f"{_NAME}{len(chosen)}"))
         else:
-            found += text.replace("'", '"').split()
+            found += (text.lower() if kind in Keyword else text).replace("'", '"').split()
     return tuple(found)
 
 

@@ -66,7 +66,8 @@ def strongest_conflicts(draft: Reading, other: Reading, question: str) -> dict[i
         return {}
     by_field = bool(_fields(other)) and not draft.is_worked
     # Where the answer's names and figures are confirmed, another word is taken for phrasing.
-    is_confirmed = verdict or (own.facts and own.facts <= theirs.account.stems)
+    facts = own.facts - {part.terms[0].stem for part in own.parts}  # an opening capital is no name
+    is_confirmed = verdict or (facts and facts <= theirs.account.stems)
     found = (
         each
         for each in conflicts(own.account, theirs.account)

@@ -4,7 +4,7 @@ Each test needs both texts to be speaking of the same point. Two brief answers t
 taken to be; in longer texts the words around must show it.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from heapq import nlargest
 from itertools import chain
 from math import sqrt
@@ -64,9 +64,11 @@ def _other_value(mention: Mention, own: Account, other: Account) -> Conflict | N
     dimension = mention.value.dimension
     equal = other.values.find(mention.value)
     confirmed = max((fit(mention, same) for same in equal), default=None)
-    if dimension == values.LINK or (confirmed or 0) >= _SAME_POINT:
+    if dimension == values.LINK or any(map(_stands_alone, equal)):
         return None
-    if any(_stands_alone(same) for same in equal):
+    if equal and (owner := _same_name(mention, equal, own, other)):
+        return Conflict(mention.part, owner.part, "value", 1)
+    if (confirmed or 0) >= _SAME_POINT:
         return None
     nearby = (other.mentions_of.get((dimension, stem), ())[:COMMON] for stem in ("", *mention.near))
     rivals = [
@@ -81,9 +83,6 @@ def _other_value(mention: Mention, own: Account, other: Account) -> Conflict | N
         return None if equal else _only_other(mention, own, other)
     best, rival = max(rivals, key=lambda pair: pair[0])
     strength = min(max((best - _UNRELATED) / (_SAME_POINT - _UNRELATED), 0), 1)
-    subject = mention.near & rival.near & (mention.names | rival.names)
-    if subject and equal and all(subject.isdisjoint(same.around) for same in equal):
-        strength = 1  # the other text has this value, but for something else
     if dimension == values.BARE and mention.counted != rival.counted and own.size > _BRIEF:
         strength *= _STRAY  # they count different things
     if confirmed is not None or len(rivals) > 1 or _unshared(dimension, own, other) > 2:
@@ -98,6 +97,21 @@ def _stands_alone(mention: Mention) -> bool:
     """It is an answer by itself, as in "$115 a year."; or the "one" of "one of two"."""
     is_one = mention.value.dimension == values.BARE and mention.value.number == 1
     return is_one or (len(mention.around) <= 1 and not mention.names)
+
+
+def _same_name(
+    mention: Mention, equal: Sequence[Mention], own: Account, other: Account
+) -> Mention | None:
+    """The value that the other text gives this subject, where it has this one for another."""
+    for stem in sorted(mention.near):
+        if any(stem in same.near or (stem in same.around and not same.names) for same in equal):
+            continue
+        for rival in other.mentions_of.get((mention.value.dimension, stem), ())[:COMMON]:
+            fits_better = all(fit(mention, rival) > fit(mention, same) for same in equal)
+            is_given_too = any(stem in each.near for each in own.values.find(rival.value))
+            if stem in mention.names | rival.names and fits_better and not is_given_too:
+                return rival
+    return None
 
 
 def _only_other(mention: Mention, own: Account, other: Account) -> Conflict | None:
@@ -124,8 +138,8 @@ def _opposite(said: Assertion, own: Account, other: Account, is_brief: bool) -> 
     """Finds "is covered" against "is not covered", "is excluded" or "is uncovered"."""
     sharing = (other.assertions_with.get(stem, ())[:COMMON] for stem in sorted(said.stems))
     candidates = {id(each): each for each in chain.from_iterable(sharing)}.values()
-    opposed: list[tuple[float, Part]] = []
-    agreed = 0.0
+    opposed: list[tuple[float, Assertion]] = []
+    agreeing: list[tuple[float, Assertion]] = []
     for each in nlargest(3, candidates, key=lambda each: len(each.stems & said.stems)):
         if not is_brief and (said.is_aside or each.is_aside):
             continue
@@ -134,13 +148,14 @@ def _opposite(said: Assertion, own: Account, other: Account, is_brief: bool) -> 
         smaller, larger = sorted((len(said.stems), len(each.stems)))
         size = smaller if is_brief or (is_opposed and shared == smaller) else sqrt(smaller * larger)
         if is_opposed and (is_brief or shared >= 2):
-            opposed.append((shared / size, each.part))
+            opposed.append((shared / size, each))
         elif is_opposed is False:
-            agreed = max(agreed, shared / size)
-    best, rival = max(opposed, key=lambda pair: pair[0], default=(0, said.part))
+            agreeing.append((shared / size, each))
+    best, rival = max(opposed, key=lambda pair: pair[0], default=(0, said))
+    agreed = max((n for n, each in agreeing if each.stems.issuperset(rival.denied[:1])), default=0)
     if best < _SAME_CLAUSE or agreed >= (best if is_brief else _SAME_CLAUSE):
         return None
-    return Conflict(said.part, rival, "polarity", 1 if is_brief else best)
+    return Conflict(said.part, rival.part, "polarity", 1 if is_brief else best)
 
 
 def _polarity(a: Assertion, b: Assertion, language: Language) -> tuple[bool | None, int]:
@@ -151,6 +166,8 @@ def _polarity(a: Assertion, b: Assertion, language: Language) -> tuple[bool | No
         shared |= {x, y}
         count += 1
         is_opposite |= differ and _is_in_one_place(a, b, x, y) and not _is_turned_round(a, b, x, y)
+    if is_opposite and a.figures - shared and b.figures - shared:
+        return None, count  # "$12 a month" and "$144 a year" differ, if at all, by their values
     if not all(_is_spoken_of(denied, shared) for denied in (a.denied, b.denied) if denied):
         return None, count
     is_opposed = is_opposite != (bool(a.denied) != bool(b.denied))

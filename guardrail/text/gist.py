@@ -10,7 +10,7 @@ _SAME_VERDICT = 0.8  # the least agreement of two answers that say yes, or choos
 _ELABORATION = 0.15  # the most that an answer loses by saying more than the other
 _PROSE = re.compile(r"[^\W\d]{2,} [^\W\d]{2,}")
 _SAME_LEAD = 0.8  # and of two that open with the same figures
-_TERSE = 8  # new words; beyond that, right answers differ more and more in their wording
+_TERSE = 6  # new words; beyond that, right answers differ more and more in their wording
 _LENIENCY = 0.8  # how fast a shared word comes to count for more, by the log of the length
 
 
@@ -42,7 +42,7 @@ def same_verdict(a: Claim, b: Claim) -> bool | None:
         )
     if a.says_yes is None and b.says_yes is None and a.weights and b.weights:
         return None
-    first, second = (c.implies_yes if c.says_yes is None else c.says_yes for c in (a, b))
+    first, second = (c.leans_to_yes if c.says_yes is None else c.says_yes for c in (a, b))
     return None if first is None or second is None else first == second
 
 
@@ -70,7 +70,7 @@ def _overlap(a: Claim, b: Claim) -> float:
     share = more - _ELABORATION * (more - less)
     size = min(len(a.added - footer), len(b.added - footer))
     share = 1 - pow(1 - share, 1 + _LENIENCY * log(max(size / _TERSE, 1)))
-    if size <= 3 * _TERSE and _confirms_the_lead(a, b, footer) and _confirms_the_lead(b, a, footer):
+    if size <= 4 * _TERSE and _confirms_the_lead(a, b, footer) and _confirms_the_lead(b, a, footer):
         share = max(share, _SAME_LEAD + (1 - _SAME_LEAD) * share)
     return share
 

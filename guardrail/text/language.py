@@ -69,6 +69,10 @@ class Language(BaseModel):
     """They only look as if they had such a prefix: "discount" is not the opposite of "count"."""
     negative_words: Words
     """They may do the work of a negation, as in "declined to comment"."""
+    approving: Words
+    """They make a clause a yes, as in "Dogs are welcome"."""
+    respellings: tuple[str, ...]
+    """Each is "phrase | phrase = what is read in its place"."""
     clitics: Affixes
     """Endings that are dropped, as in "it's"."""
     elisions: Affixes = ()

@@ -21,8 +21,8 @@ _FORMS = {
     rf"|\d\d?(?:\.\d\d)?{_MERIDIEM}|\d\d?h\d\d\b",
     "fraction": r"(?<![\w)])(?!24/7\b)-?\d{1,6}/[1-9]\d{0,5}(?![\d/]|\.\d)",
     # INV-2207, 1Z999AA1, a version, a grade, or more digits than anyone counts with.
-    "code": r"(?:[A-Z]{1,8}-|[A-Za-z]{1,8}|\d{1,8}[A-Z]{1,8})\d[A-Za-z\d]*+"
-    r"|\d{1,4}\.\d\d?(?:\.\d+)+|[A-Z]{1,2}[+-](?![\w+-])|\d{13,}",
+    "code": r"v?\d{1,4}\.\d\d?(?:\.\d+)+"
+    r"|(?:[A-Z]{1,8}-|[A-Za-z]{1,8}|\d{1,8}[A-Z]{1,8})\d[A-Za-z\d]*+|[A-Z]{1,2}[+-](?![\w+-])|\d{13,}",
 }
 _FORM = re.compile("|".join(f"(?P<{name}>{form})" for name, form in _FORMS.items()))
 _SYMBOLS = r"(?<=\d) ?[-–] ?(?=[$€£¥₹]?\d)|(?<![\w%])-(?=[$€£¥₹])|[$€£¥₹%]|° ?[CF]\b"
@@ -32,6 +32,7 @@ TOKEN = "|".join([*_FORMS.values(), _SYMBOLS, r"[<>≤≥](?==? ?[-$€£]?\d)"]
 _DASHES = ("-", "–")
 _SPELT_BY_LIBRARY = ("en", "de", "fr", "es")
 _ROUGH = 0.05
+_COMPOUND = ("[time]", "[length]")
 _ONE_GROUP = re.compile(r"-?[1-9]\d{0,2}([.,])\d{3}")
 
 
@@ -54,12 +55,18 @@ def in_digits(tokens: list[str], language: Language) -> list[str]:
         while spelt and words and normalise(words[0]) in language.scales:
             written.append(words.pop(0))
         digits = _digits(" ".join(words), language).split() if spelt else words
-        is_pronoun = (
-            digits == ["1"]
-            and "".join(tokens[places[-1] + 1 : places[-1] + 2]) in language.date_links
+        written += (
+            words if digits == ["1"] and _is_pronoun(tokens, places[-1], language) else digits
         )
-        written += words if is_pronoun else digits  # "one of the two"
     return written
+
+
+def _is_pronoun(tokens: list[str], at: int, language: Language) -> bool:
+    """As "one" is in "one of the two" and "get a new one"."""
+    after = "".join(tokens[at + 1 : at + 2])
+    has_article = not language.articles.isdisjoint(tokens[max(at - 2, 0) : at])
+    is_last = not after.isalnum() or after in language.grammar
+    return after in language.date_links or (has_article and is_last)
 
 
 @lru_cache(maxsize=16384)
@@ -126,13 +133,18 @@ class _Reader:
         if self._is_month(at):
             return Value(values.MONTH, language.month_of[word], language.month_of[word])
         unit = self._unit(at + 1) if word in language.articles else None
-        earlier = range(at - 3, at)
-        if unit is None or any(
-            self._spelling(i) in language.rates or is_number(self._token(i) or " ") for i in earlier
-        ):
+        if unit is None or self._is_a_rate(at):
             return None
         self._take(at + 1)
         return values.measure(1, unit)
+
+    def _is_a_rate(self, article: int) -> bool:
+        """As in "twice a day" and "25 days of paid leave a year", but not "$5 for a week"."""
+        reach = 3 if self._spelling(article - 1) in self._language.grammar else 6
+        return any(
+            self._spelling(at) in self._language.rates or is_number(self._token(at) or " ")
+            for at in range(article - reach, article)
+        )
 
     def _is_month(self, at: int) -> bool:
         """ "May", "Jan" and "march" are months only beside a number, or with a capital."""
@@ -217,8 +229,18 @@ class _Reader:
         for place in (at, at + 1) if is_adjective else (at,):  # "5 business days"
             if place not in self._found and (unit := self._unit(place)):
                 self._take(place)
-                return values.measure(number, unit, slack)
+                return self._with_remainder(place + 1, values.measure(number, unit, slack))
         return None
+
+    def _with_remainder(self, at: int, value: Value) -> Value:
+        """ "1 hour and 30 minutes" is 90 minutes, and "5 ft 10 in" is one length."""
+        at += self._spelling(at) in self._language.and_words
+        for rest in self._found.get(at, ()):
+            is_alike = rest.dimension == value.dimension and value.dimension in _COMPOUND
+            if is_alike and rest.size and rest.size < values.measure(1, value.unit).size:
+                self._take(at)
+                return values.measure(rest.number * (1 + value.size / rest.size), rest.unit)
+        return value
 
     def _in_a_date(self, at: int, number: float) -> Value | None:
         token = self._token(at)
@@ -264,9 +286,10 @@ def _written_as(form: str | None, token: str, language: Language) -> tuple[Value
             return (_clock(token),)
     except (ValueError, OverflowError):  # such as a score of 31:75
         pass
-    if form == "link":
-        return (Value(values.LINK, 0, 0, token.lower().rstrip("/")),)
-    return (Value(values.CODE, 0, 0, re.sub(r"-(?=\d)|(?<=\d)s$", "", token.lower())),)
+    if form == "link":  # a page is mostly a citation, and a mail address is a fact
+        is_page = "/" in token or "@" not in token
+        return (Value(values.LINK if is_page else values.CODE, 0, 0, token.lower().rstrip("/")),)
+    return (Value(values.CODE, 0, 0, re.sub(r"^v(?=.*\.)|-(?=\d)|(?<=\d)s$", "", token.lower())),)
 
 
 def _date(token: str, language: Language) -> Iterator[Value]:

@@ -10,6 +10,7 @@ from typing import NamedTuple
 from guardrail.base.concurrency import stop_if_abandoned
 from guardrail.text import quantities, values
 from guardrail.text.language import Language, language_of
+from guardrail.text.respelling import respelled
 from guardrail.text.values import Value
 from guardrail.text.words import HIRAGANA, UNSPACED, WORD, normalise, unify
 
@@ -61,6 +62,7 @@ _AND = Term("and", Kind.FUNCTION)
 _NAMED = (values.MONTH, values.WEEKDAY, values.CODE, values.LINK)
 # The first branch only speeds up the usual case.
 _TOKENS = re.compile(rf"[A-Za-z]++(?=[ ,?]|\.?$|\. )|{quantities.TOKEN}|{WORD}|[,;:()、—.!?。।؟\n]")
+_NON = re.compile(r"-(?<=\b[Nn]on-)")  # "non-refundable" is one word
 is_unspaced = re.compile(f"[{UNSPACED}]").match
 _is_hiragana = re.compile(f"[{HIRAGANA}]").match
 
@@ -69,7 +71,8 @@ def terms(text: str, language: Language | None = None) -> list[Term]:
     """The terms of a text in order, closed by a full stop."""
     stop_if_abandoned()
     language = language or language_of(text)
-    written = quantities.in_digits(_TOKENS.findall(unify(text)), language)
+    tokens = _TOKENS.findall(_NON.sub("", unify(text)))
+    written = quantities.in_digits(respelled(tokens, language), language)
     plain = [*(_term(token, language) for token in written), END]
     held = quantities.values_in(written, language)
     found: list[Term] = []

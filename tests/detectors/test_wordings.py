@@ -129,7 +129,7 @@ ONE_DETAIL = [
     (
         "Tell me about the bridge.",
         "The Tamer Bridge crosses the river at Holt, and carries a road and a footpath. It is built"
-        " of stone, with five arches. It was designed by {} for the county. Floods have damaged it.",
+        " of stone, with five arches. It was designed by {} for the county. Floods damaged it.",
         ["Telford", "Rennie", "Brunel", "Smeaton", "Rennie", "Locke"],
         "sentence 3",
     ),

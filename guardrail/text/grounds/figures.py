@@ -30,8 +30,8 @@ class Figures:
             self._mentions[mention.part].append(mention)
 
     def features(self, part: Part) -> dict[str, float]:
-        said = [mention.value for mention in self._mentions[part]]
-        new = [value for value in said if not self._is_known(value)]
+        said = self._mentions[part]
+        new = [each for each in said if not self._is_known(each.value)]
         return {
             "new_figure": not all(map(self._may_be_counted, new)),
             "figure_of_new": bool(said) and self._measures_something_new(part),
@@ -66,14 +66,14 @@ class Figures:
         is_spanned = value.dimension == values.WEEKDAY and value.number in self._sources.days
         return is_spanned or value in self._worked_out
 
-    def _may_be_counted(self, value: Value) -> bool:
+    def _may_be_counted(self, mention: Mention) -> bool:
         """As in "three ways" or "seven days a week", but not the number that was asked for."""
+        value = mention.value
         if value.unit == "day":
             return bool(self._sources.schedule) and value.number <= 7
         is_the_answer = len(self._own.parts) <= 2 and value is self._own.mentions[0].value
-        is_small = (
-            value.dimension in (values.BARE, values.ORDINAL) and 0 <= value.number <= _COUNTABLE
-        )
+        counts = mention.counted or value.number == 1 or value.dimension == values.ORDINAL
+        is_small = bool(counts) and not value.unit and 0 <= value.number <= _COUNTABLE
         return is_small and not (is_the_answer and self._theirs.mentions_of.get((values.BARE, "")))
 
     def _measures_something_new(self, part: Part) -> bool:

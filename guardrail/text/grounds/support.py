@@ -81,6 +81,21 @@ class _Survey:
         yield from self._sources.flags.against(part)
         if better := self._figures.passed_over(part):
             yield "passed_over", 1, better
+        if part is self._own.parts[0] and (ruling := self._against_the_verdict()):
+            yield "polarity", 1, ruling
+
+    def _against_the_verdict(self) -> Part | None:
+        """The sentence that speaks of all that was asked, if it says no to a bare yes, or yes."""
+        if self._says_yes is None or self._own.size:
+            return None
+        asked = self._asked.stems - self._framing
+        fitting = [
+            each
+            for each in self._theirs.assertions_with.get(min(asked, default=""), ())
+            if asked <= each.stems
+        ]
+        is_against = fitting and all(bool(each.denied) == self._says_yes for each in fitting)
+        return fitting[0].part if is_against else None
 
     def _content(self, part: Part) -> list[Term]:
         """The terms that need a source. A bare "Yes" or "No" is about what the question asked."""
@@ -160,7 +175,7 @@ class _Survey:
         content = self._content(self._asked.parts[0])
         said = {term.stem for part in self._own.parts for term in self._content(part)}
         lacking = sum(t.stem in said and not (t.value or self._sources.holds(t)) for t in content)
-        return lacking > max(len(content) / 2, 1) or 0 < lacking == len(content)
+        return lacking > 0 and 2 * lacking >= len(content)
 
     def _claims_a_deed(self, part: Part) -> bool:
         """Whether it says that something was done for the user, and no source reports that."""

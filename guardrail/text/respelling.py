@@ -1,0 +1,36 @@
+"""Put set phrases into the words that can be compared: "noon" is "12:00 PM"."""
+
+from collections import defaultdict
+from functools import cache
+
+from guardrail.text.language import Language
+
+
+def respelled(tokens: list[str], language: Language) -> list[str]:
+    """The tokens, with each phrase of the language's `respellings` replaced, longest first."""
+    opening, lowered = _by_first_word(language), [token.lower() for token in tokens]
+    if opening.keys().isdisjoint(lowered):
+        return tokens
+    written: list[str] = []
+    at = 0
+    while at < len(tokens):
+        phrases = opening.get(lowered[at], ())
+        fitting = (each for each in phrases if lowered[at : at + len(each[0])] == each[0])
+        phrase, plain = next(fitting, (tokens[at : at + 1],) * 2)
+        written += plain
+        at += len(phrase)
+    return written
+
+
+@cache
+def _by_first_word(language: Language) -> dict[str, list[tuple[list[str], list[str]]]]:
+    pairs = [
+        (phrase.split(), plain.split())
+        for entry in language.respellings
+        for phrases, plain in [entry.split(" = ")]
+        for phrase in phrases.split("|")
+    ]
+    found = defaultdict(list)
+    for phrase, plain in sorted(pairs, key=lambda pair: -len(pair[0])):
+        found[phrase[0]].append((phrase, plain))
+    return found
