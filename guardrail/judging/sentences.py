@@ -7,6 +7,7 @@ and what was skipped stays skipped, even if a later judgement would have it othe
 from dataclasses import replace
 
 from guardrail.base.concurrency import in_thread
+from guardrail.detectors.has_context import has_context
 from guardrail.judging.drafting import Drafting, amended
 from guardrail.judging.record import Record
 from guardrail.policy import Policy
@@ -15,6 +16,7 @@ from guardrail.text.reading import read
 from guardrail.text.reasoning import reasoning_spans, without_reasoning
 from guardrail.text.trimming import Span
 from guardrail.text.unfinished import has_more_parts, settled
+from guardrail.values.request import Request
 
 _GROWTH = 1.05  # from one start to the next at least, so that the work stays linear
 _SHORT = 1000  # characters, which are read sooner than a thread is started
@@ -41,8 +43,11 @@ class Sentences:
         end = await self._next_end()
         if end <= self._judged * _GROWTH:
             return ""
-        self._judged = end
-        record = await self._drafting.judged(self._drafting.so_far(end))
+        self._judged, start = end, self._drafting.so_far(end)
+        if self._needs_probes(start.request or self._drafting.request):
+            self._waits_for_the_end = True
+            return ""
+        record = await self._drafting.judged(start)
         if record.decision.error:  # the whole draft may yet be checked
             self._waits_for_the_end = True
         elif record.answer:
@@ -83,6 +88,10 @@ class Sentences:
         if len(text) < _SHORT:
             return settled(text, question)
         return await in_thread(settled, text, question)
+
+    def _needs_probes(self, request: Request) -> bool:
+        can_probe = any(each.probing for each in self._policy.declarations.values())
+        return can_probe and not has_context(request)
 
     def _is_final(self, record: Record) -> bool:
         """Whether a withheld start means a withheld draft. A reviewer needs it whole, though.

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
 from guardrail.base.options import Problem
-from guardrail.policy.rules import Bound, Path, Rule
+from guardrail.detectors.has_context import HAS_CONTEXT
+from guardrail.policy.rules import Bound, Path, Rule, When
 
 if TYPE_CHECKING:
     from guardrail.policy.policy import Policy
@@ -14,15 +16,26 @@ _OR_WHOLE = "or use `stream: whole`."
 
 
 def check(policy: Policy) -> None:
+    """Probes may serve the requests that have no context, which are then answered whole."""
     if policy.stream != "sentences":
         return
-    for name, declaration in policy.declarations.items():
-        if declaration.probing:
+    probing = {name: each.signals for name, each in policy.declarations.items() if each.probing}
+    grounds = HAS_CONTEXT in policy.signals
+    conditions = [
+        (rule, *condition)
+        for index, rule in enumerate(policy.rules)
+        for condition in _conditions(rule.when, ("rules", index, "when"), bool(probing) and grounds)
+    ]
+    read = {signal for _, _, signal, _ in conditions}
+    for name, signals in probing.items():
+        if not (grounds and policy.measure == "as_needed" and read.isdisjoint(signals)):
             raise Problem(
                 f"{name} compares whole answers, so it cannot pass one sentence at a time. "
                 f"Take it out, {_OR_WHOLE}",
                 "stream",
             )
+    for rule, path, signal, bound in conditions:
+        _check_condition(policy, rule, signal, bound, path)
     for index, rule in enumerate(policy.rules):
         if rule.target:
             raise Problem(
@@ -30,14 +43,33 @@ def check(policy: Policy) -> None:
                 f"Choose another action, {_OR_WHOLE}",
                 *("rules", index, "to"),
             )
-        for path, signal, bound in rule.when.walk("rules", index, "when"):
-            _check_condition(policy, rule, signal, bound, path)
+
+
+def _conditions(when: When, path: Path, has_context: bool) -> Iterator[tuple[Path, str, Bound]]:
+    """Every bound; or with ``has_context``, those that can matter to a request that has one."""
+    if has_context and _holds_with_context(when) is False:
+        return
+    yield from (((*path, signal), signal, bound) for signal, bound in when.bounds.items())
+    options = when.any or ()
+    if not (has_context and any(map(_holds_with_context, options))):
+        for index, option in enumerate(options):
+            yield from _conditions(option, (*path, "any", index), has_context)
+
+
+def _holds_with_context(when: When) -> bool | None:
+    """None if that turns on more than the context."""
+    if (bound := when.bounds.get(HAS_CONTEXT)) is None:
+        return None
+    if isinstance(bound.below, int | float) and bound.below <= 1:
+        return False
+    is_alone = len(when.bounds) == 1 and not (when.any or when.tags) and bound.below is None
+    return (is_alone and isinstance(bound.above, int | float) and bound.above < 1) or None
 
 
 def _check_condition(policy: Policy, rule: Rule, signal: str, bound: Bound, path: Path) -> None:
     by_part = [name for each in policy.declarations.values() for name in each.part_signals]
     is_nothing_to_check = (signal, bound.limits) == ("checkable", {"below": 1})
-    if signal in ("context_length", "has_context", "refusal") or is_nothing_to_check:
+    if signal in ("context_length", HAS_CONTEXT, "refusal") or is_nothing_to_check:
         return
     if signal not in by_part:
         raise Problem(

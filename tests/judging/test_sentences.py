@@ -199,6 +199,14 @@ def test_a_request_that_its_tags_skip_streams_unchecked():
     assert (texts, decision.unchecked) == ([INVENTED, f" {PRICE}"], "skipped")
 
 
+def test_the_rag_preset_streams_with_a_context_and_probes_a_whole_answer_without():
+    policy = Policy.load("rag").replace(stream="sentences")
+    texts, decision = streamed(Guard(policy, model=Paced(*f"{PRICE} {EXPORTS}")))
+    assert (texts, decision.calls) == ([PRICE, f" {EXPORTS}"], 1)
+    model = ScriptedModel("Ann won. Bob lost.", ["Eve won. Ann lost."], pause=0.01)
+    assert list(Guard(policy, model=model).stream("Who won the race?")) == [ABSTAINED]
+
+
 def test_json_that_was_asked_for_is_never_given_in_pieces():
     guard = guard_of(Paced(*f"{PRICE} {INVENTED}"))
     texts, _ = streamed(guard, params={"response_format": {"type": "json_object"}})
