@@ -142,7 +142,8 @@ class Backlog:
                 self._move(job)
                 return
             del self._running[job]
-            if task.cancelled() or task.exception():  # its row stays unfinished
+            if error := asyncio.CancelledError() if task.cancelled() else task.exception():
+                _log.error("a check raised %s; its row stays unfinished", type(error).__name__)
                 self._leave(job)
             else:
                 self._store(job, task.result())

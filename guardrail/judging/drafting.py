@@ -5,6 +5,7 @@ import time
 from collections.abc import AsyncGenerator, Callable
 from contextlib import aclosing
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 from guardrail.base.errors import CheckFailed, GuardrailError, ModelError
@@ -44,7 +45,8 @@ class Drafting:
 
     async def pieces(self, *, streamed: bool = True) -> AsyncGenerator[Piece, None]:
         """Ask for the draft. When this ends, there is ``whole`` or ``error``."""
-        async with aclosing(relayed(lambda send: self._draft(send, streamed))) as items:
+        items: AsyncGenerator[Piece | None, None] = relayed(partial(self._draft, streamed=streamed))
+        async with aclosing(items):
             async for item in items:
                 if item is not None:
                     yield item

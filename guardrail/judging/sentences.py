@@ -19,6 +19,7 @@ from guardrail.text.unfinished import has_more_parts, settled
 from guardrail.values.request import Request
 
 _GROWTH = 1.05  # from one start to the next at least, so that the work stays linear
+_READING_GROWTH = 1.01  # the same for readings, which in code every token would set off
 _SHORT = 1000  # characters, which are read sooner than a thread is started
 _TOO_LATE = "a part had passed and gone out, and was in doubt only beside the rest"
 
@@ -33,7 +34,7 @@ class Sentences:
         """The judgement that withholds the rest, whatever that would have been."""
         self._drafting, self._policy, self._opens_thinking = drafting, policy, opens_thinking
         self._waits_for_the_end = drafting.request.wants_json
-        self._seen = self._judged = self._done = 0  # offsets in the draft
+        self._seen = self._read = self._judged = self._done = 0  # offsets in the draft
         self._removed: list[Span] = []
         self._trim: Record | None = None
         self._shown, self._cut = "", tuple[Span, ...]()  # by the last judgement that released
@@ -78,13 +79,14 @@ class Sentences:
         return amended(replace(record, answer=answer), text=text, released=True)
 
     async def _next_end(self) -> int:
-        text, seen = self._drafting.text, self._seen
-        self._seen = len(text)
-        if self._waits_for_the_end or len(text) <= self._judged * _GROWTH:
+        text = self._drafting.text
+        is_soon = len(text) <= max(self._judged * _GROWTH, self._read * _READING_GROWTH)
+        if self._waits_for_the_end or is_soon:
             return 0
+        seen, self._seen = self._seen, len(text)
         if not has_more_parts(text, seen) or (self._opens_thinking and not reasoning_spans(text)):
             return 0
-        question = self._drafting.request.question
+        self._read, question = len(text), self._drafting.request.question
         if len(text) < _SHORT:
             return settled(text, question)
         return await in_thread(settled, text, question)

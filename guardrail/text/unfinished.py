@@ -8,7 +8,7 @@ from guardrail.text.reading import Reading, read
 from guardrail.text.reasoning import reasoning_spans, without_reasoning
 from guardrail.text.trimming import with_dependants
 
-_NEXT_PART = re.compile(r"(?:[^\w\s,'’-]|\n)\W*\w")
+_STOP = re.compile(r"[^\w\s,'’-]|\n")
 _JSON = re.compile(r'^\s*(?:\{|\[\s*(?:["{\[]|\Z)|\[[-\d.]+,)', re.MULTILINE)
 _PAIRS = (("(", ")"), ("[", "]"), ("“", "”"), ("«", "»"), ("「", "」"))
 _TWINS = ('"', "`", "**", "~~")
@@ -16,10 +16,9 @@ _TWINS = ('"', "`", "**", "~~")
 
 def has_more_parts(text: str, seen: int) -> bool:
     """A quick test, to spare most readings: may a part have begun after the offset ``seen``?"""
-    start = seen
-    while start and not text[start - 1].isalnum():
-        start -= 1
-    return bool(_NEXT_PART.search(text, start))
+    if not any(map(str.isalnum, text[seen:])):
+        return False
+    return bool(_STOP.search(text, _after_word(text, seen), _after_word(text, len(text))))
 
 
 def starts_in_thought(text: str) -> bool:
@@ -44,6 +43,13 @@ def settled(text: str, question: str) -> int:
             end = _end(reading, at)
             return end if _reads_alike(read(text[:end], question), reading) else 0
     return 0
+
+
+def _after_word(text: str, end: int) -> int:
+    """Where the last letter or digit before an offset ends."""
+    while end and not text[end - 1].isalnum():
+        end -= 1
+    return end
 
 
 def _is_open(part: Part, text: str) -> bool:
