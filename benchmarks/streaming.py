@@ -73,7 +73,9 @@ async def delay(rounds: int, url: str, folder: str) -> None:
     print("| Side | First text, ms | Times | First sentence, ms | Times | End, ms | Times |")
     print("|---|---|---|---|---|---|---|")
     for name, times in found.items():
-        medians = [[median(t[m] for t in side) for side in (times, found["upstream"])] for m in MARKS]
+        medians = [
+            [median(t[m] for t in side) for side in (times, found["upstream"])] for m in MARKS
+        ]
         print(f"| {name} | {' | '.join(f'{1000 * a:.0f} | {a / b:.2f}' for a, b in medians)} |")
 
 
@@ -118,7 +120,9 @@ async def agreement(file: Path, limit: int | None) -> None:
     print("|---|---|---|---|")
     for side in ("whole", "sentences"):
         pairs = (("right", "right"), ("wrong", "wrong"), ("answers", "rows"))
-        print(f"| `{side}` | {' | '.join(f'{totals[side, a] / totals[b]:.1%}' for a, b in pairs)} |")
+        print(
+            f"| `{side}` | {' | '.join(f'{totals[side, a] / totals[b]:.1%}' for a, b in pairs)} |"
+        )
     rows = totals["rows"]
     print(f"{rows} rows, of which {totals['same'] / rows:.1%} got the same text")
     print(f"{totals['early'] / totals['sent']:.1%} of the served text left before the draft's end")
