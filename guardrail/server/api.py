@@ -14,7 +14,7 @@ from starlette.responses import Response
 from guardrail.audit import AuditLog, UnknownDecision
 from guardrail.base.concurrency import in_thread
 from guardrail.base.errors import ModelError
-from guardrail.guard import Guard
+from guardrail.guard import Guard, RunKeywords
 from guardrail.server import replies
 from guardrail.server.admission import Endpoint
 from guardrail.server.bodies import Check, Feedback, QuestionBody
@@ -100,7 +100,7 @@ class Api:
         """What may be shown early, if the client streams and the policy lets it, and the ruling."""
         scope = f"{guard.policy.name} {body.user}"
         restored = self.reasoning.restore(scope, request)
-        keywords = self._keywords(body) | {"decision_id": decision_id}
+        keywords = self._keywords(body, decision_id)
         with _failing_as_upstream(guard):
             if body.stream and guard.streams:
                 async with aclosing(guard.run_stream(restored, **keywords)) as items:
@@ -114,8 +114,9 @@ class Api:
         self.reasoning.keep(scope, request, ruling)
         yield ruling
 
-    def _keywords(self, body: QuestionBody) -> dict[str, Any]:
-        return {"user": body.user, "tags": body.guardrail.tags, "on_decided": self.metrics.count}
+    def _keywords(self, body: QuestionBody, decision_id: str | None = None) -> RunKeywords:
+        user, tags, count = body.user, body.guardrail.tags, self.metrics.count
+        return RunKeywords(user=user, tags=tags, decision_id=decision_id, on_decided=count)
 
     def _describe(self, guard: Guard) -> dict[str, Any]:
         name = guard.policy.name

@@ -11,6 +11,7 @@ from starlette.exceptions import HTTPException
 from starlette.middleware.body_limit import RequestBodyLimitMiddleware
 from starlette.requests import Request
 from starlette.responses import JSONResponse, RedirectResponse, Response
+from starlette.routing import Route
 
 from guardrail.audit import AuditLog
 from guardrail.base.concurrency import in_thread
@@ -66,7 +67,7 @@ class Gateway:
         )
         admission = Admission(self._gate, self.metrics, self.max_body_bytes, self.max_in_flight)
         for method, path, endpoint in Api(self.policies, self.metrics).routes():
-            app.add_route(path, admission.wrap(endpoint), [method])
+            app.routes.append(Route(path, admission.wrap(endpoint), methods=[method]))
         app.add_route("/healthz", self._health)
         app.add_route("/metrics", self._scrape)
         app.add_route("/", _to_console)

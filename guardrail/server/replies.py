@@ -43,7 +43,7 @@ class Head:
     @classmethod
     def early(cls, decision_id: str, model: str, first: Piece) -> Self:
         """Before there is a completion. A monitor keeps the upstream's own names."""
-        ours = {"id": f"chatcmpl-{decision_id}", "created": int(time.time()), "model": model}
+        ours: Json = {"id": f"chatcmpl-{decision_id}", "created": int(time.time()), "model": model}
         theirs = first.native if isinstance(first.native, dict) else {}
         return cls(**ours | pick(theirs, *ours), decision_id=decision_id)
 
