@@ -23,7 +23,7 @@ measure: as_needed   # probe only if a rule that is reached needs it, and stop o
 
 rules:
   # The model declines, and anything else that it says, such as whom to ask, the probes say too.
-  # Its own words are more help than ours.
+  # Its own words are more help than ours. It fired on 12%.
   - name: own refusal
     when:
       refusal: {above: 0.5}
@@ -36,22 +36,22 @@ rules:
     when: {checkable: {below: 1}}
     action: allow
 
-  # The model mostly says that it does not know. It fired on 26%; 91% of those were wrong.
+  # Asked again, it mostly does not know. It fired on a further 7%; 88% of those were wrong.
   - name: declined
     when: {declined: {above: 0.5}}
     action: abstain
     message: I do not know the answer to that.
 
-  # Most rewordings got another answer. It fired on a further 26%; 84% of those were wrong.
+  # Most rewordings got another answer. It fired on a further 30%; 82% of those were wrong.
   - name: unstable
     when: {disagreement: {above: 0.5}}
     action: abstain
 
-  # Some did. It fired on a further 12%; half of those were wrong.
+  # Some did. It fired on a further 9%; 64% of those were wrong.
   - name: doubtful
     when: {disagreement: {above: 0.3}}
     action: warn
 
-default: allow   # 36% of answers; 16% of those were wrong
+default: allow   # 43% of answers; 22% of those were wrong
 on_error: abstain
 deadline_seconds: 30   # raise it for a server that runs on a CPU

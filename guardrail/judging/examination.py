@@ -60,8 +60,8 @@ class Examination:
         for place, signals in enumerate(open_questions(self.policy, {}, None, self.found.tags)):
             givers = [self._declared[at] for at in self._givers(signals)]
             probings = [each.probing for each in givers if each.probing]
-            if len(probings) < len(givers):
-                return  # a cheaper detector may settle it
+            if len(probings) < len(givers) or HAS_CONTEXT in signals:
+                return  # something cheaper may settle it
             if not probings:
                 continue
             if place == 0 and set(signals).isdisjoint(OF_THE_DRAFT.signals) and len(givers) == 1:

@@ -11,7 +11,7 @@ from typing import TypeAlias
 from guardrail.base.errors import CheckFailed
 from guardrail.detectors.has_context import HAS_CONTEXT
 from guardrail.policy.policy import Policy
-from guardrail.policy.rules import Rule, When
+from guardrail.policy.rules import Rule, When, tag_value
 from guardrail.text.trimming import Trimmed
 from guardrail.values.decision import RELEASING, Action
 
@@ -166,7 +166,7 @@ def _combined(truths: list[_Truth], *, settled_by: bool) -> _Truth:
 
 def _has_tag(key: str, values: tuple[str, ...], tags: Tags) -> _Truth:
     """The fact has the policy's words only: a caller's tag may be personal."""
-    matches = key in tags and tags[key].strip().casefold() in values
+    matches = key in tags and tag_value(tags[key]) in values
     return matches, [f"the tag {key} is {'' if matches else 'not '}{' or '.join(values)}"]
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+import unicodedata
 from collections.abc import Iterator
 from typing import Annotated, Any, Literal, Self
 
@@ -43,14 +44,21 @@ Threshold = Annotated[
 ]
 
 
+def tag_value(written: str) -> str:
+    """In the form in which it is compared."""
+    return unicodedata.normalize("NFKC", written.strip().casefold())
+
+
 def _tag_values(written: object) -> tuple[str, ...]:
     values = written if isinstance(written, list | tuple) else [written]
-    if not values or not all(isinstance(value, str | int | float) for value in values):
+    if any(isinstance(value, float) for value in values):
+        raise Problem("a tag is text, and YAML would read 1.10 as 1.1. Put the value in quotes.")
+    if not values or not all(isinstance(value, str | int) for value in values):
         raise Problem("expected the tag's value or a list of values, as in {topic: [chat, poem]}")
-    return tuple(str(value).strip().casefold() for value in values)
+    return tuple(tag_value(str(value)) for value in values)
 
 
-_TAG_VALUE = {"type": ["string", "number", "boolean"]}
+_TAG_VALUE = {"type": ["string", "integer", "boolean"]}
 TagValues = Annotated[
     tuple[str, ...],
     BeforeValidator(_tag_values),

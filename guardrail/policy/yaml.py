@@ -45,6 +45,10 @@ def read(path: Path) -> YamlFile:
         root, data = _parser().compose(text), _parser().load(text)
     except MarkedYAMLError as error:
         line = (error.problem_mark or error.context_mark).line
+        for at, written in enumerate(lines[: line + 1], 1):
+            if re.match(r" *(- +)?(\w+:)?\xa0", written):
+                cause = "this line has a no-break space, as web pages do. Type a plain space."
+                raise PolicyError(f"{path}:{at}: {cause}") from None
         raise PolicyError(f"{path}:{line + 1}: {_explain(error, lines[line])}") from None
     except (YAMLError, ValueError, TypeError, AssertionError) as error:
         raise PolicyError(f"{path}: not valid YAML: {str(error).splitlines()[0]}") from None
@@ -103,6 +107,8 @@ def _explain(error: MarkedYAMLError, line: str) -> str:
     problem = str(error.problem)
     if "\t" in line and "\\t" in problem:
         return "YAML does not allow a tab here. Use spaces."
+    if line.startswith("```"):
+        return "this line belongs to Markdown. Take it out, and the one that closes the block."
     if duplicate := re.match(r'found duplicate key (".*?")', problem):
         return f"duplicate key {duplicate[1]}. Keep one of them."
     if re.search(r":\s*\{?\s*[<>]=?\s*\d", line):

@@ -172,6 +172,14 @@ def test_rag_probes_only_where_there_is_no_context(messages, context, has_contex
     assert (decision.calls == 1) == has_context
 
 
+def test_a_first_rule_for_requests_with_no_context_costs_the_others_nothing():
+    when = {"has_context": {"below": 1}, "disagreement": {"above": 0.5}}
+    settings = as_needed(rules=[{"when": when, "action": "abstain"}])
+    settings["detectors"] = {"grounding": {}, "inv_entropy": {}}
+    model = ScriptedModel("It opens at 9 am.", delay=0.01)
+    assert Guard(settings, model=model).ask("When is it open?", context=[HOURS]).calls == 1
+
+
 def test_rag_serves_a_stable_answer_from_memory():
     assert Guard("rag", model=confident(SAID)).ask(ASKED).text == SAID
 

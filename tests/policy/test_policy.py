@@ -78,6 +78,8 @@ def load(tmp_path):
         ("name: small", "name: small, device: cuda", 3, "no meaning for the provider openai"),
         ("version: 1", "version: 2", 1, "Upgrade"),
         ("  inv_entropy", "\tinv_entropy", 5, "tab"),
+        ("version: 1", "version:\xa01", 1, "no-break space"),
+        ("version: 1", "```yaml\nversion: 1", 1, "Markdown"),
         ("Je ne suis pas sûr.", "Call desk #5", 10, "Put the text in quotes"),
         ("Je ne suis pas sûr.", "Sorry: no", 10, "quote text"),
         ("name: bot", "a: &a [1, 1]\nb: [*a, *a]", 3, "aliases"),

@@ -55,6 +55,7 @@ def test_names_and_addresses_come_from_the_environment_and_messages_stay(saved):
         ("{inv_entropy: {}}", "{x: {name: ${LLM_MODEL}}}", 5, "in quotes"),
         ("as_needed", "as_neded", 6, 'Did you mean "as_needed"?'),
         ("[Chat, 7]", "[]", 8, "the tag's value or a list"),
+        ("[Chat, 7]", "1.10", 8, "in quotes"),
         ("{topic: [Chat, 7]}", "chat", 8, "a map"),
         ("{tags:", "{tag:", 8, "{tags: {topic: chat}}"),
         ("{tags: {topic: [Chat, 7]}}", "{topic: chat}", 8, "{tags: {topic: chat}}"),
