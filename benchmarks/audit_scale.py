@@ -30,6 +30,7 @@ from guardrail.audit.chain import Chain, SigningKeys
 from guardrail.audit.content import content_digest, tag_link, to_json, user_link
 from guardrail.audit.database import Database
 from guardrail.audit.encode import Encoder
+from guardrail.audit.schema import head
 from guardrail.audit.store import store
 from guardrail.judging.judge import Judge
 from guardrail.testing import ScriptedModel
@@ -90,12 +91,15 @@ def templates():
     return mix
 
 
-def fill(url, start, stop):
-    """Add copies, a second apart, each with its own id, salt, tag and user (100 to a user).
+def fill(url, stop):
+    """Top a log up with copies, a second apart, each with its own id, salt, tag and user.
 
-    Each is also indexed under an order number of its own, one of 100 topics and of 1,000 products.
+    A user has 100. Each is also indexed under an order number of its own, one of 100 topics and
+    one of 1,000 products.
     """
     chain = Chain(Database(url, timeout=30, create=True), SigningKeys.of(None))
+    with chain.database.reading() as connection:
+        start = connection.scalar(sa.select(head.c.seq))
     mix, rng = templates(), random.Random(start)
 
     def copy(number):
@@ -122,15 +126,12 @@ def fill(url, start, stop):
 
 @contextmanager
 def sqlite_logs(folder, rows):
-    small, large, done = (folder / f"{rows}-{name}" for name in ("small.db", "large.db", "done"))
-    if not done.exists():
-        folder.mkdir(parents=True, exist_ok=True)
-        for partial in folder.glob(f"{rows}-*.db*"):
-            partial.unlink()
-        fill(f"sqlite:///{small}", 0, rows // 10)
+    folder.mkdir(parents=True, exist_ok=True)
+    small, large = (folder / f"{rows}-{size}.db" for size in ("small", "large"))
+    fill(f"sqlite:///{small}", rows // 10)
+    if not large.exists():
         shutil.copy(small, large)
-        fill(f"sqlite:///{large}", rows // 10, rows)
-        done.touch()
+    fill(f"sqlite:///{large}", rows)
     yield f"sqlite:///{small}", f"sqlite:///{large}"
 
 
@@ -138,28 +139,20 @@ def sqlite_logs(folder, rows):
 def postgres_logs(server, rows, keep):
     import psycopg
 
-    names = [f"audit_scale_{rows}_{size}" for size in ("small", "large", "filling")]
-    small, large, filling = names
-    urls = [sa.make_url(server).set(database=name).render_as_string(False) for name in names]
+    urls, template = [], "template1"
     with psycopg.connect(server, autocommit=True) as admin, ExitStack() as stack:
-
-        def drop():
-            for name in names:
-                admin.execute(f"DROP DATABASE IF EXISTS {name} WITH (FORCE)")
-
-        if not keep:
-            stack.callback(drop)
-        if not admin.execute("SELECT FROM pg_database WHERE datname = %s", [large]).rowcount:
-            drop()
-            admin.execute(f"CREATE DATABASE {small}")
-            fill(urls[0], 0, rows // 10)
-            admin.execute(f"CREATE DATABASE {filling} TEMPLATE {small}")
-            fill(urls[2], rows // 10, rows)
-            admin.execute(f"ALTER DATABASE {filling} RENAME TO {large}")
-            for url in urls[:2]:  # as autovacuum would have, had the rows come over days
-                with psycopg.connect(url, autocommit=True) as connection:
-                    connection.execute("VACUUM ANALYZE")
-        yield urls[:2]
+        for size, count in (("small", rows // 10), ("large", rows)):
+            name = f"audit_scale_{rows}_{size}"
+            if not keep:
+                stack.callback(admin.execute, f"DROP DATABASE IF EXISTS {name} WITH (FORCE)")
+            if not admin.execute("SELECT FROM pg_database WHERE datname = %s", [name]).rowcount:
+                admin.execute(f"CREATE DATABASE {name} TEMPLATE {template}")
+            urls.append(sa.make_url(server).set(database=name).render_as_string(False))
+            fill(urls[-1], count)
+            with psycopg.connect(urls[-1], autocommit=True) as connection:
+                connection.execute("VACUUM ANALYZE")  # as autovacuum would have, over days
+            template = name
+        yield urls
 
 
 def time_pages(urls):
