@@ -3,7 +3,7 @@ import threading
 from concurrent.futures import ThreadPoolExecutor
 
 from tests.server.running import QUESTION, eventually, guard
-from tests.upstream import HANG
+from tests.upstream import HANG, chunk, chunks
 
 BODY = json.dumps({"messages": QUESTION}).encode()
 
@@ -50,6 +50,15 @@ def test_client_that_disconnects_cancels_its_draft_and_probes(serve, upstream):
     eventually(lambda: gateway.metric('guardrail_responses_total{status="499"}') == 1)
     assert gateway.metric('guardrail_unchecked_total{cause="cancelled"') == 1
     assert gateway.metric("guardrail_requests_in_flight") == 0
+
+
+def test_client_that_stops_reading_a_stream_gives_up_its_place(serve, upstream, monkeypatch):
+    monkeypatch.setattr("guardrail.server.streams._STALL_SECONDS", 0.05)
+    upstream.reply = lambda body: chunks(*[chunk(reasoning="x" * 500_000)] * 30, HANG)
+    gateway = serve(guard(upstream, mode="monitor", deadline_seconds=600))
+    with gateway.open_request(json.dumps({"messages": QUESTION, "stream": True}).encode()):
+        eventually(lambda: gateway.metric('guardrail_responses_total{status="499"}') == 1)
+        assert gateway.metric("guardrail_requests_in_flight") == 0
 
 
 def test_abandoned_or_stalled_upload_gives_up_its_place(serve, upstream, monkeypatch):

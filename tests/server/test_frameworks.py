@@ -72,7 +72,7 @@ def client(request, serve, upstream, monkeypatch):
     agents.set_tracing_disabled(True)
     # Their clients share connections across event loops, and each test has its own.
     monkeypatch.setattr("agents.models.openai_provider._http_client", None)
-    gateway = serve(guard(upstream, on_tool_call="check"))
+    gateway = serve(guard(upstream))
     monkeypatch.setenv("OPENAI_BASE_URL", f"{gateway.url}/v1")
     monkeypatch.setenv("OPENAI_API_KEY", "any")
     return request.param()
