@@ -7,6 +7,7 @@ import os
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, TextIO
 
@@ -26,7 +27,8 @@ from guardrail.cli.log_options import (
 )
 
 if TYPE_CHECKING:
-    from guardrail.audit import Filter
+    from guardrail.audit import AuditLog, Filter
+    from guardrail.policy.shortfall import Shortfall
 
 app = typer.Typer(help="Read, check and trim the audit log.", no_args_is_help=True)
 
@@ -93,10 +95,15 @@ def stats(
     fail_on_drift: Annotated[
         bool, typer.Option("--fail-on-drift", help="Exit with 1 on a drift alarm.")
     ] = False,
+    max_error: Annotated[
+        float | None, typer.Option(help="Say how many more labels would certify this error rate.")
+    ] = None,
+    confidence: Annotated[float, typer.Option(help="Of that certificate.")] = 0.9,
     as_json: JsonOption = False,
 ) -> None:
-    """Show actions, coverage, live error, cost and drift."""
+    """Show actions, coverage, live error, cost, drift, and the way to a certificate."""
     log = open_log(policy, url)
+    shortfalls = {} if max_error is None else _shortfalls(log, where, max_error, confidence)
     groups = log.stats(where, by) if by else []
     total = next(iter(log.stats(where)), None)
     drifts = log.drift(where, false_alarm_rate=false_alarm_rate)
@@ -106,6 +113,7 @@ def stats(
                 "total": total and total.model_dump(mode="json"),
                 "groups": [group.model_dump(mode="json") for group in groups],
                 "drift": [drift.model_dump(mode="json") for drift in drifts],
+                "labels_needed": {name: asdict(each) for name, each in shortfalls.items()},
             }
         )
     elif total is None:
@@ -117,8 +125,23 @@ def stats(
             log_output.print_groups(by, groups)
         for drift in drifts:
             log_output.print_drift(drift)
+        for name, shortfall in shortfalls.items():
+            typer.echo(f"\nLabels of {log_output.one_line(name)}: {shortfall}")
     if fail_on_drift and any(drift.alarm for drift in drifts):
         raise typer.Exit(1)
+
+
+def _shortfalls(
+    log: AuditLog, where: Filter, max_error: float, confidence: float
+) -> dict[str, Shortfall]:
+    """For each policy apart, as a certificate is for one."""
+    from guardrail.calibration.standing import labels_needed
+
+    names = (str(stats.group) for stats in log.stats(where, by="policy"))
+    return {
+        name: labels_needed(log, replace(where, policy=name), max_error, confidence)
+        for name in names
+    }
 
 
 @app.command()
