@@ -220,12 +220,12 @@ class Guard:
         return request, {"user": user, "tags": tags}
 
     async def _admit(self, request: Request, given: Answer | None) -> None:
-        """A monitor passes on a prompt of any length, and fails the check of one too long."""
-        limits, mode = self.policy.limits, self.policy.mode
+        """A guard that only watches passes on any prompt, and fails the check of a long one."""
+        limits, watches = self.policy.limits, self.policy.mode != "enforce"
         if given and len(given.text) > limits.prompt_chars:
             raise InputError("the answer is longer than limits.prompt_chars")
-        longest = sys.maxsize if mode == "monitor" and not given else limits.prompt_chars
-        check = partial(request.check, longest, limits.image_bytes, mode != "enforce")
+        longest = sys.maxsize if watches and not given else limits.prompt_chars
+        check = partial(request.check, longest, limits.image_bytes, may_be_blank=watches)
         if request.images:  # decoding them would hold up the loop
             await in_thread(check)
         else:

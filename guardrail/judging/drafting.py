@@ -8,7 +8,7 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
-from guardrail.base.errors import CheckFailed, GuardrailError, ModelError
+from guardrail.base.errors import GuardrailError, ModelError
 from guardrail.base.iteration import relayed
 from guardrail.detectors.inquiry import Inquiry
 from guardrail.judging.findings import Findings
@@ -19,7 +19,7 @@ from guardrail.text.unicode import well_formed
 from guardrail.values.answer import Answer, Piece
 from guardrail.values.decision import Timings, Unchecked
 from guardrail.values.model import Model, Streaming
-from guardrail.values.request import Request, text_of
+from guardrail.values.request import Request
 
 
 class Drafting:
@@ -70,10 +70,6 @@ class Drafting:
 
     async def concluded(self) -> Record:
         """Judge the whole draft. Half of one is no answer, whatever ``on_error`` says."""
-        if self.whole and _length(self.request) > self._judge.policy.limits.prompt_chars:
-            self._keep_draft()
-            too_long = CheckFailed("the prompt is longer than limits.prompt_chars")
-            return self._record(self._found.failed(too_long))
         if self.whole:
             return await self.judged(self.whole)
         assert self.error
@@ -151,11 +147,6 @@ class Drafting:
 def amended(record: Record, **changes: Any) -> Record:
     """The record, with some fields of its decision changed."""
     return replace(record, decision=record.decision.model_copy(update=changes))
-
-
-def _length(request: Request) -> int:
-    shown = sum(len(text_of(message)) for message in request.messages)
-    return max(shown, sum(map(len, request.context or ())))
 
 
 class _Heard:

@@ -27,7 +27,7 @@ from guardrail.policy.drafting import settings_in_force
 from guardrail.values.answer import Answer
 from guardrail.values.model import Model, ModelLike, WhiteBox, as_model, takes_asides
 from guardrail.values.model_spec import ModelSpec
-from guardrail.values.request import Request
+from guardrail.values.request import Request, text_of
 
 
 class Judge:
@@ -94,6 +94,7 @@ class Judge:
         """
         skipped = skips(self.policy, tags)
         unready = await self._prepared(given, is_skipped=skipped is not None)
+        unready = unready or (None if skipped else self._too_long(request))
         seconds = self.policy.deadline_seconds
         deadline = asyncio.get_running_loop().time() + seconds
         source = source or self._source(request, given, deadline)
@@ -164,6 +165,15 @@ class Judge:
         except Exception as error:
             kind = type(error).__name__
             return ModelError(f"prepare() raised {kind}", status=503, detail=f"{kind}: {error}")
+        return None
+
+    def _too_long(self, request: Request) -> CheckFailed | None:
+        """A guard that enforces has refused such a request, and one that watches answers it."""
+        if self.policy.mode == "enforce":
+            return None
+        shown = sum(len(text_of(message)) for message in request.messages)
+        if max(shown, sum(map(len, request.context or ()))) > self.policy.limits.prompt_chars:
+            return CheckFailed("the prompt is longer than limits.prompt_chars")
         return None
 
     def _start_beside_draft(self, examination: Examination) -> None:

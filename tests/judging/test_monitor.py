@@ -136,8 +136,9 @@ def test_check_decides_at_once():
     assert (decision.action, decision.text) == ("abstain", INVENTED)
 
 
-def test_a_prompt_over_the_limit_is_answered_and_its_check_fails():
-    guard = Guard(grounded(mode="monitor", limits={"prompt_chars": 9}), model=ScriptedModel(PRICE))
+@pytest.mark.parametrize("mode", ["monitor", "shadow"])
+def test_a_prompt_over_the_limit_is_answered_and_its_check_fails(mode):
+    guard = Guard(grounded(mode=mode, limits={"prompt_chars": 9}), model=ScriptedModel(PRICE))
     decision = guard.ask(QUESTION)
     guard.flush()
     assert decision.text == PRICE
