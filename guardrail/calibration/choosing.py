@@ -48,7 +48,7 @@ class Choice:
         if not (logged := [row for row in self.rows if row.made_under.policy]):
             return
         named = [row for row in logged if row.made_under.policy == policy.name] or logged
-        own = [row for row in named if model in (None, row.model)]
+        own = [row for row in named if not (model and row.model) or row.model == model]
         self.rows = [row for row in self.rows if not row.made_under.policy]
         self.rows += [row for row in own if row.correct is not None or row.made_under.spot_check]
         if not self.rows:
@@ -90,7 +90,9 @@ class Choice:
                     f"{waiting:,} spot checks wait for a label, and count as wrong until they "
                     "have one: `guardrail review list` shows them."
                 )
-            error.args = (" ".join([*causes, str(error)]),)
+            if causes:
+                message = str(error)
+                error.args = (" ".join([*causes, message[0].upper() + message[1:]]),)
             raise
 
     def _flaw(self, policy: Policy, row: Row) -> str | None:

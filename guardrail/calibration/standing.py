@@ -4,6 +4,7 @@ from dataclasses import dataclass, replace
 
 from guardrail.audit import AuditLog, Entry, Filter
 from guardrail.calibration.units import unit_of
+from guardrail.evaluation.spans import Marked
 from guardrail.policy import Policy
 from guardrail.policy.calibration import Calibration, Certificate
 from guardrail.policy.shortfall import Shortfall, shortfall
@@ -68,9 +69,14 @@ def labels_needed(
         confidence,
         labelled=len(units),
         released=len(released),
-        wrong=sum(not entry.correct for entry in released),
+        wrong=sum(map(_is_wrong_as_served, released)),
         waiting=waiting,
     )
+
+
+def _is_wrong_as_served(entry: Entry) -> bool:
+    marked = Marked(entry.draft or "", bool(entry.correct), entry.spans or ())
+    return marked.is_wrong(entry.decision.removed)
 
 
 def _why_not(policy: Policy, calibration: Calibration | None) -> str | None:

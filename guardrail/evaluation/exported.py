@@ -47,7 +47,8 @@ def _from_json(decision: _Decision) -> _Fields | None:
     reword = question if question and question in prompt else prompt
     probes = [_probe(each) for each in decision["probes"]]
     return {
-        **{name: decision.get(name) for name in ("id", "model", "messages", "context", "tags")},
+        **{name: decision.get(name) for name in ("id", "messages", "context", "tags")},
+        "model": _model(decision),
         "question": prompt,
         "reword": reword,
         "response": decision["draft"],
@@ -70,7 +71,8 @@ def _from_csv(decision: _Decision) -> _Fields | None:
     spot_check = "waiting" if correct is None else "labelled"
     read = {name: embedded(cells.get(name)) or () for name in ("removed", "spans")}
     return {
-        **{name: cells.get(name) for name in ("id", "model", "question", "tags")},
+        **{name: cells.get(name) for name in ("id", "question", "tags")},
+        "model": _model(cells),
         "response": cells["draft"],
         "made_under": {
             "policy": str(cells["policy"]),
@@ -79,6 +81,11 @@ def _from_csv(decision: _Decision) -> _Fields | None:
         },
         **_labels({**cells, **read, "correct": correct}),
     }
+
+
+def _model(decision: _Decision) -> Any:
+    """A guard that only checks answers need not know whose they are."""
+    return None if decision["model"] == "given" else decision["model"]
 
 
 def _labels(decision: _Decision) -> _Fields:

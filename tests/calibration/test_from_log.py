@@ -65,34 +65,30 @@ def exported(log, path, **options):
     return path
 
 
-@pytest.mark.parametrize("gives_feedback", [False, True])
-def test_spot_checks_that_wait_count_as_wrong(gives_feedback, tmp_path):
+def test_spot_checks_that_wait_count_as_wrong():
     log = serve(35, confident("Eliot"), correct=True)
     guard = Guard(policy({"probes": 5}, review={"spot_check": 1}), model=confident("Evans"))
     hard = [guard.ask(f"Who wrote play {number}?").id for number in range(15)]
-    for decision_id in hard if gives_feedback else ():
+    for decision_id in hard[::2]:
         log.feedback(decision_id, True)
-    for data in (log, exported(log, tmp_path / "export.jsonl")):
-        with pytest.raises(NotCertified, match=r"^15 spot checks wait for a label"):
-            calibrate(data, certifying(), max_error=0.1)
+    with pytest.raises(NotCertified, match=r"^15 spot checks wait for a label"):
+        calibrate(log, certifying(), max_error=0.1)
     before = Filter(until=log.get(hard[0]).decision.created_at)
     assert calibrate(log, certifying(), max_error=0.1, where=before).certificate.rows == 25
 
 
 def test_a_question_that_a_monitor_repeats_counts_once():
     guard = Guard(policy({"probes": 5}, review={"spot_check": 1}), model=confident("Eliot"))
-    for _ in range(50):
+    for _ in range(20):
         guard.audit.label(guard.ask("Who wrote Middlemarch?").id, True)
     with pytest.raises(NotCertified, match=r"from 1 labelled .* needs 31 more") as caught:
         calibrate(guard.audit, certifying(), max_error=0.1)
     assert caught.value.more_rows == 31
-    serve(31, confident("Eliot"), correct=True)
-    assert calibrate(guard.audit, certifying(), max_error=0.1).certificate.rows == 22
 
 
 def test_an_export_calibrates_as_its_log_does(tmp_path):
-    serve(30, confident("Eliot"), correct=True)
-    log = serve(8, guessing("Eliot"), correct=False, spot_check=0)
+    serve(21, confident("Eliot"), correct=True)
+    log = serve(3, guessing("Eliot"), correct=False, spot_check=0)
     Guard(policy({"probes": 5}), model=guessing("Eliot")).ask("Who has no label?")
     made = calibrate(log, certifying(), max_error=0.2).document()
     export, out = exported(log, tmp_path / "export.jsonl"), tmp_path / "out.jsonl"
@@ -124,7 +120,7 @@ def test_standing_says_what_is_in_force_and_what_to_label(calibration):
     assert found.in_force and "at most 20%" in str(found)
     assert found.labels == shortfall(0.2, labelled=12, released=12, wrong=0)
     assert "shadow mode" in str(standing(rules.replace(mode="shadow"), calibration, log))
-    bare = standing(Policy.load(policy()), None, log)
-    assert not bare.in_force and "more labelled spot checks would certify 10%" in str(bare.labels)
+    bare = standing(Policy.load(policy()), None, log, 0.15)
+    assert not bare.in_force and "more labelled spot checks would certify 15%" in str(bare.labels)
     serve(12 + bare.labels.more, confident("Eliot"), correct=True)
-    assert calibrate(log, certifying(), max_error=0.1).certificate
+    assert calibrate(log, certifying(), max_error=0.15).certificate

@@ -6,6 +6,7 @@ import pytest
 
 from guardrail import Guard, Policy
 from guardrail.calibration import calibrate
+from guardrail.calibration.standing import labels_needed
 from guardrail.evaluation import evaluate
 from guardrail.testing import confident
 from tests.calibration.rows import RISKY
@@ -86,3 +87,19 @@ def test_a_trimmed_answer_that_was_labelled_right_teaches_what_was_cut():
     untrimmed = calibrate(guard.audit, policy.replace(rules=()), model=confident(RIGHT))
     assert untrimmed.expected.error == 0.5
     assert calibrate(guard.audit, policy, model=confident(RIGHT)).expected.error == 0
+
+
+def test_a_reviewers_spans_certify_a_trim_from_the_log():
+    watching = {"name": "shop", "detectors": {"grounding": {}}, "review": {"spot_check": 1}}
+    guard = Guard(
+        watching | {"rules": [{"when": {"unsupported": {"above": 0.5}}, "action": "trim"}]}
+    )
+    for number in range(24):
+        each = row(number, number % 2)
+        decision = guard.check(each["question"], each["response"], context=CONTEXT)
+        guard.audit.label(decision.id, not each["spans"], spans=each["spans"] or None)
+    assert labels_needed(guard.audit, None, 0.3).more == 0
+    made = calibrate(guard.audit, watching | TRIMMING, max_error=0.2)
+    assert made.valid_for.model is None
+    assert (made.certificate.released, made.certificate.wrong) == (14, 0)
+    assert made.expected.actions["trim"] > 0.2
