@@ -64,9 +64,8 @@ def in_digits(tokens: list[str], language: Language) -> list[str]:
 def _is_pronoun(tokens: list[str], at: int, language: Language) -> bool:
     """As "one" is in "one of the two" and "get a new one"."""
     after = "".join(tokens[at + 1 : at + 2])
-    has_article = not language.articles.isdisjoint(tokens[max(at - 2, 0) : at])
-    is_last = not after.isalnum() or after in language.grammar
-    return after in language.date_links or (has_article and is_last)
+    has_article = at > 1 and tokens[at - 2] in language.articles
+    return after in language.date_links or (has_article and after not in language.units)
 
 
 @lru_cache(maxsize=16384)

@@ -25,6 +25,7 @@ _MARKS = (
     r"(?<=[^\s:=])\s?\[\^?\d{1,2}(?:\s?[,–-]\s?\d{1,2})*\](?=\s*(?:[^\w\s]|$|[A-Z]))"
     r"|【[^【】]{1,40}】"
 )
+_TRAILING = re.compile(r"(?<=[.!?])(?:\*\*| ?\[\^?\d[\d, –-]{0,20}\]| ?【[^【】]{1,40}】)++(?= )")
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -117,9 +118,9 @@ def _closing_json(text: str, start: int, end: int) -> tuple[int, list[Field]] | 
 
 
 def _sentences(written: str, block: Block, language: Language) -> Iterator[Part]:
-    # Emphasis is hidden from the splitter, so that "**Charge it.** Plug it in" is two sentences.
+    # What trails a full stop is hidden from the splitter, or "**Charge it.** [1] Go" would be one.
     masked = re.sub(r"[^\S ]|[\ud800-\udfff]", " ", written)
-    masked = re.sub(r"(?<=[.!?])\*\*(?= )", "  ", masked)
+    masked = _TRAILING.sub(lambda found: " " * len(found[0]), masked)
     starts = {
         0,
         *(found["start_index"] for found in get_sentence_boundaries(language.code, masked)),

@@ -38,6 +38,7 @@ def stated(text, question=""):
         ("## Steps\n\n1. Open the lid.\n2. Press Reset.", ["Open the lid.", "Press Reset."]),
         ("| Plan | Price |\n|---|---|\n| Pro | $12 |", ["| Pro | $12 |"]),
         ('{"a": 1, "b": {"c": [true]}}', ['"a": 1', "true"]),
+        ("It is $5. [1] Tax is 9%.[2][3]", ["It is $5. [1]", "Tax is 9%.[2][3]"]),
         ("Hello! It opens at 9. Anything else?", ["It opens at 9."]),
         ("<think>Is it 8?</think>It opens at 9.", ["It opens at 9."]),
         ("<think>It may be 8, or", []),

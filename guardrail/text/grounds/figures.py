@@ -71,6 +71,11 @@ class Figures:
         value = mention.value
         if value.unit == "day":
             return bool(self._sources.schedule) and value.number <= 7
+        if mention.counted and any(
+            rival.counted == mention.counted and len(rival.near & mention.near) > 1
+            for rival in self._theirs.mentions_of.get((values.BARE, mention.counted), ())[:_RIVALS]
+        ):
+            return False  # the sources count the same thing
         is_the_answer = len(self._own.parts) <= 2 and value is self._own.mentions[0].value
         counts = mention.counted or value.number == 1 or value.dimension == values.ORDINAL
         is_small = bool(counts) and not value.unit and 0 <= value.number <= _COUNTABLE
