@@ -56,7 +56,10 @@ class Recorded:
         return self._play(*reply)
 
     async def aside(self, kind: str, request: Request, model: Model | None = None) -> Answer:
-        for reply in _replies([v for v in self._row.variants if v.kind == kind]):
+        own = [v for v in self._row.variants if v.kind == kind]
+        # A lone aside about a text serves though its prompt has been reworded since.
+        is_lone = len(own) == 1 and not self._row.image
+        for reply in _replies([v for v in own if is_lone or v.prompt == request.prompt]):
             return self._play(*reply, model=model.name if model else None)
         raise ModelError("it is not in the recording")
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import math
 import os
 import shlex
 from collections.abc import Iterator, Mapping
@@ -197,6 +198,20 @@ class Calibration(Stored):
         if not self.valid_for.has_instructions_of(request):
             notes.append("the calibration was made under another system prompt, and may not hold")
         return tuple(notes)
+
+    def length_notes(self, policy: Policy, signals: Signals) -> tuple[str, ...]:
+        """Thresholds from one-word answers must not judge a paragraph in silence."""
+        longest = self.percentiles.get("answer_length", (math.inf,))[-1]
+        length = signals.get("answer_length", 0)
+        if length <= max(2 * longest, longest + 10):
+            return ()
+        if not any(name == "risk" or isinstance(at, str) for name, at in thresholds_of(policy)):
+            return ()
+        words = f"{longest:.0f} word{'s' * (longest != 1)}"
+        return (
+            f"the calibration was made on answers of up to {words}, "
+            "and its thresholds may not hold for one so much longer",
+        )
 
     def threshold(self, signal: str, level: str) -> float:
         """The number behind ``certified``, or behind a percentile such as ``p95``."""

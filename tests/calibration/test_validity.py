@@ -197,3 +197,9 @@ def test_passages_in_the_system_message_raise_no_note_and_new_instructions_do(tm
     assert notes(system(99)) == ""
     assert "another system prompt" in notes(system(99, "Answer in verse."))
     assert "briefly" not in json.dumps(guard.calibration.document())
+
+
+def test_an_answer_far_longer_than_the_rows_says_so(capped):
+    guard = Guard(capped, model=confident("Eliot wrote it. " * 4))
+    assert "answers of up to 1 word, and" in guard.ask(QUESTION).notes[0]
+    assert Guard(capped, model=confident("George Eliot wrote it.")).ask(QUESTION).notes == ()

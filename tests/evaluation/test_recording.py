@@ -7,8 +7,10 @@ import pytest
 
 from guardrail import Answer, ModelError, Policy
 from guardrail.evaluation.reader import Rows
+from guardrail.evaluation.recording import Recorded
 from guardrail.evaluation.runner import judge_for, run, score
 from guardrail.testing import ScriptedModel
+from guardrail.values.request import Request
 from guardrail.values.trace import Trace
 from tests.policies import policy
 
@@ -136,3 +138,12 @@ async def test_a_recorded_row_asks_no_model_even_if_there_is_one():
     judge = judge_for(Policy.load(policy()), rows, lambda messages: str(next(numbers)))
     await score(judge, next(iter(rows)))
     assert next(numbers) == 0
+
+
+async def test_each_aside_of_one_kind_gets_its_own_recorded_answer():
+    asked = {"Is there a sink?": "no", "Is there a cat?": "yes"}
+    variants = [{"prompt": q, "responses": [a], "kind": "look"} for q, a in asked.items()]
+    [row] = Rows([{"question": "What is here?", "response": "A cat.", "variants": variants}])
+    assert (await Recorded(row).aside("look", Request.of("Is there a cat?"))).text == "yes"
+    with pytest.raises(ModelError, match="not in the recording"):
+        await Recorded(row).aside("look", Request.of("Is there a dog?"))
