@@ -6,6 +6,7 @@ import re
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from datetime import MAXYEAR, UTC, datetime, timedelta
+from functools import partial
 from typing import Any, TypeAlias, get_args
 
 import sqlalchemy as sa
@@ -135,29 +136,33 @@ class Selection:
         if after:
             high = min(high, search.key(after["created_at"], after["seq"]) - 1)
         found: list[int] = []
+        complete = partial(search.completions, connection) if self._is_sqlite else None
+        has_terms = self._matches(complete)
         for window in [(low, high)] if self._is_sqlite else search.windows(connection, low, high):
-            found += connection.scalars(self._within(*window).limit(size - len(found)))
+            query = self._passing(has_terms, index.c.rowid.between(*window))
+            found += connection.scalars(query.limit(size - len(found)))
             if len(found) == size:
                 break
         return found
 
-    def _within(self, low: int, high: int) -> sa.Select[*tuple[Any, ...]]:
-        matches = sa.select(index.c.rowid, index.c.seq).order_by(index.c.rowid.desc())
-        matches = matches.where(self._matches(), index.c.rowid.between(low, high))
+    def _passing(self, *chosen: sa.ColumnElement[bool]) -> sa.Select[*tuple[Any, ...]]:
+        """The chosen rows of the index whose decisions pass the filter, newest first."""
+        matches = sa.select(index.c.rowid, index.c.seq).where(*chosen)
         if self._is_sqlite:
-            place = index.c
+            matched: sa.FromClause = index
         else:  # with the limit in sight, the planner would test every row in the order of the keys
-            found = matches.order_by(None).cte().prefix_with("MATERIALIZED")
-            place = sa.select(found).order_by(found.c.rowid.desc()).offset(0).subquery().c
-            matches = sa.select(place.seq).order_by(place.rowid.desc())
+            found = matches.cte().prefix_with("MATERIALIZED")
+            matched = sa.select(found).order_by(found.c.rowid.desc()).offset(0).subquery()
+            matches = sa.select(matched)
         # Not a join or EXISTS, which a planner may turn round to start from the decisions.
         passes = sa.select(sa.true()).select_from(self._source).where(*self._conditions)
-        passes = passes.where(decisions.c.seq == place.seq)
-        return matches.with_only_columns(place.seq).where(passes.scalar_subquery())
+        passes = passes.where(decisions.c.seq == matched.c.seq)
+        matches = matches.with_only_columns(matched.c.seq).where(passes.scalar_subquery())
+        return matches.order_by(matched.c.rowid.desc())
 
-    def _matches(self) -> sa.ColumnElement[bool]:
+    def _matches(self, complete: search.Completer | None = None) -> sa.ColumnElement[bool]:
         options = [[*words, *self._facets] for words in self._sought or [[]]]
-        return search.matching(options, is_sqlite=self._is_sqlite)
+        return search.matching(options, is_sqlite=self._is_sqlite, complete=complete)
 
     def page(
         self, columns: Sequence[Any], size: int, after: StoredRow | None, *, newest_first: bool

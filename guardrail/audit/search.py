@@ -7,9 +7,9 @@ the order of the list, and a page costs the same however many more there are.
 from __future__ import annotations
 
 import time
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from datetime import UTC, datetime, timedelta
-from typing import Any
+from typing import Any, TypeAlias
 
 import sqlalchemy as sa
 from sqlalchemy.dialects import postgresql
@@ -17,11 +17,14 @@ from sqlalchemy.dialects import postgresql
 from guardrail.audit.database import Database
 from guardrail.audit.schema import search
 
+Completer: TypeAlias = Callable[[str], list[str]]
+
 _EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
 _SEQ_BITS = 20
 LAST_KEY = 2**63 - 1
 _FIRST_WINDOW = 1000
 _MERGED_PAGES = 1000
+_MOST_COMPLETIONS = 32
 
 _INSERT = {
     "sqlite": search.insert().values(words=sa.bindparam("terms")),
@@ -55,20 +58,43 @@ def remove(connection: sa.Connection, decisions: Iterable[Mapping[str, Any]]) ->
         connection.execute(_DELETE, [{"key": each} for each in keys])
 
 
-def matching(options: Sequence[Sequence[str]], *, is_sqlite: bool) -> sa.ColumnElement[bool]:
+def matching(
+    options: Sequence[Sequence[str]], *, is_sqlite: bool, complete: Completer | None = None
+) -> sa.ColumnElement[bool]:
     """Whether a row has all the terms of any option. Terms hold no quote, so they stay data."""
     whole, start, both, either = (
         ('"{}"', '"{}"*', " AND ", " OR ") if is_sqlite else ("'{}'", "'{}':*", " & ", " | ")
     )
-    query = either.join(
-        "("
-        + both.join(start.format(t[:-1]) if t.endswith("*") else whole.format(t) for t in terms)
-        + ")"
-        for terms in options
-    )
+
+    def spelt(term: str) -> str:
+        if not term.endswith("*"):
+            return whole.format(term)
+        known = complete and complete(term[:-1])
+        return f"({either.join(map(whole.format, known))})" if known else start.format(term[:-1])
+
+    query = either.join(f"({both.join(map(spelt, terms))})" for terms in options)
     if is_sqlite:
         return sa.literal_column(search.name).bool_op("MATCH")(query)
     return search.c.words.bool_op("@@")(sa.cast(query, postgresql.TSQUERY))
+
+
+def completions(connection: sa.Connection, start: str) -> list[str]:
+    """The terms in SQLite's index that start like this, or none if there are many.
+
+    For a prefix FTS5 reads every match before it gives the first, and for whole terms it does not.
+    """
+    connection.exec_driver_sql(
+        "CREATE VIRTUAL TABLE IF NOT EXISTS temp.guardrail_terms"
+        f" USING fts5vocab(main, {search.name}, instance)"
+    )
+    following = sa.text("SELECT term FROM temp.guardrail_terms WHERE term >= :least LIMIT 1")
+    found: list[str] = []
+    while len(found) <= _MOST_COMPLETIONS:
+        term = connection.scalar(following, {"least": f"{found[-1]} " if found else start})
+        if not (term and term.startswith(start)):
+            return found
+        found.append(term)
+    return []
 
 
 def windows(connection: sa.Connection, low: int, high: int) -> Iterator[tuple[int, int]]:

@@ -150,13 +150,15 @@ def test_postgres_going_down_releases_nothing_and_needs_no_restart(postgres_url)
             "SELECT pg_terminate_backend(pid, 30000) FROM pg_stat_activity WHERE datname = %s",
             [url.database],
         )
-        with pytest.raises(AuditError, match="cannot write") as raised:
+        # A pooler keeps its client waiting, and the row may then arrive late.
+        with pytest.raises(AuditError, match=r"cannot write|did not answer") as raised:
             asking.ask(QUESTION)
         admin.execute(f"ALTER DATABASE {url.database} ALLOW_CONNECTIONS true")
 
     assert "hunter2" not in str(raised.value) + repr(asking.audit)
     assert asking.ask(QUESTION).released
-    assert asking.audit.verify().rows == 2
+    result = asking.audit.verify()
+    assert result.ok and result.rows in (2, 2 + ("did not answer" in str(raised.value)))
 
 
 def test_a_folder_that_is_missing_is_an_error_until_it_is_there(tmp_path):

@@ -81,6 +81,14 @@ def test_pages_of_a_search_and_of_several_filters_follow_the_list(log, monkeypat
         assert listed == list(filter(is_wanted, everything))
 
 
+@pytest.mark.parametrize("most", [1, 32])
+def test_a_star_finds_every_word_that_starts_so(log, monkeypatch, most):
+    monkeypatch.setattr(search, "_MOST_COMPLETIONS", most)
+    ids = commit(log, [asking(word) for word in ("refund", "refunds", "refundé", "refuse", "ref")])
+
+    assert found(log, "refund* eliot") == ids[2::-1]
+
+
 def test_the_same_date_twice_means_that_day(log):
     _, today, _ = commit(log, [record(created_at=NOON + timedelta(days=d)) for d in (-1, 0, 1)])
 

@@ -99,12 +99,14 @@ def test_every_column_of_a_decision_is_covered(log):
     with connection() as opened:
         (row,) = rows(opened, schema.decisions.select().where(second))
     others = {bool: lambda v: not v, int: lambda v: v + 1, str: lambda v: v + " "}
-    others |= {type(None): lambda v: "x", type(row["created_at"]): lambda v: v.replace(year=2000)}
+    others |= {type(row["created_at"]): lambda v: v.replace(year=2000)}
 
     for name, value in row.items():
         if name == "seq":
             continue
-        for stored in (others[type(value)](value), value):
+        is_text = isinstance(schema.decisions.c[name].type, sa.Text)
+        other = ("x" if is_text else 1.5) if value is None else others[type(value)](value)
+        for stored in (other, value):
             with connection() as opened:
                 opened.execute(sa.update(schema.decisions).where(second), {name: stored})
             if stored != value:
