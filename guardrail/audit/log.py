@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import builtins
 import json
-import os
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 from typing import Any, Literal, TextIO, TypeAlias
@@ -14,7 +13,6 @@ import sqlalchemy as sa
 from guardrail.audit import (
     decode,
     export,
-    privacy,
     query,
     queueing,
     retention,
@@ -22,102 +20,31 @@ from guardrail.audit import (
     schema,
     webhooks,
 )
-from guardrail.audit.chain import Chain, SigningKeys
 from guardrail.audit.content import user_link
-from guardrail.audit.database import Database
 from guardrail.audit.drift import Drift, drift
 from guardrail.audit.entry import Entry, Outcome, ReviewVerdict, Summary, Waiting
+from guardrail.audit.opening import OpenLog
 from guardrail.audit.query import Filter, Selection, Time
 from guardrail.audit.replay import Replay, replay
 from guardrail.audit.spans import Spans
-from guardrail.audit.start import Start
 from guardrail.audit.stats import Stats, stats
 from guardrail.audit.verify import Verification, verify
-from guardrail.audit.writer import Writer
-from guardrail.base.errors import InputError, PolicyError, unknown
-from guardrail.judging.record import Record, Revision
+from guardrail.base.errors import InputError, unknown
+from guardrail.judging.record import Revision
 from guardrail.policy.calibration import Calibration
 from guardrail.policy.policy import Policy, PolicyLike
-from guardrail.policy.settings import AuditSettings
 
 Progress: TypeAlias = Callable[[int], None] | None
 """Is told now and then how many rows are done."""
-_URL_VARIABLE = "GUARDRAIL_AUDIT_URL"
 
 
-class AuditLog:
+class AuditLog(OpenLog):
     """A log in SQLite or PostgreSQL, for any number of threads and processes.
 
     Nothing is opened until first use. ``url`` and ``key`` default to ``GUARDRAIL_AUDIT_URL`` and
     ``GUARDRAIL_AUDIT_KEY``. ``timeout`` is how many seconds a decision waits for its row. With
     ``create=False``, a log that does not exist yet is an error.
     """
-
-    def __init__(
-        self,
-        url: str | None = None,
-        *,
-        key: str | None = None,
-        timeout: float = 30,
-        create: bool = True,
-    ) -> None:
-        if not isinstance(url, str | None):
-            raise PolicyError('an audit log is given by its URL, such as "sqlite:///guardrail.db"')
-        url = url or os.environ.get(_URL_VARIABLE) or AuditSettings().url
-        self._is_environments = url == os.environ.get(_URL_VARIABLE)
-        self._options = {"key": key, "timeout": timeout, "create": create}
-        self._database = Database(url, timeout=timeout, create=create)
-        self._chain = Chain(self._database, SigningKeys.of(key))
-        self._writer = Writer(self._chain)
-        self._reader = decode.Reader()
-
-    @classmethod
-    def for_policy(
-        cls, policy: PolicyLike, audit: AuditLog | str | None = None, *, create: bool = True
-    ) -> AuditLog:
-        """The log that a guard would use: ``audit``, else the environment's, else the policy's."""
-        settings = Policy.load(policy).audit
-        privacy.load_redactor(settings.redactor)
-        if isinstance(audit, AuditLog):
-            return audit
-        return cls(audit or os.environ.get(_URL_VARIABLE) or settings.url, create=create)
-
-    def __repr__(self) -> str:
-        return f"AuditLog({self._database.name!r})"
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        """A pickle holds no secret from the environment: that is read again where it is loaded."""
-        database = self._database
-        is_secret = self._is_environments and not database.is_sqlite
-        return _reopen, (None if is_secret else database.address, self._options)
-
-    def __deepcopy__(self, memo: object) -> AuditLog:
-        return self
-
-    async def commit(self, record: Record) -> None:
-        """Return once the decision is on disk, or raise ``AuditError``."""
-        await self._writer.commit(record)
-
-    async def begin(self, start: Start) -> None:
-        """Commit a request's row before its decision. It is unfinished until `commit`."""
-        await self._writer.commit(start.unfinished())
-
-    async def ready(self, *, fresh: bool = False) -> None:
-        """Raise ``AuditError`` if the log cannot be written: it is full, locked or read-only.
-
-        This costs nothing while decisions are being written, and else one trial write. ``fresh``
-        is for a health check: it trusts only the last second's writes, and waits only 2 seconds.
-        """
-        timeout = self._database.timeout
-        await (self._writer.ready(1, min(2, timeout)) if fresh else self._writer.ready(10, timeout))
-
-    def ping(self) -> None:
-        """Raise ``AuditError`` unless the log can be reached, with the right schema and key."""
-        self._chain.check()
-
-    def close(self) -> None:
-        """Close idle connections. Further use opens new ones."""
-        self._database.close()
 
     def get(self, decision_id: str) -> Entry:
         """A decision with all its evidence, or ``UnknownDecision``."""
@@ -338,12 +265,6 @@ class AuditLog:
     def _to_deliver(self, decision_id: str) -> tuple[Outcome, Revision]:
         entry = self.get(decision_id)
         return review.outcome(entry), entry.revision
-
-
-def _reopen(url: str | None, options: dict[str, Any]) -> AuditLog:
-    if not (url or os.environ.get(_URL_VARIABLE)):
-        raise PolicyError(f"this copy's audit log was named by {_URL_VARIABLE}. Set it here too.")
-    return AuditLog(url, **options)
 
 
 def _place(connection: sa.Connection, decision_id: str | None) -> int | None:
