@@ -171,10 +171,13 @@ def test_monitor_answers_before_the_check_and_counts_it_later(serve, upstream, r
     gateway = serve(bot)
     response = getattr(gateway, route)(stream=stream, guardrail={"tags": {"app": "desk"}})
     assert SECRET in response.text and gateway.metric("guardrail_pending_checks") == 1
+    id = response.headers["x-guardrail-decision"]
+    feedback = gateway.http.post(f"/v1/decisions/{id}/feedback", json={"correct": False})
     go_on.set()
+    assert feedback.status_code == 200, feedback.text
     eventually(lambda: gateway.metric('guardrail_decisions_total{action="abstain"') == 1)
-    row = bot.audit.get(response.headers["x-guardrail-decision"])
-    assert (row.decision.action, row.tags) == ("abstain", {"app": "desk"})
+    row = bot.audit.get(id)
+    assert (row.decision.action, row.tags, row.correct) == ("abstain", {"app": "desk"}, False)
     assert gateway.metric('guardrail_decisions_total{action="allow"') == 0
 
 
