@@ -71,10 +71,10 @@ async def run(characters, folder):
     audit = {"redactor": f"{__name__}:redact"}
     policy = Policy.load({"detectors": {"grounding": {}}, "audit": audit})
     record = await Judge.of(policy, confident("Yes.")).judge(Request.of("Is it so?"))
-    log = AuditLog.for_policy(policy, f"sqlite:///{folder}/audit.db")
-    await log.commit(record)
     print(f"| Text | {characters:,} characters | {10 * characters:,} | Ratio |\n|---|---|---|---|")
     for name, kind in KINDS.items():
+        log = AuditLog.for_policy(policy, f"sqlite:///{folder}/{uuid4().hex}.db")
+        await log.commit(record)
         texts = [written(kind, size) for size in (characters, 10 * characters)]
         runs = [[await milliseconds(log, with_text(record, t)) for t in texts] for _ in range(5)]
         small, large = map(min, zip(*runs, strict=True))
