@@ -1,6 +1,7 @@
 """Read the messages in a row, as OpenAI, LangChain or Ragas write them."""
 
 from collections.abc import Mapping, Sequence
+from typing import Any
 
 from guardrail.base.errors import InputError
 from guardrail.values.request import Message, Request, text_of
@@ -13,8 +14,10 @@ def as_message(value: object) -> object:
     match value:
         case {"role": _}:
             return value
-        case {"kwargs": {"content": _} as inner} | {"data": {"content": _} as inner}:
-            return as_message({"type": value.get("type"), **inner})
+        case {"kwargs": {"content": _} as inner}:
+            return as_message(inner)
+        case {"type": kind, "data": {"content": content}}:
+            return as_message({"type": kind, "content": content})
         case {"type": str(kind), "content": content} if kind in _ROLES:
             return {"role": _ROLES[kind], "content": content}
     return value
@@ -31,8 +34,9 @@ def is_conversation(value: object) -> bool:
 def checked(turns: object) -> list[Message]:
     if not isinstance(turns, list | tuple):
         raise ValueError('write a list of messages, as in [{"role": "user", "content": "..."}]')
+    messages: list[Any] = [*map(as_message, turns)]
     try:
-        return [*Request.of([*map(as_message, turns)]).messages] if turns else []
+        return [*Request.of(messages).messages] if messages else []
     except InputError as error:
         raise ValueError(str(error)) from None
 

@@ -119,29 +119,28 @@ class Rows:
             )
 
     def _records(self) -> Iterator[Located]:
-        return islice(self._with_decisions_read(), self._limit)
+        return islice(self._all_records(), self._limit)
 
-    def _with_decisions_read(self) -> Iterator[Located]:
+    def _all_records(self) -> Iterator[Located]:
+        """Each is a row already, or has its names in lower case."""
         self._unjudged = 0
-        for place, record in self._located:
-            if not is_exported(record):
-                yield place, record
-                continue
+        for place, given in self._located:
             with _named(place):
-                row = row_of(record)
-            self._unjudged += row is None
-            if row:
-                yield place, row
+                record = given if isinstance(given, Row) else normalised(given)
+                read = row_of(record) if is_exported(record) else record
+            if read is None:
+                self._unjudged += 1
+            else:
+                yield place, read
 
     def _column_places(self) -> dict[str, str]:
         places: dict[str, str] = {}
         for place, record in self._records():
-            with _named(place):
-                for name, is_filled in () if type(record) is Row else names_in(normalised(record)):
-                    if len(places) < MOST_COLUMNS:
-                        places.setdefault(name, place)
-                    if is_filled and name in places:
-                        self._filled.add(name)
+            for name, is_filled in () if isinstance(record, Row) else names_in(record):
+                if len(places) < MOST_COLUMNS:
+                    places.setdefault(name, place)
+                if is_filled and name in places:
+                    self._filled.add(name)
         return places
 
     def _placed(self) -> Iterator[tuple[str, Row]]:

@@ -34,9 +34,8 @@ def normalised(record: object) -> dict[str, Any]:
     return named
 
 
-def parse(record: object, number: int, layout: Layout | None = None) -> Row:
-    """Make a row of a record, or raise ``ValueError``. Without an id, it gets its ``number``."""
-    cells = normalised(record)
+def parse(cells: Mapping[str, Any], number: int, layout: Layout | None = None) -> Row:
+    """Make a row of a normalised record, or raise ``ValueError``. ``number`` is the default id."""
     layout = layout or Layout({name: "the row" for name, _ in names_in(cells)}, Wanted(None))
     columns: dict[str, str] = {}
     fields: dict[str, Any] = {}

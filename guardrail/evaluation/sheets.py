@@ -49,14 +49,16 @@ def from_text(path: Path, lines: Iterable[str], wanted: Wanted) -> Iterator[Loca
         raise _no_header(path, [row for rows in zip(*split.values(), strict=True) for row in rows])
     separator = max(headers, key=lambda mark: headers[mark].fit)
     header = headers[separator]
-    return _records(str(path), header, _csv_rows(path, lines, separator, header))
+    is_spaced = f"{separator} " in top[header.line - 1]
+    return _records(str(path), header, _csv_rows(path, lines, separator, header, is_spaced))
 
 
 def _csv_rows(
-    path: Path, lines: Iterable[str], separator: str, header: _Header
+    path: Path, lines: Iterable[str], separator: str, header: _Header, is_spaced: bool
 ) -> Iterator[tuple[int, list[str]]]:
     csv.field_size_limit(max(csv.field_size_limit(), LONGEST_LINE))
-    reader = csv.reader(islice(lines, header.line, None), delimiter=separator, strict=True)
+    body = islice(lines, header.line, None)
+    reader = csv.reader(body, delimiter=separator, skipinitialspace=is_spaced, strict=True)
     line = header.line + 1
     try:
         for cells in reader:

@@ -23,13 +23,16 @@ class Table:
 
 
 def tables(evaluation: Evaluation) -> Iterator[Table]:
-    """The policy's table, the signals' for all rows and each group, thresholds, and TSU."""
+    """The policy's and its cost, the signals' for all rows and each group, thresholds, TSU."""
     slices = [("all rows", evaluation.overall), *evaluation.groups.items()]
     yield Table(
         "Policy",
         ("", "Rows", "Wrong, unguarded", "Wrong, allowed", "Coverage", "Right text kept", "Calls"),
         [_policy_row(name, metrics) for name, metrics in slices],
     )
+    if evaluation.overall.cost_checks:
+        costs = [(Cell(name), *map(_money, (m.cost_draft, m.cost_checks))) for name, m in slices]
+        yield Table("Cost of an answer", ("", "Draft", "Checks"), costs)
     for position, (name, metrics) in enumerate(slices):
         if any(signal.auroc for signal in metrics.signals.values()):
             yield _signals(f"Signals, group {name}" if position else "Signals", metrics)
@@ -74,6 +77,10 @@ def cell(estimate: Estimate | None, spec: str = ".3f") -> Cell:
     return Cell(
         format(estimate.value, spec), f"{low} to {high}" if low[0] in "+-" else f"{low}–{high}"
     )
+
+
+def _money(estimate: Estimate | None) -> Cell:
+    return cell(estimate, ".6f")
 
 
 def _policy_row(name: str, metrics: Metrics) -> tuple[Cell, ...]:

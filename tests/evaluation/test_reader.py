@@ -54,6 +54,7 @@ SAVED = {
     "title.csv": "My questions,,,,\nQuestion\n\n" + CSV + ",,,,\n",
     "header-case.csv": CSV.replace("id,question,answers", " ID, Question ,ANSWER"),
     "joined.csv": CSV.replace("\nb,", "\nid,question,answers,response,correct\nb,"),
+    "spaced.csv": CSV.replace(",", ", ").replace(",  in", ", in"),
     "total.csv": CSV + "Total,,,,1\n",
     "pasted.csv": f"```csv\n{CSV}```\n",
     "yes-no.csv": CSV.replace("true", "Yes").replace("false", " no"),

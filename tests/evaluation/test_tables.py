@@ -5,6 +5,8 @@ from guardrail.evaluation import evaluate
 from guardrail.evaluation.collector import Columns
 from guardrail.evaluation.signal_metrics import Measurer
 from guardrail.evaluation.tables import tables
+from guardrail.testing import ScriptedModel
+from guardrail.values.answer import Answer, Usage
 from tests.evaluation.test_evaluate import RECORDED
 from tests.policies import policy
 
@@ -32,3 +34,11 @@ def test_the_table_offers_only_what_can_be_reached(tmp_path):
         ["50.0%", "20.0%", "1", "1"],
     ]
     assert "Thresholds on answer_length" in (tmp_path / "report.html").read_text()
+
+
+def test_with_prices_a_table_splits_the_cost():
+    model = ScriptedModel(Answer("Lima", usage=Usage(100, 10)))
+    priced = policy(prices={model.name: {"input": 1, "output": 10}})
+    found = evaluate([{"question": "Where?"}], priced, model=model)
+    [table] = [each for each in tables(found) if each.title.startswith("Cost")]
+    assert table.rows[0][1].value == "0.000200"
