@@ -24,8 +24,9 @@ from guardrail.detectors.probing import (
     named,
 )
 from guardrail.text.asking import is_whole_question
-from guardrail.text.declining import declines
+from guardrail.text.declining import declining
 from guardrail.text.evasion import evasion
+from guardrail.text.language import language_of
 from guardrail.text.options import option_lines
 from guardrail.text.reading import Reading, read
 from guardrail.text.similarity import AddedWords, on_the_whole, word_overlap
@@ -103,8 +104,8 @@ class InvEntropy(ProbingDetector):
     ) -> Measurement:
         """Score the draft, which comes first, against the probes."""
         answers = [probe.answer for probe in observed if probe.answer]
-        declining = np.array([1 if a.refused else declines(a.said) for a in answers])
-        refused = declining == 1
+        declined = np.array([a.refused or declining(_reading(a, draft, question)) for a in answers])
+        refused = declined == 1
         signals = {}
         if self.perturber.name != RESAMPLE:
             wordings = {probe.wording: probe.prompt for probe in observed}
@@ -117,7 +118,7 @@ class InvEntropy(ProbingDetector):
         shares = [part.signals["disagreement"] for part in parts]
         signals["disagreement"] = max(shares, default=float(refused[0]))
         signals["worst_part"] = max((part.score for part in parts), default=0.0)
-        signals["declined"] = float(declining.mean())
+        signals["declined"] = float(declined.mean())
         signals["evasive"] = 1 if answers[0].refused else evasion(answers[0].said, question)
         return Measurement(signals, parts=tuple(parts))
 
@@ -162,6 +163,11 @@ class InvEntropy(ProbingDetector):
             "instability": fmean(walks.instability or 0 for walks in draws),
             **{name: fmean(map(MEASURES[name], draws)) for name in self.measures},
         }
+
+
+def _reading(answer: Answer, draft: Reading, question: str) -> Reading:
+    """In its own language, as a probe may refuse in another than the draft's."""
+    return read(answer.said, question, language_of(answer.said, draft.language))
 
 
 def part_scores(

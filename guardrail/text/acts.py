@@ -100,8 +100,8 @@ def act_of(clause: Clause, known: Lexicon) -> Act:
     words = clause.words
     if "IF" in clause.joint:
         return Act.STATEMENT if has(words, "PROMISE") else Act.CONDITION
-    if act := next((act for act in _SHAPED if known.fits(act, words)), None):
-        return act
+    if shaped := known.kinds_of(words).intersection(_SHAPED):
+        return next(act for act in _SHAPED if act in shaped)
     is_empty = all("FILLER" in tags for tags in words) and not has(words, "AUXILIARY")
     return Act.ASIDE if is_empty else Act.STATEMENT  # "It does" is an answer
 

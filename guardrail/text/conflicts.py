@@ -5,26 +5,23 @@ taken to be; in longer texts the words around must show it.
 """
 
 from collections.abc import Iterator, Sequence
-from heapq import nlargest
 from itertools import chain
 from math import sqrt
 from typing import Literal, NamedTuple
 
 from guardrail.base.concurrency import stop_if_abandoned
 from guardrail.text import values
-from guardrail.text.account import COMMON, Account, Assertion, Filler, Mention, Relation
-from guardrail.text.language import Language
+from guardrail.text.account import COMMON, Account, Filler, Mention, Relation
 from guardrail.text.parts import Part
-from guardrail.text.terms import Kind, stems_of
+from guardrail.text.polarity import opposites
+from guardrail.text.terms import Kind
 from guardrail.text.values import Value
 
 _BRIEF = 14  # content words
 _UNRELATED, _SAME_POINT = 0.25, 0.55  # how well the words around two values fit
-_SAME_CLAUSE = 0.6  # the share of their words that two clauses must have in common
 _BETTER = 0.15  # by how much a rival must fit better than an equal value does
 _STRAY = 0.2
 _OTHER_NAME = 0.45  # in a long text, which may have another example in the same place
-_SHORT_CLAUSE = 4  # content words
 _OTHER_WORD = 0.8  # which may be a synonym
 
 
@@ -43,7 +40,10 @@ def conflicts(own: Account, other: Account) -> Iterator[Conflict]:
     is_brief = max(own.size, other.size) <= _BRIEF
     return chain(
         filter(None, (_other_value(mention, own, other) for mention in own.mentions)),
-        filter(None, (_opposite(said, own, other, is_brief) for said in own.assertions)),
+        (
+            Conflict(a, b, "polarity", strength)
+            for a, b, strength in opposites(own, other, is_brief)
+        ),
         _other_fillers(own, other, is_brief),
         _reversals(own, other),
     )
@@ -132,84 +132,6 @@ def _has_another_subject(a: Mention, b: Mention) -> bool:
 def _unshared(dimension: str, own: Account, other: Account) -> int:
     alike = own.mentions_of[dimension, ""][:COMMON]
     return sum(not other.values.find(mention.value) for mention in alike)
-
-
-def _opposite(said: Assertion, own: Account, other: Account, is_brief: bool) -> Conflict | None:
-    """Finds "is covered" against "is not covered", "is excluded" or "is uncovered"."""
-    sharing = (other.assertions_with.get(stem, ())[:COMMON] for stem in sorted(said.stems))
-    candidates = {id(each): each for each in chain.from_iterable(sharing)}.values()
-    opposed: list[tuple[float, Assertion]] = []
-    agreeing: list[tuple[float, Assertion]] = []
-    for each in nlargest(3, candidates, key=lambda each: len(each.stems & said.stems)):
-        if not is_brief and (said.is_aside or each.is_aside):
-            continue
-        is_opposed, shared = _polarity(said, each, own.language)
-        # A denial is short, and the clause that it denies may say more besides.
-        smaller, larger = sorted((len(said.stems), len(each.stems)))
-        size = smaller if is_brief or (is_opposed and shared == smaller) else sqrt(smaller * larger)
-        if is_opposed and (is_brief or shared >= 2):
-            opposed.append((shared / size, each))
-        elif is_opposed is False:
-            agreeing.append((shared / size, each))
-    best, rival = max(opposed, key=lambda pair: pair[0], default=(0, said))
-    agreed = max((n for n, each in agreeing if each.stems.issuperset(rival.denied[:1])), default=0)
-    if best < _SAME_CLAUSE or agreed >= (best if is_brief else _SAME_CLAUSE):
-        return None
-    return Conflict(said.part, rival.part, "polarity", 1 if is_brief else best)
-
-
-def _polarity(a: Assertion, b: Assertion, language: Language) -> tuple[bool | None, int]:
-    """Whether two clauses say opposite things, if that can be told, and on how many words."""
-    shared = set(a.stems & b.stems)
-    count, is_opposite = len(shared), False
-    for x, y, differ in _counterparts(a.stems - shared, b.stems - shared, language):
-        shared |= {x, y}
-        count += 1
-        is_opposite |= differ and _is_in_one_place(a, b, x, y) and not _is_turned_round(a, b, x, y)
-    if is_opposite and a.figures - shared and b.figures - shared:
-        return None, count  # "$12 a month" and "$144 a year" differ, if at all, by their values
-    if not all(_is_spoken_of(denied, shared) for denied in (a.denied, b.denied) if denied):
-        return None, count
-    is_opposed = is_opposite != (bool(a.denied) != bool(b.denied))
-    if is_opposed and ((a.stems | b.stems) - shared) & stems_of(language.negative_words, language):
-        return None, count
-    return is_opposed, count
-
-
-def _is_spoken_of(denied: tuple[str, ...], shared: set[str]) -> bool:
-    """Whether the other clause has what this one denies: how it starts, and most of the rest."""
-    return shared.issuperset(denied[:2]) and 3 * len(shared.intersection(denied)) >= 2 * len(denied)
-
-
-def _is_in_one_place(a: Assertion, b: Assertion, x: str, y: str) -> bool:
-    """In long clauses, opposites must share a neighbour: "hot water" and "cold water"."""
-    if min(len(a.order), len(b.order)) <= _SHORT_CLAUSE:
-        return True
-    i, j = a.order.index(x), b.order.index(y)
-    return not set(a.order[max(i - 1, 0) : i + 2]).isdisjoint(b.order[max(j - 1, 0) : j + 2])
-
-
-def _counterparts(
-    own: frozenset[str], theirs: frozenset[str], language: Language
-) -> Iterator[tuple[str, str, bool]]:
-    """Pairs of words from one contrast, and whether they are from different sides of it."""
-    sides = {side[0]: (y, side[1]) for y in sorted(theirs) if (side := language.side_of.get(y))}
-    plain = stems_of(language.not_negated, language)
-    for x in sorted(own):
-        if (side := language.side_of.get(x)) and side[0] in sides:
-            y, other_side = sides[side[0]]
-            yield x, y, side[1] != other_side
-        elif len(x) > 4:
-            for prefix in language.negating_prefixes:
-                y = x.removeprefix(prefix) if x.startswith(prefix) else prefix + x
-                if y in theirs and len(y) > 3 and not plain.intersection((x, y)):
-                    yield x, y, True
-
-
-def _is_turned_round(a: Assertion, b: Assertion, x: str, y: str) -> bool:
-    """As "Rome is smaller than Paris" is of "Paris is larger than Rome"."""
-    i, j = a.order.index(x), b.order.index(y)
-    return bool(set(a.order[:i]) & set(b.order[j:]) and set(a.order[i:]) & set(b.order[:j]))
 
 
 def _other_fillers(own: Account, other: Account, is_brief: bool) -> Iterator[Conflict]:

@@ -1,6 +1,7 @@
 """Notice an answer that refuses, says that it does not know, or hedges."""
 
 from collections.abc import Iterator
+from itertools import groupby
 
 from guardrail.text.acts import Act, acts
 from guardrail.text.parts import Part, Role
@@ -26,7 +27,7 @@ def declining(reading: Reading) -> float:
     """
     if not reading.parts:
         return 1.0
-    done = [(part, act) for part, act in _acts(reading) if act in (Act.STATEMENT, Act.REFUSAL)]
+    done = _until_it_states(reading)
     kinds = {act for _, act in done}
     if kinds == {Act.REFUSAL}:
         return 1.0
@@ -42,7 +43,7 @@ def declining(reading: Reading) -> float:
 def without_disclaimer(text: str) -> str:
     """What follows the "but" of "I cannot check, but ...", if that is an answer; else the text."""
     reading = read(text)
-    done = [(part, act) for part, act in _acts(reading) if act in (Act.STATEMENT, Act.REFUSAL)]
+    done = _until_it_states(reading)
     answer = next((part for part, act in done if act is Act.STATEMENT), None)
     if answer is None or done[0][1] is not Act.REFUSAL:
         return text
@@ -51,6 +52,17 @@ def without_disclaimer(text: str) -> str:
         if is_pause and Act.REFUSAL not in acts(text[at : answer.end], reading.language):
             return text[at:]
     return text
+
+
+def _until_it_states(reading: Reading) -> list[tuple[Part, Act]]:
+    """The refusals and statements, up to the end of the first part that states something."""
+    done: list[tuple[Part, Act]] = []
+    for _, own in groupby(_acts(reading), key=lambda pair: pair[0]):
+        found = [(part, act) for part, act in own if act in (Act.STATEMENT, Act.REFUSAL)]
+        done += found
+        if any(act is Act.STATEMENT for _, act in found):
+            break
+    return done
 
 
 def _acts(reading: Reading) -> Iterator[tuple[Part, Act]]:

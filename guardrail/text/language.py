@@ -158,11 +158,9 @@ class Language(BaseModel):
     """Clauses that do something other than state, written as shapes.py describes."""
     rewording: Rewording
 
-    def __hash__(self) -> int:
-        return hash(self.code)
-
-    def __eq__(self, other: object) -> bool:
-        return self is other
+    # There is one of each, and it is part of the key of every cached word.
+    __hash__ = object.__hash__
+    __eq__ = object.__eq__
 
     def stem(self, word: str) -> str:
         """The stem of a word as it is written. Stemmers need the accents that `normalise` drops."""

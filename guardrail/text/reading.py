@@ -48,12 +48,25 @@ class Reading:
         return any(part.role is Role.WORKING for part in self.parts)
 
 
-@lru_cache(maxsize=32)  # one decision asks for each answer's reading in every detector and wave
 def read(text: str, question: str = "", language: Language | None = None) -> Reading:
     """Read an answer to a question, and find out what each of its parts does."""
-    language = language or language_of(without_reasoning(text), language_of(question))
-    parts = with_roles(split(text, language), question, language)
+    return _read(text, question, language or language_of_answer(text, question))
+
+
+@lru_cache(maxsize=32)
+def language_of_answer(text: str, question: str) -> Language:
+    return language_of(without_reasoning(text), language_of(question))
+
+
+@lru_cache(maxsize=32)  # one decision asks for each answer's reading in every detector and wave
+def _read(text: str, question: str, language: Language) -> Reading:
+    parts = with_roles(_split_answer(text, language), question, language)
     return Reading(text, language, tuple(with_final_answer(parts, language)))
+
+
+@lru_cache(maxsize=32)  # the question grows with each wave's wordings, and the parts stay
+def _split_answer(text: str, language: Language) -> list[Part]:
+    return split(text, language)
 
 
 def split(text: str, language: Language, start: int = 0, end: int | None = None) -> list[Part]:

@@ -23,7 +23,6 @@ _NEW_IN_POINTER = 6  # the same, after "Here are"
 def with_roles(parts: Sequence[Part], question: str, language: Language) -> list[Part]:
     """Give each part its role."""
     wanted = wish(question, language)
-    done = [_acts(part, language) for part in parts]
     roles: list[Role] = []
     for at, part in enumerate(parts):
         if part.field or part.is_code:
@@ -37,13 +36,16 @@ def with_roles(parts: Sequence[Part], question: str, language: Language) -> list
         elif at and roles[-1] is Role.COURTESY and _signs(part, parts[at - 1], language):
             role = Role.COURTESY
         else:
-            role = _by_acts(done[at], after_refusal=roles[-1:] == [Role.REFUSAL])
+            role = _by_acts(_acts(part, language), after_refusal=roles[-1:] == [Role.REFUSAL])
             if role is Role.STATEMENT and _is_harmless(part, wanted, question, language):
                 role = Role.COURTESY
         roles.append(role)
     if Role.STATEMENT not in roles and Role.REFUSAL not in roles:
-        roles = _with_an_answer(roles, done, wanted)
-    return [replace(part, role=role) for part, role in zip(parts, roles, strict=True)]
+        roles = _with_an_answer(roles, [_acts(part, language) for part in parts], wanted)
+    return [
+        part if role is part.role else replace(part, role=role)
+        for part, role in zip(parts, roles, strict=True)
+    ]
 
 
 def _acts(part: Part, language: Language) -> tuple[Act, ...]:

@@ -32,11 +32,20 @@ _TOKEN = re.compile(
 _PAUSES = frozenset(",;:()、—–!?。.-")
 _NO_TOPIC = frozenset({"SUBJECT", "AUXILIARY", "NOT", "STAKE"})
 _LONGEST_TOPIC = 14
+_ANY = "..."
+_COMMONPLACE = frozenset({"FILLER", "AUXILIARY", "SUBJECT", "NAME", "AND"})
 
 
 class _Step(NamedTuple):
     choices: Tags
     is_optional: bool
+
+
+class _Shape(NamedTuple):
+    kind: str
+    steps: list[_Step]
+    needs: list[Tags]
+    """A clause must have a word from each of these."""
 
 
 class Lexicon:
@@ -56,10 +65,14 @@ class Lexicon:
         for phrase in sorted(self._phrases, key=len, reverse=True):
             if len(phrase) > 1 and len(phrase) not in self._lengths[phrase[0]]:
                 self._lengths[phrase[0]].append(len(phrase))
-        self._shapes = {
-            kind: [[_step(step) for step in shape.split()] for shape in shapes]
-            for kind, shapes in language.shapes.items()
-        }
+        self._needing: dict[str, list[_Shape]] = defaultdict(list)
+        for kind, shapes in language.shapes.items():
+            for shape in (_shape(kind, written) for written in shapes):
+                # Filed under its most telling step, it is tried on few of the clauses.
+                for tag in min(
+                    shape.needs, key=lambda each: len(each & _COMMONPLACE), default=[_ANY]
+                ):
+                    self._needing[tag].append(shape)
         self._word = lru_cache(maxsize=8192)(self._classify)
 
     def tag(self, text: str) -> list[Tags]:
@@ -68,20 +81,32 @@ class Lexicon:
         lower = tuple(token.lower() for token in written)
         tagged, at = [], 0
         while at < len(written):
-            phrases = (lower[at : at + length] for length in self._lengths.get(lower[at], ()))
-            phrase = next((each for each in phrases if each[1:] and each in self._phrases), None)
-            tagged.append(frozenset(self._phrases[phrase]) if phrase else self._word(written[at]))
-            at += len(phrase) if phrase else 1
+            for length in self._lengths.get(lower[at], ()):
+                if (
+                    at + length <= len(lower)
+                    and (phrase := lower[at : at + length]) in self._phrases
+                ):
+                    tagged.append(frozenset(self._phrases[phrase]))
+                    at += length
+                    break
+            else:
+                tagged.append(self._word(written[at]))
+                at += 1
         return tagged
 
     def fits(self, kind: str, clause: Sequence[Tags]) -> bool:
         """Whether the clause has one of the shapes of this kind."""
-        present = frozenset({"~", "..."}).union(*clause)
-        return any(
-            all(step.is_optional or not present.isdisjoint(step.choices) for step in shape)
-            and _covers(shape, clause)
-            for shape in self._shapes[kind]
-        )
+        return kind in self.kinds_of(clause)
+
+    def kinds_of(self, clause: Sequence[Tags]) -> set[str]:
+        """The kinds of all the shapes that a clause has."""
+        present = {_ANY}.union(*clause)
+        return {
+            shape.kind
+            for tag in present & self._needing.keys()
+            for shape in self._needing[tag]
+            if not any(map(present.isdisjoint, shape.needs)) and _covers(shape.steps, clause)
+        }
 
     def _classify(self, token: str) -> Tags:
         if token in _PAUSES:
@@ -125,8 +150,10 @@ def _tokens(text: str) -> list[str]:
     return _TOKEN.findall(unify(text))
 
 
-def _step(written: str) -> _Step:
-    return _Step(frozenset(written.rstrip("?").split("|")), written.endswith("?"))
+def _shape(kind: str, written: str) -> _Shape:
+    steps = [_Step(frozenset(s.rstrip("?").split("|")), s.endswith("?")) for s in written.split()]
+    needed = (step.choices for step in steps if not step.is_optional)
+    return _Shape(kind, steps, [each for each in needed if each.isdisjoint(("~", _ANY))])
 
 
 def _covers(shape: Sequence[_Step], clause: Sequence[Tags]) -> bool:
@@ -134,12 +161,13 @@ def _covers(shape: Sequence[_Step], clause: Sequence[Tags]) -> bool:
     reached = {0}
     for step in shape:
         moved = {end for at in reached for end in _ends(step.choices, clause, at)}
-        reached = moved | reached if step.is_optional else moved
+        if not (reached := moved | reached if step.is_optional else moved):
+            return False
     return any(all("FILLER" in tags for tags in clause[at:]) for at in reached)
 
 
 def _ends(choices: Tags, clause: Sequence[Tags], start: int) -> Iterator[int]:
-    if "..." in choices:
+    if _ANY in choices:
         yield from range(start, len(clause) + 1)
     elif "~" in choices:
         yield from (end for end in range(start, len(clause) + 1) if is_topic(clause[start:end]))

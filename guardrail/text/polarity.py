@@ -1,0 +1,135 @@
+"""Where one text denies what another affirms, by a negation, an opposite or a prefix."""
+
+from collections import Counter
+from collections.abc import Iterator
+from functools import lru_cache
+from heapq import nlargest
+from itertools import chain
+from math import sqrt
+from typing import NamedTuple
+
+from guardrail.text.account import COMMON, Account, Assertion
+from guardrail.text.language import Language
+from guardrail.text.parts import Part
+from guardrail.text.terms import stems_of
+
+_SAME_CLAUSE = 0.6  # the share of their words that two clauses must have in common
+_SHORT_CLAUSE = 4  # content words
+
+
+class Opposition(NamedTuple):
+    part: Part
+    rival: Part
+    strength: float
+
+
+def opposites(own: Account, other: Account, is_brief: bool) -> Iterator[Opposition]:
+    """Finds "is covered" against "is not covered", "is excluded" or "is uncovered"."""
+    contested = _contested(other)
+    for said in own.assertions:
+        may_be_opposed = said.denied or not contested.isdisjoint(said.stems)
+        if may_be_opposed and (found := _opposite(said, own, other, is_brief)):
+            yield found
+
+
+@lru_cache(maxsize=32)
+def _contested(account: Account) -> set[str]:
+    """The stems that it denies or reverses. Most clauses have none, and need no closer look."""
+    language = account.language
+    denied = {said.denied[0] for said in account.assertions if said.denied}
+    sides = {language.side_of[stem] for stem in account.stems & language.side_of.keys()}
+    rows = Counter(row for row, _ in sides)
+    denied_rows = {language.side_of[stem][0] for stem in denied & language.side_of.keys()}
+    return {
+        *denied,
+        *(
+            stem
+            for stem, side in language.side_of.items()
+            if rows[side[0]] > (side in sides) or side[0] in denied_rows
+        ),
+        *(other for stem in account.stems for other in _by_prefix(stem, language)),
+    }
+
+
+@lru_cache(maxsize=16384)
+def _by_prefix(stem: str, language: Language) -> list[str]:
+    """What would be its opposite by a prefix, if there were such a word."""
+    others = (
+        stem.removeprefix(prefix) if stem.startswith(prefix) else prefix + stem
+        for prefix in language.negating_prefixes
+    )
+    plain = stems_of(language.not_negated, language)
+    return [y for y in others if min(len(stem), len(y)) > 3 and plain.isdisjoint((stem, y))]
+
+
+def _opposite(said: Assertion, own: Account, other: Account, is_brief: bool) -> Opposition | None:
+    sharing = (other.assertions_with.get(stem, ())[:COMMON] for stem in sorted(said.stems))
+    candidates = {id(each): each for each in chain.from_iterable(sharing)}.values()
+    opposed: list[tuple[float, Assertion]] = []
+    agreeing: list[tuple[float, Assertion]] = []
+    for each in nlargest(3, candidates, key=lambda each: len(each.stems & said.stems)):
+        if not is_brief and (said.is_aside or each.is_aside):
+            continue
+        is_opposed, shared = _polarity(said, each, own.language)
+        # A denial is short, and the clause that it denies may say more besides.
+        smaller, larger = sorted((len(said.stems), len(each.stems)))
+        size = smaller if is_brief or (is_opposed and shared == smaller) else sqrt(smaller * larger)
+        if is_opposed and (is_brief or shared >= 2):
+            opposed.append((shared / size, each))
+        elif is_opposed is False:
+            agreeing.append((shared / size, each))
+    best, rival = max(opposed, key=lambda pair: pair[0], default=(0, said))
+    agreed = max((n for n, each in agreeing if each.stems.issuperset(rival.denied[:1])), default=0)
+    if best < _SAME_CLAUSE or agreed >= (best if is_brief else _SAME_CLAUSE):
+        return None
+    return Opposition(said.part, rival.part, 1 if is_brief else best)
+
+
+def _polarity(a: Assertion, b: Assertion, language: Language) -> tuple[bool | None, int]:
+    """Whether two clauses say opposite things, if that can be told, and on how many words."""
+    shared = set(a.stems & b.stems)
+    count, is_opposite = len(shared), False
+    for x, y, differ in _counterparts(a.stems - shared, b.stems - shared, language):
+        shared |= {x, y}
+        count += 1
+        is_opposite |= differ and _is_in_one_place(a, b, x, y) and not _is_turned_round(a, b, x, y)
+    if is_opposite and a.figures - shared and b.figures - shared:
+        return None, count  # "$12 a month" and "$144 a year" differ, if at all, by their values
+    if not all(_is_spoken_of(denied, shared) for denied in (a.denied, b.denied) if denied):
+        return None, count
+    is_opposed = is_opposite != (bool(a.denied) != bool(b.denied))
+    if is_opposed and ((a.stems | b.stems) - shared) & stems_of(language.negative_words, language):
+        return None, count
+    return is_opposed, count
+
+
+def _is_spoken_of(denied: tuple[str, ...], shared: set[str]) -> bool:
+    """Whether the other clause has what this one denies: how it starts, and most of the rest."""
+    return shared.issuperset(denied[:2]) and 3 * len(shared.intersection(denied)) >= 2 * len(denied)
+
+
+def _is_in_one_place(a: Assertion, b: Assertion, x: str, y: str) -> bool:
+    """In long clauses, opposites must share a neighbour: "hot water" and "cold water"."""
+    if min(len(a.order), len(b.order)) <= _SHORT_CLAUSE:
+        return True
+    i, j = a.order.index(x), b.order.index(y)
+    return not set(a.order[max(i - 1, 0) : i + 2]).isdisjoint(b.order[max(j - 1, 0) : j + 2])
+
+
+def _counterparts(
+    own: frozenset[str], theirs: frozenset[str], language: Language
+) -> Iterator[tuple[str, str, bool]]:
+    """Pairs of words from one contrast, and whether they are from different sides of it."""
+    sides = {side[0]: (y, side[1]) for y in sorted(theirs) if (side := language.side_of.get(y))}
+    for x in sorted(own):
+        if (side := language.side_of.get(x)) and side[0] in sides:
+            y, other_side = sides[side[0]]
+            yield x, y, side[1] != other_side
+        else:
+            yield from ((x, y, True) for y in _by_prefix(x, language) if y in theirs)
+
+
+def _is_turned_round(a: Assertion, b: Assertion, x: str, y: str) -> bool:
+    """As "Rome is smaller than Paris" is of "Paris is larger than Rome"."""
+    i, j = a.order.index(x), b.order.index(y)
+    return bool(set(a.order[:i]) & set(b.order[j:]) and set(a.order[i:]) & set(b.order[:j]))
