@@ -96,7 +96,7 @@ async def observe(judge: Judge, sample: Sample, waves: Sequence[int]) -> Observa
     """Score a sample after each wave and with all its probes, by the same code as live traffic."""
     request, row = sample.record.request, sample.row
     readings: dict[int | None, Reading] = {}
-    for wave in (*waves, None):
+    for wave in (*(waves if sample.record.probes else ()), None):
         record = sample.record
         if wave or judge.calibration:
             record = await judge.judge(request, source=_FirstProbes(row, wave), tags=row.tags)
@@ -107,6 +107,7 @@ async def observe(judge: Judge, sample: Sample, waves: Sequence[int]) -> Observa
         readings[wave] = Reading(
             signals, decision.probes_used, decision.calls + unpaid, record.parts, decision.signals
         )
+    readings = {wave: readings.get(wave, readings[None]) for wave in (*waves, None)}
     answer = sample.record.draft or Answer("")
     is_structured = request.wants_json or bool(answer.tool_calls)
     draft = Draft(

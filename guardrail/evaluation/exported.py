@@ -70,10 +70,12 @@ def _from_csv(decision: _Decision) -> _Fields | None:
     correct = None if cells.get("correct") in (None, "") else label(cells["correct"])
     spot_check = "waiting" if correct is None else "labelled"
     read = {name: embedded(cells.get(name)) or () for name in ("removed", "spans")}
+    read["filtered"] = label(cells.get("filtered") or False)
     return {
         **{name: cells.get(name) for name in ("id", "question", "tags")},
         "model": _model(cells),
         "response": cells["draft"],
+        "context": embedded(cells.get("context") or None),
         "made_under": {
             "policy": str(cells["policy"]),
             "spot_check": spot_check if label(cells["sampled"]) else None,

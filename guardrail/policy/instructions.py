@@ -10,10 +10,13 @@ from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from fnmatch import fnmatchcase
 from itertools import groupby
-from typing import TypeAlias
+from typing import Annotated, TypeAlias
+
+from pydantic import Field
 
 from guardrail.values.request import Request, text_of
 
+Template: TypeAlias = Annotated[str, Field(pattern=r"^(?:[0-9a-f]{8} |[*+])*$")]
 _Prompt: TypeAlias = tuple[str, ...]
 
 _ANYTHING, _CONTEXT = "*", "+"

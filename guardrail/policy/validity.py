@@ -9,8 +9,9 @@ from pydantic import BaseModel, JsonValue
 from pydantic_core import to_jsonable_python
 
 from guardrail.detectors.contract import SIGNAL_VERSION
-from guardrail.policy import Policy, instructions
+from guardrail.policy import Policy
 from guardrail.policy.drafting import Settings, settings_of
+from guardrail.policy.instructions import Template, follows
 from guardrail.policy.risk import Stored
 from guardrail.values.decision import RELEASING
 from guardrail.values.model import FunctionModel, Model, takes_asides
@@ -31,7 +32,7 @@ class ValidFor(Stored):
     """The rules and all else that decides what is released. Only a certificate depends on them."""
     settings: Settings | None = None
     """Those that the certifying drafts were made under, if they are known."""
-    instructions: tuple[str, ...] = ()
+    instructions: tuple[Template, ...] = ()
     """Templates of digests, since the file may be shared more widely than the system prompts."""
     system_prompts: tuple[str, ...] = ()
     """Digests of whole prompts, in a file that has no templates."""
@@ -82,7 +83,7 @@ class ValidFor(Stored):
     def has_instructions_of(self, request: Request) -> bool:
         if digest(request.system_prompt) in self.system_prompts:
             return True
-        return instructions.follows(request, self.instructions)
+        return follows(request, self.instructions)
 
     @property
     def _block(self) -> Mapping[str, Any]:

@@ -104,6 +104,7 @@ def test_a_file_that_an_editor_saved_again_loads_the_same(file, calibration, enc
         ('"max_error": 0.2', '"max_error": NaN', "certificate.max_error"),
         ('"certificate"', '"certifcate"', "certifcate"),
         ('"probes": 1,', '"probes": 4,', "out of order"),
+        ('"instructions": ["', '"instructions": ["Be brief.', "valid_for.instructions"),
         ("\n}", "", "is not JSON"),
     ],
 )

@@ -85,3 +85,14 @@ def test_a_damaged_decision_is_named(log):
     del second["probes"]
     with pytest.raises(InputError, match=r"row 2: .* it lacks 'probes'"):
         evaluate([first, second], policy())
+
+
+def test_a_csv_export_keeps_the_context_and_the_spans():
+    guard, draft = Guard("rag", model=confident(RIGHT)), f"{RIGHT} {INVENTED}"
+    served = guard.check("What about my stay?", draft, context=CONTEXT)
+    guard.audit.label(served.id, False, spans=served.removed)
+    with Path("export.csv").open("w", newline="") as file:
+        guard.audit.export(file, format="csv")
+    found = evaluate("export.csv", "rag").overall
+    assert found.actions == {"trim": 1}
+    assert (found.error_unguarded.value, found.error_allowed.value) == (1, 0)
