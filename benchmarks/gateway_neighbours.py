@@ -29,9 +29,12 @@ from PIL import Image
 from benchmarks import gateway_rig as rig
 from benchmarks.gateway_upstream import question
 from guardrail.server.app import MAX_BODY_BYTES
-from guardrail.server.parsing import MAX_VALUES
+from guardrail.server.parsing import MAX_VALUES, MAX_WIDE_CHARACTERS
 
 CLIENTS, PROBES, DELAY = 5, 5, 0.3
+EMOJI = (
+    "\N{GRINNING FACE}"  # one of these makes Python take four bytes for each character of a text
+)
 numbers = count()
 
 
@@ -39,15 +42,23 @@ def bodies() -> dict[str, tuple[bytes, int]]:
     """Each large body, and the status that it must get."""
 
     def body(content: object = question(1), **fields: object) -> bytes:
-        return json.dumps({"messages": [{"role": "user", "content": content}], **fields}).encode()
+        messages = [{"role": "user", "content": content}]
+        return json.dumps({"messages": messages, **fields}, ensure_ascii=False).encode()
 
     side, file = int((MAX_BODY_BYTES * 0.99 * 3 / 4 / 2 / 3) ** 0.5), io.BytesIO()
     Image.frombytes("RGB", (side, side), random.Random(0).randbytes(3 * side**2)).save(file, "PNG")
     url = f"data:image/png;base64,{base64.b64encode(file.getvalue()).decode()}"
     image = {"type": "image_url", "image_url": {"url": url}}
+    wide = "x" * (MAX_WIDE_CHARACTERS - 1) + EMOJI
+    rest = "x" * (MAX_BODY_BYTES - len(wide) - 200)
     return {
-        "two images, at the limit": (body([image, image, {"type": "text", "text": "Who?"}]), 200),
+        "two images, at the limit": (
+            body([image, image, {"type": "text", "text": f"Who? {EMOJI}"}]),
+            200,
+        ),
         "one long field, at the limit": (body(vendor="x" * (MAX_BODY_BYTES - 200)), 200),
+        "a long field with an emoji, at both limits": (body(vendor=[wide, rest]), 200),
+        "32 MB with an emoji": (body(vendor=rest + wide), 413),
         "small values, at the limit": (body(vendor=[0] * (MAX_VALUES - 10)), 200),
         "15 MB of small values": (body(vendor=[[]] * 3_750_000), 413),
         "over the limit": (body(vendor="x" * MAX_BODY_BYTES), 413),

@@ -3,13 +3,14 @@
 import json
 import math
 import re
-from itertools import islice
+from itertools import chain, islice
 from typing import Any
 
 from guardrail.base.errors import InputError
 from guardrail.server.errors import Rejected
 
 MAX_VALUES = 50_000
+MAX_WIDE_CHARACTERS = 5_000_000
 
 _MAX_DEPTH = 100
 _STRING_OR_MARK = re.compile(r'"(?:[^"\\]++|\\.)*+"?|([,\[{])', re.DOTALL)
@@ -20,13 +21,16 @@ def json_object(raw: bytes) -> dict[str, Any]:
         text = raw.decode(json.detect_encoding(raw), "surrogatepass")
         _check_count(text)
         data = json.loads(text, parse_float=_finite, parse_constant=_finite)
-        _check_depth(data)
+        wide = _wide_characters(data)
     except ValueError as error:
         raise InputError(f"the body is not valid JSON: {error}") from None
     except RecursionError:
         raise InputError(f"the body is nested more than {_MAX_DEPTH} levels deep") from None
     if not isinstance(data, dict):
         raise InputError("the body must be a JSON object")
+    if wide > MAX_WIDE_CHARACTERS:
+        limit = f"{MAX_WIDE_CHARACTERS:,} characters in texts that are not ASCII"
+        raise Rejected(413, "request_too_large", f"the body is over the gateway's limit of {limit}")
     return data
 
 
@@ -59,10 +63,16 @@ def _finite(text: str) -> float:
     return number
 
 
-def _check_depth(value: object, depth: int = 0) -> None:
-    """What parses here could still overflow the stack of whoever copies or stores it."""
+def _wide_characters(value: object, depth: int = 0) -> int:
+    """The length of all texts that are not ASCII, which take up to four bytes a character.
+
+    Deep nesting raises, as it could overflow the stack of whoever copies or stores the value.
+    """
     if depth > _MAX_DEPTH:
         raise RecursionError
-    if isinstance(value, dict | list):
-        for item in value.values() if isinstance(value, dict) else value:
-            _check_depth(item, depth + 1)
+    if isinstance(value, str):
+        return 0 if value.isascii() else len(value)
+    if not isinstance(value, dict | list):
+        return 0
+    items = chain(value, value.values()) if isinstance(value, dict) else value
+    return sum(_wide_characters(item, depth + 1) for item in items)

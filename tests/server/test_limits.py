@@ -21,6 +21,14 @@ def test_too_many_values_are_refused_but_commas_in_text_do_not_count(serve, upst
     assert gateway.chat(vendor='",[{' * MAX_VALUES).status_code == 200
 
 
+def test_texts_that_are_not_ascii_have_a_limit_of_their_own(serve, upstream, monkeypatch):
+    monkeypatch.setattr("guardrail.server.parsing.MAX_WIDE_CHARACTERS", 10)
+    gateway = serve(guard(upstream))
+    response = gateway.chat(vendor={"Zürich": ["Málaga"]})
+    assert (response.status_code, "not ASCII" in response.text) == (413, True)
+    assert gateway.chat(vendor=["Zürich", "x" * 100]).status_code == 200
+
+
 def test_address_waits_after_too_many_failures_and_others_do_not():
     now = 0
     attempts = Attempts(most=2, seconds=60, clock=lambda: now)
