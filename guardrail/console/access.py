@@ -25,7 +25,7 @@ class Visitor:
 
     def sent(self, request: Request, token: str) -> bool:
         """Whether a form comes from a page that this console gave to this visitor."""
-        return _is_same_origin(request) and _equal(token, self.token)
+        return is_same_origin(request) and _equal(token, self.token)
 
 
 class Access:
@@ -76,7 +76,7 @@ def _signer(secret: str) -> URLSafeTimedSerializer:
     return URLSafeTimedSerializer(_bytes(secret), salt=COOKIE, signer_kwargs=options)
 
 
-def _is_same_origin(request: Request) -> bool:
+def is_same_origin(request: Request) -> bool:
     """Cookies are shared between the ports of a host, so a token alone would not be enough."""
     if site := request.headers.get("sec-fetch-site"):
         return site in ("same-origin", "none")

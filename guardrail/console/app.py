@@ -16,7 +16,16 @@ from starlette.staticfiles import StaticFiles
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from guardrail.base.errors import AuditError, GuardrailError
-from guardrail.console import decisions, formats, login, overview, review, shading, what_if
+from guardrail.console import (
+    decisions,
+    formats,
+    login,
+    outcomes,
+    overview,
+    review,
+    shading,
+    what_if,
+)
 from guardrail.console.access import Access
 from guardrail.console.charts import SAMPLE
 from guardrail.console.periods import PERIODS
@@ -36,15 +45,19 @@ _HEADERS = {
 
 
 def create_console(
-    policies: Callable[[], Mapping[str, Guard]], *, admin_key: str | None
+    policies: Callable[[], Mapping[str, Guard]],
+    *,
+    admin_key: str | None,
+    refused_edits: Callable[[], Mapping[str, str]] = dict,
 ) -> FastAPI:
     """The console as an ASGI application, to be mounted at any path.
 
     ``policies`` gives the guards by name, and is called for every request. With an ``admin_key``
-    of None there is no login: whoever can reach the console reads every draft.
+    of None there is no login: whoever can reach the console reads every draft. ``refused_edits``
+    gives, by a policy's name, why the latest edit of its file is not in force.
     """
     app = FastAPI(openapi_url=None)
-    app.state.site = Site(policies, Access(admin_key), _templates())
+    app.state.site = Site(policies, Access(admin_key), _templates(), refused_edits)
     for module in (login, overview, decisions, review, what_if):
         app.include_router(module.router)
     app.mount("/static", StaticFiles(packages=[("guardrail.console", "static")]))
@@ -64,7 +77,7 @@ def _templates() -> Environment:
         trim_blocks=True,
         lstrip_blocks=True,
     )
-    templates.filters |= formats.FILTERS | shading.FILTERS
+    templates.filters |= formats.FILTERS | outcomes.FILTERS | shading.FILTERS
     templates.globals |= {"ACTIONS": formats.ACTIONS, "PERIODS": PERIODS, "SAMPLE": SAMPLE}
     return templates
 
@@ -72,6 +85,8 @@ def _templates() -> Environment:
 def _to_login(request: Request, _: Exception) -> Response:
     visit = Visit(request)
     wanted = f"{visit.path}?{urlencode(visit.query)}".removesuffix("?")
+    if visit.typed and not visit.has_own_form:
+        return login.ask_for_key(visit, wanted, 403)
     is_worth_keeping = request.method == "GET" and wanted != "/"
     return visit.redirect(visit.url("/login", next=wanted if is_worth_keeping else None))
 

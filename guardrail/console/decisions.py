@@ -10,6 +10,7 @@ from starlette.responses import Response
 
 from guardrail.audit import AuditLog, Entry, Filter, UnknownDecision
 from guardrail.base.errors import InputError
+from guardrail.console.forms import LabelForm
 from guardrail.console.thresholds import thresholds
 from guardrail.console.visit import OWN_FORM, Admitted, Visit
 from guardrail.values import images
@@ -88,8 +89,8 @@ def decisions(visit: Admitted, search: Annotated[Search, Query()]) -> Response:
 
 @router.get("/{id}")
 def decision(visit: Admitted, id: str) -> Response:
-    _, entry = find(visit, id)
-    return visit.page("decision.html", entry=entry)
+    _, entry = find(visit, id, turn=True)
+    return visit.page("decision.html", entry=entry, form=None, problem=None)
 
 
 @router.get("/{id}/images/{index}")
@@ -105,17 +106,35 @@ def image(visit: Admitted, id: str, index: int) -> Response:
 
 
 @router.post("/{id}/label", dependencies=OWN_FORM)
-def label(
-    visit: Admitted, id: str, correct: Annotated[bool, Form()], note: Annotated[str, Form()] = ""
-) -> Response:
-    log, _ = find(visit, id)
-    log.label(id, correct, reviewer=visit.visitor.name, note=note.strip() or None)
-    return visit.redirect(visit.url(f"/decisions/{id}") + "#labels")
+def label(visit: Admitted, id: str, form: Annotated[LabelForm, Form()]) -> Response:
+    (log, entry), name = find(visit, id, turn=True), visit.visitor.name
+    try:
+        visit.check_form()
+        if not form.is_repeat(entry, name):
+            log.label(id, form.correct, spans=form.wrong, reviewer=name, note=form.note or None)
+    except InputError as error:
+        status = 400 if visit.has_own_form else 403
+        return visit.page("decision.html", status, entry=entry, form=form, problem=str(error))
+    return visit.redirect(visit.url(f"/decisions/{id}", done=1) + "#labels")
 
 
-def find(visit: Visit, id: str) -> tuple[AuditLog, Entry]:
-    """A decision from any policy's log, since a link or a header gives nothing but its id."""
-    for log in dict.fromkeys(guard.audit for guard in (visit.guard, *visit.guards.values())):
+def find(visit: Visit, id: str, *, turn: bool = False) -> tuple[AuditLog, Entry]:
+    """A decision from any policy's log, since a link or a header gives nothing but its id.
+
+    With ``turn``, the rest of the page is about the decision's policy, or one with the same log.
+    """
+    for name, guard in {visit.policy: visit.guard, **visit.guards}.items():
         with suppress(UnknownDecision):
-            return log, log.get(id)
+            entry = guard.audit.get(id)
+            if turn:
+                visit.turn_to(_owner(visit, entry) or name)
+            return guard.audit, entry
     raise HTTPException(404, "No decision has this id.")
+
+
+def _owner(visit: Visit, entry: Entry) -> str | None:
+    """The policy that decided, if it is served here and still writes to the same log."""
+    with suppress(KeyError, UnknownDecision):
+        visit.guards[entry.decision.policy].audit.complete_id(entry.decision.id)
+        return entry.decision.policy
+    return None

@@ -1,75 +1,125 @@
-"""The review queue: one draft at a time, oldest first."""
+"""The review queue: one draft at a time, oldest first, and a different one for each reviewer.
+
+A draft is only ever shown at an address that has its id. A browser puts typed text back by
+address, so a page that showed whichever draft was next would put it under the wrong one.
+"""
 
 from typing import Annotated
 
-from fastapi import APIRouter, Form
-from pydantic import BaseModel
+from fastapi import APIRouter, Depends, Form, Query
 from starlette.responses import Response
 
-from guardrail.audit import Entry
-from guardrail.audit.entry import ReviewVerdict, Waiting
+from guardrail.audit import Entry, Summary, corrections, spans
+from guardrail.audit.entry import Waiting
 from guardrail.base.errors import InputError
 from guardrail.console.decisions import find
-from guardrail.console.visit import OWN_FORM, Admitted, Visit
+from guardrail.console.formats import sentence
+from guardrail.console.forms import Remarks, VerdictForm
+from guardrail.console.visit import OWN_FORM, Admitted
 
 router = APIRouter(prefix="/review")
 
 _PAGE = 50
 
 
-class VerdictForm(BaseModel, frozen=True):
-    verdict: ReviewVerdict
-    text: str = ""
-    note: str = ""
-    next: str | None = None
+class Queue:
+    """The drafts that a reviewer has chosen to work on. The list starts ``after`` an id."""
+
+    def __init__(
+        self,
+        visit: Admitted,
+        kind: Waiting | None = None,
+        after: str | None = None,
+        every_policy: bool = False,
+    ) -> None:
+        self.visit, self.kind, self.after, self.every_policy = visit, kind, after, every_policy
+
+    @property
+    def policy(self) -> str | None:
+        return None if self.every_policy else self.visit.policy
+
+    def url(self, **query: object) -> str:
+        kept = {"kind": self.kind, "after": self.after, "every_policy": self.every_policy or None}
+        return self.visit.url("/review", **kept | query)
+
+    def listed(self, after: str | None, limit: int) -> list[Summary]:
+        return self.visit.guard.audit.queue(self.kind, limit, after, policy=self.policy)
+
+    def claim(self, id: str | None = None, past: str | None = None) -> str | None:
+        visitor, log = self.visit.visitor, self.visit.guard.audit
+        return log.claim(
+            visitor.name, id, session=visitor.token, kind=self.kind, policy=self.policy, after=past
+        )
+
+    def move_on(self, past: str | None, done: str | None) -> Response | None:
+        """Go to the next free draft, with a page of the list that has it."""
+        if not (id := self.claim(past=past)):
+            return None
+        starts = (s for s in (self.after, None) if id in [row.id for row in self.listed(s, _PAGE)])
+        return self.visit.redirect(self.url(id=id, after=next(starts, past), done=done))
+
+    def page(
+        self,
+        entry: Entry | None,
+        status: int = 200,
+        form: VerdictForm | None = None,
+        problem: str | None = None,
+    ) -> Response:
+        visit, log = self.visit, self.visit.guard.audit
+        is_taken = bool(entry and entry.waiting and not self.claim(entry.decision.id))
+        items = self.listed(self.after, _PAGE + 1)
+        done = find(visit, visit.query["done"])[1] if "done" in visit.query else None
+        return visit.page(
+            "review.html",
+            status,
+            queue=self,
+            done=done if done and done.review else None,
+            sizes=log.queue_size(policy=self.policy),
+            in_log=sum(log.queue_size().values()),
+            items=items[:_PAGE],
+            has_more=len(items) > _PAGE,
+            entry=entry,
+            is_taken=is_taken,
+            form=form,
+            problem=problem,
+        )
+
+
+Chosen = Annotated[Queue, Depends()]
 
 
 @router.get("")
-def queue(visit: Admitted, kind: Waiting | None = None, id: str | None = None) -> Response:
-    entry = find(visit, id)[1] if id else None
-    return _page(visit, kind, entry if entry and entry.waiting else None)
+def draft(
+    queue: Chosen, id: str | None = None, past: str | None = None, done: str | None = None
+) -> Response:
+    if id:
+        return queue.page(find(queue.visit, id, turn=True)[1])
+    return queue.move_on(past or queue.after, done) or queue.page(None)
 
 
 @router.post("", dependencies=OWN_FORM)
-def resolve(
-    visit: Admitted, id: str, form: Annotated[VerdictForm, Form()], kind: Waiting | None = None
-) -> Response:
-    log, _ = find(visit, id)
-    text = form.text.replace("\r\n", "\n") if form.verdict == "correct" else None
+def resolve(queue: Chosen, id: str, form: Annotated[VerdictForm, Form()]) -> Response:
+    visit, name = queue.visit, queue.visit.visitor.name
+    log, entry = find(visit, id, turn=True)
     try:
-        log.resolve(
-            id, form.verdict, reviewer=visit.visitor.name, text=text, note=form.note.strip() or None
-        )
+        visit.check_form()
+        text, note = form.correction(entry), form.note or None
+        log.resolve(id, form.verdict, reviewer=name, text=text, spans=form.wrong, note=note)
     except InputError as error:  # the form comes back, with all that was typed into it
         entry = log.get(id)
-        return _page(visit, kind, entry, 409 if entry.review else 400, form, str(error))
-    return visit.redirect(visit.here(id=form.next, done=id))
+        if not (visit.has_own_form and form.is_repeat(entry, name)):
+            status = 403 if not visit.has_own_form else 409 if entry.review else 400
+            return queue.page(entry, status, form, str(error))
+    return visit.redirect(queue.url(past=id, done=id))
 
 
-def _page(
-    visit: Visit,
-    kind: Waiting | None,
-    entry: Entry | None,
-    status: int = 200,
-    form: VerdictForm | None = None,
-    problem: str | None = None,
-) -> Response:
-    log, after = visit.guard.audit, visit.query.get("after")
-    items = log.queue(kind, limit=_PAGE + 1, after=after)
-    if after and not (items or entry):
-        return visit.redirect(visit.here(after=None))
-    entry = entry or (log.get(items[0].id) if items else None)
-    done = find(visit, visit.query["done"])[1] if "done" in visit.query else None
-    return visit.page(
-        "review.html",
-        status,
-        kind=kind,
-        after=after,
-        done=done if done and done.review else None,
-        sizes=log.queue_size(),
-        items=items[:_PAGE],
-        has_more=len(items) > _PAGE,
-        entry=entry,
-        form=form,
-        problem=problem,
-    )
+@router.get("/{id}/rest")
+def rest(visit: Admitted, id: str, marks: Annotated[Remarks, Query()]) -> dict[str, str]:
+    """What the caller would get without the marked parts. A cut takes what leans on it too."""
+    _, entry = find(visit, id)
+    if not marks.wrong:
+        return {"problem": "Mark the parts that are wrong."}
+    try:
+        return {"text": corrections.trimmed(entry, spans.in_draft(entry, marks.wrong))}
+    except InputError as error:
+        return {"problem": sentence(str(error))}

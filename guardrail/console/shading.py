@@ -6,7 +6,6 @@ from dataclasses import dataclass, replace
 
 from guardrail.audit.entry import Evidence
 from guardrail.audit.parts import Doubt, doubts, is_cut
-from guardrail.text.reasoning import without_reasoning
 from guardrail.values.scores import PartScore
 
 _BY_PART = "parts"
@@ -68,11 +67,6 @@ def doubtful(evidence: Evidence) -> list[Doubt]:
     return doubts(evidence.parts, evidence.decision.removed)
 
 
-def editable(evidence: Evidence) -> str:
-    """What a correction starts from. It is released, so it holds no thinking."""
-    return without_reasoning(evidence.draft or "")
-
-
 def _by_part(evidence: Evidence) -> tuple[list[Span], list[Span]]:
     """The spans in the draft's text in order, and its fields."""
     draft, removed = evidence.draft or "", evidence.decision.removed
@@ -115,4 +109,4 @@ def _laid_over(draft: str, spans: Iterable[Span]) -> Iterator[Span]:
     yield Span(draft[done:])
 
 
-FILTERS = {each.__name__: each for each in (shaded, unshaded, doubtful, editable)}
+FILTERS = {each.__name__: each for each in (shaded, unshaded, doubtful)}

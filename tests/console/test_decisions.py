@@ -127,7 +127,8 @@ def test_failed_draft_has_a_page_and_no_label(console):
 
 def test_label_is_stored_with_its_reviewer(console):
     id = console.allowed()
-    page = console.post(f"/decisions/{id}/label", correct="false", note="It is Lyon")
+    for _ in range(2):  # a double click
+        page = console.post(f"/decisions/{id}/label", correct="false", note="It is Lyon")
     (label,) = console.log.get(id).labels
     assert (label.correct, label.reviewer, label.note) == (False, "tester", "It is Lyon")
     assert "wrong Labelled by tester" in words(page)

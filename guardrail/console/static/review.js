@@ -1,0 +1,82 @@
+// The verdict's form: its keys, the hold on its draft, and what "Release the rest" would leave.
+
+const RENEW_MS = 30_000;
+
+export function review(form) {
+  const queue = document.querySelector(".queue");
+  queue.scrollTop = (queue.querySelector("[aria-current]")?.offsetTop ?? 0) - queue.clientHeight / 2;
+  byKeyboard(form);
+  keepHold();
+  showEdit(form);
+  previewRest(form);
+}
+
+function byKeyboard(form) {
+  document.addEventListener("keydown", (event) => {
+    const isTyping = event.target.matches("textarea, input:not([type=radio], [type=checkbox])");
+    const isChord = event.ctrlKey || event.metaKey;
+    if (event.isComposing || event.altKey) return;
+    if (event.key === "Enter" && event.repeat && !event.target.matches("textarea")) {
+      event.preventDefault(); // a key that is held down saves one draft, not the queue
+    } else if (event.key === "Enter" && isChord && form.contains(event.target)) {
+      event.preventDefault();
+      form.requestSubmit();
+    } else if (event.key === "Escape" && isTyping) {
+      (form.querySelector("[name=verdict]:checked") ?? form.elements.verdict[0]).focus();
+    } else if (!isTyping && !isChord && /^[a-z]$/i.test(event.key)) {
+      // A key only chooses a verdict. Saving takes Enter, since a review cannot be undone.
+      const control = document.querySelector(`[aria-keyshortcuts="${event.key}" i]`);
+      if (!control) return;
+      event.preventDefault();
+      control.click();
+      (control.value === "correct" ? form.elements.text : control).focus();
+    }
+  });
+}
+
+// Asking for the page again renews the hold, and tells whether someone else has been quicker.
+function keepHold() {
+  let timer = null;
+  async function renew() {
+    timer = null;
+    const html = await fetch(location.href).then((response) => response.text(), () => "");
+    const fresh = new DOMParser().parseFromString(html, "text/html").getElementById("standing");
+    if (fresh) document.getElementById("standing").replaceChildren(...fresh.childNodes);
+  }
+  for (const sign of ["keydown", "pointerdown", "scroll"]) {
+    addEventListener(sign, () => (timer ??= setTimeout(renew, RENEW_MS)));
+  }
+}
+
+// An edit stays in sight under any verdict.
+function showEdit(form) {
+  const box = form.elements.text;
+  const show = () => box.parentElement.classList.toggle("edited", box.value !== box.defaultValue);
+  if ("returned" in form.dataset) return;
+  box.addEventListener("input", show);
+  show();
+}
+
+function previewRest(form) {
+  const preview = document.getElementById("rest");
+  const marks = () => new FormData(form).getAll("wrong").map((span) => ["wrong", span]);
+  const address = () => `${preview.dataset.from}?${new URLSearchParams(marks())}`;
+
+  async function show() {
+    if (!preview || form.elements.verdict.value !== "trim") return;
+    const asked = address();
+    const rest = await fetch(asked).then((response) => response.json()).catch(() => ({}));
+    if (asked !== address()) return;
+    preview.textContent = rest.text ?? rest.problem ?? "";
+    preview.classList.toggle("bad", "problem" in rest);
+  }
+
+  // This runs before the form is kept, so the verdict that it chooses is kept too.
+  form.addEventListener("input", ({ target }) => {
+    const verdict = form.elements.verdict;
+    const isFirstMark = target.name === "wrong" && target.checked;
+    if (isFirstMark && ["", "approve"].includes(verdict.value)) verdict.value = "trim";
+    if (["wrong", "verdict"].includes(target.name)) show();
+  }, { capture: true });
+  show();
+}
