@@ -74,12 +74,10 @@ def prr_rejection(tally: Tally) -> Array:
     return ratio((lead * steps).sum(axis=1), best)
 
 
-def error_at(tally: Tally, coverages: Array) -> Array:
-    """The share of wrong answers among the surest, for each coverage: resamples × coverages."""
-    kept = np.pad((tally.right + tally.wrong).cumsum(axis=1), ((0, 0), (1, 0)))
-    wrong = np.pad(tally.wrong.cumsum(axis=1), ((0, 0), (1, 0)))
-    wanted = kept[:, -1:] * coverages
-    return ratio(np.array(list(map(np.interp, wanted, kept, wrong))), wanted)
+def error_up_to(tally: Tally, levels: Indices) -> Array:
+    """The share of wrong answers up to and with each of these levels: resamples × levels."""
+    kept = (tally.right + tally.wrong).cumsum(axis=1)
+    return ratio(tally.wrong.cumsum(axis=1)[:, levels], kept[:, levels])
 
 
 def held_out_probability(values: Array, wrong: Array, units: Indices) -> Array:

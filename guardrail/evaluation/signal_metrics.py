@@ -1,7 +1,6 @@
 """Every metric of every signal, with its interval."""
 
 import math
-from typing import Any
 
 import numpy as np
 
@@ -9,7 +8,7 @@ from guardrail.evaluation import metrics
 from guardrail.evaluation.collector import Columns
 from guardrail.evaluation.extra_signals import is_swept
 from guardrail.evaluation.intervals import Array, Indices, estimate, mean
-from guardrail.evaluation.results import BASELINES, CurvePoint, SignalMetrics
+from guardrail.evaluation.results import BASELINES, CurvePoint, Estimate, SignalMetrics
 
 _COVERAGES = np.arange(1, 21) / 20
 
@@ -50,8 +49,8 @@ def _measure(name: str, columns: Columns, squared_errors: Array) -> SignalMetric
     ranking = metrics.Ranking(values, wrong)
     if not len(ranking.rows):
         return SignalMetrics()
-    cuts = _cuts(ranking, len(wrong))
-    coverages = np.array([cut["coverage"] for cut in cuts])
+    whole = ranking.tally(np.ones((1, len(wrong))))
+    cuts = _cuts(whole)
     pairs = {}
     for baseline in BASELINES:
         if baseline != name and (other := columns.signals.get(baseline)) is not None:
@@ -66,7 +65,7 @@ def _measure(name: str, columns: Columns, squared_errors: Array) -> SignalMetric
             for ours, theirs in pairs.values()
         ]
         ranks = [f(tally) for f in (metrics.auroc, metrics.prr_precision, metrics.prr_rejection)]
-        curve = metrics.error_at(tally, coverages)
+        curve = metrics.error_up_to(tally, cuts)
         return np.column_stack([*ranks, mean(weights, squared_errors), *gains, curve])
 
     auroc, precision, rejection, brier, *rest = estimate(statistic, columns.units)
@@ -78,26 +77,27 @@ def _measure(name: str, columns: Columns, squared_errors: Array) -> SignalMetric
         prr_rejection=rejection,
         brier=brier,
         auroc_gain={baseline: gain for baseline, gain in zip(pairs, rest, strict=False) if gain},
-        risk_coverage=tuple(CurvePoint(**cut, error=error) for cut, error in curve if error),
+        risk_coverage=tuple(_point(ranking.levels, whole, at, e) for at, e in curve if e),
     )
 
 
-def _cuts(ranking: metrics.Ranking, rows: int) -> list[dict[str, Any]]:
-    """What each threshold gives. Tied rows stay together, so not every coverage can be had."""
-    tally, levels = ranking.tally(np.ones((1, rows))), ranking.levels.tolist()
-    right, wrong = tally.right[0].cumsum(), tally.wrong[0].cumsum()
-    coverage = (right + wrong) / len(ranking.rows)
-    reaching = np.searchsorted(coverage, _COVERAGES - 1e-9)
-    before_a_tie = np.flatnonzero(np.diff(coverage) > _COVERAGES[0])
-    return [
-        {
-            "threshold": _round_between(*[*levels[at : at + 2], math.inf][:2]),
-            "coverage": coverage[at],
-            "right_lost": right[-1] - right[at],
-            "wrong_served": wrong[at],
-        }
-        for at in sorted({*reaching, *before_a_tie})
-    ]
+def _cuts(whole: metrics.Tally) -> Indices:
+    """The levels that reach each of the coverages, and those before a tie that leaps over one."""
+    kept = (whole.right + whole.wrong)[0].cumsum()
+    reaching = np.searchsorted(kept / kept[-1], _COVERAGES - 1e-9)
+    return np.union1d(reaching, np.flatnonzero(np.diff(kept) > kept[-1] * _COVERAGES[0]))
+
+
+def _point(levels: Array, whole: metrics.Tally, at: int, error: Estimate) -> CurvePoint:
+    right, wrong, kept = whole.right[0], whole.wrong[0], slice(at + 1)
+    following = levels[at + 1] if at + 1 < len(levels) else math.inf
+    return CurvePoint(
+        coverage=(right + wrong)[kept].sum() / (right + wrong).sum(),
+        threshold=_round_between(levels[at], following),
+        error=error,
+        right_lost=right.sum() - right[kept].sum(),
+        wrong_served=wrong[kept].sum(),
+    )
 
 
 def _round_between(low: float, high: float) -> float:

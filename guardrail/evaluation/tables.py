@@ -36,7 +36,8 @@ def tables(evaluation: Evaluation) -> Iterator[Table]:
     for position, (name, metrics) in enumerate(slices):
         if any(signal.auroc for signal in metrics.signals.values()):
             yield _signals(f"Signals, group {name}" if position else "Signals", metrics)
-    yield from islice(thresholds(evaluation.overall), 1)
+        if not position:
+            yield from islice(thresholds(metrics), 1)
     if evaluation.temperatures:
         temperatures = " < ".join(f"{t:g}" for t in evaluation.temperatures)
         rows = [

@@ -46,9 +46,9 @@ def test_one_class_cannot_be_ranked():
         assert np.isnan(metrics.prr_rejection(tally([1, 2], wrong)))
 
 
-def test_the_curve_keeps_the_surest_first_and_splits_ties_evenly():
-    errors = metrics.error_at(tally([0, 1, 1, 2], [0, 0, 1, 1]), np.array([0.25, 0.5, 1]))
-    assert errors.tolist() == [[0, 0.25, 0.5]]
+def test_the_curve_keeps_the_surest_first_and_ties_together():
+    errors = metrics.error_up_to(tally([0, 1, 1, 2], [0, 0, 1, 1]), np.arange(3))
+    assert errors.tolist() == [[0, 1 / 3, 0.5]]
 
 
 def test_rows_without_a_signal_or_a_label_are_left_out():
