@@ -4,6 +4,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import cache
 from http import HTTPStatus
+from typing import Any
 from urllib.parse import urlencode
 
 from fastapi import FastAPI, Request
@@ -15,22 +16,21 @@ from starlette.responses import Response
 from starlette.staticfiles import StaticFiles
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
+from guardrail.audit.review import outcome
 from guardrail.base.errors import AuditError, GuardrailError
-from guardrail.console import (
-    decisions,
-    formats,
-    login,
-    outcomes,
-    overview,
-    review,
-    shading,
-    what_if,
-)
+from guardrail.console import decisions, formats, login, overview, review, what_if
 from guardrail.console.access import Access
+from guardrail.console.asking import asked
 from guardrail.console.charts import SAMPLE
+from guardrail.console.outcomes import outcome_in_words
+from guardrail.console.parts import assessed
 from guardrail.console.periods import PERIODS
+from guardrail.console.rendering import rendered
+from guardrail.console.results import NOT_CHECKED
+from guardrail.console.shading import shaded
 from guardrail.console.visit import SignInFirst, Site, Visit
 from guardrail.guard import Guard
+from guardrail.text.reading import read
 
 _HEADERS = {
     "content-security-policy": (
@@ -77,9 +77,19 @@ def _templates() -> Environment:
         trim_blocks=True,
         lstrip_blocks=True,
     )
-    templates.filters |= formats.FILTERS | outcomes.FILTERS | shading.FILTERS
-    templates.globals |= {"ACTIONS": formats.ACTIONS, "PERIODS": PERIODS, "SAMPLE": SAMPLE}
+    templates.filters |= formats.FILTERS | _by_name(asked, outcome, outcome_in_words, shaded)
+    templates.globals |= _by_name(assessed, read, rendered)
+    templates.globals |= {
+        "ACTIONS": formats.ACTIONS,
+        "NOT_CHECKED": NOT_CHECKED,
+        "PERIODS": PERIODS,
+        "SAMPLE": SAMPLE,
+    }
     return templates
+
+
+def _by_name(*functions: Callable[..., Any]) -> dict[str, Any]:
+    return {function.__name__: function for function in functions}
 
 
 def _to_login(request: Request, _: Exception) -> Response:

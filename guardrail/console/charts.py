@@ -67,6 +67,7 @@ def ceiling(value: float) -> float:
 
 def over_time(
     period: Period,
+    since: datetime,
     columns: Mapping[datetime, Column],
     *,
     top: float | None = None,
@@ -74,7 +75,7 @@ def over_time(
     lines: Sequence[Mark] = (),
 ) -> Chart:
     """A column for every unit of the period, empty where there was no traffic."""
-    starts = period.starts()
+    starts = period.starts(since)
     top = top or ceiling(max([2, *(sum(column.parts.values()) for column in columns.values())]))
     return Chart(
         [columns.get(start, Column("", {})) for start in starts],

@@ -27,6 +27,7 @@ class Search(BaseModel, frozen=True):
     """The form above the list."""
 
     q: str | None = None
+    result: str | None = None
     action: Action | None = None
     only: Literal["failed", "sampled"] | None = None
     since: str | None = None
@@ -50,6 +51,7 @@ class Search(BaseModel, frozen=True):
             raise InputError("write a tag as key=value, such as app=helpdesk")
         return Filter(
             search=self.q,
+            result=self.result,
             action=self.action,
             failed=self.only == "failed" or None,
             sampled=self.only == "sampled" or None,
@@ -108,6 +110,7 @@ def image(visit: Admitted, id: str, index: int) -> Response:
 @router.post("/{id}/label", dependencies=OWN_FORM)
 def label(visit: Admitted, id: str, form: Annotated[LabelForm, Form()]) -> Response:
     (log, entry), name = find(visit, id, turn=True), visit.visitor.name
+    visit.path = f"/decisions/{id}"  # for the page's own links, should it come back
     try:
         visit.check_form()
         if not form.is_repeat(entry, name):
@@ -115,7 +118,7 @@ def label(visit: Admitted, id: str, form: Annotated[LabelForm, Form()]) -> Respo
     except InputError as error:
         status = 400 if visit.has_own_form else 403
         return visit.page("decision.html", status, entry=entry, form=form, problem=str(error))
-    return visit.redirect(visit.url(f"/decisions/{id}", done=1) + "#labels")
+    return visit.redirect(visit.url(visit.path, done=1) + "#labels")
 
 
 def find(visit: Visit, id: str, *, turn: bool = False) -> tuple[AuditLog, Entry]:

@@ -1,9 +1,12 @@
 """How numbers, times and data are written."""
 
 import json
+import math
 from collections.abc import Mapping
 from datetime import UTC, datetime
 from typing import Any, get_args
+
+from markupsafe import Markup
 
 from guardrail.values.decision import Action
 
@@ -42,6 +45,18 @@ def percent(share: float | None) -> str:
     return f"{share * 100:.1f}".removesuffix(".0") + "%"
 
 
+def share(part: float, total: float) -> str:
+    return percent(part / total if total else None)
+
+
+def money(value: float | None) -> str:
+    """In the currency of the policy's prices. A small sum keeps three digits."""
+    if value is None:
+        return MISSING
+    decimals = 2 - math.floor(math.log10(value)) if 0 < value < 0.1 else 2
+    return f"{value:,.{decimals}f}"
+
+
 def duration(ms: float | None) -> str:
     if ms is None:
         return MISSING
@@ -69,6 +84,16 @@ def sentence(text: str) -> str:
     return text[:1].upper() + text[1:] + ("" if text.endswith((".", "?")) else ".")
 
 
+def spaced(name: str) -> str:
+    return name.replace("_", " ")
+
+
+def with_code(text: object) -> Markup:
+    """One of our own messages, with what it has in backticks set as code."""
+    pieces = enumerate(str(text).split("`"))
+    return Markup().join(Markup("<code>{}</code>").format(p) if n % 2 else p for n, p in pieces)
+
+
 def pretty(data: object) -> str:
     return json.dumps(data, indent=2, ensure_ascii=False, default=dict)
 
@@ -82,5 +107,6 @@ def message_text(message: Mapping[str, Any]) -> str:
     return f"{content}\n{pretty(calls)}".strip() if calls else content
 
 
-_OF_NUMBERS = (whole, compact, number, percent, duration, plural)
-FILTERS = {f.__name__: f for f in (*_OF_NUMBERS, moment, age, sentence, pretty, message_text)}
+_OF_NUMBERS = (whole, compact, number, percent, share, money, duration, plural)
+_OF_TEXTS = (sentence, spaced, with_code, pretty, message_text)
+FILTERS = {each.__name__: each for each in (*_OF_NUMBERS, *_OF_TEXTS, moment, age)}

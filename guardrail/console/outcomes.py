@@ -31,6 +31,3 @@ def outcome_in_words(entry: Entry) -> str:
     if decision.removed:
         return f"{draft} without {plural(len(decision.removed), 'part')}"
     return f"{draft}, with a caveat" if decision.message else draft
-
-
-FILTERS = {each.__name__: each for each in (outcome, outcome_in_words)}

@@ -9,10 +9,12 @@ from fastapi import APIRouter
 from starlette.responses import Response
 
 from guardrail.audit import AuditLog, Drift, Filter, Stats
+from guardrail.calibration.standing import Standing, standing
 from guardrail.console import charts
 from guardrail.console.charts import Chart, Column, Mark
-from guardrail.console.formats import ACTIONS, percent, plural, whole
+from guardrail.console.formats import percent, plural, spaced, whole
 from guardrail.console.periods import PERIODS, Period, PeriodName
+from guardrail.console.results import Shares
 from guardrail.console.thresholds import thresholds
 from guardrail.console.visit import Admitted, Visit
 
@@ -25,50 +27,72 @@ _LARGE = 20_000
 @dataclass(frozen=True)
 class Figures:
     read_at: datetime
+    period: Period
     since: datetime
     total: Stats
+    served: Shares
     series: Mapping[datetime, Stats]
     signals: Mapping[str, Sequence[float]]
     drifts: Sequence[Drift]
 
     @classmethod
-    def read(cls, log: AuditLog, policy: str, period: Period) -> Self | None:
-        now, since = datetime.now(UTC), period.starts()[0]
-        chosen = Filter(policy=policy, since=since)
+    def read(cls, log: AuditLog, policy: str, revision: str | None, period: Period) -> Self | None:
+        now, since = datetime.now(UTC), period.since()
+        chosen = Filter(policy=policy, revision=revision, since=since, until=now)
         if not (totals := log.stats(chosen)):
             return None
-        series = {_start(stats): stats for stats in log.stats(chosen, by=period.unit)}
-        signals = log.signals(chosen, limit=charts.SAMPLE)
-        return cls(now, since, totals[0], series, signals, log.drift(chosen))
+        return cls(
+            now,
+            period,
+            since,
+            totals[0],
+            Shares.served(log, chosen, totals[0]),
+            {_start(stats): stats for stats in log.stats(chosen, by=period.unit)},
+            log.signals(chosen, limit=charts.SAMPLE),
+            log.drift(chosen),
+        )
 
 
 @router.get("/")
 def overview(visit: Admitted, period: PeriodName = "24h") -> Response:
-    guard, span = visit.guard, PERIODS[period]
-    subject = guard.audit, visit.policy, span
+    guard, revision = visit.guard, visit.query.get("revision")
+    subject = guard.audit, visit.policy, revision, PERIODS[period]
     figures = visit.site.recent.get(subject, lambda: Figures.read(*subject), keep=_is_large)
+    latest = guard.audit.list(Filter(policy=visit.policy), limit=1)
     calibration = guard.calibration
-    outdated = calibration.outdated(guard.policy) if calibration else None
+    context = {
+        "period": period,
+        "revision": revision,
+        "latest": latest[0] if latest else None,
+        "standing": _standing(visit),
+        "outdated": calibration.outdated(guard.policy) if calibration else None,
+    }
     if figures is None:
-        latest = guard.audit.list(Filter(policy=visit.policy), limit=1)
-        return visit.page(
-            "quiet.html", period=period, latest=latest[0] if latest else None, outdated=outdated
-        )
+        return visit.page("quiet.html", **context)
     error = figures.total.error
     expected = calibration.expected.coverage if calibration and calibration.expected else None
     target = calibration.certificate.max_error if calibration and calibration.certificate else None
     return visit.page(
         "overview.html",
-        period=period,
-        outdated=outdated,
         figures=figures,
         since=_typed(figures.since),
-        actions=_actions(visit, span, figures.series),
+        if_enforced=Shares.if_enforced(figures.total.unenforced),
+        over_time=_results(visit, figures),
         distributions=charts.distributions(figures.signals, thresholds(guard.policy, calibration)),
-        coverage=_coverage(span, figures.series, expected),
-        calls=_calls(span, figures.series),
+        coverage=_coverage(figures, expected),
+        calls=_calls(figures),
         max_error=target,
         error_top=charts.ceiling(max(error.high if error else 0, target or 0)),
+        **context,
+    )
+
+
+def _standing(visit: Visit) -> Standing:
+    """It reads every spot check. A reloaded policy has another guard, and so is read afresh."""
+    guard = visit.guard
+    key = "standing", id(guard)
+    return visit.site.recent.get(
+        key, lambda: standing(guard.policy, guard.calibration, guard.audit)
     )
 
 
@@ -81,38 +105,44 @@ def _start(stats: Stats) -> datetime:
 
 
 def _typed(time: datetime) -> str:
-    return f"{time:%Y-%m-%d %H:%M}"
+    return f"{time:%Y-%m-%d %H:%M:%S}".removesuffix(":00")
 
 
-def _actions(visit: Visit, period: Period, series: Mapping[datetime, Stats]) -> Chart:
+def _results(visit: Visit, figures: Figures) -> Chart:
+    period, revision = figures.period, visit.query.get("revision")
+
     def column(start: datetime, stats: Stats) -> Column:
-        parts: dict[str, int] = {a: stats.actions[a] for a in ACTIONS if stats.actions[a]}
-        counts = ", ".join(f"{whole(n)} {action}" for action, n in parts.items())
-        link = visit.url("/decisions", since=_typed(start), until=_typed(start + period.step))
+        parts = {result: n for result, n in stats.results.items() if n}
+        counts = ", ".join(f"{whole(n)} {spaced(result)}" for result, n in parts.items())
+        since, until = _typed(max(start, figures.since)), _typed(start + period.step)
+        link = visit.url("/decisions", since=since, until=until, revision=revision)
         return Column(f"{period.name(start)}: {counts}", parts, link)
 
-    return charts.over_time(period, {start: column(start, s) for start, s in series.items()})
+    columns = {start: column(start, stats) for start, stats in figures.series.items()}
+    return charts.over_time(period, figures.since, columns)
 
 
-def _coverage(period: Period, series: Mapping[datetime, Stats], expected: float | None) -> Chart:
+def _coverage(figures: Figures, expected: float | None) -> Chart:
+    period = figures.period
     columns = {
         start: Column(
-            f"{period.name(start)}: {percent(s.coverage)} of {plural(s.decisions, 'decision')}",
+            f"{period.name(start)}: {percent(s.coverage)} of {plural(s.checked, 'checked draft')}",
             {"allow": s.coverage, "rest": 1 - s.coverage},
         )
-        for start, s in series.items()
+        for start, s in figures.series.items()
+        if s.checked
     }
     lines = [] if expected is None else [Mark(expected, f"calibration {percent(expected)}")]
-    return charts.over_time(period, columns, top=1, write=percent, lines=lines)
+    return charts.over_time(period, figures.since, columns, top=1, write=percent, lines=lines)
 
 
-def _calls(period: Period, series: Mapping[datetime, Stats]) -> Chart:
+def _calls(figures: Figures) -> Chart:
     columns = {
         start: Column(
-            f"{period.name(start)}: {plural(s.calls, 'call')}, "
+            f"{figures.period.name(start)}: {plural(s.calls, 'call')}, "
             f"{whole(s.input_tokens)} tokens in, {whole(s.output_tokens)} out",
             {"within": s.calls},
         )
-        for start, s in series.items()
+        for start, s in figures.series.items()
     }
-    return charts.over_time(period, columns)
+    return charts.over_time(figures.period, figures.since, columns)

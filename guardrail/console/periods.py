@@ -16,7 +16,7 @@ class Period:
     label: str
     unit: Unit
     length: int
-    """In units, the current and unfinished one included."""
+    """In units."""
     ticks_every: int
     tick_format: str
 
@@ -24,11 +24,13 @@ class Period:
     def step(self) -> timedelta:
         return _STEPS[self.unit]
 
-    def starts(self) -> list[datetime]:
-        """When each unit began, oldest first."""
-        now = datetime.now(UTC)
-        current = now - (now - _EPOCH) % self.step
-        return [current - ago * self.step for ago in reversed(range(self.length))]
+    def since(self) -> datetime:
+        return datetime.now(UTC).replace(microsecond=0) - self.length * self.step
+
+    def starts(self, since: datetime) -> list[datetime]:
+        """When each unit began, oldest first. The period has part of the first and last."""
+        first = since - (since - _EPOCH) % self.step
+        return [first + later * self.step for later in range(self.length + 1)]
 
     def has_tick(self, start: datetime) -> bool:
         return (start - _EPOCH) // self.step % self.ticks_every == 0

@@ -25,12 +25,16 @@ class Recent:
         self._clock = clock
         self._slots: dict[Hashable, _Slot] = defaultdict(_Slot)
 
-    def get(self, key: Hashable, read: Callable[[], T], keep: Callable[[T], bool]) -> T:
+    def get(
+        self, key: Hashable, read: Callable[[], T], keep: Callable[[T], bool] | None = None
+    ) -> T:
+        """``keep`` says which results are reused. By default, those that took over a second."""
         slot = self._slots[key]
         with slot.lock:  # those who ask meanwhile wait for the one reading
             if (started := self._clock()) >= slot.good_until:
                 slot.value = read()
-                if keep(slot.value):
-                    slot.good_until = started + (self._clock() - started) * _REUSE
+                seconds = self._clock() - started
+                if keep(slot.value) if keep else seconds > 1:
+                    slot.good_until = started + seconds * _REUSE
             value: T = slot.value
         return value

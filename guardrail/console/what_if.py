@@ -2,6 +2,7 @@
 
 import io
 import re
+from itertools import chain, count
 from typing import Any
 
 from fastapi import APIRouter
@@ -18,14 +19,12 @@ from guardrail.policy import Policy
 
 router = APIRouter(prefix="/what-if")
 
-_NEW_RULE = "new rule"
-
 
 @router.get("")
 def what_if(visit: Admitted, period: PeriodName = "30d") -> Response:
-    guard = visit.guard
-    chosen = Filter(policy=visit.policy, since=PERIODS[period].starts()[0])
-    in_force = thresholds(guard.policy, guard.calibration)
+    guard, calibration = visit.guard, visit.guard.calibration
+    chosen = Filter(policy=visit.policy, since=PERIODS[period].since())
+    in_force = thresholds(guard.policy, calibration)
     signals = guard.audit.signals(chosen, limit=charts.SAMPLE)
     context = {
         "period": period,
@@ -34,10 +33,8 @@ def what_if(visit: Admitted, period: PeriodName = "30d") -> Response:
     }
     try:
         policy = guard.policy.replace(rules=_rules(visit))
-        tried = thresholds(policy, guard.calibration)
-        replay = guard.audit.replay(
-            policy, chosen, calibration=guard.calibration, limit=charts.SAMPLE
-        )
+        tried = thresholds(policy, calibration)
+        replay = guard.audit.replay(policy, chosen, calibration=calibration, limit=charts.SAMPLE)
     except (PolicyError, CheckFailed) as error:
         problem = re.sub(r"^policy\.rules\S*: ", "", str(error))
         return visit.page("what_if.html", 400, problem=problem, tried={}, **context)
@@ -50,6 +47,7 @@ def what_if(visit: Admitted, period: PeriodName = "30d") -> Response:
             {t.signal: signals.get(t.signal, ()) for t in tried}, tried
         ),
         yaml=_as_yaml(policy) if policy.rules != guard.policy.rules else None,
+        is_void=bool(calibration and calibration.valid_for.policy_mismatch(policy)),
         **context,
     )
 
@@ -61,7 +59,9 @@ def _rules(visit: Visit) -> list[dict[str, Any]]:
     rules = rules_with(guard.policy, {t.place: query[t.key] for t in limits if t.key in query})
     if "above" in query:
         when = {query.get("signal", ""): {"above": query["above"]}}
-        rules.append({"name": _NEW_RULE, "when": when, "action": query.get("action", "abstain")})
+        names = chain(["new rule"], (f"new rule {number}" for number in count(2)))
+        name = next(name for name in names if all(rule["name"] != name for rule in rules))
+        rules.append({"name": name, "when": when, "action": query.get("action", "abstain")})
     return rules
 
 

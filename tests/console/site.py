@@ -16,11 +16,31 @@ from tests import policies
 KEY = "the-admin-key"
 SECRET = "Zanzibar"
 PAGES = ("/", "/decisions", "/review", "/what-if")
+PASSAGES = [
+    "You can return a kettle within 30 days of delivery. It must be in its original box.",
+    "To start a return, open the Orders page and choose Return. Print the label, and take the "
+    "parcel to any post office.",
+    "Return postage costs 4 euros. Refunds reach your card within 5 working days of our "
+    "receiving the parcel.",
+]
+MADE_UP = "Return postage costs 12 euros."
+ANSWER = f"""You can return a kettle within **30 days** of delivery.
+
+1. Open the Orders page and choose Return.
+2. Print the label, and take the parcel to any post office.
+
+{MADE_UP} Refunds reach your card within 5 working days."""
 
 
 def guard(action="escalate", audit=None, escalate_to=None, **keys):
     policy = policies.policy(**{"rules": policies.on_disagreement(action), **keys})
     return Guard(policy, audit=audit, escalate_to=escalate_to)
+
+
+def desk(action="escalate", **keys):
+    """Checks answers against their passages."""
+    rules = [{"when": {"unsupported": {"above": 0.5}}, "action": action}]
+    return Guard({"name": "desk", "detectors": {"grounding": {}}, "rules": rules, **keys})
 
 
 def mounted(guards, key=KEY):

@@ -23,15 +23,20 @@ def with_image(url):
 
 
 def test_filters_choose_decisions(audit_url, console):
-    paris = console.allowed(user="u1", tags={"app": "a=b"})
+    message = "My order A-77120 is late. What is the capital of France?"
+    paris = console.allowed(message, user="u1", tags={"app": "a=b"})
+    today = f"{console.log.get(paris).decision.created_at:%Y-%m-%d}"
     atlantis = console.withheld()
     failed = ask(console.guard, ScriptedModel("Rome", [ModelError("down")], name="frail"), "Why?")
     for query, expected in [
         ({}, [failed, atlantis, paris]),
         ({"q": "", "action": "", "only": "", "since": " "}, [failed, atlantis, paris]),
         ({"q": " zanziBAR "}, [atlantis]),
-        ({"q": "%"}, []),
-        ({"q": "\0"}, []),
+        ({"q": "atlantis capital"}, [atlantis]),
+        ({"q": "A-77120"}, [paris]),
+        ({"q": "Narnia"}, []),
+        ({"q": "Narnia%\0"}, []),
+        ({"since": today, "until": today}, [failed, atlantis, paris]),
         ({"action": "allow"}, [paris]),
         ({"only": "failed"}, [failed]),
         ({"rule": "unstable"}, [atlantis]),
@@ -43,6 +48,7 @@ def test_filters_choose_decisions(audit_url, console):
     ]:
         page = console.get("/decisions", **query)
         assert (page.status_code, listed(page)) == (200, expected), query
+    assert f"{message} Paris u1" in words(console.get("/decisions"))
 
 
 def test_pages_keep_the_filter_and_miss_nothing(console, monkeypatch):

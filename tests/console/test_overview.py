@@ -1,21 +1,20 @@
-import asyncio
 import html
 import re
-from dataclasses import replace
-from datetime import timedelta
+from datetime import UTC, datetime, timedelta
 
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from guardrail import Policy, Request
+from guardrail import Policy
 from guardrail.console import charts, formats
 from guardrail.console.recent import Recent
 from guardrail.console.thresholds import thresholds
-from guardrail.judging.judge import Judge
 from guardrail.testing import confident
+from guardrail.values.decision import Cost
 from tests import policies
-from tests.console.site import Console, guard, words
+from tests.audit.traffic import commit, record
+from tests.console.site import Console, ask, guard, link, words
 
 UNSTABLE = thresholds(Policy.load(policies.policy(rules=policies.on_disagreement("warn"))), None)
 
@@ -28,7 +27,11 @@ def test_figures_and_columns_are_the_logs(audit_url, period):
     console.withheld()
     page = console.get("/", period=period)
     for figure in (
-        "Decisions 4",
+        "Requests 4",
+        "Served whole 75% 3 answers",
+        "Withheld 25% 1 by the rules",
+        "No certificate is in force: the policy has none",
+        "more labelled spot checks would certify 10%",
         "Coverage 75%",
         "Live error 33.3% 6.1% to 79.2%",
         "To review 1",
@@ -43,14 +46,66 @@ def test_figures_and_columns_are_the_logs(audit_url, period):
     assert sum(text.count("What is the capital") for text in lists) == 4
 
 
+def aged(console, **age):
+    then = datetime.now(UTC) - timedelta(**age)
+    commit(console.log, [record(policy=console.guard.policy.name, created_at=then)])
+
+
+def listed(console, page, result):
+    address = re.search(rf'href="/console([^"]*)"><span class="action {result}"', page.text)[1]
+    return console.get(html.unescape(address)).text.count('class="text"')
+
+
 def test_older_traffic_is_pointed_to(console):
-    judge = Judge.of(console.guard.policy, confident("Paris"))
-    record = asyncio.run(judge.judge(Request.of("What is the capital of France?")))
-    then = {"created_at": record.decision.created_at - timedelta(days=3, hours=1)}
-    old = replace(record, decision=record.decision.model_copy(update=then))
-    asyncio.run(console.log.commit(old))
+    aged(console, days=3, hours=1)
     assert "The latest was made 3 d ago" in console.get("/").text
-    assert "Decisions 1" in words(console.get("/", period="7d"))
+    assert "Requests 1" in words(console.get("/", period="7d"))
+
+
+def test_a_period_is_covered_whole_and_no_further(console):
+    aged(console, hours=23, minutes=59)
+    aged(console, hours=24, seconds=5)
+    page = console.get("/")
+    assert "Requests 1" in words(page) and ": 1 allow</title>" in page.text
+
+
+def test_every_request_counts_once_and_an_outage_is_no_abstention(console):
+    gone = {"released": False, "checked": False}
+    kinds = [
+        {"cost": Cost(draft=0.003, checks=0.001)},
+        {"action": "trim"},
+        {"action": "abstain", "released": False},
+        {"action": "escalate"},  # and a stronger model answered
+        {"action": "abstain", "error": "down", **gone},
+        {"action": "abstain", "unchecked": "cancelled", **gone},
+        {"unchecked": "skipped", "checked": False},
+        {"unchecked": "dropped", "checked": False, "mode": "monitor"},
+        {"action": "trim", "mode": "monitor"},
+        {"action": "abstain", "mode": "monitor"},
+    ]
+    commit(console.log, [record(policy="test", **kind) for kind in kinds])
+    page = console.get("/")
+    for figure in (
+        "Requests 10",
+        "Served whole 60% 6 answers Trimmed 10% 1 served with a cut",
+        "Withheld 10% 1 by the rules; 2 more failed or did not finish",
+        "Not checked 4 1 error, 1 dropped",
+        "Checks cost 0.00100 25% of all spending",
+        "Serve whole 0% 0 Trim 50% 1 Withhold or escalate 50% 1",
+        "abstain 2 20% escalate 1 10% error 1 10% skipped 1 10% dropped 1 10% cancelled 1 10%",
+        "Coverage 50%",
+    ):
+        assert figure in words(page)
+    counts = {"allow": 1, "trim": 2, "abstain": 2, "error": 1, "dropped": 1, "unfinished": 0}
+    assert {result: listed(console, page, result) for result in counts} == counts
+
+
+def test_revisions_are_named_and_can_be_told_apart(console):
+    console.allowed()
+    ask(guard("warn"), confident("Paris"))
+    page = console.get("/")
+    assert "mix 2 revisions" in page.text and "Requests 2" in words(page)
+    assert "Requests 1" in words(console.get(link(page, "Show only the latest")))
 
 
 def test_reloaded_policy_is_shown_at_once(console):

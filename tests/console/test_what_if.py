@@ -4,7 +4,9 @@ import re
 import pytest
 from ruamel.yaml import YAML
 
+from guardrail import Guard
 from guardrail.calibration import calibrate
+from guardrail.console.thresholds import rules_with
 from guardrail.testing import ScriptedModel, guessing
 from tests import policies
 from tests.console.site import Console, ask, guard, words
@@ -73,14 +75,28 @@ def test_certified_policy_can_be_tried_with_other_thresholds(certified):
     certified.allowed()
     certified.withheld()
     page = words(certified.get("/what-if", **{"risky.risk.above": "1"}))
-    assert "1 from abstain to allow" in page and "certificate" in page
+    assert "1 from abstain to allow" in page and "replace the whole rules: block" in page
+    assert "guardrail calibrate --from-audit --policy POLICY --max-error 0.3 " in page
+
+
+def test_a_second_new_rule_gets_a_name_of_its_own():
+    rules = [{**policies.on_disagreement("warn")[0], "name": "new rule"}]
+    console = Console(guard(rules=rules)).signed_in()
+    console.allowed()
+    assert "name: new rule 2" in console.get("/what-if", signal="answer_length", above="9").text
 
 
 def test_overview_raises_the_drift_alarm(certified):
     certified.allowed()
-    assert "Drift No alarm" in words(certified.get("/"))
+    page = words(certified.get("/"))
+    assert "Drift No alarm" in page and "Certificate In force at most 30% wrong" in page
     for _ in range(12):
         ask(certified.guard, guessing("Some far longer answer than any before"))
     page = words(certified.get("/"))
     assert "Drift Alarm" in page and "answer_length alarm" in page
     assert f"abstain above {certified.guard.calibration.certificate.threshold:.3g}" in page
+    policy = certified.guard.policy
+    reworded = policy.replace(rules=[{**rules_with(policy, {})[0], "message": "Ask us."}])
+    certified.guards[0] = Guard(reworded)
+    ask(certified.guards[0], guessing("Paris"))
+    assert "Drift Alarm" in words(certified.get("/"))

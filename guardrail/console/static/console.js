@@ -1,5 +1,6 @@
 // Every page works without scripts. They keep typed text, and add keys and live previews.
 
+import { chooseParts } from "./parts.js";
 import { replayAsYouGo } from "./replay.js";
 import { review } from "./review.js";
 import { keepTyping, settle, showUnsaved } from "./typing.js";
@@ -8,6 +9,7 @@ const ENHANCEMENTS = {
   "[data-address]": settle,
   "[data-keep]": keepTyping,
   "[data-unsaved]": showUnsaved,
+  ".reading": chooseParts,
   "#verdict": review,
   "#thresholds": replayAsYouGo,
 };

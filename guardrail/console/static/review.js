@@ -59,8 +59,12 @@ function showEdit(form) {
 
 function previewRest(form) {
   const preview = document.getElementById("rest");
-  const marks = () => new FormData(form).getAll("wrong").map((span) => ["wrong", span]);
-  const address = () => `${preview.dataset.from}?${new URLSearchParams(marks())}`;
+
+  function address() {
+    const url = new URL(preview.dataset.from, location);
+    for (const span of new FormData(form).getAll("wrong")) url.searchParams.append("wrong", span);
+    return url.href;
+  }
 
   async function show() {
     if (!preview || form.elements.verdict.value !== "trim") return;
@@ -77,6 +81,6 @@ function previewRest(form) {
     const isFirstMark = target.name === "wrong" && target.checked;
     if (isFirstMark && ["", "approve"].includes(verdict.value)) verdict.value = "trim";
     if (["wrong", "verdict"].includes(target.name)) show();
-  }, { capture: true });
+  });
   show();
 }

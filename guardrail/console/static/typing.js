@@ -26,7 +26,7 @@ export function keepTyping(form) {
   form.autocomplete = "off"; // the browser's own copy may be older than ours
   if ("returned" in form.dataset) keep(form);
   else putBack(form, keptFor(form.dataset.keep));
-  form.addEventListener("input", () => keep(form));
+  document.addEventListener("input", (event) => event.target.form === form && keep(form));
 
   // The second click of a double click may land on the next draft's page.
   form.addEventListener("click", (event) => {

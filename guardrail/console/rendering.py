@@ -1,0 +1,175 @@
+"""A model's markdown as HTML, with stretches of it marked by their offsets in the source.
+
+Every tag is one of the parser's own few, and all text is escaped. A link or an image is spelt out
+with its address, which a model may have made up, and is never followed or fetched.
+"""
+
+import re
+from bisect import bisect_right
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from itertools import chain, groupby, pairwise
+from typing import TypeAlias
+
+from markdown_it import MarkdownIt
+from markdown_it.token import Token
+from markupsafe import Markup, escape
+
+from guardrail.text.reading import Reading
+from guardrail.text.reasoning import reasoning_spans
+from guardrail.text.trimming import Span
+
+Wrap: TypeAlias = Callable[[int, Markup, bool], str]
+"""The HTML for a piece of a span, given the span's index, the piece, and if it is the first."""
+
+# As in the reading into parts, only fences make code. Nothing that would hide text is parsed.
+_PARSER = (
+    MarkdownIt("commonmark", {"html": False})
+    .enable(["table", "strikethrough"])
+    .disable(["code", "lheading", "reference", "entity", "autolink", "link", "image", "text_join"])
+)
+_TAGS = {"h1": "h3", "h2": "h3", "h3": "h4", "h5": "h4", "h6": "h4"}
+"""A draft's headings rank below the page's."""
+_LINK = re.compile(r"!?\[([^\[\]]*)\]\(([^()\s]*)\)")
+_LINE_END = re.compile(r"[\r\n]")
+
+
+def rendered(reading: Reading, spans: Sequence[Span] = (), caller: Wrap | None = None) -> Markup:
+    """``spans`` are in order, and do not overlap. A template's call block is the ``caller``."""
+    text = reading.text
+    writer = _Writer(text.replace("\0", "\ufffd"), spans, caller)
+    is_json = any(part.block is None for part in reading.parts)
+    prose_end = max((part.block.outer_end for part in reading.parts if part.block), default=0)
+    json_start = prose_end if is_json else len(text)
+    edges = pairwise([0, *chain(*reasoning_spans(text)), len(text)])
+    html: list[str] = []
+    for index, (start, end) in enumerate(edges):
+        if index % 2:
+            thinking = writer.verbatim(start, end)
+            html.append(f"<details><summary>The model's thinking</summary>{thinking}</details>")
+        else:
+            middle = min(max(start, json_start), end)
+            html += (writer.markdown(start, middle), writer.verbatim(middle, end))
+    return Markup("".join(html))
+
+
+@dataclass(frozen=True)
+class _Run:
+    """Text that lies in one span or in none, and has one style."""
+
+    span: int | None
+    html: str
+
+
+class _Writer:
+    """Tokens carry no offsets. They come in the source's order, so a cursor finds each."""
+
+    def __init__(self, source: str, spans: Sequence[Span], wrap: Wrap | None) -> None:
+        self._source, self._spans, self._wrap = source, spans, wrap
+        self._edges = sorted({*chain(*spans)})
+        self._cursor = self._end = 0
+        self._begun: set[int] = set()
+
+    def verbatim(self, start: int, end: int) -> str:
+        text = self._source[start:end]
+        self._cursor, self._end = start, end
+        return f"<pre>{self._marked(self._runs(text.strip()))}</pre>" if text.strip() else ""
+
+    def markdown(self, start: int, end: int) -> str:
+        self._cursor, self._end = start, end
+        tokens = _PARSER.parse(self._source[start:end])
+        if any(token.level + 1 >= _PARSER.options["maxNesting"] for token in tokens):
+            return self.verbatim(start, end)  # the parser has dropped what lies deeper
+        return "".join(map(self._block, tokens))
+
+    def _block(self, token: Token) -> str:
+        tag = _TAGS.get(token.tag, token.tag)
+        match token.type:
+            case "inline":
+                return self._marked(self._inline(token.children or ()))
+            case "fence":
+                self._find(token.markup)
+                info = self._marked(self._runs(token.info.strip(), ["small"]))
+                lines = token.content.removesuffix("\n").split("\n")
+                code = chain(*((*self._runs(line), self._between("\n")) for line in lines))
+                return f"{info}<pre>{self._marked(code)}</pre>"
+            case "list_item_open":
+                self._find(token.info + token.markup)
+                return f'<li value="{int(token.info)}">' if token.info else "<li>"
+            case "tr_close":  # the parser drops the cells that its header has no column for
+                return f"{self._rest_of_row()}</tr>"
+            case "table_open":
+                return '<div class="scroll"><table>'
+            case "table_close":
+                return "</table></div>"
+        if token.hidden:
+            return ""
+        return f"</{tag}>" if token.nesting < 0 else f'<{tag} dir="auto">'
+
+    def _inline(self, tokens: Sequence[Token]) -> Iterator[_Run]:
+        styles: list[str] = []
+        for token in tokens:
+            if token.type.endswith("break"):
+                yield self._between("<br>")
+            elif token.nesting:
+                styles = [*styles, token.tag] if token.nesting > 0 else styles[:-1]
+            elif token.type == "code_inline":
+                yield from self._runs(token.content, [*styles, "code"])
+            else:
+                yield from self._with_links(token.content, styles)
+
+    def _with_links(self, text: str, styles: Sequence[str]) -> Iterator[_Run]:
+        pieces = _LINK.split(text)
+        for before, label, address in zip(*(pieces[n::3] for n in range(3)), strict=False):
+            yield from self._runs(before, styles)
+            yield from self._runs(label, styles)
+            yield from self._runs(f"({address})", [*styles, "small"])
+        yield from self._runs(pieces[-1], styles)
+
+    def _rest_of_row(self) -> str:
+        end = _LINE_END.search(self._source, self._cursor, self._end)
+        rest = self._source[self._cursor : end.start() if end else self._end].strip("|*_`~ \t")
+        return f"<td>{self._marked(self._runs(rest))}</td>" if any(map(str.isalnum, rest)) else ""
+
+    def _find(self, text: str) -> int | None:
+        if (start := self._source.find(text, self._cursor, self._end)) < 0:
+            return None
+        self._cursor = start + len(text)
+        return start
+
+    def _runs(self, text: str, styles: Sequence[str] = ()) -> Iterator[_Run]:
+        """The parser changes white space and escapes, so words and signs are found one by one."""
+        opening = "".join(f"<{tag}>" for tag in styles)
+        closing = "".join(f"</{tag}>" for tag in reversed(styles))
+        for span, pieces in groupby(self._pieces(text), key=lambda piece: piece[0]):
+            yield _Run(span, f"{opening}{escape(''.join(p for _, p in pieces))}{closing}")
+
+    def _pieces(self, text: str) -> Iterator[tuple[int | None, str]]:
+        for word in re.findall(r"\w+|\s+|.", text):
+            if word.isspace() or (start := self._find(word)) is None:
+                yield self._between(word).span, word
+                continue
+            end, edges = self._cursor, self._edges
+            cuts = edges[bisect_right(edges, start) : bisect_right(edges, end - 1)]
+            for left, right in pairwise([start, *cuts, end]):
+                yield self._span_at(left), self._source[left:right]
+
+    def _between(self, html: str) -> _Run:
+        """What follows the cursor, and belongs to a span only if that goes on after it."""
+        span = self._span_at(self._cursor - 1)
+        return _Run(span if span == self._span_at(self._cursor) else None, html)
+
+    def _span_at(self, offset: int) -> int | None:
+        index = bisect_right(self._spans, offset, key=lambda span: span[0]) - 1
+        return index if index >= 0 and offset < self._spans[index][1] else None
+
+    def _marked(self, runs: Iterator[_Run]) -> str:
+        html = []
+        for span, same in groupby(runs, key=lambda run: run.span):
+            piece = Markup("".join(run.html for run in same))
+            if span is None or self._wrap is None:
+                html.append(str(piece))
+            else:
+                html.append(str(self._wrap(span, piece, span not in self._begun)))
+                self._begun.add(span)
+        return "".join(html)

@@ -1,0 +1,66 @@
+// Choosing a part of a draft brings up its evidence, without a jump or a step in the history.
+
+const findingOf = (part) => document.getElementById(part.hash.slice(1));
+const piecesOf = (finding) => [...document.querySelectorAll(`.part[href="#${finding.id}"]`)];
+
+export function chooseParts(reading) {
+  const parts = [...reading.querySelectorAll(".part:not([tabindex])")];
+  const chosen = () => reading.querySelector(".finding.chosen");
+
+  function choose(finding) {
+    for (const old of reading.querySelectorAll(".chosen")) old.classList.remove("chosen");
+    if (!finding) return;
+    for (const each of [finding, ...piecesOf(finding)]) each.classList.add("chosen");
+    const fold = finding.closest("details");
+    if (fold) fold.open = true;
+    const panel = finding.closest(".findings");
+    panel.scrollTop = finding.offsetTop - Math.max(0, panel.clientHeight - finding.offsetHeight) / 4;
+  }
+
+  function backToDraft() {
+    const [part] = piecesOf(chosen());
+    choose(null);
+    part?.focus();
+  }
+
+  function step(by) {
+    const at = chosen() ? parts.indexOf(piecesOf(chosen())[0]) : Math.min(0, -by);
+    const part = parts.at((at + by) % parts.length);
+    choose(findingOf(part));
+    part.focus();
+  }
+
+  function showMarks() {
+    for (const box of reading.querySelectorAll("[name=wrong]")) {
+      for (const piece of piecesOf(box.closest(".finding"))) {
+        piece.classList.toggle("marked", box.checked);
+      }
+      if (box.checked) box.closest("details")?.setAttribute("open", "");
+    }
+  }
+
+  reading.addEventListener("click", (event) => {
+    const part = event.target.closest(".part");
+    if (event.target.matches(".close")) backToDraft();
+    if (!part) return;
+    event.preventDefault();
+    if (event.detail && !getSelection().isCollapsed) return; // words were selected, to be copied
+    choose(findingOf(part));
+    findingOf(part).focus({ preventScroll: true });
+  });
+
+  document.addEventListener("keydown", (event) => {
+    const isTyping = event.target.matches("textarea, input:not([type=radio], [type=checkbox])");
+    const isLast = reading === [...document.querySelectorAll(".reading")].at(-1);
+    const isOurs = (event.target.closest(".reading") ?? (isLast && reading)) === reading;
+    if (isTyping || !isOurs || event.ctrlKey || event.metaKey || event.altKey) return;
+    const focused = event.target.matches(".part") && findingOf(event.target);
+    const current = focused || event.target.closest(".finding") || chosen();
+    if (event.key.toLowerCase() === "p" && parts.length) step(event.shiftKey ? -1 : 1);
+    else if (event.key.toLowerCase() === "x") current?.querySelector("[name=wrong]")?.click();
+    else if (event.key === "Escape" && chosen()) backToDraft();
+  });
+
+  reading.addEventListener("change", showMarks);
+  showMarks();
+}

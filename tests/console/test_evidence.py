@@ -1,0 +1,153 @@
+import re
+from pathlib import Path
+
+import pytest
+
+from guardrail import Guard
+from guardrail.console.parts import assessed
+from guardrail.console.shading import shaded
+from guardrail.testing import ScriptedModel, guessing
+from guardrail.values.scores import PartScore, TokenScore
+from tests import policies, scoring
+from tests.console.site import ANSWER, MADE_UP, PASSAGES, Console, ask, desk, guard, words
+
+TOKENS = (
+    TokenScore(" It", {"conflict": 0.0, "token_entropy": 4.0}),
+    TokenScore(" was", {"token_entropy": 0.1}),
+    TokenScore(" is", {"token_entropy": 0.8}),
+    TokenScore(" red", {"conflict": 1.0, "token_entropy": 0.0}),
+)
+
+
+def states(entry):
+    return [(each.part.text, each.state) for each in assessed(entry, entry).parts]
+
+
+def boxes(page):
+    return re.findall(r'name="wrong" value="([^"]*)"', page.text)
+
+
+def span_of(text, draft=ANSWER):
+    return draft.index(text), draft.index(text) + len(text)
+
+
+def ticked(*texts):
+    return ["{}-{}".format(*span_of(text)) for text in texts]
+
+
+def test_tokens_are_shaded_by_the_signal_that_decided_unless_another_is_wanted(console):
+    entry = console.log.get(console.allowed(answer="It is red"))
+    decision = entry.decision.model_copy(update={"reason": "token_entropy 1.6 is above 1."})
+    entry = entry.model_copy(update={"tokens": TOKENS, "decision": decision})
+
+    def levels(wanted):
+        return [(token.text, token.level) for token in shaded(entry, wanted).tokens]
+
+    assert levels(None) == levels("unheard of") == [("It", 5), ("is", 1), ("red", 0)]
+    assert (levels("conflict"), levels("parts")) == ([("It", 0), ("red", 5)], [])
+
+
+def test_an_unstable_sentence_is_marked_and_has_the_probes_words(console):
+    model = ScriptedModel("Eliot wrote it. It is from 1874.", ["Eliot wrote it. It is from 1902."])
+    page = console.get(f"/decisions/{ask(console.guard, model)}")
+    assert re.findall("<mark>(.*?)</mark>", page.text) == ["It is from 1874."]
+    assert "Contradicted by probe 1 It is from 1902." in words(page)
+    assert "Supported by probe 1 Eliot wrote it." in words(page)
+
+
+def test_json_is_marked_field_by_field(console):
+    model = ScriptedModel('{"by": "Eliot", "year": 1874}', ['{"by": "Eliot", "year": 1902}'])
+    entry = console.log.get(ask(console.guard, model))
+    assert states(entry) == [("Eliot", ""), ("1874", "doubtful")]
+
+
+@pytest.mark.parametrize("audit", [{}, {"redactor": "tests.audit.test_parts:redact"}])
+def test_a_cut_is_struck_out_and_named_with_its_rival(audit):
+    console = Console(scoring.guard(audit=audit), key=None)
+    draft = "# Pets\n\nCats purr.\n\n| Pet | Home |\n|---|---|\n| cow | Zanzibar |\n| dog | here |"
+    id = console.guard.check("Pets?", draft, context="Cows come from Devon.").id
+    page = console.get(f"/decisions/{id}")
+    assert re.findall("<del>(.*?)</del>", page.text) == ["cow", "Zanzibar"]
+    assert "Contradicted by passage 1 Cows come from Devon." in words(page)
+    got = words(page).split("What the caller got")[1]
+    assert got.startswith(" the draft without 1 part Pets Cats purr.") and "Zanzibar" not in got
+
+
+def test_a_released_entry_without_offsets_is_marked(console):
+    entry = console.log.get(console.allowed(answer="Eliot wrote it. It is from 1874."))
+    parts = (PartScore("sentence 1", "It is from 1874.", 1),)
+    assert states(entry.model_copy(update={"parts": parts})) == [
+        ("Eliot wrote it.", ""),
+        ("It is from 1874.", "doubtful"),
+    ]
+
+
+def test_a_stronger_models_cut_is_not_drawn_in_the_first_draft():
+    rules = policies.on_disagreement("escalate", to={"provider": "openai", "name": "large"})
+    served = guard(rules=rules, escalate_to=guessing("Nowhere"))
+    entry = served.audit.get(ask(served, guessing("Zanzibar")))
+    decision = entry.decision.model_copy(update={"removed": ((0, 7),)})
+    assert states(entry.model_copy(update={"decision": decision})) == [("Zanzibar", "doubtful")]
+
+
+@pytest.mark.parametrize("is_named", [True, False])
+def test_the_question_comes_before_its_passages(is_named):
+    console, question = Console(desk("trim"), key=None), "How do I return a kettle?"
+    inline = "Context:\n{}\n\nQuestion: {}".format("\n\n".join(PASSAGES), question)
+    asked = {"question": question, "context": PASSAGES} if is_named else {"question": inline}
+    page = console.get(f"/decisions/{console.guard.check(answer=ANSWER, **asked).id}")
+    assert re.search(r'question"[^>]*>(.*?)</p>', page.text, re.DOTALL)[1] == question
+    assert "<details open" not in page.text and 'id="passage-1"' in page.text
+
+
+def test_marked_parts_are_stored_and_the_rest_is_released():
+    console = Console(desk(), key=None)
+    id = console.guard.check("How do I return a kettle?", ANSWER, context=PASSAGES).id
+    wrong = ticked(MADE_UP)
+    assert set(wrong) < set(boxes(console.get("/review")))
+    preview = console.get(f"/review/{id}/rest", wrong=wrong).json()["text"]
+    for _ in range(2):
+        assert console.post(f"/review?id={id}", verdict="trim", wrong=wrong).status_code == 200
+    outcome = console.log.outcome(id)
+    assert (outcome.status, outcome.text) == ("trimmed", preview)
+    assert "30 days" in preview and MADE_UP not in preview
+    assert console.log.get(id).spans == (span_of(MADE_UP),)
+    assert "labelled wrong" in console.get(f"/decisions/{id}").text
+
+
+@pytest.mark.parametrize(
+    ("verdict", "wrong", "message"),
+    [
+        ("trim", [], "mark the parts that are wrong"),
+        ("trim", [f"0-{len(ANSWER)}"], "nothing of substance"),
+        ("trim", ["0-99999"], "no stretch of the draft"),
+        ("trim", ["the first"], "cannot be used"),
+        ("approve", ticked(MADE_UP), "Unmark them"),
+    ],
+)
+def test_marks_that_do_not_fit_the_verdict_save_nothing(verdict, wrong, message):
+    console = Console(desk(), key=None)
+    id = console.guard.check("How do I return a kettle?", ANSWER, context=PASSAGES).id
+    page = console.post(f"/review?id={id}", verdict=verdict, wrong=wrong, note="Mine")
+    assert page.status_code == 400 and message in page.text and "Mine" in page.text
+    assert console.log.outcome(id).status == "pending"
+
+
+def test_a_spot_check_of_a_trimmed_answer_is_labelled_by_part():
+    console = Console(scoring.guard(review={"spot_check": 1}), key=None)
+    id = console.guard.ask("Pets?").id
+    page = console.get("/review")
+    assert "without 1 part Cats purr. Dogs bark." in words(page) and "Devon" not in page.text
+    console.post(f"/review?id={id}", verdict="trim", wrong=boxes(page)[0])
+    assert console.log.get(id).spans == (span_of("Cows come from Zanzibar.", scoring.DRAFT),)
+    assert console.log.stats()[0].error.wrong == 0
+
+
+def test_overview_and_policy_check_name_an_outdated_calibration(guardrail):
+    path = Path(__file__).parents[1] / "released" / "bb7c217" / "policy.yaml"
+    console = Console(Guard(path), key=None)
+    assert "guardrail calibrate DATA" in words(console.get("/"))
+    assert "guardrail calibrate DATA" in console.log.get(console.allowed()).decision.notes[-1]
+    assert "guardrail calibrate DATA" in words(console.get("/"))
+    status, out, _ = guardrail("policy", "check", path)
+    assert status == 0 and f"guardrail calibrate DATA --policy {path}" in out
