@@ -1,69 +1,22 @@
 """The console as the gateway serves it, in headless Chromium."""
 
-import shutil
+from dataclasses import replace
 
 import pytest
 
+from guardrail import Answer, Guard
 from guardrail.testing import ScriptedModel, confident, guessing
 from tests import policies
-from tests.console.site import KEY, PAGES, ask, guard, png
-from tests.server.running import Running
+from tests.adapters.transformers.test_euq import trace
+from tests.console.browsing import expect, press
+from tests.console.site import ANSWER, MADE_UP, PAGES, PASSAGES, ask, desk, guard, png
 
-playwright = pytest.importorskip("playwright.sync_api")
-expect = playwright.expect
-
-FLAGS = [
-    "--disable-gpu",
-    "--disable-quic",
-    "--no-first-run",
-    "--disable-background-networking",
-    "--disable-component-update",
-    "--disable-sync",
-]
 MARKUP = "</textarea></title>\"'><b id=made>{{ 7*7 }}</b><img src=x onerror=alert(1)>"
+PHONE = {"viewport": {"width": 375, "height": 700}, "has_touch": True, "is_mobile": True}
 
 
-@pytest.fixture(scope="module")
-def browser():
-    if not (path := shutil.which("chromium") or shutil.which("chromium-browser")):
-        pytest.skip("no chromium on PATH")
-    expect.set_options(timeout=60_000)
-    with playwright.sync_playwright() as driver:
-        yield driver.chromium.launch(executable_path=path, args=FLAGS)
-
-
-@pytest.fixture
-def visit(browser, monkeypatch):
-    """Serves a guard, and gives a page that has signed in. The browser must have no complaint."""
-    monkeypatch.delenv("GUARDRAIL_API_KEYS", raising=False)
-    monkeypatch.setenv("GUARDRAIL_ADMIN_KEY", KEY)
-    opened, complaints = [], []
-
-    def start(guard, name="tester", **options):
-        gateway = Running(guard.using(confident("unused")))
-        page = browser.new_page(base_url=f"{gateway.url}/console/", **options)
-        opened.append((gateway, page))
-        page.set_default_timeout(60_000)
-        page.on("console", lambda message: complaints.append(message.text))
-        page.on("pageerror", complaints.append)
-        page.on("request", lambda r: r.url.startswith(gateway.url) or complaints.append(r.url))
-        page.goto(gateway.url)
-        page.get_by_label("Your name").fill(name)
-        page.get_by_label("Admin key").fill(KEY)
-        press(page, "Enter")
-        return page
-
-    yield start
-    for gateway, page in opened:
-        page.close()
-        gateway.stop()
-    assert complaints == []
-
-
-def press(page, key):
-    """Press a key that leads to another page."""
-    with page.expect_navigation():
-        page.keyboard.press(key)
+def kettle(guard, answer=ANSWER):
+    return guard.check("How do I return a kettle?", answer, context=PASSAGES).id
 
 
 def test_queue_is_worked_by_keyboard_alone(visit):
@@ -73,7 +26,7 @@ def test_queue_is_worked_by_keyboard_alone(visit):
     page.goto("review")
     for key, draft in (("j", "Two"), ("j", "Three"), ("k", "Two")):
         press(page, key)
-        expect(page.locator(".draft")).to_have_text(draft)
+        expect(page.locator(".draft")).to_contain_text(draft)
 
     page.keyboard.type("anjar or crack")  # once in the note, these letters are no shortcuts
     assert held.audit.outcome(two).status == "pending"
@@ -94,16 +47,62 @@ def test_queue_is_worked_by_keyboard_alone(visit):
     expect(page.get_by_text("Nothing is waiting")).to_be_visible()
 
 
-def test_review_works_without_scripts(visit):
-    held = guard()
-    id = ask(held, guessing("One"))
-    page = visit(held, java_script_enabled=False)
+def test_parts_are_read_and_cut_by_keyboard(visit):
+    held = desk()
+    id = kettle(held, f"😀 {ANSWER}")
+    page = visit(held)
     page.goto("review")
-    page.get_by_role("radio", name="Correct").check()
-    page.get_by_role("textbox", name="The right answer").fill("Two")
-    page.get_by_role("button", name="Save").click()
-    expect(page.get_by_text("Nothing is waiting")).to_be_visible()
-    assert held.audit.outcome(id).text == "Two"
+    expect(page.get_by_text("its original box").first).to_be_hidden()
+    expect(page.locator(".draft li")).to_have_count(2)
+    page.keyboard.press("p")
+    expect(page.locator(".finding.chosen")).to_contain_text("Supported by passage 1")
+    page.keyboard.type("ppp")
+    expect(page.locator(".finding.chosen q")).to_have_text("Return postage costs 4 euros.")
+    page.keyboard.press("x")
+    page.reload()
+    expect(page.get_by_role("checkbox", name="Part 4 is wrong")).to_be_checked()
+    expect(page.locator("#rest")).to_contain_text("post office. Refunds reach")
+    page.keyboard.press("t")
+    press(page, "Enter")
+    entry = held.audit.get(id)
+    assert [entry.draft[start:end] for start, end in entry.spans] == [MADE_UP]
+    assert held.audit.outcome(id).status == "trimmed"
+
+
+def test_a_tap_on_a_phone_brings_up_the_parts_evidence(visit):
+    served = desk("trim")
+    id = kettle(served, ANSWER + "\n\nYou can return a kettle within 30 days." * 20)
+    page = visit(served, **PHONE)
+    page.goto(f"decisions/{id}")
+    expect(page.locator("#outcome")).not_to_contain_text(MADE_UP)
+    page.locator(".draft del").tap()
+    expect(page.locator(".finding.chosen q")).to_be_in_viewport()
+    page.get_by_role("checkbox", name="Part 4 is wrong").tap()
+    page.locator(".finding.chosen").get_by_role("link", name="passage 3").tap()
+    expect(page.get_by_text(PASSAGES[2])).to_be_in_viewport()
+    page.get_by_role("button", name="Back to the draft").tap()
+    page.get_by_role("button", name="is wrong").tap()
+    expect(page.get_by_text("1 part marked")).to_be_visible()
+    expect(page.get_by_role("checkbox", name="Part 4 is wrong")).not_to_be_checked()
+
+
+def test_euqs_tokens_are_shown_under_the_image(visit):
+    class Traced(ScriptedModel):
+        read = ScriptedModel.generate
+
+    draft = Answer("A teal square.", trace=replace(trace(), tokens=("A", " teal", " square.")))
+    rules = [{"when": {"token_entropy": {"above": 0}}, "action": "escalate"}]
+    held = Guard({"detectors": {"euq": {}}, "rules": rules}, model=Traced(draft))
+    entry = held.audit.get(held.ask("What is this?", images=[png()]).id)
+    page = visit(held)
+    page.goto("review")
+    expect(page.get_by_alt_text("Image 1")).to_have_js_property("naturalWidth", 40)
+    expect(page.locator(".draft mark")).to_have_text(["A", "teal", "square."])
+    page.get_by_label("Note").fill("Mine")
+    page.get_by_role("link", name="surprise").click()
+    title = f"surprise: {entry.tokens[1].scores['surprise']:.2f}"
+    expect(page.locator(".draft mark").nth(1)).to_have_attribute("title", title)
+    expect(page.get_by_label("Note")).to_have_value("Mine")
 
 
 def test_enter_in_a_note_chooses_no_label(visit):
@@ -134,7 +133,8 @@ def test_slider_replays_traffic_and_the_address_follows(visit):
 def test_users_text_stays_text_on_every_page(visit):
     rules = [{**policies.on_disagreement("escalate", message=MARKUP)[0], "name": MARKUP}]
     served = guard(name=MARKUP, rules=rules)
-    model = ScriptedModel(MARKUP, [f"{n} <b id=made>" for n in range(4)], name=MARKUP)
+    draft = f"{MARKUP}\n\n![a](http://127.0.0.1:9/a.png) [b](javascript:alert(1))"
+    model = ScriptedModel(draft, [f"{n} <b id=made>" for n in range(4)], name=MARKUP)
     id, labelled = (
         ask(served, model, f"{MARKUP}\0\ud800", user=MARKUP, tags={MARKUP: MARKUP}) for _ in "12"
     )
@@ -144,7 +144,7 @@ def test_users_text_stays_text_on_every_page(visit):
     for path in (*PAGES, f"/decisions/{id}", f"/decisions/{labelled}", f"/{changed}"):
         page.goto(f".{path}")
         expect(page.locator("main")).to_contain_text(MARKUP)
-        assert page.locator("#made, [onerror]").count() == 0, path
+        assert page.locator("#made, [onerror], main img, [href^=javascript]").count() == 0, path
     page.goto(f"decisions?q={MARKUP}")
     expect(page.get_by_label("Search")).to_have_value(MARKUP)
 

@@ -70,7 +70,11 @@ def test_a_cut_is_struck_out_and_named_with_its_rival(audit):
     assert re.findall("<del>(.*?)</del>", page.text) == ["cow", "Zanzibar"]
     assert "Contradicted by passage 1 Cows come from Devon." in words(page)
     got = words(page).split("What the caller got")[1]
-    assert got.startswith(" the draft without 1 part Pets Cats purr.") and "Zanzibar" not in got
+    assert (
+        got.startswith(" the draft without 1 part Pets")
+        and "dog here" in got
+        and "Zanzibar" not in got
+    )
 
 
 def test_a_released_entry_without_offsets_is_marked(console):
