@@ -27,6 +27,13 @@ Time: TypeAlias = datetime | timedelta | str
 
 _UNITS = {"s": "seconds", "m": "minutes", "h": "hours", "d": "days", "w": "weeks"}
 _LONGEST_SEARCH = 1000
+RESULTS: dict[str, dict[str, str | bool]] = {
+    **{action: {"action": action, "failed": False} for action in get_args(Action)},
+    "error": {"failed": True},
+    **{why: {"unchecked": why, "failed": False} for why in get_args(Unchecked) if why != "pending"},
+    UNFINISHED: {"action": UNFINISHED},
+}
+"""What can become of a request, and the indexed columns that tell."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -46,6 +53,8 @@ class Filter:
     failed: bool | None = None
     sampled: bool | None = None
     unchecked: str | None = None
+    result: str | None = None
+    """The requests that ``Stats.results`` counts under this name."""
     search: str | None = None
     """Words that the last user message and the draft have between them, or the start of an id."""
 
@@ -58,6 +67,8 @@ class Filter:
             object.__setattr__(self, "until", self.since + timedelta(days=1))
         if self.unchecked not in (None, *get_args(Unchecked)):
             raise InputError(unknown("reason", str(self.unchecked), get_args(Unchecked)))
+        if self.result not in (None, *RESULTS):
+            raise InputError(unknown("result", str(self.result), RESULTS))
         if len(self.search or "") > _LONGEST_SEARCH:
             raise InputError(f"a search has at most {_LONGEST_SEARCH:,} characters")
         if self.action is not None:
@@ -112,8 +123,11 @@ class Selection:
             self._conditions.append(ordered.c.created_at >= where.since)
         if where.until:
             self._conditions.append(ordered.c.created_at < where.until)
-        for name in INDEXED:
-            if (value := getattr(where, name)) is not None:
+        if where.result in get_args(Action):
+            self._conditions.append(decisions.c.unchecked.is_(None))
+        of_result = RESULTS.get(where.result or "", {}).items()
+        for name, value in [*((name, getattr(where, name)) for name in INDEXED), *of_result]:
+            if value is not None:
                 stored = short_name(value) if isinstance(value, str) else bool(value)
                 self._conditions.append(decisions.c[name] == stored)
                 self._facets.append(terms.facet(name, stored))

@@ -14,7 +14,7 @@ from pydantic import BaseModel
 from guardrail.audit.database import Database
 from guardrail.audit.decode import REST_IS_RIGHT, TAGS, TOKENS
 from guardrail.audit.formulas import percentile, wilson_interval
-from guardrail.audit.query import Filter, Selection
+from guardrail.audit.query import RESULTS, Filter, Selection
 from guardrail.audit.schema import UNFINISHED, decisions
 from guardrail.base.errors import InputError, unknown
 from guardrail.values.decision import RELEASING, Action, Cost, Unchecked
@@ -126,7 +126,7 @@ class _Totals:
             revisions=len(counts["revisions"]),
             actions=each("actions", _ACTIONS),
             unchecked=each("unchecked", _UNCHECKED),
-            results=each("results", (*_ACTIONS, "error", *_UNCHECKED, UNFINISHED)),
+            results=each("results", list(RESULTS)),
             unenforced=each("unenforced", _ACTIONS),
             coverage=sums["passed"] / max(sums["checked"], 1),
             not_needed=each("not_needed", sorted(counts["not_needed"])),

@@ -35,7 +35,7 @@ class Shares:
     @classmethod
     def served(cls, log: AuditLog, chosen: Filter, total: Stats) -> Self:
         """What callers got at once. Before a review, an escalation to a person is withheld."""
-        mishaps = replace(chosen, failed=True), replace(chosen, failed=False, unchecked="cancelled")
+        mishaps = (replace(chosen, result=result) for result in ("error", "cancelled"))
         lost = sum(each.decisions - each.served for some in mishaps for each in log.stats(some))
         trimmed = total.actions["trim"] - total.unenforced["trim"]
         withheld = total.decisions - total.served - lost

@@ -74,7 +74,11 @@ class Gateway:
         if self.keys.allow_console:
             from guardrail.console import create_console
 
-            console = create_console(self.policies.guards, admin_key=self.keys.admin)
+            console = create_console(
+                self.policies.guards,
+                admin_key=self.keys.admin,
+                refused_edits=self.policies.refused_edits,
+            )
             app.mount("/console", RequestBodyLimitMiddleware(console, _CONSOLE_BODY_BYTES))
         else:
             app.add_route("/console{rest:path}", _no_console, ["GET", "POST"])

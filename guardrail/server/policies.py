@@ -61,6 +61,10 @@ class Policies:
     def guards(self) -> dict[str, Guard]:
         return {served.guard.policy.name: served.guard for served in self.served}
 
+    def refused_edits(self) -> dict[str, str]:
+        """Why the latest edit of a policy is not in force, by its name."""
+        return {served.guard.policy.name: served.error for served in self.served if served.error}
+
     def logs(self) -> set[AuditLog]:
         return {served.guard.audit for served in self.served}
 

@@ -10,6 +10,7 @@ from guardrail.console.thresholds import rules_with
 from guardrail.testing import ScriptedModel, guessing
 from tests import policies
 from tests.console.site import Console, ask, guard, words
+from tests.server import running
 
 THRESHOLD = "unstable.disagreement.above"
 
@@ -84,6 +85,24 @@ def test_a_second_new_rule_gets_a_name_of_its_own():
     console = Console(guard(rules=rules)).signed_in()
     console.allowed()
     assert "name: new rule 2" in console.get("/what-if", signal="answer_length", above="9").text
+
+
+def test_an_edit_that_the_gateway_refused_is_shown_until_it_is_mended(tmp_path, upstream):
+    good = running.policy(upstream)
+    path = running.write(tmp_path / "policy.yaml", good)
+    gateway = running.Running(path)
+
+    def page():
+        return words(gateway.http.get("/console/what-if"))
+
+    try:
+        running.write(path, {**good, "rules": good["rules"] * 2})
+        running.eventually(lambda: "The latest edit of the policy bot was refused" in page())
+        assert "policy.yaml:" in page()
+        running.write(path, good)
+        running.eventually(lambda: "was refused" not in page())
+    finally:
+        gateway.stop()
 
 
 def test_overview_raises_the_drift_alarm(certified):
