@@ -154,3 +154,10 @@ def test_a_rule_on_instability_works_where_probes_repeat_the_message(answers, ac
     messages = [{"role": role, "content": text} for role, text in turns]
     decision = Guard(policy(rules=rules), model=ScriptedModel("Pro", answers)).ask(messages)
     assert (decision.action, decision.checked) == (action, True)
+
+
+def test_a_probe_that_asks_for_the_tool_again_is_missing_evidence():
+    again = Answer("", tool_calls=(ToolCall("search", "{}"),))
+    model = ScriptedModel("George Eliot", [again, again, "George Eliot", again, "George Eliot"])
+    decision = Guard("openai", model=model).ask(ASKED)
+    assert (decision.action, decision.signals["disagreement"]) == ("allow", 0)
