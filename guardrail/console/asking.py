@@ -14,6 +14,7 @@ class Asked:
     """The last user message without its passages, if that is more than the question."""
     passages: Sequence[str] | None
     """In the order in which quotes number them. None if no passage was named or quoted."""
+    instructions: str
     earlier: Sequence[Message]
     later: Sequence[Message]
     """Tool calls, and their results."""
@@ -35,6 +36,7 @@ def asked(entry: Entry) -> Asked:
         question,
         "" if message.strip() == question else message.strip(),
         request.passages if has_passages else None,
-        messages[:turn],
+        request.system_prompt,
+        [each for each in messages[:turn] if each["role"] not in ("system", "developer")],
         messages[turn + 1 :],
     )

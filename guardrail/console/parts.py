@@ -3,6 +3,7 @@
 from bisect import bisect_right
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
+from heapq import nlargest
 
 from guardrail.audit import Entry
 from guardrail.audit.entry import Evidence
@@ -21,6 +22,8 @@ class Assessed:
     part: Part
     scores: list[PartScore] = field(default_factory=list)
     is_cut: bool = False
+    is_weakest: bool = False
+    """The rules found fault with the draft, no part stands out, and this one scored highest."""
     is_wrong: bool = False
     """A person has marked it."""
 
@@ -40,7 +43,7 @@ class Assessed:
 
     @property
     def is_doubtful(self) -> bool:
-        return bool(doubts(self.scores, ()))
+        return self.is_weakest or bool(doubts(self.scores, ()))
 
     @property
     def state(self) -> str:
@@ -86,6 +89,9 @@ def assessed(evidence: Evidence, entry: Entry, *, is_blind: bool = False) -> Dra
         each.is_cut = True
     for each in draft.touched_by((entry.spans or ()) if is_final and not is_blind else ()):
         each.is_wrong = True
+    if evidence.decision.action != "allow" and not any(each.state for each in draft.parts):
+        for each in nlargest(1, draft.parts, key=lambda each: each.score or 0):
+            each.is_weakest = bool(each.score)
     return draft
 
 

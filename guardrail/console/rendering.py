@@ -31,7 +31,7 @@ _PARSER = (
 _TAGS = {"h1": "h3", "h2": "h3", "h3": "h4", "h5": "h4", "h6": "h4"}
 """A draft's headings rank below the page's."""
 _LINK = re.compile(r"!?\[([^\[\]]*)\]\(([^()\s]*)\)")
-_LINE_END = re.compile(r"[\r\n]")
+_LINE = re.compile(r"([^\r\n]*)(?:\r\n?|\n|$)")
 
 
 def rendered(reading: Reading, spans: Sequence[Span] = (), caller: Wrap | None = None) -> Markup:
@@ -67,7 +67,8 @@ class _Writer:
     def __init__(self, source: str, spans: Sequence[Span], wrap: Wrap | None) -> None:
         self._source, self._spans, self._wrap = source, spans, wrap
         self._edges = sorted({*chain(*spans)})
-        self._cursor = self._end = 0
+        self._cursor = self._end = self._row_end = 0
+        self._lines: list[Span] = []
         self._begun: set[int] = set()
 
     def verbatim(self, start: int, end: int) -> str:
@@ -77,6 +78,7 @@ class _Writer:
 
     def markdown(self, start: int, end: int) -> str:
         self._cursor, self._end = start, end
+        self._lines = [line.span(1) for line in _LINE.finditer(self._source, start, end)]
         tokens = _PARSER.parse(self._source[start:end])
         if any(token.level + 1 >= _PARSER.options["maxNesting"] for token in tokens):
             return self.verbatim(start, end)  # the parser has dropped what lies deeper
@@ -96,6 +98,8 @@ class _Writer:
             case "list_item_open":
                 self._find(token.info + token.markup)
                 return f'<li value="{int(token.info)}">' if token.info else "<li>"
+            case "tr_open" if token.map:
+                self._cursor, self._row_end = self._lines[token.map[0]]
             case "tr_close":  # the parser drops the cells that its header has no column for
                 return f"{self._rest_of_row()}</tr>"
             case "table_open":
@@ -127,8 +131,7 @@ class _Writer:
         yield from self._runs(pieces[-1], styles)
 
     def _rest_of_row(self) -> str:
-        end = _LINE_END.search(self._source, self._cursor, self._end)
-        rest = self._source[self._cursor : end.start() if end else self._end].strip("|*_`~ \t")
+        rest = self._source[self._cursor : self._row_end].strip("|*_`~ \t")
         return f"<td>{self._marked(self._runs(rest))}</td>" if any(map(str.isalnum, rest)) else ""
 
     def _find(self, text: str) -> int | None:

@@ -13,7 +13,6 @@ from guardrail.audit import Entry, Summary, corrections, spans
 from guardrail.audit.entry import Waiting
 from guardrail.base.errors import InputError
 from guardrail.console.decisions import find
-from guardrail.console.formats import sentence
 from guardrail.console.forms import Remarks, VerdictForm
 from guardrail.console.visit import OWN_FORM, Admitted
 
@@ -114,12 +113,13 @@ def resolve(queue: Chosen, id: str, form: Annotated[VerdictForm, Form()]) -> Res
 
 
 @router.get("/{id}/rest")
-def rest(visit: Admitted, id: str, marks: Annotated[Remarks, Query()]) -> dict[str, str]:
+def rest(visit: Admitted, id: str, marks: Annotated[Remarks, Query()]) -> Response:
     """What the caller would get without the marked parts. A cut takes what leans on it too."""
     _, entry = find(visit, id)
-    if not marks.wrong:
-        return {"problem": "Mark the parts that are wrong."}
     try:
-        return {"text": corrections.trimmed(entry, spans.in_draft(entry, marks.wrong))}
+        if not marks.wrong:
+            raise InputError("mark the parts that are wrong")
+        text = corrections.trimmed(entry, spans.in_draft(entry, marks.wrong))
     except InputError as error:
-        return {"problem": sentence(str(error))}
+        return visit.page("rest.html", problem=str(error))
+    return visit.page("rest.html", problem=None, text=text)

@@ -50,7 +50,7 @@ class Visits:
         page.on("console", self._logged)
         page.on("pageerror", lambda error: self.complaints.append(error))
         page.on("request", lambda r: r.url.startswith(url) or self.complaints.append(r.url))
-        page.goto(url)
+        page.goto("login?next=/login")
         sign_in(page, name)
         return page
 

@@ -61,7 +61,7 @@ def test_parts_are_read_and_cut_by_keyboard(visit):
     page.keyboard.press("x")
     page.reload()
     expect(page.get_by_role("checkbox", name="Part 4 is wrong")).to_be_checked()
-    expect(page.locator("#rest")).to_contain_text("post office. Refunds reach")
+    expect(page.locator("#rest")).to_contain_text("post office.Refunds reach")
     page.keyboard.press("t")
     press(page, "Enter")
     entry = held.audit.get(id)
@@ -81,7 +81,7 @@ def test_a_tap_on_a_phone_brings_up_the_parts_evidence(visit):
     page.locator(".finding.chosen").get_by_role("link", name="passage 3").tap()
     expect(page.get_by_text(PASSAGES[2])).to_be_in_viewport()
     page.get_by_role("button", name="Back to the draft").tap()
-    page.get_by_role("button", name="is wrong").tap()
+    page.get_by_role("button", name="The ticked parts are wrong").tap()
     expect(page.get_by_text("1 part marked")).to_be_visible()
     expect(page.get_by_role("checkbox", name="Part 4 is wrong")).not_to_be_checked()
 

@@ -75,7 +75,7 @@ def test_text_outlasts_other_drafts_history_reloads_and_the_session(visit, held)
     page.reload()
     expect(box(page)).to_have_value(TYPED)
     page.get_by_role("button", name="Save").dblclick()
-    expect(box(page)).to_have_value("Two")
+    page.wait_for_url(f"review?id={two}")
     review = held.audit.get(one).review
     assert (review.text, review.note, review.reviewer) == (TYPED, "Mine", "Ada")
     assert held.audit.outcome(two).status == "pending"

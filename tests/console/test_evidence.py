@@ -55,6 +55,18 @@ def test_an_unstable_sentence_is_marked_and_has_the_probes_words(console):
     assert "Supported by probe 1 Eliot wrote it." in words(page)
 
 
+def test_under_a_low_threshold_the_weakest_part_is_marked():
+    served = scoring.guard(scoring.rule("warn", above=0.3), draft="Cats purr. Perhaps cows fly.")
+    entry = served.audit.get(served.ask("Pets?").id)
+    assert states(entry) == [("Cats purr.", ""), ("Perhaps cows fly.", "doubtful")]
+
+
+def test_shadow_mode_says_that_nothing_was_cut():
+    console = Console(scoring.guard(mode="shadow"), key=None)
+    page = words(console.get(f"/decisions/{console.guard.ask('Pets?').id}"))
+    assert "would be cut Cows come" in page and f"whatever the action {scoring.DRAFT}" in page
+
+
 def test_json_is_marked_field_by_field(console):
     model = ScriptedModel('{"by": "Eliot", "year": 1874}', ['{"by": "Eliot", "year": 1902}'])
     entry = console.log.get(ask(console.guard, model))
@@ -109,12 +121,13 @@ def test_marked_parts_are_stored_and_the_rest_is_released():
     id = console.guard.check("How do I return a kettle?", ANSWER, context=PASSAGES).id
     wrong = ticked(MADE_UP)
     assert set(wrong) < set(boxes(console.get("/review")))
-    preview = console.get(f"/review/{id}/rest", wrong=wrong).json()["text"]
+    preview = console.get(f"/review/{id}/rest", wrong=wrong)
     for _ in range(2):
         assert console.post(f"/review?id={id}", verdict="trim", wrong=wrong).status_code == 200
     outcome = console.log.outcome(id)
-    assert (outcome.status, outcome.text) == ("trimmed", preview)
-    assert "30 days" in preview and MADE_UP not in preview
+    assert outcome.status == "trimmed"
+    assert outcome.text == f"{ANSWER.replace(f'{MADE_UP} ', '')}\n\n{scoring.NOTE}"
+    assert words(preview) in words(console.get(f"/decisions/{id}")).split("the caller got")[1]
     assert console.log.get(id).spans == (span_of(MADE_UP),)
     assert "labelled wrong" in console.get(f"/decisions/{id}").text
 

@@ -89,7 +89,7 @@ def test_every_request_counts_once_and_an_outage_is_no_abstention(console):
         "Requests 10",
         "Served whole 60% 6 answers Trimmed 10% 1 served with a cut",
         "Withheld 10% 1 by the rules; 2 more failed or did not finish",
-        "Not checked 4 1 error, 1 dropped",
+        "Not checked 4 1 error, 1 skipped, 1 dropped, 1 cancelled",
         "Checks cost 0.00100 25% of all spending",
         "Serve whole 0% 0 Trim 50% 1 Withhold or escalate 50% 1",
         "abstain 2 20% escalate 1 10% error 1 10% skipped 1 10% dropped 1 10% cancelled 1 10%",

@@ -43,6 +43,7 @@ def letters(text):
             "<pre>{«0:&#34;a&#34;: 1»,\n «1:&#34;b&#34;: &#34;&lt;&#34;»}</pre>",
         ),
         ("|a|\n|-|\n|b|c|", "<tr><td>«1:b»</td><td>«1:c»</td></tr>"),
+        ("|a|\n|-|\n||c|", "<tr><td></td><td>«1:c»</td></tr>"),
         ("<think>Cats purr.</think>Cats purr.", "</pre></details><p>«0:Cats purr.»</p>"),
     ],
 )

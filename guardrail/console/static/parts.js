@@ -1,4 +1,4 @@
-// Choosing a part of a draft brings up its evidence, without a jump or a step in the history.
+// Choosing a part of a draft brings up its evidence, and adds no step to the history.
 
 const findingOf = (part) => document.getElementById(part.hash.slice(1));
 const piecesOf = (finding) => [...document.querySelectorAll(`.part[href="#${finding.id}"]`)];
@@ -13,6 +13,7 @@ export function chooseParts(reading) {
     for (const each of [finding, ...piecesOf(finding)]) each.classList.add("chosen");
     const fold = finding.closest("details");
     if (fold) fold.open = true;
+    piecesOf(finding)[0]?.scrollIntoView({ block: "nearest" });
     const panel = finding.closest(".findings");
     panel.scrollTop = finding.offsetTop - Math.max(0, panel.clientHeight - finding.offsetHeight) / 4;
   }

@@ -1,5 +1,7 @@
 // What if: replay the traffic as a threshold is moved.
 
+import { fetchElement } from "./fetching.js";
+
 export function replayAsYouGo(form) {
   const results = document.getElementById("replay");
   let isBusy = false;
@@ -13,8 +15,7 @@ export function replayAsYouGo(form) {
     let shown;
     while (shown !== address()) {
       shown = address();
-      const html = await fetch(shown).then((response) => response.text(), () => "");
-      const fresh = new DOMParser().parseFromString(html, "text/html").getElementById("replay");
+      const fresh = await fetchElement(shown, "replay");
       if (!fresh) return location.assign(shown); // signed out, or the log is down: show why
       results.replaceChildren(...fresh.childNodes);
     }

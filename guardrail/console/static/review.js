@@ -1,5 +1,7 @@
 // The verdict's form: its keys, the hold on its draft, and what "Release the rest" would leave.
 
+import { fetchElement } from "./fetching.js";
+
 const RENEW_MS = 30_000;
 
 export function review(form) {
@@ -39,8 +41,7 @@ function keepHold() {
   let timer = null;
   async function renew() {
     timer = null;
-    const html = await fetch(location.href).then((response) => response.text(), () => "");
-    const fresh = new DOMParser().parseFromString(html, "text/html").getElementById("standing");
+    const fresh = await fetchElement(location.href, "standing");
     if (fresh) document.getElementById("standing").replaceChildren(...fresh.childNodes);
   }
   for (const sign of ["keydown", "pointerdown", "scroll"]) {
@@ -69,10 +70,8 @@ function previewRest(form) {
   async function show() {
     if (!preview || form.elements.verdict.value !== "trim") return;
     const asked = address();
-    const rest = await fetch(asked).then((response) => response.json()).catch(() => ({}));
-    if (asked !== address()) return;
-    preview.textContent = rest.text ?? rest.problem ?? "";
-    preview.classList.toggle("bad", "problem" in rest);
+    const fresh = await fetchElement(asked, "rest");
+    if (asked === address()) preview.replaceChildren(...(fresh?.childNodes ?? []));
   }
 
   // This runs before the form is kept, so the verdict that it chooses is kept too.

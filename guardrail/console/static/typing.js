@@ -24,8 +24,9 @@ const keptFor = (key) => new URLSearchParams(sessionStorage.getItem(key) ?? "");
 
 export function keepTyping(form) {
   form.autocomplete = "off"; // the browser's own copy may be older than ours
+  const kept = keptFor(form.dataset.keep);
   if ("returned" in form.dataset) keep(form);
-  else putBack(form, keptFor(form.dataset.keep));
+  else if (kept.size) putBack(form, kept);
   document.addEventListener("input", (event) => event.target.form === form && keep(form));
 
   // The second click of a double click may land on the next draft's page.
