@@ -107,8 +107,8 @@ def _prose_match(said: Part, own: Claim, theirs: Claim) -> Match:
     for stem, term in content.items():
         is_held = theirs.account.holds(term)
         credit = is_held / 2 if stem in theirs.account.stems and stem not in beside else is_held
-        held += own.weight(term) * credit
-        missing += own.weight(term) * (1 - credit)
+        held += own.weights[stem] * credit
+        missing += own.weights[stem] * (1 - credit)
     support = held / (held + missing + missing**2 / 2) if content else gist(own, theirs)
     return Match(support, 0, next(iter(closest or theirs.parts[: support > 0]), None))
 

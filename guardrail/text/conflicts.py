@@ -142,7 +142,9 @@ def _other_fillers(own: Account, other: Account, is_brief: bool) -> Iterator[Con
         return (is_brief or is_name) and filler.term.stem not in to.stems
 
     for filler in own.fillers:
-        rivals = other.fillers_at.get(filler.place, ())[:COMMON] if is_new(filler, other) else ()
+        if filler.place not in other.fillers_at or not is_new(filler, other):
+            continue
+        rivals = other.fillers_at[filler.place][:COMMON]
         rival = next(
             (r for r in rivals if r.term.kind is filler.term.kind and is_new(r, own)), None
         )

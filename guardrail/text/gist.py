@@ -1,7 +1,7 @@
 """Whether two answers come to the same thing on the whole, leaving their details aside."""
 
 import re
-from math import log, pow
+from math import fsum, log, pow
 
 from guardrail.text.claim import Claim
 from guardrail.text.terms import CONTENT, Kind
@@ -76,9 +76,11 @@ def _overlap(a: Claim, b: Claim) -> float:
 
 
 def _share_found(a: Claim, b: Claim, without: frozenset[str]) -> float:
-    weights = {stem: weight for stem, weight in a.weights.items() if stem not in without}
-    found = sum(weight for stem, weight in weights.items() if b.account.holds(a.content[stem]))
-    return found / sum(weights.values()) if weights else 1
+    stems = a.weights.keys() - without
+    found = stems & b.account.stems
+    found.update(s for s in stems - found if a.content[s].value and b.account.holds(a.content[s]))
+    weight = a.weights.__getitem__
+    return fsum(map(weight, found)) / fsum(map(weight, stems)) if stems else 1
 
 
 def _footer(a: Claim, b: Claim) -> frozenset[str]:

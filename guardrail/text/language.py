@@ -6,7 +6,7 @@ A language with no file is read as English: by its numbers and its words as they
 import re
 import tomllib
 from collections.abc import Iterable, Mapping
-from functools import cache, cached_property
+from functools import cache, cached_property, lru_cache
 from importlib.resources import files
 from typing import Annotated, Any
 
@@ -17,7 +17,7 @@ from guardrail.text.words import normalise, words
 
 # Japanese comes before Chinese, whose characters it shares.
 _CODES = ("en", "de", "fr", "es", "ja", "zh", "ru", "hi")
-_SAMPLE = 600  # characters that are enough to tell a language by
+_SAMPLE = 300  # characters that are enough to tell a language by
 
 
 def _listed(text: str) -> list[str]:
@@ -251,16 +251,19 @@ def _key(spelling: str) -> str:
 
 def language_of(text: str, otherwise: Language | None = None) -> Language:
     """Tell by the script, or else by the function words. A bare name or number has neither."""
-    sample = text[:_SAMPLE]
+    return _language_of(text[:_SAMPLE], otherwise or language())
+
+
+@lru_cache(maxsize=64)
+def _language_of(sample: str, fallback: Language) -> Language:
     found = words(sample)
     for code, (script, _) in _marks().items():
         if script and not sample.isascii() and 5 * len(script.findall(sample)) > len(found):
             return language(code)
     pieces = [piece for word in found for piece in word.split("'")]
     counts = {code: sum(map(own.__contains__, pieces)) for code, (_, own) in _marks().items()}
-    fallback = otherwise or language()
     for code in _CODES:  # "Merci beaucoup" and "Keine Ahnung" have too few function words
-        counts[code] += 2 * sum(piece in _telltales(code) for piece in pieces)
+        counts[code] += 2 * sum(map(_telltales(code).__contains__, pieces))
     best = max(counts, key=counts.__getitem__)
     # One foreign word, as in "Notre Dame" or "Die Hard", does not change the language.
     return language(best) if counts[best] > counts[fallback.code] + 1 else fallback

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Iterator, Sequence
 from functools import lru_cache
-from itertools import groupby
+from itertools import groupby, repeat
 
 from dateutil import parser as dates
 from text_to_num import alpha2digit
@@ -38,7 +38,7 @@ _ONE_GROUP = re.compile(r"-?[1-9]\d{0,2}([.,])\d{3}")
 
 def in_digits(tokens: list[str], language: Language) -> list[str]:
     """The tokens, with each number that is spelt out written in digits."""
-    if not any(_spells_a_number(token, language) for token in tokens):
+    if not any(map(_spells_a_number, tokens, repeat(language))):
         return tokens
 
     def is_spelt(at: int) -> bool:

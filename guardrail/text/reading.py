@@ -50,12 +50,8 @@ class Reading:
 
 def read(text: str, question: str = "", language: Language | None = None) -> Reading:
     """Read an answer to a question, and find out what each of its parts does."""
-    return _read(text, question, language or language_of_answer(text, question))
-
-
-@lru_cache(maxsize=32)
-def language_of_answer(text: str, question: str) -> Language:
-    return language_of(without_reasoning(text), language_of(question))
+    language = language or language_of(without_reasoning(text), language_of(question))
+    return _read(text, question, language)
 
 
 @lru_cache(maxsize=32)  # one decision asks for each answer's reading in every detector and wave

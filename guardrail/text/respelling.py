@@ -9,17 +9,14 @@ from guardrail.text.language import Language
 def respelled(tokens: list[str], language: Language) -> list[str]:
     """The tokens, with each phrase of the language's `respellings` replaced, longest first."""
     opening, lowered = _by_first_word(language), [token.lower() for token in tokens]
-    if opening.keys().isdisjoint(lowered):
-        return tokens
     written: list[str] = []
-    at = 0
-    while at < len(tokens):
-        phrases = opening.get(lowered[at], ())
-        fitting = (each for each in phrases if lowered[at : at + len(each[0])] == each[0])
-        phrase, plain = next(fitting, (tokens[at : at + 1],) * 2)
-        written += plain
-        at += len(phrase)
-    return written
+    done = 0
+    for at in [at for at, word in enumerate(lowered) if word in opening]:
+        for phrase, plain in opening[lowered[at]]:
+            if at >= done and lowered[at : at + len(phrase)] == phrase:
+                written += tokens[done:at] + plain
+                done = at + len(phrase)
+    return written + tokens[done:]
 
 
 @cache

@@ -4,7 +4,7 @@ import re
 from collections.abc import Sequence
 from enum import IntEnum, auto
 from functools import lru_cache
-from itertools import pairwise
+from itertools import pairwise, repeat
 from typing import NamedTuple
 
 from guardrail.base.concurrency import stop_if_abandoned
@@ -46,14 +46,12 @@ class Clause(NamedTuple):
     terms: tuple[Term, ...]
     negated_at: int | None
     """The place of the first term after its negation, if it has one."""
+    stems: list[str]
+    """Of its content."""
 
     @property
     def negated(self) -> bool:
         return self.negated_at is not None
-
-    @property
-    def stems(self) -> list[str]:
-        return [term.stem for term in self.terms if term.kind in CONTENT]
 
 
 END = Term(".", Kind.STOP)
@@ -73,7 +71,7 @@ def terms(text: str, language: Language | None = None) -> list[Term]:
     language = language or language_of(text)
     tokens = _TOKENS.findall(_NON.sub("", unify(text)))
     written = quantities.in_digits(respelled(tokens, language), language)
-    plain = [*(_term(token, language) for token in written), END]
+    plain = [*map(_term, written, repeat(language)), END]
     held = quantities.values_in(written, language)
     found: list[Term] = []
     for i, token in enumerate(written):
@@ -124,10 +122,12 @@ def _is_a_phrase(run: Sequence[Term], language: Language) -> bool:
 
 
 def _clause(run: Sequence[Term]) -> Clause:
-    negated_at = next((at for at, term in enumerate(run) if term.kind is Kind.NEGATION), None)
-    if negated_at is None:
-        return Clause(tuple(run), None)
-    return Clause(tuple(term for term in run if term.kind is not Kind.NEGATION), negated_at)
+    kinds = [term.kind for term in run]
+    stems = [term.stem for term in run if term.kind in CONTENT]
+    if Kind.NEGATION not in kinds:
+        return Clause(tuple(run), None, stems)
+    rest = tuple(term for term in run if term.kind is not Kind.NEGATION)
+    return Clause(rest, kinds.index(Kind.NEGATION), stems)
 
 
 @lru_cache(maxsize=16384)

@@ -101,8 +101,9 @@ class ValueIndex(Generic[T]):
             for key in {value.number, value.size}:
                 self._at[key].append((value, item))
         self._keys = sorted(self._at)
+        self.find = lru_cache(maxsize=1024)(self._find)
 
-    def find(self, value: Value) -> list[T]:
+    def _find(self, value: Value) -> list[T]:
         if value.dimension in (CODE, LINK):
             return self._named.get(value.unit, [])[:_MOST_ALIKE]
         near: dict[float, None] = {}
