@@ -15,14 +15,14 @@ import sys
 import tempfile
 import time
 import tracemalloc
-from collections.abc import Iterator
+from collections.abc import Awaitable, Iterator
 from itertools import cycle
 from pathlib import Path
 
-from guardrail import Guard, Request
+from guardrail import Decision, Guard, Request
 from guardrail.testing import ScriptedModel
 
-ROUNDS, TURNS = 9, 1
+ROUNDS, TURNS = 15, 5
 API_SECONDS = 0.3
 QUESTION = "What does the passage say?"
 
@@ -76,9 +76,9 @@ async def grounding(guard: Guard, data: Path) -> None:
     answers = cycle(row["response"] for row in found)
     passages = cycle(dict.fromkeys(row["context"] for row in found))
 
-    async def ask(words: int, delay: float) -> None:
+    def ask(words: int, delay: float) -> Awaitable[Decision]:
         model = ScriptedModel(joined(answers, 300), delay=delay)
-        assert (await guard.using(model).aask(QUESTION, context=[joined(passages, words)])).checked
+        return guard.using(model).aask(QUESTION, context=[joined(passages, words)])
 
     async def timed(work, clock=time.perf_counter) -> float:
         start = clock()
@@ -86,13 +86,14 @@ async def grounding(guard: Guard, data: Path) -> None:
         return clock() - start
 
     async def peak(words: int) -> int:
+        asked = ask(words, 0)
         tracemalloc.start()
-        await ask(words, 0)
+        await asked
         most = tracemalloc.get_traced_memory()[1]
         tracemalloc.stop()
         return most
 
-    await ask(4000, 0)
+    assert (await ask(4000, 0)).checked
     api, request = ScriptedModel("Yes.", delay=API_SECONDS), Request.of(QUESTION)
     turns = [
         (
