@@ -30,10 +30,12 @@ def of_texts(body: Mapping[str, Any]) -> list[str]:
     if body.get("store") != "text":
         return []
     terms: dict[str, None] = {}
-    for token in dict.fromkeys(t for text in _texts(body) for t in _TOKEN.findall(text)):
-        run, word, _, sign = token
-        found = (*run, *_pairs(run)) if run else [_plain(word) if word else facet("sign", sign)]
-        terms.update(dict.fromkeys(found))
+    distinct = " ".join(dict.fromkeys(" ".join(_texts(body)).split()))
+    for run, word, _, sign in dict.fromkeys(_TOKEN.findall(distinct)):
+        if run:
+            terms |= dict.fromkeys((*run, *_pairs(run)))
+        else:
+            terms[_plain(word) if word else facet("sign", sign)] = None
     size = 0
     return [
         term for term in terms if term and (size := size + len(term.encode()) + 2) < _MOST_BYTES

@@ -25,15 +25,15 @@ class Opposition(NamedTuple):
 
 def opposites(own: Account, other: Account, is_brief: bool) -> Iterator[Opposition]:
     """Finds "is covered" against "is not covered", "is excluded" or "is uncovered"."""
-    contested = _contested(other)
+    at_issue = contested(other)
     for said in own.assertions:
-        may_be_opposed = said.denied or not contested.isdisjoint(said.stems)
+        may_be_opposed = said.denied or not at_issue.isdisjoint(said.stems)
         if may_be_opposed and (found := _opposite(said, own, other, is_brief)):
             yield found
 
 
 @lru_cache(maxsize=32)
-def _contested(account: Account) -> set[str]:
+def contested(account: Account) -> set[str]:
     """The stems that it denies or reverses. Most clauses have none, and need no closer look."""
     language = account.language
     denied = {said.denied[0] for said in account.assertions if said.denied}

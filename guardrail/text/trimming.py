@@ -3,6 +3,7 @@
 import re
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, field
+from functools import cache
 from itertools import groupby, pairwise
 from typing import TypeAlias
 
@@ -129,8 +130,13 @@ def _leaning(nodes: Sequence[Node], cut: set[int], language: Language) -> Iterat
 
 
 def _follows(part: Part, language: Language) -> bool:
-    opening = words(part.text[:60])
-    return any(opening[: len(each)] == each for each in map(words, language.consequences))
+    opening = f"{' '.join(words(part.text[:60]))} "
+    return opening.startswith(_consequences(language))
+
+
+@cache
+def _consequences(language: Language) -> tuple[str, ...]:
+    return tuple(f"{' '.join(words(phrase))} " for phrase in language.consequences)
 
 
 def _groundless(reading: Reading, cut: set[int]) -> Iterator[int]:

@@ -14,6 +14,7 @@ from guardrail.text.grounds.flags import Flags, spelt_out
 from guardrail.text.grounds.schedule import days_in, schedule_of
 from guardrail.text.language import Language, language_of
 from guardrail.text.parts import Part
+from guardrail.text.polarity import contested
 from guardrail.text.reading import split
 from guardrail.text.terms import Kind, Term, terms
 
@@ -33,6 +34,7 @@ class Sources:
         self._passages = passages
         self._passage_of = {part: index for index, own in enumerate(parts) for part in own}
         self.account = account = Account(list(self._passage_of), usual).indexed()
+        contested(account)  # which keeps its result
         self.is_prose = 2 * sum(part.field is None for part in account.parts) >= len(account.parts)
         """If not, an answer needs words of its own to put the data into sentences."""
         self.flags = Flags(account)
