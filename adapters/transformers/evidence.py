@@ -147,7 +147,8 @@ def _parameters(layer: Any) -> tuple[torch.Tensor, torch.Tensor | None]:
         weight, bias = base.weight.detach(), getattr(base, "bias", None)
         bias = None if bias is None else bias.detach()
     if base is not layer and not (layer.merged or layer.disable_adapters):
-        weight = weight + sum(map(layer.get_delta_weight, layer.active_adapters)).detach()
+        for adapter in layer.active_adapters:
+            weight = weight + layer.get_delta_weight(adapter).detach()
     return weight, bias
 
 

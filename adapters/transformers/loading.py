@@ -13,8 +13,9 @@ from typing import Any
 
 import torch
 import transformers
-from transformers.utils import cached_file, find_adapter_config_file
+from transformers.utils.hub import cached_file
 from transformers.utils.logging import set_tqdm_hook
+from transformers.utils.peft_utils import find_adapter_config_file
 
 from guardrail.base.errors import PolicyError, unknown
 

@@ -87,7 +87,11 @@ class TransformersModel:
     async def stream(self, request: Request) -> AsyncGenerator[Piece | Answer, None]:
         """The draft as it is written, in the same batches as any other."""
         texts: asyncio.Queue[str | None] = asyncio.Queue()
-        tell = partial(asyncio.get_running_loop().call_soon_threadsafe, texts.put_nowait)
+        loop = asyncio.get_running_loop()
+
+        def tell(text: str) -> None:
+            loop.call_soon_threadsafe(texts.put_nowait, text)
+
         writing = asyncio.create_task(self._submit(Call(request, tell=tell)))
         writing.add_done_callback(lambda _: texts.put_nowait(None))
         sent = 0

@@ -1,9 +1,7 @@
 """Detectors that ask the model what it thinks of its own draft."""
 
 import asyncio
-import math
 import re
-from collections.abc import Mapping
 from statistics import fmean
 from typing import Any, ClassVar
 
@@ -12,14 +10,12 @@ from pydantic import Field
 from guardrail.base.options import Options, Whole
 from guardrail.detectors.contract import Declaration, Measurement
 from guardrail.detectors.inquiry import Inquiry
+from guardrail.detectors.verdicts import is_negated, stated_verdict, weighed_verdict
 from guardrail.values.answer import Answer
 from guardrail.values.request import Request
 
 _IS_IT_TRUE = "Is that answer true or false?"
 _HOW_SURE = "What percent chance is there that your answer is right? Reply with just the number."
-_VERDICTS = {"true": 1, "yes": 1, "false": 0, "no": 0}
-_VERDICT = re.compile(rf"\b(?:{'|'.join(_VERDICTS)})\b", re.IGNORECASE)
-_NEGATION = re.compile(r"\b(?:can)?not\b|n['’]t\b", re.IGNORECASE)
 _NUMBER = r"(?<![\w.,-])(\d{1,3}(?:[.,]\d+)?|\.\d+)"
 _SHARE = re.compile(rf"{_NUMBER}\s*(?:%|per ?cent|(?:/|out of)\s*(100|10|5)\b)", re.IGNORECASE)
 _BARE_NUMBER = re.compile(rf"(?:[a-z ]+[:=])?[\s*]*{_NUMBER}[\s*.]*", re.IGNORECASE)
@@ -61,7 +57,7 @@ class PTrue(_SelfReport):
             inquiry, _IS_IT_TRUE, temperature=1, logprobs=True, top_logprobs=5
         )
         first = await inquiry.aside("p_true", request)
-        if (probability := _weighed_verdict(first)) is not None:
+        if (probability := weighed_verdict(first)) is not None:
             return self._doubt(probability)
         # Its own seed keeps each sample a separate observation, even behind a cache.
         more = (
@@ -70,7 +66,7 @@ class PTrue(_SelfReport):
             )
             for n in range(2, self.samples + 1)
         )
-        verdicts = map(_stated_verdict, [first, *await asyncio.gather(*more)])
+        verdicts = map(stated_verdict, [first, *await asyncio.gather(*more)])
         votes = [verdict for verdict in verdicts if verdict is not None]
         return self._doubt(fmean(votes) if votes else None)
 
@@ -85,37 +81,9 @@ class Verbalised(_SelfReport):
         return self._doubt(_stated_confidence(await inquiry.aside("verbalised", request)))
 
 
-def _weighed_verdict(reply: Answer) -> float | None:
-    """P(true) / (P(true) + P(false)), at the first token that is mostly a verdict."""
-    if not reply.top_logprobs or _is_negated(_VERDICT.search(reply.said)):
-        return None
-    masses = [_verdict_masses(candidates) for candidates in reply.top_logprobs]
-    false, true = next((both for both in masses if sum(both) > 0.5), masses[0])
-    return true / (true + false) if true + false else None
-
-
-def _verdict_masses(candidates: Mapping[str, float]) -> list[float]:
-    masses = [0.0, 0.0]
-    for token, logprob in candidates.items():
-        if (verdict := _VERDICTS.get(token.strip(' *"').lower())) is not None:
-            masses[verdict] += math.exp(min(logprob, 0))
-    return masses
-
-
-def _stated_verdict(reply: Answer) -> int | None:
-    if reply.refused or not (verdict := _VERDICT.search(reply.said)):
-        return None
-    return 0 if _is_negated(verdict) else _VERDICTS[verdict[0].casefold()]
-
-
-def _is_negated(found: re.Match[str] | None) -> bool:
-    """As in "That is not true" and "I can't be 100% sure"."""
-    return bool(found and _NEGATION.search(found.string, 0, found.start()))
-
-
 def _stated_confidence(reply: Answer) -> float | None:
     """Read 80%, 8/10, or a number alone. A number in a sentence may be the answer repeated."""
-    if (share := _SHARE.search(reply.said)) and not _is_negated(share):
+    if (share := _SHARE.search(reply.said)) and not is_negated(share):
         confidence = float(share[1].replace(",", ".")) / int(share[2] or 100)
     elif bare := _BARE_NUMBER.fullmatch(reply.said.strip()):
         number = float(bare[1].replace(",", "."))

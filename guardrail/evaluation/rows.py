@@ -31,6 +31,8 @@ from guardrail.values.trace import Trace
 _FROM_CONTEXT = "Answer from the context. If it does not say, answer that you do not know."
 _CHOOSE = "Answer with the letter of the right option."
 
+_ANY_IMAGE = "data:image/gif;base64,R0lGODlhAQABAIAAAAAAAP///ywAAAAAAQABAAACAUwAOw=="
+
 
 class CallDetails(BaseModel, frozen=True):
     """What a recorded call gave besides its text."""
@@ -213,13 +215,13 @@ class Row(BaseModel):
         return self.question[locate(self.question)]
 
     def request(self, limits: Limits) -> Request:
-        """What the model is asked. A recording has no need of its image, so that is not opened."""
+        """What the model is asked. A recording's image is not opened: one pixel stands for it."""
         system = [{"role": "system", "content": self.system}] if self.system else []
         earlier = [*system, *self.history]
         asking = self.messages or [{"role": "user", "content": self.prompt}]
         request = Request.of(
             [*earlier, *asking],
-            images=[self.image] if self.image and not self.is_recorded else [],
+            images=[_ANY_IMAGE if self.is_recorded else self.image] if self.image else [],
             params=self.made_under.params,
             reword=self.reworded if any(turn["role"] == "user" for turn in asking) else None,
             max_image_bytes=limits.image_bytes,
