@@ -33,7 +33,7 @@ _STRUCTURE = {
     "role": ("system", "developer", "user", "assistant", "tool", "function"),
     "type": ("text", "image_url", "function"),
 }
-_MEDIA = re.compile(r"data:[\w.+/-]+;base64,[\w+/=\r\n]*")
+_MEDIA = re.compile(r"data:[\w.+/-]+;base64,[A-Za-z0-9_+/=\r\n]*+")
 
 # A name read from the database is never imported: whoever can write there could run any function.
 _redactors: dict[str, Callable[[str], str]] = {}
