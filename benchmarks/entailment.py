@@ -1,6 +1,6 @@
 """The checker `entailment` beside `words`, cross-validated by source; and its shipped weights.
 
-    python -m benchmarks.entailment DATA CACHE [--refit] [--also SET ...]
+    python -m benchmarks.entailment DATA CACHE [--refit] [--sets SET ...] [--also SET ...]
 
 CACHE keeps the NLI model's scores, so a run can be stopped, and repeats in a minute. `--refit`
 rewrites adapters/entailment.json; do that after each change to the features or weights of `words`.
@@ -27,7 +27,7 @@ from guardrail.evaluation.reader import Rows
 from guardrail.policy.settings import Limits
 from guardrail.text.reading import read
 
-FITTED_ON = ("ragtruth_summary", "ragtruth_qa", "ragtruth_data")
+WORDS_FITTED_ON = ("ragtruth_summary", "ragtruth_qa", "ragtruth_data")
 FOLDS = 5
 
 
@@ -54,6 +54,10 @@ class Scores:
 def checksum(row):
     """Choices were made on the rows where this is even."""
     return zlib.crc32(row.source.encode())
+
+
+def fold_of(row):
+    return checksum(row) // 2 % FOLDS
 
 
 def reread(checker, row, scores):
@@ -84,13 +88,14 @@ def doubts(answer, weights):
     return [(1 - words.support, 1 - ours.support, wrong) for words, ours, wrong in both]
 
 
-def cross_validated(checker, rows, scores):
+def cross_validated(checker, rows, for_words, scores):
     """Both sets of weights are fitted without the source of the row that they score."""
-    examples, folds = [*map(example, rows)], [checksum(row) // 2 % FOLDS for row in rows]
+    examples = [(fold_of(row), example(row)) for row in for_words]
+    folds = [*map(fold_of, rows)]
     held_out = {}
     for fold in range(FOLDS):
         training = [at for at, own in enumerate(folds) if own != fold]
-        own = checker.with_weights(fit([examples[at] for at in training], Weights()))
+        own = checker.with_weights(fit([each for f, each in examples if f != fold], Weights()))
         answers = [reread(own, row, scores) for row in rows]
         weights = fitted(answers[at] for at in training)
         held_out |= {at: doubts(answers[at], weights) for at, f in enumerate(folds) if f == fold}
@@ -122,12 +127,17 @@ def main():
     parser.add_argument("data", type=Path)
     parser.add_argument("cache", type=Path)
     parser.add_argument("--refit", action="store_true")
+    parser.add_argument("--sets", nargs="+", default=["ragtruth_summary"], help="to fit on")
+    parser.add_argument("--suspects", type=int, default=EntailmentChecker().suspects)
     parser.add_argument("--also", nargs="+", default=[], help="sets for the shipped weights")
     parser.add_argument("--model", default=ENTAILMENT_MODEL)
     args = parser.parse_args()
-    checker, scores = EntailmentChecker(model=args.model), Scores(args.cache, args.model)
-    sets = {n: [*Rows(args.data / f"production/{n}.jsonl")] for n in (*FITTED_ON, *args.also)}
-    rows = [row for name in FITTED_ON for row in sets[name]]
+    checker = EntailmentChecker(model=args.model, suspects=args.suspects)
+    scores = Scores(args.cache, args.model)
+    names = {*WORDS_FITTED_ON, *args.sets, *args.also}
+    sets = {name: [*Rows(args.data / f"production/{name}.jsonl")] for name in names}
+    rows = [row for name in args.sets for row in sets[name]]
+    for_words = [row for name in WORDS_FITTED_ON for row in sets[name]]
     if args.refit:
         weights = fitted(reread(checker, row, scores) for row in rows)
         text = json.dumps(weights.model_dump(), indent=2)
@@ -137,8 +147,8 @@ def main():
         "| Set | Rows | Length | `words` | `entailment` | Gain | By part | Wrong flagged "
         f"| Right flagged |\n{'|---' * 9}|"
     )
-    scored = iter(cross_validated(checker, rows, scores))
-    for name in FITTED_ON[:2]:  # the third is JSON, which is left to `words`
+    scored = iter(cross_validated(checker, rows, for_words, scores))
+    for name in args.sets:
         own = [next(scored) for _ in sets[name]]
         report(f"`{name}`", own)
         for rest, half in enumerate(("half used for choices", "other half")):
