@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
+from guardrail.values.probe_params import for_probe
 from guardrail.values.request import Request
 
 from ._http import CAPS, holds_for_all, unsupported
@@ -28,6 +29,8 @@ class Params:
         self, defaults: Mapping[str, Any], request: Request, quirks: Quirks, way: Mapping[str, Any]
     ) -> None:
         """``way`` holds the settings for a stream, over which the request has no say."""
+        if request.purpose != "draft":
+            defaults = for_probe(defaults)
         has_cap = any(request.params.get(cap) is not None for cap in CAPS)
         self._wanted = {
             **{key: value for key, value in defaults.items() if not (has_cap and key in CAPS)},

@@ -259,6 +259,16 @@ def test_escalation_that_does_not_help_releases_nothing(stronger):
     assert SECRET not in decision.model_dump_json()
 
 
+def test_escalation_does_not_run_a_hosted_tool_again():
+    first, stronger = guessing(SECRET), confident("George Eliot")
+    own = {"type": "function", "function": {"name": "lookup"}}
+    guard = Guard(ESCALATING, model=first, escalate_to=stronger)
+    decision = guard.ask(QUESTION, params={"tools": [{"type": "mcp"}, own]})
+    assert first.requests[0].params["tools"] == [{"type": "mcp"}, own]
+    assert [request.params["tools"] for request in stronger.requests] == [[own]] * 5
+    assert "without the provider's own tools" in decision.notes[-1]
+
+
 def test_escalation_target_can_have_a_policy_of_its_own(tmp_path, upstream):
     (tmp_path / "big.yaml").write_text(json.dumps(policy({"probes": 1}, name="big")))
     rules = on_disagreement("escalate", to=upstream.model, policy="big.yaml")

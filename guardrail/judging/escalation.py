@@ -8,6 +8,7 @@ from guardrail.judging.record import Record
 from guardrail.policy.policy import Policy, presets
 from guardrail.policy.rules import Rule
 from guardrail.values.model import Model, ModelLike, as_model
+from guardrail.values.probe_params import for_probe, hosted_tools
 
 
 class Escalations:
@@ -35,12 +36,15 @@ class Escalations:
         judge = self._judges.get(first.rule)
         if judge is None or first.mode != "enforce":
             return record
-        escalation = await judge.judge(record.request, tags=record.tags)
+        request, notes = record.request, first.notes
+        if hosted_tools(request.params):  # the first draft may have run them
+            request = replace(request, params=for_probe(request.params))
+            notes += ("the stronger model was asked without the provider's own tools",)
+        escalation = await judge.judge(request, tags=record.tags)
         if isinstance(error := escalation.draft_error, PolicyError):  # such as a missing key
             failed = first.model_copy(update={"error": f"the escalation failed: {error}"})
             return replace(record, decision=failed)
         second = escalation.decision
-        notes = first.notes
         if judge.calibration and judge.revision == record.revision:
             notes += (
                 f"the calibration was not made for {second.model}, and certifies nothing of it",
