@@ -64,7 +64,7 @@ class OpenAIModel:
         self.name = name
         self._base_url = base_url or os.environ.get("OPENAI_BASE_URL")
         self._api_key_env = api_key_env
-        self._params = dict(params or {})
+        self.params = dict(params or {})
         self._api = api
         self._token_provider = token_provider
         self.service = _services.setdefault(
@@ -72,6 +72,10 @@ class OpenAIModel:
         )
         self._quirks = Quirks()
         self._clients: dict[asyncio.AbstractEventLoop, tuple[Clients, AsyncIterator[None]]] = {}
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A copy makes connections of its own."""
+        return vars(self) | {"_clients": {}}
 
     async def prepare(self) -> None:
         await self._for_this_loop()
@@ -88,7 +92,7 @@ class OpenAIModel:
         self, request: Request, way: Mapping[str, Any]
     ) -> AsyncGenerator[Piece | Answer, None]:
         """Call again for as long as a change of settings may help, which is before any piece."""
-        params = Params(self._params, request, self._quirks, way)
+        params = Params(self.params, request, self._quirks, way)
         usage = Usage()
         with (await self._for_this_loop()).borrow() as client:
             for calls in count(1):

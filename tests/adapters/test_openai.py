@@ -1,7 +1,9 @@
 """What the adapter learns from an API's complaints, and how it reads odd replies."""
 
+import copy
 import json
 
+import cloudpickle
 import pytest
 
 from guardrail import Guard, InputError, ModelError, PolicyError, Request
@@ -221,3 +223,21 @@ async def test_responses_api_endings_and_what_it_is_never_sent(upstream):
     upstream.reply = lambda body: response(said("Par"), status="failed")
     with pytest.raises(ModelError, match="partway"):
         await ask(model)
+
+
+def test_hosted_tools_and_storage_in_the_model_block_go_to_the_draft_alone(upstream):
+    params = {"tools": [{"type": "mcp"}], "mcp_servers": [{}], "store": True, "top_k": 5}
+    guard_on(upstream, {"perturber": "paraphrase"}, params=params).ask(QUESTION)
+    [draft] = [body for body in upstream.requests if body.keys() & {"tools", "mcp_servers"}]
+    checks = [body for body in upstream.requests if body is not draft]
+    assert draft.items() >= params.items()
+    assert [(body["store"], body["top_k"]) for body in checks] == [(False, 5)] * 5
+
+
+@pytest.mark.parametrize(
+    "duplicate", [copy.deepcopy, lambda x: cloudpickle.loads(cloudpickle.dumps(x))]
+)
+def test_a_guard_that_has_connections_can_be_copied(upstream, duplicate):
+    guard = guard_on(upstream)
+    guard.ask(QUESTION)
+    assert duplicate(guard).ask(QUESTION).text == guard.ask(QUESTION).text == "Paris"

@@ -5,6 +5,7 @@ import json
 import pytest
 
 from guardrail import Guard, InputError, PolicyError
+from guardrail.adapters.openai import OpenAIModel
 from guardrail.calibration import NotCertified, calibrate
 from guardrail.evaluation import evaluate
 from guardrail.judging.judge import load_calibration
@@ -100,9 +101,8 @@ def test_a_caller_who_overrides_a_setting_is_outside(capped, params, cause):
     assert notes == ((expected,) if cause else ())
 
 
-def test_a_model_with_settings_of_its_own_is_outside(capped):
-    model = confident("Eliot")
-    model.params = {"max_tokens": 5}
+def test_a_model_with_settings_of_its_own_is_outside(capped, upstream):
+    model = OpenAIModel("scripted", base_url=upstream.url, params={"max_tokens": 5})
     assert "max_tokens: 500, not 5" in Guard(capped, model=model).ask(QUESTION).notes[0]
 
 
