@@ -62,7 +62,7 @@ def same_result(a: Claim, b: Claim) -> bool | None:
 
 def _overlap(a: Claim, b: Claim) -> float:
     if not a.weights or not b.weights:
-        return 0
+        return float(_same_without_words(a, b))
     footer = _footer(a, b)
     less, more = sorted((_share_found(a, b, footer), _share_found(b, a, footer)))
     if (a.facts and not b.added) or (b.facts and not a.added):
@@ -73,6 +73,13 @@ def _overlap(a: Claim, b: Claim) -> float:
     if size <= 4 * _TERSE and _confirms_the_lead(a, b, footer) and _confirms_the_lead(b, a, footer):
         share = max(share, _SAME_LEAD + (1 - _SAME_LEAD) * share)
     return share
+
+
+def _same_without_words(a: Claim, b: Claim) -> bool:
+    """JSON needs no words to say something: a call without arguments, or a list of nothing."""
+    first, second = ({(part.label, part.text) for part in claim.parts} for claim in (a, b))
+    is_json = all(part.field or part.text in ("{}", "[]") for part in a.parts)
+    return is_json and bool(first) and first == second
 
 
 def _share_found(a: Claim, b: Claim, without: frozenset[str]) -> float:

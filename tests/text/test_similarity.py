@@ -110,6 +110,10 @@ CASES = [
     ("How tall in feet or inches?", ["He is 6 feet 1 inch.", "1 inch over 6 feet."], ["5 feet"]),
     ("Who built Ada Tower?", ["Ada Tower."], ["Ada Tower was built by Gustave Eiffel."]),
     ("Which sign?", ["👍", "👍"], ["👎"]),
+    ("What time is it?", ['{"clock": {}}', '{"clock":{ }}'], ['{"calendar": {}}'], ["Noon"]),
+    ("List the names.", ['{"names": []}', '{ "names": [] }'], ['{"names": ["Ada"]}']),
+    ("List the names as an array.", ["[]", "[]\n"], ['["Ada"]']),
+    ("Give its grade.", ['{"grade": "-"}', '{"grade":"-"}'], ['{"grade": "B"}']),
 ]
 
 
