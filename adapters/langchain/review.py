@@ -3,7 +3,7 @@
 import json
 from collections.abc import Callable
 from contextlib import suppress
-from typing import Any, Literal
+from typing import Any
 
 from langchain.agents.middleware import ModelResponse
 from langchain.agents.structured_output import (
@@ -18,6 +18,7 @@ from langgraph.types import interrupt
 from pydantic import BaseModel, ConfigDict, ValidationError
 
 from guardrail.audit import AlreadyResolved, AuditLog
+from guardrail.audit.entry import ReviewVerdict
 from guardrail.base.concurrency import caller_is_blocking, in_thread, run_sync
 from guardrail.base.errors import InputError
 from guardrail.guard import Ruling
@@ -27,8 +28,8 @@ from guardrail.values.decision import Decision
 from .messages import METADATA_KEY
 
 _HOW = (
-    'Resume with {"verdict": "approve" | "correct" | "reject", "reviewer": NAME}. '
-    'A correction needs "text", and any verdict may have a "note".'
+    'Resume with {"verdict": "approve" | "trim" | "correct" | "reject", "reviewer": NAME}. '
+    'A trim needs "spans", a correction "text", and any verdict may have a "note".'
 )
 
 
@@ -43,9 +44,10 @@ async def as_task(work: Callable[[], Any]) -> Any:
 class Resolution(BaseModel):
     model_config = ConfigDict(frozen=True, extra="forbid")
 
-    verdict: Literal["approve", "correct", "reject"]
+    verdict: ReviewVerdict
     reviewer: str
     text: str | None = None
+    spans: list[tuple[int, int]] | None = None
     note: str | None = None
 
 
@@ -89,9 +91,7 @@ def _resolve(log: AuditLog, decision: Decision, reply: object, fits: Callable[[s
     if given.text and not fits(given.text):
         raise InputError("the text must be JSON that fits the agent's response_format")
     with suppress(AlreadyResolved):  # someone else was quicker, and their verdict stands
-        log.resolve(
-            decision.id, given.verdict, reviewer=given.reviewer, text=given.text, note=given.note
-        )
+        log.resolve(decision.id, **dict(given))
 
 
 class ResponseFormat:

@@ -10,6 +10,7 @@ from guardrail import AnswerWithheld, Guard, PolicyError
 from guardrail.adapters.langchain import GuardMiddleware
 from tests.adapters.langchain.support import (
     DRAFT,
+    KEPT,
     QUESTION,
     Author,
     as_json,
@@ -186,6 +187,17 @@ def test_correction_and_rejection_keep_the_draft_back(
     answer = result["messages"][-1]
     assert (answer.text == "Eliot") == decision_of(answer)["released"] == released
     assert answer.text
+    assert not leaks(result, list(agent.checkpointer.list(None)))
+
+
+def test_trim_releases_the_draft_without_the_marked_part(chat, upstream, escalating):
+    draft = f"{KEPT} Its first publisher was {DRAFT}."
+    upstream.reply = guesses(draft=draft)
+    agent = pausing(chat, escalating)
+    agent.invoke(ASKED, THREAD)
+    marked = {"verdict": "trim", "reviewer": "desk", "spans": [[len(KEPT) + 1, len(draft)]]}
+    result = agent.invoke(Command(resume=marked), THREAD)
+    assert result["messages"][-1].text.startswith(f"{KEPT}\n\nPart of this answer was left out")
     assert not leaks(result, list(agent.checkpointer.list(None)))
 
 
