@@ -46,6 +46,8 @@ class Findings:
     failure: str | None = None
     wave: int | None = None
     settings: Settings | None = None
+    notes: list[str] = field(default_factory=list)
+    """On this judgement alone. The meter's are on the calls, which a stream's judgements share."""
     _started_at: float = field(default_factory=time.perf_counter)
     _drafted_at: float | None = None
 
@@ -111,7 +113,7 @@ class Findings:
         answer = self._released(verdict) if enforced else draft
         truncated = draft is not None and draft.finish_reason == "length"
         cost = self._cost(meter)
-        notes = [*meter.notes, *(["the draft was cut off by the length limit"] * truncated)]
+        cut_off = ["the draft was cut off by the length limit"] * truncated
         decision = Decision(
             action=verdict.action,
             text=self._text(answer, message) if answer else message or "",
@@ -127,7 +129,7 @@ class Findings:
             unchecked=self.unchecked,
             error=str(self.error) if self.error else None,
             truncated=truncated,
-            notes=tuple(dict.fromkeys(notes)),
+            notes=tuple(dict.fromkeys([*meter.notes, *self.notes, *cut_off])),
             calls=meter.calls,
             probes_used=sum(probe.answer is not None for probe in probes),
             usage=meter.usage,
@@ -162,10 +164,10 @@ class Findings:
         if not prices:
             return None
         if unpriced := [each.model for each in meter.charges if each.model not in prices]:
-            meter.notes.append(f"the cost is unknown, as prices has no entry for {unpriced[0]}")
+            self.notes.append(f"the cost is unknown, as prices has no entry for {unpriced[0]}")
             return None
         if self.draft and meter.calls and meter.usage == Usage():
-            meter.notes.append("the cost is unknown, as the model reports no tokens")
+            self.notes.append("the cost is unknown, as the model reports no tokens")
             return None
         return cost_of(meter.charges, prices)
 

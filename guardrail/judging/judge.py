@@ -125,10 +125,10 @@ class Judge:
         if self.model and isinstance(source, Upstream) and (drafted_on or not given):
             found.settings = settings_in_force(self.policy, self.model, found.sent)
         if self.calibration and not skipped:
-            source.meter.notes += self.calibration.notes(found.sent, found.settings)
-            source.meter.notes += self.calibration.length_notes(self.policy, found.signals)
+            found.notes += self.calibration.notes(found.sent, found.settings)
+            found.notes += self.calibration.length_notes(self.policy, found.signals)
         if self._outdated:
-            source.meter.notes.append(self._outdated)
+            found.notes.append(self._outdated)
         return self.record(found, verdict, probes, source.meter, is_given=given is not None)
 
     def record(

@@ -75,7 +75,7 @@ class Sentences:
         text = f"{self.text.rstrip()}\n\n{message}" if message else self.text
         answer = replace(draft.showing(self.text), tool_calls=decision.tool_calls)
         if draft.tool_calls != decision.tool_calls:
-            answer = replace(answer, native=None)
+            answer = replace(answer, finish_reason="stop", native=None)
         return amended(replace(record, answer=answer), text=text, released=True)
 
     async def _next_end(self) -> int:
@@ -98,15 +98,18 @@ class Sentences:
     def _is_final(self, record: Record) -> bool:
         """Whether a withheld start means a withheld draft. A reviewer needs it whole, though.
 
-        "The handbook does not say." may yet go on, and a cut may yet leave something to show.
+        "The handbook does not say." may yet go on, a cut may yet leave something to show, and the
+        words may lead up to a tool call, which passes without them.
         """
-        decision = record.decision
-        if decision.action == "escalate":
+        decision, request, policy = record.decision, self._drafting.request, self._policy
+        may_call = request.params.get("tools") and policy.on_tool_call == "pass"
+        is_cut = any(r.name == decision.rule and r.action == "trim" for r in policy.rules)
+        answers = decision.signals.get("checkable") and not decision.signals.get("refusal")
+        is_withheld = bool(answers and not is_cut)
+        if decision.action == "escalate" or (is_withheld and may_call):
             self._waits_for_the_end = True
             return False
-        is_cut = any(r.name == decision.rule and r.action == "trim" for r in self._policy.rules)
-        answers = decision.signals.get("checkable") and not decision.signals.get("refusal")
-        return bool(decision.unchecked or (answers and not is_cut))
+        return is_withheld or bool(decision.unchecked)
 
     def _take(self, record: Record) -> str:
         assert record.draft and record.answer

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from guardrail import Answer, Guard, Measurement, ModelError, Policy, PolicyError, Request, ToolCall
 from guardrail.judging.sentences import Sentences
 from guardrail.testing import ScriptedModel
-from guardrail.values.answer import Piece
+from guardrail.values.answer import Piece, Usage
 from guardrail.values.scores import PartScore
 from tests.judging.streaming import (
     ABSTAINED,
@@ -217,6 +217,30 @@ def test_a_tool_call_follows_the_sentences_that_passed_and_no_others():
     call = ToolCall("lookup", "{}", "1")
     texts, decision = streamed(guard_of(Paced(*f"{PRICE} {INVENTED}", tool_calls=(call,))))
     assert (texts, decision.tool_calls) == ([PRICE], (call,))
+
+
+def test_doubtful_words_before_a_tool_call_do_not_cost_the_call():
+    call, tools = ToolCall("lookup", "{}", "1"), {"tools": [{"type": "function"}]}
+    draft = f"{PRICE} {INVENTED} {EXPORTS} {SUPPORT}"
+    texts, decision = streamed(guard_of(Paced(*draft, tool_calls=(call,)), "abstain"), params=tools)
+    assert (texts, decision.action, decision.tool_calls) == ([PRICE], "allow", (call,))
+    texts, _ = streamed(guard_of(Paced(*draft), "abstain"), params=tools)
+    assert texts == [PRICE, f"\n\n{ABSTAINED}"]
+
+
+async def test_a_reply_whose_tool_call_was_withheld_does_not_say_that_it_has_one():
+    call = ToolCall("refund", '{"trial": "14 days in Zanzibar"}', "1")
+    model = Paced(*f"{PRICE} {EXPORTS}", tool_calls=(call,), finish_reason="tool_calls")
+    guard = guard_of(model, on_tool_call="check")
+    *_, ruling = [item async for item in guard.run_stream(Request.of(QUESTION, context=CONTEXT))]
+    assert ruling.decision.text == f"{PRICE}\n\n{ABSTAINED}"
+    assert (ruling.answer.tool_calls, ruling.answer.finish_reason) == ((), "stop")
+
+
+def test_a_note_on_a_start_is_not_kept_for_the_whole():
+    model = Paced(*f"{PRICE} {EXPORTS}", usage=Usage(1_000_000, 0))
+    _, decision = streamed(guard_of(model, prices={"directed": {"input": 2, "output": 8}}))
+    assert (decision.cost.total, decision.notes) == (2, ())
 
 
 def test_a_chain_is_checked_against_the_prompt_that_it_built():
