@@ -78,8 +78,8 @@ class ChainInvocation(Invocation):
         await stream(chain, value, keep_and_send, **arguments)
         return added_up(chunks)
 
-    def _can_stream(self) -> bool:
-        return super()._can_stream() and (self._is_monitored or not parses(self._runnable))
+    def _is_read_whole(self) -> bool:
+        return super()._is_read_whole() or parses(self._runnable)
 
     def _listeners(self) -> list[BaseCallbackHandler]:
         """None: the answer is the chain's output, which its later steps may have changed."""

@@ -86,7 +86,12 @@ class Invocation(RunnableModel):
             raise with_kind(error, self._failure) from None
 
     def _can_stream(self) -> bool:
-        return self._is_monitored or not wants_structure(self.request)
+        """Sentences may rest on the results of hosted tools, which come with the whole draft."""
+        return self._is_monitored or not (self._is_read_whole() or hosts_tools(self._effects))
+
+    def _is_read_whole(self) -> bool:
+        """Whether a parser waits for the answer."""
+        return wants_structure(self.request)
 
     async def _relay(self, items: AsyncGenerator[Piece | Ruling, None], send: Send) -> Ruling:
         async with aclosing(items):

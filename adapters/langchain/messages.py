@@ -150,10 +150,10 @@ def shown(decision: Decision, answer: Answer | None) -> AIMessage:
         message = write(answer, (decision.escalation or decision).model)
         if decision.text != answer.text:
             content = _with_text(message.content, answer.text, decision.text)
-            extras = dict(message.additional_kwargs)
-            if not decision.text.startswith(answer.text):
-                extras.pop("audio", None)
-            message = message.model_copy(update={"content": content, "additional_kwargs": extras})
+            message = message.model_copy(update={"content": content})
+        if not decision.text.startswith(answer.text):  # these would spell out what was dropped
+            message.additional_kwargs = _without(message.additional_kwargs, "audio")
+            message.response_metadata = _without(message.response_metadata, "logprobs")
     metadata = {**message.response_metadata, METADATA_KEY: decision.model_dump(mode="json")}
     return message.model_copy(update={"response_metadata": metadata})
 
@@ -262,3 +262,7 @@ def _with_text(content: str | list[Any], old: str, new: str) -> str | list[Any]:
 def _dict(values: dict[str, Any], key: str) -> dict[str, Any]:
     value = values.get(key)
     return value if isinstance(value, dict) else {}
+
+
+def _without(values: dict[str, Any], key: str) -> dict[str, Any]:
+    return {name: value for name, value in values.items() if name != key}

@@ -156,8 +156,8 @@ class _AgentStep(Invocation):
         """An interrupt raised further in, which is no failure and must reach the graph."""
         self._asked, self._handler = asked, handler
 
-    def _can_stream(self) -> bool:
-        return self._is_monitored or not (self.format or self.request.wants_json)
+    def _is_read_whole(self) -> bool:
+        return bool(self.format) or self.request.wants_json
 
     async def _aside(self, request: Request) -> Answer:
         return await self._ask(request, self._runnable, {}, request.params)

@@ -26,6 +26,8 @@ from .runnables import copy_of, replace_models, unbind, uses_responses_api, walk
 _HISTORY = "RunnableWithMessageHistory"
 _GRAPHS = ("langgraph", "langchain_create_agent")
 
+_OF_A_HOSTED_CALL = ("name", "tool_name", "args", "status", "output")
+"""Every MCP call has the name remote_mcp, and the tool's own among its extras."""
 _NOT_A_GRAPH = (
     "an agent or graph cannot be guarded as a whole: every probe would run its tools and write to "
     "its thread again. Pass GuardMiddleware to create_agent, or guard the model or chain inside "
@@ -105,9 +107,10 @@ def hosted_results(message: BaseMessage) -> str:
     """What the provider's own tools were asked and gave back, on the way to this reply."""
     blocks: Sequence[Any] = message.content_blocks
     found = [
-        {key: block[key] for key in ("name", "args", "status", "output") if key in block}
+        {key: fields[key] for key in _OF_A_HOSTED_CALL if key in fields}
         for block in blocks
         if block["type"] in ("server_tool_call", "server_tool_result")
+        for fields in [block.get("extras", {}) | block]
     ]
     return json.dumps(found, ensure_ascii=False, default=str) if found else ""
 

@@ -86,6 +86,14 @@ def test_probes_are_told_the_results_so_the_answer_is_released(field, wrap, shop
     assert (reply.text, decision_of(reply)["probes_used"], refunds(shop)) == (DONE, 4, 1)
 
 
+def test_a_stream_waits_for_the_results_that_its_sentences_rest_on(chat, shop):
+    trimming = {"when": {"unsupported": {"above": 0.5}}, "action": "trim"}
+    guard = Guard({"detectors": {"grounding": {}}, "rules": [trimming], "stream": "sentences"})
+    model = GuardedChatModel(model=chat, guard=guard).bind_tools([MCP])
+    assert "".join(chunk.text for chunk in model.stream(REFUND)) == DONE
+    assert not shop.requests[0].get("stream")
+
+
 def test_probes_keep_the_tools_that_the_caller_runs(chat, shop, guard):
     guarded(chat.bind_tools([MCP, Author]), guard).invoke(REFUND)
     assert [[t["name"] for t in body["tools"]] for body in shop.requests[1:]] == [["Author"]] * 4

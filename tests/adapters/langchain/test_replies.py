@@ -56,11 +56,12 @@ def test_speech_is_checked_by_its_transcript(wrap, chat, upstream, guard):
     assert (decision_of(reply)["rule"], leaks(reply)) == ("unstable", [])
 
 
-def test_speech_beside_an_unchecked_tool_call_is_dropped(wrap, chat, upstream, guard):
+def test_speech_and_tokens_beside_an_unchecked_tool_call_are_dropped(wrap, chat, upstream, guard):
     reply = tool_call("search")
     reply.body["choices"][0]["message"] |= spoken(DRAFT).body["choices"][0]["message"]
+    reply.body["choices"][0]["logprobs"] = {"content": [{"token": DRAFT, "logprob": -1.0}]}
     upstream.reply = lambda body: reply
-    assert not leaks(wrap(chat, guard).invoke(QUESTION))
+    assert not leaks(wrap(chat.bind(logprobs=True), guard).invoke(QUESTION))
 
 
 @pytest.mark.parametrize(
