@@ -73,7 +73,7 @@ class Encoder:
                 "revision_digest": revisions[1].digest,
             }
         share = record.revision.policy.get("review", {}).get("spot_check", 0)
-        is_judged = record.draft is not None and record.decision.unchecked is None
+        is_judged = _kind(record) is not None and record.decision.unchecked is None
         row = _columns(record.decision) | {
             "sampled": is_judged and _random.random() < share,
             "details": to_json(details),
@@ -136,7 +136,7 @@ def _details(decision: Decision) -> dict[str, Any]:
 
 def _kind(record: Record) -> str | None:
     """What replay must know of a draft: whether there was one, and if ``on_tool_call`` applies."""
-    if record.draft is None:
+    if record.draft is None or record.draft_error:
         return None
     is_answer = [record.request.is_answer_tool(call.name) for call in record.draft.tool_calls]
     return "tool_call" if is_answer and not any(is_answer) else "answer"

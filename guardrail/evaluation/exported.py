@@ -9,6 +9,7 @@ from guardrail.evaluation.cells import embedded, label
 from guardrail.evaluation.origin import paraphraser_of, probes_in_full
 from guardrail.evaluation.recording import variants_of
 from guardrail.evaluation.rows import Row
+from guardrail.evaluation.spans import Span
 from guardrail.policy.drafting import Settings, settings_of
 from guardrail.values.answer import Answer
 from guardrail.values.request import text_of
@@ -41,7 +42,8 @@ def row_of(decision: _Decision) -> Row | None:
 def _from_json(decision: _Decision) -> _Fields | None:
     is_passed_on = not (decision["checked"] or decision["error"] or decision.get("unchecked"))
     asked = [text_of(turn) for turn in decision["messages"] if turn["role"] == "user"]
-    if decision["draft"] is None or is_passed_on or not (asked and asked[-1].strip()):
+    has_draft = decision["draft"] is not None and decision["finish_reason"] != "error"
+    if not has_draft or is_passed_on or not (asked and asked[-1].strip()):
         return None
     prompt, question = asked[-1], decision["question"]
     reword = question if question and question in prompt else prompt
@@ -98,7 +100,14 @@ def _labels(decision: _Decision) -> _Fields:
     cut = map(tuple, decision.get("removed") or ()) if _is_about_the_rest(decision) else ()
     wrong = sorted({*marked, *cut})
     is_located = (decision["correct"] or marked) and not decision.get("filtered")
-    return {"correct": decision["correct"] and not wrong, "spans": wrong if is_located else None}
+    spans = _in_words(wrong, decision["draft"]) if is_located else None
+    return {"correct": decision["correct"] and not wrong, "spans": spans}
+
+
+def _in_words(spans: list[Span], text: str) -> list[Span] | None:
+    """The log also takes spans on white space, and in tool calls. Those say too little to trim."""
+    fit = all(end <= len(text) and text[start:end].strip() for start, end in spans)
+    return spans if fit else None
 
 
 def _is_about_the_rest(decision: _Decision) -> bool:

@@ -74,7 +74,8 @@ class Drafting:
             return await self.judged(self.whole)
         assert self.error
         verdict = self._found.failed(self.error)
-        if self._keep_draft():
+        if fragment := self._keep_draft():
+            self._found.draft = replace(fragment, finish_reason="error")
             verdict = Verdict("abstain", f"The draft broke off: {str(self.error).rstrip('.')}.")
         return replace(self._record(verdict), draft_error=self.error)
 

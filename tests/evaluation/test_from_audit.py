@@ -5,10 +5,11 @@ from pathlib import Path
 
 import pytest
 
-from guardrail import Guard, InputError
+from guardrail import Answer, Guard, InputError, ModelError, ToolCall
 from guardrail.evaluation import evaluate
-from guardrail.testing import confident, guessing
+from guardrail.testing import ScriptedModel, confident, guessing
 from tests.calibration.test_grounded import CONTEXT, INVENTED, RIGHT
+from tests.judging.streaming import Directed, grounded
 from tests.policies import on_disagreement, policy
 
 RELEASED = Path(__file__).parents[1] / "released/bb7c217"
@@ -96,3 +97,28 @@ def test_a_csv_export_keeps_the_context_and_the_spans():
     found = evaluate("export.csv", "rag").overall
     assert found.actions == {"trim": 1}
     assert (found.error_unguarded.value, found.error_allowed.value) == (1, 0)
+
+
+def evaluated(guard):
+    return evaluate([entry.document() for entry in guard.audit.entries()], guard.policy).overall
+
+
+@pytest.mark.parametrize(
+    ("draft", "span"),
+    [("It is free.", [2, 3]), (Answer("", tool_calls=(ToolCall("pay", '{"sum": 9}'),)), [8, 16])],
+    ids=["white space", "tool call"],
+)
+def test_any_span_that_the_log_took_gives_a_wrong_row(draft, span):
+    guard = Guard(grounded(on_tool_call="check"), model=ScriptedModel(draft))
+    guard.audit.label(guard.ask("What is the price?", context=CONTEXT).id, False, spans=[span])
+    assert evaluated(guard).error_unguarded.value == 1
+
+
+def test_a_draft_that_broke_off_is_no_answer_to_evaluate_replay_or_spot_check():
+    watching = grounded(mode="monitor", on_error="allow", review={"spot_check": 1})
+    guard = Guard(watching, model=Directed(RIGHT, ModelError("down")))
+    with pytest.raises(ModelError):
+        list(guard.stream("What is the price?", context=CONTEXT))
+    assert (guard.audit.queue(), guard.audit.replay(watching).unchanged) == ([], 1)
+    with pytest.raises(InputError, match="has no rows"):
+        evaluated(guard)
