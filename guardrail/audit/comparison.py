@@ -101,7 +101,7 @@ class Comparison:
         keys = ["deadline_seconds", "limits", *_LATER_KEYS]
         if now["measure"] == "as_needed":  # other rules may not need what failed
             keys.append("rules")
-        is_alike = not self._stale and now["detectors"].keys() == then["detectors"].keys()
+        is_alike = not self._stale and set(now["detectors"]) == set(then["detectors"])
         return is_alike and all(now[key] == then[key] for key in keys)
 
     def _tags(self, row: StoredRow) -> Tags:

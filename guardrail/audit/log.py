@@ -139,7 +139,8 @@ class AuditLog(OpenLog):
             places = (_place(end.connection, one) for one in (decision_id, after))
             seq = queueing.claim(end.connection, line, reviewer, session or reviewer, *places)
             ids = sa.select(schema.decisions.c.id).where(schema.decisions.c.seq == seq)
-            return end.connection.scalar(ids)
+            claimed: str | None = end.connection.scalar(ids)
+            return claimed
 
     def resolve(
         self,

@@ -60,6 +60,7 @@ def claim(
     now, session = datetime.now(UTC), sha256(storable(session).encode())
     is_mine = queue.c.session == session
     is_free = sa.or_(queue.c.held_until.is_(None), queue.c.held_until < now, is_mine)
+    seq: int | None
     if wanted is not None:
         seq = connection.scalar(sa.select(queue.c.seq).where(queue.c.seq == wanted, is_free))
     else:

@@ -81,7 +81,7 @@ class Writer:
             ready = []
             for record, receipt in jobs:
                 try:
-                    ready.append((record and self._encoder.encode(record), receipt))
+                    ready.append((self._encoder.encode(record) if record else None, receipt))
                 except BaseException as error:  # a redactor may even call sys.exit
                     receipt.set_result(_problem(error))
             if ready:

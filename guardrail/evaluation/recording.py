@@ -145,7 +145,7 @@ def _origin(row: Row, record: Record) -> Origin:
     rest = (
         max(0, a - b) for a, b in zip(*map(astuple, (record.decision.usage, known)), strict=True)
     )
-    changes = {
+    changes: dict[str, object] = {
         "settings": record.settings if row.response is None else made.settings,
         "paraphraser": paraphraser_of(policy),
         "paraphrase_usage": Usage(*rest),

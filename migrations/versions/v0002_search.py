@@ -3,6 +3,8 @@
 Every new column of a chained table starts as NULL, which a row's hash leaves out.
 """
 
+from typing import Any
+
 import sqlalchemy as sa
 from alembic import op
 
@@ -12,7 +14,7 @@ revision = "0002"
 down_revision = "0001"
 
 MOMENT = sa.DateTime(timezone=True).with_variant(sa.Text, "sqlite")
-COLUMNS = {
+COLUMNS: dict[str, dict[str, Any]] = {
     "guardrail_decisions": {
         "unchecked": sa.Text(),
         "not_needed": sa.Text(),
