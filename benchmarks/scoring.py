@@ -52,7 +52,7 @@ def judged_by(command: Path, file: Path) -> list[Judged]:
     with tempfile.TemporaryDirectory() as folder:
         out = Path(folder, "out.jsonl")
         arguments = [command, "eval", file.resolve(), "--policy", "openai", "--out", out]
-        subprocess.run(arguments, check=True, cwd=folder, stdout=subprocess.DEVNULL)
+        subprocess.run(arguments, check=True, cwd=folder, capture_output=True)
         found = {each["id"]: each for each in map(json.loads, out.read_bytes().splitlines())}
     return [Judged(row, found[row.id]["action"], found[row.id]["signals"]) for row in Rows(file)]
 

@@ -18,7 +18,7 @@ if TYPE_CHECKING:
     from guardrail.detectors.probing import Perturber, Similarity
     from guardrail.guard import Guard
     from guardrail.policy import Policy
-    from guardrail.values.answer import Answer, ToolCall, Usage
+    from guardrail.values.answer import Answer, Piece, ToolCall, Usage
     from guardrail.values.decision import AnswerWithheld, Decision
     from guardrail.values.model import Model
     from guardrail.values.request import Request
@@ -39,6 +39,7 @@ __all__ = [
     "Model",
     "ModelError",
     "Perturber",
+    "Piece",
     "Policy",
     "PolicyError",
     "Request",
@@ -54,7 +55,7 @@ _HOMES = {
     "detectors.probing": ("Perturber", "Similarity"),
     "guard": ("Guard",),
     "detectors.inquiry": ("Inquiry",),
-    "values.answer": ("Answer", "ToolCall", "Usage"),
+    "values.answer": ("Answer", "Piece", "ToolCall", "Usage"),
     "values.model": ("Model",),
     "policy": ("Policy",),
     "values.request": ("Request",),

@@ -65,16 +65,19 @@ def strongest_conflicts(draft: Reading, other: Reading, question: str) -> dict[i
     if verdict and own.choice:
         return {}
     by_field = bool(_fields(other)) and not draft.is_worked
-    # Where the answer's names and figures are confirmed, another word is taken for phrasing.
-    facts = own.facts - {part.terms[0].stem for part in own.parts}  # an opening capital is no name
-    is_confirmed = verdict or (facts and facts <= theirs.account.stems)
     found = (
         each
         for each in conflicts(own.account, theirs.account)
         if not (each.part.is_code or each.rival.is_code or (by_field and each.part.field))
-        and not (is_confirmed and each.kind == "word")
+        and not (each.kind == "word" and (verdict or _has_its_facts(theirs, each.part, own)))
     )
     return {each.part.start: each for each in sorted(found, key=lambda each: each.strength)}
+
+
+def _has_its_facts(theirs: Claim, part: Part, own: Claim) -> bool:
+    """Where a part's names and figures are confirmed, another word is taken for phrasing."""
+    facts = own.facts.intersection(term.stem for term in part.terms[1:])  # past the opening capital
+    return bool(facts) and facts <= theirs.account.stems
 
 
 def across(matches: Sequence[Match]) -> Sequence[Match]:

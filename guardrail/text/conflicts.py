@@ -139,7 +139,9 @@ def _other_fillers(own: Account, other: Account, is_brief: bool) -> Iterator[Con
 
     def is_new(filler: Filler, to: Account) -> bool:
         is_name = filler.term.kind is Kind.NAME and not filler.opens
-        return (is_brief or is_name) and filler.term.stem not in to.stems
+        stem = filler.term.stem
+        forms = (stem, f"{stem}n", stem.removesuffix("n")) if len(stem) > 4 else (stem,)  # Korean
+        return (is_brief or is_name) and to.stems.isdisjoint(forms)
 
     for filler in own.fillers:
         if filler.place not in other.fillers_at or not is_new(filler, other):

@@ -1,32 +1,20 @@
 """Read the values in a run of tokens: "$4.2 million", "5-7 business days", "6 p.m.", "March 5"."""
 
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from functools import lru_cache
 from itertools import groupby, repeat
 
-from dateutil import parser as dates
 from text_to_num import alpha2digit
 
 from guardrail.text import values
+from guardrail.text.forms import FORM, FORMS, written_as
 from guardrail.text.language import Language
 from guardrail.text.values import Value
 from guardrail.text.words import is_number, normalise
 
-_MERIDIEM = r" ?(?i:[ap]\.m\b\.?|[ap]m\b)"
-_FORMS = {
-    "link": r"https?://[^\s<>\"]*[\w/]|www\.[^\s<>\"]*[\w/]|\w[\w.+-]{0,63}@\w[\w.-]*\w",
-    "date": r"\d{4}-\d\d-\d\d(?:T|\b)|\d\d?[./]\d\d?[./]\d{4}\b|\d\d?/\d\d?/\d\d\b",
-    "clock": rf"\d\d?:\d\d?(?::\d\d)?(?!\d)(?:{_MERIDIEM})?"
-    rf"|\d\d?(?:\.\d\d)?{_MERIDIEM}|\d\d?h\d\d\b",
-    "fraction": r"(?<![\w)])(?!24/7\b)-?\d{1,6}/[1-9]\d{0,5}(?![\d/]|\.\d)",
-    # INV-2207, 1Z999AA1, a version, a grade, or more digits than anyone counts with.
-    "code": r"v?\d{1,4}\.\d\d?(?:\.\d+)+"
-    r"|(?:[A-Z]{1,8}-|[A-Za-z]{1,8}|\d{1,8}[A-Z]{1,8})\d[A-Za-z\d]*+|[A-Z]{1,2}[+-](?![\w+-])|\d{13,}",
-}
-_FORM = re.compile("|".join(f"(?P<{name}>{form})" for name, form in _FORMS.items()))
 _SYMBOLS = r"(?<=\d) ?[-–] ?(?=[$€£¥₹]?\d)|(?<![\w%])-(?=[$€£¥₹])|[$€£¥₹%]|° ?[CF]\b"
-TOKEN = "|".join([*_FORMS.values(), _SYMBOLS, r"[<>≤≥](?==? ?[-$€£]?\d)"])
+TOKEN = "|".join([*FORMS.values(), _SYMBOLS, r"[<>≤≥](?==? ?[-$€£]?\d)"])
 """Matches the tokens that hold a value or a piece of one, and that a word's pattern would split."""
 
 _DASHES = ("-", "–")
@@ -95,7 +83,7 @@ def values_in(tokens: Sequence[str], language: Language) -> dict[int, tuple[Valu
 def _opens_a_value(token: str, language: Language) -> bool:
     word = normalise(token)
     named = (language.month_of, language.weekday_of, language.articles)
-    return is_number(token) or any(word in each for each in named) or bool(_FORM.fullmatch(token))
+    return is_number(token) or any(word in each for each in named) or bool(FORM.fullmatch(token))
 
 
 class _Reader:
@@ -110,8 +98,8 @@ class _Reader:
             token = self._tokens[at]
             if at in self._found or not _opens_a_value(token, self._language):
                 continue
-            if (form := _FORM.fullmatch(token)) and form.lastgroup != "fraction":
-                self._found[at] = _written_as(form.lastgroup, token, self._language)
+            if (form := FORM.fullmatch(token)) and form.lastgroup != "fraction":
+                self._found[at] = written_as(form.lastgroup, token, self._language)
             elif value := self._number(at) if form or is_number(token) else self._word(at):
                 self._found[at] = (value,)
         return self._found
@@ -274,36 +262,3 @@ def _slack(number: float, *, is_scaled: bool) -> float:
     digits = len((whole + decimals).lstrip("0"))
     is_rounded = digits >= 2 if is_scaled else digits >= 3 and bool(decimals)
     return 0.5 * 10 ** -len(decimals) / abs(number) if is_rounded else 0
-
-
-@lru_cache(maxsize=1024)
-def _written_as(form: str | None, token: str, language: Language) -> tuple[Value, ...]:
-    try:
-        if form == "date":
-            return tuple(_date(token, language))
-        if form == "clock":
-            return (_clock(token),)
-    except (ValueError, OverflowError):  # such as a score of 31:75
-        pass
-    if form == "link":  # a page is mostly a citation, and a mail address is a fact
-        is_page = "/" in token or "@" not in token
-        return (Value(values.LINK if is_page else values.CODE, 0, 0, token.lower().rstrip("/")),)
-    return (Value(values.CODE, 0, 0, re.sub(r"^v(?=.*\.)|-(?=\d)|(?<=\d)s$", "", token.lower())),)
-
-
-def _date(token: str, language: Language) -> Iterator[Value]:
-    is_day_first = "-" not in token and (language.decimal_comma or "." in token)
-    date = dates.parse(token.removesuffix("T"), dayfirst=is_day_first)
-    for dimension, n in (
-        (values.DAY, date.day),
-        (values.MONTH, date.month),
-        (values.YEAR, date.year),
-    ):
-        yield Value(dimension, n, n)
-
-
-def _clock(token: str) -> Value:
-    time = dates.parse(re.sub(r"(?<=\d)[.h](?=\d)", ":", token).replace("24:", "0:"))
-    hour = int(re.split(r"\D", token)[0])
-    may_be_either = 1 <= hour <= 12 and token[0] != "0" and "m" not in token.lower()
-    return Value(values.CLOCK, hour, 60 * time.hour + time.minute, "12h" * may_be_either)

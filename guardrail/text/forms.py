@@ -1,0 +1,57 @@
+"""Values that are one token in a fixed form: dates, times, links and codes."""
+
+import re
+from collections.abc import Iterator
+from functools import lru_cache
+
+from dateutil import parser as dates
+
+from guardrail.text import values
+from guardrail.text.language import Language
+from guardrail.text.values import Value
+
+_MERIDIEM = r" ?(?i:[ap]\.m\b\.?|[ap]m\b)"
+FORMS = {
+    "link": r"https?://[^\s<>\"]*[\w/]|www\.[^\s<>\"]*[\w/]|\w[\w.+-]{0,63}@\w[\w.-]*\w",
+    "date": r"\d{4}-\d\d-\d\d(?:T|\b)|\d\d?[./]\d\d?[./]\d{4}\b|\d\d?/\d\d?/\d\d\b",
+    "clock": rf"\d\d?:\d\d?(?::\d\d)?(?!\d)(?:{_MERIDIEM})?"
+    rf"|\d\d?(?:\.\d\d)?{_MERIDIEM}|\d\d?h\d\d\b",
+    "fraction": r"(?<![\w)])(?!24/7\b)-?\d{1,6}/[1-9]\d{0,5}(?![\d/]|\.\d)",
+    # INV-2207, 1Z999AA1, a version, a grade, or more digits than anyone counts with.
+    "code": r"v?\d{1,4}\.\d\d?(?:\.\d+)+"
+    r"|(?:[A-Z]{1,8}-|[A-Za-z]{1,8}|\d{1,8}[A-Z]{1,8})\d[A-Za-z\d]*+|[A-Z]{1,2}[+-](?![\w+-])|\d{13,}",
+}
+FORM = re.compile("|".join(f"(?P<{name}>{form})" for name, form in FORMS.items()))
+
+
+@lru_cache(maxsize=1024)
+def written_as(form: str | None, token: str, language: Language) -> tuple[Value, ...]:
+    try:
+        if form == "date":
+            return tuple(_date(token, language))
+        if form == "clock":
+            return (_clock(token),)
+    except (ValueError, OverflowError):  # such as a score of 31:75
+        pass
+    if form == "link":  # a page is mostly a citation, and a mail address is a fact
+        is_page = "/" in token or "@" not in token
+        return (Value(values.LINK if is_page else values.CODE, 0, 0, token.lower().rstrip("/")),)
+    return (Value(values.CODE, 0, 0, re.sub(r"^v(?=.*\.)|-(?=\d)|(?<=\d)s$", "", token.lower())),)
+
+
+def _date(token: str, language: Language) -> Iterator[Value]:
+    is_day_first = "-" not in token and (language.decimal_comma or "." in token)
+    date = dates.parse(token.removesuffix("T"), dayfirst=is_day_first)
+    for dimension, n in (
+        (values.DAY, date.day),
+        (values.MONTH, date.month),
+        (values.YEAR, date.year),
+    ):
+        yield Value(dimension, n, n)
+
+
+def _clock(token: str) -> Value:
+    time = dates.parse(re.sub(r"(?<=\d)[.h](?=\d)", ":", token).replace("24:", "0:"))
+    hour = int(re.split(r"\D", token)[0])
+    may_be_either = 1 <= hour <= 12 and token[0] != "0" and "m" not in token.lower()
+    return Value(values.CLOCK, hour, 60 * time.hour + time.minute, "12h" * may_be_either)
