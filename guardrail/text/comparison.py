@@ -9,7 +9,7 @@ from typing import NamedTuple
 from guardrail.base.concurrency import stop_if_abandoned
 from guardrail.text import code
 from guardrail.text.claim import Claim, claim_of
-from guardrail.text.conflicts import Conflict, conflicts
+from guardrail.text.conflicts import BRIEF, Conflict, conflicts
 from guardrail.text.gist import gist, same_result, same_verdict
 from guardrail.text.parts import Part
 from guardrail.text.reading import Reading
@@ -17,6 +17,7 @@ from guardrail.text.terms import CONTENT
 from guardrail.text.values import Value
 
 OTHER_RESULT = 0.88  # below 1, as the other result is often the wrong one
+_LONE_HINT = 0.25
 _PHRASE = 5  # terms; a longer value is prose, which can be worded in many ways
 
 
@@ -27,7 +28,8 @@ class Match(NamedTuple):
     conflict: float
     counterpart: Part | None
     stray: Value | None = None
-    is_other_name: bool = False
+    is_hint: bool = False
+    """The conflict is one of names or negation in a long text, where some are misread."""
 
 
 def compare(draft: Reading, other: Reading, question: str) -> list[Match]:
@@ -47,7 +49,9 @@ def compare(draft: Reading, other: Reading, question: str) -> list[Match]:
             match = _prose_match(said, own, theirs)
         if (found := against.get(part.start)) and found.strength > match.conflict:
             support = min(match.support, 1 - found.strength)
-            match = Match(support, found.strength, found.rival, found.stray, found.kind == "name")
+            is_hint = found.kind in ("name", "polarity") and own.account.size > BRIEF
+            is_hint &= own.says_yes is None or part is not draft.statements[0]
+            match = Match(support, found.strength, found.rival, found.stray, is_hint)
         matches.append(match)
     return matches
 
@@ -83,18 +87,20 @@ def _has_its_facts(theirs: Claim, part: Part, own: Claim) -> bool:
 def across(matches: Sequence[Match]) -> Sequence[Match]:
     """One part's matches with all the probes. What is a hint in one is a conflict in most.
 
-    So it is with a value that is different each time, and with another name in the same place.
+    So it is also with a value that is different each time.
     """
     most = max(len(matches) // 2 + 1, 2)
     strays = [match.stray for match in matches if match.stray]
     is_unsteady = len(strays) >= most and not all(map(strays[0].equals, strays))
-    is_misnamed = sum(match.is_other_name for match in matches) >= most
-    return [
-        match._replace(support=0, conflict=1)
-        if (is_unsteady and match.stray) or (is_misnamed and match.is_other_name)
-        else match
-        for match in matches
-    ]
+    hints = sum(match.is_hint for match in matches)
+
+    def weighed(match: Match) -> Match:
+        if (match.stray and is_unsteady) or (match.is_hint and hints >= most):
+            return match._replace(support=0, conflict=1)
+        is_lone = match.is_hint and hints == 1 and len(matches) <= 2  # more probes outvote it
+        return match._replace(conflict=min(match.conflict, _LONE_HINT)) if is_lone else match
+
+    return list(map(weighed, matches))
 
 
 def _prose_match(said: Part, own: Claim, theirs: Claim) -> Match:

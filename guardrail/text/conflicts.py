@@ -17,11 +17,12 @@ from guardrail.text.polarity import opposites
 from guardrail.text.terms import Kind
 from guardrail.text.values import Value
 
-_BRIEF = 14  # content words
+BRIEF = 14  # content words
 _UNRELATED, _SAME_POINT = 0.25, 0.55  # how well the words around two values fit
 _BETTER = 0.15  # by how much a rival must fit better than an equal value does
 _STRAY = 0.2
 _OTHER_NAME = 0.45  # in a long text, which may have another example in the same place
+_INITIALS = 3  # letters; "US", "U.S." and "USA" are not three names
 _OTHER_WORD = 0.8  # which may be a synonym
 
 
@@ -37,7 +38,7 @@ class Conflict(NamedTuple):
 
 def conflicts(own: Account, other: Account) -> Iterator[Conflict]:
     """What the other text says against each part of one's own."""
-    is_brief = max(own.size, other.size) <= _BRIEF
+    is_brief = max(own.size, other.size) <= BRIEF
     return chain(
         filter(None, (_other_value(mention, own, other) for mention in own.mentions)),
         (
@@ -83,12 +84,12 @@ def _other_value(mention: Mention, own: Account, other: Account) -> Conflict | N
         return None if equal else _only_other(mention, own, other)
     best, rival = max(rivals, key=lambda pair: pair[0])
     strength = min(max((best - _UNRELATED) / (_SAME_POINT - _UNRELATED), 0), 1)
-    if dimension == values.BARE and mention.counted != rival.counted and own.size > _BRIEF:
+    if dimension == values.BARE and mention.counted != rival.counted and own.size > BRIEF:
         strength *= _STRAY  # they count different things
     if confirmed is not None or len(rivals) > 1 or _unshared(dimension, own, other) > 2:
         return Conflict(mention.part, rival.part, "value", strength) if strength else None
     opens_both = mention is own.mentions[0] and rival is other.mentions[0]
-    if strength == 1 or (opens_both and max(own.size, other.size) <= 2 * _BRIEF):
+    if strength == 1 or (opens_both and max(own.size, other.size) <= 2 * BRIEF):
         return Conflict(mention.part, rival.part, "value", 1)
     return Conflict(mention.part, rival.part, "value", max(strength, _STRAY), rival.value)
 
@@ -107,7 +108,7 @@ def _same_name(
         if any(stem in same.near or (stem in same.around and not same.names) for same in equal):
             continue
         for rival in other.mentions_of.get((mention.value.dimension, stem), ())[:COMMON]:
-            fits_better = all(fit(mention, rival) > fit(mention, same) for same in equal)
+            fits_better = fit(mention, rival) > max(_UNRELATED, *(fit(mention, e) for e in equal))
             is_given_too = any(stem in each.near for each in own.values.find(rival.value))
             if stem in mention.names | rival.names and fits_better and not is_given_too:
                 return rival
@@ -138,8 +139,8 @@ def _other_fillers(own: Account, other: Account, is_brief: bool) -> Iterator[Con
     """Finds "born in Warsaw" against "born in Kraków", where neither has the other's word."""
 
     def is_new(filler: Filler, to: Account) -> bool:
-        is_name = filler.term.kind is Kind.NAME and not filler.opens
         stem = filler.term.stem
+        is_name = filler.term.kind is Kind.NAME and not filler.opens and len(stem) > _INITIALS
         forms = (stem, f"{stem}n", stem.removesuffix("n")) if len(stem) > 4 else (stem,)  # Korean
         return (is_brief or is_name) and to.stems.isdisjoint(forms)
 

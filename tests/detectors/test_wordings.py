@@ -145,6 +145,12 @@ ONE_DETAIL = [
         "sentence 3",
     ),
     (
+        "How do I move my data?",
+        HOW_TO.format(10).replace("Photos and messages are included", "Photos and messages {}"),
+        ["are included", *["are not included"] * 5],
+        "sentence",
+    ),
+    (
         "Give the booking as JSON.",
         '{{"guest": "Ida Berg", "hotel": "Harbour Inn", "nights": 3, "refundable": {}}}',
         ["true", *["false"] * 5],
