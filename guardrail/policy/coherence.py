@@ -11,10 +11,12 @@ from guardrail.detectors.has_context import HAS_CONTEXT
 from guardrail.policy import streaming
 from guardrail.policy.detectors import giver_of
 from guardrail.policy.rules import CERTIFIED, Bound, Path, When
+from guardrail.values.decision import RELEASING
 
 if TYPE_CHECKING:
     from guardrail.policy.policy import Policy
 
+_OF_THE_REQUEST = {HAS_CONTEXT, "context_length"}
 _CALIBRATE = (
     "Add `calibration: FILE` to the policy, and write that file with `guardrail calibrate`."
 )
@@ -37,6 +39,7 @@ def check(policy: Policy) -> None:
                 raise Problem(_why_not_given(policy, signal), *path)
             _check_bound(policy, signal, bound, path)
     _check_trimming(policy)
+    _check_escalations(policy)
     streaming.check(policy)
 
 
@@ -70,6 +73,21 @@ def _picks_parts(when: When, by_part: list[str]) -> bool:
     if any(name in by_part and bound.above is not None for name, bound in when.bounds.items()):
         return True
     return when.any is not None and all(_picks_parts(option, by_part) for option in when.any)
+
+
+def _check_escalations(policy: Policy) -> None:
+    """The stronger model gets the same request, and one that escalates again is withheld."""
+    for index, rule in enumerate(policy.rules):
+        read = {signal for _, signal, _ in rule.when.walk()}
+        if rule.action in RELEASING and not read <= _OF_THE_REQUEST:
+            return  # this rule may pass the second answer
+        if rule.target and not rule.policy and read <= _OF_THE_REQUEST:
+            raise Problem(
+                f"this rule looks only at the request, so it would match the answer of "
+                f"{rule.target.name} too, and withhold it. Give it a policy for that model, as in "
+                "`policy: openai`.",
+                *("rules", index, "to"),
+            )
 
 
 def _check_signals(policy: Policy) -> None:

@@ -234,3 +234,13 @@ def test_a_stronger_model_is_judged_under_the_same_tags():
     guard = Guard(as_needed(rules=rules), model=guessing(SAID), escalate_to=guessing("Dickens"))
     decision = guard.ask(ASKED, tags={"topic": "refund"})
     assert (decision.escalation.rule, decision.released) == ("strict", False)
+
+
+def test_an_escalation_on_tags_alone_needs_a_policy_under_which_it_can_end():
+    stronger = {"provider": "openai", "name": "big"}
+    rule = {"when": {"tags": {"topic": "law"}}, "action": "escalate", "to": stronger}
+    with pytest.raises(PolicyError, match="would match the answer of big too"):
+        Policy.load(as_needed(rules=[rule]))
+    routing = as_needed(rules=[rule | {"policy": "openai"}])
+    guard = Guard(routing, model=guessing("Dickens"), escalate_to=confident(SAID))
+    assert guard.ask(ASKED, tags={"topic": "law"}).text == SAID
