@@ -166,7 +166,10 @@ class Comparison:
 
     def _why_absent(self, error: CheckFailed, not_needed: str | None) -> str:
         whys = dict.fromkeys(json.loads(not_needed or "[]"), "it was not needed then") | self._stale
-        for signal in error.signals if isinstance(error, Unmeasured) else ():
+        absent = [*error.signals] if isinstance(error, Unmeasured) else []
+        if "risk" in absent and self._calibration and self._calibration.risk_model:
+            absent += self._calibration.risk_model.weights
+        for signal in absent:
             if signal in whys:
                 return f"the rules need {signal}, and {whys[signal]}"
         return f"from what is stored, {error}"

@@ -59,6 +59,8 @@ def _from_json(decision: _Decision) -> _Fields | None:
             "finish_reason": decision["finish_reason"] or "stop",
             "refused": decision["refused"],
             "tool_calls": decision["draft_tool_calls"],
+            # The log adds up all calls' tokens, so the draft's are known if it was the only one.
+            "usage": decision["usage"] if decision["calls"] == 1 and not probes else {},
         },
         "made_under": _origin(decision),
         **_labels(decision),

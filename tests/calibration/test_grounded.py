@@ -103,3 +103,5 @@ def test_a_reviewers_spans_certify_a_trim_from_the_log():
     assert made.valid_for.model is None
     assert (made.certificate.released, made.certificate.wrong) == (14, 0)
     assert made.expected.actions["trim"] > 0.2
+    [unknown] = guard.audit.replay(watching | TRIMMING, calibration=made).unknown
+    assert unknown.reason.endswith("and grounding had another calibration's baseline")

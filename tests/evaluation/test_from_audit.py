@@ -8,6 +8,7 @@ import pytest
 from guardrail import Answer, Guard, InputError, ModelError, ToolCall
 from guardrail.evaluation import evaluate
 from guardrail.testing import ScriptedModel, confident, guessing
+from guardrail.values.answer import Usage
 from tests.calibration.test_grounded import CONTEXT, INVENTED, RIGHT
 from tests.judging.streaming import Directed, grounded
 from tests.policies import on_disagreement, policy
@@ -112,6 +113,13 @@ def test_any_span_that_the_log_took_gives_a_wrong_row(draft, span):
     guard = Guard(grounded(on_tool_call="check"), model=ScriptedModel(draft))
     guard.audit.label(guard.ask("What is the price?", context=CONTEXT).id, False, spans=[span])
     assert evaluated(guard).error_unguarded.value == 1
+
+
+def test_a_draft_that_was_the_only_call_keeps_its_cost():
+    model = ScriptedModel(Answer(RIGHT, usage=Usage(1_000_000, 0)))
+    guard = Guard(grounded(prices={"scripted": {"input": 2, "output": 8}}), model=model)
+    guard.ask("What about breakfast?", context=CONTEXT)
+    assert evaluated(guard).cost_draft.value == 2
 
 
 def test_a_draft_that_broke_off_is_no_answer_to_evaluate_replay_or_spot_check():
