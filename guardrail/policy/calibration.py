@@ -239,7 +239,7 @@ class Calibration(Stored):
             return False
         if first.action == "trim":
             return False  # further probes may change which parts are cut
-        return all((v.action, v.to_human) == (first.action, first.to_human) for v in rest)
+        return len({(v.action, v.to_human, v.passes_on) for v in (first, *rest)}) == 1
 
     def _refuse(self, mismatch: str | None) -> None:
         if mismatch:

@@ -8,6 +8,8 @@ from guardrail import Guard, Policy
 from guardrail.calibration import calibrate
 from guardrail.detectors.contract import Measurement
 from guardrail.evaluation import evaluate
+from guardrail.policy.calibration import Calibration, Wave
+from guardrail.policy.validity import ValidFor
 from guardrail.testing import ScriptedModel, confident
 from guardrail.values.answer import Answer, Usage
 from tests.calibration.rows import RISKY, certifying, recorded
@@ -91,3 +93,13 @@ def test_cost_is_split_and_a_recording_is_priced_again(tmp_path):
         assert (found.cost_draft.value, found.cost_checks.value) == pytest.approx((0.002, 0.0065))
     assert json.loads(out.read_text())["cost"]["draft"] == pytest.approx(0.002)
     assert evaluate(out, priced.replace(prices={})).overall.cost_draft is None
+
+
+def test_probing_goes_on_while_it_may_yet_stop_a_refusal_from_being_passed_on():
+    steady = {"refusal": {"above": 0.5}, "worst_part": {"below": 0.6}}
+    rules = [{"when": steady, "action": "abstain", "pass_on": True}]
+    asking = Policy.load({"detectors": {"inv_entropy": {}}, "rules": rules, "default": "abstain"})
+    calibration = Calibration(version=1, valid_for=ValidFor.of(asking))
+    wave = Wave(probes=2, drift={"refusal": (0, 0), "worst_part": (-0.2, 0.2)})
+    assert calibration.settled(asking, {"refusal": 1, "worst_part": 0.1}, wave)
+    assert not calibration.settled(asking, {"refusal": 1, "worst_part": 0.5}, wave)
