@@ -6,9 +6,6 @@ import json
 import math
 from dataclasses import dataclass, replace
 
-from pydantic import BaseModel
-from pydantic_core import to_jsonable_python
-
 from guardrail.audit.entry import Entry
 from guardrail.audit.privacy import without_keys
 from guardrail.audit.query import StoredRow
@@ -24,6 +21,7 @@ from guardrail.policy.calibration import Calibration, Signals, Wave, thresholds_
 from guardrail.policy.decide import NO_TAGS, Tags, Unmeasured, decide, skips
 from guardrail.policy.spending import Budget
 from guardrail.policy.trimming import decide_by_part
+from guardrail.values.answer import is_structured
 from guardrail.values.decision import RELEASING, Action
 
 _UNCHECKED = {
@@ -158,7 +156,7 @@ class Comparison:
             inquiry.reading,
             self._calibration,
             wave,
-            structured=inquiry.request.wants_json or bool(entry.draft_tool_calls),
+            structured=is_structured(inquiry.request, inquiry.draft),
             tags=tags,
             pending=self._read - signals.keys(),
         )
@@ -181,7 +179,7 @@ class Comparison:
         if detector not in then["detectors"]:
             return f"{detector} was not in use"
         options, used = now["detectors"][detector], then["detectors"][detector]
-        used = _defaults(self._policy.measuring[detector]) | used  # options may be newer than it
+        used = self._policy.detectors[detector].defaults | used
         if changed := sorted(key for key in options | used if options.get(key) != used.get(key)):
             return f"{detector} had other options ({', '.join(changed)})"
         if "perturber" in options and now.get("paraphraser") != then.get("paraphraser"):
@@ -224,11 +222,3 @@ def _inquiry(entry: Entry | None, need: str) -> Inquiry:
     inquiry = Inquiry(request, Given(entry.answer), (), math.inf)
     inquiry.draft = entry.answer
     return inquiry
-
-
-def _defaults(detector: object) -> dict[str, object]:
-    fields = type(detector).model_fields if isinstance(detector, BaseModel) else {}
-    known = {name: field.default for name, field in fields.items() if not field.is_required()}
-    return {
-        name: to_jsonable_python(value, serialize_unknown=True) for name, value in known.items()
-    }

@@ -9,13 +9,13 @@ from guardrail.audit.entry import Entry
 from guardrail.base.errors import InputError
 from guardrail.policy.decide import Verdict
 from guardrail.text.trimming import CannotTrim, Span, trim
-from guardrail.values.answer import ToolCall
+from guardrail.values.answer import ToolCall, is_structured
 
 
 def trimmed(entry: Entry, wrong: Sequence[Span]) -> str:
     """The draft without its wrong parts and what hangs on them, with the usual note."""
     try:
-        if entry.request.wants_json or entry.final.draft_tool_calls:
+        if is_structured(entry.request, entry.final.answer):
             raise CannotTrim("the draft is JSON or a tool call")
         rest = trim(spans.reading(entry), wrong).text
     except CannotTrim as why:

@@ -18,7 +18,7 @@ from guardrail.evaluation.runner import run
 from guardrail.judging.judge import Judge
 from guardrail.judging.record import Record
 from guardrail.policy.validity import digest
-from guardrail.values.answer import Answer
+from guardrail.values.answer import Answer, is_structured
 
 Progress = Callable[[int, int], None]
 """Is told how many rows are done, and how many there are."""
@@ -109,12 +109,11 @@ async def observe(judge: Judge, sample: Sample, waves: Sequence[int]) -> Observa
         )
     readings = {wave: readings.get(wave, readings[None]) for wave in (*waves, None)}
     answer = sample.record.draft or Answer("")
-    is_structured = request.wants_json or bool(answer.tool_calls)
     draft = Draft(
         answer.content,
         request.question,
         () if sample.is_waiting else row.spans or (),
-        is_structured,
+        is_structured(request, answer),
     )
     return Observation(readings, row.correct, sample.unit, sample.is_random, draft, row.tags)
 

@@ -9,13 +9,14 @@ from itertools import groupby
 from statistics import fmean
 
 from guardrail.base.errors import CheckFailed
-from guardrail.evaluation.spans import Marked, Span
+from guardrail.evaluation.spans import Marked
 from guardrail.policy import Policy
 from guardrail.policy.calibration import Calibration, Forecast, Signals
 from guardrail.policy.decide import Tags, Verdict, decide, skips
 from guardrail.policy.rules import CERTIFIED
 from guardrail.policy.trimming import decide_by_part
 from guardrail.text import reading as text
+from guardrail.text.trimming import Span
 from guardrail.values.decision import RELEASING
 from guardrail.values.scores import PartScore
 

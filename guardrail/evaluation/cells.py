@@ -12,7 +12,7 @@ from typing import Annotated, Any
 from pydantic import BeforeValidator
 
 from guardrail.evaluation import conversations
-from guardrail.evaluation.spans import Span
+from guardrail.text.trimming import Span
 
 # After English, what a spreadsheet writes for TRUE and FALSE in its user's language.
 _RIGHT = "TRUE YES Y T 1 1.0 CORRECT RIGHT PASS JA OUI SÍ WAHR VRAI VERDADERO VERDADEIRO VERO WAAR"

@@ -9,8 +9,8 @@ from guardrail.evaluation.cells import embedded, label
 from guardrail.evaluation.origin import paraphraser_of, probes_in_full
 from guardrail.evaluation.recording import variants_of
 from guardrail.evaluation.rows import Row
-from guardrail.evaluation.spans import Span
 from guardrail.policy.drafting import Settings, settings_of
+from guardrail.text.trimming import Span
 from guardrail.values.answer import Answer
 from guardrail.values.request import text_of
 

@@ -3,10 +3,9 @@
 import re
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from typing import TypeAlias
 
-Span: TypeAlias = tuple[int, int]
-"""[start, end) in characters."""
+from guardrail.text.trimming import Span
+
 _LIST_MARK = re.compile(r"^[ \t]*(?:[-*+•]+|\d{1,3}[.)])(?=\s)", re.MULTILINE)
 
 

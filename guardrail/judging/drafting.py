@@ -109,7 +109,7 @@ class Drafting:
         if streamed and isinstance(upstream.model, Streaming):
             upstream.model = _Heard(upstream.model, upstream.model.stream, hear)
         head_start = Inquiry(self.request, upstream, (), upstream.deadline)
-        if is_enforced and any(each.reads_context for each in policy.declarations.values()):
+        if is_enforced and policy.reads_context:
             head_start.read_context()
         try:
             async with asyncio.timeout(seconds) as silence:

@@ -19,6 +19,7 @@ from guardrail.policy.decide import Unmeasured, Verdict, open_questions, spared
 from guardrail.policy.policy import Measure
 from guardrail.policy.trimming import decide_by_part
 from guardrail.text.asking import Wish, wish
+from guardrail.values.answer import is_structured
 
 _SHORT = 2000  # characters, which are read sooner than a thread is started
 
@@ -135,7 +136,7 @@ class Examination:
             self.inquiry.reading,
             self.calibration,
             self._wave,
-            structured=found.is_structured,
+            structured=is_structured(found.request, found.draft),
             tags=found.tags,
             pending=pending,
         )

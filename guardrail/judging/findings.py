@@ -16,7 +16,7 @@ from guardrail.policy.drafting import Settings
 from guardrail.policy.spending import cost_of
 from guardrail.text.declining import declines
 from guardrail.text.reasoning import without_reasoning
-from guardrail.values.answer import Answer, Usage
+from guardrail.values.answer import Answer, Usage, is_structured
 from guardrail.values.decision import Cost, Decision, Timings, Unchecked
 from guardrail.values.request import Request
 from guardrail.values.scores import PartScore
@@ -63,11 +63,6 @@ class Findings:
     @property
     def parts(self) -> tuple[PartScore, ...]:
         return tuple(part for each in self.measurements for part in each.parts)
-
-    @property
-    def is_structured(self) -> bool:
-        """Whether a program reads the answer, so that no words can be added or cut."""
-        return self.request.wants_json or bool(self.draft and self.draft.tool_calls)
 
     @property
     def passes_unchecked(self) -> bool:
@@ -191,7 +186,7 @@ class Findings:
     def _text(self, answer: Answer, caveat: str | None) -> str:
         if self.policy.mode == "enforce" and self.passes_unchecked:
             return ""  # text beside an unchecked call was not checked either
-        if caveat and not self.is_structured:
+        if caveat and not is_structured(self.request, self.draft):
             return f"{answer.text}\n\n{caveat}".strip()
         return answer.text
 

@@ -27,7 +27,7 @@ from guardrail.policy.drafting import settings_in_force
 from guardrail.values.answer import Answer
 from guardrail.values.model import Model, ModelLike, WhiteBox, as_model, takes_asides
 from guardrail.values.model_spec import ModelSpec
-from guardrail.values.request import Request, text_of
+from guardrail.values.request import Request
 
 
 class Judge:
@@ -170,10 +170,7 @@ class Judge:
 
     def _too_long(self, request: Request) -> CheckFailed | None:
         """A guard that enforces has refused such a request, and one that watches answers it."""
-        if self.policy.mode == "enforce":
-            return None
-        shown = sum(len(text_of(message)) for message in request.messages)
-        if max(shown, sum(map(len, request.context or ()))) > self.policy.limits.prompt_chars:
+        if self.policy.mode != "enforce" and request.characters > self.policy.limits.prompt_chars:
             return CheckFailed("the prompt is longer than limits.prompt_chars")
         return None
 

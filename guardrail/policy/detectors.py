@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from pydantic import BaseModel, ValidationError
+from pydantic_core import to_jsonable_python
 
 from guardrail.base import plugins
 from guardrail.base.errors import PolicyError
@@ -25,6 +26,16 @@ class Configured:
     detector: AnyDetector
     declaration: Declaration
     options: Mapping[str, Any]
+
+    @property
+    def defaults(self) -> dict[str, Any]:
+        """As JSON data. They stand for the options that are newer than a stored file or row."""
+        fields = type(self.detector).model_fields if isinstance(self.detector, BaseModel) else {}
+        return {
+            name: to_jsonable_python(field.default, serialize_unknown=True)
+            for name, field in fields.items()
+            if not field.is_required()
+        }
 
 
 def build(block: object) -> dict[str, Configured]:

@@ -5,8 +5,7 @@ import json
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, Self
 
-from pydantic import BaseModel, JsonValue
-from pydantic_core import to_jsonable_python
+from pydantic import JsonValue
 
 from guardrail.detectors.contract import SIGNAL_VERSION
 from guardrail.policy import Policy
@@ -93,12 +92,9 @@ class ValidFor(Stored):
     def _comparable_detectors(self, policy: Policy) -> Iterator[tuple[str, dict[str, Any]]]:
         """An option that is newer than the file does not count while it is at its default."""
         for name, configured in policy.detectors.items():
-            detector, options, known = configured.detector, configured.options, self.detectors
-            fields = type(detector).model_fields if isinstance(detector, BaseModel) else {}
-            newer = fields.keys() - known.get(name, {})
-            idle = {
-                key for key in newer if options.get(key) == to_jsonable_python(fields[key].default)
-            }
+            options, defaults = configured.options, configured.defaults
+            newer = defaults.keys() - self.detectors.get(name, {})
+            idle = {key for key in newer if options.get(key) == defaults[key]}
             yield name, {key: value for key, value in options.items() if key not in idle}
 
 

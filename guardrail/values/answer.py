@@ -108,6 +108,11 @@ class Piece:
     """Both as in an ``Answer``, for the tokens of this piece."""
 
 
+def is_structured(request: Request, draft: Answer | None) -> bool:
+    """Whether a program reads the answer, so that no words can be added or cut."""
+    return request.wants_json or bool(draft and draft.tool_calls)
+
+
 def _parsed(arguments: str) -> Any:
     try:
         return json.loads(arguments)

@@ -94,9 +94,7 @@ class Request:
 
     def check(self, max_chars: int, max_image_bytes: int, may_be_blank: bool = False) -> None:
         """Refuse what must not reach a model."""
-        size = sum(len(text_of(message)) for message in self.messages)
-        size = max(size, sum(map(len, self.context or ())))
-        if size > max_chars:
+        if (size := self.characters) > max_chars:
             raise InputError(
                 f"the prompt has {size:,} characters, over the limit of {max_chars:,}. "
                 "Shorten it or its context, or raise limits.prompt_chars."
@@ -134,6 +132,12 @@ class Request:
             if message["role"] != "assistant"
         )
         return tuple(text for text in texts if text.strip())
+
+    @property
+    def characters(self) -> int:
+        """The length of the messages' text, or of the context if that is longer."""
+        shown = sum(len(text_of(message)) for message in self.messages)
+        return max(shown, sum(map(len, self.context or ())))
 
     @property
     def system_prompt(self) -> str:
