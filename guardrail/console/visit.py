@@ -39,7 +39,7 @@ class Visit:
     def __init__(self, request: Request) -> None:
         self.request = request
         self.site: Site = request.app.state.site
-        self.visitor = self.site.access.visitor(request)
+        self.visitor: Visitor = self.site.access.visitor(request)
         self.root: str = request.scope.get("root_path", "")
         self.path = request.url.path.removeprefix(self.root)
         self.query = {key: value for key, value in request.query_params.items() if value}
