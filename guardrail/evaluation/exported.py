@@ -113,9 +113,9 @@ def _in_words(spans: list[Span], text: str) -> list[Span] | None:
 
 
 def _is_about_the_rest(decision: _Decision) -> bool:
-    """After a trim, what was cut is taken to be wrong, unless a reviewer marked the whole draft."""
-    is_marked = decision.get("spans") and _is_reviewed(decision)
-    return decision["mode"] == "enforce" and not is_marked
+    """What was left out is taken to be wrong, unless a reviewer judged the whole draft."""
+    is_whole = _is_reviewed(decision) and (decision.get("spans") or decision["action"] != "trim")
+    return decision["mode"] == "enforce" and not is_whole
 
 
 def _is_reviewed(decision: _Decision) -> bool:

@@ -6,6 +6,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from guardrail import Answer, Guard, Measurement, ModelError, Policy, PolicyError, Request, ToolCall
+from guardrail.evaluation.exported import row_of
 from guardrail.judging.sentences import Sentences
 from guardrail.testing import ScriptedModel
 from guardrail.values.answer import Piece, Usage
@@ -121,6 +122,7 @@ def test_a_reviewer_gets_the_whole_draft():
     assert texts == [PRICE, f"\n\n{decision.message}"]
     assert guard.audit.outcome(decision.id).text == decision.text
     assert guard.audit.resolve(decision.id, "approve").text == draft
+    assert row_of(guard.audit.get(decision.id).document()).correct
 
 
 def test_warn_lets_all_out_and_ends_with_the_caveat():
