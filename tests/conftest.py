@@ -1,3 +1,4 @@
+import gc
 import os
 import sys
 from uuid import uuid4
@@ -6,6 +7,7 @@ import pytest
 from hypothesis import settings
 
 from guardrail.cli.app import main
+from tests.databases import migrated, start_new_logs_from
 from tests.upstream import Upstream
 
 os.environ |= {
@@ -27,6 +29,15 @@ NEED_A_MODEL = (
     "::test_visual_questions",
     "::test_examples_run[detectors.md]",
 )
+# These create and migrate each log as an application does. The others start from a copy.
+MIGRATE = ("tests/audit/", "tests/released/", "tests/cli/", "tests/test_docs.py")
+
+# With torch and Ray imported, a full collection of garbage stops every thread for a second.
+gc.set_threshold(50_000)
+
+
+def pytest_collection_finish():
+    gc.freeze()
 
 
 @pytest.hookimpl(tryfirst=True)
@@ -45,6 +56,17 @@ def own_audit_log(tmp_path, monkeypatch):
     monkeypatch.setenv("GUARDRAIL_AUDIT_URL", f"sqlite:///{tmp_path / 'audit.db'}")
     monkeypatch.setenv("OPENAI_BASE_URL", "http://127.0.0.1:9/v1")
     monkeypatch.delenv("OPENAI_API_KEY", raising=False)
+
+
+@pytest.fixture(scope="session")
+def empty_log(tmp_path_factory):
+    return migrated(tmp_path_factory.mktemp("template") / "audit.db")
+
+
+@pytest.fixture(autouse=True)
+def quick_logs(request, empty_log, monkeypatch):
+    if not request.node.nodeid.startswith(MIGRATE):
+        start_new_logs_from(empty_log, monkeypatch)
 
 
 @pytest.fixture
