@@ -68,13 +68,13 @@ def test_stored_drafts_get_the_probes_that_the_log_lacks(log):
     assert [request.purpose for request in model.requests] == ["probe"] * 36
 
 
-def test_a_draft_is_checked_against_the_messages_that_it_had():
+def test_a_draft_is_checked_against_the_messages_that_it_had(tmp_path):
     guard = Guard("rag", model=confident(f"{RIGHT} {INVENTED}"))
     served = guard.ask(
         [{"role": "system", "content": CONTEXT}, {"role": "user", "content": "And?"}]
     )
-    evaluate([guard.audit.get(served.id).document()], "rag", out="out.jsonl")
-    again = json.loads(Path("out.jsonl").read_text())
+    evaluate([guard.audit.get(served.id).document()], "rag", out=tmp_path / "out.jsonl")
+    again = json.loads((tmp_path / "out.jsonl").read_text())
     assert (again["text"], again["signals"]) == (served.text, served.signals)
 
 
@@ -89,13 +89,13 @@ def test_a_damaged_decision_is_named(log):
         evaluate([first, second], policy())
 
 
-def test_a_csv_export_keeps_the_context_and_the_spans():
+def test_a_csv_export_keeps_the_context_and_the_spans(tmp_path):
     guard, draft = Guard("rag", model=confident(RIGHT)), f"{RIGHT} {INVENTED}"
     served = guard.check("What about my stay?", draft, context=CONTEXT)
     guard.audit.label(served.id, False, spans=served.removed)
-    with Path("export.csv").open("w", newline="") as file:
+    with (tmp_path / "export.csv").open("w", newline="") as file:
         guard.audit.export(file, format="csv")
-    found = evaluate("export.csv", "rag").overall
+    found = evaluate(tmp_path / "export.csv", "rag").overall
     assert found.actions == {"trim": 1}
     assert (found.error_unguarded.value, found.error_allowed.value) == (1, 0)
 
