@@ -3,6 +3,13 @@
 # request that has no context at all is probed.
 #
 # Supported does not mean true: a wrong passage supports a wrong answer.
+#
+# Measured on RAGTruth (Niu et al., 2024), cross-validated, the first rule fires on:
+#   answers to questions   7% of the right ones, and 53% of the wrong ones
+#   summaries             11%, and 31%
+#   text from JSON        23%, and 70%
+# A lower threshold cuts more of both. Yours will differ, so measure:
+#   guardrail eval rows.jsonl --policy this-file.yaml
 version: 1
 name: rag
 
