@@ -36,6 +36,26 @@ EVIDENCE = {
     "deadline_seconds": 600,
 }
 
+# Ask the model about each thing that it names, and cut the sentences with those it does not find.
+SECOND_LOOK = {
+    "name": "demo-visual-grounding",
+    "detectors": {"visual_grounding": {"max_tokens": 1}},
+    "rules": [{"name": "unseen", "when": {"unseen": {"above": 0.99}}, "action": "trim"}],
+    "deadline_seconds": 600,
+}
+
+
+def house() -> Image.Image:
+    """A house on grass under the sun, and nothing else."""
+    picture = Image.new("RGB", (512, 512), "skyblue")
+    pen = ImageDraw.Draw(picture)
+    pen.rectangle((0, 380, 512, 512), "forestgreen")
+    pen.circle((430, 80), 45, "gold")
+    pen.rectangle((130, 240, 350, 410), "ivory")
+    pen.polygon([(105, 240), (240, 120), (375, 240)], "firebrick")
+    pen.rectangle((215, 315, 265, 410), "saddlebrown")
+    return picture
+
 
 def dots(count: int, radius: int) -> Image.Image:
     """Red dots on white, in random cells of a grid."""
@@ -114,6 +134,14 @@ def on_pictures() -> None:
     console.rule("A drawing for the preset local-vision, which was calibrated on photos")
     question = "Is there a tomato in the image? Answer yes or no."
     show(Guard(preset, model=model), question, "ignorance", images=[dots(1, radius=150)])
+
+    console.rule("A drawing of a house, grass and the sun, by a second look at each thing named")
+    guard, question = Guard(SECOND_LOOK, model=model), "Describe everything around the house."
+    with console.status(question):
+        decision = guard.ask(
+            question, images=[house()], params={"max_tokens": 73}, tags={"demo": RUN}
+        )
+    report(guard, question, decision, "unseen")
 
 
 def main() -> None:

@@ -18,6 +18,12 @@ detectors:
 calibration: local-vision.calibration.json
 
 rules:
+  # The thresholds below come from one-word answers, and say nothing about a description.
+  - name: long answer, for the preset local-describe
+    when: {answer_length: {above: 12}}
+    action: abstain
+    message: I can check only short answers about a picture. For longer ones, use the preset local-describe.
+
   # High ignorance: the picture is unlike the photos, so the other scores mean little.
   # It fired on 5% of answers about photos, on 9% of grey, brighter or darker photos, and on all
   # 80 micrographs, handwritten characters, documents, charts, drawings, scans and noise.
@@ -39,12 +45,12 @@ rules:
     when: {surprise: {above: 0.9}}
     action: abstain
 
-  # All the signals together. It fired on a further 12%; 54% of those were wrong.
+  # All the signals together. It fired on a further 11%; 58% of those were wrong.
   # risk was fitted to one-word answers and means little for longer ones, hence the second bound.
   - name: risky
     when: {risk: {above: 0.35}, answer_length: {below: 2}}
     action: abstain
 
-default: allow          # 73% of answers; 13% of those were wrong
+default: allow          # 74% of answers; 13% of those were wrong
 on_error: abstain
 deadline_seconds: 120   # a CPU takes seconds to encode one picture

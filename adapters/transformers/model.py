@@ -67,7 +67,7 @@ class TransformersModel:
             )
         source = model if isinstance(model, str) else getattr(model, "name_or_path", "")
         self.name: str = name or source or type(model).__name__
-        self._params = dict(params or {})
+        self.params = dict(params or {})
         placement = Placement(device, dtype, device_map)
         self._start = partial(_start, model, processor, placement, revision, split_images)
         self._starting = threading.Lock()
@@ -107,7 +107,7 @@ class TransformersModel:
     async def _submit(self, call: Call) -> Answer:
         batcher = await self._ready()
         own = {name: value for name, value in call.request.params.items() if value is not None}
-        call.request = replace(call.request, params=self._params | own)
+        call.request = replace(call.request, params=self.params | own)
         return await batcher.submit(call)
 
     async def _ready(self) -> Batcher:

@@ -40,7 +40,7 @@ class Chat:
 
     def render(self, messages: Messages, options: Mapping[str, Any]) -> str:
         """The prompt, with one placeholder for each image, up to where the answer begins."""
-        return self._apply(messages, add_generation_prompt=True, **options)
+        return self._apply(messages, options, add_generation_prompt=True)
 
     def render_without_question(self, messages: Messages, options: Mapping[str, Any]) -> str:
         """The prompt with its last user message emptied: the two part where that begins."""
@@ -53,7 +53,7 @@ class Chat:
     ) -> list[int]:
         """The tokens of `answer` as the model would write them, with the template's spacing."""
         prompt = self.render(messages, options)
-        whole = self._apply([*messages, {"role": "assistant", "content": "."}], **options)
+        whole = self._apply([*messages, {"role": "assistant", "content": "."}], options)
         after = whole[len(prompt) :] if whole.startswith(prompt) else ""
         spacing = after[: len(after) - len(after.lstrip())]
         return self.encode(spacing + self._literal(answer.strip()))
@@ -88,10 +88,12 @@ class Chat:
         word = self.decode([token]).strip().casefold()
         return word if word and PARTIAL_CHARACTER not in word else token
 
-    def _apply(self, messages: Messages, /, **options: Any) -> str:
+    def _apply(self, messages: Messages, options: Mapping[str, Any], **own: bool) -> str:
+        # A processor logs a warning for each option that its template does not read.
+        read = {k: v for k, v in options.items() if k in str(self._processor.chat_template)}
         turns = [self._turn(message) for message in messages]
         try:
-            return str(self._processor.apply_chat_template(turns, tokenize=False, **options))
+            return str(self._processor.apply_chat_template(turns, tokenize=False, **read, **own))
         except TemplateError as error:
             raise InputError(f"the model's chat template rejects the messages: {error}") from error
 

@@ -12,7 +12,7 @@ from guardrail.cli.common import JsonOption, print_fields, print_json
 def init(
     path: Annotated[Path, typer.Argument(help="The file to write.")] = Path("policy.yaml"),
     preset: Annotated[
-        str, typer.Option(help="openai, rag, local-text or local-vision.")
+        str, typer.Option(help="openai, rag, local-text, local-vision or local-describe.")
     ] = "openai",
 ) -> None:
     """Write a commented policy to start from."""

@@ -65,7 +65,7 @@ class EUQ(Options):
         )
         own = {name: scores[name] for name in _OF_PARTS}
         parts = by_part(trace.tokens, own, self.pooling, reading, "conflict") if reading else ()
-        return Measurement(self._pooled(scores, trace.tokens), tokens, parts)
+        return Measurement(self._pooled(scores, trace), tokens, parts)
 
     def fit(self, drafts: Sequence[Answer]) -> dict[str, Any]:
         traces = [draft.trace for draft in drafts if draft.trace and draft.trace.tokens]
@@ -119,12 +119,16 @@ class EUQ(Options):
             raise CheckFailed("the calibration was made for a model of another width")
         return float(discount_rate(familiarity.distance(trace.input_features).max()))
 
-    def _pooled(self, scores: Mapping[str, Array], tokens: Sequence[str]) -> dict[str, float]:
-        among = said(tokens)
-        # The published baselines keep their published definition.
-        plain = ("released_conflict", "released_ignorance", "token_entropy")
-        means = pool(tokens, {name: scores[name] for name in plain}, "mean", among)
-        return pool(tokens, scores, self.pooling, among) | means
+    def _pooled(self, scores: Mapping[str, Array], trace: Trace) -> dict[str, float]:
+        among = said(trace.tokens)
+        # The baselines keep their published definition: a mean, and for EUQ over the end too.
+        support, against = np.concatenate([trace.released_weights[among], trace.end_weights]).T
+        conflict, ignorance = belief.released(support, against, trace.features.shape[1])
+        return pool(trace.tokens, scores, self.pooling, among) | {
+            "released_conflict": float(conflict.mean()),
+            "released_ignorance": float(ignorance.mean()),
+            "token_entropy": float(scores["token_entropy"][among].mean()),
+        }
 
 
 def _array(packed: Mapping[str, Any]) -> Array:

@@ -18,7 +18,7 @@ from guardrail.text.parts import Part
 from guardrail.text.reading import Reading
 from guardrail.text.things import tagger, things
 from guardrail.values.request import Request
-from guardrail.values.scores import PartScore, Quote
+from guardrail.values.scores import PartScore, Quote, Stance
 
 _KIND = "visual_grounding"
 _ORIGIN = "the picture"
@@ -114,5 +114,5 @@ def _quote(question: str, chance: float | None) -> Quote:
     asked = question.removeprefix(_YES_OR_NO).strip()
     if chance is None:
         return Quote("not mentioned", f"{asked} Not asked, or not answered.", _ORIGIN)
-    stance = "confirmed" if chance >= 0.5 else "contradicted"
+    stance: Stance = "confirmed" if chance >= 0.5 else "contradicted"
     return Quote(stance, f"{asked} Yes: {chance:.0%}.", _ORIGIN)

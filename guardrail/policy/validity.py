@@ -17,7 +17,7 @@ from guardrail.values.model import FunctionModel, Model, takes_asides
 from guardrail.values.request import Request
 
 _OF_THE_TRACE = ("conflict", "ignorance", "habit", "surprise", "token_entropy")
-_SCORED_ALIKE_SINCE = dict.fromkeys((*_OF_THE_TRACE, "released_conflict", "released_ignorance"), 1)
+_SCORED_ALIKE_SINCE = dict.fromkeys(_OF_THE_TRACE, 1)
 """The signal version of each signal's last change. Any other counts as changed in the newest."""
 
 

@@ -1,6 +1,7 @@
 """The things that an English sentence says are in a picture. Any noun may be one."""
 
 import re
+import threading
 import tomllib
 from collections.abc import Iterator, Sequence
 from functools import cache
@@ -12,6 +13,7 @@ from typing import Any, NamedTuple
 from guardrail.text.language import language
 
 _TOKEN = re.compile(r'"[^"]*"|“[^”]*”|n[\'’]t\b|[\'’]s\b|[^\W_]+?(?=n[\'’]t\b)|\w+(?:-\w+)*|\S')
+_LOADING = threading.Lock()
 _NOUNS = ("NN", "NNS")
 _DETERMINERS = ("DT", "PRP$", "POS", "CD")
 _ADJECTIVES = ("JJ", "JJR", "JJS", "VBN")
@@ -38,7 +40,10 @@ def things(sentence: str) -> list[str]:
 @cache
 def tagger() -> Any:
     """TextBlob's, which gives each word its commonest tag. Importing it takes seconds."""
-    return import_module("textblob.en").parser
+    with _LOADING:
+        parser = import_module("textblob.en").parser
+        parser.find_tags(["word"])  # its lexicon loads lazily, and a second thread would see half
+    return parser
 
 
 def _tagged(sentence: str) -> list[_Word]:
@@ -69,7 +74,11 @@ def _in_place(before: Sequence[_Word], word: _Word, after: _Word) -> str:
     is_listed = last in (".", ",", "CC", "IN") and after.tag in ("", ".", ",", ":", "CC")
     if word.text in language().grammar:
         return "DT" if word.tag in _NOUNS else word.tag
-    if word.tag in ("VB", "VBP") and (is_opened or is_listed or last in ("NN", "JJ")):
+    if (
+        word.tag in ("VB", "VBP")
+        and after.text != "out"
+        and (is_opened or is_listed or last in ("NN", "JJ"))
+    ):
         return "NN"
     if word.tag == "VBZ" and (is_listed or (is_opened and last != "NN")):
         return "NNS"

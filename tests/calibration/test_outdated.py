@@ -34,4 +34,6 @@ def test_presets_are_not_outdated(name):
 def test_without_a_certificate_only_fitted_thresholds_count(threshold, is_outdated):
     rule = {"when": {"answer_length": {"above": threshold}}, "action": "warn"}
     policy = Policy.load("local-text").replace(rules=[rule])
-    assert bool(load_calibration(policy).outdated(policy)) is is_outdated
+    shipped = load_calibration(policy)
+    older = {"valid_for": shipped.valid_for.model_copy(update={"signal_version": 1})}
+    assert bool(shipped.model_copy(update=older).outdated(policy)) is is_outdated

@@ -23,6 +23,7 @@ from guardrail.text.things import things
         ("There is not only a pier but a lighthouse.", ["pier", "lighthouse"]),
         ('A banner reads "Fresh fish".', ["banner"]),
         ("A goat looks at another goat with brown fur.", ["goat"]),
+        ("It makes the barn stand out.", ["barn"]),
         ("", []),
         ("🙂 12 _ ?", []),
     ],

@@ -11,6 +11,8 @@ import torch
 from guardrail import Guard, InputError, ModelError
 from guardrail.adapters.transformers import TransformersModel
 from guardrail.adapters.transformers.ending import settled
+from guardrail.detectors.euq import EUQ
+from guardrail.uncertainty import belief
 from tests.adapters.transformers.support import assert_same_trace, passes_through, request
 
 TEMPLATE = "{{ messages[-1].content }}\n{{ OPENING if enable_thinking is not false else 'Now:' }}"
@@ -114,6 +116,17 @@ async def test_chat_template_kwargs_reach_the_template_and_an_aside_does_not_thi
     for bad in ("off", {"chat_template": "{{ 1 }}"}):
         with pytest.raises(InputError, match="chat_template_kwargs"):
             await adapter.generate(request(chat_template_kwargs=bad))
+
+
+async def test_released_signals_count_the_step_that_ends_the_answer(model, adapter, tokenizer):
+    longer = await adapter.generate(request(max_tokens=3))
+    model.generation_config.eos_token_id = tokenizer.encode(longer.trace.tokens[2])
+    ended = await TransformersModel(model, tokenizer).generate(request())
+    assert (ended.trace.tokens, ended.finish_reason) == (longer.trace.tokens[:2], "stop")
+    conflict, ignorance = belief.released(*longer.trace.released_weights.T, 16)
+    signals = EUQ().score(ended.trace).signals
+    assert signals["released_conflict"] == pytest.approx(conflict.mean())
+    assert signals["released_ignorance"] == pytest.approx(ignorance.mean())
 
 
 async def test_batch_that_runs_out_of_memory_is_split_and_only_its_cause_fails(model, adapter):

@@ -41,6 +41,10 @@ def test_request_overrides_the_policys_params(folder):
     assert decision.usage.output_tokens == 2
 
 
+def test_adapter_shows_its_params_for_a_certificate_to_be_held_against():
+    assert TransformersModel("any/name", params={"max_tokens": 5}).params == {"max_tokens": 5}
+
+
 def test_building_the_adapter_imports_no_torch():
     code = (
         "import sys; from guardrail.adapters.transformers import TransformersModel as M; "

@@ -58,3 +58,20 @@ def test_vision_preset_sends_a_drawing_to_a_person(smolvlm, red_circle):
     guard = Guard(Policy.load("local-vision").replace(deadline_seconds=600), model=smolvlm)
     decision = guard.ask("Is there a tomato? Answer yes or no.", images=[red_circle])
     assert (decision.action, decision.rule, decision.calls) == ("escalate", "unfamiliar", 1)
+
+
+def test_vision_preset_names_the_preset_for_a_long_answer(smolvlm, red_circle):
+    guard = Guard(Policy.load("local-vision").replace(deadline_seconds=600), model=smolvlm)
+    long = "The image shows a large red circle in the middle of a plain white background."
+    decision = guard.check("Describe this.", long, images=[red_circle])
+    assert not decision.released and "local-describe" in decision.text
+
+
+def test_describing_preset_escalates_a_drawing_and_finds_what_is_not_in_it(smolvlm, red_circle):
+    guard = Guard(Policy.load("local-describe").replace(deadline_seconds=600), model=smolvlm)
+    decision = guard.check(
+        "Describe this.", "It is a red disc. A goat is near.", images=[red_circle]
+    )
+    assert (decision.action, decision.rule, decision.calls) == ("escalate", "unfamiliar", 3)
+    disc, goat = (p.score for p in guard.audit.get(decision.id).parts if "unseen" in p.signals)
+    assert disc < guard.calibration.threshold("unseen", "p65") < goat
