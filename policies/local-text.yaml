@@ -1,7 +1,7 @@
 # A small language model on this machine, judged by EUQ at no extra call.
 #
 # The calibration and the rates below come from 240 questions on science and general knowledge,
-# of which the model gets 69% wrong. Each rate was measured on questions that were not fitted to.
+# of which the model gets 70% wrong. Each rate was measured on questions that were not fitted to.
 # The signals are weak on a model this small, so check what is allowed. For other questions or
 # models, make your own calibration:
 #   guardrail calibrate questions.jsonl --policy this-file.yaml
@@ -19,7 +19,7 @@ detectors:
 calibration: local-text.calibration.json
 
 rules:
-  # High conflict: the model is torn between words. It fired on 25%; 82% of those were wrong.
+  # High conflict: the model is torn between words. It fired on 25%; 83% of those were wrong.
   - name: conflicted
     when: {conflict: {above: p75}}
     action: abstain
@@ -30,12 +30,12 @@ rules:
     when: {surprise: {above: 0.9}}
     action: abstain
 
-  # All the signals together. It fired on a further 28%; 79% of those were wrong.
+  # All the signals together. It fired on a further 29%; 78% of those were wrong.
   - name: risky
     when: {risk: {above: p50}}
     action: abstain
 
-  # High ignorance: the question is unlike the calibration's. It fired on 3%. It stands last, so
+  # High ignorance: the question is unlike the calibration's. It fired on 2%. It stands last, so
   # that it releases nothing that the rules above would withhold.
   - name: unfamiliar
     when: {ignorance: {above: p95}}
