@@ -128,16 +128,17 @@ def main():
     parser.add_argument("cache", type=Path)
     parser.add_argument("--refit", action="store_true")
     parser.add_argument("--sets", nargs="+", default=["ragtruth_summary"], help="to fit on")
-    parser.add_argument("--suspects", type=int, default=EntailmentChecker().suspects)
+    parser.add_argument("--limit", type=int, help="the rows of each set that the model reads")
     parser.add_argument("--also", nargs="+", default=[], help="sets for the shipped weights")
     parser.add_argument("--model", default=ENTAILMENT_MODEL)
     args = parser.parse_args()
-    checker = EntailmentChecker(model=args.model, suspects=args.suspects)
+    checker = EntailmentChecker(model=args.model)
     scores = Scores(args.cache, args.model)
     names = {*WORDS_FITTED_ON, *args.sets, *args.also}
     sets = {name: [*Rows(args.data / f"production/{name}.jsonl")] for name in names}
-    rows = [row for name in args.sets for row in sets[name]]
     for_words = [row for name in WORDS_FITTED_ON for row in sets[name]]
+    sets = {name: own[: args.limit] for name, own in sets.items()}
+    rows = [row for name in args.sets for row in sets[name]]
     if args.refit:
         weights = fitted(reread(checker, row, scores) for row in rows)
         text = json.dumps(weights.model_dump(), indent=2)
