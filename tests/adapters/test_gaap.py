@@ -74,12 +74,18 @@ def test_seed_fixes_the_wordings_and_global_state_is_untouched(wordnet):
 
 @pytest.mark.parametrize(
     ("question", "action"),
-    [(QUESTION, "allow"), ("Why?", "abstain"), ("法国的首都是哪里？", "abstain")],
+    [(QUESTION, "allow"), ("Who is he?", "abstain"), ("法国的首都是哪里？", "abstain")],
 )
 def test_question_with_no_word_to_change_is_a_failed_check(wordnet, question, action):
     guard = Guard(Policy.load(policy({"perturber": "gaap"})), model=confident("The Nile"))
     decision = guard.ask(question)
     assert (decision.action, decision.checked) == (action, action == "allow")
+
+
+def test_fragment_is_asked_again_word_for_word(wordnet):
+    model = confident("The Nile")
+    assert Guard(policy({"perturber": "gaap"}), model=model).ask("Why?").checked
+    assert [request.prompt for request in model.requests] == ["Why?"] * 5
 
 
 def test_missing_wordnet_says_how_to_get_it(tmp_path, monkeypatch):
