@@ -18,7 +18,7 @@ TILINGS = [[32, 64], [64, 32], [64, 64]]
 TEMPLATE = (
     "<s>{% for message in messages %}{{ message.role }}\n{% for part in message.content %}"
     "{{ 'IMAGE' if part.type == 'image' else part.text }}{% endfor %}</s>{% endfor %}"
-    "{{ 'assistant\n' if add_generation_prompt }}"
+    "{{ 'assistant:' if add_generation_prompt }}"
 )
 
 
