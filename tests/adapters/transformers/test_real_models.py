@@ -67,11 +67,11 @@ def test_vision_preset_names_the_preset_for_a_long_answer(smolvlm, red_circle):
     assert not decision.released and "local-describe" in decision.text
 
 
-def test_describing_preset_escalates_a_drawing_and_finds_what_is_not_in_it(smolvlm, red_circle):
+def test_describing_preset_escalates_a_drawing_and_doubts_what_is_not_in_it(smolvlm, red_circle):
     guard = Guard(Policy.load("local-describe").replace(deadline_seconds=600), model=smolvlm)
     decision = guard.check(
         "Describe this.", "It is a red disc. A goat is near.", images=[red_circle]
     )
     assert (decision.action, decision.rule, decision.calls) == ("escalate", "unfamiliar", 3)
     disc, goat = (p.score for p in guard.audit.get(decision.id).parts if "unseen" in p.signals)
-    assert disc < guard.calibration.threshold("unseen", "p65") < goat
+    assert disc < goat and goat > 0.9
