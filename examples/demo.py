@@ -135,7 +135,7 @@ def on_pictures() -> None:
     question = "Is there a tomato in the image? Answer yes or no."
     show(Guard(preset, model=model), question, "ignorance", images=[dots(1, radius=150)])
 
-    console.rule("A drawing of a house, grass and the sun, by a second look at each thing named")
+    console.rule("A drawing of a house with no windows, by a second look at each thing")
     guard, question = Guard(SECOND_LOOK, model=model), "Describe everything around the house."
     with console.status(question):
         decision = guard.ask(
