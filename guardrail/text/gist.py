@@ -9,7 +9,7 @@ from guardrail.text.terms import CONTENT, Kind
 _SAME_VERDICT = 0.8  # the least agreement of two answers that say yes, or choose alike
 _ELABORATION = 0.15  # the most that an answer loses by saying more than the other
 _PROSE = re.compile(r"[^\W\d]{2,} [^\W\d]{2,}")
-_SAME_LEAD = 0.8  # and of two that open with the same figures
+_SAME_LEAD = 0.8  # and of two that open with the same answer
 _TERSE = 6  # new words; beyond that, right answers differ more and more in their wording
 _LENIENCY = 0.8  # how fast a shared word comes to count for more, by the log of the length
 
@@ -71,8 +71,22 @@ def _overlap(a: Claim, b: Claim) -> float:
     size = min(len(a.added - footer), len(b.added - footer))
     share = 1 - pow(1 - share, 1 + _LENIENCY * log(max(size / _TERSE, 1)))
     if size <= 4 * _TERSE and _confirms_the_lead(a, b, footer) and _confirms_the_lead(b, a, footer):
-        share = max(share, _SAME_LEAD + (1 - _SAME_LEAD) * share)
+        return _SAME_LEAD + (1 - _SAME_LEAD) * share
+    if _opens_with_the_answer_of(a, b) or _opens_with_the_answer_of(b, a):
+        return _SAME_LEAD + (1 - _SAME_LEAD) * share
     return share
+
+
+def _opens_with_the_answer_of(a: Claim, b: Claim) -> bool:
+    """Whether `b` opens by filling in the question, as "The capital is Paris." does, and `a` alike.
+
+    What each goes on to say is then elaboration, on which right answers differ.
+    """
+    own, theirs = ({t.stem for t in each.account.parts[0].terms} for each in (a, b))
+    answer = theirs & b.added
+    echoes = len(theirs & b.content.keys() - b.added) >= 2
+    is_direct = len(b.parts) > 1 and echoes and bool(answer) and answer <= b.facts
+    return is_direct and answer <= own and own & a.facts <= b.account.stems
 
 
 def _same_without_words(a: Claim, b: Claim) -> bool:

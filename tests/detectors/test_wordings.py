@@ -36,6 +36,12 @@ AGREEING = [
     ("When will it come?", "It arrives Dec 29.", "It arrives on December 29th."),
     ("How heavy?", "It weighs 1.5 kilograms.", "1.5 kg", "About 1,500 g."),
     ("How long is the lease?", "It runs for two years.", "24 months.", "The lease lasts 2 years."),
+    (
+        "What is the capital of Peru?",
+        "The capital of Peru is Lima. It is known for its food, museums and colonial squares.",
+        "Lima, the capital of Peru, is a large coastal city that draws millions of visitors.",
+        "The capital of Peru is Lima. Founded by Pizarro, it serves as the seat of government.",
+    ),
     ("When is check-in?", "Check-in starts at noon.", "From 12:00."),
     ("How long is it?", "It takes an hour and a half.", "90 minutes.", "1 h 30 min."),
     ("What share failed?", "A quarter of them failed.", "25% failed."),
