@@ -17,7 +17,7 @@ from guardrail.policy.drafting import Settings, says_settings, settings_in_force
 from guardrail.policy.validity import settings_mismatch
 from guardrail.values.model import Model
 
-SPOT_CHECKS = "Set `review: {spot_check: 0.05}`, and label those with `guardrail review resolve`."
+SPOT_CHECKS = "Set `review: {spot_check: 0.05}`, and label those with `guardrail review label`."
 
 
 def decisions_in(log: AuditLog, policy: Policy, where: Filter | None) -> list[dict[str, Any]]:
@@ -50,6 +50,12 @@ class Choice:
         named = [row for row in logged if row.made_under.policy == policy.name] or logged
         own = [row for row in named if not (model and row.model) or row.model == model]
         self.rows = [row for row in self.rows if not row.made_under.policy]
+        if not (own or self.rows):
+            others = ", ".join(sorted({f'"{row.model}"' for row in named}))
+            raise InputError(
+                f'the log has no decision by the policy\'s model, "{model}", but only by {others}. '
+                "Give the one that you guard as `model.name` in the policy, or as --model."
+            )
         self.rows += [row for row in own if row.correct is not None or row.made_under.spot_check]
         if not self.rows:
             by = f' by the model "{model}"' if model else ""

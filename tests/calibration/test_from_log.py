@@ -59,6 +59,12 @@ def test_other_policies_labels_are_not_used():
         calibrate(log, policy())
 
 
+def test_a_log_of_another_model_names_that_model():
+    log = serve(1, confident("Eliot"), correct=True)
+    with pytest.raises(InputError, match='"gpt-4o-mini", but only by "scripted"'):
+        calibrate(log, policy(model={"provider": "openai", "name": "gpt-4o-mini"}))
+
+
 def exported(log, path, **options):
     with path.open("w", newline="") as file:
         log.export(file, **options)
