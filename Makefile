@@ -32,6 +32,7 @@ layers: .venv/dev.installed
 	cd build/layers && ../../$(BIN)/lint-imports --no-cache --no-logo ../../pyproject.toml
 
 # The tests that need neither a model nor Ray, on the lowest versions that pyproject.toml allows.
+# The agent frameworks are left out, as they need a newer openai than the guard does.
 test-lowest: | $(BIN)/uv
 	$(BIN)/uv venv --quiet --clear --python $(BIN)/python $(LOWEST)
 	$(BIN)/uv pip compile --quiet --python $(LOWEST) --resolution lowest-direct pyproject.toml \
@@ -39,6 +40,7 @@ test-lowest: | $(BIN)/uv
 	$(BIN)/uv pip install --quiet --python $(LOWEST) -r $(LOWEST)/versions.txt --editable '.[test]'
 	$(LOWEST)/bin/pytest $(PARALLEL) -m 'not model' \
 		--ignore tests/adapters/transformers --ignore tests/server/test_ray.py \
+		--ignore tests/server/test_frameworks.py \
 		--deselect tests/released/test_surface.py::test_python_names_take_the_same_arguments
 
 # Each vision architecture against `generate`. torchvision brings its own torch, of about 5 GB.

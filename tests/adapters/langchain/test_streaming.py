@@ -53,7 +53,10 @@ class Writer(BaseChatModel):
     seen: threading.Event = Field(default_factory=threading.Event)
     stopped: threading.Event = Field(default_factory=threading.Event)
     failure: Exception | None = None
-    _llm_type = "writer"
+
+    @property
+    def _llm_type(self):
+        return "writer"
 
     def bind_tools(self, tools, **kwargs):
         return self.bind(tools=tools)
