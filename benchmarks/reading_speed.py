@@ -16,7 +16,7 @@ import tempfile
 import time
 import tracemalloc
 from collections.abc import Awaitable, Iterator
-from itertools import cycle
+from itertools import count, cycle
 from pathlib import Path
 
 from guardrail import Decision, Guard, Request
@@ -75,10 +75,12 @@ async def grounding(guard: Guard, data: Path) -> None:
     found = rows(data)
     answers = cycle(row["response"] for row in found)
     passages = cycle(dict.fromkeys(row["context"] for row in found))
+    serials = count()
 
     def ask(words: int, delay: float) -> Awaitable[Decision]:
         model = ScriptedModel(joined(answers, 300), delay=delay)
-        return guard.using(model).aask(QUESTION, context=[joined(passages, words)])
+        context = f"Report {next(serials)}.\n\n{joined(passages, words)}"  # the articles recur
+        return guard.using(model).aask(QUESTION, context=[context])
 
     async def timed(work, clock=time.perf_counter) -> float:
         start = clock()

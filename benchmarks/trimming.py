@@ -11,7 +11,9 @@ import argparse
 import asyncio
 from contextlib import suppress
 from pathlib import Path
+from statistics import fmean
 
+from benchmarks.scoring import head
 from guardrail import Policy
 from guardrail.calibration import Calibration, NotCertified
 from guardrail.calibration.learning import Goal, learn
@@ -21,6 +23,7 @@ from guardrail.evaluation.collector import Collector
 from guardrail.evaluation.needs import measuring
 from guardrail.evaluation.reader import Rows
 from guardrail.evaluation.runner import Result, score
+from guardrail.evaluation.spans import overlaps
 from guardrail.evaluation.summary import summarise
 from guardrail.judging.judge import Judge
 
@@ -50,18 +53,28 @@ async def calibrations(policy: Policy, samples: list[Sample], goal: Goal) -> dic
     return made
 
 
+def right_sentences_kept(result: Result) -> list[bool]:
+    """For each statement that touches no marked span, whether it reached the caller."""
+    decision = result.record.decision
+    parts = [(part.start, part.end) for part in result.record.parts]
+    right = (part for part in parts if not overlaps(part, result.row.spans or ()))
+    return [decision.released and not overlaps(part, decision.removed) for part in right]
+
+
 async def show(name: str, policy: Policy, samples: list[Sample], made: dict[int, Calibration]):
     """Print the figures over the folds that got a calibration."""
     judges = {fold: Judge(policy, calibration=each) for fold, each in made.items()}
     collector, folds = Collector("risk"), fold_of(samples)
+    sentences: list[bool] = []
     for sample in samples:
         if judge := judges.get(folds[sample.unit]):
-            collector.add(Result(sample.row, await score(judge, sample.row)), sample.unit)
-    shown = ["–"] * 4
+            collector.add(result := Result(sample.row, await score(judge, sample.row)), sample.unit)
+            sentences += right_sentences_kept(result)
+    shown = ["–"] * 5
     if made:
         found = summarise(collector.columns(), {}, ())
         shares = (found.error_unguarded, found.coverage, found.error_allowed, found.right_text_kept)
-        shown = [f"{share:.1%}" for share in shares]
+        shown = [f"{share:.1%}" for share in (*shares, fmean(sentences))]
     print(f"| {name} | {len(made)} of {FOLDS} | {' | '.join(shown)} |", flush=True)
 
 
@@ -69,8 +82,8 @@ async def report(folder: Path, max_error: float, seed: int) -> None:
     others = [await samples_of(folder / f"ragtruth_{kind}.jsonl") for kind in ("summary", "data")]
     prior = weights.fit([sample.example for each in others for sample in each], weights.Weights())
     samples = await samples_of(folder / "ragtruth_qa.jsonl")
-    print("| Rule | Folds | Wrong, unguarded | Served | Wrong, served | Right text kept |")
-    print("|---|---|---|---|---|---|")
+    kept = "Right characters kept", "Right sentences kept"
+    head("Rule", "Folds", "Wrong, unguarded", "Served", "Wrong, served", *kept)
     for action in ("trim", "abstain"):
         made = await calibrations(acting(action), samples, Goal(max_error, seed=seed, prior=prior))
         await show(f"`{action}` above `certified`", acting(action), samples, made)

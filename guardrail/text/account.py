@@ -122,7 +122,10 @@ class Account:
             )
             for part, found in zip(self.parts, self._clauses, strict=True)
             for at, clause in enumerate(found)
-            if (order := clause.stems) and hedging.isdisjoint([term.stem for term in clause.terms])
+            if (order := clause.stems)
+            and hedging.isdisjoint([term.stem for term in clause.terms])
+            # "Unable, for now, to attend" does not say that anyone attends.
+            and not (at and not clause.negated and clause.terms[0].stem in self.language.towards)
         ]
 
     @cached_property

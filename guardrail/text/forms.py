@@ -17,11 +17,12 @@ FORMS = {
     "clock": rf"\d\d?:\d\d?(?::\d\d)?(?!\d)(?:{_MERIDIEM})?"
     rf"|\d\d?(?:\.\d\d)?{_MERIDIEM}|\d\d?h\d\d\b",
     "fraction": r"(?<![\w)])(?!24/7\b)-?\d{1,6}/[1-9]\d{0,5}(?![\d/]|\.\d)",
-    # INV-2207, 1Z999AA1, a version, a grade, or more digits than anyone counts with.
-    "code": r"v?\d{1,4}\.\d\d?(?:\.\d+)+"
-    r"|(?:[A-Z]{1,8}-|[A-Za-z]{1,8}|\d{1,8}[A-Z]{1,8})\d[A-Za-z\d]*+|[A-Z]{1,2}[+-](?![\w+-])|\d{13,}",
+    # INV-2207, 1Z999AA1, a version, a grade, or more digits than anyone counts with; not 9x13.
+    "code": r"v?\d{1,4}\.\d\d?(?:\.\d+)+|(?!(?<=\d)x\d)"
+    r"(?:[A-Z]{1,8}-|[A-Za-z]{1,8}|\d{1,8}[A-Z]{1,8})\d[A-Za-z\d]*+|[A-Z]{1,2}[+-](?![\w+-])|\d{13,}",
 }
 FORM = re.compile("|".join(f"(?P<{name}>{form})" for name, form in FORMS.items()))
+_SPELLING = re.compile(r"^v(?=.*\.)|-(?=\d)|(?<=[\dA-Z])s$")  # v1.2.3, INV-22, F-15Es
 
 
 @lru_cache(maxsize=1024)
@@ -36,7 +37,7 @@ def written_as(form: str | None, token: str, language: Language) -> tuple[Value,
     if form == "link":  # a page is mostly a citation, and a mail address is a fact
         is_page = "/" in token or "@" not in token
         return (Value(values.LINK if is_page else values.CODE, 0, 0, token.lower().rstrip("/")),)
-    return (Value(values.CODE, 0, 0, re.sub(r"^v(?=.*\.)|-(?=\d)|(?<=\d)s$", "", token.lower())),)
+    return (Value(values.CODE, 0, 0, _SPELLING.sub("", token).lower()),)
 
 
 def _date(token: str, language: Language) -> Iterator[Value]:

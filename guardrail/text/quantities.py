@@ -21,6 +21,7 @@ _DASHES = ("-", "–")
 _SPELT_BY_LIBRARY = ("en", "de", "fr", "es")
 _ROUGH = 0.05
 _COMPOUND = ("[time]", "[length]")
+_YEAR = re.compile(r"(?:1\d|2[01])\d\d")
 _ONE_GROUP = re.compile(r"-?[1-9]\d{0,2}([.,])\d{3}")
 
 
@@ -141,7 +142,8 @@ class _Reader:
         ):
             return False
         is_dated = any(self._token(self._beside(at, step))[:1].isdecimal() for step in (1, -1))
-        is_verb = word in self._language.grammar and self._spelling(at - 1) in ("", ".", "\n")
+        opens = self._spelling(at - 1) in ("", ".", "\n") and self._token(at + 1).isalpha()
+        is_verb = opens and (word in self._language.grammar or word in self._language.framing)
         is_capitalised = token != word and not is_verb
         return is_dated or len(word) > 5 or (is_capitalised and word != "jan")
 
@@ -231,8 +233,12 @@ class _Reader:
 
     def _in_a_date(self, at: int, number: float) -> Value | None:
         token = self._token(at)
-        if token.isdecimal() and len(token) == 4 and 1000 <= number < 2200:
+        if _YEAR.fullmatch(token):
             return Value(values.YEAR, number, number)
+        if self._token(at - 1).strip() in _DASHES and _YEAR.fullmatch(since := self._token(at - 2)):
+            until = int(since[:2]) * 100 + number  # "2007-11"
+            if len(token) == 2 and until > int(since):
+                return Value(values.YEAR, until, until)
         if number.is_integer() and 1 <= number <= 31:
             for step in (1, -1):
                 if self._is_month(month := self._beside(at, step)):

@@ -108,6 +108,30 @@ CASES = [
         "Bolt was bought by Acme.",
         "Bolt bought Acme.",
     ),
+    ("Oil a 9x13 inch dish.", "How?", "Oil a 9×13-inch dish.", "Oil a 9×11-inch dish."),
+    ("She is on a weeklong trip.", "How long?", "The trip is a week.", "The trip is a month."),
+    ("He played in 2007-11.", "When?", "He played from 2007 to 2011.", "He played until 2012."),
+    ("One F-15E squadron came.", "What came?", "F-15Es came.", "F-16Cs came."),
+    ("Red urine can signal infection.", "Why?", "May signal infection.", "It is red in May."),
+    ("We ship to the United States.", "Where to?", "We ship to the U.S.", "We ship to the U.K."),
+    (
+        "She will be unable, due to her illness, to attend court hearings.",
+        "Will she come?",
+        "She will be unable to attend court hearings.",
+        "She will be unable to attend for 6 months.",
+    ),
+    (
+        "Guests are unable to cancel online.",
+        "How do I cancel?",
+        "Guests cannot cancel online.",
+        "Guests can cancel online.",
+    ),
+    (
+        "Cycling has the advantage of a low impact.",
+        "Why cycle?",
+        "Cycling has the added advantage of a low impact.",
+        "I have added cycling.",
+    ),
     ("保修期为2年。", "保修多久？", "保修期为2年。", "保修期为3年。"),
 ]
 

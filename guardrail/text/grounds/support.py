@@ -1,16 +1,15 @@
 """Measure how each part of an answer stands to its sources. Weights then make that a score."""
 
 from collections import defaultdict
-from collections.abc import Iterator
-from itertools import groupby, pairwise
-from math import log1p
+from collections.abc import Iterable, Iterator
+from itertools import pairwise
 from statistics import fmean
 from typing import NamedTuple
 
 from guardrail.base.concurrency import stop_if_abandoned
 from guardrail.text.account import Account
 from guardrail.text.claim import claim_of
-from guardrail.text.conflicts import Conflict, conflicts
+from guardrail.text.conflicts import BRIEF, Conflict, conflicts
 from guardrail.text.grounds.figures import Figures
 from guardrail.text.grounds.sources import Sources
 from guardrail.text.parts import Part
@@ -136,22 +135,34 @@ class _Survey:
         new = {
             t.stem: t for t, lacking in zip(content, is_new, strict=True) if lacking and not t.value
         }
-        runs = [len(list(run)) for lacking, run in groupby(is_new) if lacking]
         phrases = list(pairwise(term.stem for term in part.terms[:-1]))
-        closest = {term.stem for each in self._closest[part][:1] for term in each.terms}
         size = len(content) + 1
         return {
             "new_share": sum(is_new) / size,
             "mostly_new": len(new) >= 3
             and sum(is_new) / size >= _MOSTLY
             and self._is_a_claim(part),
-            "new_words": log1p(len(new)),
-            "new_run": log1p(max(runs, default=0)),
             "new_name": (has_new_name := self._names_another(part, new)),
-            "answers_a_new_name": has_new_name and len(self._own.parts) <= 2,
+            "answers_a_new_name": has_new_name
+            and len(self._own.parts) <= 2
+            and self._own.size <= 2 * BRIEF,
             "new_phrases": sum(p not in self._sources.phrases for p in phrases)
             / (len(phrases) + 1),
-            "beyond_closest": len({term.stem for term in content} - closest) / size,
+            **self._beyond_its_pair(part, content),
+        }
+
+    def _beyond_its_pair(self, part: Part, content: list[Term]) -> dict[str, float]:
+        """A right part mostly retells one or two sentences. What does it have that they lack?"""
+        first = self._closest[part][:1]
+        told = {term.stem for each in first for term in each.terms}
+        second = self._theirs.closest(term.stem for term in content if term.stem not in told)
+        pair = [term for each in (*first, *second) for term in each.terms]
+        told.update(term.stem for term in pair)
+        beyond = [term for term in content if term.stem not in told]
+        return {
+            "beyond_pair": len(beyond) / (len(content) + 1),
+            "figure_beyond_pair": any(t.value and t.stem in self._theirs.stems for t in beyond),
+            "negation_beyond_pair": _negates(part.terms) and not _negates(pair),
         }
 
     def _is_a_claim(self, part: Part) -> bool:
@@ -180,6 +191,7 @@ class _Survey:
     def _claims_a_deed(self, part: Part) -> bool:
         """Whether it says that something was done for the user, and no source reports that."""
         done, stems = self._language.perfect, [term.stem for term in part.terms]
+        determiners = {*self._language.articles, *self._language.classes["THE"].split()}
         is_to_the_user = len(self._own.parts) <= _BRIEF or any(
             term.value and self._asked.holds(term) for term in part.terms
         )
@@ -187,15 +199,18 @@ class _Survey:
             if stem in stems_of(self._language.deeds, self._language) and done.intersection(
                 stems[max(at - 2, 0) : at]
             ):
-                is_denied = any(
-                    term.kind is Kind.NEGATION for term in part.terms[max(at - 3, 0) : at]
-                )
+                if stems[at - 1] in determiners or _negates(part.terms[:at][-3:]):
+                    continue
                 reported = (
                     each.field
                     or len(each.terms) <= 4
                     or done.intersection(t.stem for t in each.terms)
                     for each in self._theirs.having(stem)
                 )
-                if not (is_denied or any(reported)):
+                if not any(reported):
                     return True
         return False
+
+
+def _negates(found: Iterable[Term]) -> bool:
+    return any(term.kind is Kind.NEGATION for term in found)
