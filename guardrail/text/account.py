@@ -1,10 +1,12 @@
 """What a text states, indexed so that what it says on any point is found in constant time."""
 
 import re
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Hashable, Iterable, Iterator, Sequence
 from functools import cached_property
-from typing import NamedTuple, Self, TypeVar
+from heapq import nlargest
+from itertools import chain
+from typing import NamedTuple, Self, TypeAlias, TypeVar
 
 from guardrail.text.language import Language
 from guardrail.text.parts import Part
@@ -17,6 +19,7 @@ T = TypeVar("T")
 COMMON = 8
 """A stem that is in more places than this says little about which of them corresponds."""
 _ASIDE = 3  # content words
+_FUNCTION, _NAME, _WORD = Kind.FUNCTION, Kind.NAME, Kind.WORD  # an enum is slow to look into
 _LABEL = re.compile(r"[^:,.]{1,40}: \w")
 _NEAR, _AROUND = 4, 10  # terms on either side of a value that say what it is the value of
 
@@ -58,12 +61,8 @@ class Filler(NamedTuple):
     """It opens its clause, so that a capital need not make it a name."""
 
 
-class Relation(NamedTuple):
-    """Who did what to whom."""
-
-    subject: str
-    link: tuple[str, ...]
-    object: str
+Relation: TypeAlias = tuple[str, tuple[str, ...], str]
+"""Who did what to whom."""
 
 
 class Account:
@@ -71,8 +70,8 @@ class Account:
         self.parts = parts
         self.language = language
         self._clauses = [clauses(part.terms, language) for part in parts]
-        self._content = [[t for t in part.terms if t.kind in CONTENT] for part in parts]
-        self.stems = frozenset(term.stem for found in self._content for term in found)
+        self._content = [[t.stem for t in part.terms if t.kind in CONTENT] for part in parts]
+        self.stems = frozenset(chain.from_iterable(self._content))
         self.size = sum(map(len, self._content))
 
     def indexed(self) -> Self:
@@ -92,16 +91,15 @@ class Account:
 
     def closest(self, stems: Iterable[str], most: int = 1) -> list[Part]:
         """The parts that share most of these stems, rare ones counting more."""
-        votes: Counter[int] = Counter()
-        for stem in dict.fromkeys(stems):
-            having = self._having.get(stem, ())
+        votes: dict[int, int] = defaultdict(int)
+        for having in filter(None, map(self._having.get, dict.fromkeys(stems))):
             for at in having[:COMMON]:
                 votes[at] += 1 + COMMON // len(having)
-        return [self.parts[at] for at, _ in votes.most_common(most)]
+        return [self.parts[at] for at in nlargest(most, votes, key=votes.__getitem__)]
 
     @cached_property
     def _having(self) -> dict[str, list[int]]:
-        stems = (dict.fromkeys(term.stem for term in found) for found in self._content)
+        stems = map(dict.fromkeys, self._content)
         return _filed((stem, at) for at, own in enumerate(stems) for stem in own)
 
     @cached_property
@@ -224,7 +222,7 @@ def _mentions(part: Part, found: Sequence[Clause]) -> Iterator[Mention]:
             value,
             frozenset(each.stem for each in near),
             frozenset(content[j].stem for j in window),
-            frozenset(each.stem for each in near if each.kind is Kind.NAME and not each.value),
+            frozenset(each.stem for each in near if each.kind is _NAME and not each.value),
             content[i + 1].stem if counts else None,
         )
 
@@ -233,11 +231,11 @@ def _fillers(part: Part, found: Sequence[Term]) -> Iterator[Filler]:
     """Each name by the words before it or the name after it, and the word that ends a clause."""
     before: tuple[str, ...] = ()
     for at, term in enumerate(found):
-        if term.kind is Kind.FUNCTION:
+        if term.kind is _FUNCTION:
             before += (term.stem,) * (0 < len(before) < 4)
             continue
         is_last = at == len(found) - 1
-        if not term.value and (term.kind is Kind.NAME or is_last):
+        if not term.value and (term.kind is _NAME or is_last):
             if before:
                 yield Filler(part, term, before, False)
             if not is_last and found[at + 1].kind in CONTENT:
@@ -251,23 +249,24 @@ def _relations(found: Sequence[Term], language: Language) -> Iterator[Relation]:
     between: tuple[str, ...] = ()
     mutual = stems_of(language.mutual, language)
     for term in found:
-        if term.kind is Kind.FUNCTION:
+        if term.kind is _FUNCTION:
             between += (term.stem,) * (len(between) < 4)
-        elif things and not between and term.kind is things[-1][1].kind is Kind.NAME:
+        elif things and not between and term.kind is things[-1][1].kind is _NAME:
             things[-1] = things[-1][0], term
         else:
             things.append((between, term))
             between = ()
     for at, (after, last) in enumerate(things[1:], 1):
         before, verb = things[at - 1]
-        if language.towards.intersection(after) and verb.kind is last.kind is not Kind.WORD:
-            yield Relation(verb.stem, ("to",), last.stem)
-        if at < 2 or verb.kind is not Kind.WORD or verb.stem in mutual:
+        if verb.kind is last.kind is not _WORD and not language.towards.isdisjoint(after):
+            yield verb.stem, ("to",), last.stem
+        if at < 2 or verb.kind is not _WORD or verb.stem in mutual:
             continue
-        first, action = things[at - 2][1], str(language.side_of.get(verb.stem, verb.stem))
-        if first.value or last.value or not (after or first.kind is last.kind is Kind.NAME):
+        first = things[at - 2][1]
+        if first.value or last.value or not (after or first.kind is last.kind is _NAME):
             continue  # "fresh tasting food" has no object
+        action = str(language.side_of.get(verb.stem, verb.stem))
         if before and language.agent_marks.intersection(after):
-            yield Relation(last.stem, (action, *after[1:]), first.stem)
+            yield last.stem, (action, *after[1:]), first.stem
         elif "and" not in before + after and language.or_words.isdisjoint(before + after):
-            yield Relation(first.stem, (*before, action, *after), last.stem)
+            yield first.stem, (*before, action, *after), last.stem

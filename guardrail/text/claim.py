@@ -4,8 +4,8 @@ import re
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property, lru_cache
+from itertools import filterfalse
 
-from guardrail.text import values
 from guardrail.text.account import Account
 from guardrail.text.language import Language
 from guardrail.text.options import Option, offered
@@ -13,6 +13,7 @@ from guardrail.text.parts import Part
 from guardrail.text.reading import Reading, read
 from guardrail.text.respelling import respelled
 from guardrail.text.terms import CONTENT, END, FACTS, Term, is_unspaced, stems_of, terms
+from guardrail.text.values import LINK
 from guardrail.text.words import unify, words
 
 # Names and numbers carry an answer; other words mostly carry its phrasing. An echoed word
@@ -35,11 +36,10 @@ class _Asked:
     characters: frozenset[str]
     options: Sequence[Option]
 
-    def echoed_by(self, stem: str) -> bool:
-        """Whether the question has this stem, or in an unspaced script its characters."""
-        if stem in self.stems or stem.isascii():
-            return stem in self.stems
-        return bool(is_unspaced(stem)) and self.characters.issuperset(stem)
+    def lacking(self, stems: frozenset[str]) -> frozenset[str]:
+        """Those that the question does not have. In an unspaced script, their characters do."""
+        unspaced = filter(is_unspaced, filterfalse(str.isascii, stems))
+        return stems - self.stems - {stem for stem in unspaced if self.characters.issuperset(stem)}
 
 
 @lru_cache(maxsize=8)  # one decision needs it once for each answer and wave
@@ -61,23 +61,19 @@ class Claim:
         self._verdict = _without_opening(parts[0], language) if self.says_yes is not None else None
         self.parts = parts
         self.account = Account([self._verdict, *parts[1:]] if self._verdict else parts, language)
+        self.added = self._asked.lacking(self.account.stems)
+        """The stems that the question lacks."""
         self.content: dict[str, Term] = {}
         self.weights: dict[str, float] = {}
-        for part in self.account.parts:
-            for term in part.terms:
-                if term.kind in CONTENT and (weight := self.weight(term)) > self.weights.get(
-                    term.stem, 0
-                ):
-                    self.weights[term.stem], self.content[term.stem] = weight, term
-        self.added = frozenset(stem for stem in self.content if not self._asked.echoed_by(stem))
-        """The stems that the question lacks."""
+        for term in [t for part in self.account.parts for t in part.terms if t.kind in CONTENT]:
+            is_fact = term.kind in FACTS and not (term.value and term.value.dimension == LINK)
+            weight = 1 if is_fact else _WORD_WEIGHT
+            weight *= 1 if term.stem in self.added else _ECHO_WEIGHT
+            if weight > self.weights.get(term.stem, 0):
+                self.weights[term.stem], self.content[term.stem] = weight, term
+        self.valued = {stem for stem, term in self.content.items() if term.value}
         self.facts = frozenset(stem for stem in self.added if self.content[stem].kind in FACTS)
         """The names and numbers among those."""
-
-    def weight(self, term: Term) -> float:
-        is_fact = term.kind in FACTS and not (term.value and term.value.dimension == values.LINK)
-        echoed = self._asked.echoed_by(term.stem)
-        return (1 if is_fact else _WORD_WEIGHT) * (_ECHO_WEIGHT if echoed else 1)
 
     @cached_property
     def affirmed(self) -> list[str]:

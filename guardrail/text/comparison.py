@@ -56,6 +56,7 @@ def compare(draft: Reading, other: Reading, question: str) -> list[Match]:
     return matches
 
 
+@lru_cache(maxsize=32)  # the checker and the similarity both ask
 def strongest_conflicts(draft: Reading, other: Reading, question: str) -> dict[int, Conflict]:
     """For each part of prose that is contradicted, by its start."""
     own, theirs = claim_of(draft, question), claim_of(other, question)

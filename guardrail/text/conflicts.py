@@ -11,7 +11,7 @@ from typing import Literal, NamedTuple
 
 from guardrail.base.concurrency import stop_if_abandoned
 from guardrail.text import values
-from guardrail.text.account import COMMON, Account, Filler, Mention, Relation
+from guardrail.text.account import COMMON, Account, Filler, Mention
 from guardrail.text.parts import Part
 from guardrail.text.polarity import opposites
 from guardrail.text.terms import Kind
@@ -63,6 +63,8 @@ def _other_value(mention: Mention, own: Account, other: Account) -> Conflict | N
     """Finds "$20" against "$35", unless each text has both, and says them of the same things."""
     stop_if_abandoned()
     dimension = mention.value.dimension
+    if (dimension, "") not in other.mentions_of:
+        return None
     equal = other.values.find(mention.value)
     confirmed = max((fit(mention, same) for same in equal), default=None)
     if dimension == values.LINK or any(map(_stands_alone, equal)):
@@ -139,15 +141,17 @@ def _other_fillers(own: Account, other: Account, is_brief: bool) -> Iterator[Con
     """Finds "born in Warsaw" against "born in Kraków", where neither has the other's word."""
 
     def is_new(filler: Filler, to: Account) -> bool:
-        stem = filler.term.stem
+        if (stem := filler.term.stem) in to.stems:
+            return False
         is_name = filler.term.kind is Kind.NAME and not filler.opens and len(stem) > _INITIALS
-        forms = (stem, f"{stem}n", stem.removesuffix("n")) if len(stem) > 4 else (stem,)  # Korean
+        forms = (f"{stem}n", stem.removesuffix("n")) if len(stem) > 4 else ()  # Korean
         return (is_brief or is_name) and to.stems.isdisjoint(forms)
 
+    theirs = other.fillers_at
     for filler in own.fillers:
-        if filler.place not in other.fillers_at or not is_new(filler, other):
+        if filler.place not in theirs or not is_new(filler, other):
             continue
-        rivals = other.fillers_at[filler.place][:COMMON]
+        rivals = theirs[filler.place][:COMMON]
         rival = next(
             (r for r in rivals if r.term.kind is filler.term.kind and is_new(r, own)), None
         )
@@ -160,11 +164,7 @@ def _other_fillers(own: Account, other: Account, is_brief: bool) -> Iterator[Con
 
 def _reversals(own: Account, other: Account) -> Iterator[Conflict]:
     """Finds "France beat Croatia" against "Croatia beat France"."""
-    for relation, part in own.relations.items():
-        reverse = Relation(relation.object, relation.link, relation.subject)
-        if (
-            reverse in other.relations
-            and relation not in other.relations
-            and reverse not in own.relations
-        ):
-            yield Conflict(part, other.relations[reverse], "roles", 1)
+    ours, theirs = own.relations, other.relations
+    for relation, part in ours.items():
+        if (reverse := relation[::-1]) in theirs and relation not in theirs and reverse not in ours:
+            yield Conflict(part, theirs[reverse], "roles", 1)

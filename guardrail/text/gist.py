@@ -99,7 +99,7 @@ def _same_without_words(a: Claim, b: Claim) -> bool:
 def _share_found(a: Claim, b: Claim, without: frozenset[str]) -> float:
     stems = a.weights.keys() - without
     found = stems & b.account.stems
-    found.update(s for s in stems - found if a.content[s].value and b.account.holds(a.content[s]))
+    found.update(s for s in (stems & a.valued) - found if b.account.holds(a.content[s]))
     weight = a.weights.__getitem__
     return fsum(map(weight, found)) / fsum(map(weight, stems)) if stems else 1
 

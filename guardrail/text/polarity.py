@@ -2,9 +2,9 @@
 
 from collections import Counter
 from collections.abc import Iterator
-from functools import lru_cache
+from functools import cache, lru_cache
 from heapq import nlargest
-from itertools import chain
+from itertools import chain, repeat
 from math import sqrt
 from typing import NamedTuple
 
@@ -40,15 +40,18 @@ def contested(account: Account) -> set[str]:
     sides = {language.side_of[stem] for stem in account.stems & language.side_of.keys()}
     rows = Counter(row for row, _ in sides)
     denied_rows = {language.side_of[stem][0] for stem in denied & language.side_of.keys()}
-    return {
-        *denied,
-        *(
-            stem
-            for stem, side in language.side_of.items()
-            if rows[side[0]] > (side in sides) or side[0] in denied_rows
-        ),
-        *(other for stem in account.stems for other in _by_prefix(stem, language)),
-    }
+    opposed = (
+        stem
+        for row in rows
+        for stem in _contrast(row, language)
+        if rows[row] > (language.side_of[stem] in sides) or row in denied_rows
+    )
+    return denied.union(opposed, *map(_by_prefix, account.stems, repeat(language)))
+
+
+@cache
+def _contrast(row: int, language: Language) -> list[str]:
+    return [stem for stem, side in language.side_of.items() if side[0] == row]
 
 
 @lru_cache(maxsize=16384)

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Sequence
 from functools import lru_cache
-from itertools import groupby, repeat
+from itertools import compress, groupby, repeat
 
 from text_to_num import alpha2digit
 
@@ -95,9 +95,9 @@ class _Reader:
 
     def read(self) -> dict[int, tuple[Value, ...]]:
         # From the end, since the start of a range takes the unit of its end.
-        for at in reversed(range(len(self._tokens))):
-            token = self._tokens[at]
-            if at in self._found or not _opens_a_value(token, self._language):
+        opening = map(_opens_a_value, self._tokens, repeat(self._language))
+        for at, token in reversed([*compress(enumerate(self._tokens), opening)]):
+            if at in self._found:
                 continue
             if (form := FORM.fullmatch(token)) and form.lastgroup != "fraction":
                 self._found[at] = written_as(form.lastgroup, token, self._language)

@@ -25,6 +25,7 @@ _MARKS = (
     r"(?<=[^\s:=])\s?\[\^?\d{1,2}(?:\s?[,–-]\s?\d{1,2})*\](?=\s*(?:[^\w\s]|$|[A-Z]))"
     r"|【[^【】]{1,40}】"
 )
+_UNPRINTABLE = re.compile(r"[^\S ]|[\ud800-\udfff]")
 _TRAILING = re.compile(r"(?<=[.!?])(?:\*\*| ?\[\^?\d[\d, –-]{0,20}\]| ?【[^【】]{1,40}】)++(?= )")
 
 
@@ -128,7 +129,7 @@ def _closing_json(text: str, start: int, end: int) -> tuple[int, list[Field]] | 
 
 def _sentences(written: str, block: Block, language: Language) -> Iterator[Part]:
     # What trails a full stop is hidden from the splitter, or "**Charge it.** [1] Go" would be one.
-    masked = re.sub(r"[^\S ]|[\ud800-\udfff]", " ", written)
+    masked = written if written.isprintable() else _UNPRINTABLE.sub(" ", written)
     masked = _TRAILING.sub(lambda found: " " * len(found[0]), masked)
     starts = {
         0,
@@ -137,7 +138,7 @@ def _sentences(written: str, block: Block, language: Language) -> Iterator[Part]
     edges = [*sorted(at for at in starts if at == 0 or _opens(written, at)), len(written)]
     for start, end in pairwise(edges):
         sentence = written[start:end].rstrip()
-        said = _citation(language).sub("", markdown.plain(sentence)) or sentence
+        said = _uncited(markdown.plain(sentence), language) or sentence
         at = block.start + start
         yield Part(at, at + len(sentence), "sentence", said, tuple(terms(said, language)), block)
 
@@ -146,6 +147,11 @@ def _opens(written: str, at: int) -> bool:
     """A citation mark or an emoji after a full stop belongs to the sentence before it."""
     rest = re.sub(r"^(?:\[\d+\]\s*)+", "", written[at : at + 40])
     return any(map(str.isalnum, rest)) and not written[at].isspace()
+
+
+def _uncited(sentence: str, language: Language) -> str:
+    has_bracket = "(" in sentence or "[" in sentence or "【" in sentence
+    return _citation(language).sub("", sentence) if has_bracket else sentence
 
 
 @lru_cache

@@ -8,7 +8,7 @@ from guardrail.text.language import Language
 
 def respelled(tokens: list[str], language: Language) -> list[str]:
     """The tokens, with each phrase of the language's `respellings` replaced, longest first."""
-    opening, lowered = _by_first_word(language), [token.lower() for token in tokens]
+    opening, lowered = _by_first_word(language), list(map(str.lower, tokens))
     written: list[str] = []
     done = 0
     for at in [at for at, word in enumerate(lowered) if word in opening]:

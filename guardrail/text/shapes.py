@@ -24,6 +24,7 @@ Tags: TypeAlias = frozenset[str]
 
 _ONE_BY_ONE = UNSPACED + HIRAGANA + KATAKANA
 _TOKEN = re.compile(
+    r"[A-Za-z]++(?=[ ,]|\.?$)|"  # this only speeds up the usual case
     r"(?:https?://|www\.)\S*[\w/]|\w[\w.+-]{0,63}@[\w.-]*\w|\d+(?:[.,:]\d+)*"
     r"|(?<=\w )(?:\"[^\"]{1,200}\"|“[^“”]{1,200}”|«[^«»]{1,200}»)"  # quoted words are not meant
     rf"|n't|[^\W\d{_ONE_BY_ONE}]+?(?=n't)|[^\W\d{_ONE_BY_ONE}]+|[{_ONE_BY_ONE}]"
@@ -78,21 +79,16 @@ class Lexicon:
     def tag(self, text: str) -> list[Tags]:
         """Each word, or the longest listed phrase that starts with it."""
         written = _tokens(text)
-        lower = tuple(token.lower() for token in written)
-        tagged, at = [], 0
-        while at < len(written):
-            for length in self._lengths.get(lower[at], ()):
-                if (
-                    at + length <= len(lower)
-                    and (phrase := lower[at : at + length]) in self._phrases
-                ):
-                    tagged.append(frozenset(self._phrases[phrase]))
-                    at += length
+        lower = tuple(map(str.lower, written))
+        tagged: list[Tags] = []
+        done = 0
+        for at in [at for at, word in enumerate(lower) if word in self._lengths]:
+            for length in self._lengths[lower[at]] if at >= done else ():
+                if len(phrase := lower[at : at + length]) == length and phrase in self._phrases:
+                    tagged += [*map(self._word, written[done:at]), frozenset(self._phrases[phrase])]
+                    done = at + length
                     break
-            else:
-                tagged.append(self._word(written[at]))
-                at += 1
-        return tagged
+        return [*tagged, *map(self._word, written[done:])]
 
     def fits(self, kind: str, clause: Sequence[Tags]) -> bool:
         """Whether the clause has one of the shapes of this kind."""

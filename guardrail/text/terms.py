@@ -30,6 +30,7 @@ class Kind(IntEnum):
 FACTS = (Kind.NUMBER, Kind.NAME)
 CONTENT = (*FACTS, Kind.WORD)
 PUNCTUATION = (Kind.PAUSE, Kind.STOP)
+_PLAIN = (Kind.FUNCTION, Kind.WORD)
 
 
 class Term(NamedTuple):
@@ -79,11 +80,9 @@ def terms(text: str, language: Language | None = None) -> list[Term]:
             found += map(_value_term, held[i])
         elif token == "No" and written[i + 1 : i + 2] == ["."] and i and i + 2 in held:
             held[i + 1] = ()  # "the No. 1 cause"
-        elif len(token) > 1:
+        elif len(token) > 1 or token == ",":
             found.append(plain[i])
-        elif plain[i].kind in (Kind.FUNCTION, Kind.WORD) and _is_label(
-            token, plain[i - 1], plain[i + 1], language
-        ):
+        elif plain[i].kind in _PLAIN and _is_label(token, plain[i - 1], plain[i + 1], language):
             found.append(Term(plain[i].stem, Kind.NAME))
         elif token in ".。" and i and len(written[i - 1]) == 1 and written[i - 1].isupper():
             found.append(_PAUSE)  # an initial, or an option's letter
@@ -102,8 +101,9 @@ def clauses(found: Sequence[Term], language: Language) -> list[Clause]:
     """Cut terms at each comma, stop and conjunction, but not at the "and" of "leaks and drops"."""
     runs: list[list[Term]] = [[]]
     joined = False  # whether the last run came after an "and"
+    conjunctions = language.conjunctions
     for term in found:
-        if term.kind not in PUNCTUATION and term.stem not in language.conjunctions:
+        if term.kind not in PUNCTUATION and term.stem not in conjunctions:
             runs[-1].append(term)
             continue
         if joined and any(_is_a_phrase(run, language) for run in runs[-2:]):
@@ -122,9 +122,8 @@ def _is_a_phrase(run: Sequence[Term], language: Language) -> bool:
 
 
 def _clause(run: Sequence[Term]) -> Clause:
-    kinds = [term.kind for term in run]
     stems = [term.stem for term in run if term.kind in CONTENT]
-    if Kind.NEGATION not in kinds:
+    if Kind.NEGATION not in (kinds := [term.kind for term in run]):
         return Clause(tuple(run), None, stems)
     rest = tuple(term for term in run if term.kind is not Kind.NEGATION)
     return Clause(rest, kinds.index(Kind.NEGATION), stems)
