@@ -15,7 +15,8 @@ import sqlalchemy as sa
 from sqlalchemy.dialects import postgresql
 
 from guardrail.audit.database import Database
-from guardrail.audit.schema import search
+from guardrail.audit.schema import decisions, search
+from guardrail.audit.terms import of_id
 
 Completer: TypeAlias = Callable[[str], list[str]]
 
@@ -83,6 +84,11 @@ def completions(connection: sa.Connection, start: str) -> list[str]:
 
     For a prefix FTS5 reads every match before it gives the first, and for whole terms it does not.
     """
+    if start.startswith(mark := of_id("")):  # an ordinary index has these, and is quicker to enter
+        least = start.removeprefix(mark)
+        ids = sa.select(decisions.c.id).where(decisions.c.id.between(least, f"{least}g"))
+        known = [*map(of_id, connection.scalars(ids.limit(_MOST_COMPLETIONS + 1)))]
+        return known if len(known) <= _MOST_COMPLETIONS else []
     connection.exec_driver_sql(
         "CREATE VIRTUAL TABLE IF NOT EXISTS temp.guardrail_terms"
         f" USING fts5vocab(main, {search.name}, instance)"
