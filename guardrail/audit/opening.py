@@ -12,11 +12,12 @@ from guardrail.audit import (
 from guardrail.audit.chain import Chain, SigningKeys
 from guardrail.audit.database import Database
 from guardrail.audit.start import Start
-from guardrail.audit.writer import Writer
+from guardrail.audit.writer import Writer, is_large
 from guardrail.base.errors import PolicyError
 from guardrail.judging.record import Record
 from guardrail.policy.policy import Policy, PolicyLike
 from guardrail.policy.settings import AuditSettings
+from guardrail.values.request import Request
 
 _URL_VARIABLE = "GUARDRAIL_AUDIT_URL"
 
@@ -37,7 +38,7 @@ class OpenLog:
         self._options = {"key": key, "timeout": timeout, "create": create}
         self._database = Database(url, timeout=timeout, create=create)
         self._chain = Chain(self._database, SigningKeys.of(key))
-        self._writer = Writer(self._chain)
+        self._writer, self._writer_of_large = Writer(self._chain), Writer(self._chain)
         self._reader = decode.Reader()
 
     @classmethod
@@ -65,11 +66,14 @@ class OpenLog:
 
     async def commit(self, record: Record) -> None:
         """Return once the decision is on disk, or raise ``AuditError``."""
-        await self._writer.commit(record)
+        await self._writer_for(record.request).commit(record)
 
     async def begin(self, start: Start) -> None:
         """Commit a request's row before its decision. It is unfinished until `commit`."""
-        await self._writer.commit(start.unfinished())
+        await self._writer_for(start.request).commit(start.unfinished())
+
+    def _writer_for(self, request: Request) -> Writer:
+        return self._writer_of_large if is_large(request) else self._writer
 
     async def ready(self, *, fresh: bool = False) -> None:
         """Raise ``AuditError`` if the log cannot be written: it is full, locked or read-only.

@@ -111,7 +111,8 @@ class TextFilter:
         """For the little that stays text even when digests are stored: tags and errors."""
         for key in self._keys:
             text = text.replace(key, HIDDEN)
-        text = _LOOKS_LIKE_A_KEY.sub(HIDDEN, text)
+        if "sk-" in text or "Bearer " in text:  # far quicker than the pattern, on megabytes
+            text = _LOOKS_LIKE_A_KEY.sub(HIDDEN, text)
         return self._redact(text) if self._redactor and text else text
 
     def pieces(self, *wholes: str) -> Callable[[str], str]:
@@ -145,7 +146,7 @@ class TextFilter:
                 return [self.data(item) for item in value]
             case None | bool():
                 return value
-            case Integral():
+            case int() | Integral():
                 return self._number(int(value))
             case Real():
                 return self._number(float(value)) if math.isfinite(value) else None

@@ -26,13 +26,16 @@ def store(chain: Chain, batch: Sequence[Encoded]) -> None:
     """Write decisions in one transaction."""
     used = {revision.digest: revision for one in batch for revision in one.revisions}
     decided = {one.row["id"] for one in batch if one.row["action"] != UNFINISHED}
+    times = {one.row["id"]: one.row["created_at"] for one in batch}
     with chain.appending() as end:
         # Remembered by connection, so that a database which was replaced gets them again.
         stored = end.connection.info.setdefault("revisions", set())
         for digest in used.keys() - stored:
             end.add(revisions, digest=digest, id=used[digest].id, document=used[digest].document)
-        found = rows(end.connection, _STORED.params(ids=sorted(decided))) if decided else []
-        begun = {row["id"]: row for row in found if row["action"] == UNFINISHED}
+        found = rows(end.connection, _STORED.params(ids=sorted(times)))
+        begun = {r["id"]: r for r in found if r["action"] == UNFINISHED and r["id"] in decided}
+        # An outcome may overtake a large start. Another request with the same id is refused.
+        decided.update(r["id"] for r in found if r["created_at"] == times[r["id"]])
         if begun:
             still_used = {digest for one in batch for digest in one.content.blobs}
             retention.remove_contents(

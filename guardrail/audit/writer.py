@@ -18,9 +18,12 @@ from guardrail.audit.encode import Encoded, Encoder
 from guardrail.audit.store import store
 from guardrail.base.errors import AuditError, GuardrailError
 from guardrail.judging.record import Record
+from guardrail.values.request import Request
 
 _BATCH = 200
 _IDLE_SECONDS = 2
+_LARGE = 500_000
+_VALUE = 50  # characters that take as long to store as one small value
 
 Receipt: TypeAlias = Future[str | None]
 """Gives why a record was not stored. An exception would carry frames that hold its text."""
@@ -111,6 +114,19 @@ class Writer:
             problem = _problem(error)
         for _, receipt in batch:
             receipt.set_result(problem)
+
+
+def is_large(request: Request) -> bool:
+    """Whether it takes long enough to encode that other rows should not wait behind it."""
+    left, unseen = _LARGE, list[object]((request.messages, request.params, request.context))
+    while unseen and left > 0:
+        value = unseen.pop()
+        if isinstance(value, str):
+            left -= len(value)
+        elif isinstance(value, dict | list | tuple):
+            left -= _VALUE * len(value)
+            unseen += value.values() if isinstance(value, dict) else value
+    return left <= 0
 
 
 def _problem(error: BaseException) -> str:

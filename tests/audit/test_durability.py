@@ -8,12 +8,13 @@ import sys
 import threading
 import traceback
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
 import sqlalchemy as sa
 
-from guardrail import AuditError, Guard, PolicyError
+from guardrail import AuditError, Guard, PolicyError, Request
 from guardrail.audit import AuditLog, writer
 from guardrail.testing import confident
 from tests.audit.traffic import QUESTION, commit, connection, guard, record, sql
@@ -102,6 +103,28 @@ def test_a_cancelled_caller_still_gets_its_row(log, monkeypatch):
     commit(log, [later])
 
     assert log.get(abandoned.decision.id).draft == "George Eliot"
+
+
+@pytest.mark.parametrize("value", ["x" * 600_000, [0] * 20_000], ids=["text", "values"])
+def test_no_row_waits_while_a_large_one_is_encoded(value, log, monkeypatch):
+    large = replace(record(), request=Request.of(QUESTION, params={"vendor": value}))
+    may_go_on, encode = threading.Event(), writer.Encoder.encode
+
+    def slowly(encoder, one):
+        assert one is not large or may_go_on.wait(10)
+        return encode(encoder, one)
+
+    async def both():
+        waiting = asyncio.create_task(log.commit(large))
+        await asyncio.sleep(0)
+        await log.commit(record())
+        may_go_on.set()
+        await waiting
+
+    monkeypatch.setattr(writer.Encoder, "encode", slowly)
+    asyncio.run(both())
+
+    assert (len(log.list()), log.verify().ok) == (2, True)
 
 
 def test_a_database_that_hangs_costs_only_the_timeout(log):

@@ -89,6 +89,18 @@ def test_a_start_and_its_outcome_may_arrive_together(log):
     assert ([s.action for s in log.list()], log.verify().ok) == (["allow"], True)
 
 
+def test_a_start_may_arrive_after_its_outcome_but_another_may_not_take_its_id(log):
+    like = record()
+    start = Start(revision=like.revision, request=like.request, model="m")
+    commit(log, [start.finish(like)])
+
+    asyncio.run(log.begin(start))
+    with pytest.raises(AuditError):
+        begin(log, id=start.id)
+
+    assert ([s.action for s in log.list()], log.verify().ok) == (["allow"], True)
+
+
 def test_an_erasure_holds_for_an_outcome_that_arrives_after_it(log):
     like = judged(policy(rules=on_disagreement("escalate")), guessing("Jane Austen"))
     start, outcome = begin(log, like, user="u1")
