@@ -19,7 +19,7 @@ from benchmarks.word_weights import example
 from guardrail.adapters import entailment
 from guardrail.adapters._networks import ENTAILMENT_MODEL, Classifier, shared
 from guardrail.adapters.entailment import EntailmentChecker, Rereading
-from guardrail.detectors.checkers.protocol import Reference
+from guardrail.detectors.checkers.protocol import context_of
 from guardrail.detectors.checkers.weights import Example, Weights, fit
 from guardrail.detectors.grounding import some_of
 from guardrail.evaluation.intervals import estimate
@@ -64,9 +64,7 @@ def reread(checker, row, scores):
     """For each statement, what the checker found, and whether it is wrong."""
     request = row.request(Limits())
     draft = read(row.response, request.question)
-    [found] = checker.reread(
-        draft, [Reference("context", request.passages, request.question)], scores
-    )
+    [found] = checker.reread(draft, [context_of(request)], scores)
     wrong = (
         any(start < part.end and part.start < end for start, end in row.spans or ())
         for part in draft.statements

@@ -10,7 +10,7 @@ from guardrail.base import plugins
 from guardrail.base.concurrency import in_thread
 from guardrail.base.errors import PolicyError
 from guardrail.base.options import Options
-from guardrail.detectors.checkers.protocol import Checker, Finding, Reference, Weighing
+from guardrail.detectors.checkers.protocol import Checker, Finding, Weighing, context_of
 from guardrail.detectors.checkers.weights import Weights
 from guardrail.detectors.contract import Declaration, Measurement
 from guardrail.detectors.inquiry import Inquiry
@@ -40,20 +40,17 @@ class Grounding(Options):
         await plugins.prepare(self.checker.target)
 
     async def measure(self, inquiry: Inquiry) -> Measurement:
-        passages = inquiry.request.passages
-        reading = await in_thread(lambda: inquiry.reading)
+        reading, context = await in_thread(lambda: (inquiry.reading, context_of(inquiry.request)))
         parts: list[PartScore] = []
         if reading.statements:
             checker: Checker = self.checker.target
-            [found] = await checker.check(
-                inquiry, [Reference("context", passages, inquiry.question)]
-            )
+            [found] = await checker.check(inquiry, [context])
             parts = [
                 _scored(*pair, reading.text) for pair in zip(reading.statements, found, strict=True)
             ]
         signals = {
             "unsupported": some_of([part.score for part in parts]),
-            "context_length": sum(len(passage.split()) for passage in passages),
+            "context_length": sum(len(passage.split()) for passage in context.passages),
         }
         return Measurement(signals, parts=tuple(parts))
 

@@ -64,6 +64,9 @@ class Filler(NamedTuple):
 Relation: TypeAlias = tuple[str, tuple[str, ...], str]
 """Who did what to whom."""
 
+Qualified: TypeAlias = tuple[int, int, str]
+"""A pair of qualifiers, which of the two, and the stem after it: "without a receipt"."""
+
 
 class Account:
     def __init__(self, parts: Sequence[Part], language: Language) -> None:
@@ -116,7 +119,7 @@ class Account:
                 frozenset(order),
                 _denied(clause),
                 frozenset(term.stem for term in clause.terms if term.value),
-                at > 0 and clause.negated_at == 0 and len(order) <= _ASIDE,
+                at > 0 and _is_aside(clause, self.language),
             )
             for part, found in zip(self.parts, self._clauses, strict=True)
             for at, clause in enumerate(found)
@@ -164,6 +167,16 @@ class Account:
         return _filed((filler.place, filler) for filler in self.fillers)
 
     @cached_property
+    def qualified(self) -> dict[Qualified, Part]:
+        """In parts with no negation, as "not without" is "with"."""
+        return {
+            each: part
+            for part, found in zip(self.parts, self._clauses, strict=True)
+            for each in _qualified(part.terms, self.language)
+            if not any(clause.negated for clause in found)
+        }
+
+    @cached_property
     def relations(self) -> dict[Relation, Part]:
         return {
             relation: part
@@ -184,6 +197,19 @@ def _filed(pairs: Iterable[tuple[K, T]]) -> dict[K, list[T]]:
 def _has_a_label(part: Part) -> bool:
     """As "Key Dates: ..." has. Its capitals make no names."""
     return part.field is None and bool(_LABEL.match(part.text))
+
+
+def _is_aside(clause: Clause, language: Language) -> bool:
+    is_bare = clause.negated_at == 0 and clause.negation not in language.negating_articles
+    return is_bare and len(clause.stems) <= _ASIDE
+
+
+def _qualified(found: Sequence[Term], language: Language) -> Iterator[Qualified]:
+    for at, term in enumerate(found):
+        if side := language.qualifier_of.get(term.stem):
+            after = (each.stem for each in found[at + 1 : at + 3] if each.kind in CONTENT)
+            if stem := next(after, None):
+                yield *side, stem
 
 
 def _denied(clause: Clause) -> tuple[str, ...]:

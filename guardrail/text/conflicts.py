@@ -14,7 +14,7 @@ from guardrail.text import values
 from guardrail.text.account import COMMON, Account, Filler, Mention
 from guardrail.text.parts import Part
 from guardrail.text.polarity import opposites
-from guardrail.text.terms import Kind
+from guardrail.text.terms import CONTENT, Kind
 from guardrail.text.values import Value
 
 BRIEF = 14  # content words
@@ -23,6 +23,7 @@ _BETTER = 0.15  # by how much a rival must fit better than an equal value does
 _STRAY = 0.2
 _OTHER_NAME = 0.45  # in a long text, which may have another example in the same place
 _INITIALS = 3  # letters; "US", "U.S." and "USA" are not three names
+_ALIKE = 0.9  # the share of a sentence's words that the other must have
 _OTHER_WORD = 0.8  # which may be a synonym
 
 
@@ -34,19 +35,26 @@ class Conflict(NamedTuple):
     """From 0 to 1: how sure it is that the two cannot both be true."""
     stray: Value | None = None
     """The rival's value, where nothing but its kind shows that it is about the same thing."""
+    value: Value | None = None
+    """The part's own value that is contradicted."""
 
 
 def conflicts(own: Account, other: Account) -> Iterator[Conflict]:
     """What the other text says against each part of one's own."""
     is_brief = max(own.size, other.size) <= BRIEF
     return chain(
-        filter(None, (_other_value(mention, own, other) for mention in own.mentions)),
+        (
+            found._replace(value=mention.value)
+            for mention in own.mentions
+            if (found := _other_value(mention, own, other))
+        ),
         (
             Conflict(a, b, "polarity", strength)
             for a, b, strength in opposites(own, other, is_brief)
         ),
         _other_fillers(own, other, is_brief),
         _reversals(own, other),
+        _other_qualifiers(own, other),
     )
 
 
@@ -69,8 +77,9 @@ def _other_value(mention: Mention, own: Account, other: Account) -> Conflict | N
     confirmed = max((fit(mention, same) for same in equal), default=None)
     if dimension == values.LINK or any(map(_stands_alone, equal)):
         return None
-    if equal and (owner := _same_name(mention, equal, own, other)):
-        return Conflict(mention.part, owner.part, "value", 1)
+    for find in (_same_name, _swapped) if equal else ():
+        if owner := find(mention, equal, own, other):
+            return Conflict(mention.part, owner.part, "value", 1)
     if (confirmed or 0) >= _SAME_POINT:
         return None
     nearby = (other.mentions_of.get((dimension, stem), ())[:COMMON] for stem in ("", *mention.near))
@@ -115,6 +124,25 @@ def _same_name(
             if stem in mention.names | rival.names and fits_better and not is_given_too:
                 return rival
     return None
+
+
+def _swapped(
+    mention: Mention, equal: Sequence[Mention], own: Account, other: Account
+) -> Mention | None:
+    """Finds "adult tickets cost $9" against "adult tickets cost $14 and student tickets $9"."""
+    if len(mention.near) < 2 or not all(_is_parallel(mention, same) for same in equal):
+        return None
+    for stem in sorted(mention.near.difference(*(same.near for same in equal))):
+        for rival in other.mentions_of.get((mention.value.dimension, stem), ())[:COMMON]:
+            is_given_too = any(stem in each.near for each in own.values.find(rival.value))
+            if rival.near == mention.near and not is_given_too:
+                return rival
+    return None
+
+
+def _is_parallel(a: Mention, b: Mention) -> bool:
+    """They are said of things that have a word in common, and each a word of its own."""
+    return bool(a.near & b.near and a.near - b.near and b.near - a.near)
 
 
 def _only_other(mention: Mention, own: Account, other: Account) -> Conflict | None:
@@ -168,3 +196,15 @@ def _reversals(own: Account, other: Account) -> Iterator[Conflict]:
     for relation, part in ours.items():
         if (reverse := relation[::-1]) in theirs and relation not in theirs and reverse not in ours:
             yield Conflict(part, theirs[reverse], "roles", 1)
+
+
+def _other_qualifiers(own: Account, other: Account) -> Iterator[Conflict]:
+    """Finds "free over $75" against "free under $75", where the rest is the same."""
+    ours, theirs = own.qualified, other.qualified
+    for (row, side, stem), part in ours.items():
+        opposite = row, 1 - side, stem
+        if opposite in theirs and opposite not in ours and (row, side, stem) not in theirs:
+            rival, qualifiers = theirs[opposite], own.language.qualifier_of
+            said = {term.stem for term in part.terms if term.kind in CONTENT} - qualifiers.keys()
+            if len(said & {term.stem for term in rival.terms}) >= _ALIKE * len(said):
+                yield Conflict(part, rival, "polarity", 1)

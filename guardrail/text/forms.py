@@ -1,4 +1,4 @@
-"""Values that are one token in a fixed form: dates, times, links and codes."""
+"""Values that are one token in a fixed form: dates, times, links, phone numbers and codes."""
 
 import re
 from collections.abc import Iterator
@@ -16,7 +16,10 @@ FORMS = {
     "date": r"\d{4}-\d\d-\d\d(?:T|\b)|\d\d?[./]\d\d?[./]\d{4}\b|\d\d?/\d\d?/\d\d\b",
     "clock": rf"\d\d?:\d\d?(?::\d\d)?(?!\d)(?:{_MERIDIEM})?"
     rf"|\d\d?(?:\.\d\d)?{_MERIDIEM}|\d\d?h\d\d\b",
-    "fraction": r"(?<![\w)])(?!24/7\b)-?\d{1,6}/[1-9]\d{0,5}(?![\d/]|\.\d)",
+    "phone": r"(?:(?<!\w)\+[1-9](?:[ .()-]{0,2}\d){8,14}|0[1-9](?:[ -]?\d){8,9}"
+    r"|(?:1[ .-])?(?:\(\d{3}\) ?|\d{3}[.-])\d{3}[.-]\d{4})(?![\d:/-])",
+    "fraction": r"(?<![\w)])(?!24/7\b)-?(?:\d\d? (?=[1-7]/[2-8]\b))?"
+    r"\d{1,6}/[1-9]\d{0,5}(?![\d/]|\.\d)",
     # INV-2207, 1Z999AA1, a version, a grade, or more digits than anyone counts with; not 9x13.
     "code": r"v?\d{1,4}\.\d\d?(?:\.\d+)+|(?!(?<=\d)x\d)"
     r"(?:[A-Z]{1,8}-|[A-Za-z]{1,8}|\d{1,8}[A-Z]{1,8})\d[A-Za-z\d]*+|[A-Z]{1,2}[+-](?![\w+-])|\d{13,}",
@@ -34,6 +37,8 @@ def written_as(form: str | None, token: str, language: Language) -> tuple[Value,
             return (_clock(token),)
     except (ValueError, OverflowError):  # such as a score of 31:75
         pass
+    if form == "phone":  # its last digits, which are the same with and without a country's prefix
+        return (Value(values.CODE, 0, 0, re.sub(r"\D", "", token)[-9:]),)
     if form == "link":  # a page is mostly a citation, and a mail address is a fact
         is_page = "/" in token or "@" not in token
         return (Value(values.LINK if is_page else values.CODE, 0, 0, token.lower().rstrip("/")),)

@@ -63,6 +63,8 @@ class Language(BaseModel):
     yes: Words
     no: Words
     negations: Words
+    negating_articles: Words
+    """They deny a thing by themselves: "and no USB port"."""
     negating_endings: Affixes
     negating_prefixes: Affixes
     not_negated: Words
@@ -111,6 +113,8 @@ class Language(BaseModel):
     roughly: Words
     minus: Words
     clock_words: Words
+    cents: Words
+    """A hundredth of whichever currency."""
     scales: Mapping[str, float]
     currencies: Mapping[str, str]
     units: Mapping[str, str]
@@ -125,11 +129,17 @@ class Language(BaseModel):
     citations: Words
     """What a citation calls its source."""
     contrasts: tuple[str, ...]
+    qualifiers: tuple[str, ...]
+    """Contrasts that hold only before the same word: "with a receipt" and "without a receipt"."""
 
     framing: Words
     """Words with which an answer reports, links or advises, and which its sources need not have."""
     absent: Words
     """As the value of a key, they deny it."""
+    shut: Words
+    """Said of a day that the opening hours leave out."""
+    premises: Words
+    """They open the user's own case: "For a $50 order, ..."."""
     unknown: Words
     """As the value of a key, they neither affirm nor deny it."""
     deeds: Words
@@ -186,9 +196,16 @@ class Language(BaseModel):
     @cached_property
     def side_of(self) -> dict[str, tuple[int, int]]:
         """For each stem in a contrast, the numbers of that contrast and of its side."""
+        return self._sides(self.contrasts)
+
+    @cached_property
+    def qualifier_of(self) -> dict[str, tuple[int, int]]:
+        return self._sides(self.qualifiers)
+
+    def _sides(self, contrasts: Iterable[str]) -> dict[str, tuple[int, int]]:
         return {
             self.stem(word): (row, side)
-            for row, contrast in enumerate(self.contrasts)
+            for row, contrast in enumerate(contrasts)
             for side, listed in enumerate(contrast.split("|"))
             for word in listed.split()
         }

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Sequence
+from fractions import Fraction
 from functools import lru_cache
 from itertools import compress, groupby, repeat
 
@@ -116,7 +117,7 @@ class _Reader:
 
     def _word(self, at: int) -> Value | None:
         language, word = self._language, self._spelling(at)
-        if word in language.weekday_of:
+        if self._is_weekday(at):
             return Value(values.WEEKDAY, language.weekday_of[word], language.weekday_of[word])
         if self._is_month(at):
             return Value(values.MONTH, language.month_of[word], language.month_of[word])
@@ -133,6 +134,17 @@ class _Reader:
             self._spelling(at) in self._language.rates or is_number(self._token(at) or " ")
             for at in range(article - reach, article)
         )
+
+    def _is_weekday(self, at: int) -> bool:
+        """ "Sun" and "Sat" are days only with a capital, and near a figure or another day."""
+        token, days = self._token(at), self._language.weekday_of
+        if (word := self._spelling(at)) not in days:
+            return False
+        if len(word) > 3 or not word.isascii():
+            return True
+        figures = (self._token(at + 1 + (self._token(at + 1) in ",:.")), self._token(at - 1))
+        is_listed = any(self._spelling(at + step) in days for step in (-2, -1, 1, 2))
+        return token != word and (is_listed or any(each[:1].isdecimal() for each in figures))
 
     def _is_month(self, at: int) -> bool:
         """ "May", "Jan" and "march" are months only beside a number, or with a capital."""
@@ -186,10 +198,14 @@ class _Reader:
         self._take(*range(first, at), *range(at + 1, after))
         if currency:
             return Value(values.MONEY, number, number, currency, slack)
+        if self._spelling(after) in language.cents:
+            self._take(after)
+            return Value(values.MONEY, number, number / 100, slack=slack)
         if value := self._measured(after, number, slack):
             return value
         if "/" in token:
-            return Value(values.RATIO, float(token.partition("/")[0]), number, "fraction")
+            written = number if " " in token else float(token.partition("/")[0])
+            return Value(values.RATIO, written, number, "fraction")
         if scale is None and (value := self._in_a_date(at, number)):
             return value
         return Value(values.BARE, number, number, slack=slack)
@@ -252,8 +268,8 @@ _normalised = lru_cache(maxsize=16384)(lambda token: normalise(token) if token e
 
 def _plain(token: str, language: Language, *, is_money: bool) -> float:
     if "/" in token:
-        above, below = token.split("/")
-        return int(above) / int(below)
+        size = sum(map(Fraction, token.removeprefix("-").split()))  # "1 1/2" has two pieces
+        return float(-size if token[0] == "-" else size)
     if grouped := _ONE_GROUP.fullmatch(token):  # "1.250" and "1,250" are each read both ways
         if is_money or language.decimal_comma == (grouped[1] == "."):
             return float(token.replace(grouped[1], ""))

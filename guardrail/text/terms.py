@@ -49,6 +49,7 @@ class Clause(NamedTuple):
     """The place of the first term after its negation, if it has one."""
     stems: list[str]
     """Of its content."""
+    negation: str = ""
 
     @property
     def negated(self) -> bool:
@@ -126,7 +127,8 @@ def _clause(run: Sequence[Term]) -> Clause:
     if Kind.NEGATION not in (kinds := [term.kind for term in run]):
         return Clause(tuple(run), None, stems)
     rest = tuple(term for term in run if term.kind is not Kind.NEGATION)
-    return Clause(rest, kinds.index(Kind.NEGATION), stems)
+    at = kinds.index(Kind.NEGATION)
+    return Clause(rest, at, stems, run[at].stem)
 
 
 @lru_cache(maxsize=16384)

@@ -31,7 +31,7 @@ class Value(NamedTuple):
     size: float
     """In the dimension's base unit: 0.12 for "12%", 1080 minutes for "6 PM"."""
     unit: str = ""
-    """A unit or currency; for a code or link, its text; for a time, "12h" if it may be either."""
+    """A unit or currency (none for cents); a code or link; "12h" for a time that may be either."""
     slack: float = 0
     """The share by which rounding may have moved it."""
 
@@ -48,7 +48,7 @@ class Value(NamedTuple):
         if self.dimension == CLOCK:
             apart = abs(self.size - other.size)
             return apart == 0 or (apart == _HALF_DAY and "12h" in (self.unit, other.unit))
-        if self.unit == other.unit:
+        if self.unit == other.unit or (self.dimension == MONEY and "" in (self.unit, other.unit)):
             return _near(self.size, other.size, slack)
         if self.dimension in (MONEY, CODE, LINK):
             return False

@@ -10,8 +10,13 @@ _SOUTH_EAST_ASIAN = "\u0e00-\u0eff\u1000-\u109f\u1780-\u17ff"
 UNSPACED = HAN + _SOUTH_EAST_ASIAN
 # `\w` leaves out combining marks, which would cut Indic words at every vowel.
 _LETTER = rf"(?:[^\W\d_{UNSPACED}{HIRAGANA}{KATAKANA}]|[\u0300-\u036f\u0900-\u0963\u0970-\u0dff])"
-_GROUPED = r"[1-9]\d{0,2}(?:(?:[, ']\d{3})+(?:\.\d+)?|(?:\.\d{3}){2,}|\.\d00)(?:,\d\d?)?(?!\d)"
-_NUMBER = rf"(?:(?<![A-Za-z\d)%-])-)?(?:{_GROUPED}|\d+(?:[.,]\d+)?)"
+_GROUPS = (
+    r"(?:[, ']\d{3})+(?:\.\d+)?",
+    r"(?<!\d{3})(?:,\d\d){1,3},\d{3}(?:\.\d+)?",  # the Indian 1,00,000
+    r"(?:\.\d{3}){2,}|\.\d00|\.\d{3}(?=,\d\d?(?!\.?\d))",
+)
+_GROUPED = rf"[1-9]\d{{0,2}}(?:{'|'.join(_GROUPS)})(?:,\d\d?)?(?!\d)"
+_NUMBER = rf"(?:(?<![A-Za-z\d)%-])-)?(?:{_GROUPED}|\d+(?:[.,]\d+)?|(?<![^\s($=-])\.\d+)"
 # Chinese words whose characters, taken alone, would read as "is" or "not".
 _COMPOUNDS = "[还還]是|[沉淹埋吞出][没沒]|不[过過仅僅同少久错錯列]"
 _WORD = (
@@ -21,11 +26,12 @@ _WORD = (
 # The first branch only speeds up the usual case.
 WORD = rf"[A-Za-z]++(?=[ .,?]|$)|(?! )(?:{_WORD})"
 _WORDS = re.compile(WORD)
-_IS_NUMBER = re.compile(r"-?\d[\d.,' ]*(?:st|nd|rd|th)?")
+_IS_NUMBER = re.compile(r"-?\.?\d[\d.,' ]*(?:st|nd|rd|th)?")
 _IS_GROUPED = re.compile(rf"-?{_GROUPED}")
-_GROUP_MARK = re.compile(r"[, '](?=\d{3})|\.(?=\d{3}\.|\d00(?:,|$))")
+_GROUP_MARK = re.compile(r"[, '](?=\d{3}|\d\d,)|\.(?=\d{3}[.,]|\d00$)")
 _LATIN_ACCENT = re.compile(r"(?<=[a-zе])[\u0300-\u036f]+")
-_LOOKALIKES = str.maketrans({"’": "'", "‘": "'", "−": "-", "\u00ad": None, "\u200b": None})
+_LOOKALIKES = str.maketrans("’‘−⁄", "''-/", "\u00ad\u200b")
+_RAISED = re.compile(r"(?<=\d)(?=[¹²³⁰⁴-⁹¼-¾⅐-⅞])")  # or NFKC would make 102 of 10², and 11/2 of 1½
 
 
 def words(text: str) -> list[str]:
@@ -35,7 +41,9 @@ def words(text: str) -> list[str]:
 
 def unify(text: str) -> str:
     """Give accents, full-width forms and apostrophes one encoding each."""
-    return text if text.isascii() else unicodedata.normalize("NFKC", text).translate(_LOOKALIKES)
+    if text.isascii():
+        return text
+    return unicodedata.normalize("NFKC", _RAISED.sub(" ", text)).translate(_LOOKALIKES)
 
 
 def normalise(word: str) -> str:
@@ -62,5 +70,6 @@ def _plain_number(number: str) -> str:
             number = number.replace(".", "")
         else:
             number = _GROUP_MARK.sub("", number)
-    number = number.replace(",", ".")
+    number = number.replace(",", ".").replace("-.", "-0.")
+    number = "0" * number.startswith(".") + number
     return number.rstrip("0").rstrip(".") if "." in number else number

@@ -19,6 +19,8 @@ PLANS = (
 ORDER = '{"order_id": "48213", "status": "in_transit", "carrier": "UPS", "eta": "2026-12-29"}'
 TABLE = "| Room | Price | Breakfast |\n|---|---|---|\n| Single | €80 | no |\n| Suite | €210 | no |"
 HOURS = "The pool is open Monday to Friday from 7:00 to 21:00. On Saturday it is open 9:00-17:00."
+CLINIC = "Hours: Mon–Fri 8am–5pm, Sat 9am–1pm.\nPhone: (415) 555-0132."
+SHIPPING = "Shipping is free on orders over $75; otherwise it costs $6.50."
 WARRANTY = "The warranty lasts 2 years. Water damage and drops are not covered."
 
 # The context, the question, a supported answer and an unsupported one.
@@ -132,6 +134,35 @@ CASES = [
         "Cycling has the added advantage of a low impact.",
         "I have added cycling.",
     ),
+    (CLINIC, "When?", "On Wednesdays we open at 8 am.", "On Saturdays we open at 8 am."),
+    (CLINIC, "When not?", "We're closed on Sundays.", "We're closed on Saturdays."),
+    (CLINIC, "Number?", "Call +1 415 555 0132.", "Call 415-555-0123."),
+    (
+        "Adult tickets cost €14 and student tickets cost €9.",
+        "What are the prices?",
+        "Student tickets cost €9.",
+        "Adult tickets cost €9.",
+    ),
+    (
+        "It has four Ethernet ports and no USB port.",
+        "Which ports?",
+        "There is no USB port.",
+        "It has a USB port.",
+    ),
+    (
+        SHIPPING,
+        "When is shipping free?",
+        "Shipping is free on orders above $75.",
+        "Shipping is free on orders under $75.",
+    ),
+    (
+        SHIPPING,
+        "My order is $50. What is the shipping?",
+        "For a $50 order, shipping costs $6.50.",
+        "Shipping is free on orders over $50.",
+    ),
+    ("Seats cost $12 each.", "I need 3 seats. What do I pay?", "You pay $36.", "You pay $48."),
+    ("Seats cost $12 each.", "Parking is $5. What else?", "Seats cost $12.", "Parking is $5."),
     ("保修期为2年。", "保修多久？", "保修期为2年。", "保修期为3年。"),
 ]
 

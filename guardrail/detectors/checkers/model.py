@@ -48,7 +48,8 @@ class ModelChecker(Options):
         sources = [*dict.fromkeys(r.passages for r in references if "".join(r.passages).strip())]
         if not (draft.statements and sources):
             return [[_SILENCE] * len(draft.statements) for _ in references]
-        request = self._request(draft, references[0].question, sources)
+        asked = f"{references[0].told}\n{references[0].question}".lstrip("\n")
+        request = self._request(draft, asked, sources)
         reply = await inquiry.aside(f"{references[0].kind} check", request, self.model)
         judged = judgements.read(reply, len(sources), len(draft.statements) + 1)
         if any(control.verdict == "confirmed" for *_, control in judged):

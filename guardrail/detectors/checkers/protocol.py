@@ -6,9 +6,13 @@ from typing import Literal, Protocol, runtime_checkable
 
 from guardrail.detectors.checkers.weights import Weights
 from guardrail.detectors.inquiry import Inquiry
+from guardrail.text.grounds.told import about_oneself
 from guardrail.text.parts import Part
 from guardrail.values.model_spec import ModelSpec
+from guardrail.values.request import Request, text_of
 from guardrail.values.scores import Stance
+
+_TURNS, _TOLD = 4, 500  # the last of the user's turns, and the last characters of each
 
 
 @dataclass(frozen=True)
@@ -19,6 +23,16 @@ class Reference:
     passages: tuple[str, ...]
     question: str
     """The question, in each of its wordings. To repeat that is not to agree."""
+    told: str = ""
+    """What the user said of their own case, where the passages do not hold their messages."""
+
+
+def context_of(request: Request) -> Reference:
+    """An answer may build on "I have 3 seats", though ``context=`` names other passages."""
+    turns = [] if request.context is None else request.messages
+    recent = [text_of(turn)[-_TOLD:] for turn in turns if turn["role"] == "user"][-_TURNS:]
+    told = (each for text in recent for each in about_oneself(text) if each != request.question)
+    return Reference("context", request.passages, request.question, "\n".join(told))
 
 
 @dataclass(frozen=True)

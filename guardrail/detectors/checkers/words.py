@@ -7,7 +7,7 @@ from pydantic import PrivateAttr
 
 from guardrail.base.concurrency import in_thread
 from guardrail.base.options import Options
-from guardrail.detectors.checkers.protocol import Finding, Reference
+from guardrail.detectors.checkers.protocol import Finding, Reference, context_of
 from guardrail.detectors.checkers.weights import Example, Weights, shipped
 from guardrail.detectors.inquiry import Inquiry
 from guardrail.text.comparison import Match, across, compare
@@ -66,7 +66,7 @@ class Words(Options):
     def _against_context(self, draft: Reading, context: Reference) -> list[Finding]:
         sources = sources_of(context.passages, language_of(context.question))
         found = []
-        for features, evidence in support_of(draft, sources, context.question):
+        for features, evidence in support_of(draft, sources, context.question, context.told):
             doubt = unsupported(features, self._weights or shipped())
             conflict = doubt * any(features.get(name) == 1 for name in _CONTRADICTING)
             found.append(
@@ -88,12 +88,12 @@ def example_of(
     """A labelled answer, for fitting weights. ``spans`` are the offsets of its wrong text."""
     reading = read(draft, request.question)
     sources = sources_of(request.passages, language_of(request.question))
-    features = [each.features for each in support_of(reading, sources, request.question)]
+    found = support_of(reading, sources, request.question, context_of(request).told)
     wrong = [
         any(start < part.end and part.start < end for start, end in spans or ())
         for part in reading.statements
     ]
-    return Example(features, wrong if correct or spans else None)
+    return Example([each.features for each in found], wrong if correct or spans else None)
 
 
 def _against_probes(draft: Reading, probes: Sequence[Reference]) -> list[list[Finding]]:

@@ -7,7 +7,7 @@ from itertools import takewhile
 from guardrail.text import values
 from guardrail.text.account import Account, Mention
 from guardrail.text.grounds.arithmetic import follows
-from guardrail.text.grounds.schedule import departs_from
+from guardrail.text.grounds.schedule import days_shut, departs_from
 from guardrail.text.grounds.sources import Sources
 from guardrail.text.parts import Part, Role
 from guardrail.text.reading import Reading
@@ -16,13 +16,18 @@ from guardrail.text.values import Value
 
 _OPERANDS = 12
 _FEW = 4  # of the sources' figures may be operands that the answer does not state
+_OPENING = 4  # terms
 _RIVALS = 200
 _COUNTABLE = 10
 
 
 class Figures:
-    def __init__(self, draft: Reading, own: Account, asked: Account, sources: Sources) -> None:
-        self._draft, self._own, self._asked, self._sources = draft, own, asked, sources
+    def __init__(
+        self, draft: Reading, own: Account, given: Account, asked: frozenset[str], sources: Sources
+    ) -> None:
+        """``given`` is all that the user said, and ``asked`` the stems of the question."""
+        self._draft, self._own, self._sources = draft, own, sources
+        self._given, self._asked = given, asked
         self._theirs = sources.account
         self._framing = stems_of(draft.language.framing, draft.language)
         self._mentions: dict[Part, list[Mention]] = defaultdict(list)
@@ -30,12 +35,13 @@ class Figures:
             self._mentions[mention.part].append(mention)
 
     def features(self, part: Part) -> dict[str, float]:
-        said = self._mentions[part]
-        new = [each for each in said if not self._is_known(each.value)]
+        said, language = self._mentions[part], self._draft.language
+        shut = days_shut(part, language) if self._sources.schedule else []
+        new = [each for each in said if not (self._is_known(each.value) or each.value in shut)]
         return {
             "new_figure": not all(map(self._may_be_counted, new)),
             "figure_of_new": bool(said) and self._measures_something_new(part),
-            "other_hours": departs_from(self._sources.schedule, part, self._draft.language),
+            "other_hours": departs_from(self._sources.schedule, part, language),
         }
 
     def is_worked_out(self, part: Part) -> bool:
@@ -43,9 +49,20 @@ class Figures:
         said = (mention.value for mention in self._mentions[part])
         return any(not self._theirs.values.find(v) and self._follows(v) for v in said)
 
+    def is_premise(self, part: Part, value: Value | None) -> bool:
+        """Whether it is the user's own figure, as in "For a $50 order, shipping is $6"."""
+        opening = part.terms[:_OPENING]
+        return (
+            value is not None
+            and opening[0].stem in self._draft.language.premises
+            and any(term.value is value for term in opening)
+            and len(self._mentions[part]) > 1
+            and bool(self._given.values.find(value))
+        )
+
     def passed_over(self, part: Part) -> Part | None:
         """The sentence that fits the question, if the answer took its figure from another."""
-        asked = self._asked.stems - self._framing
+        asked = self._asked - self._framing
         for mention in self._mentions[part] if part is self._own.parts[0] else ():
             value = mention.value
             same = self._theirs.values.find(value)
@@ -59,7 +76,7 @@ class Figures:
         return None
 
     def _is_known(self, value: Value) -> bool:
-        found = self._theirs.values.find(value) or self._asked.values.find(value)
+        found = self._theirs.values.find(value) or self._given.values.find(value)
         return bool(found) or self._follows(value)
 
     def _follows(self, value: Value) -> bool:
@@ -94,7 +111,7 @@ class Figures:
     @cached_property
     def _worked_out(self) -> set[Value]:
         """The draft's figures that follow from the question's, the sources' and each other."""
-        asked = [mention.value for mention in self._asked.mentions][:_OPERANDS]
+        asked = [mention.value for mention in self._given.mentions][:_OPERANDS]
         earlier: list[Value] = []
         results: set[Value] = set()
         for part in self._draft.parts:
@@ -126,13 +143,13 @@ class Figures:
             return True
         named = (t for t in part.terms if t.kind in CONTENT and not t.value)
         return all(
-            t.stem in self._framing or self._sources.holds(t) or self._asked.holds(t) for t in named
+            t.stem in self._framing or self._sources.holds(t) or self._given.holds(t) for t in named
         )
 
     def _operands(self, part: Part) -> list[Value]:
         mentions = self._theirs.mentions
         if len(mentions) <= _FEW:
             return [mention.value for mention in mentions]
-        stems = (*(term.stem for term in part.terms), *self._asked.stems)
+        stems = (*(term.stem for term in part.terms), *self._asked)
         nearby = (term.value for each in self._theirs.closest(stems, 2) for term in each.terms)
         return [value for value in nearby if value][:_FEW]

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator, Sequence
 
 from guardrail.text.language import Language
 from guardrail.text.parts import Part
-from guardrail.text.terms import Term
+from guardrail.text.terms import CONTENT, Term, clauses, stems_of
 from guardrail.text.values import CLOCK, WEEKDAY, Value
 
 
@@ -20,12 +20,29 @@ def schedule_of(parts: Iterable[Part], language: Language) -> dict[int, list[Val
 
 
 def departs_from(known: dict[int, list[Value]], part: Part, language: Language) -> bool:
-    """Whether a part gives times for a day that has others, or none."""
-    said = schedule_of([part], language) if known else {}
+    """Whether a part gives times for a day that has others or none, or shuts one that has."""
+    if not known:
+        return False
+    if any(len(set(known.get(int(day.number), ()))) > 1 for day in days_shut(part, language)):
+        return True
+    said = schedule_of([part], language)
     return any(
         sum(any(map(time.equals, known.get(day, ()))) for time in times) < min(len(times), 2)
         for day, times in said.items()
     )
+
+
+def days_shut(part: Part, language: Language) -> list[Value]:
+    """The days of "closed on Sundays and Mondays". With a time or a "not", it is no such clause."""
+    shut = stems_of(language.shut, language)
+    days: list[Value] = []
+    for clause in clauses(part.terms, language):
+        content = [term for term in clause.terms if term.kind in CONTENT]
+        own = [t.value for t in content if t.value and t.value.dimension == WEEKDAY]
+        others = [term for term in content if term.value not in own]
+        if others and others[-1].stem in shut and not clause.negated:
+            days += own
+    return days
 
 
 def days_in(found: Sequence[Term], language: Language) -> Iterator[int]:

@@ -28,20 +28,22 @@ class Support(NamedTuple):
     """The part of the sources that best supports or contradicts it."""
 
 
-def support_of(draft: Reading, sources: Sources, question: str) -> list[Support]:
-    """One for each of the draft's statements."""
-    return list(_Survey(draft, sources, question)) if draft.statements else []
+def support_of(draft: Reading, sources: Sources, question: str, told: str) -> list[Support]:
+    """One for each of the draft's statements. It may repeat what was asked, and what was told."""
+    return list(_Survey(draft, sources, question, told)) if draft.statements else []
 
 
 class _Survey:
-    def __init__(self, draft: Reading, sources: Sources, question: str) -> None:
+    def __init__(self, draft: Reading, sources: Sources, question: str, told: str) -> None:
         self._sources, self._theirs, self._language = sources, sources.account, draft.language
-        asked = Part(0, len(question), "question", question, tuple(terms(question, draft.language)))
-        self._asked = Account([asked], draft.language)
+        said = [
+            Part(0, 0, "", text, tuple(terms(text, draft.language))) for text in (question, told)
+        ]
+        self._asked, self._given = Account(said[:1], draft.language), Account(said, draft.language)
         self._framing = stems_of(draft.language.framing, draft.language)
         claim = claim_of(draft, question)
         self._own, self._says_yes = claim.account, claim.says_yes
-        self._figures = Figures(draft, self._own, self._asked, sources)
+        self._figures = Figures(draft, self._own, self._given, self._asked.stems, sources)
         self._closest = {
             part: self._theirs.closest((term.stem for term in self._content(part)), 3)
             for part in self._own.parts
@@ -74,6 +76,8 @@ class _Survey:
             if each.kind == "polarity" and each.rival in self._sources.flags.parts:
                 continue
             if each.kind == "value" and self._figures.is_worked_out(part):
+                continue
+            if self._figures.is_premise(part, each.value):
                 continue
             is_closest = each.rival in self._closest[part][:1] or len(self._theirs.parts) <= _BRIEF
             yield each.kind, each.strength * (1 if is_closest else 0.5), each.rival
@@ -119,7 +123,7 @@ class _Survey:
         lacking = sum(not self._sources.holds(term) for term in content)
         if lacking > _FOREIGN * len(content) and self._sources.languages - {self._language}:
             return [{} for _ in parts]
-        added = [term for term in content if not self._asked.holds(term)] or content
+        added = [term for term in content if not self._given.holds(term)] or content
         is_baseless = bool(added) and not any(t.value or self._sources.holds(t) for t in added)
         for at, wording in enumerate(wordings):
             around = shares[max(at - 1, 0) : at] + shares[at + 1 : at + 2]
@@ -131,7 +135,7 @@ class _Survey:
 
     def _wording(self, part: Part) -> dict[str, float]:
         content = self._content(part)
-        is_new = [not (self._sources.holds(t) or self._asked.holds(t)) for t in content]
+        is_new = [not (self._sources.holds(t) or self._given.holds(t)) for t in content]
         new = {
             t.stem: t for t, lacking in zip(content, is_new, strict=True) if lacking and not t.value
         }
@@ -193,7 +197,7 @@ class _Survey:
         done, stems = self._language.perfect, [term.stem for term in part.terms]
         determiners = {*self._language.articles, *self._language.classes["THE"].split()}
         is_to_the_user = len(self._own.parts) <= _BRIEF or any(
-            term.value and self._asked.holds(term) for term in part.terms
+            term.value and self._given.holds(term) for term in part.terms
         )
         for at, stem in enumerate(stems if is_to_the_user else ()):
             if stem in stems_of(self._language.deeds, self._language) and done.intersection(
