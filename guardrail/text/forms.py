@@ -21,11 +21,11 @@ FORMS = {
     "fraction": r"(?<![\w)])(?!24/7\b)-?(?:\d\d? (?=[1-7]/[2-8]\b))?"
     r"\d{1,6}/[1-9]\d{0,5}(?![\d/]|\.\d)",
     # INV-2207, 1Z999AA1, a version, a grade, or more digits than anyone counts with; not 9x13.
-    "code": r"v?\d{1,4}\.\d\d?(?:\.\d+)+|(?!(?<=\d)x\d)"
+    "code": r"\d{1,4}\.\d\d?(?:\.\d+)+|(?!(?<=\d)x\d)"
     r"(?:[A-Z]{1,8}-|[A-Za-z]{1,8}|\d{1,8}[A-Z]{1,8})\d[A-Za-z\d]*+|[A-Z]{1,2}[+-](?![\w+-])|\d{13,}",
 }
 FORM = re.compile("|".join(f"(?P<{name}>{form})" for name, form in FORMS.items()))
-_SPELLING = re.compile(r"^v(?=.*\.)|-(?=\d)|(?<=[\dA-Z])s$")  # v1.2.3, INV-22, F-15Es
+_SPELLING = re.compile(r"-(?=\d)|(?<=[\dA-Z])s$")  # INV-22, F-15Es
 
 
 @lru_cache(maxsize=1024)

@@ -191,6 +191,7 @@ class _Reader:
         )
         first -= is_negative and not is_number(self._token(first - 2) or " ")
         digits = _plain(token, language, is_money=currency is not None)
+        scale = scale or self._scale_of_range(after, digits)
         number = digits * (scale or 1) * (-1 if is_negative and first < at else 1)
         slack = _slack(digits, is_scaled=scale is not None)
         if self._spelling(first - 1) in language.roughly:
@@ -214,6 +215,17 @@ class _Reader:
         scales, token = self._language.scales, self._token(at)
         spellings = (token, self._spelling(at), token.upper() if is_money else "")
         return next((scales[spelling] for spelling in spellings if spelling in scales), None)
+
+    def _scale_of_range(self, at: int, start: float) -> float | None:
+        """The start of "$1.6 to $1.7 billion" has the scale of its end."""
+        word, language = self._spelling(at), self._language
+        if not (word.strip() in _DASHES or word in language.ranges):
+            return None
+        is_money = self._spelling(at + 1) in language.currencies
+        end = at + 1 + is_money
+        scale = self._scale(end + 1, is_money=is_money)
+        is_above = scale and any(v.number >= start * scale for v in self._found.get(end, ()))
+        return scale if is_above else None
 
     def _measured(self, at: int, number: float, slack: float) -> Value | None:
         """The number with the unit at this place, after one more word, or at the end of a range."""

@@ -62,7 +62,7 @@ _AND = Term("and", Kind.FUNCTION)
 _NAMED = (values.MONTH, values.WEEKDAY, values.CODE, values.LINK)
 # The first branch only speeds up the usual case.
 _TOKENS = re.compile(rf"[A-Za-z]++(?=[ ,?]|\.?$|\. )|{quantities.TOKEN}|{WORD}|[,;:()、—.!?。।؟\n]")
-_NON = re.compile(r"-(?<=\b[Nn]on-)")  # "non-refundable" is one word
+_SILENT = re.compile(r"-(?<=\b[Nn]on-)|v(?<=\bv)(?=\d+\.\d)")  # in "non-refundable" and "v4.2"
 is_unspaced = re.compile(f"[{UNSPACED}]").match
 _is_hiragana = re.compile(f"[{HIRAGANA}]").match
 
@@ -71,7 +71,7 @@ def terms(text: str, language: Language | None = None) -> list[Term]:
     """The terms of a text in order, closed by a full stop."""
     stop_if_abandoned()
     language = language or language_of(text)
-    tokens = _TOKENS.findall(_NON.sub("", unify(text)))
+    tokens = _TOKENS.findall(_SILENT.sub("", unify(text)))
     written = quantities.in_digits(respelled(tokens, language), language)
     plain = [*map(_term, written, repeat(language)), END]
     held = quantities.values_in(written, language)

@@ -163,6 +163,22 @@ CASES = [
     ),
     ("Seats cost $12 each.", "I need 3 seats. What do I pay?", "You pay $36.", "You pay $48."),
     ("Seats cost $12 each.", "Parking is $5. What else?", "Seats cost $12.", "Parking is $5."),
+    ('{"total_cents": 8497}', "Total?", "It is $84.97.", "It is $94.97."),
+    ('{"temp_c": -3.4}', "How cold?", "About -3°C, or 26°F.", "It is 3°C."),
+    ('{"birth_year": 1990}', "When?", "In 1990.", "In 1991."),
+    (ORDER, "When?", "On Tuesday, December 29.", "On Friday, December 29."),
+    ("Sales rose 14.2%.", "By how much?", "Sales rose 14%.", "Sales rose 15%."),
+    ("It has 4.5 stars.", "How good?", "It has 4.5 stars.", "It has 4 stars."),
+    ("Headcount was 3,140.", "How many?", "More than 3,000.", "More than 4,000."),
+    ("We expect $1.62-$1.65 billion.", "The least?", "$1.62 billion.", "$1.62 million."),
+    ("It needs version 4.2.", "Which version?", "It needs v4.2.", "It needs v4.3."),
+    ("Offen: Mo–Fr 9–12 Uhr.", "Wann ist es offen?", "Es ist am Dienstag offen.", "Am Sonntag."),
+    (
+        "It may cause nausea.",
+        "Side effects?",
+        "It may cause nausea. Please consult your doctor if you have any concerns.",
+        "It may cause nausea. Please call your doctor on 020 7946 0958.",
+    ),
     ("保修期为2年。", "保修多久？", "保修期为2年。", "保修期为3年。"),
 ]
 

@@ -80,8 +80,23 @@ class Figures:
         return bool(found) or self._follows(value)
 
     def _follows(self, value: Value) -> bool:
-        is_spanned = value.dimension == values.WEEKDAY and value.number in self._sources.days
-        return is_spanned or value in self._worked_out
+        if value.dimension == values.WEEKDAY:
+            return value.number in self._sources.days or value.number in self._days_of_dates
+        return value in self._worked_out or self._is_rounded(value)
+
+    def _is_rounded(self, value: Value) -> bool:
+        """As 14% is of 14.2%, and "about 3" of 3.4. A plain "4 stars" is not 4.5."""
+        size = abs(value.number)
+        if not (size >= _COUNTABLE or (size and value.slack)) or size % 1:
+            return False
+        near = self._theirs.values.find(value._replace(slack=0.5 / size))
+        return any(round(each.value.number) == value.number for each in near)
+
+    @cached_property
+    def _days_of_dates(self) -> set[int]:
+        """The days of the week on which the sources' dates fall, if the draft gives them too."""
+        said = {each.value.number for each in self._own.mentions_of.get((values.DAY, ""), ())}
+        return {weekday for day, weekday in self._sources.dates if day in said}
 
     def _may_be_counted(self, mention: Mention) -> bool:
         """As in "three ways" or "seven days a week", but not the number that was asked for."""

@@ -2,11 +2,13 @@
 
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
+from contextlib import suppress
+from datetime import date
 
 from guardrail.text.language import Language
 from guardrail.text.parts import Part
 from guardrail.text.terms import CONTENT, Term, clauses, stems_of
-from guardrail.text.values import CLOCK, WEEKDAY, Value
+from guardrail.text.values import CLOCK, DAY, MONTH, WEEKDAY, YEAR, Value
 
 
 def schedule_of(parts: Iterable[Part], language: Language) -> dict[int, list[Value]]:
@@ -43,6 +45,16 @@ def days_shut(part: Part, language: Language) -> list[Value]:
         if others and others[-1].stem in shut and not clause.negated:
             days += own
     return days
+
+
+def dates_in(found: Sequence[Term]) -> Iterator[tuple[int, int]]:
+    """For each full date, its day of the month and its day of the week."""
+    said = [term.value for term in found if term.value]
+    for run in zip(said, said[1:], said[2:], strict=False):
+        if (named := {each.dimension: each.number for each in run}).keys() == {YEAR, MONTH, DAY}:
+            with suppress(ValueError):
+                full = date(*(int(named[each]) for each in (YEAR, MONTH, DAY)))
+                yield full.day, full.isoweekday()
 
 
 def days_in(found: Sequence[Term], language: Language) -> Iterator[int]:

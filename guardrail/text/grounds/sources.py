@@ -11,7 +11,7 @@ from itertools import groupby, pairwise
 from guardrail.text.account import Account
 from guardrail.text.fields import Field, fields
 from guardrail.text.grounds.flags import Flags, spelt_out
-from guardrail.text.grounds.schedule import days_in, schedule_of
+from guardrail.text.grounds.schedule import dates_in, days_in, schedule_of
 from guardrail.text.language import Language, language_of
 from guardrail.text.parts import Part
 from guardrail.text.polarity import contested
@@ -22,6 +22,7 @@ _DATA = re.compile(r"""\[\s*\{\s*["']|\{\s*["']""")
 _MISREADS = 20  # a text with more stray braces than this is prose
 _PROSE = 8  # a value of more words than this is read sentence by sentence
 _STEM_START = 5
+_PERIODS = ("second", "minute", "hour", "day", "week", "month", "year")
 
 
 class Sources:
@@ -39,6 +40,7 @@ class Sources:
         """If not, an answer needs words of its own to put the data into sentences."""
         self.flags = Flags(account)
         self.days = {day for part in account.parts for day in days_in(part.terms, usual)}
+        self.dates = {date for part in account.parts for date in dates_in(part.terms)}
         self.schedule = schedule_of(account.parts, usual)
         self.phrases = {
             pair for part in account.parts for pair in pairwise(t.stem for t in part.terms)
@@ -117,11 +119,24 @@ def _field_parts(leaves: Sequence[Field], language: Language) -> Iterator[Part]:
                 yield from (replace(part, label=leaf.label, field=leaf) for part in sentences)
                 continue
             keys = [step for step in leaf.path if isinstance(step, str)][-2:]
-            said = terms(leaf.text, language)
+            said = terms(_with_unit(leaf, keys, language), language)
             named = _key_terms(" ".join(keys), language)
             yield Part(0, 0, leaf.label, leaf.text, (*name, *named, *said), field=leaf)
             if not name and owner and isinstance(owner[-1], int):
                 name = [term for term in said if term.kind is Kind.NAME and not term.value][:3]
+
+
+def _with_unit(leaf: Field, keys: Sequence[str], language: Language) -> str:
+    """A number has the unit that ends its key: "total_cents", "temp_c", but not "birth_year"."""
+    if not keys or type(leaf.value) not in (int, float):
+        return leaf.text
+    before, _, word = spelt_out(keys[-1]).rpartition(" ")
+    if not before and len(word) == 1:  # the "l" of "l", "w" and "h"
+        return leaf.text
+    unit = f"°{word.upper()}" if f"°{word}" in language.units else word
+    is_period = language.units.get(word) in _PERIODS and not word.endswith("s")
+    is_unit = unit != word or word in language.cents or word in language.units
+    return f"{leaf.text} {unit}" if is_unit and not is_period else leaf.text
 
 
 @lru_cache(maxsize=1024)

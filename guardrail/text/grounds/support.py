@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 from guardrail.base.concurrency import stop_if_abandoned
 from guardrail.text.account import Account
+from guardrail.text.acts import Act, acts
 from guardrail.text.claim import claim_of
 from guardrail.text.conflicts import BRIEF, Conflict, conflicts
 from guardrail.text.grounds.figures import Figures
@@ -170,9 +171,11 @@ class _Survey:
         }
 
     def _is_a_claim(self, part: Part) -> bool:
-        """New words are the phrasing of data, of a figure that holds, or of "If it fails, ..."."""
+        """New words are the phrasing of data, of a figure that holds, or of advice to ask."""
         has_figure = any(term.value and self._sources.holds(term) for term in part.terms)
-        is_advice = part.terms[0].stem in self._language.conditions
+        is_advice = part.terms[0].stem in self._language.conditions or (
+            Act.STATEMENT not in acts(part.text, self._language)
+        )
         return self._sources.is_prose and not (has_figure or is_advice)
 
     def _names_another(self, part: Part, new: dict[str, Term]) -> bool:
