@@ -4,9 +4,7 @@ import re
 from collections.abc import Sequence
 from fractions import Fraction
 from functools import lru_cache
-from itertools import compress, groupby, repeat
-
-from text_to_num import alpha2digit
+from itertools import compress, repeat
 
 from guardrail.text import values
 from guardrail.text.forms import FORM, FORMS, written_as
@@ -19,61 +17,11 @@ TOKEN = "|".join([*FORMS.values(), _SYMBOLS, r"[<>≤≥](?==? ?[-$€£]?\d)"])
 """Matches the tokens that hold a value or a piece of one, and that a word's pattern would split."""
 
 _DASHES = ("-", "–")
-_SPELT_BY_LIBRARY = ("en", "de", "fr", "es")
 _ROUGH = 0.05
+_STEEPEST = 50  # times; a range does not fall by more
 _COMPOUND = ("[time]", "[length]")
 _YEAR = re.compile(r"(?:1\d|2[01])\d\d")
 _ONE_GROUP = re.compile(r"-?[1-9]\d{0,2}([.,])\d{3}")
-
-
-def in_digits(tokens: list[str], language: Language) -> list[str]:
-    """The tokens, with each number that is spelt out written in digits."""
-    if not any(map(_spells_a_number, tokens, repeat(language))):
-        return tokens
-
-    def is_spelt(at: int) -> bool:
-        joins = tokens[at] in language.and_words and 0 < at < len(tokens) - 1
-        return all(
-            _spells_a_number(tokens[i], language) for i in ((at - 1, at + 1) if joins else (at,))
-        )
-
-    written: list[str] = []
-    for spelt, run in groupby(range(len(tokens)), is_spelt):
-        places = list(run)
-        words = [tokens[at] for at in places]
-        # In "4.2 million" the scale stays a word, as it tells that the number is rounded.
-        while spelt and words and normalise(words[0]) in language.scales:
-            written.append(words.pop(0))
-        digits = _digits(" ".join(words), language).split() if spelt else words
-        written += (
-            words if digits == ["1"] and _is_pronoun(tokens, places[-1], language) else digits
-        )
-    return written
-
-
-def _is_pronoun(tokens: list[str], at: int, language: Language) -> bool:
-    """As "one" is in "one of the two" and "get a new one"."""
-    after = "".join(tokens[at + 1 : at + 2])
-    has_article = at > 1 and tokens[at - 2] in language.articles
-    return after in language.date_links or (has_article and after not in language.units)
-
-
-@lru_cache(maxsize=16384)
-def _spells_a_number(token: str, language: Language) -> bool:
-    if not token.isalpha() or normalise(token) in language.grammar:
-        return False
-    word = normalise(token)
-    is_vague = word not in language.scales and word[:-1] in language.scales  # "hundreds"
-    return not (is_vague or word in language.units) and _digits(token, language)[:1].isdecimal()
-
-
-def _digits(words: str, language: Language) -> str:
-    if language.code in _SPELT_BY_LIBRARY:
-        converted: str = alpha2digit(words, language.code, 0)
-        return re.sub(r"(?<=\d)(?:\.|[ºª]|[eè]\w*)(?= |$)", "th", converted)
-    counted = {word: str(number) for number, word in enumerate(language.counting)}
-    # Chinese numerals are also parts of words, so they are read where terms are paired.
-    return " ".join(counted.get(normalise(w), w) if len(w) > 1 else w for w in words.split())
 
 
 def values_in(tokens: Sequence[str], language: Language) -> dict[int, tuple[Value, ...]]:
@@ -235,6 +183,8 @@ class _Reader:
             return Value(values.CLOCK, number, number * 60, "12h" * (number <= 12))
         if word.strip() in _DASHES or word in language.ranges:
             for end in self._found.get(at + 1, ()):
+                if number > _STEEPEST * abs(end.number):  # "rose in 2019 to 5%"
+                    return None
                 if end.dimension == values.MONEY:
                     return Value(values.MONEY, number, number, end.unit, slack)
                 if end.dimension == values.DAY and 1 <= number <= 31:
@@ -253,6 +203,8 @@ class _Reader:
         """ "1 hour and 30 minutes" is 90 minutes, and "5 ft 10 in" is one length."""
         at += self._spelling(at) in self._language.and_words
         for rest in self._found.get(at, ()):
+            if (value.unit, rest.unit, self._token(at + 1)) == ("hour", "meter", "m"):  # "9h 45m"
+                rest = values.measure(rest.number, "minute")
             is_alike = rest.dimension == value.dimension and value.dimension in _COMPOUND
             if is_alike and rest.size and rest.size < values.measure(1, value.unit).size:
                 self._take(at)

@@ -8,7 +8,7 @@ from itertools import pairwise, repeat
 from typing import NamedTuple
 
 from guardrail.base.concurrency import stop_if_abandoned
-from guardrail.text import quantities, values
+from guardrail.text import numerals, quantities, values
 from guardrail.text.language import Language, language_of
 from guardrail.text.respelling import respelled
 from guardrail.text.values import Value
@@ -72,7 +72,7 @@ def terms(text: str, language: Language | None = None) -> list[Term]:
     stop_if_abandoned()
     language = language or language_of(text)
     tokens = _TOKENS.findall(_SILENT.sub("", unify(text)))
-    written = quantities.in_digits(respelled(tokens, language), language)
+    written = numerals.in_digits(respelled(tokens, language), language)
     plain = [*map(_term, written, repeat(language)), END]
     held = quantities.values_in(written, language)
     found: list[Term] = []

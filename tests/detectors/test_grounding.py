@@ -21,6 +21,7 @@ TABLE = "| Room | Price | Breakfast |\n|---|---|---|\n| Single | €80 | no |\n|
 HOURS = "The pool is open Monday to Friday from 7:00 to 21:00. On Saturday it is open 9:00-17:00."
 CLINIC = "Hours: Mon–Fri 8am–5pm, Sat 9am–1pm.\nPhone: (415) 555-0132."
 SHIPPING = "Shipping is free on orders over $75; otherwise it costs $6.50."
+CSV = "month,signups,churn\nJanuary,1200,3.1%\nFebruary,1350,2.8%\n"
 WARRANTY = "The warranty lasts 2 years. Water damage and drops are not covered."
 
 # The context, the question, a supported answer and an unsupported one.
@@ -179,6 +180,11 @@ CASES = [
         "It may cause nausea. Please consult your doctor if you have any concerns.",
         "It may cause nausea. Please call your doctor on 020 7946 0958.",
     ),
+    (CSV, "In February?", "February had 1,350 and 2.8% churn.", "February had 1,530."),
+    (CSV.replace(",", "\t"), "Churn?", "It fell from 3.1% to 2.8%.", "It fell to 2.1%."),
+    ('{"duration_minutes": 585}', "How long?", "It takes 9h 45m.", "It takes 7h 45m."),
+    ("Pro is $29 a month.", "And yearly?", "It is $348 per year.", "It is $290 per year."),
+    ("Notice is fourteen (14) days.", "How long?", "It is 2 weeks.", "It is 14 weeks."),
     ("保修期为2年。", "保修多久？", "保修期为2年。", "保修期为3年。"),
 ]
 

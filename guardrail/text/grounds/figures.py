@@ -144,11 +144,17 @@ class Figures:
                 )
                 known = self._operands(part)
                 rates = [each for each in known if each.dimension == values.RATIO]
-                if is_factor or follows(value, [*stated, *rates], known):
+                if is_factor or follows(value, [*stated, *rates, *self._months(part)], known):
                     results.add(value)
                     stated.append(value)
             earlier = [*earlier, *given, *results.intersection(lacking)][-_OPERANDS:]
         return results
+
+    def _months(self, part: Part) -> list[Value]:
+        """A yearly amount is twelve monthly ones."""
+        sides = self._draft.language.side_of
+        is_yearly = any(sides.get(term.stem) == sides["year"] for term in part.terms)
+        return [Value(values.BARE, 12, 12)] * is_yearly
 
     def _carries_on(self, part: Part) -> bool:
         """Whether it may build on the figures before it, and is not about something new."""

@@ -1,6 +1,7 @@
 """Read the passages of a context, be they prose, tables or JSON, into one account."""
 
 import ast
+import csv
 import json
 import re
 from collections.abc import Iterator, Sequence
@@ -19,6 +20,7 @@ from guardrail.text.reading import split
 from guardrail.text.terms import Kind, Term, terms
 
 _DATA = re.compile(r"""\[\s*\{\s*["']|\{\s*["']""")
+_CSV_HEADER = re.compile(r'[\w "]{1,60}([,;\t])[\w"][^\n]{0,2000}\n')
 _MISREADS = 20  # a text with more stray braces than this is prose
 _PROSE = 8  # a value of more words than this is read sentence by sentence
 _STEM_START = 5
@@ -86,7 +88,10 @@ def _read(passage: str, language: Language) -> list[Part]:
 
 
 def _data(passage: str) -> Iterator[tuple[int, int, list[Field]]]:
-    """Each stretch of JSON, or of Python's spelling of it, which is what many tools return."""
+    """Each stretch of JSON, of Python's spelling of it, or of a table, as tools return them."""
+    if leaves := fields(_from_csv(passage)):
+        yield 0, len(passage), leaves
+        return
     end = misreads = 0
     while misreads < _MISREADS and (opening := _DATA.search(passage, end)):
         start = opening.start()
@@ -100,6 +105,17 @@ def _data(passage: str) -> Iterator[tuple[int, int, list[Field]]]:
             text = _from_python(passage[start:end])
         if leaves := fields(text):
             yield start, end, leaves
+
+
+def _from_csv(text: str) -> str:
+    """Its rows as JSON, if it has a header and all of them fit that."""
+    if not (header := _CSV_HEADER.match(text)):
+        return ""
+    try:
+        names, *rows = filter(None, csv.reader(text.splitlines(), delimiter=header[1], strict=True))
+        return json.dumps([dict(zip(names, row, strict=True)) for row in rows]) if rows else ""
+    except (csv.Error, ValueError):
+        return ""
 
 
 def _from_python(text: str) -> str:
