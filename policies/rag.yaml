@@ -5,9 +5,9 @@
 # Supported does not mean true: a wrong passage supports a wrong answer.
 #
 # Measured on RAGTruth (Niu et al., 2024), cross-validated, the first rule fires on:
-#   answers to questions   7% of the right ones, and 53% of the wrong ones
-#   summaries             11%, and 31%
-#   text from JSON        23%, and 70%
+#   answers to questions   6% of the right ones, and 54% of the wrong ones
+#   summaries              9%, and 31%
+#   text from JSON        25%, and 71%
 # A lower threshold cuts more of both. Yours will differ, so measure:
 #   guardrail eval rows.jsonl --policy this-file.yaml
 version: 1
