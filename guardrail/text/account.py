@@ -16,6 +16,7 @@ from guardrail.text.values import BARE, Value, ValueIndex
 K = TypeVar("K", bound=Hashable)
 T = TypeVar("T")
 
+BRIEF = 14  # content words
 COMMON = 8
 """A stem that is in more places than this says little about which of them corresponds."""
 _ASIDE = 3  # content words
@@ -155,11 +156,13 @@ class Account:
 
     @cached_property
     def fillers(self) -> list[Filler]:
+        """Of a text that is not brief, only names: its other words have too many synonyms."""
+        kinds = (_NAME, _WORD) if self.size <= BRIEF else (_NAME,)
         return [
             filler
             for part, found in zip(self.parts, self._clauses, strict=True)
             for clause in found[_has_a_label(part) :]
-            for filler in _fillers(part, clause.terms)
+            for filler in _fillers(part, clause.terms, kinds)
         ]
 
     @cached_property
@@ -205,8 +208,9 @@ def _is_aside(clause: Clause, language: Language) -> bool:
 
 
 def _qualified(found: Sequence[Term], language: Language) -> Iterator[Qualified]:
+    qualifier_of = language.qualifier_of
     for at, term in enumerate(found):
-        if side := language.qualifier_of.get(term.stem):
+        if side := qualifier_of.get(term.stem):
             after = (each.stem for each in found[at + 1 : at + 3] if each.kind in CONTENT)
             if stem := next(after, None):
                 yield *side, stem
@@ -253,20 +257,18 @@ def _mentions(part: Part, found: Sequence[Clause]) -> Iterator[Mention]:
         )
 
 
-def _fillers(part: Part, found: Sequence[Term]) -> Iterator[Filler]:
+def _fillers(part: Part, found: Sequence[Term], kinds: tuple[Kind, ...]) -> Iterator[Filler]:
     """Each name by the words before it or the name after it, and the word that ends a clause."""
-    before: tuple[str, ...] = ()
+    last, previous = len(found) - 1, None
     for at, term in enumerate(found):
         if term.kind is _FUNCTION:
-            before += (term.stem,) * (0 < len(before) < 4)
             continue
-        is_last = at == len(found) - 1
-        if not term.value and (term.kind is _NAME or is_last):
-            if before:
-                yield Filler(part, term, before, False)
-            if not is_last and found[at + 1].kind in CONTENT:
+        if term.kind in kinds and not term.value and (term.kind is _NAME or at == last):
+            if previous is not None:
+                yield Filler(part, term, tuple(t.stem for t in found[previous:at][:4]), False)
+            if at < last and found[at + 1].kind in CONTENT:
                 yield Filler(part, term, ("", found[at + 1].stem), at == 0)
-        before = (term.stem,)
+        previous = at
 
 
 def _relations(found: Sequence[Term], language: Language) -> Iterator[Relation]:

@@ -76,6 +76,11 @@ class Claim:
         """The names and numbers among those."""
 
     @cached_property
+    def opening(self) -> set[str]:
+        """The stems of its first part."""
+        return {term.stem for term in self.account.parts[0].terms}
+
+    @cached_property
     def affirmed(self) -> list[str]:
         return [stem for each in self.account.clauses if not each.negated for stem in each.stems]
 

@@ -8,8 +8,9 @@ from typing import NamedTuple
 
 from guardrail.base.concurrency import stop_if_abandoned
 from guardrail.text import code
+from guardrail.text.account import BRIEF
 from guardrail.text.claim import Claim, claim_of
-from guardrail.text.conflicts import BRIEF, Conflict, conflicts
+from guardrail.text.conflicts import Conflict, conflicts
 from guardrail.text.gist import gist, same_result, same_verdict
 from guardrail.text.parts import Part
 from guardrail.text.reading import Reading

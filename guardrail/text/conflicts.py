@@ -11,13 +11,12 @@ from typing import Literal, NamedTuple
 
 from guardrail.base.concurrency import stop_if_abandoned
 from guardrail.text import values
-from guardrail.text.account import COMMON, Account, Filler, Mention
+from guardrail.text.account import BRIEF, COMMON, Account, Filler, Mention
 from guardrail.text.parts import Part
 from guardrail.text.polarity import opposites
 from guardrail.text.terms import CONTENT, Kind
 from guardrail.text.values import Value
 
-BRIEF = 14  # content words
 _UNRELATED, _SAME_POINT = 0.25, 0.55  # how well the words around two values fit
 _BETTER = 0.15  # by how much a rival must fit better than an equal value does
 _STRAY = 0.2

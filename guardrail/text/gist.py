@@ -82,9 +82,9 @@ def _opens_with_the_answer_of(a: Claim, b: Claim) -> bool:
 
     What each goes on to say is then elaboration, on which right answers differ.
     """
-    own, theirs = ({t.stem for t in each.account.parts[0].terms} for each in (a, b))
+    own, theirs = a.opening, b.opening
     answer = theirs & b.added
-    echoes = len(theirs & b.content.keys() - b.added) >= 2
+    echoes = len(theirs & b.account.stems - b.added) >= 2
     is_direct = len(b.parts) > 1 and echoes and bool(answer) and answer <= b.facts
     return is_direct and answer <= own and own & a.facts <= b.account.stems
 
@@ -97,11 +97,11 @@ def _same_without_words(a: Claim, b: Claim) -> bool:
 
 
 def _share_found(a: Claim, b: Claim, without: frozenset[str]) -> float:
-    stems = a.weights.keys() - without
-    found = stems & b.account.stems
-    found.update(s for s in (stems & a.valued) - found if b.account.holds(a.content[s]))
+    found = a.account.stems & b.account.stems
+    found |= {stem for stem in a.valued - found if b.account.holds(a.content[stem])}
     weight = a.weights.__getitem__
-    return fsum(map(weight, found)) / fsum(map(weight, stems)) if stems else 1
+    whole = fsum(map(weight, a.account.stems - without) if without else a.weights.values())
+    return fsum(map(weight, found - without)) / whole if whole else 1
 
 
 def _footer(a: Claim, b: Claim) -> frozenset[str]:

@@ -5,10 +5,10 @@ A language with no file is read as English: by its numbers and its words as they
 
 import re
 import tomllib
-from collections.abc import Iterable, Mapping
-from functools import cache, cached_property, lru_cache
+from collections.abc import Callable, Iterable, Mapping
+from functools import cache, cached_property, lru_cache, partial
 from importlib.resources import files
-from typing import Annotated, Any
+from typing import Annotated, Any, TypeVar
 
 import Stemmer
 from pydantic import BaseModel, BeforeValidator, ConfigDict
@@ -16,6 +16,8 @@ from pydantic import BaseModel, BeforeValidator, ConfigDict
 from guardrail.text.words import normalise, words
 
 # Japanese comes before Chinese, whose characters it shares.
+T = TypeVar("T")
+
 _CODES = ("en", "de", "fr", "es", "ja", "zh", "ru", "hi")
 _SAMPLE = 300  # characters that are enough to tell a language by
 
@@ -264,6 +266,11 @@ def _joined(english: Any, own: Any) -> Any:
 
 def _key(spelling: str) -> str:
     return spelling if spelling != spelling.lower() else normalise(spelling)
+
+
+def by_word(judge: Callable[[Language, str], T]) -> Callable[[Language], Callable[[str], T]]:
+    """Remember each language's results. A cache whose key is one string is twice as quick."""
+    return cache(lambda language: lru_cache(maxsize=16384)(partial(judge, language)))
 
 
 def language_of(text: str, otherwise: Language | None = None) -> Language:

@@ -1,12 +1,11 @@
 """Write spelt-out numbers in digits: "twenty-five" as 25."""
 
 import re
-from functools import lru_cache
-from itertools import groupby, repeat
+from itertools import groupby
 
 from text_to_num import alpha2digit
 
-from guardrail.text.language import Language
+from guardrail.text.language import Language, by_word
 from guardrail.text.words import normalise
 
 _SPELT_BY_LIBRARY = ("en", "de", "fr", "es")
@@ -14,14 +13,13 @@ _SPELT_BY_LIBRARY = ("en", "de", "fr", "es")
 
 def in_digits(tokens: list[str], language: Language) -> list[str]:
     """The tokens, with each number that is spelt out written in digits."""
-    if not any(map(_spells_a_number, tokens, repeat(language))):
+    spells = list(map(_spells_a_number(language), tokens))
+    if not any(spells):
         return tokens
 
     def is_spelt(at: int) -> bool:
         joins = tokens[at] in language.and_words and 0 < at < len(tokens) - 1
-        return all(
-            _spells_a_number(tokens[i], language) for i in ((at - 1, at + 1) if joins else (at,))
-        )
+        return spells[at - 1] and spells[at + 1] if joins else spells[at]
 
     written: list[str] = []
     for spelt, run in groupby(range(len(tokens)), is_spelt):
@@ -52,11 +50,10 @@ def _is_pronoun(tokens: list[str], at: int, language: Language) -> bool:
     return after in language.date_links or (has_article and after not in language.units)
 
 
-@lru_cache(maxsize=16384)
-def _spells_a_number(token: str, language: Language) -> bool:
-    if not token.isalpha() or normalise(token) in language.grammar:
+@by_word
+def _spells_a_number(language: Language, token: str) -> bool:
+    if not token.isalpha() or (word := normalise(token)) in language.grammar:
         return False
-    word = normalise(token)
     is_vague = word not in language.scales and word[:-1] in language.scales  # "hundreds"
     return not (is_vague or word in language.units) and _digits(token, language)[:1].isdecimal()
 

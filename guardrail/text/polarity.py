@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Iterator
 from functools import cache, lru_cache
 from heapq import nlargest
-from itertools import chain, repeat
+from itertools import chain, permutations
 from math import sqrt
 from typing import NamedTuple
 
@@ -26,8 +26,9 @@ class Opposition(NamedTuple):
 def opposites(own: Account, other: Account, is_brief: bool) -> Iterator[Opposition]:
     """Finds "is covered" against "is not covered", "is excluded" or "is uncovered"."""
     at_issue = contested(other)
+    prefixed = {stem for stem, bare in _unprefixed(own) if bare in other.stems}
     for said in own.assertions:
-        may_be_opposed = said.denied or not at_issue.isdisjoint(said.stems)
+        may_be_opposed = said.denied or said.stems & at_issue or said.stems & prefixed
         if may_be_opposed and (found := _opposite(said, own, other, is_brief)):
             yield found
 
@@ -46,7 +47,7 @@ def contested(account: Account) -> set[str]:
         for stem in _contrast(row, language)
         if rows[row] > (language.side_of[stem] in sides) or row in denied_rows
     )
-    return denied.union(opposed, *map(_by_prefix, account.stems, repeat(language)))
+    return denied.union(opposed, (bare for _, bare in _unprefixed(account)))
 
 
 @cache
@@ -54,15 +55,21 @@ def _contrast(row: int, language: Language) -> list[str]:
     return [stem for stem, side in language.side_of.items() if side[0] == row]
 
 
-@lru_cache(maxsize=16384)
-def _by_prefix(stem: str, language: Language) -> list[str]:
-    """What would be its opposite by a prefix, if there were such a word."""
-    others = (
-        stem.removeprefix(prefix) if stem.startswith(prefix) else prefix + stem
-        for prefix in language.negating_prefixes
-    )
-    plain = stems_of(language.not_negated, language)
-    return [y for y in others if min(len(stem), len(y)) > 3 and plain.isdisjoint((stem, y))]
+@lru_cache(maxsize=32)
+def _unprefixed(account: Account) -> list[tuple[str, str]]:
+    return _without_prefixes(account.stems, account.language)
+
+
+def _without_prefixes(stems: frozenset[str], language: Language) -> list[tuple[str, str]]:
+    """Each stem that starts with a negating prefix, and the word that it would be negating."""
+    prefixes, plain = language.negating_prefixes, stems_of(language.not_negated, language)
+    return [
+        (stem, bare)
+        for stem in stems
+        if stem.startswith(prefixes) and stem not in plain
+        for bare in map(stem.removeprefix, prefixes)
+        if 3 < len(bare) < len(stem) and bare not in plain
+    ]
 
 
 def _opposite(said: Assertion, own: Account, other: Account, is_brief: bool) -> Opposition | None:
@@ -123,13 +130,16 @@ def _counterparts(
     own: frozenset[str], theirs: frozenset[str], language: Language
 ) -> Iterator[tuple[str, str, bool]]:
     """Pairs of words from one contrast, and whether they are from different sides of it."""
-    sides = {side[0]: (y, side[1]) for y in sorted(theirs) if (side := language.side_of.get(y))}
-    for x in sorted(own):
-        if (side := language.side_of.get(x)) and side[0] in sides:
-            y, other_side = sides[side[0]]
-            yield x, y, side[1] != other_side
-        else:
-            yield from ((x, y, True) for y in _by_prefix(x, language) if y in theirs)
+    side_of = language.side_of
+    sides = {side_of[y][0]: y for y in sorted(theirs & side_of.keys())}
+    listed = {x for x in own & side_of.keys() if side_of[x][0] in sides}
+    for x in listed:
+        y = sides[side_of[x][0]]
+        yield x, y, side_of[x] != side_of[y]
+    for pair in _without_prefixes(own | theirs, language):
+        yield from (
+            (x, y, True) for x, y in permutations(pair) if x in own - listed and y in theirs
+        )
 
 
 def _is_turned_round(a: Assertion, b: Assertion, x: str, y: str) -> bool:

@@ -4,11 +4,11 @@ import re
 from collections.abc import Sequence
 from fractions import Fraction
 from functools import lru_cache
-from itertools import compress, repeat
+from itertools import compress
 
 from guardrail.text import values
 from guardrail.text.forms import FORM, FORMS, written_as
-from guardrail.text.language import Language
+from guardrail.text.language import Language, by_word
 from guardrail.text.values import Value
 from guardrail.text.words import is_number, normalise
 
@@ -29,11 +29,11 @@ def values_in(tokens: Sequence[str], language: Language) -> dict[int, tuple[Valu
     return _Reader(tokens, language).read()
 
 
-@lru_cache(maxsize=16384)
-def _opens_a_value(token: str, language: Language) -> bool:
+@by_word
+def _opens_a_value(language: Language, token: str) -> bool:
     word = normalise(token)
-    named = (language.month_of, language.weekday_of, language.articles)
-    return is_number(token) or any(word in each for each in named) or bool(FORM.fullmatch(token))
+    is_named = word in language.month_of or word in language.weekday_of or word in language.articles
+    return is_named or is_number(token) or bool(FORM.fullmatch(token))
 
 
 class _Reader:
@@ -44,7 +44,7 @@ class _Reader:
 
     def read(self) -> dict[int, tuple[Value, ...]]:
         # From the end, since the start of a range takes the unit of its end.
-        opening = map(_opens_a_value, self._tokens, repeat(self._language))
+        opening = map(_opens_a_value(self._language), self._tokens)
         for at, token in reversed([*compress(enumerate(self._tokens), opening)]):
             if at in self._found:
                 continue

@@ -145,8 +145,8 @@ def _cites(part: Part, before: Part, language: Language) -> bool:
     tag = lexicon(language).tag
     if colon and len(label) < 20 and lexicon(language).fits("citation", tag(label)):
         return True
-    content = [term for term in part.terms if term.kind in CONTENT]
-    is_link = bool(content) and all(t.value and t.value.dimension == values.LINK for t in content)
+    content = (t.value and t.value.dimension for t in part.terms if t.kind in CONTENT)
+    is_link = next(content, None) == values.LINK and set(content) <= {values.LINK}
     return is_link and lexicon(language).fits("citation", tag(before.text[:20].rstrip(": ")))
 
 

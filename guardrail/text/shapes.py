@@ -14,6 +14,7 @@ import re
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from functools import cache, lru_cache
+from itertools import takewhile
 from typing import NamedTuple, TypeAlias
 
 from guardrail.text.language import Language
@@ -166,7 +167,8 @@ def _ends(choices: Tags, clause: Sequence[Tags], start: int) -> Iterator[int]:
     if _ANY in choices:
         yield from range(start, len(clause) + 1)
     elif "~" in choices:
-        yield from (end for end in range(start, len(clause) + 1) if is_topic(clause[start:end]))
+        topic = takewhile(_NO_TOPIC.isdisjoint, clause[start : start + _LONGEST_TOPIC])
+        yield from range(start, start + len(list(topic)) + 1)
     else:
         for at in range(start, len(clause)):
             if not choices.isdisjoint(clause[at]):

@@ -4,12 +4,12 @@ import re
 from collections.abc import Sequence
 from enum import IntEnum, auto
 from functools import lru_cache
-from itertools import pairwise, repeat
+from itertools import pairwise
 from typing import NamedTuple
 
 from guardrail.base.concurrency import stop_if_abandoned
 from guardrail.text import numerals, quantities, values
-from guardrail.text.language import Language, language_of
+from guardrail.text.language import Language, by_word, language_of
 from guardrail.text.respelling import respelled
 from guardrail.text.values import Value
 from guardrail.text.words import HIRAGANA, UNSPACED, WORD, normalise, unify
@@ -73,7 +73,7 @@ def terms(text: str, language: Language | None = None) -> list[Term]:
     language = language or language_of(text)
     tokens = _TOKENS.findall(_SILENT.sub("", unify(text)))
     written = numerals.in_digits(respelled(tokens, language), language)
-    plain = [*map(_term, written, repeat(language)), END]
+    plain = [*map(_term(language), written), END]
     held = quantities.values_in(written, language)
     found: list[Term] = []
     for i, token in enumerate(written):
@@ -131,8 +131,8 @@ def _clause(run: Sequence[Term]) -> Clause:
     return Clause(rest, at, stems, run[at].stem)
 
 
-@lru_cache(maxsize=16384)
-def _term(token: str, language: Language) -> Term:
+@by_word
+def _term(language: Language, token: str) -> Term:
     if token in ".!?。।؟\n":
         return END
     if token in ",;:()、—":

@@ -58,7 +58,7 @@ def normalise(word: str) -> str:
 
 def is_number(word: str) -> bool:
     """Whether a token is written in digits."""
-    return _IS_NUMBER.fullmatch(word) is not None
+    return not word.isalpha() and _IS_NUMBER.fullmatch(word) is not None
 
 
 def _plain_number(number: str) -> str:

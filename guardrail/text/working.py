@@ -72,6 +72,8 @@ def _announced(parts: Sequence[Part], language: Language) -> list[Part]:
 
 def _concluded(stated: Sequence[Part]) -> list[Part]:
     """With no announcement, calculations lead up to the last statement that has a number."""
+    if not any(map(_calculates, stated)):
+        return []
     numbered = [p for p in stated if any(term.kind is Kind.NUMBER for term in p.terms)]
     steps = sum(map(_calculates, numbered))
     if not steps or 3 * steps < len(stated) or numbered[-1].field or numbered[-1].is_code:

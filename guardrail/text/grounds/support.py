@@ -7,10 +7,10 @@ from statistics import fmean
 from typing import NamedTuple
 
 from guardrail.base.concurrency import stop_if_abandoned
-from guardrail.text.account import Account
+from guardrail.text.account import BRIEF, Account
 from guardrail.text.acts import Act, acts
 from guardrail.text.claim import claim_of
-from guardrail.text.conflicts import BRIEF, Conflict, conflicts
+from guardrail.text.conflicts import Conflict, conflicts
 from guardrail.text.grounds.figures import Figures
 from guardrail.text.grounds.sources import Sources
 from guardrail.text.parts import Part
