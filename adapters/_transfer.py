@@ -3,7 +3,9 @@
 import asyncio
 from collections.abc import AsyncIterator, Iterable, Iterator
 from dataclasses import dataclass
+from itertools import chain
 from typing import Any
+from weakref import WeakValueDictionary
 
 import httpx2
 from pydantic_core import to_json
@@ -44,41 +46,58 @@ class _Limited(httpx2.AsyncByteStream):
 async def sending(body: dict[str, Any]) -> dict[str, Any]:
     """The arguments with which the SDK posts this body.
 
-    The draft and all probes share a large image. Sent in slices, it is never copied whole.
+    The draft and all probes share a large image, so it is encoded once and sent in slices.
     """
     if not _has_long_text(body.values()):
         return {"body": body}
-    content = _Sliced(body)
+    content = _Sliced(list(_as_json(body)))
     length = sum([len(piece) async for piece in content])
     headers = {"Content-Length": str(length), "Content-Type": "application/json"}
     return {"content": content, "options": {"headers": headers}}
+
+
+class _LongText:
+    """Its slices as they stand in a JSON string, each encoded when it is first wanted."""
+
+    def __init__(self, text: str) -> None:
+        self._text = text
+        self._encoded: dict[int, bytes] = {}
+
+    def __iter__(self) -> Iterator[bytes]:
+        for start in range(0, len(self._text), _SLICE):
+            if start not in self._encoded:
+                self._encoded[start] = to_json(self._text[start : start + _SLICE])[1:-1]
+            yield self._encoded[start]
+
+
+_in_flight: WeakValueDictionary[int, _LongText] = WeakValueDictionary()
+"""By the id of the text, which cannot be reused while its entry holds on to it."""
 
 
 @dataclass
 class _Sliced:
     """It can be read again, as a redirect needs."""
 
-    body: dict[str, Any]
+    pieces: list[bytes | _LongText]
 
     async def __aiter__(self) -> AsyncIterator[bytes]:
-        ready = bytearray()
-        for piece in _as_json(self.body):
-            ready += piece
-            if len(ready) >= _SLICE:
-                yield bytes(ready)
-                ready.clear()
+        short: list[bytes] = []
+        for piece in self.pieces:
+            if isinstance(piece, bytes):
+                short.append(piece)
+                continue
+            for each in chain([b"".join(short)], piece):
+                yield each
                 await asyncio.sleep(0)
-        yield bytes(ready)
+            short.clear()
+        yield b"".join(short)
 
 
-def _as_json(value: object) -> Iterator[bytes]:
+def _as_json(value: object) -> Iterator[bytes | _LongText]:
     if not _has_long_text([value]):
         yield to_json(value)
     elif isinstance(value, str):
-        yield b'"'
-        for start in range(0, len(value), _SLICE):
-            yield to_json(value[start : start + _SLICE])[1:-1]
-        yield b'"'
+        yield from (b'"', _in_flight.setdefault(id(value), _LongText(value)), b'"')
     elif isinstance(value, dict):
         for number, (key, item) in enumerate(value.items()):
             yield (b"," if number else b"{") + to_json(str(key)) + b":"

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 import math
 import random
 from collections.abc import Mapping, Sequence
@@ -151,7 +152,8 @@ def _body(record: Record, stored: TextFilter) -> dict[str, Any]:
         "question": _question(request, stored),
         "messages": stored.data(request.messages),
         "context": stored.data(request.context),
-        "params": to_json(params),  # as one text, so that long tool lists are shared
+        # One text, so that long tool lists are shared; in ASCII, or an emoji would widen it all.
+        "params": json.dumps(params, separators=(",", ":")),
         "settings": record.settings and _settings(record.settings, record.revision, stored),
         "escalation": record.escalation and _evidence(record.escalation, stored),
     }

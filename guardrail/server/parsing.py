@@ -52,7 +52,9 @@ def _marks(text: str) -> int:
     """At least as many as there are values. In slices, so that other threads get their turn."""
     count, step = 0, 1 << 18
     for start in range(0, len(text), step):
-        if (count := count + sum(text.count(m, start, start + step) for m in ",[{")) > MAX_VALUES:
+        piece = text[start : start + step]
+        count += sum(piece.count(mark) for mark in ",[{" if mark in piece)  # `in` is far quicker
+        if count > MAX_VALUES:
             break
     return count
 

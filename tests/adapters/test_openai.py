@@ -1,5 +1,6 @@
 """What the adapter learns from an API's complaints, and how it reads odd replies."""
 
+import asyncio
 import copy
 import json
 
@@ -141,6 +142,13 @@ async def test_large_body_arrives_as_it_was(upstream, model):
     await model.generate(request)
     assert upstream.requests[0]["messages"] == list(request.messages)
     assert upstream.heads[0][1]["content-type"] == "application/json"
+
+
+async def test_large_bodies_in_flight_together_keep_their_own_texts(upstream, model):
+    shared = "x" * 600_000
+    asked = [[shared, f"{n}" * 300_000] for n in range(4)]
+    await asyncio.gather(*(model.generate(Request.of("Hi", params={"v": v})) for v in asked))
+    assert sorted(body["v"] for body in upstream.requests) == asked
 
 
 @pytest.mark.parametrize("path", ["", "/deployments/mock", "/deployments/mock/chat/completions"])
