@@ -25,7 +25,7 @@ __all__ = ["GAAP"]
 _Wording: TypeAlias = tuple[str, ...]
 
 _PIECE = re.compile(rf"{LITERAL.pattern}|\w+(?:['’-]\w+)*|.", re.DOTALL)
-_KEPT = language().grammar | language().negations
+_KEPT = language("en").grammar | language("en").negations
 _MOST_KEY_WORDS = 8
 _MOST_SWAPS = 8  # for each word; "city" has hundreds of hyponyms
 

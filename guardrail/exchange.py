@@ -13,6 +13,7 @@ from typing import TypeAlias
 from guardrail.audit import AuditLog
 from guardrail.audit.start import Start
 from guardrail.base.errors import AuditError
+from guardrail.base.memory import with_memory
 from guardrail.judging import telemetry
 from guardrail.judging.backlog import Backlog
 from guardrail.judging.drafting import Drafting
@@ -55,6 +56,7 @@ class Exchange:
             raise
         return await self._commit(record)
 
+    @with_memory(2)  # the context's index, and the latest start of the draft
     async def by_sentence(self, send: Send, thinkers: set[str]) -> Record:
         """Begin the row, release each part that passes, and record the outcome.
 

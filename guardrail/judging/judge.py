@@ -11,6 +11,7 @@ from dataclasses import replace
 
 from guardrail.base import plugins
 from guardrail.base.errors import CheckFailed, GuardrailError, ModelError, PolicyError
+from guardrail.base.memory import with_memory
 from guardrail.detectors.contract import AnyDetector, Fitted, declaration_of
 from guardrail.detectors.inquiry import PARAPHRASE, Inquiry, Probe, Source
 from guardrail.detectors.meter import Meter
@@ -77,6 +78,7 @@ class Judge:
         """Load weights and connect, outside any deadline."""
         await plugins.prepare(self.model, *self._helpers, *self._checks)
 
+    @with_memory(32)
     async def judge(
         self,
         request: Request,

@@ -1,8 +1,8 @@
 """What the user's message is after: a fact, an idea, some wording, or only small talk."""
 
 from enum import Enum, auto
-from functools import lru_cache
 
+from guardrail.base.memory import remembered
 from guardrail.text.acts import Act, acts, clauses, is_question
 from guardrail.text.language import Language, language_of, languages
 from guardrail.text.shapes import Tags, has, lexicon
@@ -21,7 +21,7 @@ class Wish(Enum):
     """The message tells, or replies: "my order hasn't arrived", "2"."""
 
 
-@lru_cache(maxsize=32)
+@remembered(32)
 def wish(question: str, otherwise: Language | None = None) -> Wish:
     """Read the first line, as any others are rewordings of it."""
     message = question.strip().partition("\n")[0][:_LONGEST]

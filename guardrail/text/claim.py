@@ -3,9 +3,10 @@
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property, lru_cache
+from functools import cached_property
 from itertools import filterfalse
 
+from guardrail.base.memory import remembered
 from guardrail.text.account import Account
 from guardrail.text.language import Language
 from guardrail.text.options import Option, offered
@@ -42,7 +43,7 @@ class _Asked:
         return stems - self.stems - {stem for stem in unspaced if self.characters.issuperset(stem)}
 
 
-@lru_cache(maxsize=8)  # one decision needs it once for each answer and wave
+@remembered(8)  # one decision needs it once for each answer and wave
 def _read_question(question: str, language: Language) -> _Asked:
     """Read a question, followed by any rewordings of it."""
     found = terms(question, language)
@@ -129,7 +130,7 @@ class Claim:
         return best if fit(best)[0] >= 0.5 else None
 
 
-@lru_cache(maxsize=32)
+@remembered(32)
 def claim_of(reading: Reading, question: str) -> Claim:
     """What an answer states; or, if it states nothing, all that it says."""
     return Claim(reading.statements or reading.parts, question, reading.language)

@@ -1,17 +1,18 @@
 """Compare two pieces of code, whatever their names, comments and layout."""
 
 from collections import Counter
-from functools import lru_cache
 from itertools import pairwise
 
 from pygments.lexers import get_lexer_by_name
 from pygments.token import Comment, Keyword, Name, String
 from pygments.util import ClassNotFound
 
+from guardrail.base.memory import remembered
+
 _NAME = "name "
 
 
-@lru_cache(maxsize=32)
+@remembered(32)
 def skeleton(code: str, language: str) -> tuple[str, ...]:
     """Its tokens, with each name that the author chose replaced by the order it first came in."""
     try:

@@ -2,11 +2,11 @@
 
 from collections import defaultdict
 from collections.abc import Sequence
-from functools import lru_cache
 from itertools import islice
 from typing import NamedTuple
 
 from guardrail.base.concurrency import stop_if_abandoned
+from guardrail.base.memory import remembered
 from guardrail.text import code
 from guardrail.text.account import BRIEF
 from guardrail.text.claim import Claim, claim_of
@@ -57,7 +57,7 @@ def compare(draft: Reading, other: Reading, question: str) -> list[Match]:
     return matches
 
 
-@lru_cache(maxsize=32)  # the checker and the similarity both ask
+@remembered(32)  # the checker and the similarity both ask
 def strongest_conflicts(draft: Reading, other: Reading, question: str) -> dict[int, Conflict]:
     """For each part of prose that is contradicted, by its start."""
     own, theirs = claim_of(draft, question), claim_of(other, question)
@@ -137,7 +137,7 @@ def _code_match(part: Part, others: Sequence[Part]) -> Match:
     return Match(code.overlap(own, closest), 0, counterpart)
 
 
-@lru_cache(maxsize=32)
+@remembered(32)
 def _fields(reading: Reading) -> dict[tuple[object, ...], dict[str, Part]]:
     """The fields at each of their addresses, by their text."""
     found: dict[tuple[object, ...], dict[str, Part]] = defaultdict(dict)
@@ -147,7 +147,7 @@ def _fields(reading: Reading) -> dict[tuple[object, ...], dict[str, Part]]:
     return found
 
 
-@lru_cache(maxsize=32)
+@remembered(32)
 def _addresses(reading: Reading) -> dict[int, tuple[Part, list[tuple[object, ...]]]]:
     """Lists come in any order, so an item goes by its first value, or else by the list alone."""
     first: dict[tuple[object, ...], str] = {}

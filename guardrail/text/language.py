@@ -13,6 +13,7 @@ from typing import Annotated, Any, TypeVar
 import Stemmer
 from pydantic import BaseModel, BeforeValidator, ConfigDict
 
+from guardrail.base.memory import once, remembered
 from guardrail.text.words import normalise, words
 
 # Japanese comes before Chinese, whose characters it shares.
@@ -217,8 +218,8 @@ def _numbered(names: Iterable[str], cycle: int) -> dict[str, int]:
     return {name: n % cycle + 1 for n, spellings in enumerate(names) for name in _listed(spellings)}
 
 
-@cache
-def language(code: str = "en") -> Language:
+@once
+def language(code: str) -> Language:
     """A language's own words, laid over those of English."""
     layers = [_file(code)] if code == "en" else [_file("en"), _file(code)]
     merged: dict[str, Any] = {
@@ -275,10 +276,10 @@ def by_word(judge: Callable[[Language, str], T]) -> Callable[[Language], Callabl
 
 def language_of(text: str, otherwise: Language | None = None) -> Language:
     """Tell by the script, or else by the function words. A bare name or number has neither."""
-    return _language_of(text[:_SAMPLE], otherwise or language())
+    return _language_of(text[:_SAMPLE], otherwise or language("en"))
 
 
-@lru_cache(maxsize=64)
+@remembered(64)
 def _language_of(sample: str, fallback: Language) -> Language:
     found = words(sample)
     for code, (script, _) in _marks().items():

@@ -2,12 +2,13 @@
 
 from collections import Counter
 from collections.abc import Iterator
-from functools import cache, lru_cache
+from functools import cache
 from heapq import nlargest
 from itertools import chain, permutations
 from math import sqrt
 from typing import NamedTuple
 
+from guardrail.base.memory import remembered
 from guardrail.text.account import COMMON, Account, Assertion
 from guardrail.text.language import Language
 from guardrail.text.parts import Part
@@ -33,7 +34,7 @@ def opposites(own: Account, other: Account, is_brief: bool) -> Iterator[Oppositi
             yield found
 
 
-@lru_cache(maxsize=32)
+@remembered(32)
 def contested(account: Account) -> set[str]:
     """The stems that it denies or reverses. Most clauses have none, and need no closer look."""
     language = account.language
@@ -55,7 +56,7 @@ def _contrast(row: int, language: Language) -> list[str]:
     return [stem for stem, side in language.side_of.items() if side[0] == row]
 
 
-@lru_cache(maxsize=32)
+@remembered(32)
 def _unprefixed(account: Account) -> list[tuple[str, str]]:
     return _without_prefixes(account.stems, account.language)
 

@@ -9,6 +9,7 @@ from itertools import chain, pairwise
 
 from sentencex import get_sentence_boundaries
 
+from guardrail.base.memory import remembered
 from guardrail.text import markdown
 from guardrail.text.fields import Field, fields
 from guardrail.text.language import Language, language_of
@@ -55,13 +56,13 @@ def read(text: str, question: str = "", language: Language | None = None) -> Rea
     return _read(text, question, language)
 
 
-@lru_cache(maxsize=32)  # one decision asks for each answer's reading in every detector and wave
+@remembered(32)  # one decision asks for each answer's reading in every detector and wave
 def _read(text: str, question: str, language: Language) -> Reading:
     parts = with_roles(_split_answer(text, language), question, language)
     return Reading(text, language, tuple(with_final_answer(parts, language)))
 
 
-@lru_cache(maxsize=32)  # the question grows with each wave's wordings, and the parts stay
+@remembered(32)  # the question grows with each wave's wordings, and the parts stay
 def _split_answer(text: str, language: Language) -> list[Part]:
     return split(text, language)
 

@@ -5,8 +5,8 @@ A part that is set aside is served unchecked, so in doubt it is a statement.
 
 from collections.abc import Sequence
 from dataclasses import replace
-from functools import lru_cache
 
+from guardrail.base.memory import remembered
 from guardrail.text import values
 from guardrail.text.acts import Act, act_of, acts, clauses
 from guardrail.text.asking import Wish, wish
@@ -183,6 +183,6 @@ def _unasked(words: Sequence[Tags], question: str, language: Language) -> list[T
     ]
 
 
-@lru_cache(maxsize=8)
+@remembered(8)
 def _stems(question: str, language: Language) -> frozenset[str]:
     return frozenset(term.stem for term in terms(question, language) if term.kind in CONTENT)

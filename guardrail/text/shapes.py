@@ -13,10 +13,11 @@ Words that say nothing (articles, auxiliaries, the class FILLER) may stand betwe
 import re
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from functools import cache, lru_cache
+from functools import lru_cache
 from itertools import takewhile
 from typing import NamedTuple, TypeAlias
 
+from guardrail.base.memory import once
 from guardrail.text.language import Language
 from guardrail.text.words import HIRAGANA, KATAKANA, UNSPACED, normalise, unify
 
@@ -128,7 +129,7 @@ class Lexicon:
         return frozenset(found)
 
 
-@cache
+@once
 def lexicon(language: Language) -> Lexicon:
     return Lexicon(language)
 

@@ -72,7 +72,7 @@ def _in_place(before: Sequence[_Word], word: _Word, after: _Word) -> str:
         "all",
     )
     is_listed = last in (".", ",", "CC", "IN") and after.tag in ("", ".", ",", ":", "CC")
-    if word.text in language().grammar:
+    if word.text in language("en").grammar:
         return "DT" if word.tag in _NOUNS else word.tag
     if (
         word.tag in ("VB", "VBP")
@@ -94,7 +94,7 @@ def _in_place(before: Sequence[_Word], word: _Word, after: _Word) -> str:
 
 def _affirmed(words: Sequence[_Word]) -> Iterator[_Word]:
     """The words, but those from a "no" or "without" to the end of its clause."""
-    english, is_denied = language(), False
+    english, is_denied = language("en"), False
     for at, word in enumerate(words):
         if word.text in english.negations or word.text in ("n't", "without"):
             is_denied = [each.text for each in words[at + 1 : at + 2]] != ["only"]

@@ -5,8 +5,10 @@ from __future__ import annotations
 from bisect import bisect_left
 from collections import defaultdict
 from collections.abc import Iterable
-from functools import cache, lru_cache
+from functools import lru_cache
 from typing import Any, Generic, NamedTuple, TypeVar
+
+from guardrail.base.memory import once
 
 T = TypeVar("T")
 
@@ -18,6 +20,7 @@ CODE, LINK = "code", "link"
 _PLAIN = (BARE, YEAR, DAY, ORDINAL)
 _CONVERTED = 0.02  # how far apart "1.5 kg" and "3.3 lb", or "a month" and "30 days", may be
 _HALF_DAY = 12 * 60
+_MOST_REMEMBERED = 1024
 _MOST_ALIKE = 8  # look-ups stop here, which keeps them linear on any text
 
 
@@ -81,7 +84,7 @@ def _scale_of(unit: str) -> tuple[str, float, float]:
     return dimension, zero.magnitude, one.magnitude - zero.magnitude
 
 
-@cache
+@once
 def _registry() -> Any:
     import pint  # it takes half a second, which an answer without a unit need not wait for
 
@@ -101,7 +104,14 @@ class ValueIndex(Generic[T]):
             for key in {value.number, value.size}:
                 self._at[key].append((value, item))
         self._keys = sorted(self._at)
-        self.find = lru_cache(maxsize=1024)(self._find)
+        self._found: dict[Value, list[T]] = {}
+
+    def find(self, value: Value) -> list[T]:
+        if (found := self._found.get(value)) is None:
+            if len(self._found) > _MOST_REMEMBERED:  # a context's index may serve many requests
+                self._found.clear()
+            found = self._found[value] = self._find(value)
+        return found
 
     def _find(self, value: Value) -> list[T]:
         if value.dimension in (CODE, LINK):

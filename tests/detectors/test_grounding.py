@@ -210,6 +210,21 @@ def test_nothing_supports_a_specific_answer_after_an_empty_search(answer):
     assert signals["context_length"] == 0
 
 
+@pytest.mark.parametrize(
+    "told",
+    [
+        "I read that setup costs $45.",
+        "My neighbour said setup costs $45.",
+        "I was told setup costs $45.",
+        "I'm sure setup costs $45.",
+        "I think setup costs $45.",
+    ],
+)
+def test_what_the_user_only_heard_or_believes_supports_nothing(told):
+    messages = [{"role": "user", "content": told}, {"role": "user", "content": "How much?"}]
+    assert check([PLANS], messages, "Setup costs $45.").signals["unsupported"] > 0.5
+
+
 def test_the_default_context_is_all_but_the_question_and_the_models_own_turns():
     messages = [
         {"role": "system", "content": "Returns take 30 days."},

@@ -9,6 +9,7 @@ from dataclasses import replace
 from functools import lru_cache
 from itertools import groupby, pairwise
 
+from guardrail.base.memory import remembered
 from guardrail.text.account import Account
 from guardrail.text.fields import Field, fields
 from guardrail.text.grounds.flags import Flags, spelt_out
@@ -70,7 +71,7 @@ class Sources:
         return index, f"{part.label}: {written}" if part.field else written
 
 
-@lru_cache(maxsize=8)
+@remembered(8)
 def sources_of(passages: tuple[str, ...], usual: Language) -> Sources:
     """``usual`` is the language of a passage that does not show its own."""
     return Sources(passages, usual)

@@ -6,7 +6,12 @@ from guardrail.text.shapes import has, lexicon
 
 
 def about_oneself(message: str) -> list[str]:
-    """The sentences that are in the first person."""
+    """The sentences in the first person, but for those that pass on what was heard or guessed."""
     language = language_of(message)
     known = lexicon(language)
-    return [part.text for part in split(message, language) if has(known.tag(part.text), "PERSONAL")]
+    tagged = ((part.text, known.tag(part.text)) for part in split(message, language))
+    return [
+        text
+        for text, words in tagged
+        if has(words, "PERSONAL") and not has(words, "HEARSAY", "HEDGE", "KNOWING")
+    ]
