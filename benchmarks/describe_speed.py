@@ -1,8 +1,8 @@
 """What local-describe costs beside a plain `generate`, and what it gains from batching.
 
-    python -m benchmarks.describe_speed DATA [--model NAME] [--rounds N]
+    python -m benchmarks.describe_speed DATA [--model NAME] [--rounds N] [--threads N]
 
-Times are CPU times on one thread. The sides take turns, and no side sees a photo twice.
+Times are by the clock, so the machine must be idle. The sides take turns, and no side sees a photo twice.
 """
 
 from __future__ import annotations
@@ -78,9 +78,9 @@ async def _describe(guard: Guard, photos: Sequence[Path]) -> None:
 
 
 def _seconds(side: Callable[[Sequence[Path]], None], photos: Sequence[Path]) -> float:
-    start = time.process_time()
+    start = time.perf_counter()
     side(photos)
-    return time.process_time() - start
+    return time.perf_counter() - start
 
 
 def main() -> None:
@@ -88,8 +88,9 @@ def main() -> None:
     parser.add_argument("data", type=Path)
     parser.add_argument("--model", default=Policy.load("local-describe").model.name)
     parser.add_argument("--rounds", type=int, default=2)
+    parser.add_argument("--threads", type=int, default=torch.get_num_threads())
     args = parser.parse_args()
-    torch.set_num_threads(1)
+    torch.set_num_threads(args.threads)
     photos = sorted((args.data / "photos/images").iterdir())[: AT_ONCE * args.rounds]
     plain = single = batched = 0.0
     with tempfile.TemporaryDirectory() as folder:
