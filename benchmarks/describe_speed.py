@@ -2,7 +2,8 @@
 
     python -m benchmarks.describe_speed DATA [--model NAME] [--rounds N] [--threads N]
 
-Times are by the clock, so the machine must be idle. The sides take turns, and no side sees a photo twice.
+Times are by the clock, so the machine must be idle. The sides take turns, and no side sees a
+photo twice.
 """
 
 from __future__ import annotations
