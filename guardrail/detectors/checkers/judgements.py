@@ -28,8 +28,11 @@ Go by the source alone, not by what you know. The question and the answer only s
 statements refer to. If a statement is in another language than its quotes, add "translation": \
 the statement in the language of the quotes.
 
-Reply with JSON only, and leave out no source and no statement:
-{"source 1": {"statement 1": {"quotes": ["..."], "verdict": "..."}, "statement 2": ...}}"""
+Reply with JSON only, and leave out no source and no statement. For the source "The ferry leaves \
+at 9. It takes cars." and the statements "It sails at nine." and "Dogs travel free.", reply:
+{"source 1": {"statement 1": {"quotes": ["The ferry leaves at 9."], "verdict": "confirmed"}, \
+"statement 2": {"quotes": [], "verdict": "not mentioned"}}}"""
+"""The example is a worked one, as a small model copies a placeholder in place of its quote."""
 _OBJECT = re.compile(r'\{\s*"')
 _TRIES = 20
 _STANCES = {"supported": "confirmed", "unsupported": "not mentioned"}
