@@ -1,5 +1,6 @@
 """The command tree, and the one place where errors become messages and exit statuses."""
 
+import io
 import os
 import sys
 from pathlib import Path
@@ -34,6 +35,8 @@ app.add_typer(review.app, name="review")
 
 def main() -> None:
     sys.path.append(str(Path.cwd()))  # for a policy's module:name plug-ins
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # a narrow locale must not lose a report
     try:
         app()
     except BrokenPipeError:  # as in `guardrail audit export | head`

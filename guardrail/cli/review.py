@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 import re
 import time
 from typing import TYPE_CHECKING, Annotated, Any
@@ -157,7 +158,7 @@ def deliver(
 
 def _report(result: Deliveries, as_json: bool) -> None:
     if as_json:
-        typer.echo(result.model_dump_json())
+        typer.echo(json.dumps(result.model_dump(mode="json"), separators=(",", ":")))
         return
     typer.echo(f"Delivered {result.delivered:,}; {result.pending:,} pending.")
     for error in result.errors:

@@ -1,4 +1,6 @@
+import io
 import json
+import sys
 
 import pytest
 
@@ -27,6 +29,14 @@ def test_answer_stays_text_in_the_terminal(ask, upstream):
     assert status == 0
     assert out.startswith("[bold]Paris\\x1b[2J\n")
     assert "allow" in out and "disagreement" in out
+
+
+def test_what_the_locale_cannot_print_is_spelled_out(ask, upstream, monkeypatch):
+    upstream.reply = lambda body: "Łódź"
+    narrow = io.TextIOWrapper(io.BytesIO(), "cp1252")
+    monkeypatch.setattr(sys, "stdout", narrow)
+    assert ask("Where was Rubinstein born?")[0] == 0
+    assert narrow.buffer.getvalue().decode("cp1252").startswith("\\u0141ód\\u017a\n")
 
 
 @pytest.mark.parametrize(
