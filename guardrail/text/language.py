@@ -109,10 +109,14 @@ class Language(BaseModel):
     """The numbers from 0, in a language whose number words text2num does not read."""
     articles: Words
     """Before a unit they mean 1."""
+    also_things: Words
+    """But not before these, unless "of" follows: "a second try", "into a cup"."""
     rates: Words
     """After these, an article and a unit are a rate: "twice a day"."""
     ranges: Words
     """The number before one of these has the unit of the number after it."""
+    spans: Words
+    """Between two days or measures, they take in all that lies between."""
     roughly: Words
     minus: Words
     clock_words: Words
@@ -129,6 +133,8 @@ class Language(BaseModel):
     answer_keys: Words
     working_keys: Words
     """In JSON, the keys of a result and of the steps to it."""
+    supposing: tuple[str, ...]
+    """They open a made-up example, whose figures each answer is free to choose."""
     citations: Words
     """What a citation calls its source."""
     contrasts: tuple[str, ...]

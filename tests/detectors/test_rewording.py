@@ -104,6 +104,17 @@ def test_reframe_changes_the_form_or_the_words(question, expected):
         ("Is Paris or Rome the capital?", "Is Paris or Rome the capital?"),
         ("What is the man in the hat holding?", " is the man in the hat holding?"),
         ("Paris is in which country?", "Paris"),
+        ("How many has he left?", "How many has he left?"),
+        ("How many of them are red?", "How many of them"),
+        ("How many more does she need?", "How many more"),
+        ("What is the capital of Peru, and why was it chosen?", ", and why was it chosen?"),
+        ("Who is the head of Acme and when did she start?", " and when did she start?"),
+        ("Who wrote Emma, and when?", "Who wrote Emma, and when?"),
+        ("What are the side effects of aspirin, if any?", ", if any?"),
+        ("Can you explain what causes rain?", "what causes rain?"),
+        ("Who else uses it?", "Who else"),
+        ("What else is included?", "What else"),
+        ("Why not use a cache?", "Why not"),
     ],
 )
 def test_reframe_leaves_alone_what_it_could_break(question, kept):
