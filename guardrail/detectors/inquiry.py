@@ -14,6 +14,7 @@ from guardrail.base.errors import CheckFailed, GuardrailError, ModelError
 from guardrail.base.plugins import Plugin
 from guardrail.detectors.meter import BudgetSpent
 from guardrail.detectors.meter import Meter as Meter
+from guardrail.text.cut_off import usable
 from guardrail.text.grounds.sources import sources_of
 from guardrail.text.language import language_of
 from guardrail.text.reading import Reading, read
@@ -104,6 +105,7 @@ class Inquiry:
         self._head_starts: list[asyncio.Task[list[asyncio.Task[Probe]]]] = []
         self._indexing: asyncio.Task[None] | None = None
         self._sent: dict[_Key, Probe] = {}
+        self._some_fell_short = False
 
     @property
     def request(self) -> Request:
@@ -122,14 +124,15 @@ class Inquiry:
     @property
     def all_answered(self) -> bool:
         """Whether every call so far gave evidence."""
-        return all(probe.answer and self._tells(probe) for probe in self._sent.values())
+        told = (probe.answer and self._tells(probe) for probe in self._sent.values())
+        return all(told) and not self._some_fell_short
 
     async def probes(self, probing: Probing) -> list[Probe]:
         """The probes that were answered in time. If too few were, the check fails."""
         asked = await asyncio.shield(asyncio.gather(*await self._send(probing)))
         if self._over_budget:
             raise self._over_budget
-        asked = list(filter(self._tells, asked))
+        asked = [await self._as_evidence(probe) for probe in asked if self._tells(probe)]
         answered = [probe for probe in asked if probe.answer]
         wanted = len({probe.wording for probe in asked} - {0})
         got = len({probe.wording for probe in answered} - {0})
@@ -189,6 +192,17 @@ class Inquiry:
     def _tells(self, probe: Probe) -> bool:
         """To ask for a tool again says nothing against a draft that answers."""
         return bool(self.draft.tool_calls) or not (probe.answer and probe.answer.tool_calls)
+
+    async def _as_evidence(self, probe: Probe) -> Probe:
+        """What counts of a probe that was cut off. The log keeps all of it."""
+        answer = probe.answer
+        if answer is None or answer.finish_reason != "length" or answer.tool_calls:
+            return probe
+        text = await in_thread(lambda: usable(answer.text, self.reading, self.question))
+        if text is not None:
+            return replace(probe, answer=replace(answer, text=text))
+        self._some_fell_short = True
+        return replace(probe, answer=None, error="max_tokens cut it off before its result")
 
     async def _send(self, probing: Probing) -> list[asyncio.Task[Probe]]:
         wordings = [self.question, *await self._reworded(probing)]

@@ -11,7 +11,7 @@ from typing import NamedTuple, Self, TypeAlias, TypeVar
 from guardrail.text.language import Language
 from guardrail.text.parts import Part
 from guardrail.text.terms import CONTENT, Clause, Kind, Term, clauses, stems_of
-from guardrail.text.values import BARE, Value, ValueIndex
+from guardrail.text.values import BARE, DAY, MONTH, YEAR, Value, ValueIndex
 
 K = TypeVar("K", bound=Hashable)
 T = TypeVar("T")
@@ -36,6 +36,18 @@ class Assertion(NamedTuple):
     figures: frozenset[str]
     is_aside: bool
     """It is a denial with no subject, like the end of "a loss of water, not body fat"."""
+    clauses: Sequence[Clause]
+    at: int
+    """All those of its part, and its place among them."""
+
+    @property
+    def names(self) -> frozenset[str]:
+        """Those that it has; or else the last before it, for which an "it" may stand."""
+        named = (
+            frozenset(term.stem for term in clause.terms if term.kind is _NAME)
+            for clause in reversed(self.clauses[max(self.at - _NEAR, 0) : self.at + 1])
+        )
+        return next(filter(None, named), frozenset())
 
 
 class Mention(NamedTuple):
@@ -121,6 +133,8 @@ class Account:
                 _denied(clause),
                 frozenset(term.stem for term in clause.terms if term.value),
                 at > 0 and _is_aside(clause, self.language),
+                found,
+                at,
             )
             for part, found in zip(self.parts, self._clauses, strict=True)
             for at, clause in enumerate(found)
@@ -140,7 +154,7 @@ class Account:
             mention
             for part, found in zip(self.parts, self._clauses, strict=True)
             if any(term.value for term in part.terms)
-            for mention in _mentions(part, found)
+            for mention in _mentions(part, found, is_a_story=self.size > 2 * BRIEF)
         ]
 
     @cached_property
@@ -224,7 +238,7 @@ def _denied(clause: Clause) -> tuple[str, ...]:
     return after or (clause.stems[-1],)
 
 
-def _mentions(part: Part, found: Sequence[Clause]) -> Iterator[Mention]:
+def _mentions(part: Part, found: Sequence[Clause], *, is_a_story: bool) -> Iterator[Mention]:
     placed = [
         (n, at)
         for n, each in enumerate(found)
@@ -232,13 +246,17 @@ def _mentions(part: Part, found: Sequence[Clause]) -> Iterator[Mention]:
         if t.kind in CONTENT
     ]
     content = [found[n].terms[at] for n, at in placed]
+    # The events of one story share a month and a year, which so tell none from another.
+    is_dated_alike = is_a_story and not all(term.value for term in content)
     for i, term in enumerate(content):
         if not (value := term.value):
             continue
+        is_of_a_date = is_dated_alike and value.dimension in (DAY, MONTH)
+        kin = (DAY, MONTH, YEAR) if is_of_a_date else (value.dimension,)
         window = [
             j
             for j in range(max(i - _AROUND, 0), min(i + _AROUND + 1, len(content)))
-            if not ((other := content[j].value) and other.dimension == value.dimension)
+            if not ((other := content[j].value) and other.dimension in kin)
         ]
         clause, at = placed[i]
         close = [j for j in window if abs(j - i) <= _NEAR and abs(placed[j][0] - clause) <= 1]

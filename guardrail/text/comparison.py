@@ -12,6 +12,7 @@ from guardrail.text.account import BRIEF
 from guardrail.text.claim import Claim, claim_of
 from guardrail.text.conflicts import Conflict, conflicts
 from guardrail.text.gist import gist, same_result, same_verdict
+from guardrail.text.latitude import Latitude
 from guardrail.text.parts import Part
 from guardrail.text.reading import Reading
 from guardrail.text.terms import CONTENT
@@ -52,7 +53,8 @@ def compare(draft: Reading, other: Reading, question: str) -> list[Match]:
             support = min(match.support, 1 - found.strength)
             is_hint = found.kind in ("name", "polarity") and own.account.size > BRIEF
             is_hint &= own.says_yes is None or part is not draft.statements[0]
-            match = Match(support, found.strength, found.rival, found.stray, is_hint)
+            stray = found.mentions[1].value if found.mentions and found.is_stray else None
+            match = Match(support, found.strength, found.rival, stray, is_hint)
         matches.append(match)
     return matches
 
@@ -71,10 +73,12 @@ def strongest_conflicts(draft: Reading, other: Reading, question: str) -> dict[i
     if verdict and own.choice:
         return {}
     by_field = bool(_fields(other)) and not draft.is_worked
+    latitude = Latitude(own, theirs)
     found = (
         each
         for each in conflicts(own.account, theirs.account)
         if not (each.part.is_code or each.rival.is_code or (by_field and each.part.field))
+        and not latitude.allows(each)
         and not (each.kind == "word" and (verdict or _has_its_facts(theirs, each.part, own)))
     )
     return {each.part.start: each for each in sorted(found, key=lambda each: each.strength)}

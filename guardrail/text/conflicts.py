@@ -7,7 +7,7 @@ taken to be; in longer texts the words around must show it.
 from collections.abc import Iterator, Sequence
 from itertools import chain
 from math import sqrt
-from typing import Literal, NamedTuple
+from typing import Literal, NamedTuple, Self
 
 from guardrail.base.concurrency import stop_if_abandoned
 from guardrail.text import values
@@ -15,7 +15,6 @@ from guardrail.text.account import BRIEF, COMMON, Account, Filler, Mention
 from guardrail.text.parts import Part
 from guardrail.text.polarity import opposites
 from guardrail.text.terms import CONTENT, Kind
-from guardrail.text.values import Value
 
 _UNRELATED, _SAME_POINT = 0.25, 0.55  # how well the words around two values fit
 _BETTER = 0.15  # by how much a rival must fit better than an equal value does
@@ -32,21 +31,26 @@ class Conflict(NamedTuple):
     kind: Literal["value", "polarity", "name", "word", "roles"]
     strength: float
     """From 0 to 1: how sure it is that the two cannot both be true."""
-    stray: Value | None = None
-    """The rival's value, where nothing but its kind shows that it is about the same thing."""
-    value: Value | None = None
-    """The part's own value that is contradicted."""
+    is_stray: bool = False
+    """Nothing but its kind shows that the rival's value is about the same thing."""
+    mentions: tuple[Mention, Mention] | None = None
+    """The part's own value that is contradicted, and the rival's."""
+
+    @classmethod
+    def of(cls, own: Mention, rival: Mention, strength: float, *, is_stray: bool = False) -> Self:
+        return cls(own.part, rival.part, "value", strength, is_stray, (own, rival))
+
+    @property
+    def is_a_guess(self) -> bool:
+        """The words around the two values have next to nothing in common."""
+        return self.is_stray and self.strength <= _STRAY
 
 
 def conflicts(own: Account, other: Account) -> Iterator[Conflict]:
     """What the other text says against each part of one's own."""
     is_brief = max(own.size, other.size) <= BRIEF
     return chain(
-        (
-            found._replace(value=mention.value)
-            for mention in own.mentions
-            if (found := _other_value(mention, own, other))
-        ),
+        filter(None, (_other_value(mention, own, other) for mention in own.mentions)),
         (
             Conflict(a, b, "polarity", strength)
             for a, b, strength in opposites(own, other, is_brief)
@@ -78,7 +82,7 @@ def _other_value(mention: Mention, own: Account, other: Account) -> Conflict | N
         return None
     for find in (_same_name, _swapped) if equal else ():
         if owner := find(mention, equal, own, other):
-            return Conflict(mention.part, owner.part, "value", 1)
+            return Conflict.of(mention, owner, 1)
     if (confirmed or 0) >= _SAME_POINT:
         return None
     nearby = (other.mentions_of.get((dimension, stem), ())[:COMMON] for stem in ("", *mention.near))
@@ -97,11 +101,11 @@ def _other_value(mention: Mention, own: Account, other: Account) -> Conflict | N
     if dimension == values.BARE and mention.counted != rival.counted and own.size > BRIEF:
         strength *= _STRAY  # they count different things
     if confirmed is not None or len(rivals) > 1 or _unshared(dimension, own, other) > 2:
-        return Conflict(mention.part, rival.part, "value", strength) if strength else None
+        return Conflict.of(mention, rival, strength) if strength else None
     opens_both = mention is own.mentions[0] and rival is other.mentions[0]
     if strength == 1 or (opens_both and max(own.size, other.size) <= 2 * BRIEF):
-        return Conflict(mention.part, rival.part, "value", 1)
-    return Conflict(mention.part, rival.part, "value", max(strength, _STRAY), rival.value)
+        return Conflict.of(mention, rival, 1)
+    return Conflict.of(mention, rival, max(strength, _STRAY), is_stray=True)
 
 
 def _stands_alone(mention: Mention) -> bool:
@@ -150,7 +154,7 @@ def _only_other(mention: Mention, own: Account, other: Account) -> Conflict | No
     theirs = other.mentions_of.get(kind, ())
     if kind[0] == values.BARE or len(theirs) != 1 or len(own.mentions_of[kind]) != 1:
         return None
-    return Conflict(mention.part, theirs[0].part, "value", _STRAY / 2, theirs[0].value)
+    return Conflict.of(mention, theirs[0], _STRAY / 2, is_stray=True)
 
 
 def _has_another_subject(a: Mention, b: Mention) -> bool:

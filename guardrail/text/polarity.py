@@ -6,16 +6,20 @@ from functools import cache
 from heapq import nlargest
 from itertools import chain, permutations
 from math import sqrt
-from typing import NamedTuple
+from typing import NamedTuple, TypeAlias
 
 from guardrail.base.memory import remembered
 from guardrail.text.account import COMMON, Account, Assertion
 from guardrail.text.language import Language
 from guardrail.text.parts import Part
-from guardrail.text.terms import stems_of
+from guardrail.text.terms import CONTENT, stems_of
 
 _SAME_CLAUSE = 0.6  # the share of their words that two clauses must have in common
+_SAME_SENTENCE = 0.8  # and two sentences, for one to be the other over again
 _SHORT_CLAUSE = 4  # content words
+
+_Scored: TypeAlias = list[tuple[float, Assertion]]
+"""Clauses, each with the share of its words that are another's."""
 
 
 class Opposition(NamedTuple):
@@ -74,14 +78,26 @@ def _without_prefixes(stems: frozenset[str], language: Language) -> list[tuple[s
 
 
 def _opposite(said: Assertion, own: Account, other: Account, is_brief: bool) -> Opposition | None:
+    opposed, agreeing = _sides(said, other, is_brief)
+    best, rival = max(opposed, key=lambda pair: pair[0], default=(0, said))
+    agreed = max((n for n, each in agreeing if each.stems.issuperset(rival.denied[:1])), default=0)
+    if best < _SAME_CLAUSE or agreed >= (best if is_brief else _SAME_CLAUSE):
+        return None
+    if not is_brief and _is_of_another_case(said, rival, own, other):
+        return None
+    return Opposition(said.part, rival.part, 1 if is_brief else best)
+
+
+def _sides(said: Assertion, other: Account, is_brief: bool) -> tuple[_Scored, _Scored]:
+    """The closest clauses that say the opposite, and those that say the same."""
     sharing = (other.assertions_with.get(stem, ())[:COMMON] for stem in sorted(said.stems))
-    candidates = {id(each): each for each in chain.from_iterable(sharing)}.values()
-    opposed: list[tuple[float, Assertion]] = []
-    agreeing: list[tuple[float, Assertion]] = []
-    for each in nlargest(3, candidates, key=lambda each: len(each.stems & said.stems)):
+    candidates = {id(each): each for each in chain.from_iterable(sharing) if each is not said}
+    opposed: _Scored = []
+    agreeing: _Scored = []
+    for each in nlargest(3, candidates.values(), key=lambda each: len(each.stems & said.stems)):
         if not is_brief and (said.is_aside or each.is_aside):
             continue
-        is_opposed, shared = _polarity(said, each, own.language)
+        is_opposed, shared = _polarity(said, each, other.language)
         # A denial is short, and the clause that it denies may say more besides.
         smaller, larger = sorted((len(said.stems), len(each.stems)))
         size = smaller if is_brief or (is_opposed and shared == smaller) else sqrt(smaller * larger)
@@ -89,11 +105,41 @@ def _opposite(said: Assertion, own: Account, other: Account, is_brief: bool) -> 
             opposed.append((shared / size, each))
         elif is_opposed is False:
             agreeing.append((shared / size, each))
-    best, rival = max(opposed, key=lambda pair: pair[0], default=(0, said))
-    agreed = max((n for n, each in agreeing if each.stems.issuperset(rival.denied[:1])), default=0)
-    if best < _SAME_CLAUSE or agreed >= (best if is_brief else _SAME_CLAUSE):
-        return None
-    return Opposition(said.part, rival.part, 1 if is_brief else best)
+    return opposed, agreeing
+
+
+def _is_of_another_case(said: Assertion, rival: Assertion, own: Account, other: Account) -> bool:
+    """An explanation sets cases side by side: TCP and UDP, summer and winter, more and less."""
+    first, second = said.names, rival.names
+    are_apart = first.isdisjoint(second | rival.stems) and second.isdisjoint(said.stems)
+    if are_apart and first & other.stems and second & own.stems:
+        return True
+    only = said.stems - rival.stems, rival.stems - said.stems
+    reversals = [(x, y) for x, y, differ in _counterparts(*only, own.language) if differ]
+    if len(reversals) > 1:
+        return True  # "the longer, the stronger" is "the shorter, the weaker"
+    ours, theirs = ({t.stem for t in a.part.terms if t.kind in CONTENT} for a in (said, rival))
+    topic = said.stems & rival.stems
+    if len(topic) < 2 and any(_is_one_of_many(x, own.language) for x, _ in reversals):
+        return len(ours ^ theirs) > 2  # "summer months" and "long summer days"
+    if len(ours & theirs) + len(reversals) >= _SAME_SENTENCE * max(len(ours), len(theirs)):
+        return False
+    # A text does not contradict itself, so where it seems to, the words do not tell the case.
+    if any(_also_says(y, topic, own) or _also_says(x, topic, other) for x, y in reversals):
+        return True
+    return any(share >= _SAME_CLAUSE for share, _ in _sides(said, own, is_brief=False)[0])
+
+
+def _is_one_of_many(stem: str, language: Language) -> bool:
+    """As a colour or a period is, which has alternatives and no opposite."""
+    row = _contrast(language.side_of[stem][0], language) if stem in language.side_of else ()
+    return len({language.side_of[each] for each in row}) > 2
+
+
+def _also_says(stem: str, topic: frozenset[str], account: Account) -> bool:
+    """Whether the text has this word too in a clause on the same things."""
+    having = account.assertions_with.get(stem, ())[:COMMON]
+    return any(2 * len(each.stems & topic) >= len(topic) for each in having)
 
 
 def _polarity(a: Assertion, b: Assertion, language: Language) -> tuple[bool | None, int]:

@@ -20,6 +20,7 @@ from guardrail.text.words import words
 T = TypeVar("T")
 
 _WORKING = 0.1  # the most that worked answers lose by taking different steps
+_EXPLANATION = 3  # statements
 
 
 class AddedWords:
@@ -65,6 +66,11 @@ def _figures(reading: Reading) -> set[str]:
     return {term.stem for part in reading.parts for term in part.terms if term.value}
 
 
+def _explains(reading: Reading) -> bool:
+    """Whether its code only illustrates: the sentences before it are the answer."""
+    return not any(part.is_code for part in reading.statements[:_EXPLANATION])
+
+
 def _pairwise(items: Sequence[T], score: Callable[[T, T], float]) -> NDArray[np.float64]:
     matrix = np.eye(len(items))
     for (i, a), (j, b) in combinations(enumerate(items), 2):
@@ -93,7 +99,8 @@ def on_the_whole(a: Reading, b: Reading, question: str) -> float:
         return 1 - _WORKING * (1 - _jaccard(_figures(a), _figures(b)))
     if any(part.is_code for part in a.statements) and any(part.is_code for part in b.statements):
         found = zip(a.statements, compare(a, b, question), strict=True)
-        return 1 - (1 - fmean(match.support for part, match in found if part.is_code)) ** 2
+        by_code = 1 - (1 - fmean(match.support for part, match in found if part.is_code)) ** 2
+        return max(by_code, gist(first, second)) if _explains(a) and _explains(b) else by_code
     if a.is_worked and first.account.mentions:
         # Not to reach a result is no worse than to reach another.
         has_result = second.account.values.find(first.account.mentions[-1].value)

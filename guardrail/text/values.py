@@ -20,6 +20,7 @@ CODE, LINK = "code", "link"
 _PLAIN = (BARE, YEAR, DAY, ORDINAL)
 _CONVERTED = 0.02  # how far apart "1.5 kg" and "3.3 lb", or "a month" and "30 days", may be
 _HALF_DAY = 12 * 60
+_ROUGH_MINUTES = 10  # how far "about 2:20" reaches
 _MOST_REMEMBERED = 1024
 _MOST_ALIKE = 8  # look-ups stop here, which keeps them linear on any text
 
@@ -37,6 +38,8 @@ class Value(NamedTuple):
     """A unit or currency (none for cents); a code or link; "12h" for a time that may be either."""
     slack: float = 0
     """The share by which rounding may have moved it."""
+    span: tuple[float, float] | None = None
+    """The sizes at both ends of the range of which it is one end."""
 
     def equals(self, other: Value) -> bool:
         slack = max(self.slack, other.slack)
@@ -50,7 +53,9 @@ class Value(NamedTuple):
             return is_share or _near(bare.number, rich.number, slack)
         if self.dimension == CLOCK:
             apart = abs(self.size - other.size)
-            return apart == 0 or (apart == _HALF_DAY and "12h" in (self.unit, other.unit))
+            if "12h" in (self.unit, other.unit):
+                apart = min(apart, abs(apart - _HALF_DAY))
+            return apart <= _ROUGH_MINUTES * bool(slack)
         if self.unit == other.unit or (self.dimension == MONEY and "" in (self.unit, other.unit)):
             return _near(self.size, other.size, slack)
         if self.dimension in (MONEY, CODE, LINK):
@@ -62,6 +67,11 @@ class Value(NamedTuple):
     def rivals(self, other: Value) -> bool:
         """Whether the two measure the same kind of thing, and differ."""
         return self.dimension == other.dimension and not self.equals(other)
+
+    def takes_in(self, other: Value) -> bool:
+        """Whether its range holds the other, as "9-12 minutes" does 10, or 10 to 11."""
+        low, high = other.span or (other.size, other.size)
+        return self.span is not None and self.span[0] <= low and high <= self.span[1]
 
 
 def _near(a: float, b: float, slack: float) -> bool:

@@ -27,7 +27,7 @@ _LAST = 3  # a result is among the last statements, before any closing remark
 def with_final_answer(parts: Sequence[Part], language: Language) -> Sequence[Part]:
     """If the answer is worked, its result becomes its only statement and the rest is working."""
     stated = [part for part in parts if part.role is Role.STATEMENT]
-    final = _keyed(stated, language) or _announced(parts, language) or _concluded(stated)
+    final = _keyed(stated, language) or announced(parts, language) or _concluded(stated)
     if not final:
         return parts
     results = {part.start: part for part in final}
@@ -51,7 +51,8 @@ def _keyed(stated: Sequence[Part], language: Language) -> list[Part]:
     ]
 
 
-def _announced(parts: Sequence[Part], language: Language) -> list[Part]:
+def announced(parts: Sequence[Part], language: Language) -> list[Part]:
+    """The result, where the answer says that it is one: in a box, or after "Final answer"."""
     has_calculation = any(map(_calculates, parts))
     announcing = _announcement(language, has_calculation)
     last = parts[-_LAST:]
@@ -97,8 +98,8 @@ def _is_a_value(part: Part) -> bool:
 def _announcement(language: Language, after_calculation: bool) -> re.Pattern[str]:
     phrases = (*language.final_answers, *(language.answers if after_calculation else ()))
     copulas = "|".join(language.copulas)
-    announced = "|".join(map(re.escape, phrases))
-    return re.compile(rf"\b(?:{announced})(?: (?:{copulas})\b)?\s*:?", re.IGNORECASE)
+    either = "|".join(map(re.escape, phrases))
+    return re.compile(rf"\b(?:{either})(?: (?:{copulas})\b)?\s*:?", re.IGNORECASE)
 
 
 def _as_result(part: Part, written: str, language: Language) -> Part:

@@ -78,7 +78,7 @@ class _Survey:
                 continue
             if each.kind == "value" and self._figures.is_worked_out(part):
                 continue
-            if self._figures.is_premise(part, each.value):
+            if self._figures.is_premise(part, each.mentions[0].value if each.mentions else None):
                 continue
             is_closest = each.rival in self._closest[part][:1] or len(self._theirs.parts) <= _BRIEF
             yield each.kind, each.strength * (1 if is_closest else 0.5), each.rival
