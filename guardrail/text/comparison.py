@@ -103,7 +103,7 @@ def across(matches: Sequence[Match]) -> Sequence[Match]:
     def weighed(match: Match) -> Match:
         if (match.stray and is_unsteady) or (match.is_hint and hints >= most):
             return match._replace(support=0, conflict=1)
-        is_lone = match.is_hint and hints == 1 and len(matches) <= 2  # more probes outvote it
+        is_lone = match.is_hint and hints == 1
         return match._replace(conflict=min(match.conflict, _LONE_HINT)) if is_lone else match
 
     return list(map(weighed, matches))

@@ -120,8 +120,9 @@ def _is_of_another_case(said: Assertion, rival: Assertion, own: Account, other: 
         return True  # "the longer, the stronger" is "the shorter, the weaker"
     ours, theirs = ({t.stem for t in a.part.terms if t.kind in CONTENT} for a in (said, rival))
     topic = said.stems & rival.stems
-    if len(topic) < 2 and any(_is_one_of_many(x, own.language) for x, _ in reversals):
-        return len(ours ^ theirs) > 2  # "summer months" and "long summer days"
+    for alternatives in (_alternatives(x, own.language) for x, _ in reversals):
+        if alternatives and len(topic.difference(alternatives)) < 2:
+            return len(ours ^ theirs) > 2  # "summer months" and "long summer days"
     if len(ours & theirs) + len(reversals) >= _SAME_SENTENCE * max(len(ours), len(theirs)):
         return False
     # A text does not contradict itself, so where it seems to, the words do not tell the case.
@@ -130,10 +131,10 @@ def _is_of_another_case(said: Assertion, rival: Assertion, own: Account, other: 
     return any(share >= _SAME_CLAUSE for share, _ in _sides(said, own, is_brief=False)[0])
 
 
-def _is_one_of_many(stem: str, language: Language) -> bool:
-    """As a colour or a period is, which has alternatives and no opposite."""
-    row = _contrast(language.side_of[stem][0], language) if stem in language.side_of else ()
-    return len({language.side_of[each] for each in row}) > 2
+def _alternatives(stem: str, language: Language) -> list[str]:
+    """All of its kind, if it has no one opposite, as a colour or a period has not."""
+    row = _contrast(language.side_of[stem][0], language) if stem in language.side_of else []
+    return row if len({language.side_of[each] for each in row}) > 2 else []
 
 
 def _also_says(stem: str, topic: frozenset[str], account: Account) -> bool:

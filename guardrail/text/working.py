@@ -11,7 +11,10 @@ from guardrail.text.terms import Kind, terms
 from guardrail.text.words import normalise
 
 _BOXED = re.compile(r"\\boxed\s*\{(.*)\}", re.DOTALL)
-_CALCULATION = re.compile(r"[\w)}%] ?(?:[+×*/÷^·]|[-−x] |\\times|\\cdot) ?[$€£(\\]*\d[^=\n]{0,60}=")
+_CALCULATION = re.compile(
+    r"[\w)}%] ?(?:[+×*/÷^·]|[-−x] |\\times|\\cdot) ?[$€£(\\]*\d[^=\n]{0,60}="
+    r"|^= ?[-$€£(]*\d"  # one that goes on from the line above
+)
 _FRACTION = re.compile(r"\\[dt]?frac\s*(?:\{([^{}]*)\}|(\w))\s*(?:\{([^{}]*)\}|(\w))")
 _LATEX = (
     (r"\\(?:text\w*|mathrm|mathbf|mbox)\s*\{([^{}]*)\}", r" \1"),
@@ -76,8 +79,8 @@ def _concluded(stated: Sequence[Part]) -> list[Part]:
     if not any(map(_calculates, stated)):
         return []
     numbered = [p for p in stated if any(term.kind is Kind.NUMBER for term in p.terms)]
-    steps = sum(map(_calculates, numbered))
-    if not steps or 3 * steps < len(stated) or numbered[-1].field or numbered[-1].is_code:
+    steps = sum("=" in part.text and not part.is_code for part in stated)
+    if not numbered or 3 * steps < len(stated) or numbered[-1].field or numbered[-1].is_code:
         return []
     last = numbered[-1]
     if not _calculates(last):

@@ -2,7 +2,7 @@
 
 import pytest
 
-from guardrail import Answer, Guard
+from guardrail import Answer, Guard, Policy
 from guardrail.testing import ScriptedModel
 
 OPENING = (
@@ -37,6 +37,11 @@ CASES = {
         "In the winter months, bears sleep. The fee is paid monthly by card.",
         "Bears sleep through the short winter days. The fee is paid monthly by card.",
         "In the winter months, bears sleep. The fee is paid weekly by card.",
+    ),
+    "examples from one list": (
+        "Some pigments absorb warm light (like red and yellow). The fault lamp is red.",
+        "Pigments in leaves absorb the warm colours, like red or orange. The fault lamp is red.",
+        "Some pigments absorb warm light (like red and yellow). The fault lamp is green.",
     ),
     "another day of the same story": (
         "The ship left Cork for Boston, on May 3, 1915.",
@@ -119,6 +124,21 @@ def test_an_explanation_is_not_judged_by_the_code_that_illustrates_it():
         prose + "```python\nfor name in set(names):\n    if name not in known:\n        ...\n```"
     )
     assert ask(draft, other)[1].action == "allow"
+
+
+def test_a_negation_that_one_probe_alone_has_counts_little():
+    same, other = "The walls are painted every year.", "The walls are not painted every year."
+    model = ScriptedModel(OPENING + same, [OPENING + other, *[OPENING + same] * 4])
+    guard = Guard(Policy.load("openai").replace(early_stopping=False), model=model)
+    assert guard.ask("Can you explain it?").signals["disagreement"] == pytest.approx(0.05, abs=0.01)
+
+
+@pytest.mark.parametrize(("theirs", "action"), [("60 km/h", "allow"), ("90 km/h", "abstain")])
+def test_a_calculation_over_several_lines_is_judged_by_its_result(theirs, action):
+    draft = "Speed = distance / time\n= 90000 m / 1.5 hours\n= 60000 m/hour\n= 60 km/h"
+    other = f"We divide.\n\nSpeed = 90 km / 1.5 hours\n= {theirs}"
+    _, decision = ask(draft, other, question="A bus goes 90 km in 1.5 hours. How fast is it?")
+    assert (decision.action, decision.signals["checkable"]) == (action, 1)
 
 
 SUM = "Pens cost $4 and are $1 off. What do 6 cost?"

@@ -57,7 +57,7 @@ AGREEING = [
     ("How many eggs?", "You need a dozen.", "12 eggs."),
     ("How long is the tour?", "It takes 1½ hours.", "90 minutes.", "1 1/2 hours."),
     ("How much flour?", "Use .5 kg.", "500 g."),
-    ("How fast?", "At 60 km/h.", "60 kilometres per hour."),
+    ("How fast?", "At 60 km/h.", "60 kilometres per hour.", "60 km/hr"),
     ("When is the launch?", "In Q3 2026.", "In the third quarter of 2026."),
     ("Which days?", "Mon-Fri.", "Mondays to Fridays."),
     ("Which number?", "Call +44 20 7946 0958.", "Call 020 7946 0958."),
