@@ -183,14 +183,19 @@ def _other_fillers(own: Account, other: Account, is_brief: bool) -> Iterator[Con
         if filler.place not in theirs or not is_new(filler, other):
             continue
         rivals = theirs[filler.place][:COMMON]
-        rival = next(
-            (r for r in rivals if r.term.kind is filler.term.kind and is_new(r, own)), None
-        )
+        rival = next((r for r in rivals if _excludes(r, filler, own) and is_new(r, own)), None)
         if rival and filler.term.kind is Kind.NAME:
             yield Conflict(filler.part, rival.part, "name", 1 if is_brief else _OTHER_NAME)
         # Where a figure is confirmed, another word beside it is taken for phrasing.
         elif rival and not any(term.value and other.holds(term) for term in filler.part.terms):
             yield Conflict(filler.part, rival.part, "word", _OTHER_WORD)
+
+
+def _excludes(a: Filler, b: Filler, own: Account) -> bool:
+    """They are of one kind, and not a whole and its part."""
+    first, second = (own.language.whole_of.get(each.term.stem) for each in (a, b))
+    is_nested = first and second and first[0] == second[0] and 0 in (first[1], second[1])
+    return a.term.kind is b.term.kind and not is_nested
 
 
 def _reversals(own: Account, other: Account) -> Iterator[Conflict]:

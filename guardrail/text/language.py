@@ -138,6 +138,8 @@ class Language(BaseModel):
     citations: Words
     """What a citation calls its source."""
     contrasts: tuple[str, ...]
+    wholes: tuple[str, ...]
+    """Each is "names | the names of their parts", as a British writer may be an English one."""
     qualifiers: tuple[str, ...]
     """Contrasts that hold only before the same word: "with a receipt" and "without a receipt"."""
 
@@ -210,6 +212,10 @@ class Language(BaseModel):
     @cached_property
     def qualifier_of(self) -> dict[str, tuple[int, int]]:
         return self._sides(self.qualifiers)
+
+    @cached_property
+    def whole_of(self) -> dict[str, tuple[int, int]]:
+        return self._sides(self.wholes)
 
     def _sides(self, contrasts: Iterable[str]) -> dict[str, tuple[int, int]]:
         return {

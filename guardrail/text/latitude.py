@@ -1,4 +1,4 @@
-"""The figures on which two long answers may differ, and both be right.
+"""The figures and names on which two long answers may differ, and both be right.
 
 Each picks its own events and examples. An answer has no such freedom against a passage.
 """
@@ -12,9 +12,10 @@ from guardrail.text.claim import Claim
 from guardrail.text.conflicts import Conflict, fit
 from guardrail.text.language import Language
 from guardrail.text.parts import Part
+from guardrail.text.terms import CONTENT
 
 _FEW = 12  # any two texts may have such a number
-_SAME_WORDS = 0.7  # how well two ranges must fit for "3-5" against "3-7" to be a changed figure
+_SAME_WORDS = 0.7  # the share that makes one sentence the other, with a figure changed
 
 
 class Latitude:
@@ -23,14 +24,32 @@ class Latitude:
 
     def allows(self, conflict: Conflict) -> bool:
         own, theirs = self._own.account, self._theirs.account
-        if conflict.mentions is None or own.size <= BRIEF:
+        if own.size <= BRIEF:
             return False
+        if conflict.mentions is None:
+            is_long = own.size > 2 * BRIEF
+            return conflict.kind == "name" and is_long and not self._is_on_one_point(conflict)
         return (
             _can_both_hold(*conflict.mentions, own)
+            or self._both_have_both(*conflict.mentions)
             or conflict.part in _supposed(own)
             or conflict.rival in _supposed(theirs)
             or (conflict.is_a_guess and own.size > 2 * BRIEF and self._share_a_figure)
         )
+
+    def _is_on_one_point(self, conflict: Conflict) -> bool:
+        """The word beside two names is not enough: "the American Revolution", "American donors"."""
+        said, other = _stems(conflict.part) & self._own.added, _stems(conflict.rival)
+        return len(said & other) >= min(2, len(said) / 3)
+
+    def _both_have_both(self, a: Mention, b: Mention) -> bool:
+        """Then only a name, or the very same words, show that they are the other way round."""
+        own, theirs = self._own.account, self._theirs.account
+        if own.size <= 2 * BRIEF or not (own.values.find(b.value) and theirs.values.find(a.value)):
+            return False
+        named = (a.names | b.names) & a.near & b.near & self._own.added
+        needed = _SAME_WORDS / 2 if a.near == b.near else _SAME_WORDS
+        return not named and len(a.around & b.around) < needed * max(len(a.around), len(b.around))
 
     @cached_property
     def _share_a_figure(self) -> bool:
@@ -38,6 +57,10 @@ class Latitude:
         own, holds = self._own, self._theirs.account.holds
         figures = (own.content[stem] for stem in own.valued & own.facts)
         return any(term.value and abs(term.value.number) > _FEW and holds(term) for term in figures)
+
+
+def _stems(part: Part) -> set[str]:
+    return {term.stem for term in part.terms if term.kind in CONTENT}
 
 
 def _can_both_hold(a: Mention, b: Mention, own: Account) -> bool:
@@ -64,4 +87,5 @@ def _supposed(account: Account) -> set[Part]:
 
 @cache
 def _supposing(language: Language) -> re.Pattern[str]:
-    return re.compile(rf"(?:{'|'.join(map(re.escape, language.supposing))})\b", re.IGNORECASE)
+    openings = "|".join(map(re.escape, language.supposing))
+    return re.compile(rf"(?:[\w ]{{1,15}}, )?(?:{openings})\b", re.IGNORECASE)

@@ -125,6 +125,8 @@ def _is_of_another_case(said: Assertion, rival: Assertion, own: Account, other: 
             return len(ours ^ theirs) > 2  # "summer months" and "long summer days"
     if len(ours & theirs) + len(reversals) >= _SAME_SENTENCE * max(len(ours), len(theirs)):
         return False
+    if any(said.order[0] == x or rival.order[0] == y for x, y in reversals):
+        return True  # "After his release" is about whatever the rest of its sentence is about
     # A text does not contradict itself, so where it seems to, the words do not tell the case.
     if any(_also_says(y, topic, own) or _also_says(x, topic, other) for x, y in reversals):
         return True

@@ -16,6 +16,7 @@ _SYMBOLS = r"(?<=\d) ?[-–] ?(?=[$€£¥₹]?\d)|(?<![\w%])-(?=[$€£¥₹])|
 TOKEN = "|".join([*FORMS.values(), _SYMBOLS, r"[<>≤≥](?==? ?[-$€£]?\d)"])
 """Matches the tokens that hold a value or a piece of one, and that a word's pattern would split."""
 
+_ORDINAL = ("1st", "2nd", "3rd", "th")
 _DASHES = ("-", "–")
 _ROUGH = 0.05
 _STEEPEST = 50  # times; a range does not fall by more
@@ -221,7 +222,10 @@ class _Reader:
                 if end.unit in language.units.values():
                     return values.measure(number, end.unit, slack)
             return None
-        is_adjective = word.isalpha() and word not in language.grammar and number < 1000
+        is_count = number < 1000 and not self._token(at - 1).endswith(
+            _ORDINAL
+        )  # no "first rainy day"
+        is_adjective = word.isalpha() and word not in language.grammar and is_count
         for place in (at, at + 1) if is_adjective else (at,):  # "5 business days"
             if place not in self._found and (unit := self._unit(place)):
                 self._take(place)

@@ -78,6 +78,32 @@ CASES = {
         "The hall had 640 guests.",
         "The hall had seats for 700 guests but that night held only 640 people.",
     ),
+    "two figures that both give": (
+        "The first jump covered a distance of 40 metres. A later try reached 90 metres.",
+        "Her rival then tried and covered a distance of 90 metres in the rain. She had set a mark"
+        " of 40 metres.",
+        "The first jump covered a distance of 90 metres. A later try reached 40 metres.",
+    ),
+    "a whole and its part": (
+        "Ada Holt was a British painter of ships.",
+        "Ada Holt was an English painter of ships.",
+        "Ada Holt was a Chilean painter of ships.",
+    ),
+    "names after the same word": (
+        "The gift marked an alliance in the American Revolution, a century before.",
+        "A newspaper owned by the American Pulitzer raised money for its base.",
+        "The gift marked an alliance in the American Depression, a century before.",
+    ),
+    "before and after one event": (
+        "He spent many years in a prison on an island before his release in 1990.",
+        "After his release in 1990, he led talks with the government.",
+        "He spent many years in a prison on an island after his release in 1990.",
+    ),
+    "an ordinal that measures nothing": (
+        "The first flight lasted 12 seconds.",
+        "On the first flight day, it was windy.",
+        "The first flight lasted 40 seconds.",
+    ),
     "a unit that is a thing": (
         "Pour the milk into a cup. Stir in a cup of oats.",
         "Pour 50 ml of the milk. Stir in a cup of oats.",
@@ -85,7 +111,7 @@ CASES = {
     ),
     "a made-up example": (
         "The fee is 2%. Suppose you send $100. The bank then keeps $2.",
-        "The fee is 2%. Suppose you send $500. The bank then keeps $10.",
+        "The fee is 2%. For example, let's say you send $500. The bank then keeps $10.",
         "The fee is 4%. Suppose you send $100. The bank then keeps $4.",
     ),
 }
