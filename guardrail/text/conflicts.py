@@ -11,7 +11,7 @@ from typing import Literal, NamedTuple, Self
 
 from guardrail.base.concurrency import stop_if_abandoned
 from guardrail.text import values
-from guardrail.text.account import BRIEF, COMMON, Account, Filler, Mention
+from guardrail.text.account import BRIEF, COMMON, Account, Assertion, Filler, Mention
 from guardrail.text.parts import Part
 from guardrail.text.polarity import opposites
 from guardrail.text.terms import CONTENT, Kind
@@ -35,6 +35,8 @@ class Conflict(NamedTuple):
     """Nothing but its kind shows that the rival's value is about the same thing."""
     mentions: tuple[Mention, Mention] | None = None
     """The part's own value that is contradicted, and the rival's."""
+    assertions: tuple[Assertion, Assertion] | None = None
+    """Or its own clause, and the one that says the opposite."""
 
     @classmethod
     def of(cls, own: Mention, rival: Mention, strength: float, *, is_stray: bool = False) -> Self:
@@ -52,7 +54,7 @@ def conflicts(own: Account, other: Account) -> Iterator[Conflict]:
     return chain(
         filter(None, (_other_value(mention, own, other) for mention in own.mentions)),
         (
-            Conflict(a, b, "polarity", strength)
+            Conflict(a.part, b.part, "polarity", strength, assertions=(a, b))
             for a, b, strength in opposites(own, other, is_brief)
         ),
         _other_fillers(own, other, is_brief),

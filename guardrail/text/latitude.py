@@ -1,4 +1,4 @@
-"""The figures and names on which two long answers may differ, and both be right.
+"""The points on which two long answers may differ, and both be right.
 
 Each picks its own events and examples. An answer has no such freedom against a passage.
 """
@@ -12,6 +12,7 @@ from guardrail.text.claim import Claim
 from guardrail.text.conflicts import Conflict, fit
 from guardrail.text.language import Language
 from guardrail.text.parts import Part
+from guardrail.text.polarity import is_of_another_case
 from guardrail.text.terms import CONTENT
 
 _FEW = 12  # any two texts may have such a number
@@ -24,6 +25,8 @@ class Latitude:
 
     def allows(self, conflict: Conflict) -> bool:
         own, theirs = self._own.account, self._theirs.account
+        if conflict.assertions and max(own.size, theirs.size) > BRIEF:
+            return is_of_another_case(*conflict.assertions, own, theirs)
         if own.size <= BRIEF:
             return False
         if conflict.mentions is None:

@@ -11,7 +11,6 @@ from typing import NamedTuple, TypeAlias
 from guardrail.base.memory import remembered
 from guardrail.text.account import COMMON, Account, Assertion
 from guardrail.text.language import Language
-from guardrail.text.parts import Part
 from guardrail.text.terms import CONTENT, stems_of
 
 _SAME_CLAUSE = 0.6  # the share of their words that two clauses must have in common
@@ -23,8 +22,8 @@ _Scored: TypeAlias = list[tuple[float, Assertion]]
 
 
 class Opposition(NamedTuple):
-    part: Part
-    rival: Part
+    said: Assertion
+    rival: Assertion
     strength: float
 
 
@@ -34,7 +33,7 @@ def opposites(own: Account, other: Account, is_brief: bool) -> Iterator[Oppositi
     prefixed = {stem for stem, bare in _unprefixed(own) if bare in other.stems}
     for said in own.assertions:
         may_be_opposed = said.denied or said.stems & at_issue or said.stems & prefixed
-        if may_be_opposed and (found := _opposite(said, own, other, is_brief)):
+        if may_be_opposed and (found := _opposite(said, other, is_brief)):
             yield found
 
 
@@ -77,21 +76,19 @@ def _without_prefixes(stems: frozenset[str], language: Language) -> list[tuple[s
     ]
 
 
-def _opposite(said: Assertion, own: Account, other: Account, is_brief: bool) -> Opposition | None:
+def _opposite(said: Assertion, other: Account, is_brief: bool) -> Opposition | None:
     opposed, agreeing = _sides(said, other, is_brief)
     best, rival = max(opposed, key=lambda pair: pair[0], default=(0, said))
     agreed = max((n for n, each in agreeing if each.stems.issuperset(rival.denied[:1])), default=0)
     if best < _SAME_CLAUSE or agreed >= (best if is_brief else _SAME_CLAUSE):
         return None
-    if not is_brief and _is_of_another_case(said, rival, own, other):
-        return None
-    return Opposition(said.part, rival.part, 1 if is_brief else best)
+    return Opposition(said, rival, 1 if is_brief else best)
 
 
 def _sides(said: Assertion, other: Account, is_brief: bool) -> tuple[_Scored, _Scored]:
     """The closest clauses that say the opposite, and those that say the same."""
     sharing = (other.assertions_with.get(stem, ())[:COMMON] for stem in sorted(said.stems))
-    candidates = {id(each): each for each in chain.from_iterable(sharing) if each is not said}
+    candidates = {id(each): each for each in chain.from_iterable(sharing)}
     opposed: _Scored = []
     agreeing: _Scored = []
     for each in nlargest(3, candidates.values(), key=lambda each: len(each.stems & said.stems)):
@@ -108,7 +105,7 @@ def _sides(said: Assertion, other: Account, is_brief: bool) -> tuple[_Scored, _S
     return opposed, agreeing
 
 
-def _is_of_another_case(said: Assertion, rival: Assertion, own: Account, other: Account) -> bool:
+def is_of_another_case(said: Assertion, rival: Assertion, own: Account, other: Account) -> bool:
     """An explanation sets cases side by side: TCP and UDP, summer and winter, more and less."""
     first, second = said.names, rival.names
     are_apart = first.isdisjoint(second | rival.stems) and second.isdisjoint(said.stems)

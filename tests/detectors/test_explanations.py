@@ -152,6 +152,12 @@ def test_an_explanation_is_not_judged_by_the_code_that_illustrates_it():
     assert ask(draft, other)[1].action == "allow"
 
 
+@pytest.mark.parametrize("opening", ["", OPENING], ids=["brief", "long"])
+def test_no_answer_is_contradicted_by_its_own_copy(opening):
+    for draft, *_ in [*CASES.values(), ["Cats are allowed. Big cats are not allowed."]]:
+        assert ask(opening + draft)[1].signals["disagreement"] == 0
+
+
 def test_a_negation_that_one_probe_alone_has_counts_little():
     same, other = "The walls are painted every year.", "The walls are not painted every year."
     model = ScriptedModel(OPENING + same, [OPENING + other, *[OPENING + same] * 4])
