@@ -42,7 +42,7 @@ rules:
     action: abstain
     message: I do not know the answer to that.
 
-  # Most rewordings got another answer. It fired on a further 28%; 83% of those were wrong.
+  # Most rewordings got another answer. It fired on a further 27%; 82% of those were wrong.
   - name: unstable
     when: {disagreement: {above: 0.5}}
     action: abstain
@@ -52,6 +52,6 @@ rules:
     when: {disagreement: {above: 0.3}}
     action: warn
 
-default: allow   # 44% of answers; 22% of those were wrong
+default: allow   # 44% of answers; 23% of those were wrong
 on_error: abstain
 deadline_seconds: 30   # raise it for a server that runs on a CPU
