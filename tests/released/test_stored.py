@@ -9,7 +9,8 @@ import pytest
 from guardrail import Guard
 from guardrail.testing import confident, guessing
 
-RELEASES = sorted(path.parent for path in Path(__file__).parent.glob("*/audit.db"))
+HERE = Path(__file__).parent
+RELEASES = sorted(path.parent for path in HERE.glob("*/audit.db"))
 
 
 @pytest.fixture(params=RELEASES, ids=lambda folder: folder.name)
@@ -48,9 +49,22 @@ def test_audit_log_takes_new_decisions(stored):
 @pytest.mark.parametrize(
     "model, action", [(confident("Adler"), "allow"), (guessing("Adler"), "escalate")]
 )
-def test_policy_and_calibration_decide_as_they_did(stored, model, action):
-    decision = Guard(stored / "policy.yaml", model=model).ask("Who catalogued shelf 3?")
+def test_the_first_policy_and_calibration_decide_as_they_did(model, action):
+    decision = Guard(HERE / "bb7c217/policy.yaml", model=model).ask("Who catalogued shelf 3?")
     assert (decision.action, decision.checked) == (action, True)
+
+
+def test_the_second_policy_and_calibration_decide_with_no_model():
+    guard = Guard(HERE / "48bfb51/policy.yaml")
+    for row in rows((HERE / "48bfb51/recording.jsonl").read_text()):
+        decision = guard.check(row["question"], row["response"], context=row["context"])
+        assert decision.action == ("allow" if row["correct"] else "trim")
+
+
+@pytest.mark.parametrize("path", sorted(HERE.glob("*/policies/*.yaml")), ids=lambda p: p.stem)
+def test_each_preset_and_checker_loads_with_its_calibration(path, guardrail):
+    status, said, _ = guardrail("policy", "check", path)
+    assert (status, "is valid" in said) == (0, True)
 
 
 def test_recording_is_scored_with_no_model(stored, guardrail):
@@ -58,4 +72,6 @@ def test_recording_is_scored_with_no_model(stored, guardrail):
     status, *_ = guardrail("eval", recording, "--policy", stored / "policy.yaml", "--out", out)
     then, now = rows(recording.read_text()), rows(out.read_text())
     assert status == 0
-    assert [(row["id"], row["action"]) for row in now] == [(r["id"], r["action"]) for r in then]
+    assert [(row["id"], row["action"]) for row in now] == [
+        (row["id"], row.get("action") or ("allow" if row["correct"] else "trim")) for row in then
+    ]
