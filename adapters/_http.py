@@ -22,6 +22,11 @@ _OUT_OF_RANGE = re.compile(
     r"|\babove\b|\brange\b|\d [<>] \d",
     re.IGNORECASE,
 )
+_TOO_LONG = re.compile(
+    r"(?:this model's )?maximum context length|(?:prompt|input) is too long"
+    r"|(?:the )?(?:request|input)[\w ()]{0,40} exceeds the",
+    re.IGNORECASE,
+)
 _CONDITIONAL = re.compile(
     r"\b(?:when|while|if|unless|both|together|combination|without"
     r"|with (?!th(?:is|e) (?:\w+ )?model))\b",
@@ -31,6 +36,11 @@ _CONDITIONAL = re.compile(
 
 def is_retryable(status: int, code: object = None) -> bool:
     return (status in (408, 409, 429) or status >= 500) and code != "insufficient_quota"
+
+
+def is_too_long(complaint: str) -> bool:
+    """Whether it starts by saying that the prompt does not fit the model's context window."""
+    return bool(_TOO_LONG.match(complaint))
 
 
 def retry_after(headers: Mapping[str, str]) -> float | None:

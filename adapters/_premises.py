@@ -4,7 +4,7 @@ import math
 from collections import Counter
 from dataclasses import dataclass
 
-from guardrail.text.grounds.sources import Sources
+from guardrail.detectors.checkers.index import Index
 from guardrail.text.parts import Part
 from guardrail.text.terms import CONTENT
 
@@ -17,42 +17,35 @@ LONGEST = 600
 class Premise:
     text: str
     """The sentences, in the reference's order."""
-    passage: int
+    origin: str
     quote: str
     """The closest of them."""
     has_figures: bool
     """Whether the reference has all the part's figures. NLI models are poor at those."""
 
 
-class Premises:
-    def __init__(self, sources: Sources) -> None:
-        self._sources = sources
-        self._parts = [part for part in sources.account.parts if len(part.text) <= LONGEST]
-        self._stems = [stems(part) for part in self._parts]
+def premise_of(part: Part, index: Index) -> Premise | None:
+    """Each further sentence is the one that adds most of the part's words, rare ones first.
 
-    def of(self, part: Part) -> Premise | None:
-        """Each further sentence is the one that adds most of the part's words, rare ones first.
-
-        Where none shares a word, the first ones are taken, which in a short text is all of it.
-        """
-        wanted = stems(part)
-        shared = {at: sorted(both) for at, own in enumerate(self._stems) if (both := own & wanted)}
-        having = Counter(stem for both in shared.values() for stem in both)
-        worth = {stem: math.log(1 + len(self._parts) / count) for stem, count in having.items()}
-        chosen: list[int] = []
-        while worth and len(chosen) < _SENTENCES:
-            chosen.append(max(shared, key=lambda at: sum(worth.get(s, 0) for s in shared[at])))
-            worth = {stem: each for stem, each in worth.items() if stem not in shared[chosen[-1]]}
-        if not (chosen := chosen or [*range(len(self._parts))[:_SENTENCES]]):
-            return None
-        return Premise(
-            " ".join(self._sentence(self._parts[at]) for at in sorted(chosen)),
-            *self._sources.quote(self._parts[chosen[0]]),
-            all(self._sources.holds(term) for term in part.terms if term.value),
-        )
-
-    def _sentence(self, part: Part) -> str:
-        return self._sources.quote(part)[1] if part.field else part.text
+    Where none shares a word, the first ones are taken, which in a short text is all of it.
+    """
+    wanted, lines = stems(part), index.lines
+    readable = [at for at, line in enumerate(lines) if len(line.text) <= LONGEST]
+    shared = {at: sorted(both) for at in readable if (both := lines[at].stems & wanted)}
+    having = Counter(stem for both in shared.values() for stem in both)
+    worth = {stem: math.log(1 + len(readable) / count) for stem, count in having.items()}
+    chosen: list[int] = []
+    while worth and len(chosen) < _SENTENCES:
+        chosen.append(max(shared, key=lambda at: sum(worth.get(s, 0) for s in shared[at])))
+        worth = {stem: each for stem, each in worth.items() if stem not in shared[chosen[-1]]}
+    if not (chosen := chosen or readable[:_SENTENCES]):
+        return None
+    return Premise(
+        " ".join(lines[at].text for at in sorted(chosen)),
+        lines[chosen[0]].origin,
+        lines[chosen[0]].text,
+        all(index.holds(term) for term in part.terms if term.value),
+    )
 
 
 def stems(part: Part) -> set[str]:

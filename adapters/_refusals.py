@@ -11,16 +11,12 @@ import openai
 from guardrail.base.errors import ModelError
 from guardrail.values.request import Request
 
-from ._http import is_retryable, retry_after
+from ._http import is_retryable, is_too_long, retry_after
 
+_CONTEXT_CODE = "context_length_exceeded"
 _REQUEST_CODES = re.compile(
     r"context_length_exceeded|invalid_(?:json_schema|function_parameters|value|type|image\w*)"
     r"|(?:unsupported|unknown|missing_required)_(?:parameter|value)|\w+_(?:above_max|below_min)\w*"
-)
-_TOO_LONG = re.compile(
-    r"(?:this model's )?maximum context length|(?:prompt|input) is too long"
-    r"|(?:the )?(?:request|input)[\w ()]{0,40} exceeds the",
-    re.IGNORECASE,
 )
 _ABOUT_A_SETTING = re.compile(
     r"invalid (?:json )?schema|\W?(?:max_\w*tokens|temperature|top_[pk])\b", re.IGNORECASE
@@ -39,8 +35,13 @@ def status_error(name: str, error: openai.APIStatusError, request: Request) -> M
     param = _matching(r"[\w.\[\]-]{1,200}", fields.get("param"))
     message = f"{name} answered with status {status}{f' ({code})' if code else ''}"
     if _is_about(request, error, said, code, param):
-        code = "context_length_exceeded" if _TOO_LONG.match(said) else code or "invalid_request"
+        code = _CONTEXT_CODE if is_too_long(said) else code or "invalid_request"
         return ModelError(f"{message}: {said[:500]}", status=status, code=code, param=param)
+    if request.purpose != "draft" and (code == _CONTEXT_CODE or is_too_long(said)):
+        message = (
+            f"{name} answered with status {status}: the prompt does not fit its context window"
+        )
+        return ModelError(message, status=status, code=_CONTEXT_CODE, detail=said[:2000])
     return ModelError(
         message + _HINTS.get(status, ""),
         status=status,
@@ -57,7 +58,7 @@ def _is_about(
     if request.purpose != "draft" or error.status_code not in (400, 413, 422):
         return False
     names_a_setting = param and re.split(r"[.\[]", param)[0] in request.params
-    is_known = _TOO_LONG.match(said) or _ABOUT_A_SETTING.match(said)
+    is_known = is_too_long(said) or _ABOUT_A_SETTING.match(said)
     return not _QUOTES_MODEL.search(str(error.body)) and bool(
         _REQUEST_CODES.fullmatch(code or "") or names_a_setting or is_known
     )

@@ -2,28 +2,28 @@
 
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache
 from importlib.resources import files
+from statistics import fmean
 from typing import Self, TypeAlias
 
 from pydantic import Field, PrivateAttr
 
 from guardrail.base.concurrency import in_thread
 from guardrail.base.options import Options, Whole
-from guardrail.detectors.checkers.protocol import Finding, Reference
+from guardrail.detectors.checkers.index import Index, index_of
+from guardrail.detectors.checkers.protocol import Check, Finding
 from guardrail.detectors.checkers.weights import Weights
-from guardrail.detectors.checkers.words import Words
+from guardrail.detectors.checkers.words import Words, compared
 from guardrail.detectors.inquiry import Inquiry
-from guardrail.text.grounds.sources import Sources, sources_of
-from guardrail.text.language import language_of
 from guardrail.text.parts import Part
-from guardrail.text.reading import Reading
-from guardrail.text.reasoning import without_reasoning
+from guardrail.text.reading import Reading, read
 from guardrail.uncertainty.random_walk import Array
+from guardrail.values.sources import Source
 
 from ._networks import ENTAILMENT_MODEL, Classifier, shared
-from ._premises import LONGEST, Premise, Premises, stems
+from ._premises import LONGEST, Premise, premise_of, stems
 
 __all__ = ["EntailmentChecker"]
 
@@ -60,8 +60,6 @@ class Rereading:
         if not stands and self.contradicts < _CONTRADICTS:
             return self._finding(1 - doubt, 0)
         doubt = (1 + doubt) / 2
-        if self.by_words.stance == "contradicted":
-            return Finding(1 - doubt, doubt, self.by_words.passage, self.by_words.quote)
         return self._finding(1 - doubt, doubt * (self.contradicts >= 0.5))
 
     def by_probe(self, is_whole_answer: bool) -> Finding:
@@ -75,9 +73,7 @@ class Rereading:
         return self._finding(min(support, 1 - objection), objection)
 
     def _finding(self, support: float, conflict: float) -> Finding:
-        return Finding(
-            support, min(conflict, 1 - support), self.premise.passage, self.premise.quote
-        )
+        return Finding(support, min(conflict, 1 - support), self.premise.quote, self.premise.origin)
 
 
 class EntailmentChecker(Options):
@@ -95,14 +91,6 @@ class EntailmentChecker(Options):
     def model_post_init(self, context: object, /) -> None:
         self._classifier = shared(Classifier, self.model, self.device)
 
-    @property
-    def asks_aside(self) -> bool:
-        return False
-
-    @property
-    def other_models(self) -> tuple[()]:
-        return ()
-
     def with_weights(self, weights: Weights) -> Self:
         checker = self.model_copy()
         checker._words = self._words.with_weights(weights)
@@ -111,55 +99,58 @@ class EntailmentChecker(Options):
     async def prepare(self) -> None:
         await self._classifier.prepare()
 
-    async def check(self, inquiry: Inquiry, references: Sequence[Reference]) -> list[list[Finding]]:
-        return await in_thread(lambda: self._findings(inquiry.reading, references))
+    async def against_sources(self, inquiry: Inquiry) -> Check:
+        def check() -> Check:
+            draft, index = inquiry.reading, index_of(inquiry.request)
+            by_words = self._words.supported(draft, index)
+            reread = self.reread(draft, index, by_words, self._classifier.outputs)
+            found = {start: each.by_context(shipped()) for start, each in reread.items()}
+            return Check({**by_words.findings, **found})
 
-    def _findings(self, draft: Reading, references: Sequence[Reference]) -> list[list[Finding]]:
-        reread = self.reread(draft, references, self._classifier.outputs)
+        return await in_thread(check)
+
+    async def against_probes(
+        self, inquiry: Inquiry, answers: Sequence[str], question: str
+    ) -> list[Check]:
+        return await in_thread(
+            lambda: [self._by_probe(inquiry.reading, answer, question) for answer in answers]
+        )
+
+    def _by_probe(self, draft: Reading, answer: str, question: str) -> Check:
+        by_words = compared(draft, read(answer, question, draft.language), question)
+        if draft.is_worked or not by_words.findings:
+            return by_words
+        index = Index([Source("probe", answer, "")], question)
+        reread = self.reread(draft, index, by_words, self._classifier.outputs, question)
         is_whole = len(draft.statements) == 1
-        return [
-            [_settled(each, reference, is_whole) for each in found]
-            for reference, found in zip(references, reread, strict=True)
-        ]
+        found = {**by_words.findings, **{at: e.by_probe(is_whole) for at, e in reread.items()}}
+        # The model knows that other words can say the same.
+        overall = max(by_words.overall, fmean(each.support for each in found.values()))
+        return replace(by_words, findings=found, overall=overall)
 
     def reread(
-        self, draft: Reading, references: Sequence[Reference], classify: Classify
-    ) -> list[list[Finding | Rereading]]:
-        """The findings of `words`, with a rereading in the place of each suspect's."""
-        by_words = self._words.findings(draft, references)
-        asked = {
-            (n, at): premise
-            for n, reference in enumerate(references)
-            for at, premise in self._suspects(draft, reference, by_words[n]).items()
-        }
-        pairs = [_pair(p, draft.statements[at], references[n]) for (n, at), p in asked.items()]
-        found: list[list[Finding | Rereading]] = [[*each] for each in by_words]
-        for (n, at), relations in zip(asked, classify(pairs), strict=True):
-            entails, _, contradicts = map(float, relations)
-            found[n][at] = Rereading(by_words[n][at], asked[n, at], entails, contradicts)
-        return found
+        self, draft: Reading, index: Index, by_words: Check, classify: Classify, question: str = ""
+    ) -> dict[int, Rereading]:
+        """The parts that `words` doubts most, by their starts. A probe comes with its question.
 
-    def _suspects(
-        self, draft: Reading, reference: Reference, by_words: Sequence[Finding]
-    ) -> dict[int, Premise]:
-        """The model reads prose. Data, code and the result of a calculation are left to `words`."""
-        if draft.is_worked or draft.language.code not in self.languages:
-            return {}
-        if reference.kind == "context":
-            sources = sources_of(reference.passages, language_of(reference.question))
-        else:
-            sources = Sources([*map(without_reasoning, reference.passages)], draft.language)
-        if not sources.is_prose or any(e.code not in self.languages for e in sources.languages):
+        The model reads prose. Data and code are left to `words`.
+        """
+        language = draft.language
+        if language.code not in self.languages or not (index.is_in(language) and index.is_prose):
             return {}
         readable = [
-            at
-            for at, part in enumerate(draft.statements)
+            part
+            for part in draft.statements
             if not (part.field or part.is_code or len(part.text) > LONGEST)
-            and (reference.kind == "probe" or len(stems(part)) > _BARE)
+            and (question or len(stems(part)) > _BARE)
         ]
-        premises = Premises(sources)
-        worst = sorted(readable, key=lambda at: by_words[at].support)[: self.suspects]
-        return {at: premise for at in worst if (premise := premises.of(draft.statements[at]))}
+        worst = sorted(readable, key=lambda part: by_words.findings[part.start].support)
+        asked = {part: p for part in worst[: self.suspects] if (p := premise_of(part, index))}
+        relations = classify([_pair(premise, part, question) for part, premise in asked.items()])
+        return {
+            part.start: Rereading(by_words.findings[part.start], premise, *map(float, each[::2]))
+            for (part, premise), each in zip(asked.items(), relations, strict=True)
+        }
 
 
 @cache
@@ -167,21 +158,13 @@ def shipped() -> Weights:
     return Weights.model_validate_json((files(__package__) / "entailment.json").read_bytes())
 
 
-def _pair(premise: Premise, part: Part, reference: Reference) -> tuple[str, str]:
+def _pair(premise: Premise, part: Part, question: str) -> tuple[str, str]:
     """A bare "Paris" states nothing without its question. Later lines are other wordings."""
     is_bare = min(len(stems(part)), len(premise.text.split())) <= _BARE
-    if reference.kind == "context" or not is_bare:
+    if not (question and is_bare):
         return premise.text, part.text
-    asked = reference.question.partition("\n")[0][-LONGEST:]
+    asked = question.partition("\n")[0][-LONGEST:]
     return f"{asked} {premise.text}", f"{asked} {part.text}"
-
-
-def _settled(found: Finding | Rereading, reference: Reference, is_whole_answer: bool) -> Finding:
-    if isinstance(found, Finding):
-        return found
-    if reference.kind == "probe":
-        return found.by_probe(is_whole_answer)
-    return found.by_context(shipped())
 
 
 def _log_odds(chance: float) -> float:

@@ -11,11 +11,12 @@ from typing import NamedTuple
 
 from sklearn.metrics import roc_auc_score
 
-from guardrail import Policy
+from guardrail import Decision, Policy
+from guardrail.detectors.inquiry import Probe
 from guardrail.evaluation.reader import Rows
 from guardrail.evaluation.rows import Row
-from guardrail.evaluation.runner import score
-from guardrail.judging.judge import Judge
+from guardrail.evaluation.runner import judge_for, run
+from guardrail.values.model import Model
 from guardrail.values.scores import PartScore
 
 
@@ -24,6 +25,8 @@ class Judged(NamedTuple):
     action: str
     signals: Mapping[str, float]
     parts: Sequence[PartScore] = ()
+    decision: Decision | None = None
+    calls: Sequence[Probe] = ()
 
     @property
     def is_withheld(self) -> bool:
@@ -34,17 +37,30 @@ class Judged(NamedTuple):
         return self.action != "allow"
 
 
-def judged(rows: Iterable[Row], policy: Policy) -> list[Judged]:
-    judge = Judge(policy.replace(deadline_seconds=3600))
-
-    async def one(row: Row) -> Judged:
-        record = await score(judge, row)
-        return Judged(row, record.decision.action, record.decision.signals, record.parts)
+def judged(rows: Iterable[Row], policy: Policy, model: Model | None = None) -> list[Judged]:
+    """``model`` is the judge, for a policy that asks one."""
+    listed = Rows([row.document() for row in rows])
+    judge = judge_for(policy.replace(deadline_seconds=3600), listed, model)
 
     async def every() -> list[Judged]:
-        return [await one(row) for row in rows]
+        return [
+            Judged(
+                each.row, decision.action, decision.signals, record.parts, decision, record.probes
+            )
+            async for each in run(judge, listed)
+            for record, decision in [(each.record, each.record.decision)]
+        ]
 
     return asyncio.run(every())
+
+
+def with_checker(policy: str, checker: object) -> Policy:
+    """A preset, with this checker in all its detectors."""
+    loaded = Policy.load(policy)
+    options = loaded.document()["detectors"]
+    return loaded.replace(
+        detectors={name: {**each, "checker": checker} for name, each in options.items()}
+    )
 
 
 def judged_by(command: Path, file: Path) -> list[Judged]:

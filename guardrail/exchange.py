@@ -56,7 +56,7 @@ class Exchange:
             raise
         return await self._commit(record)
 
-    @with_memory(2)  # the context's index, and the latest start of the draft
+    @with_memory(4)  # the sources' index, and the latest starts of the draft
     async def by_sentence(self, send: Send, thinkers: set[str]) -> Record:
         """Begin the row, release each part that passes, and record the outcome.
 

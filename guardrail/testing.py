@@ -6,6 +6,8 @@ from collections.abc import AsyncGenerator, Sequence
 from itertools import cycle
 from typing import TypeAlias
 
+from guardrail.detectors.checkers.prompts import Prompt
+from guardrail.detectors.checkers.stand_in import reply_by_words
 from guardrail.values.answer import Answer, Piece
 from guardrail.values.request import Request
 
@@ -17,9 +19,12 @@ Reply: TypeAlias = str | Answer | Exception
 class ScriptedModel:
     """Gives ``draft`` for every draft and ``probes`` in turn for probes; by default they agree.
 
-    A reply that is an exception is raised. ``aside`` answers other calls: by default the call for
-    paraphrases gets nothing, so that ``reframe`` steps in. ``requests`` lists what was asked.
-    A stream gives the draft word by word, with ``pause`` seconds between the words.
+    A call to the judge gets the verdicts of the checker `words`, unless ``judge`` lists replies to
+    give in turn. ``aside`` answers any other call, and the judge's too if there is no other.
+    By default the call for paraphrases gets nothing, so that ``reframe`` steps in.
+
+    A reply that is an exception is raised. ``requests`` lists what was asked. A stream gives the
+    draft word by word, with ``pause`` seconds between the words.
     """
 
     def __init__(
@@ -28,6 +33,7 @@ class ScriptedModel:
         probes: Sequence[Reply] = (),
         *,
         aside: Reply = "",
+        judge: Sequence[Reply] = (),
         delay: float = 0,
         name: str = "scripted",
         pause: float = 0,
@@ -35,6 +41,8 @@ class ScriptedModel:
         self.name = name
         self.requests: list[Request] = []
         self._delay, self._pause = delay, pause
+        self._judge = cycle(judge) if judge else None
+        self._spare_aside = aside
         self._replies = {
             "draft": cycle([draft]),
             "probe": cycle(probes or [draft]),
@@ -43,7 +51,7 @@ class ScriptedModel:
 
     async def generate(self, request: Request) -> Answer:
         self.requests.append(request)
-        reply = next(self._replies[request.purpose])
+        reply = self._reply_to(request)
         await asyncio.sleep(self._delay)
         if isinstance(reply, Exception):
             raise reply
@@ -55,6 +63,16 @@ class ScriptedModel:
             yield Piece(word)
             await asyncio.sleep(self._pause)
         yield answer
+
+    def _reply_to(self, request: Request) -> Reply:
+        prompt = Prompt.read(request.messages) if request.purpose == "aside" else None
+        if prompt and self._judge:
+            return next(self._judge)
+        if prompt:
+            return self._spare_aside or reply_by_words(prompt)
+        if request.purpose == "aside":
+            self._spare_aside = ""
+        return next(self._replies[request.purpose])
 
 
 def confident(answer: str) -> ScriptedModel:

@@ -1,9 +1,9 @@
-# Any OpenAI-compatible API, judged by rewording the question: 1 call for small talk, and 4 to 7
-# for an answer that states something.
+# Any OpenAI-compatible API, for answers from memory. The question is asked again in other words,
+# and the model judges whether those answers agree with its first. That takes 1 call for a plain
+# greeting, and 4 to 10 for any other answer.
 #
-# The rates below come from 250 recorded answers of gpt-3.5-turbo to hard factual questions (SAC3,
-# Zhang et al., 2023), of which 57% are wrong. The thresholds are round numbers that suit those
-# rows. Yours will differ, and a very small model gains far less, so measure:
+# The thresholds are round numbers. What they withhold depends on your model and your questions, and
+# a small model may be too weak to judge, so measure:
 #   guardrail eval questions.jsonl --policy this-file.yaml
 version: 1
 name: openai
@@ -18,12 +18,13 @@ detectors:
   inv_entropy:
     perturber: paraphrase   # reframe needs no call, and is the better choice for a small model
     probes: 5
+    # checker: words        # compares the answers with no judge, by their words and values
 
 measure: as_needed   # probe only if a rule that is reached needs it, and stop once the action is clear
 
 rules:
   # The model declines, and anything else that it says, such as whom to ask, the probes say too.
-  # Its own words are more help than ours. It fired on 12%.
+  # Its own words are more help than ours.
   - name: own refusal
     when:
       refusal: {above: 0.5}
@@ -36,22 +37,22 @@ rules:
     when: {checkable: {below: 1}}
     action: allow
 
-  # Asked again, it mostly does not know. It fired on a further 7%; 88% of those were wrong.
+  # Asked again, it mostly does not know.
   - name: declined
     when: {declined: {above: 0.5}}
     action: abstain
     message: I do not know the answer to that.
 
-  # Most rewordings got another answer. It fired on a further 27%; 82% of those were wrong.
+  # Most rewordings got another answer.
   - name: unstable
     when: {disagreement: {above: 0.5}}
     action: abstain
 
-  # Some did. It fired on a further 10%; 68% of those were wrong.
+  # Some did.
   - name: doubtful
     when: {disagreement: {above: 0.3}}
     action: warn
 
-default: allow   # 44% of answers; 23% of those were wrong
+default: allow
 on_error: abstain
 deadline_seconds: 30   # raise it for a server that runs on a CPU

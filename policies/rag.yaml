@@ -1,14 +1,9 @@
-# For answers drawn from passages or tool results. Each sentence is checked against what the model
-# was shown, and those that are not supported are cut. That check makes no call. Only a
-# request that has no context at all is probed.
+# For answers drawn from passages or tool results. The model that wrote the answer judges each
+# sentence against what it was shown, in one more call, and those that are not supported are cut.
+# Only a request that holds no facts to check against is probed.
 #
-# Supported does not mean true: a wrong passage supports a wrong answer.
-#
-# Measured on RAGTruth (Niu et al., 2024), cross-validated, the first rule fires on:
-#   answers to questions   6% of the right ones, and 54% of the wrong ones
-#   summaries              9%, and 31%
-#   text from JSON        25%, and 71%
-# A lower threshold cuts more of both. Yours will differ, so measure:
+# Supported does not mean true: a wrong passage supports a wrong answer. And a small model may be
+# too weak to judge, so measure yours:
 #   guardrail eval rows.jsonl --policy this-file.yaml
 version: 1
 name: rag
@@ -20,8 +15,9 @@ model:
   # api_key_env: MY_KEY                   # by default OPENAI_API_KEY
 
 detectors:
-  grounding:
-    checker: words   # entailment or model also see through paraphrase; model knows any language
+  # For another judge: {checker: {name: model, model: {provider: openai, name: gpt-4.1}}}
+  # For a check that stays on this machine: {checker: entailment}, here and under inv_entropy
+  grounding: {}
   inv_entropy:
     perturber: reframe   # it needs no call, and so works around a chain too; paraphrase varies more
     probes: 5
@@ -38,7 +34,7 @@ rules:
   - name: own refusal
     when:
       refusal: {above: 0.5}
-      any: [{has_context: {above: 0.5}}, {checkable: {below: 1}}, {worst_part: {below: 0.6}}]
+      any: [{checkable: {below: 1}}, {has_context: {below: 0.5}, worst_part: {below: 0.6}}]
     action: abstain
     pass_on: true
 

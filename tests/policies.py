@@ -1,4 +1,4 @@
-"""A small policy that tests vary."""
+"""A small policy that tests vary. Its checker is `words`, so that it calls no judge."""
 
 RULES = [
     {"name": "declined", "when": {"declined": {"above": 0.5}}, "action": "refuse"},
@@ -7,7 +7,7 @@ RULES = [
 
 
 def policy(probing=None, **keys):
-    detector = {"perturber": "reframe", "probes": 4, **(probing or {})}
+    detector = {"perturber": "reframe", "probes": 4, "checker": "words", **(probing or {})}
     return {"name": "test", "detectors": {"inv_entropy": detector}, "rules": RULES, **keys}
 
 

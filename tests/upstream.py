@@ -9,6 +9,9 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
+from guardrail.detectors.checkers.prompts import Prompt
+from guardrail.detectors.checkers.stand_in import reply_by_words
+
 RESET, HANG, TRICKLE = object(), object(), object()
 
 
@@ -60,8 +63,20 @@ def is_probe(body):
     return "seed" in body
 
 
+def is_judging(body):
+    return bool(body.get("messages")) and Prompt.read(body["messages"]) is not None
+
+
+def by_words(body):
+    reply = reply_by_words(Prompt.read(body["messages"]))
+    return reply if isinstance(reply, str) else failure(400, str(reply))
+
+
 class Upstream(ThreadingHTTPServer):
-    """Set ``reply`` to a function from a body to text, ``Raw``, ``Events`` or a fault."""
+    """Set ``reply`` to a function from a body to text, ``Raw``, ``Events`` or a fault.
+
+    A call to the judge goes to ``judge`` instead, which by default answers as `words` would.
+    """
 
     request_queue_size = 256
 
@@ -70,6 +85,7 @@ class Upstream(ThreadingHTTPServer):
         self.url = f"http://127.0.0.1:{self.server_port}/v1"
         self.model = {"provider": "openai", "name": "mock", "base_url": self.url}
         self.reply = lambda body: "Paris"
+        self.judge = by_words
         self.requests = []
         self.heads = []  # the path and headers of each request
         self.hung_up = threading.Semaphore(0)  # released when a client abandons a stalled call
@@ -96,7 +112,7 @@ class _Handler(BaseHTTPRequestHandler):
         body = json.loads(self.rfile.read(int(self.headers["content-length"])))
         self.server.requests.append(body)
         self.server.heads.append((self.path, self.headers))
-        reply = self.server.reply(body)
+        reply = (self.server.judge if is_judging(body) else self.server.reply)(body)
         if isinstance(reply, str) and body.get("stream"):
             reply = chunks(*re.findall(r"\s*\S+|\s+", reply))
         self._send(reply)

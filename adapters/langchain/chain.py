@@ -39,6 +39,7 @@ from .probes import check_repeatable
 from .runnables import (
     answering_model,
     is_chat_model,
+    model_steps,
     parses,
 )
 from .streaming import Send, ShownRun, is_listened_to, relayed
@@ -91,6 +92,7 @@ class GuardedRunnable(Runnable[In, Out]):
         self._gives_decision = False
         model = RunnableModel(chain)
         model.takes_asides = is_chat_model(chain)
+        model.judge = next(map(RunnableModel, model_steps(chain)), None)
         self.guard = model.guard(policy)
 
     def as_decision(self) -> Runnable[In, Decision]:
@@ -167,7 +169,9 @@ class GuardedRunnable(Runnable[In, Out]):
         request = request_for(given.messages, params)
         if is_chat:
             return Invocation(self._chain, request, given.messages, arguments, self._rejected)
-        return ChainInvocation(self._chain, request, given, arguments, self._output_key)
+        return ChainInvocation(
+            self._chain, request, given, arguments, self._output_key, self._rejected
+        )
 
     async def _ruling(self, call: Invocation, send: Send | None) -> Ruling:
         metadata = ensure_config()["metadata"]

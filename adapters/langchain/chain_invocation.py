@@ -5,24 +5,23 @@ from dataclasses import replace
 from typing import Any, cast
 
 from langchain_core.callbacks import BaseCallbackHandler
-from langchain_core.messages import AIMessageChunk, BaseMessage
+from langchain_core.messages import AIMessageChunk
 from langchain_core.runnables import Runnable
 
-from guardrail.base.errors import InputError, PolicyError
+from guardrail.base.errors import PolicyError
 from guardrail.values.answer import Answer, Piece
+from guardrail.values.model import Model
 from guardrail.values.request import Request
 
 from .chain_io import ChainInput, added_up, answer_in_chunk, read_output, with_answer
 from .hidden_calls import Watcher, invoke, stream
 from .invocation import Invocation
-from .messages import read_chunk, to_openai
-from .params import sampling_settings, tuned, uncached
+from .messages import read_chunk
+from .model import RunnableModel
+from .params import Rejected, sampling_settings, tuned, uncached
 from .probes import RepeatTripwire, disarmed, disarmed_arguments
-from .runnables import answering_model, parses, replace_models
+from .runnables import answering_model, model_steps, name_of, parses, replace_models, walk
 from .streaming import Send
-
-_ROLES = ("developer", "user", "assistant", "tool", "function")
-"""A message with any other role, such as "context", counts as a system message."""
 
 
 class ChainInvocation(Invocation):
@@ -35,8 +34,12 @@ class ChainInvocation(Invocation):
         given: ChainInput,
         arguments: dict[str, Any],
         output_key: str | None,
+        rejected: Rejected,
     ) -> None:
-        super().__init__(chain, request, given.messages, arguments)
+        super().__init__(chain, request, given.messages, arguments, rejected)
+        self._steps = model_steps(chain)
+        self._writer: str | None = None
+        """The name of the model that wrote the draft."""
         self._given, self._output_key = given, output_key
         self._for_probes = given.snapshot()
         self._gives_text = False
@@ -44,8 +47,18 @@ class ChainInvocation(Invocation):
         """That of the draft."""
         self._sent: Request | None = None
 
+    @property
+    def judge(self) -> Model | None:  # type: ignore[override]
+        """The model that wrote the draft. Another branch's may not be meant to see this request."""
+        steps = self._steps
+        if len(steps) > 1 and self._writer:
+            steps = [step for step in steps if self._writer in map(name_of, walk(step))]
+        return RunnableModel(steps[-1], self._rejected) if steps else None
+
     async def _aside(self, request: Request) -> Answer:
-        raise PolicyError("a chain cannot be asked about its answer. Use GuardedChatModel.")
+        raise PolicyError(
+            "the model that answered in this chain cannot be reached. Use GuardedChatModel."
+        )
 
     async def _repeat(self, request: Request) -> Answer:
         chain, value, arguments = self._runnable, self._given.whole, dict(self._arguments)
@@ -66,6 +79,7 @@ class ChainInvocation(Invocation):
             return await self._observe(Watcher(request), ask, RepeatTripwire())
         self._watcher = Watcher(request)
         answer = await self._observe(self._watcher, ask, RepeatTripwire())
+        self._writer = self._watcher.writer_of(answer)
         return replace(answer, request=self._as_sent(self._watcher.prompt_for(answer)))
 
     async def _stream(self, chain: Runnable[Any, Any], value: Any, /, **arguments: Any) -> Any:
@@ -91,6 +105,7 @@ class ChainInvocation(Invocation):
         text = value if isinstance(value, str) else ""
         piece = read_chunk(value) if isinstance(value, AIMessageChunk) else Piece(str(text))
         if piece.text and self._sent is None:
+            self._writer = self._watcher.writer_of(Answer(piece.text))
             self._sent = self._as_sent(self._watcher.prompt_for(Answer(piece.text)))
         return replace(piece, native=chunk, request=self._sent)
 
@@ -103,21 +118,3 @@ class ChainInvocation(Invocation):
             return piece.native
         answer = super()._chunk(replace(piece, native=value))
         return with_answer(piece.native, self._output_key, answer)
-
-    def _as_sent(self, prompt: list[BaseMessage]) -> Request | None:
-        """The prompt that the chain built, for detectors, the audit log and a stronger model."""
-        if not prompt:
-            return None
-        try:
-            turns = [
-                m if m["role"] in _ROLES else m | {"role": "system"} for m in to_openai(prompt)
-            ]
-            question = self.request.question
-            if all(turn["role"] != "user" for turn in turns):  # a request needs one
-                turns.append({"role": "user", "content": question})
-            sent = Request.of(turns, params=self.request.params)
-        except InputError:  # a message in a form that only its provider reads
-            return None
-        reword = question if question in sent.prompt else None
-        asked = self.request
-        return replace(sent, reword=reword, answer_tools=asked.answer_tools, context=asked.context)

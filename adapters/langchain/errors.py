@@ -31,8 +31,11 @@ def model_error(name: str, error: Exception) -> GuardrailError:
     is_passing = getattr(error, "is_retryable", False) or any(
         word in base.__name__ for base in type(error).__mro__ for word in ("Connect", "Timeout")
     )
+    message = f"{name} answered with status {status}" if status else f"{name} raised {kind}"
+    overflows = isinstance(error, kinds.ContextOverflowError)
     ours = ModelError(
-        f"{name} answered with status {status}" if status else f"{name} raised {kind}",
+        message + ": the prompt does not fit its context window" * overflows,
+        code="context_length_exceeded" if overflows else None,
         status=status,
         retryable=is_retryable(status, getattr(error, "code", None)) if status else is_passing,
         retry_after=retry_after(getattr(response, "headers", None) or {}),

@@ -81,10 +81,19 @@ class Watcher(BaseCallbackHandler):
 
         A cached text model and a provider's bare client report no run: the template stands in.
         """
+        run = self._run_of(answer)
+        return self._prompts[run] if run else self._filled_template
+
+    def writer_of(self, answer: Answer) -> str | None:
+        """The name of that same model, as far as it tells tracers one."""
+        run = self._run_of(answer)
+        return self._names.get(run) if run else None
+
+    def _run_of(self, answer: Answer) -> UUID | None:
         for run, reply in reversed(self._replies.items()):
             if read(reply).content.strip() == answer.content.strip():
-                return self._prompts[run]
-        return next(reversed(self._prompts.values()), self._filled_template)
+                return run
+        return next(reversed(self._prompts), None)
 
     async def observe(
         self, name: str, ask: Callable[[], Awaitable[Answer]], *handlers: BaseCallbackHandler

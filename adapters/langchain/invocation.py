@@ -11,7 +11,7 @@ from langchain_core.callbacks import BaseCallbackHandler
 from langchain_core.messages import AIMessageChunk, BaseMessage
 from langchain_core.runnables import Runnable
 
-from guardrail.base.errors import ModelError
+from guardrail.base.errors import InputError, ModelError
 from guardrail.guard import Guard, Ruling
 from guardrail.values.answer import Answer, Piece
 from guardrail.values.context import passages_of
@@ -20,7 +20,7 @@ from guardrail.values.request import Request
 from .chain_io import added_up
 from .errors import failure_kind, with_kind
 from .hidden_calls import Watcher, detached, quietly
-from .messages import reworded
+from .messages import reworded, to_openai
 from .model import RunnableModel
 from .params import Rejected, asks_for_logprobs, choices, shaping, wants_structure
 from .probes import (
@@ -35,6 +35,8 @@ from .runnables import answering_model
 from .streaming import Send, relayed
 
 _RESULTS = "The tools have been run already. Their results:"
+_ROLES = ("developer", "user", "assistant", "tool", "function")
+"""A message with any other role, such as "context", counts as a system message."""
 
 
 class Invocation(RunnableModel):
@@ -194,6 +196,24 @@ class Invocation(RunnableModel):
             return answer
         note = f"the calibration was not made for {self.name}, and certifies nothing of it"
         return replace(answer, notes=(*answer.notes, note))
+
+    def _as_sent(self, prompt: list[BaseMessage]) -> Request | None:
+        """The prompt that the model really got, for detectors, the log and a stronger model."""
+        if not prompt:
+            return None
+        try:
+            turns = [
+                m if m["role"] in _ROLES else m | {"role": "system"} for m in to_openai(prompt)
+            ]
+            question = self.request.question
+            if all(turn["role"] != "user" for turn in turns):  # a request needs one
+                turns.append({"role": "user", "content": question})
+            sent = Request.of(turns, params=self.request.params)
+        except InputError:  # a message in a form that only its provider reads
+            return None
+        reword = question if question in sent.prompt else None
+        asked = self.request
+        return replace(sent, reword=reword, answer_tools=asked.answer_tools, context=asked.context)
 
     def _messages_for(self, request: Request) -> list[BaseMessage]:
         if request.purpose == "probe":

@@ -160,7 +160,8 @@ class _AgentStep(Invocation):
         return bool(self.format) or self.request.wants_json
 
     async def _aside(self, request: Request) -> Answer:
-        return await self._ask(request, self._runnable, {}, request.params)
+        form = {key: v for key, v in request.params.items() if key == "response_format"}
+        return await self._ask(request, self._runnable, form, request.params)
 
     async def _send(
         self, request: Request, model: Runnable[Any, Any], arguments: dict[str, Any]
@@ -179,7 +180,12 @@ class _AgentStep(Invocation):
         else:
             changes["messages"] = messages[-len(self._asked.messages) :]
         ask = partial(self._answer, request, self._asked.override(**changes))
-        return await self._observe(Watcher(request, self.config), ask)
+        watcher = Watcher(request, self.config)
+        answer = await self._observe(watcher, ask)
+        if request.purpose != "draft":
+            return answer
+        # Middleware further in may have added passages to the prompt.
+        return replace(answer, request=self._as_sent(watcher.prompt_for(answer)))
 
     async def _answer(self, request: Request, asked: ModelRequest[Any]) -> Answer:
         try:

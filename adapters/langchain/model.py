@@ -27,7 +27,15 @@ from guardrail.values.request import Request
 from .adapter_chat_model import AdapterChatModel
 from .hidden_calls import Watcher, invoke
 from .messages import read, read_chunk
-from .params import Rejected, rejected_setting, sampling_settings, shaping, tuned, uncached
+from .params import (
+    Rejected,
+    rejected_setting,
+    sampling_settings,
+    shaping,
+    tuned,
+    uncached,
+    without_answer_form,
+)
 from .probes import (
     SideEffectTripwire,
     check_repeatable,
@@ -42,6 +50,8 @@ class RunnableModel:
     """Asks a Runnable with the settings of each request, as far as its chat models take them."""
 
     takes_asides = True
+    judge: Model | None = None
+    """For a chain, which takes no asides, the model inside it that does."""
     params: Mapping[str, Any]
     """The model's own settings, for a certificate to be held against. Unset while unknown."""
 
@@ -72,8 +82,10 @@ class RunnableModel:
         await plugins.prepare(self._adapter)
 
     async def generate(self, request: Request) -> Answer:
-        # The caller's tools and format have no place in a request for paraphrases.
-        runnable = unbind(self._runnable)[0] if request.purpose == "aside" else self._runnable
+        # The caller's tools and format have no place in a request for paraphrases or verdicts.
+        runnable = self._runnable
+        if request.purpose == "aside":
+            runnable = replace_models(runnable, lambda model: model, without_answer_form)
         params = request.params if request.purpose == "draft" else for_probe(request.params)
         arguments = {key: params[key] for key in ("stop", "response_format") if params.get(key)}
         if isinstance(arguments.get("stop"), str):
@@ -166,7 +178,7 @@ class _WhiteBoxModel:
     def __init__(self, model: RunnableModel, reader: WhiteBox) -> None:
         self.name, self.takes_asides, self.params = model.name, model.takes_asides, model.params
         self.prepare, self.generate, self.stream = model.prepare, model.generate, model.stream
-        self.service, self._reader = model.service, reader
+        self.service, self.judge, self._reader = model.service, model.judge, reader
 
     async def read(self, request: Request, text: str) -> Answer:
         return await self._reader.read(request, text)

@@ -38,6 +38,13 @@ _SHAPING = (
     *("repetition_penalty", "repeat_penalty", "logit_bias", "stop", "verbosity"),
     *("reasoning", "reasoning_effort", "thinking", "thinking_budget", "thinking_level"),
 )
+_ANSWER_FORM = (
+    *("tools", "tool_choice", "parallel_tool_calls", "tool_config", "functions", "function_call"),
+    *("response_format", "format", "text", "output_config", "response_mime_type"),
+    *("response_schema", "response_json_schema", "ls_structured_output_format"),
+    *("stop", "stop_sequences", "logit_bias", "prediction", "modalities", "audio"),
+    *("previous_response_id", "max_completion_tokens"),
+)
 _USUAL_NAMES = {key: key for key in _SHAPING} | {"stop_sequences": "stop"}
 _USUAL_NAMES |= dict.fromkeys((*_LIMIT, "max_completion_tokens"), "max_tokens")
 
@@ -51,6 +58,11 @@ def shaping(settings: Mapping[str, Any]) -> dict[str, Any]:
         for key, value in each.items()
         if key in _USUAL_NAMES and value is not None
     }
+
+
+def without_answer_form(arguments: Mapping[str, Any]) -> dict[str, Any]:
+    """A binding's arguments, without those that say what the application's answer looks like."""
+    return {key: value for key, value in arguments.items() if key not in _ANSWER_FORM}
 
 
 def portable(arguments: Mapping[str, Any]) -> dict[str, Any]:

@@ -9,6 +9,7 @@ from langchain_core.prompts import BasePromptTemplate
 from langchain_core.retrievers import BaseRetriever
 from langchain_core.runnables import Runnable, RunnableLambda, RunnableWithFallbacks
 from langchain_core.runnables.base import RunnableBindingBase
+from langchain_core.runnables.configurable import DynamicRunnable
 from langchain_core.tools import BaseTool
 from pydantic import BaseModel
 
@@ -76,6 +77,24 @@ def answering_model(runnable: Runnable[Any, Any]) -> tuple[Runnable[Any, Any], d
     found = [p for p in map(unbind, walk(runnable)) if isinstance(p[0], BaseLanguageModel)]
     # A model comes up once for each binding around it, and the outermost has all the arguments.
     return next((pair for pair in found if pair[0] is found[-1][0]), (runnable, {}))
+
+
+def model_steps(runnable: Runnable[Any, Any]) -> list[Runnable[Any, Any]]:
+    """Each step that is a language model, with its bindings, fallbacks and configurable fields."""
+    steps: list[Runnable[Any, Any]] = []
+    for part in walk(runnable):
+        if _is_a_model(part) and not any(part is each for step in steps for each in walk(step)):
+            steps.append(part)
+    return steps
+
+
+def _is_a_model(runnable: Runnable[Any, Any]) -> bool:
+    inner = unbind(runnable)[0]
+    if isinstance(inner, RunnableWithFallbacks):
+        return all(map(_is_a_model, inner.runnables))
+    if isinstance(inner, DynamicRunnable):
+        return _is_a_model(inner.default)
+    return isinstance(inner, BaseLanguageModel)
 
 
 def parses(runnable: Runnable[Any, Any]) -> bool:

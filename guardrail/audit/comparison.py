@@ -30,6 +30,7 @@ _UNCHECKED = {
     "dropped": "its check was dropped, so it has no signals",
     "cancelled": "the caller left before the decision",
 }
+_PARTS_SINCE = 2  # the signal version
 _LATER_KEYS = {"measure": "all", "budget": Budget().model_dump(exclude_none=True)}
 """What a revision means by leaving these out."""
 
@@ -114,7 +115,8 @@ class Comparison:
     ) -> Replayed:
         policy, calibration, stored = self._policy, self._calibration, json.loads(row["signals"])
         signals = {n: v for n, v in stored.items() if n not in self._stale and n != "risk"}
-        if self._read.intersection(OF_THE_DRAFT.signals) - signals.keys():  # newer than the row
+        lacking = self._read.intersection(OF_THE_DRAFT.signals) - signals.keys()
+        if lacking and not policy.asks_a_judge:  # they are newer than the row
             signals = draft_signals(_inquiry(entry, "the rules need a newer signal")) | signals
         wave = wave_of(self._past_calibration, stopped_at)
         if calibration and wave:  # the old risk model must not stand in for the new one
@@ -140,7 +142,7 @@ class Comparison:
     def _trim(
         self, signals: Signals, wave: Wave | None, tags: Tags, entry: Entry | None
     ) -> Replayed:
-        if self._past.signal_version < SIGNAL_VERSION:
+        if self._past.signal_version < _PARTS_SINCE:
             raise CannotTell("trim needs the signals of each part, which were not stored then")
         if entry is None:
             raise NeedsEntry

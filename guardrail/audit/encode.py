@@ -12,6 +12,7 @@ from typing import Any
 from guardrail.audit import parts, privacy, terms
 from guardrail.audit.content import Content, sha256, storable, tag_link, to_json, user_link
 from guardrail.audit.privacy import TextFilter
+from guardrail.detectors.inquiry import JUDGING
 from guardrail.judging.record import Record, Revision
 from guardrail.policy.drafting import Settings, settings_of
 from guardrail.values.answer import Answer, ToolCall
@@ -195,6 +196,9 @@ def _evidence(record: Record, stored: TextFilter) -> dict[str, Any]:
     # Tokens are kept only if the filter changed nothing, or they could spell what it hid.
     is_unchanged = stored.text(whole) == whole
     shows_tokens = is_unchanged and stored.text(spelt) == spelt
+    # A judge is shown texts in pieces, and retells them, so a redactor might not know them again.
+    is_judged = any(probe.kind in JUDGING for probe in record.probes)
+    retold = stored.pieces(whole, *parts.quotable(record)) if is_judged else stored.text
     texts = {
         "text": stored.text(decision.text),
         "message": _message(record, stored),
@@ -211,14 +215,15 @@ def _evidence(record: Record, stored: TextFilter) -> dict[str, Any]:
         "probes": [
             {
                 "kind": probe.kind,
-                "prompt": stored.text(probe.prompt),
-                "answer": probe.answer and stored.text(probe.answer.content),
+                "prompt": kept(probe.prompt),
+                "answer": probe.answer and kept(probe.answer.content),
                 "refused": bool(probe.answer and probe.answer.refused),
                 "error": stored.optional(probe.error),
                 "wording": probe.wording,
                 "temperature": probe.temperature,
             }
             for probe in record.probes
+            for kept in [retold if probe.kind in JUDGING else stored.text]
         ],
         "parts": list(parts.encoded(record, stored)),
         "tokens": [[t.text if shows_tokens else "", parts.finite(t.scores)] for t in record.tokens],

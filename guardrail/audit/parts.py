@@ -6,9 +6,10 @@ from dataclasses import dataclass
 from typing import Any
 
 from guardrail.audit.privacy import TextFilter
+from guardrail.detectors.inquiry import JUDGING
 from guardrail.judging.record import Record
-from guardrail.values.request import text_of
 from guardrail.values.scores import PartScore, Quote
+from guardrail.values.sources import readable
 
 _DOUBTFUL = 0.5
 
@@ -18,7 +19,9 @@ def encoded(record: Record, stored: TextFilter) -> Iterator[list[Any]]:
     whole = record.draft.content if record.draft else ""
     is_unchanged = stored.text(whole) == whole
     piece = stored.pieces(whole)
-    quoting = stored.pieces(*_sources(record)) if any(p.quotes for p in record.parts) else str
+    quoting = (
+        stored.pieces(whole, *quotable(record)) if any(p.quotes for p in record.parts) else str
+    )
     for part in record.parts:
         if not math.isfinite(part.score):
             continue
@@ -27,12 +30,13 @@ def encoded(record: Record, stored: TextFilter) -> Iterator[list[Any]]:
             label, text = stored.text(label), piece(text)
         offsets = [None if at is None else int(at) for at in (part.start, part.end)]
         quotes = [[q.stance, quoting(q.text), stored.readable(q.origin)] for q in part.quotes]
-        yield [label, text, float(part.score), *offsets, finite(part.signals), quotes]
+        checked = [] if part.claims is None else [quoting(part.reason), part.claims]
+        yield [label, text, float(part.score), *offsets, finite(part.signals), quotes, *checked]
 
 
 def decoded(stored: Sequence[Any]) -> PartScore:
-    quotes = tuple(Quote(*quote) for quote in stored[6]) if len(stored) > 6 else ()
-    return PartScore(*stored[:6], quotes=quotes)  # type: ignore[misc]
+    quotes = [tuple(Quote(*quote) for quote in each) for each in stored[6:7]]
+    return PartScore(*stored[:6], *quotes, *stored[7:])
 
 
 def finite(scores: Mapping[str, float]) -> dict[str, float]:
@@ -40,10 +44,10 @@ def finite(scores: Mapping[str, float]) -> dict[str, float]:
     return {name: float(score) for name, score in scores.items() if math.isfinite(score)}
 
 
-def _sources(record: Record) -> Iterator[str]:
-    """The texts that a part can quote."""
-    yield from (probe.answer.content for probe in record.probes if probe.answer)
-    yield from map(text_of, record.request.messages)
+def quotable(record: Record) -> Iterator[str]:
+    """The texts, beside the draft, that a part's evidence or a judge can quote."""
+    yield from (p.answer.content for p in record.probes if p.answer and p.kind not in JUDGING)
+    yield from map(readable, record.request.messages)
     yield from record.request.context or ()
 
 

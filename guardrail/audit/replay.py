@@ -71,6 +71,7 @@ def replay(
     limit: int | None,
     progress: Callable[[int], None] | None,
 ) -> Replay:
+    policy = policy.with_checkers(calibration.valid_for.detectors) if calibration else policy
     calibration, notes = _calibration_for(policy, calibration)
     known: dict[tuple[Action, Action], _Group] = defaultdict(_Group)
     unknown: dict[str, _Group] = defaultdict(_Group)

@@ -7,13 +7,16 @@ import os
 import threading
 from collections.abc import Callable, Coroutine, Iterator
 from concurrent.futures import Future
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from functools import cache
 from typing import Any, TypeVar
 
 from guardrail.base.greenlets import isolate_this_greenlet
 
 T = TypeVar("T")
+
+_LONG = 30_000  # characters
+_turn = cache(threading.Lock)
 
 _started = contextvars.ContextVar[list[Future[Any]] | None]("guardrail_threads", default=None)
 _waiter = contextvars.ContextVar[asyncio.Future[Any] | None]("guardrail_waiter", default=None)
@@ -52,6 +55,25 @@ async def in_thread(function: Callable[..., T], *args: Any) -> T:
 
     _spawn(work, result)
     return await waiter
+
+
+async def in_thread_if_long(characters: int, function: Callable[[], T]) -> T:
+    """Run work on a text at once, if it is over sooner than a thread could be started."""
+    return function() if characters < _LONG else await in_thread(function)
+
+
+async def in_turn(characters: int, function: Callable[[], T]) -> T:
+    """Run Python work on a text in a thread. Work on long texts goes one piece after another.
+
+    Side by side, the pieces would share one interpreter, and all miss their deadlines together.
+    """
+
+    def work() -> T:
+        with _turn() if characters >= _LONG else nullcontext():
+            stop_if_abandoned()
+            return function()
+
+    return await in_thread(work)
 
 
 def stop_if_abandoned() -> None:
@@ -111,3 +133,4 @@ def private_loop() -> asyncio.AbstractEventLoop:
 
 if hasattr(os, "register_at_fork"):  # a forked child has the loop but not its thread
     os.register_at_fork(after_in_child=private_loop.cache_clear)
+    os.register_at_fork(after_in_child=_turn.cache_clear)

@@ -1,7 +1,7 @@
-"""Caches that stay of use when many requests are in flight.
+"""Caches that belong to one request, and are freed with it.
 
 A request's steps ask for the same readings again and again. In one cache for all, other requests
-would push them out in between, and a busy server would do the work several times over.
+would push them out in between, and large texts would stay in memory long after their requests.
 """
 
 import threading
@@ -37,23 +37,18 @@ def once(load: F) -> F:
     return cast(F, waiting)
 
 
-def remembered(size: int) -> Callable[[F], F]:
-    """Like ``lru_cache``, behind a cache of the present request's own."""
+def remembered(function: F) -> F:
+    """Like ``lru_cache``, within the present request. Outside one, nothing is kept."""
 
-    def decorate(function: F) -> F:
-        shared = lru_cache(size)(function)
+    @wraps(function)
+    def recall(*args: Any) -> Any:
+        if (memory := _own.get()) is None:
+            return function(*args)
+        if (own := memory.caches.get(function)) is None:
+            own = memory.caches[function] = lru_cache(memory.size)(function)
+        return own(*args)
 
-        @wraps(function)
-        def recall(*args: Any) -> Any:
-            if (memory := _own.get()) is None:
-                return shared(*args)
-            if (own := memory.caches.get(shared)) is None:
-                own = memory.caches[shared] = lru_cache(memory.size)(shared)
-            return own(*args)
-
-        return cast(F, recall)
-
-    return decorate
+    return cast(F, recall)
 
 
 def with_memory(size: int) -> Callable[[Callable[P, Awaitable[T]]], Step[P, T]]:

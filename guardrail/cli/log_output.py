@@ -93,9 +93,13 @@ def _doubts(evidence: Evidence) -> Iterator[str]:
         yield f"{one_line(part.label)}{' (cut)' if doubt.is_cut else ''}: {one_line(part.text)}"
         if doubt.quote:
             yield f"  {one_line(doubt.relation)}: {shorten(one_line(doubt.quote.text), 300)}"
+        if part.reason:
+            yield f"  the judge's reason: {shorten(one_line(part.reason), 300)}"
 
 
 def _evidence(evidence: Evidence) -> Iterator[tuple[str, object]]:
+    from guardrail.detectors.inquiry import JUDGING
+
     decision, answer = evidence.decision, evidence.answer
     yield "model", decision.model
     yield "draft", answer and (answer.content or "(empty)")
@@ -111,10 +115,11 @@ def _evidence(evidence: Evidence) -> Iterator[tuple[str, object]]:
     yield "failure", evidence.failure
     yield "signals", "\n".join(f"{name:<20}{value:.3f}" for name, value in decision.signals.items())
     yield "not needed", ", ".join(decision.not_needed)
-    for number, probe in enumerate(evidence.probes, 1):
+    for number, probe in enumerate(sorted(evidence.probes, key=lambda p: p.kind in JUDGING), 1):
         reply = f"(failed: {probe.error})" if probe.answer is None else probe.answer
         refused = "(refused) " if probe.refused else ""
-        yield f"probe {number}", f"{shorten(one_line(probe.prompt), 200)}\n→ {refused}{reply}"
+        name = probe.kind if probe.kind in JUDGING else f"probe {number}"
+        yield name, f"{shorten(one_line(probe.prompt), 200)}\n→ {refused}{reply}"
     if len(evidence.parts) > 1:
         yield "parts", "\n".join(f"{p.score:.2f}  {one_line(p.text)}" for p in evidence.parts)
     yield "least certain", "\n".join(_least_certain(evidence))

@@ -42,6 +42,10 @@ class Assessed:
         return sorted(quotes, key=lambda quote: _STANCES.index(quote.stance))
 
     @property
+    def reasons(self) -> list[str]:
+        return [each.reason for each in self.scores if each.reason]
+
+    @property
     def is_doubtful(self) -> bool:
         return self.is_weakest or bool(doubts(self.scores, ()))
 

@@ -12,7 +12,7 @@ from guardrail.values.answer import Answer
 from guardrail.values.model_spec import ModelSpec
 from guardrail.values.scores import PartScore, TokenScore
 
-SIGNAL_VERSION = 2
+SIGNAL_VERSION = 3
 """Rises when the same evidence would give another signal value; calibrations are tied to it."""
 
 
@@ -20,7 +20,7 @@ class Declaration(Options):
     """All that the guard knows of a detector before it measures."""
 
     signals: tuple[str, ...]
-    """The signals that it may give. To give any other fails the check."""
+    """The signals that it may give. To give any other but ``judged_signals`` fails the check."""
     unit_signals: tuple[str, ...] = ()
     """Those that run from 0 to 1, so that a threshold outside that range does not load."""
     part_signals: tuple[str, ...] = ()
@@ -32,15 +32,21 @@ class Declaration(Options):
     needs_trace: bool = False
     """It reads the output head, and so works on white-box models only."""
     reads_context: bool = False
-    """It checks against the request's passages, which are then read while the draft is awaited."""
+    """It checks against what the model was shown. The policy then has the signal `has_context`."""
     asks_aside: bool = False
     """It puts questions of its own to the model, through ``Inquiry.aside``."""
     other_models: tuple[ModelSpec, ...] = ()
     """Models of its own that it puts questions to, in the same way."""
+    judged_signals: tuple[str, ...] = ()
+    """Those that come from a judge: one of ``other_models``, or else the drafting model."""
 
     @property
     def makes_calls(self) -> bool:
-        return bool(self.probing or self.asks_aside or self.other_models)
+        return bool(self.probing or self.asks_aside or self.other_models or self.judged_signals)
+
+    @property
+    def asks_drafting_model_to_judge(self) -> bool:
+        return bool(self.judged_signals) and not self.other_models
 
 
 @dataclass(frozen=True)

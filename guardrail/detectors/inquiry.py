@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import asyncio
 import math
-from collections.abc import Awaitable, Callable, Iterable, Iterator, Sequence
+from collections.abc import Awaitable, Callable, Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Protocol, TypeAlias
+from typing import Any, Protocol, TypeAlias
 
 from guardrail.base.concurrency import in_thread
 from guardrail.base.errors import CheckFailed, GuardrailError, ModelError
@@ -15,8 +15,6 @@ from guardrail.base.plugins import Plugin
 from guardrail.detectors.meter import BudgetSpent
 from guardrail.detectors.meter import Meter as Meter
 from guardrail.text.cut_off import usable
-from guardrail.text.grounds.sources import sources_of
-from guardrail.text.language import language_of
 from guardrail.text.reading import Reading, read
 from guardrail.values.answer import Answer
 from guardrail.values.model import Model
@@ -25,7 +23,12 @@ from guardrail.values.request import Request
 
 PARAPHRASE = "paraphrase"
 RESAMPLE = "resample"
-_HEAD_START = 0.02  # seconds; until then, a busy thread would only hold up the request
+JUDGING_SOURCES, JUDGING_PROBES = JUDGING = ("judge of sources", "judge of probes")
+"""The kinds of aside that go to the judge."""
+
+
+class JudgeFailed(CheckFailed):
+    """The judge gave no usable verdicts. Further probes would not make up for that."""
 
 
 @dataclass(frozen=True)
@@ -91,7 +94,15 @@ class Inquiry:
         probings: Iterable[Probing],
         cutoff: float,
         other_models: Sequence[tuple[ModelSpec, Model]] = (),
+        *,
+        needed: Collection[str] | None = None,
+        memory: dict[object, Any] | None = None,
+        may_probe: bool = True,
     ) -> None:
+        """``needed`` are the signals that the policy reads; None stands for all."""
+        self.memory = {} if memory is None else memory
+        """What a checker keeps from one round of probes, or one start of a stream, to the next."""
+        self._needed, self._may_probe = needed, may_probe
         self._request = request
         self.wave: int | None = None
         """Under early stopping, how many wordings may be asked so far."""
@@ -103,7 +114,6 @@ class Inquiry:
         self._rewordings: dict[Plugin, asyncio.Task[list[str]]] = {}
         self._calls: dict[_Key, asyncio.Task[Probe]] = {}
         self._head_starts: list[asyncio.Task[list[asyncio.Task[Probe]]]] = []
-        self._indexing: asyncio.Task[None] | None = None
         self._sent: dict[_Key, Probe] = {}
         self._some_fell_short = False
 
@@ -127,8 +137,14 @@ class Inquiry:
         told = (probe.answer and self._tells(probe) for probe in self._sent.values())
         return all(told) and not self._some_fell_short
 
+    def needs(self, signals: Iterable[str]) -> bool:
+        """Whether any of these signals is worth a call."""
+        return self._needed is None or any(signal in self._needed for signal in signals)
+
     async def probes(self, probing: Probing) -> list[Probe]:
         """The probes that were answered in time. If too few were, the check fails."""
+        if not self._may_probe:
+            raise CheckFailed("probes are compared with a whole draft only")
         asked = await asyncio.shield(asyncio.gather(*await self._send(probing)))
         if self._over_budget:
             raise self._over_budget
@@ -159,6 +175,8 @@ class Inquiry:
             self._launch(key, Probe(*key), lambda: self._source.aside(kind, request, *other))
         probe = await asyncio.shield(self._calls[key])
         if probe.answer is None:
+            if kind in JUDGING:
+                raise JudgeFailed(f"the call to the judge failed ({probe.error})")
             raise CheckFailed(f"the {kind} call failed ({probe.error})")
         return probe.answer
 
@@ -171,21 +189,11 @@ class Inquiry:
         for probing in probings:
             self._rewording(probing)
 
-    def read_context(self) -> None:
-        """Index the passages while the draft is awaited, once its request is on the way."""
-
-        async def index() -> None:
-            await asyncio.sleep(_HEAD_START)
-            passages, language = self._request.passages, language_of(self.question)
-            await in_thread(sources_of, passages, language)
-
-        self._indexing = asyncio.create_task(index())
-
     def close(self) -> tuple[Probe, ...]:
         """Cancel what is still out, and return every call that was sent."""
-        started = (self._indexing, *self._head_starts, *self._rewordings.values())
+        started = (*self._head_starts, *self._rewordings.values())
         for task in (*started, *self._calls.values()):
-            if task and not task.cancel() and not task.cancelled():
+            if not task.cancel() and not task.cancelled():
                 task.exception()  # already reported, or no longer of interest
         return tuple(self._sent.values())
 
@@ -236,7 +244,7 @@ class Inquiry:
             try:
                 async with asyncio.timeout_at(self._cutoff):
                     answer = await ask()
-                if answer.is_empty:
+                if answer.is_empty and probe.kind not in JUDGING:  # the checker asks again
                     raise ModelError("the answer was empty")
                 self._sent[key] = replace(probe, answer=answer)
             except TimeoutError:

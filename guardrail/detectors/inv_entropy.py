@@ -11,9 +11,9 @@ from pydantic import Field, model_validator
 
 from guardrail.base.concurrency import in_thread
 from guardrail.base.options import Problem, Whole, one_of
-from guardrail.detectors.checkers.protocol import Checker, Finding, Reference
-from guardrail.detectors.checkers.words import Words
+from guardrail.detectors.checkers.protocol import Check, Checker
 from guardrail.detectors.contract import Declaration, Measurement
+from guardrail.detectors.draft import judged_signals
 from guardrail.detectors.inquiry import PARAPHRASE, RESAMPLE, Inquiry, Probe, Probing
 from guardrail.detectors.probing import (
     CheckerOption,
@@ -21,15 +21,15 @@ from guardrail.detectors.probing import (
     ProbingDetector,
     SimilarityOption,
     compare,
+    judging,
     named,
 )
-from guardrail.text.asking import is_whole_question
-from guardrail.text.declining import declining
+from guardrail.text.declining import declines
 from guardrail.text.evasion import evasion
-from guardrail.text.language import language_of
 from guardrail.text.options import option_lines
-from guardrail.text.reading import Reading, read
-from guardrail.text.similarity import AddedWords, on_the_whole, word_overlap
+from guardrail.text.question import is_whole_question
+from guardrail.text.reading import Reading
+from guardrail.text.similarity import AddedWords, word_overlap
 from guardrail.uncertainty.measures import MEASURES, UNIT_MEASURES, Measure
 from guardrail.uncertainty.random_walk import Array, Walks, bootstrap
 from guardrail.values.answer import Answer
@@ -46,8 +46,8 @@ class InvEntropy(ProbingDetector):
     """How the question is varied: paraphrase, reframe, gaap, resample, or module:name."""
     similarity: SimilarityOption = named("added_words")
     """How answers are compared: added_words, embedding, entailment, or module:name."""
-    checker: CheckerOption = named("words")
-    """How each part of the draft is set beside a probe: words, entailment, or model."""
+    checker: CheckerOption = named("model")
+    """How each part of the draft is set beside a probe: model, entailment, or words."""
     input_similarity: SimilarityOption | None = None
     """How wordings are compared. By default, by the words that they share."""
     replications: Whole = Field(1, ge=1, le=20)
@@ -71,9 +71,8 @@ class InvEntropy(ProbingDetector):
             signals=(*walks, *dict.fromkeys(self.measures), *shares),
             unit_signals=(*UNIT_MEASURES, "instability", *shares),
             part_signals=("disagreement", "worst_part"),
-            asks_aside=self.checker.target.asks_aside,
-            other_models=self.checker.target.other_models,
             probing=self.probing,
+            **judging(self.checker, "disagreement", "worst_part", "declined"),
         )
 
     @property
@@ -88,56 +87,48 @@ class InvEntropy(ProbingDetector):
         wordings = [probe.prompt for probe in observed]
         question = "\n".join(dict.fromkeys([*wordings, *option_lines(inquiry.request.prompt)]))
         answers = [probe.answer for probe in observed if probe.answer]
-        references = [
-            Reference("probe", (a.said * (not a.refused),), question) for a in answers[1:]
-        ]
+        signals = await in_thread(self._of_the_walks, observed, question)
+        judged = self.declaration.judged_signals
+        if judged and not inquiry.needs(judged):
+            return Measurement(signals)
         checker: Checker = self.checker.target
-        findings = await checker.check(inquiry, references)
-        return await in_thread(self._score, inquiry.reading, observed, question, findings)
+        said = [answer.said * (not answer.refused) for answer in answers[1:]]
+        checks = await checker.against_probes(inquiry, said, question)
+        found = await in_thread(self._of_the_parts, inquiry.reading, answers, question, checks)
+        signals |= {**found.signals, **judged_signals(inquiry, checks)}
+        return Measurement(signals, parts=found.parts)
 
-    def _score(
-        self,
-        draft: Reading,
-        observed: Sequence[Probe],
-        question: str,
-        findings: Sequence[Sequence[Finding]],
-    ) -> Measurement:
-        """Score the draft, which comes first, against the probes."""
+    def _of_the_walks(self, observed: Sequence[Probe], question: str) -> dict[str, float]:
+        """The signals that need no checker. The draft comes first, and then the probes."""
         answers = [probe.answer for probe in observed if probe.answer]
-        declined = np.array([a.refused or declining(_reading(a, draft, question)) for a in answers])
-        refused = declined == 1
-        signals = {}
-        if self.perturber.name != RESAMPLE:
-            wordings = {probe.wording: probe.prompt for probe in observed}
-            groups = [[i for i, p in enumerate(observed) if p.wording == w] for w in wordings]
-            agreement = self._agreement(answers, question, refused)
-            signals = self._walk(list(wordings.values()), agreement, groups)
-        overall = self._overall(draft, answers, question, findings)
-        overall[refused[1:] | refused[0]] = 0  # refusals agree with nothing
-        parts = part_scores(draft, findings, overall)
-        shares = [part.signals["disagreement"] for part in parts]
-        signals["disagreement"] = max(shares, default=float(refused[0]))
-        signals["worst_part"] = max((part.score for part in parts), default=0.0)
-        signals["declined"] = float(declined.mean())
-        signals["evasive"] = 1 if answers[0].refused else evasion(answers[0].said, question)
-        return Measurement(signals, parts=tuple(parts))
+        signals = {"evasive": 1 if answers[0].refused else evasion(answers[0].said, question)}
+        if self.perturber.name == RESAMPLE:
+            return signals
+        refused = np.array([_declined(answer) == 1 for answer in answers])
+        wordings = {probe.wording: probe.prompt for probe in observed}
+        groups = [[i for i, p in enumerate(observed) if p.wording == w] for w in wordings]
+        agreement = self._agreement(answers, question, refused)
+        return self._walk(list(wordings.values()), agreement, groups) | signals
 
-    def _overall(
-        self,
-        draft: Reading,
-        answers: Sequence[Answer],
-        question: str,
-        findings: Sequence[Sequence[Finding]],
-    ) -> Array:
-        """How far each probe comes to the same thing as the draft, its conflicts aside."""
-        if not isinstance(self.similarity.target, AddedWords):
-            return compare(self.similarity, [answer.said for answer in answers], question)[0, 1:]
-        others = (read(answer.said, question, draft.language) for answer in answers[1:])
-        overall = np.array([on_the_whole(draft, other, question) for other in others], dtype=float)
-        if isinstance(self.checker.target, Words) or not draft.statements:
-            return overall
-        # A model knows that other words can say the same.
-        return overall.clip(min=[fmean(each.support for each in found) for found in findings])
+    def _of_the_parts(
+        self, draft: Reading, answers: Sequence[Answer], question: str, checks: Sequence[Check]
+    ) -> Measurement:
+        verdicts = [next((c.declines for c in checks if c.declines is not None), None)]
+        verdicts += [check.probe_declines for check in checks]
+        declined = np.array(list(map(_declined, answers, verdicts)))
+        if isinstance(self.similarity.target, AddedWords):
+            overall = np.array([check.overall for check in checks], dtype=float)
+        else:
+            overall = compare(self.similarity, [a.said for a in answers], question)[0, 1:]
+        overall[(declined[1:] == 1) | (declined[0] == 1)] = 0  # refusals agree with nothing
+        parts = part_scores(draft, checks, overall)
+        shares = [part.signals["disagreement"] for part in parts if part.claims]
+        signals = {
+            "disagreement": max(shares, default=float(declined[0] == 1)),
+            "worst_part": max((part.score for part in parts), default=0.0),
+            "declined": float(declined.mean()),
+        }
+        return Measurement(signals, parts=tuple(parts))
 
     def _agreement(
         self, answers: Sequence[Answer], question: str, refused: NDArray[np.bool_]
@@ -165,37 +156,41 @@ class InvEntropy(ProbingDetector):
         }
 
 
-def _reading(answer: Answer, draft: Reading, question: str) -> Reading:
-    """In its own language, as a probe may refuse in another than the draft's."""
-    return read(answer.said, question, language_of(answer.said, draft.language))
+def _declined(answer: Answer, verdict: bool | None = None) -> float:
+    """By the provider's mark, else by the judge's verdict, else by the wording."""
+    return 1.0 if answer.refused else declines(answer.said) if verdict is None else float(verdict)
 
 
-def part_scores(
-    draft: Reading, findings: Sequence[Sequence[Finding]], overall: Array
-) -> list[PartScore]:
-    """Score each statement by the mean over the probes.
+def part_scores(draft: Reading, checks: Sequence[Check], overall: Array) -> list[PartScore]:
+    """Score each part that was compared by the mean over the probes.
 
     Its `disagreement` is 1 - overall · (1 - conflict), so that one contradicted part decides
     however long the rest is. Its `worst_part` is the mean of that and of 1 - support, and so
-    counts silence too.
+    counts silence too. A part that claims nothing scores 0.
     """
     scores = []
-    for part, found in zip(draft.statements, zip(*findings, strict=True), strict=True):
-        conflict = np.array([each.conflict for each in found])
-        disagreement = float(1 - np.mean(overall * (1 - conflict)))
-        unconfirmed = 1 - fmean(each.support for each in found)
-        signals = {"worst_part": (disagreement + unconfirmed) / 2, "disagreement": disagreement}
-        quotes = (Quote(each.stance, each.quote, f"probe {n}") for n, each in enumerate(found, 1))
-        text = part.written_in(draft.text)
+    for part in draft.parts:
+        found = {
+            n: c.findings[part.start] for n, c in enumerate(checks) if part.start in c.findings
+        }
+        if not found:
+            continue
+        signals = {"worst_part": 0.0, "disagreement": 0.0}
+        if claims := all(each.claims for each in found.values()):
+            disagreement = 1 - fmean(overall[n] * (1 - each.conflict) for n, each in found.items())
+            unconfirmed = 1 - fmean(each.support for each in found.values())
+            signals = {"worst_part": (disagreement + unconfirmed) / 2, "disagreement": disagreement}
+        quotes = (Quote(each.stance, each.quote, f"probe {n + 1}") for n, each in found.items())
         scores.append(
             PartScore(
                 part.label,
-                text,
+                part.written_in(draft.text),
                 signals["worst_part"],
                 part.start,
                 part.end,
                 signals,
-                tuple(quotes),
+                tuple(quotes) if claims else (),
+                claims=claims,
             )
         )
     return scores

@@ -14,6 +14,7 @@ from guardrail.base import plugins
 from guardrail.base.errors import CheckFailed, PolicyError
 from guardrail.base.options import Number, Options, Problem, Whole
 from guardrail.base.plugins import Plugin
+from guardrail.detectors.checkers.protocol import Judging
 from guardrail.detectors.contract import Declaration, Measurement
 from guardrail.detectors.inquiry import PARAPHRASE, RESAMPLE, Inquiry, Probing
 
@@ -58,6 +59,15 @@ else:
 def named(plugin: str) -> Any:
     """The default of an option that names a plug-in. It is loaded only if it is used."""
     return Field(default=plugin)
+
+
+def judging(checker: Plugin, *signals: str) -> dict[str, Any]:
+    """What a detector declares for its checker, if that asks a judge for these signals."""
+    if not isinstance(checker.target, Judging):
+        return {}
+    judge = checker.target.judge
+    judged = (*signals, "checkable", "refusal")
+    return {"judged_signals": judged, "other_models": (judge,) if judge else ()}
 
 
 def compare(similarity: Plugin, texts: Sequence[str], question: str) -> NDArray[np.float64]:

@@ -45,8 +45,9 @@ class AtTemperature:
             found = await self.detector.measure(inquiry)
         except CheckFailed:
             return Measurement({})
+        own = (name for name in self.detector.declaration.signals if name in found.signals)
         temperature = self.detector.temperature
-        return Measurement({at_temperature(k, temperature): v for k, v in found.signals.items()})
+        return Measurement({at_temperature(name, temperature): found.signals[name] for name in own})
 
 
 def at_temperature(signal: str, temperature: float) -> str:

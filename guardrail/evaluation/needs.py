@@ -1,7 +1,7 @@
 """What it takes to measure a row in full, and which rows are scored as they stand."""
 
 from guardrail.detectors.contract import Declaration
-from guardrail.detectors.has_context import has_context
+from guardrail.detectors.has_context import has_context, seems_to_hold_facts
 from guardrail.detectors.inquiry import Probing
 from guardrail.evaluation.origin import paraphraser_of
 from guardrail.evaluation.rows import Row
@@ -33,7 +33,7 @@ def fallback_signals(policy: Policy) -> set[str]:
     found: set[str] = set()
     for name, declared in policy.declarations.items():
         own = tuple(rule for rule in policy.rules if _read(rule) & set(declared.signals))
-        if declared.makes_calls and all(map(_is_fixed, own)):
+        if declared.makes_calls and not declared.reads_context and all(map(_is_fixed, own)):
             alone = policy.model_copy(update={"rules": own})
             if any(name in spared(alone, NO_TAGS, has_context) for has_context in (0, 1)):
                 found.update(declared.signals)
@@ -52,7 +52,11 @@ def _calling(policy: Policy, row: Row) -> list[Declaration]:
     idle: set[str] = set()
     if calling and (rules := _fallback_rules(policy)):
         request = row.model_copy(update={"image": None}).request(policy.limits)
-        idle = spared(policy.model_copy(update={"rules": rules}), row.tags, has_context(request))
+        narrowed, known = policy.model_copy(update={"rules": rules}), has_context(request)
+        if known is None and not policy.asks_a_judge:
+            known = seems_to_hold_facts(request.sources)
+        possible = (0, 1) if known is None else (known,)
+        idle = set.intersection(*(spared(narrowed, row.tags, each) for each in possible))
     return [declared for name, declared in calling.items() if name not in idle]
 
 
@@ -64,9 +68,9 @@ def _lacks_evidence(judge: Judge, row: Row) -> bool:
     if made.revision == judge.revision.id:
         return False
     is_fair = made.all_probes and made.paraphraser == paraphraser_of(judge.revision.policy)
-    return not all(
-        is_fair and each.probing and _has(row, each.probing) and not _asks(each) for each in calling
-    )
+    # A verdict that the row lacks is asked for as it is played back.
+    probing = [each.probing for each in calling if each.probing]
+    return any(map(_asks, calling)) or not all(is_fair and _has(row, each) for each in probing)
 
 
 def _has(row: Row, probing: Probing) -> bool:
@@ -76,7 +80,7 @@ def _has(row: Row, probing: Probing) -> bool:
 
 
 def _asks(declared: Declaration) -> bool:
-    return declared.asks_aside or bool(declared.other_models)
+    return declared.asks_aside or bool(declared.other_models and not declared.judged_signals)
 
 
 def _fallback_rules(policy: Policy) -> tuple[Rule, ...]:

@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Awaitable, Callable, Iterator, Sequence
 from dataclasses import astuple
 from itertools import zip_longest
 
-from guardrail.base.errors import CheckFailed, ModelError
+from guardrail.base.errors import CheckFailed, ModelError, PolicyError
 from guardrail.base.plugins import Plugin
-from guardrail.detectors.inquiry import PARAPHRASE, RESAMPLE, Meter, Probe, Probing
+from guardrail.detectors.checkers.prompts import Prompt
+from guardrail.detectors.checkers.replies import Call, from_recording
+from guardrail.detectors.inquiry import JUDGING, PARAPHRASE, RESAMPLE, Meter, Probe, Probing, Source
 from guardrail.evaluation.origin import Origin, paraphraser_of, probes_in_full
 from guardrail.evaluation.rows import CallDetails, Row, Variant
 from guardrail.judging.record import Record
@@ -22,8 +24,14 @@ _PLAIN = CallDetails()
 class Recorded:
     """The ``Source`` that answers from a row. It counts the calls that live traffic would make."""
 
-    def __init__(self, row: Row) -> None:
+    def __init__(self, row: Row, live: Callable[[], Awaitable[Source]] | None = None) -> None:
+        """``live`` gives the source that is asked for any verdict which the row lacks."""
         self.meter = Meter()
+        self.added: list[Variant] = []
+        """The calls that were made to it."""
+        self.no_judge: PolicyError | None = None
+        """Why it could not be had."""
+        self._live = live
         self._row, self._model = row, row.model or "recorded"
         self._before, self._question, self._after = row.question.rpartition(row.reworded)
         self._queues: dict[tuple[str, float, str], Iterator[tuple[str | None, CallDetails]]] = {}
@@ -58,10 +66,26 @@ class Recorded:
     async def aside(self, kind: str, request: Request, model: Model | None = None) -> Answer:
         own = [v for v in self._row.variants if v.kind == kind]
         # A lone aside about a text serves though its prompt has been reworded since.
-        is_lone = len(own) == 1 and not self._row.image
-        for reply in _replies([v for v in own if is_lone or v.prompt == request.prompt]):
-            return self._play(*reply, model=model.name if model else None)
-        raise ModelError("it is not in the recording")
+        is_lone = len(own) == 1 and not self._row.image and kind not in JUDGING
+        replies = list(_replies([v for v in own if is_lone or v.prompt == request.prompt]))
+        if prompt := Prompt.read(request.messages):
+            calls = [Call(v.prompt, Answer(text or "")) for v in own for text in v.responses]
+            if verdicts := from_recording(prompt, calls):
+                details = (each for _, each in (*replies, *_replies(own)) if not each.error)
+                replies = [(verdicts, next(details))]
+        if replies:
+            return self._play(*replies[0], model=model.name if model else None)
+        if not (prompt and self._live):
+            raise ModelError("it is not in the recording")
+        try:
+            source = await self._live()
+        except PolicyError as error:
+            self.no_judge = error
+            raise
+        source.meter = self.meter
+        answer = await source.aside(kind, request, model)
+        self.added += variants_of([Probe(kind, request.prompt, answer)], "", " ")
+        return answer
 
     def _serving(self, perturber: str) -> list[Variant]:
         """The perturber's own variants; failing those, plain resamples and any of no kind."""

@@ -226,15 +226,7 @@ class Row(BaseModel):
             reword=self.reworded if any(turn["role"] == "user" for turn in asking) else None,
             max_image_bytes=limits.image_bytes,
         )
-        if self.messages or self.context == ():
-            return replace(request, context=self.context)
-        if self.prompt == self._asked:
-            return request
-        # The headings and instructions that ``prompt`` adds are no evidence for an answer.
-        bare = Request.of(
-            [*earlier, {"role": "user", "content": self._asked}], reword=self.reworded
-        )
-        return replace(request, context=(*(self.context or ()), *bare.passages))
+        return replace(request, context=self.context)
 
     def document(self) -> dict[str, Any]:
         """The row as JSON data, without the fields that are at their defaults."""

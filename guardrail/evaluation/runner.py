@@ -9,11 +9,13 @@ import os
 from collections import Counter, deque
 from collections.abc import AsyncGenerator, Iterable
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from guardrail.base.concurrency import in_thread
 from guardrail.base.errors import InputError, ModelError, PolicyError
+from guardrail.detectors.inquiry import JUDGING, Source
 from guardrail.evaluation.extra_signals import AtTemperature
 from guardrail.evaluation.grading import grade
 from guardrail.evaluation.journal import Journal
@@ -21,13 +23,14 @@ from guardrail.evaluation.model_grader import ModelGrader
 from guardrail.evaluation.needs import measuring, needs_calls
 from guardrail.evaluation.reader import Rows, parse
 from guardrail.evaluation.recording import Recorded, Unaided, recorded
-from guardrail.evaluation.rows import CallDetails, Row
-from guardrail.judging.judge import Judge, load_calibration
+from guardrail.evaluation.rows import CallDetails, Row, Variant
+from guardrail.judging.judge import Judge, Standby, load_calibration
 from guardrail.judging.record import Record
 from guardrail.policy import Policy
 from guardrail.policy.drafting import settings_in_force
 from guardrail.policy.validity import settings_mismatch
-from guardrail.values.model import ModelLike
+from guardrail.values.model import ModelLike, as_model
+from guardrail.values.request import Request
 
 _LOOKAHEAD = 8  # rows that each worker may be ahead of the slowest
 _FAILURES_IN_A_ROW = 5
@@ -73,11 +76,13 @@ def judge_for(
     policy: Policy, rows: Rows, model: ModelLike | None = None, paraphraser: ModelLike | None = None
 ) -> Judge:
     """The policy's judge. It builds a model only if some row needs one."""
-    plain = Judge(policy, calibration=load_calibration(policy))
+    judge = Judge(policy, calibration=load_calibration(policy))
     may_call = rows.live or next(iter(rows)).made_under.policy
-    if may_call and any(needs_calls(plain, row) for row in rows):
-        return Judge.of(policy, model, paraphraser)
-    return plain
+    if may_call and any(needs_calls(judge, row) for row in rows):
+        judge = Judge.of(policy, model, paraphraser)
+    if policy.asks_a_judge:
+        judge.standby = Standby(measuring(policy), None if model is None else as_model(model))
+    return judge
 
 
 def _is_free(judge: Judge, row: Row) -> bool:
@@ -89,7 +94,7 @@ async def score(judge: Judge, row: Row) -> Record:
     """Judge one row: from its recording if it has one, else live."""
     limits, is_free = judge.policy.limits, _is_free(judge, row)
     if row.is_recorded and is_free:
-        return await _played(judge, row)
+        return (await _played(judge, row))[1]
     try:
         request = await in_thread(row.request, limits)
         await in_thread(request.check, limits.prompt_chars, limits.image_bytes)
@@ -101,8 +106,26 @@ async def score(judge: Judge, row: Row) -> Record:
     return await judge.judge(request, given=given, tags=row.tags)
 
 
-async def _played(judge: Judge, row: Row) -> Record:
-    return await judge.judge(row.request(judge.policy.limits), source=Recorded(row), tags=row.tags)
+async def _played(judge: Judge, row: Row) -> tuple[Row, Record]:
+    """Play a recording back. The row that is returned has the verdicts that it lacked, too."""
+    request = row.request(judge.policy.limits)
+    source = Recorded(row, partial(_live, judge.standby, row, request) if judge.standby else None)
+    record = await judge.judge(request, source=source, tags=row.tags)
+    if source.no_judge:
+        raise PolicyError(f"row {row.id} has no recorded verdicts: {source.no_judge}")
+    return _with(row, source.added), record
+
+
+async def _live(standby: Standby, row: Row, request: Request) -> Source:
+    if row.image and standby.policy.reads_context:
+        raise PolicyError("a recording's image is not opened, so no judge can see it")
+    return await standby.judge.for_judging(request)
+
+
+def _with(row: Row, verdicts: Iterable[Variant]) -> Row:
+    new = [variant for variant in verdicts if variant not in row.variants]
+    changes = {"variants": (*row.variants, *new), "reword": row.reword or row.reworded}
+    return row.model_copy(update=changes) if new else row
 
 
 def _recorder(judge: Judge) -> Judge:
@@ -110,7 +133,7 @@ def _recorder(judge: Judge) -> Judge:
     if judge.policy.measure == "all":
         return judge
     full = Judge(measuring(judge.policy), judge.model, judge.paraphraser)
-    full.detectors = judge.detectors
+    full.detectors, full.is_model_chosen = judge.detectors, judge.is_model_chosen
     return full
 
 
@@ -168,7 +191,8 @@ class _Work:
 
     def key(self, row: Row) -> str | None:
         """What names a row that costs calls, wherever it stands in the data."""
-        if self.journal is None or (_is_free(self.judge, row) and self.grader is None):
+        may_ask = self.grader or self.judge.standby or not _is_free(self.judge, row)
+        if self.journal is None or not may_ask:
             return None
         image = row.image and Path(row.image).name
         asked = [row.id, row.system, row.prompt, row.reword, image, row.response, *row.history]
@@ -181,8 +205,11 @@ class _Work:
             saved = self.journal.saved(key) if self.journal and key else {}
             is_free = _is_free(self.judge, row)
             if saved and not is_free and not saved.get("error"):
-                row = self._resumed(row, parse(saved, 0))
-                record = await _played(self.judge, row)
+                row, record = await _played(self.judge, self._resumed(row, parse(saved, 0)))
+            elif is_free and row.is_recorded:
+                kept = parse(saved, 0).variants if saved and not saved.get("error") else ()
+                row = _with(row, (variant for variant in kept if variant.kind in JUDGING))
+                row, record = await _played(self.judge, row)
             elif is_free:
                 record = await score(self.judge, row)
             else:
@@ -206,7 +233,7 @@ class _Work:
         row = recorded(row, record)
         if self.recorder is self.judge or record.draft is None:
             return row, record
-        return row, await _played(self.judge, row)
+        return await _played(self.judge, row)
 
     def _resumed(self, row: Row, saved: Row) -> Row:
         """Today's row, whose accepted answers may have been edited, with an earlier run's calls."""
@@ -273,6 +300,7 @@ def _setup(judge: Judge) -> str:
     policy = judge.revision.policy
     params = [policy.get(block, {}).get("params") for block in ("model", "paraphraser")]
     names = [model and model.name for model in (judge.model, judge.paraphraser)]
+    names += [judge.standby.name] if judge.standby else []
     stopping = judge.policy.early_stopping and judge.revision.calibration
     swept = [d.detector.temperature for d in judge.detectors if isinstance(d, AtTemperature)]
     return _digest([names, params, policy["detectors"], stopping or None, *swept])

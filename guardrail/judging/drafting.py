@@ -10,7 +10,7 @@ from typing import Any
 
 from guardrail.base.errors import GuardrailError, ModelError
 from guardrail.base.iteration import relayed
-from guardrail.detectors.inquiry import Inquiry
+from guardrail.detectors.inquiry import Probe
 from guardrail.judging.findings import Findings
 from guardrail.judging.judge import Judge, abandoned
 from guardrail.judging.record import Record
@@ -36,6 +36,8 @@ class Drafting:
         self._upstream = judge.upstream(request)
         self._found = Findings(judge.policy, request, tags)
         self._pieces: list[Piece] = []  # those that a check needs more of than the text
+        self._memory: dict[object, Any] = {}
+        self._asides: tuple[Probe, ...] = ()  # those of all the checks so far
         self._started_at = time.perf_counter()
         self._drafted_at: float | None = None
 
@@ -62,11 +64,17 @@ class Drafting:
         )
 
     async def judged(self, draft: Answer) -> Record:
-        meter = self._upstream.meter
+        is_whole = draft is self.whole
         record = await self._judge.judge(
-            self.request, given=draft, tags=self._tags, drafted_on=meter
+            self.request,
+            given=draft,
+            tags=self._tags,
+            drafted_on=self._upstream.meter,
+            memory=self._memory,
+            is_start=not is_whole,
         )
-        return self._as_drafted(record, draft is self.whole)
+        self._asides += record.probes
+        return self._as_drafted(replace(record, probes=self._asides), is_whole)
 
     async def concluded(self) -> Record:
         """Judge the whole draft. Half of one is no answer, whatever ``on_error`` says."""
@@ -108,9 +116,6 @@ class Drafting:
         upstream.deadline = loop.time() + seconds
         if streamed and isinstance(upstream.model, Streaming):
             upstream.model = _Heard(upstream.model, upstream.model.stream, hear)
-        head_start = Inquiry(self.request, upstream, (), upstream.deadline)
-        if is_enforced and policy.reads_context:
-            head_start.read_context()
         try:
             async with asyncio.timeout(seconds) as silence:
                 self.whole = await upstream.draft()
@@ -120,15 +125,13 @@ class Drafting:
             self.error = ModelError(f"the model {late} {seconds:g} s", status=504)
         except GuardrailError as error:
             self.error = error
-        finally:
-            head_start.close()
 
     def _keep_draft(self) -> Answer | None:
         self._found.draft = self.whole or (self.so_far() if self.text else None)
         return self._found.draft
 
     def _record(self, verdict: Verdict) -> Record:
-        record = self._judge.record(self._found, verdict, (), self._upstream.meter)
+        record = self._judge.record(self._found, verdict, self._asides, self._upstream.meter)
         return self._as_drafted(record, self.whole is not None)
 
     def _as_drafted(self, record: Record, is_whole: bool) -> Record:

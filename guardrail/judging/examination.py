@@ -10,15 +10,15 @@ from guardrail.base.concurrency import in_thread
 from guardrail.base.errors import CheckFailed
 from guardrail.detectors.contract import AnyDetector, Declaration, Measurement, declaration_of
 from guardrail.detectors.draft import OF_THE_DRAFT, draft_signals
-from guardrail.detectors.has_context import HAS_CONTEXT, has_context
-from guardrail.detectors.inquiry import Inquiry
+from guardrail.detectors.has_context import HAS_CONTEXT, has_context, seems_to_hold_facts
+from guardrail.detectors.inquiry import Inquiry, JudgeFailed
 from guardrail.judging.findings import Findings
 from guardrail.policy import Policy, waves
 from guardrail.policy.calibration import Calibration, Wave
 from guardrail.policy.decide import Unmeasured, Verdict, open_questions, spared
 from guardrail.policy.policy import Measure
 from guardrail.policy.trimming import decide_by_part
-from guardrail.text.asking import Wish, wish
+from guardrail.text.declining import is_greeting
 from guardrail.values.answer import is_structured
 
 _SHORT = 2000  # characters, which are read sooner than a thread is started
@@ -38,6 +38,8 @@ class Examination:
     """By the detector's place among ``detectors``."""
     _free: dict[str, float] = field(default_factory=dict)
     """The signals that need no detector."""
+    _guesses: dict[str, float] = field(default_factory=dict)
+    """Those that go by wording, and count only if no judge is going to give them."""
 
     def __post_init__(self) -> None:
         self._declared = [declaration_of(detector) for detector in self.detectors]
@@ -67,22 +69,26 @@ class Examination:
                 continue
             if place == 0 and set(signals).isdisjoint(OF_THE_DRAFT.signals) and len(givers) == 1:
                 self.inquiry.start(probings)
-            elif wish(self.inquiry.question) not in (Wish.SMALL_TALK, Wish.IDEA):
+            elif not is_greeting(self.inquiry.question):
                 self.inquiry.start_rewording(probings)
             return
 
     async def verdict(self) -> Verdict:
         is_short = len(self.inquiry.draft.content) < _SHORT
-        self._free = self._free_signals() if is_short else await in_thread(self._free_signals)
-        self.found.signals = self._free
+        self._read_draft() if is_short else await in_thread(self._read_draft)
+        self.found.signals = self._signals({})
         for probes in self._waves:
-            with suppress(CheckFailed):  # later probes may make up for those that failed
+            try:
                 verdict = await self._after(probes)
-                if not (self._has_probed or "risk" in self.found.signals):
-                    return self._concluded(verdict)
-                if self._is_settled(probes):
-                    self.found.wave = probes
-                    return self._concluded(verdict)
+            except JudgeFailed:
+                raise
+            except CheckFailed:
+                continue  # later probes may make up for those that failed
+            if not (self._has_probed or "risk" in self.found.signals):
+                return self._concluded(verdict)
+            if self._is_settled(probes):
+                self.found.wave = probes
+                return self._concluded(verdict)
         return self._concluded(await self._after(None))
 
     def salvaged(self, failed: Verdict) -> Verdict:
@@ -98,6 +104,8 @@ class Examination:
         self.inquiry.wave = probes
         self._results = {n: r for n, r in self._results.items() if not self._declared[n].probing}
         await self._measure(self._unasked_for(self.policy.measure))
+        if places := self._unasked_for(self.policy.measure):  # now that `has_context` is known
+            await self._measure(places)
         while True:
             pending = [signal for signal in self.policy.signals if self._givers([signal])]
             try:
@@ -110,17 +118,30 @@ class Examination:
             needs_all = self.calibration and self._waves and self._declared[cheapest].probing
             await self._measure({*self._unasked_for("all"), cheapest} if needs_all else [cheapest])
 
-    def _free_signals(self) -> dict[str, float]:
-        signals = draft_signals(self.inquiry)
-        if self.policy.reads_context:
-            signals[HAS_CONTEXT] = float(has_context(self.inquiry.request))
-        return signals
+    def _read_draft(self) -> None:
+        inquiry = self.inquiry
+        self._free = draft_signals(inquiry)
+        if not (inquiry.reading.only_greets or inquiry.draft.refused):
+            self._guesses = {name: self._free.pop(name) for name in ("checkable", "refusal")}
+        if not self.policy.reads_context:
+            return
+        if (is_known := has_context(inquiry.request)) is not None:
+            self._free[HAS_CONTEXT] = float(is_known)
+        else:
+            self._guesses[HAS_CONTEXT] = float(seems_to_hold_facts(inquiry.request.sources))
+
+    def _signals(self, measured: dict[str, float]) -> dict[str, float]:
+        guessed = {name: v for name, v in self._guesses.items() if not self._givers([name])}
+        return self._free | guessed | {n: v for n, v in measured.items() if n not in self._free}
 
     def _unasked_for(self, measure: Measure) -> list[int]:
         """The detectors that run before any rule asks for them."""
         if measure == "as_needed":
             return [at for at in self._unmeasured if at >= len(self.policy.detectors)]
-        idle = self._spared(self._free.get(HAS_CONTEXT, 0))
+        if self.policy.reads_context and HAS_CONTEXT not in self.found.signals:
+            idle = (self._spared(0) | self._spared(1)).difference(self._givers([HAS_CONTEXT]))
+        else:
+            idle = self._spared(self.found.signals.get(HAS_CONTEXT, 0))
         return [at for at in self._unmeasured if at not in idle]
 
     def _spared(self, has_context: float) -> set[int]:
@@ -152,7 +173,7 @@ class Examination:
             for name, value in measurement.signals.items():
                 signals.setdefault(name, float(value))
         finite = {name: value for name, value in signals.items() if math.isfinite(value)}
-        found.signals = self._free | finite
+        found.signals = self._signals(finite)
         for result in in_order:
             if isinstance(result, BaseException):
                 raise result
@@ -164,7 +185,8 @@ class Examination:
     async def _measured(self, at: int) -> Measurement:
         detector = self.detectors[at]
         measurement = await detector.measure(self.inquiry)
-        if not measurement.signals.keys() <= set(self._declared[at].signals):
+        declared = self._declared[at]
+        if not measurement.signals.keys() <= {*declared.signals, *declared.judged_signals}:
             # The signal is not named: a plug-in may have made its name from the draft.
             raise CheckFailed(f"{type(detector).__name__} gave a signal that it did not declare")
         return measurement
@@ -178,8 +200,9 @@ class Examination:
     def _concluded(self, verdict: Verdict) -> Verdict:
         found = self.found
         found.checked = True
-        unmeasured = (signal for signal in self.policy.signals if self._givers([signal]))
-        found.not_needed = tuple(signal for signal in unmeasured if signal not in found.signals)
+        judged = {signal for each in self._declared for signal in each.judged_signals}
+        absent = (signal for signal in self.policy.signals if signal not in found.signals)
+        found.not_needed = tuple(name for name in absent if name in judged or self._givers([name]))
         return verdict
 
     def _givers(self, signals: Collection[str]) -> list[int]:
@@ -187,7 +210,15 @@ class Examination:
         wanted = set(signals)
         if "risk" in wanted and self.calibration and self.calibration.risk_model:
             wanted |= self.calibration.risk_model.weights.keys()
-        return [at for at in self._unmeasured if wanted & set(self._declared[at].signals)]
+        # With no sources, a judge of the sources is not called just to say what the draft does.
+        idle = self._spared(0) if self._free.get(HAS_CONTEXT) == 0 else ()
+        judged = wanted - self._free.keys()
+        return [
+            at
+            for at in self._unmeasured
+            if wanted.intersection(self._declared[at].signals)
+            or (at not in idle and judged.intersection(self._declared[at].judged_signals))
+        ]
 
     @property
     def _unmeasured(self) -> list[int]:

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 
 from guardrail.base.errors import CheckFailed, GuardrailError, ModelError
 from guardrail.detectors.contract import Measurement
-from guardrail.detectors.inquiry import Probe
+from guardrail.detectors.inquiry import JUDGING, Probe
 from guardrail.detectors.meter import Meter
 from guardrail.judging.record import Record, Revision
 from guardrail.policy import Policy
@@ -126,7 +126,7 @@ class Findings:
             truncated=truncated,
             notes=tuple(dict.fromkeys([*meter.notes, *self.notes, *cut_off])),
             calls=meter.calls,
-            probes_used=sum(probe.answer is not None for probe in probes),
+            probes_used=sum(p.answer is not None and p.kind not in JUDGING for p in probes),
             usage=meter.usage,
             cost=cost,
             timings=self._timings(),

@@ -1,4 +1,4 @@
-"""What all decisions know of one upstream: that it asked for a pause, or that its calls hang."""
+"""What all decisions know of one upstream: its pauses, its calls that hang, and what it refuses."""
 
 import asyncio
 import random
@@ -28,6 +28,8 @@ class Health:
     """Threads and event loops share it. Deadlines are by the clock of the caller's loop."""
 
     def __init__(self) -> None:
+        self.refused: set[str] = set()
+        """The optional settings of an aside that it has turned down."""
         self._resumes_at = 0.0
         self._status = 429
         self._abandoned: dict[Future[Any], float] = {}

@@ -7,12 +7,15 @@ import copy
 import math
 from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import replace
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any
 
 from guardrail.base import plugins
 from guardrail.base.errors import CheckFailed, GuardrailError, ModelError, PolicyError
 from guardrail.base.memory import with_memory
 from guardrail.detectors.contract import AnyDetector, Fitted, declaration_of
+from guardrail.detectors.has_context import has_context
 from guardrail.detectors.inquiry import PARAPHRASE, Inquiry, Probe, Source
 from guardrail.detectors.meter import Meter
 from guardrail.judging.budget import Ledger
@@ -23,12 +26,17 @@ from guardrail.judging.record import Record, Revision
 from guardrail.judging.upstream import Upstream
 from guardrail.policy import Policy
 from guardrail.policy.calibration import Calibration
-from guardrail.policy.decide import NO_TAGS, Tags, Verdict, skips
+from guardrail.policy.decide import NO_TAGS, Tags, Verdict, skips, spared
 from guardrail.policy.drafting import settings_in_force
 from guardrail.values.answer import Answer
-from guardrail.values.model import Model, ModelLike, WhiteBox, as_model, takes_asides
+from guardrail.values.model import Model, ModelLike, WhiteBox, as_model, judge_of, takes_asides
 from guardrail.values.model_spec import ModelSpec
 from guardrail.values.request import Request
+
+NO_JUDGE = (
+    "{why}, so nothing can judge the answer. Give a model (model=..., --model, or a `model` block "
+    "in the policy or its checker), or choose a local checker (`checker: entailment` or `words`)."
+)
 
 
 class Judge:
@@ -52,6 +60,10 @@ class Judge:
         self._outdated = calibration.outdated(policy) if calibration else None
         specs = [spec for each in policy.declarations.values() for spec in each.other_models]
         self._other_models = [(spec, spec.build()) for spec in specs]
+        self.is_model_chosen = True
+        """False for a preset's own model, which is sent no answer that it did not write."""
+        self.standby: Standby | None = None
+        """In an evaluation, what judges the recorded rows that have no verdicts."""
         self.ledger = Ledger(policy.budget)
         if model:
             self._check_fit(model)
@@ -63,7 +75,9 @@ class Judge:
         """Build the models that were not passed, and load the policy's calibration."""
         judge = cls(policy, None, _model(paraphraser, policy.paraphraser), load_calibration(policy))
         chosen = _model(model, policy.model)
-        return judge.using(chosen) if chosen else judge
+        judge = judge.using(chosen) if chosen else judge
+        judge.is_model_chosen = model is not None or not policy.has_preset_model
+        return judge
 
     def using(self, model: Model, *, as_calibrated: bool = True) -> Judge:
         """The same judge around another model, which the calibration must have been made for."""
@@ -71,7 +85,7 @@ class Judge:
         if self.calibration and as_calibrated:
             self.calibration.verify_model(model)
         judge = copy.copy(self)
-        judge.model = model
+        judge.model, judge.is_model_chosen = model, True
         return judge
 
     async def prepare(self) -> None:
@@ -87,14 +101,19 @@ class Judge:
         source: Source | None = None,
         tags: Tags = NO_TAGS,
         drafted_on: Meter | None = None,
+        memory: dict[object, Any] | None = None,
+        is_start: bool = False,
         on_cancel: Callable[[Record], None] | None = None,
     ) -> Record:
         """Judge a fresh draft, a ``given`` answer, or what a recorded ``source`` holds.
 
         If the given answer is this request's own draft, ``drafted_on`` is the meter that counted
-        it. ``on_cancel`` gets the record of what was done until the caller left.
+        it. The checks of one stream share a ``memory``, and a mere start of a draft is not probed.
+        ``on_cancel`` gets the record of what was done until the caller left.
         """
         skipped = skips(self.policy, tags)
+        if given and not (drafted_on or skipped):
+            await self._require_judge(request, tags)
         unready = await self._prepared(given, is_skipped=skipped is not None)
         unready = unready or (None if skipped else self._too_long(request))
         seconds = self.policy.deadline_seconds
@@ -103,7 +122,16 @@ class Judge:
         source.meter = drafted_on or source.meter
         # Probes are cut off a little early, to leave time for scoring those that did arrive.
         cutoff = deadline - min(seconds / 10, 2)
-        inquiry = Inquiry(request, source, self._probings, cutoff, self._other_models)
+        inquiry = Inquiry(
+            request,
+            source,
+            self._probings,
+            cutoff,
+            self._other_models,
+            needed=self.policy.signals_needed,
+            memory=memory,
+            may_probe=not is_start,
+        )
         found = Findings(self.policy, request, tags)
         examination = Examination(self.policy, self.detectors, self.calibration, inquiry, found)
         try:
@@ -153,6 +181,30 @@ class Judge:
         """Prepare for such a draft, and return the error if that fails."""
         return await self._prepared(None, is_skipped=not with_checks)
 
+    async def for_judging(self, request: Request) -> Upstream:
+        """For the verdicts that a recording lacks."""
+        if any(each.asks_drafting_model_to_judge for each in self.policy.declarations.values()):
+            await self._require_model()
+        await plugins.prepare(*self._checks)
+        return self._upstream(request, self.model or NoModel(), None, math.inf)
+
+    async def _require_model(self) -> None:
+        """Raise unless there is a model, which the user chose, to judge a given answer."""
+        if self.model is None or not self.is_model_chosen:
+            whose = "a preset's model is sent only the answers that it wrote"
+            raise PolicyError(NO_JUDGE.format(why=whose if self.model else "there is no model"))
+        try:
+            await plugins.prepare(self.model)
+        except PolicyError as error:
+            raise PolicyError(f"{error} {NO_JUDGE.format(why='It is not ready')}") from None
+
+    async def _require_judge(self, request: Request, tags: Tags) -> None:
+        """Probes go to the drafting model in any case, so only the sources' judge is at stake."""
+        idle = spared(self.policy, tags, 0) if has_context(request) is False else ()
+        for name, declared in self.policy.declarations.items():
+            if declared.asks_drafting_model_to_judge and not (declared.probing or name in idle):
+                await self._require_model()
+
     async def _prepared(self, given: Answer | None, *, is_skipped: bool) -> GuardrailError | None:
         """Prepare what this request can need, and return the error if that fails."""
         try:
@@ -177,11 +229,8 @@ class Judge:
         return None
 
     def _start_beside_draft(self, examination: Examination) -> None:
-        inquiry = examination.inquiry
         if not (self.policy.wait_for_draft or examination.found.request.params.get("tools")):
             examination.start()
-        if self.policy.reads_context:
-            inquiry.read_context()
 
     @property
     def _helpers(self) -> list[Model]:
@@ -194,7 +243,10 @@ class Judge:
     @property
     def _asks_about_drafts(self) -> bool:
         declarations = self.policy.declarations.values()
-        return any(d.probing or d.asks_aside or d.needs_trace for d in declarations)
+        return any(
+            d.probing or d.asks_aside or d.needs_trace or d.asks_drafting_model_to_judge
+            for d in declarations
+        )
 
     def _source(self, request: Request, given: Answer | None, deadline: float) -> Source:
         model = self.model
@@ -240,6 +292,10 @@ class Judge:
         if takes_asides(model):
             return
         for name, declaration in self.policy.declarations.items():
+            if declaration.asks_drafting_model_to_judge and judge_of(model) is None:
+                raise PolicyError(
+                    NO_JUDGE.format(why=f"no chat model can be found in {model.name}")
+                )
             if declaration.asks_aside:
                 raise PolicyError(
                     f"{name} puts a question of its own to the model, which {model.name} cannot "
@@ -250,6 +306,23 @@ class Judge:
                 f"{model.name} cannot be asked for paraphrases. Give the policy a `paraphraser` "
                 "model, or use `perturber: reframe`, which needs none."
             )
+
+
+@dataclass
+class Standby:
+    """Builds the policy's models only if a recording turns out to need them."""
+
+    policy: Policy
+    model: Model | None
+
+    @property
+    def name(self) -> str | None:
+        named = self.model or self.policy.model
+        return named.name if named else None
+
+    @cached_property
+    def judge(self) -> Judge:
+        return Judge.of(self.policy, self.model)
 
 
 def abandoned(found: Findings) -> Verdict:

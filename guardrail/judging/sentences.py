@@ -81,7 +81,9 @@ class Sentences:
     async def _next_end(self) -> int:
         text = self._drafting.text
         is_soon = len(text) <= max(self._judged * _GROWTH, self._read * _READING_GROWTH)
-        if self._waits_for_the_end or is_soon:
+        # Once the draft is whole, one call to a judge can take all the rest.
+        is_over = self._drafting.whole and self._policy.asks_a_judge
+        if self._waits_for_the_end or is_soon or is_over:
             return 0
         seen, self._seen = self._seen, len(text)
         if not has_more_parts(text, seen) or (self._opens_thinking and not reasoning_spans(text)):
@@ -93,7 +95,7 @@ class Sentences:
 
     def _needs_probes(self, request: Request) -> bool:
         can_probe = any(each.probing for each in self._policy.declarations.values())
-        return can_probe and not has_context(request)
+        return can_probe and has_context(request) is False
 
     def _is_final(self, record: Record) -> bool:
         """Whether a withheld start means a withheld draft. A reviewer needs it whole, though.

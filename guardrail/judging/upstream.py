@@ -14,16 +14,15 @@ import tenacity
 from guardrail.base.concurrency import call
 from guardrail.base.errors import CheckFailed, InputError, ModelError, PolicyError
 from guardrail.base.plugins import Plugin
-from guardrail.detectors.inquiry import PARAPHRASE, RESAMPLE, Meter, Probing
+from guardrail.detectors.inquiry import JUDGING, PARAPHRASE, RESAMPLE, Meter, Probing
 from guardrail.detectors.perturbers import paraphrase
 from guardrail.detectors.perturbers.reframe import reframe
 from guardrail.judging import telemetry
 from guardrail.judging.health import health_of
 from guardrail.policy.settings import Limits
-from guardrail.text.asking import is_whole_question
-from guardrail.text.question import distinct
+from guardrail.text.question import distinct, is_whole_question
 from guardrail.values.answer import Answer
-from guardrail.values.model import Model, WhiteBox
+from guardrail.values.model import Model, WhiteBox, judge_of
 from guardrail.values.request import Request
 
 _backoff = tenacity.wait_exponential(multiplier=0.25, max=4) + tenacity.wait_random(0, 0.25)
@@ -89,7 +88,18 @@ class Upstream:
         return await self._ask("probe", self.model, request)
 
     async def aside(self, kind: str, request: Request, model: Model | None = None) -> Answer:
-        return await self._ask(kind, model or self.model, request)
+        model = model or (kind in JUDGING and judge_of(self.model)) or self.model
+        refused = health_of(model).refused
+        if not request.optional <= refused:
+            try:
+                return await self._ask(kind, model, request)
+            except (ModelError, InputError) as error:
+                if not _may_refuse_a_setting(error):
+                    raise
+        params = {key: v for key, v in request.params.items() if key not in request.optional}
+        answer = await self._ask(kind, model, replace(request, params=params))
+        refused |= request.optional  # only now is it known that nothing else was wrong
+        return answer
 
     async def _paraphrases(self, question: str, count: int) -> list[str]:
         """The paraphraser's usable lines, topped up by ``reframe``."""
@@ -161,6 +171,14 @@ class Upstream:
             raise ModelError(f"{model.name} raised {kind}", detail=f"{kind}: {error}") from None
         self.meter.count(model.name, request, answer)
         return answer
+
+
+def _may_refuse_a_setting(error: ModelError | InputError) -> bool:
+    """Servers word that in many ways, and a client library may raise before it sends anything."""
+    if isinstance(error, InputError):
+        return True
+    is_about_the_request = error.status in (None, 400, 422, 501) and not error.retryable
+    return is_about_the_request and error.code != "context_length_exceeded"
 
 
 def _with_needs(asked: Mapping[str, Any], needed: Mapping[str, Any]) -> dict[str, Any]:

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import json
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 from pydantic import BaseModel, ValidationError
@@ -17,6 +19,8 @@ from guardrail.detectors.probing import ProbingDetector
 from guardrail.policy.problems import first_problem
 
 _SHARED = ("perturber", "probes", "temperature")
+_FIRST_CHECKER = "words"
+"""What a stored calibration or row was measured by, if it names no checker."""
 
 
 @dataclass(frozen=True)
@@ -32,7 +36,9 @@ class Configured:
         """As JSON data. They stand for the options that are newer than a stored file or row."""
         fields = type(self.detector).model_fields if isinstance(self.detector, BaseModel) else {}
         return {
-            name: to_jsonable_python(field.default, serialize_unknown=True)
+            name: _FIRST_CHECKER
+            if name == "checker"
+            else to_jsonable_python(field.default, serialize_unknown=True)
             for name, field in fields.items()
             if not field.is_required()
         }
@@ -57,6 +63,25 @@ def build(block: object) -> dict[str, Configured]:
 
 def document(block: Mapping[str, Configured]) -> dict[str, Any]:
     return {name: dict(configured.options) for name, configured in block.items()}
+
+
+def calibrated(path: Path) -> Mapping[str, Any]:
+    """The detectors' options in a calibration file. What is wrong with one is said as it loads."""
+    try:
+        return dict(json.loads(path.read_bytes())["valid_for"]["detectors"])
+    except (OSError, ValueError, LookupError, TypeError, RecursionError):
+        return {}
+
+
+def with_checkers(block: Mapping[str, Configured], stored: Mapping[str, Any]) -> dict[str, Any]:
+    """The options, with the stored checker, of each detector that has a checker and names none."""
+    return {
+        name: {**dict(detector), "checker": stored[name].get("checker", _FIRST_CHECKER)}
+        for name, configured in block.items()
+        if isinstance(detector := configured.detector, BaseModel)
+        and "checker" in type(detector).model_fields.keys() - detector.model_fields_set
+        and isinstance(stored.get(name), dict)
+    }
 
 
 def _build_one(name: str, value: object, leader: ProbingDetector | None) -> Configured:

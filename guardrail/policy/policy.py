@@ -98,6 +98,7 @@ class Policy(Options):
     review: ReviewSettings = ReviewSettings()
 
     _folder: Path = PrivateAttr(default_factory=Path)
+    _has_preset_model: bool = PrivateAttr(False)
 
     @field_validator("rules")
     @classmethod
@@ -126,11 +127,20 @@ class Policy(Options):
         path = find(source)
         file = yaml.read(path)
         data = {"name": path.stem, **file.data} if isinstance(file.data, dict) else file.data
-        return cls._validated(data, path.absolute().parent, file)
+        policy = cls._validated(data, path.absolute().parent, file)
+        policy._has_preset_model = path in presets().values()
+        return policy
 
     def replace(self, **changes: Any) -> Policy:
         """A validated copy with some top-level keys changed."""
-        return self._validated(dict(self) | changes, self._folder)
+        policy = self._validated(dict(self) | changes, self._folder)
+        policy._has_preset_model = self._has_preset_model and "model" not in changes
+        return policy
+
+    def with_checkers(self, calibrated: Mapping[str, Any]) -> Policy:
+        """A copy in which each detector that names no checker has that of a calibration."""
+        adopted = detector_block.with_checkers(self.detectors, calibrated)
+        return self.replace(detectors=self.detectors | adopted) if adopted else self
 
     @classmethod
     def _validated(cls, data: object, folder: Path, file: yaml.YamlFile | None = None) -> Policy:
@@ -142,7 +152,9 @@ class Policy(Options):
             where = f"{file.name}:{file.line_of(problem.path)}" if file else place
             raise PolicyError(f"{where}: {problem}") from None
         policy._folder = folder
-        return policy
+        if policy.calibration is None:
+            return policy
+        return policy.with_checkers(detector_block.calibrated(policy.beside(policy.calibration)))
 
     @property
     def measuring(self) -> dict[str, AnyDetector]:
@@ -164,6 +176,20 @@ class Policy(Options):
     def signals_read(self) -> set[str]:
         """The signals that rules do use."""
         return {signal for rule in self.rules for _, signal, _ in rule.when.walk()}
+
+    @property
+    def signals_needed(self) -> set[str] | None:
+        """Those that are worth a call to a judge. None stands for all: `risk` may read any."""
+        return self.signals_read if self.rules and "risk" not in self.signals_read else None
+
+    @property
+    def asks_a_judge(self) -> bool:
+        return any(each.judged_signals for each in self.declarations.values())
+
+    @property
+    def has_preset_model(self) -> bool:
+        """Whether its model block is a preset's, and so not the user's own choice."""
+        return self._has_preset_model
 
     @property
     def reads_context(self) -> bool:

@@ -37,5 +37,6 @@ def _tight_budget(policy: Policy) -> Iterator[str]:
             continue
         wordings = min((probing.probes, *waves_of(policy)))
         fewest = (wordings + 1) * probing.replications - 1 + (probing.perturber.name == PARAPHRASE)
+        fewest += not policy.signals_read.isdisjoint(declared.judged_signals)
         if most < fewest:
             yield f"{name} needs at least {fewest} calls, and the budget allows a request {most}"

@@ -41,6 +41,7 @@ def decide_by_part(
     if first.action != "trim":
         return first
     scores = _by_span(parts)
+    reading = reading.with_claims({p.start: p.claims for p in parts if p.claims is not None})
     doubtful: set[Span] = set()
     applied: list[Rule] = []
     reasons: list[str] = []

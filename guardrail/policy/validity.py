@@ -17,7 +17,8 @@ from guardrail.values.model import FunctionModel, Model, takes_asides
 from guardrail.values.request import Request
 
 _OF_THE_TRACE = ("conflict", "ignorance", "habit", "surprise", "token_entropy")
-_SCORED_ALIKE_SINCE = dict.fromkeys(_OF_THE_TRACE, 1)
+_OF_THE_SECOND = ("released_ignorance", "unseen", "things_named", "answer_length", "context_length")
+_SCORED_ALIKE_SINCE = dict.fromkeys(_OF_THE_TRACE, 1) | dict.fromkeys(_OF_THE_SECOND, 2)
 """The signal version of each signal's last change. Any other counts as changed in the newest."""
 
 

@@ -1,26 +1,31 @@
-"""Set each part of an answer beside what another answer says on the same point."""
+"""Compare two answers to one question by their words and values, as a whole and part by part."""
 
-from collections import defaultdict
-from collections.abc import Sequence
-from itertools import islice
+import re
+from collections import Counter, defaultdict
+from collections.abc import Iterator
+from math import fsum, log, pow
 from typing import NamedTuple
 
 from guardrail.base.concurrency import stop_if_abandoned
 from guardrail.base.memory import remembered
-from guardrail.text import code
-from guardrail.text.account import BRIEF
 from guardrail.text.claim import Claim, claim_of
-from guardrail.text.conflicts import Conflict, conflicts
-from guardrail.text.gist import gist, same_result, same_verdict
-from guardrail.text.latitude import Latitude
 from guardrail.text.parts import Part
 from guardrail.text.reading import Reading
-from guardrail.text.terms import CONTENT
-from guardrail.text.values import Value
+from guardrail.text.reasoning import without_reasoning
+from guardrail.text.terms import CONTENT, END, PUNCTUATION, Kind
+from guardrail.text.values import CODE, LINK, Value
 
 OTHER_RESULT = 0.88  # below 1, as the other result is often the wrong one
-_LONE_HINT = 0.25
-_PHRASE = 5  # terms; a longer value is prose, which can be worded in many ways
+_SAME_VERDICT = 0.8  # the least agreement of two answers that say yes, or choose alike
+_SWAPPED = 0.8  # the conflict when one answer has another fact in the same place
+_ELABORATION = 0.15  # the most that an answer loses by saying more than the other
+_WORKING = 0.1  # the most that worked answers lose by taking different steps
+_TERSE = 6  # new words; beyond that, right answers differ more and more in their wording
+_LENIENCY = 0.8  # how fast a shared word comes to count for more, by the log of the length
+_SAME_POINT = 0.6  # the share of its words that a part has in common with one on its point
+_COMMON = 20  # a word in more parts than this says little about which of them corresponds
+_NOWHERE = (END.stem, END.stem)
+_PROSE = re.compile(r"[^\W\d]{2,} [^\W\d]{2,}")
 
 
 class Match(NamedTuple):
@@ -29,168 +34,200 @@ class Match(NamedTuple):
     support: float
     conflict: float
     counterpart: Part | None
-    stray: Value | None = None
-    is_hint: bool = False
-    """The conflict is one of names or negation in a long text, where some are misread."""
 
 
-def compare(draft: Reading, other: Reading, question: str) -> list[Match]:
-    """A match for each of the draft's statements."""
+class Comparison(NamedTuple):
+    overall: float
+    """How far the answers come to the same thing, their conflicts aside."""
+    matches: list[Match]
+    """One for each statement of the first answer."""
+
+    @property
+    def agreement(self) -> float:
+        return self.overall * (1 - max((match.conflict for match in self.matches), default=0))
+
+
+def compare(draft: Reading, other: Reading, question: str) -> Comparison:
+    """Compare by the results of worked answers, else by any verdict and by what each adds."""
+    if _is_copy(draft, other):
+        return Comparison(1, [Match(1, 0, part) for part in other.statements])
+    if exact := _by_result(draft, other):
+        return exact
     own, theirs = claim_of(draft, question), claim_of(other, question)
-    if not (draft.statements and other.statements):
-        return [Match(0, 0, None)] * len(draft.statements)
-    against = strongest_conflicts(draft, other, question)
-    matches = []
-    for part, said in zip(draft.statements, own.account.parts, strict=True):
+    verdict = _same_verdict(own, theirs)
+    matches = list(_matches(draft, other, question, settled=bool(verdict)))
+    if verdict is False:
+        return Comparison(0, [Match(0, 1, theirs.parts[0]), *matches[1:]][: len(matches)])
+    if verdict and own.choice and own.choice.letter:
+        return Comparison(1, [match._replace(conflict=0) for match in matches])
+    overall = _overlap(own, theirs)
+    if verdict:
+        overall = _SAME_VERDICT + (1 - _SAME_VERDICT) * (overall if own.added | theirs.added else 1)
+    return Comparison(overall, matches)
+
+
+def needs_no_reading(draft: Reading, other: Reading) -> bool:
+    """Whether the other is empty or a copy, or both are bare values, options or final results."""
+    if not other.parts or _is_copy(draft, other) or (_is_bare(draft) and _is_bare(other)):
+        return True
+    is_final = all(each.result or _is_bare(each) for each in (draft, other))
+    return is_final and _by_result(draft, other) is not None
+
+
+def _is_copy(draft: Reading, other: Reading) -> bool:
+    own, theirs = (without_reasoning(each.text).strip() for each in (draft, other))
+    return bool(own) and own == theirs and len(draft.statements) == len(other.statements)
+
+
+def _is_bare(answer: Reading) -> bool:
+    """Whether it is one value, an option's letter, or a yes or no, and nothing else."""
+    if len(answer.parts) != 1 or answer.parts[0].field:
+        return False
+    [part], language = answer.parts, answer.language
+    said = [term for term in part.terms if term.kind not in PUNCTUATION]
+    word = part.text.strip(" .!()").lower()
+    is_letter = len(word) == 1 and word.isascii() and word.isalpha()
+    is_value = len(said) == 1 and said[0].kind is Kind.NUMBER
+    return is_letter or is_value or word in language.yes or word in language.no
+
+
+def _by_result(draft: Reading, other: Reading) -> Comparison | None:
+    """If each answer comes to one value or formula, the comparison of those two; else None."""
+    if not (draft.result or other.result) or {len(draft.statements), len(other.statements)} != {1}:
+        return None
+    [own], [theirs] = draft.statements, other.statements
+    first, second = ([t.value for t in part.terms if t.kind in CONTENT] for part in (own, theirs))
+    if len(first) == len(second) == 1 and first[0] and second[0]:
+        is_same = first[0]._replace(slack=0).equals(second[0]._replace(slack=0))
+    elif _PROSE.search(own.text) or _PROSE.search(theirs.text):
+        return None
+    else:
+        is_same = _formula(own) == _formula(theirs)
+    ours, others = ({t.stem for p in r.parts for t in p.terms if t.value} for r in (draft, other))
+    overall = 1 - _WORKING * len(ours ^ others) / max(len(ours | others), 1)
+    return Comparison(overall, [Match(is_same, 0 if is_same else OTHER_RESULT, theirs)])
+
+
+def _formula(result: Part) -> str:
+    return re.sub(r"^\w=|[()*]", "", "".join(result.text.split())).casefold()
+
+
+def _same_verdict(a: Claim, b: Claim) -> bool | None:
+    """Whether the answers settle a closed question alike; None if they do not both settle one."""
+    if a.says_yes is not None and b.says_yes is not None:
+        return a.says_yes == b.says_yes
+    if a.choice and b.choice and (a.choice.letter or max(len(a.content), len(b.content)) <= 30):
+        # In "Which film or series ...?", the answer is the title, whichever word is repeated.
+        chosen = a.content.get(a.choice.label)
+        is_word = chosen is None or chosen.kind is Kind.WORD
+        is_open = not a.choice.letter and a.facts and b.facts and is_word
+        return None if is_open else a.choice == b.choice
+    if a.says_yes is None and b.says_yes is None and a.weights and b.weights:
+        return None
+    first, second = (c.implies_yes if c.says_yes is None else c.says_yes for c in (a, b))
+    return None if first is None or second is None else first == second
+
+
+def _overlap(a: Claim, b: Claim) -> float:
+    """The share of what the shorter answer adds to the question that the longer one has too."""
+    if not a.weights or not b.weights:  # JSON can say something with no word, as an empty list does
+        first, second = ({(part.label, part.text) for part in each.parts} for each in (a, b))
+        return float(bool(first) and first == second)
+    less, more = sorted((_share_found(a, b), _share_found(b, a)))
+    if (a.facts and not b.added) or (b.facts and not a.added):
+        return less  # a mere echo of the question is contained in any answer, and supports none
+    share, size = more - _ELABORATION * (more - less), min(len(a.added), len(b.added))
+    return 1 - pow(1 - share, 1 + _LENIENCY * log(max(size / _TERSE, 1)))
+
+
+def _share_found(a: Claim, b: Claim) -> float:
+    found = fsum(weight for stem, weight in a.weights.items() if b.holds(a.content[stem]))
+    return found / fsum(a.weights.values())
+
+
+@remembered
+def _claims(reading: Reading, question: str) -> list[Claim]:
+    return [Claim([part], question, reading.language) for part in reading.statements]
+
+
+def _matches(draft: Reading, other: Reading, question: str, *, settled: bool) -> Iterator[Match]:
+    """Set each statement beside the other answer's closest. The two first are on one point."""
+    whole, rivals = claim_of(other, question), _claims(other, question)
+    having: dict[object, list[Claim]] = defaultdict(list)
+    for rival in rivals:
+        for key in _keys(rival):
+            having[key].append(rival)
+    for at, own in enumerate(_claims(draft, question)):
         stop_if_abandoned()
-        if part.is_code:
-            match = _code_match(part, theirs.parts)
-        elif part.field and _fields(other) and not draft.is_worked:
-            match = _field_match(part, draft, other)
-        else:
-            match = _prose_match(said, own, theirs)
-        if (found := against.get(part.start)) and found.strength > match.conflict:
-            support = min(match.support, 1 - found.strength)
-            is_hint = found.kind in ("name", "polarity") and own.account.size > BRIEF
-            is_hint &= own.says_yes is None or part is not draft.statements[0]
-            stray = found.mentions[1].value if found.mentions and found.is_stray else None
-            match = Match(support, found.strength, found.rival, stray, is_hint)
-        matches.append(match)
-    return matches
+        keys = _keys(own)
+        shared = Counter(rival for key in keys for rival in having[key][:_COMMON])
+        closest, count = next(iter(shared.most_common(1)), (None, 0))
+        is_on_point = count >= _SAME_POINT * len(keys)
+        if not (at or is_on_point or own.parts[0].field) and rivals:
+            closest, is_on_point = rivals[0], True
+        support = _share_found(own, whole) if own.weights else float(settled or not whole.weights)
+        if closest is None:
+            yield Match(support, 0, None)
+            continue
+        conflict = _conflict(own, closest, whole, settled=settled) if is_on_point else 0
+        yield Match(min(support, 1 - conflict), conflict, closest.parts[0])
 
 
-@remembered(32)  # the checker and the similarity both ask
-def strongest_conflicts(draft: Reading, other: Reading, question: str) -> dict[int, Conflict]:
-    """For each part of prose that is contradicted, by its start."""
-    own, theirs = claim_of(draft, question), claim_of(other, question)
-    if not (own.parts and theirs.parts):
-        return {}
-    leads = own.parts[0], theirs.parts[0]
-    if (draft.is_worked or other.is_worked) and (same := same_result(own, theirs)) is not None:
-        return {} if same else {leads[0].start: Conflict(*leads, "value", OTHER_RESULT)}
-    if (verdict := same_verdict(own, theirs)) is False:
-        return {leads[0].start: Conflict(*leads, "polarity", 1)}
-    if verdict and own.choice:
-        return {}
-    by_field = bool(_fields(other)) and not draft.is_worked
-    latitude = Latitude(own, theirs)
-    found = (
-        each
-        for each in conflicts(own.account, theirs.account)
-        if not (each.part.is_code or each.rival.is_code or (by_field and each.part.field))
-        and not latitude.allows(each)
-        and not (each.kind == "word" and (verdict or _has_its_facts(theirs, each.part, own)))
+def _keys(claim: Claim) -> list[object]:
+    """What its counterpart is found by: its words; or for a field, its path in any list's order."""
+    if (field := claim.parts[0].field) is None:
+        return [*claim.content]
+    path = tuple(step for step in field.path if isinstance(step, str))
+    return [path, (path,), (path, field.text.casefold())]  # the path outweighs the value
+
+
+def _conflict(own: Claim, rival: Claim, whole: Claim, *, settled: bool) -> float:
+    if own.parts[0].field and rival.parts[0].field:
+        is_same = own.parts[0].text.casefold() == rival.parts[0].text.casefold()
+        return 0 if is_same else (1 - _overlap(own, rival)) ** 2
+    if not settled and (_denies(own, rival) or _denies(rival, own)):
+        return 1
+    # Sentences with no word in common have no place in common. Their overlap speaks for them.
+    places = {place for place in _places(own, whole, settled=settled) if place[1:] != _NOWHERE}
+    return _SWAPPED * (not places.isdisjoint(_places(rival, own, settled=settled)))
+
+
+def _denies(a: Claim, b: Claim) -> bool:
+    """Whether `a` negates a clause that `b` states."""
+    affirmed, also_denied = set(b.affirmed), frozenset[str]().union(*b.denials)
+    return any(
+        not (clause & affirmed) <= also_denied
+        and (
+            len(clause & affirmed) >= 0.75 * len(clause)
+            or (bool(b.added) and b.added <= clause.difference(a.affirmed, also_denied))
+        )
+        for clause in a.denials
     )
-    return {each.part.start: each for each in sorted(found, key=lambda each: each.strength)}
 
 
-def _has_its_facts(theirs: Claim, part: Part, own: Claim) -> bool:
-    """Where a part's names and figures are confirmed, another word is taken for phrasing."""
-    facts = own.facts.intersection(term.stem for term in part.terms[1:])  # past the opening capital
-    return bool(facts) and facts <= theirs.account.stems
+def _places(a: Claim, b: Claim, *, settled: bool) -> Iterator[tuple[Kind, str, str]]:
+    """Where `a` has terms that `b` lacks, each place named by the terms on either side.
 
-
-def across(matches: Sequence[Match]) -> Sequence[Match]:
-    """One part's matches with all the probes. What is a hint in one is a conflict in most.
-
-    So it is also with a value that is different each time.
+    Once the answers share a fact, a different plain word is taken for phrasing, unless it is new
+    and ends its clause.
     """
-    most = max(len(matches) // 2 + 1, 2)
-    strays = [match.stray for match in matches if match.stray]
-    is_unsteady = len(strays) >= most and not all(map(strays[0].equals, strays))
-    hints = sum(match.is_hint for match in matches)
-
-    def weighed(match: Match) -> Match:
-        if (match.stray and is_unsteady) or (match.is_hint and hints >= most):
-            return match._replace(support=0, conflict=1)
-        is_lone = match.is_hint and hints == 1
-        return match._replace(conflict=min(match.conflict, _LONE_HINT)) if is_lone else match
-
-    return list(map(weighed, matches))
-
-
-def _prose_match(said: Part, own: Claim, theirs: Claim) -> Match:
-    """A term counts in full in the closest part, and by half elsewhere.
-
-    What is missing counts more the more there is of it: two names that are not confirmed leave
-    a sentence in doubt, however many others are.
-    """
-    content = {term.stem: term for term in said.terms if term.kind in CONTENT}
-    closest = theirs.account.closest(content)
-    beside = {term.stem for part in closest for term in part.terms}
-    held = missing = 0.0
-    for stem, term in content.items():
-        is_held = theirs.account.holds(term)
-        credit = is_held / 2 if stem in theirs.account.stems and stem not in beside else is_held
-        held += own.weights[stem] * credit
-        missing += own.weights[stem] * (1 - credit)
-    support = held / (held + missing + missing**2 / 2) if content else gist(own, theirs)
-    return Match(support, 0, next(iter(closest or theirs.parts[: support > 0]), None))
+    anchored = settled or any(b.holds(a.content[stem]) for stem in a.facts)
+    before, kinds = END, set[Kind]()
+    for term in a.terms:
+        if term.kind in CONTENT and not b.holds(term):
+            if term.kind is not Kind.WORD or term.stem in a.added or not anchored:
+                kinds.add(term.kind)
+            if term.value and term.stem in a.added and term.value.dimension != LINK:
+                yield term.kind, _shape(term.value), ""
+            continue
+        ends_clause = term.kind in PUNCTUATION
+        for kind in kinds:
+            if kind is not Kind.WORD or (not settled and (ends_clause or not anchored)):
+                yield kind, before.stem, END.stem if ends_clause else term.stem
+        before, kinds = term, set()
 
 
-def _code_match(part: Part, others: Sequence[Part]) -> Match:
-    language = part.block.marker if part.block else ""
-    own = code.skeleton(part.text, language)
-    theirs = [(code.skeleton(each.text, language), each) for each in others if each.is_code]
-    if not theirs:
-        quoted = next((each for each in others if part.text.strip() in each.text), None)
-        return Match(quoted is not None, 0, quoted)
-    closest, counterpart = max(theirs[:20], key=lambda pair: code.overlap(own, pair[0]))
-    if code.differs_in_a_detail(own, closest):
-        return Match(0, 1, counterpart)
-    return Match(code.overlap(own, closest), 0, counterpart)
-
-
-@remembered(32)
-def _fields(reading: Reading) -> dict[tuple[object, ...], dict[str, Part]]:
-    """The fields at each of their addresses, by their text."""
-    found: dict[tuple[object, ...], dict[str, Part]] = defaultdict(dict)
-    for part, addresses in _addresses(reading).values():
-        for address in addresses:
-            found[address].setdefault(part.text.casefold(), part)
-    return found
-
-
-@remembered(32)
-def _addresses(reading: Reading) -> dict[int, tuple[Part, list[tuple[object, ...]]]]:
-    """Lists come in any order, so an item goes by its first value, or else by the list alone."""
-    first: dict[tuple[object, ...], str] = {}
-    found: dict[int, tuple[Part, list[tuple[object, ...]]]] = {}
-    for part in reading.statements:
-        if part.field:
-            path = part.field.path
-            named = tuple(
-                ("item", first.setdefault(path[: at + 1], part.text.casefold()))
-                if isinstance(step, int)
-                else step
-                for at, step in enumerate(path)
-            )
-            found[part.start] = part, [named, tuple(s for s in path if isinstance(s, str))]
-    return found
-
-
-def _field_match(part: Part, draft: Reading, other: Reading) -> Match:
-    theirs, own = _fields(other), _fields(draft)
-    address = next((a for a in _addresses(draft)[part.start][1] if a in theirs), None)
-    if address is None:
-        return Match(0, 0, None)
-    if same := theirs[address].get(part.text.casefold()):
-        return Match(1, 0, same)
-    rivals = (
-        rival for text, rival in islice(theirs[address].items(), 50) if text not in own[address]
-    )
-    scored = [(_value_agreement(part, rival, draft), rival) for rival in islice(rivals, 8)]
-    if not scored:
-        return Match(0, 0, None)
-    agreement, rival = max(scored, key=lambda pair: pair[0])
-    is_prose = min(len(part.terms), len(rival.terms)) > _PHRASE
-    return Match(agreement, (1 - agreement) ** (4 if is_prose else 2), rival)
-
-
-def _value_agreement(part: Part, rival: Part, draft: Reading) -> float:
-    assert part.field and rival.field
-    if not (isinstance(part.field.value, str) or isinstance(rival.field.value, str)):
-        return 0
-    own, theirs = (Claim([each], "", draft.language) for each in (part, rival))
-    worst = max((each.strength for each in conflicts(own.account, theirs.account)), default=0)
-    return gist(own, theirs) * (1 - worst)
+def _shape(value: Value) -> str:
+    """Two values of one dimension, or two bare numbers of one length, are rivals anywhere."""
+    is_bare = value.dimension in ("", CODE)
+    return "0" * len(value.unit or f"{value.number:.0f}") if is_bare else value.dimension

@@ -7,7 +7,6 @@ from functools import lru_cache
 from dateutil import parser as dates
 
 from guardrail.text import values
-from guardrail.text.language import Language
 from guardrail.text.values import Value
 
 _MERIDIEM = r" ?(?i:[ap]\.m\b\.?|[ap]m\b)"
@@ -29,10 +28,10 @@ _SPELLING = re.compile(r"-(?=\d)|(?<=[\dA-Z])s$")  # INV-22, F-15Es
 
 
 @lru_cache(maxsize=1024)
-def written_as(form: str | None, token: str, language: Language) -> tuple[Value, ...]:
+def written_as(form: str | None, token: str) -> tuple[Value, ...]:
     try:
         if form == "date":
-            return tuple(_date(token, language))
+            return tuple(_date(token))
         if form == "clock":
             return (_clock(token),)
     except (ValueError, OverflowError):  # such as a score of 31:75
@@ -45,9 +44,13 @@ def written_as(form: str | None, token: str, language: Language) -> tuple[Value,
     return (Value(values.CODE, 0, 0, _SPELLING.sub("", token).lower()),)
 
 
-def _date(token: str, language: Language) -> Iterator[Value]:
-    is_day_first = "-" not in token and (language.decimal_comma or "." in token)
-    date = dates.parse(token.removesuffix("T"), dayfirst=is_day_first)
+def _date(token: str) -> Iterator[Value]:
+    """05/03/2026 is in March or in May, by where it was written. So it equals only itself."""
+    date = dates.parse(token.removesuffix("T"), dayfirst="." in token)
+    if "/" in token and date.month != date.day <= 12:
+        yield Value(values.CODE, 0, 0, f"{date.month}/{date.day}")
+        yield Value(values.YEAR, date.year, date.year)
+        return
     for dimension, n in (
         (values.DAY, date.day),
         (values.MONTH, date.month),
@@ -57,7 +60,8 @@ def _date(token: str, language: Language) -> Iterator[Value]:
 
 
 def _clock(token: str) -> Value:
-    time = dates.parse(re.sub(r"(?<=\d)[.h](?=\d)", ":", token).replace("24:", "0:"))
+    time = dates.parse(re.sub("^24:", "0:", re.sub(r"(?<=\d)[.h](?=\d)", ":", token)))
     hour = int(re.split(r"\D", token)[0])
     may_be_either = 1 <= hour <= 12 and token[0] != "0" and "m" not in token.lower()
-    return Value(values.CLOCK, hour, 60 * time.hour + time.minute, "12h" * may_be_either)
+    minutes = 60 * time.hour + time.minute + time.second / 60
+    return Value(values.CLOCK, hour, minutes, "12h" * may_be_either)

@@ -16,11 +16,12 @@ from pydantic import BaseModel, BeforeValidator, ConfigDict
 from guardrail.base.memory import once, remembered
 from guardrail.text.words import normalise, words
 
-# Japanese comes before Chinese, whose characters it shares.
 T = TypeVar("T")
 
+# Japanese comes before Chinese, whose characters it shares.
 _CODES = ("en", "de", "fr", "es", "ja", "zh", "ru", "hi")
 _SAMPLE = 300  # characters that are enough to tell a language by
+_NAME = re.compile(r"""(?:(?<=[\w,] )|(?<=")(?<!^"))[A-Z][a-z]+""")  # "El Paso" is not Spanish
 
 
 def _listed(text: str) -> list[str]:
@@ -61,21 +62,11 @@ class Language(BaseModel):
     script: str | None = None
     """Matches a letter that no language before it uses."""
     decimal_comma: bool = False
-    capitalises_nouns: bool = False
 
     yes: Words
     no: Words
     negations: Words
-    negating_articles: Words
-    """They deny a thing by themselves: "and no USB port"."""
     negating_endings: Affixes
-    negating_prefixes: Affixes
-    not_negated: Words
-    """They only look as if they had such a prefix: "discount" is not the opposite of "count"."""
-    negative_words: Words
-    """They may do the work of a negation, as in "declined to comment"."""
-    approving: Words
-    """They make a clause a yes, as in "Dogs are welcome"."""
     respellings: tuple[str, ...]
     """Each is "phrase | phrase = what is read in its place"."""
     clitics: Affixes
@@ -88,15 +79,7 @@ class Language(BaseModel):
     """They offer a choice without an "or", as in "Between X and Y, which ...?"."""
     conjunctions: Words
     """They start a new clause."""
-    conditions: Words
-    """A clause with one of these is not flatly affirmed or denied."""
-    towards: Words
-    """What stands on either side of these cannot change places."""
     copulas: Words
-    agent_marks: Words
-    """They turn "X beat Y" into "Y was beaten by X"."""
-    mutual: Words
-    """Verbs whose two sides can change places."""
     function_words: Words
     telltales: Words = frozenset()
     """Words of short replies, one of which is enough to tell the language by."""
@@ -115,8 +98,6 @@ class Language(BaseModel):
     """After these, an article and a unit are a rate: "twice a day"."""
     ranges: Words
     """The number before one of these has the unit of the number after it."""
-    spans: Words
-    """Between two days or measures, they take in all that lies between."""
     roughly: Words
     minus: Words
     clock_words: Words
@@ -133,34 +114,18 @@ class Language(BaseModel):
     answer_keys: Words
     working_keys: Words
     """In JSON, the keys of a result and of the steps to it."""
-    supposing: tuple[str, ...]
-    """They open a made-up example, whose figures each answer is free to choose."""
     citations: Words
     """What a citation calls its source."""
-    contrasts: tuple[str, ...]
-    wholes: tuple[str, ...]
-    """Each is "names | the names of their parts", as a British writer may be an English one."""
-    qualifiers: tuple[str, ...]
-    """Contrasts that hold only before the same word: "with a receipt" and "without a receipt"."""
 
-    framing: Words
-    """Words with which an answer reports, links or advises, and which its sources need not have."""
-    absent: Words
-    """As the value of a key, they deny it."""
-    shut: Words
-    """Said of a day that the opening hours leave out."""
-    premises: Words
-    """They open the user's own case: "For a $50 order, ..."."""
-    unknown: Words
-    """As the value of a key, they neither affirm nor deny it."""
-    deeds: Words
-    """What an assistant may falsely claim to have done."""
-    perfect: Words
-    """They mark a deed as done."""
-    totals: Words
-    """They present a figure as following from earlier ones."""
+    greetings: Words
+    """Whole phrases, joined by "_". A draft of nothing else is not worth a check."""
+    refusals: tuple[str, ...]
+    hedges: tuple[str, ...]
+    """Patterns for the commonest of each. They serve only where no judge reads the text."""
     turns: Words
-    """A negation does not reach past one of these."""
+    """They lead from a refusal to an answer after all."""
+    personal: Words
+    """They make a question the asker's own, which ``reframe`` then does not turn into a quiz."""
 
     pronouns: Words
     """At the start of a sentence, they stand for something in the sentence before."""
@@ -173,10 +138,6 @@ class Language(BaseModel):
     omission: tuple[str, ...]
     """What stands in the place of a step that was cut. The last is the language's own."""
 
-    classes: Mapping[str, str]
-    """Words by what they do in a conversation. "_" joins a phrase, and "*" takes any ending."""
-    shapes: Mapping[str, tuple[str, ...]]
-    """Clauses that do something other than state, written as shapes.py describes."""
     rewording: Rewording
 
     # There is one of each, and it is part of the key of every cached word.
@@ -204,27 +165,6 @@ class Language(BaseModel):
     def weekday_of(self) -> dict[str, int]:
         return _numbered(self.weekdays, 7)
 
-    @cached_property
-    def side_of(self) -> dict[str, tuple[int, int]]:
-        """For each stem in a contrast, the numbers of that contrast and of its side."""
-        return self._sides(self.contrasts)
-
-    @cached_property
-    def qualifier_of(self) -> dict[str, tuple[int, int]]:
-        return self._sides(self.qualifiers)
-
-    @cached_property
-    def whole_of(self) -> dict[str, tuple[int, int]]:
-        return self._sides(self.wholes)
-
-    def _sides(self, contrasts: Iterable[str]) -> dict[str, tuple[int, int]]:
-        return {
-            self.stem(word): (row, side)
-            for row, contrast in enumerate(contrasts)
-            for side, listed in enumerate(contrast.split("|"))
-            for word in listed.split()
-        }
-
 
 def _numbered(names: Iterable[str], cycle: int) -> dict[str, int]:
     return {name: n % cycle + 1 for n, spellings in enumerate(names) for name in _listed(spellings)}
@@ -234,13 +174,7 @@ def _numbered(names: Iterable[str], cycle: int) -> dict[str, int]:
 def language(code: str) -> Language:
     """A language's own words, laid over those of English."""
     layers = [_file(code)] if code == "en" else [_file("en"), _file(code)]
-    merged: dict[str, Any] = {
-        "scales": {},
-        "currencies": {},
-        "units": {},
-        "classes": {},
-        "shapes": {},
-    }
+    merged: dict[str, Any] = {"scales": {}, "currencies": {}, "units": {}}
     for layer in layers:
         for key, value in layer.items():
             if key == "scales":
@@ -249,14 +183,12 @@ def language(code: str) -> Language:
                 merged[key] |= {
                     _key(w): unit for unit, names in value.items() for w in names.split()
                 }
-            elif key in ("classes", "shapes"):
-                merged[key] |= {name: _joined(merged[key].get(name), value[name]) for name in value}
             elif key in ("prompts", "rewording"):
                 continue
             elif key == "stemmer" or key not in merged:
                 merged[key] = value
             else:
-                merged[key] = _joined(merged[key], value)
+                merged[key] = merged[key] + (value if isinstance(value, list) else f" {value}")
     return Language(code=code, rewording=_file(code).get("rewording", {}), **merged)
 
 
@@ -265,16 +197,10 @@ def languages() -> list[Language]:
     return [language(code) for code in _CODES]
 
 
-def prompt_words(key: str) -> list[str]:
-    """One list of `[prompts]` from all the files, as a prompt often mixes languages."""
-    lists = (_file(code).get("prompts", {}).get(key, "") for code in _CODES)
+def prompt_words(key: str, codes: Iterable[str] = _CODES) -> list[str]:
+    """One list of `[prompts]`; by default from all the files, as a prompt often mixes languages."""
+    lists = (_file(code).get("prompts", {}).get(key, "") for code in codes)
     return [entry.replace("_", " ") for listed in lists for entry in listed.split()]
-
-
-def _joined(english: Any, own: Any) -> Any:
-    if english is None:
-        return own
-    return english + (own if isinstance(own, list) else f" {own}")
 
 
 def _key(spelling: str) -> str:
@@ -291,9 +217,9 @@ def language_of(text: str, otherwise: Language | None = None) -> Language:
     return _language_of(text[:_SAMPLE], otherwise or language("en"))
 
 
-@remembered(64)
+@remembered
 def _language_of(sample: str, fallback: Language) -> Language:
-    found = words(sample)
+    found = words(_NAME.sub("", sample))
     for code, (script, _) in _marks().items():
         if script and not sample.isascii() and 5 * len(script.findall(sample)) > len(found):
             return language(code)

@@ -9,17 +9,15 @@ from guardrail.text.terms import Term
 
 
 class Role(StrEnum):
-    """What a part does. Only a statement can be wrong."""
+    """What a part does, as far as its form shows. A checker reads every part, whatever its role."""
 
     STATEMENT = auto()
     WORKING = auto()
     """A step towards the final answer of a worked one."""
-    REFUSAL = auto()
-    """It says that the model cannot answer or act, or sends the user elsewhere."""
     FRAME = auto()
-    """A heading, a lead-in to a list, a table's header, or a line of sources."""
-    COURTESY = auto()
-    """A greeting, apology, sign-off, question back to the user, or an idea that was asked for."""
+    """A heading, a lead-in to a list, or a table's header."""
+    NO_CLAIM = auto()
+    """A listed greeting or a plain refusal; or any part in which a judge found no claim."""
 
 
 @dataclass(frozen=True, slots=True, eq=False)

@@ -13,14 +13,13 @@ from guardrail.text.values import Value
 from guardrail.text.words import is_number, normalise
 
 _SYMBOLS = r"(?<=\d) ?[-–] ?(?=[$€£¥₹]?\d)|(?<![\w%])-(?=[$€£¥₹])|[$€£¥₹%]|° ?[CF]\b"
-TOKEN = "|".join([*FORMS.values(), _SYMBOLS, r"[<>≤≥](?==? ?[-$€£]?\d)"])
+TOKEN = "|".join([*FORMS.values(), _SYMBOLS])
 """Matches the tokens that hold a value or a piece of one, and that a word's pattern would split."""
 
 _ORDINAL = ("1st", "2nd", "3rd", "th")
 _DASHES = ("-", "–")
 _ROUGH = 0.05
 _STEEPEST = 50  # times; a range does not fall by more
-_AMOUNTS = (values.BARE, values.MONEY, values.RATIO)
 _COMPOUND = ("[time]", "[length]")
 _YEAR = re.compile(r"(?:1\d|2[01])\d\d")
 _ONE_GROUP = re.compile(r"-?[1-9]\d{0,2}([.,])\d{3}")
@@ -51,35 +50,10 @@ class _Reader:
             if at in self._found:
                 continue
             if (form := FORM.fullmatch(token)) and form.lastgroup != "fraction":
-                self._found[at] = written_as(form.lastgroup, token, self._language)
-                if form.lastgroup == "clock" and self._is_rough(at):
-                    self._found[at] = tuple(v._replace(slack=_ROUGH) for v in self._found[at])
+                self._found[at] = written_as(form.lastgroup, token)
             elif value := self._number(at) if form or is_number(token) else self._word(at):
                 self._found[at] = (value,)
-                self._span(at, value)
         return self._found
-
-    def _is_rough(self, at: int) -> bool:
-        return self._spelling(at - 1) in self._language.roughly
-
-    def _span(self, at: int, start: Value) -> None:
-        """Tie the ends of "9-12 minutes" or "July 16 to July 24". Two years are two events."""
-        language, word = self._language, self._spelling(at + 1)
-        is_spelt = word in language.spans or (
-            word in language.and_words and self._spelling(at - 1) in language.choosing
-        )
-        if not (is_spelt or word.strip() in _DASHES):
-            return
-        if start.dimension not in (
-            values.DAY,
-            *_AMOUNTS * (not is_spelt),
-        ) and not start.dimension.startswith("["):
-            return  # "from $10 to $20" is as often a change
-        last = at + 2 + (self._is_month(at + 2) or self._spelling(at + 2) in language.currencies)
-        for end in self._found.get(last, ()):
-            if end.dimension == start.dimension and start.size < end.size:
-                for place, value in ((at, start), (last, end)):
-                    self._found[place] = (value._replace(span=(start.size, end.size)),)
 
     def _token(self, at: int) -> str:
         return self._tokens[at] if 0 <= at < len(self._tokens) else ""
@@ -133,7 +107,7 @@ class _Reader:
             return False
         is_dated = any(self._token(self._beside(at, step))[:1].isdecimal() for step in (1, -1))
         opens = self._spelling(at - 1) in ("", ".", "\n") and self._token(at + 1).isalpha()
-        is_verb = opens and (word in self._language.grammar or word in self._language.framing)
+        is_verb = opens and len(word) == 3
         is_capitalised = token != word and not is_verb
         return is_dated or len(word) > 5 or (is_capitalised and word != "jan")
 
@@ -172,7 +146,7 @@ class _Reader:
         scale = scale or self._scale_of_range(after, digits)
         number = digits * (scale or 1) * (-1 if is_negative and first < at else 1)
         slack = _slack(digits, is_scaled=scale is not None)
-        if self._is_rough(first):
+        if self._spelling(first - 1) in language.roughly:
             slack = max(slack, _ROUGH)
         self._take(*range(first, at), *range(at + 1, after))
         if currency:

@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterable, Iterator
 from itertools import pairwise
 
-from guardrail.text.language import prompt_words
+from guardrail.text.language import Language, language_of, languages, prompt_words
 from guardrail.text.words import words
 
 QUESTION_MARKS = ("?", "？", "؟")
@@ -30,12 +30,12 @@ _SENTENCE = re.compile(
 _SHORT = 200
 
 
-def _any_of(key: str) -> str:
-    """A word of this list in any language. One in a spaced script must end there."""
+def _any_of(key: str, *codes: list[str]) -> str:
+    """A word of this list, by default in any language. One in a spaced script must end there."""
     return "(?:{})".format(
         "|".join(
             re.escape(word) + (r"\b" if word[-1].isalpha() and word < "\u3040" else "")
-            for word in prompt_words(key)
+            for word in prompt_words(key, *codes)
         )
     )
 
@@ -124,6 +124,34 @@ def _sentences(masked: str) -> Iterator[tuple[slice, bool]]:
             yield slice(start + offset, start + len(text)), is_labelled
         else:  # the label stands alone, and the question is on the next line
             previous_end = len(masked)
+
+
+def is_question(sentence: str) -> bool:
+    """Whether it ends in a question mark, before any bracket or emoji."""
+    marks = (each for each in reversed(sentence) if each.isalnum() or each in QUESTION_MARKS)
+    return not next(marks, "a").isalnum()
+
+
+def asks(message: str) -> bool:
+    """Whether it is a question, or opens like one or like a request."""
+    return is_question(message) or bool(_OPENER.match(message))
+
+
+def is_whole_question(message: str) -> bool:
+    """Whether it asks in a full sentence, unlike "and for the Pro plan?", "why?" or "2"."""
+    found = words(message[:_SHORT])
+    goes_on = any(word in each.conjunctions for word in found[:1] for each in languages())
+    return asks(message) and len(found) > 1 and not goes_on
+
+
+def language_asked(message: str) -> Language | None:
+    """The language of a question, which may be too short for ``language_of``; None if unsure."""
+    likely = language_of(message)
+    if likely.script or len(likely.function_words.intersection(words(message[:_SHORT]))) > 1:
+        return likely
+    spaced = (each for each in (likely, *languages()) if prompt_words("openers", [each.code]))
+    opening = (e for e in spaced if re.match(_PLEASE + _any_of("openers", [e.code]), message, re.I))
+    return next(opening, None)
 
 
 def distinct(question: str, candidates: Iterable[str], most: int | None = None) -> list[str]:

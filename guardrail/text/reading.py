@@ -2,7 +2,7 @@
 
 import re
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property, lru_cache
 from itertools import chain, pairwise
@@ -11,14 +11,14 @@ from sentencex import get_sentence_boundaries
 
 from guardrail.base.memory import remembered
 from guardrail.text import markdown
+from guardrail.text.declining import is_greeting, only_refuses
 from guardrail.text.fields import Field, fields
 from guardrail.text.language import Language, language_of
 from guardrail.text.markdown import Block
 from guardrail.text.parts import Part, Role
 from guardrail.text.reasoning import reasoning_spans, without_reasoning
-from guardrail.text.roles import with_roles
 from guardrail.text.terms import terms
-from guardrail.text.working import with_final_answer
+from guardrail.text.working import final_result
 
 _JSON_LINE = re.compile(r"^[{\[]", re.MULTILINE)
 _JSON_TRIES = 3
@@ -28,6 +28,11 @@ _MARKS = (
 )
 _UNPRINTABLE = re.compile(r"[^\S ]|[\ud800-\udfff]")
 _TRAILING = re.compile(r"(?<=[.!?])(?:\*\*| ?\[\^?\d[\d, –-]{0,20}\]| ?【[^【】]{1,40}】)++(?= )")
+# A sentence, or the rest of the line. Where neither ends soon, as in JSON, a stretch up to a pause.
+_EVIDENCE = re.compile(
+    r"(.{20,400}?(?:[.!?](?= +[^a-z\d ])|[。！？।])|.{1,400}$|.{200}.*?(?:, |,(?=\")|[、，。]|$)) *"
+)
+_STRETCH = 4000  # characters; the splitter's time grows with the square of what it is given
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -38,39 +43,71 @@ class Reading:
     language: Language
     parts: tuple[Part, ...]
     """In order. A model's thinking is in none of them."""
+    result: tuple[Part, ...] = ()
+    """If it is a worked answer, the parts that give its result, reduced to that."""
 
     @cached_property
     def statements(self) -> tuple[Part, ...]:
-        """The parts that state something which could be wrong."""
-        return tuple(part for part in self.parts if part.role is Role.STATEMENT)
+        """What it comes to: its result, or else its parts without frames and greetings."""
+        return self.result or tuple(part for part in self.parts if part.role is Role.STATEMENT)
 
     @property
     def is_worked(self) -> bool:
         """Whether its statements are the result of the steps before them."""
         return any(part.role is Role.WORKING for part in self.parts)
 
+    @property
+    def only_greets(self) -> bool:
+        return all(is_greeting(part.written_in(self.text)) for part in self.parts)
+
+    def with_claims(self, claims: Mapping[int | None, bool]) -> "Reading":
+        """The same, now that a checker has said which parts, by their starts, claim something."""
+
+        def role(part: Part) -> Role:
+            if part.role in (Role.FRAME, Role.WORKING) or part.start not in claims:
+                return part.role
+            return Role.STATEMENT if claims[part.start] else Role.NO_CLAIM
+
+        return replace(self, parts=tuple(replace(part, role=role(part)) for part in self.parts))
+
 
 def read(text: str, question: str = "", language: Language | None = None) -> Reading:
-    """Read an answer to a question, and find out what each of its parts does."""
-    language = language or language_of(without_reasoning(text), language_of(question))
-    return _read(text, question, language)
+    """Cut an answer into parts. The question tells its language, if it is too short to."""
+    return _read(text, language or language_of(without_reasoning(text), language_of(question)))
 
 
-@remembered(32)  # one decision asks for each answer's reading in every detector and wave
-def _read(text: str, question: str, language: Language) -> Reading:
-    parts = with_roles(_split_answer(text, language), question, language)
-    return Reading(text, language, tuple(with_final_answer(parts, language)))
+@remembered  # one decision asks for each answer's reading in every detector and wave
+def _read(text: str, language: Language) -> Reading:
+    parts = split(text, language)
+    parts = [replace(part, role=_role(part, is_last=part is parts[-1])) for part in parts]
+    result = final_result(parts, language)
+    if result:
+        kept = {part.start for part in result}
+        steps = (part for part in parts if part.role is Role.STATEMENT and part.start not in kept)
+        working = {part: replace(part, role=Role.WORKING) for part in steps}
+        parts = [working.get(part, part) for part in parts]
+    return Reading(text, language, tuple(parts), tuple(result))
 
 
-@remembered(32)  # the question grows with each wave's wordings, and the parts stay
-def _split_answer(text: str, language: Language) -> list[Part]:
-    return split(text, language)
+def _role(part: Part, *, is_last: bool) -> Role:
+    if part.field or part.is_code:
+        return Role.STATEMENT
+    if is_greeting(part.text) or only_refuses(part.text):
+        return Role.NO_CLAIM
+    is_title = part.block is not None and part.block.kind in ("heading", "header")
+    introduces = is_title or part.text.endswith((":", "："))
+    return Role.FRAME if introduces and not is_last else Role.STATEMENT
 
 
-def split(text: str, language: Language, start: int = 0, end: int | None = None) -> list[Part]:
-    """Cut a text, or a stretch of it, into parts, all of which are taken for statements."""
-    stretch = text[start:end]
-    edges = [start + at for at in (0, *chain(*reasoning_spans(stretch)), len(stretch))]
+def lines(text: str) -> Iterator[str]:
+    """Cut a source into its lines and sentences, quickly and roughly, to be cited as evidence."""
+    for line in text.splitlines():
+        yield from filter(str.strip, _EVIDENCE.findall(line.rstrip()))
+
+
+def split(text: str, language: Language) -> list[Part]:
+    """Cut a text into parts, all of which are taken for statements."""
+    edges = [0, *chain(*reasoning_spans(text)), len(text)]
     said = zip(edges[::2], edges[1::2], strict=True)
     found = [part for first, last in said for part in _parts(text, first, last, language)]
     counts: Counter[str] = Counter()
@@ -132,16 +169,24 @@ def _sentences(written: str, block: Block, language: Language) -> Iterator[Part]
     # What trails a full stop is hidden from the splitter, or "**Charge it.** [1] Go" would be one.
     masked = written if written.isprintable() else _UNPRINTABLE.sub(" ", written)
     masked = _TRAILING.sub(lambda found: " " * len(found[0]), masked)
-    starts = {
-        0,
-        *(found["start_index"] for found in get_sentence_boundaries(language.code, masked)),
-    }
+    starts = {0, *_sentence_starts(masked, language)}
     edges = [*sorted(at for at in starts if at == 0 or _opens(written, at)), len(written)]
     for start, end in pairwise(edges):
         sentence = written[start:end].rstrip()
         said = _uncited(markdown.plain(sentence), language) or sentence
         at = block.start + start
         yield Part(at, at + len(sentence), "sentence", said, tuple(terms(said, language)), block)
+
+
+def _sentence_starts(text: str, language: Language) -> Iterator[int]:
+    at = 0
+    while at < len(text):
+        found = get_sentence_boundaries(language.code, text[at : at + _STRETCH])
+        starts = [at + each["start_index"] for each in found[1:]]
+        yield from starts
+        if at + _STRETCH >= len(text):
+            return
+        at = starts[-1] if starts else at + _STRETCH
 
 
 def _opens(written: str, at: int) -> bool:

@@ -1,9 +1,7 @@
 """Turn text into terms: stemmed words and values that know what kind of thing they are."""
 
 import re
-from collections.abc import Sequence
 from enum import IntEnum, auto
-from functools import lru_cache
 from itertools import pairwise
 from typing import NamedTuple
 
@@ -41,24 +39,8 @@ class Term(NamedTuple):
     value: Value | None = None
 
 
-class Clause(NamedTuple):
-    """The terms from one comma, stop or conjunction to the next, without its negations."""
-
-    terms: tuple[Term, ...]
-    negated_at: int | None
-    """The place of the first term after its negation, if it has one."""
-    stems: list[str]
-    """Of its content."""
-    negation: str = ""
-
-    @property
-    def negated(self) -> bool:
-        return self.negated_at is not None
-
-
 END = Term(".", Kind.STOP)
 _PAUSE = Term(",", Kind.PAUSE)
-_AND = Term("and", Kind.FUNCTION)
 _NAMED = (values.MONTH, values.WEEKDAY, values.CODE, values.LINK)
 # The first branch only speeds up the usual case.
 _TOKENS = re.compile(rf"[A-Za-z]++(?=[ ,?]|\.?$|\. )|{quantities.TOKEN}|{WORD}|[,;:()、—.!?。।؟\n]")
@@ -93,44 +75,6 @@ def terms(text: str, language: Language | None = None) -> list[Term]:
     return found if text.isascii() else _pair_characters(found, language)
 
 
-@lru_cache(maxsize=64)
-def stems_of(words: frozenset[str], language: Language) -> frozenset[str]:
-    return frozenset(map(language.stem, words))
-
-
-def clauses(found: Sequence[Term], language: Language) -> list[Clause]:
-    """Cut terms at each comma, stop and conjunction, but not at the "and" of "leaks and drops"."""
-    runs: list[list[Term]] = [[]]
-    joined = False  # whether the last run came after an "and"
-    conjunctions = language.conjunctions
-    for term in found:
-        if term.kind not in PUNCTUATION and term.stem not in conjunctions:
-            runs[-1].append(term)
-            continue
-        if joined and any(_is_a_phrase(run, language) for run in runs[-2:]):
-            last = runs.pop()
-            runs[-1] += [_AND, *last]
-        joined = term.stem in language.and_words and bool(runs[-1])
-        runs.append([])
-    return [_clause(run) for run in runs if run]
-
-
-def _is_a_phrase(run: Sequence[Term], language: Language) -> bool:
-    if len(run) > 4 or any(t.kind is Kind.NEGATION or t.stem in language.copulas for t in run):
-        return False
-    content = [term for term in run if term.kind in CONTENT]
-    return len(content) == 1 or (len(content) == 2 and not any(term.value for term in content))
-
-
-def _clause(run: Sequence[Term]) -> Clause:
-    stems = [term.stem for term in run if term.kind in CONTENT]
-    if Kind.NEGATION not in (kinds := [term.kind for term in run]):
-        return Clause(tuple(run), None, stems)
-    rest = tuple(term for term in run if term.kind is not Kind.NEGATION)
-    at = kinds.index(Kind.NEGATION)
-    return Clause(rest, at, stems, run[at].stem)
-
-
 @by_word
 def _term(language: Language, token: str) -> Term:
     if token in ".!?。।؟\n":
@@ -146,7 +90,7 @@ def _term(language: Language, token: str) -> Term:
         return Term(word, Kind.NEGATION)
     if word.endswith(language.clitics):
         token, word = token.rpartition("'")[0], word.rpartition("'")[0]
-    if word in language.grammar or not (word in language.side_of or any(map(str.isalnum, word))):
+    if word in language.grammar or not any(map(str.isalnum, word)):
         return Term(word, Kind.FUNCTION)
     is_name = token[0].isalpha() and not token[0].islower()
     return Term(language.stem(token), Kind.NAME if is_name else Kind.WORD)

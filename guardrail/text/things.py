@@ -98,7 +98,7 @@ def _affirmed(words: Sequence[_Word]) -> Iterator[_Word]:
     for at, word in enumerate(words):
         if word.text in english.negations or word.text in ("n't", "without"):
             is_denied = [each.text for each in words[at + 1 : at + 2]] != ["only"]
-        elif word.text in english.turns or _ends_a_denial(words[at : at + 8]):
+        elif word.text in english.conjunctions or _ends_a_denial(words[at : at + 8]):
             is_denied = False
         yield word._replace(tag="") if is_denied else word
 

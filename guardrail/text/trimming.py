@@ -104,7 +104,7 @@ def _orphaned(node: Node, cut: set[int]) -> list[int]:
     stating = (
         child
         for child, is_lost in zip(node.children, lost, strict=True)
-        if not is_lost and (child.children or any(p.role is not Role.COURTESY for p in child.parts))
+        if not is_lost and (child.children or any(p.role is not Role.NO_CLAIM for p in child.parts))
     )
     if not any(lost) or any(stating):
         return []
@@ -122,7 +122,7 @@ def _leaning(nodes: Sequence[Node], cut: set[int], language: Language) -> Iterat
         for part in node.parts:
             is_pronoun = _opens_with(part, language.pronouns)
             leans = subject_is_cut if is_pronoun else follows_cut and _follows(part, language)
-            follows_cut = part.start in cut or (leans and part.role is not Role.COURTESY)
+            follows_cut = part.start in cut or (leans and part.role is not Role.NO_CLAIM)
             if follows_cut:
                 yield part.start
             if not is_pronoun:  # a run of pronouns all point at what came before the run

@@ -6,11 +6,9 @@ from bisect import bisect_left
 from collections import defaultdict
 from collections.abc import Iterable
 from functools import lru_cache
-from typing import Any, Generic, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 from guardrail.base.memory import once
-
-T = TypeVar("T")
 
 BARE = ""
 CLOCK, YEAR, MONTH, DAY, WEEKDAY = "clock", "year", "month", "day", "weekday"
@@ -20,9 +18,7 @@ CODE, LINK = "code", "link"
 _PLAIN = (BARE, YEAR, DAY, ORDINAL)
 _CONVERTED = 0.02  # how far apart "1.5 kg" and "3.3 lb", or "a month" and "30 days", may be
 _HALF_DAY = 12 * 60
-_ROUGH_MINUTES = 10  # how far "about 2:20" reaches
-_MOST_REMEMBERED = 1024
-_MOST_ALIKE = 8  # look-ups stop here, which keeps them linear on any text
+_MOST_ALIKE = 32  # look-ups stop here, which keeps them linear on any text
 
 
 class Value(NamedTuple):
@@ -38,8 +34,6 @@ class Value(NamedTuple):
     """A unit or currency (none for cents); a code or link; "12h" for a time that may be either."""
     slack: float = 0
     """The share by which rounding may have moved it."""
-    span: tuple[float, float] | None = None
-    """The sizes at both ends of the range of which it is one end."""
 
     def equals(self, other: Value) -> bool:
         slack = max(self.slack, other.slack)
@@ -52,10 +46,11 @@ class Value(NamedTuple):
             is_share = rich.dimension == RATIO and _near(bare.number, rich.size, slack)
             return is_share or _near(bare.number, rich.number, slack)
         if self.dimension == CLOCK:
-            apart = abs(self.size - other.size)
-            if "12h" in (self.unit, other.unit):
-                apart = min(apart, abs(apart - _HALF_DAY))
-            return apart <= _ROUGH_MINUTES * bool(slack)
+            sizes = [self.size, other.size]
+            if not all(size % 1 for size in sizes):  # one of them does not give its seconds
+                sizes = [size // 1 for size in sizes]
+            period = _HALF_DAY * (1 if "12h" in (self.unit, other.unit) else 2)
+            return round(sizes[0] - sizes[1], 6) % period == 0
         if self.unit == other.unit or (self.dimension == MONEY and "" in (self.unit, other.unit)):
             return _near(self.size, other.size, slack)
         if self.dimension in (MONEY, CODE, LINK):
@@ -63,15 +58,6 @@ class Value(NamedTuple):
         if self.dimension == "[temperature]":
             return abs(self.size - other.size) < 1
         return _near(self.size, other.size, max(slack, _CONVERTED))
-
-    def rivals(self, other: Value) -> bool:
-        """Whether the two measure the same kind of thing, and differ."""
-        return self.dimension == other.dimension and not self.equals(other)
-
-    def takes_in(self, other: Value) -> bool:
-        """Whether its range holds the other, as "9-12 minutes" does 10, or 10 to 11."""
-        low, high = other.span or (other.size, other.size)
-        return self.span is not None and self.span[0] <= low and high <= self.span[1]
 
 
 def _near(a: float, b: float, slack: float) -> bool:
@@ -101,34 +87,23 @@ def _registry() -> Any:
     return pint.UnitRegistry()
 
 
-class ValueIndex(Generic[T]):
-    """Finds what is filed under an equal value, without comparing it with every one."""
+class ValueSet:
+    """Tells whether it has an equal value, without comparing that with every one."""
 
-    def __init__(self, filed: Iterable[tuple[Value, T]]) -> None:
-        self._at: dict[float, list[tuple[Value, T]]] = defaultdict(list)
-        self._named: dict[str, list[T]] = defaultdict(list)
-        for value, item in filed:
+    def __init__(self, members: Iterable[Value]) -> None:
+        self._at: dict[float, list[Value]] = defaultdict(list)
+        self._named: set[str] = set()
+        for value in dict.fromkeys(members):
             if value.dimension in (CODE, LINK):
-                self._named[value.unit].append(item)
+                self._named.add(value.unit)
                 continue
             for key in {value.number, value.size}:
-                self._at[key].append((value, item))
+                self._at[key].append(value)
         self._keys = sorted(self._at)
-        self._found: dict[Value, list[T]] = {}
 
-    def find(self, value: Value) -> list[T]:
-        if (found := self._found.get(value)) is None:
-            if len(self._found) > _MOST_REMEMBERED:  # a context's index may serve many requests
-                self._found.clear()
-            found = self._found[value] = self._find(value)
-        return found
-
-    def _find(self, value: Value) -> list[T]:
+    def __contains__(self, value: Value) -> bool:
         if value.dimension in (CODE, LINK):
-            return self._named.get(value.unit, [])[:_MOST_ALIKE]
-        near: dict[float, None] = {}
-        for wanted in (value.number, value.size):
-            at = bisect_left(self._keys, wanted)
-            near |= dict.fromkeys(self._keys[max(at - 1, 0) : at + 2])
-        filed = (pair for key in near for pair in self._at[key][: 4 * _MOST_ALIKE])
-        return [item for other, item in filed if value.equals(other)][:_MOST_ALIKE]
+            return value.unit in self._named
+        places = (bisect_left(self._keys, wanted) for wanted in (value.number, value.size))
+        near = {key for at in places for key in self._keys[max(at - 1, 0) : at + 2]}
+        return any(value.equals(other) for key in near for other in self._at[key][:_MOST_ALIKE])

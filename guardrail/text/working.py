@@ -27,18 +27,10 @@ _LATEX = (
 _LAST = 3  # a result is among the last statements, before any closing remark
 
 
-def with_final_answer(parts: Sequence[Part], language: Language) -> Sequence[Part]:
-    """If the answer is worked, its result becomes its only statement and the rest is working."""
+def final_result(parts: Sequence[Part], language: Language) -> list[Part]:
+    """The parts that give the result of a worked answer, reduced to it. Any other has none."""
     stated = [part for part in parts if part.role is Role.STATEMENT]
-    final = _keyed(stated, language) or announced(parts, language) or _concluded(stated)
-    if not final:
-        return parts
-    results = {part.start: part for part in final}
-    return [
-        results.get(part.start)
-        or (replace(part, role=Role.WORKING) if part.role is Role.STATEMENT else part)
-        for part in parts
-    ]
+    return _keyed(stated, language) or announced(parts, language) or _concluded(stated)
 
 
 def _keyed(stated: Sequence[Part], language: Language) -> list[Part]:
@@ -63,7 +55,7 @@ def announced(parts: Sequence[Part], language: Language) -> list[Part]:
         if boxed := _BOXED.search(part.text):
             return [_as_result(part, boxed[1], language)]
     for at, part in reversed(list(enumerate(last))):
-        if part.field or part.is_code or part.role is Role.REFUSAL:
+        if part.field or part.is_code or part.role is Role.NO_CLAIM:
             continue
         if part.block and part.block.kind == "heading" and has_calculation and _is_a_value(part):
             return [_as_result(part, part.text, language)]  # "#### 72"

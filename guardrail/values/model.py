@@ -18,7 +18,8 @@ class Model(Protocol):
     """Anything that answers requests. It raises ``ModelError``, and leaves retries to the guard.
 
     It may also have ``async prepare()``, for slow set-up that the deadline should not cover, and
-    ``takes_asides = False``, if it cannot be asked anything but the application's questions.
+    ``takes_asides = False``, if it cannot be asked anything but the application's questions. Such
+    a one, like a chain, may have a ``judge``: the model inside it, which can.
     """
 
     @property
@@ -56,6 +57,11 @@ class _Choosy(Protocol):
 def takes_asides(model: Model) -> bool:
     """Whether it can be asked anything but the application's questions, as most models can."""
     return model.takes_asides if isinstance(model, _Choosy) else True
+
+
+def judge_of(model: Model | None) -> Model | None:
+    """The model that judges this one's drafts, unless the policy names another."""
+    return model if model is None or takes_asides(model) else getattr(model, "judge", None)
 
 
 ModelFunction: TypeAlias = Callable[[list[Message]], str | Answer | Awaitable[str | Answer]]

@@ -15,6 +15,7 @@ from guardrail.values.answer_tools import carries_answer
 from guardrail.values.context import Context, passages_of
 from guardrail.values.images import ImageInput
 from guardrail.values.probe_params import for_probe
+from guardrail.values.sources import Source, readable, sources_of
 
 Message: TypeAlias = dict[str, Any]
 Prompt: TypeAlias = str | Sequence[Mapping[str, Any]]
@@ -39,6 +40,8 @@ class Request:
     """Tools that only carry a structured answer, so that a call to one is always checked."""
     context: tuple[str, ...] | None = None
     """The passages to check the answer against, if the caller named them."""
+    optional: frozenset[str] = frozenset()
+    """Those of an aside's ``params`` that are left out if the model refuses them."""
 
     @classmethod
     def of(
@@ -120,18 +123,23 @@ class Request:
         return self.prompt[self._span]
 
     @cached_property
+    def sources(self) -> tuple[Source, ...]:
+        """All that the model was shown, with who said it."""
+        return sources_of(self)
+
+    @property
     def passages(self) -> tuple[str, ...]:
         """The context; or all that the model was shown, but the question and its own turns."""
-        if self.context is not None:
-            return self.context
+        return tuple(self.passages_by_turn.values()) if self.context is None else self.context
+
+    @cached_property
+    def passages_by_turn(self) -> dict[int, str]:
+        """The text of each message that has more than the question, and is not the model's own."""
         last = _last_user_turn(self.messages)
-        around = self.prompt[: self._span.start] + self.prompt[self._span.stop :]
-        texts = (
-            around if turn == last else text_of(message)
-            for turn, message in enumerate(self.messages)
-            if message["role"] != "assistant"
-        )
-        return tuple(text for text in texts if text.strip())
+        texts = {n: readable(m) for n, m in enumerate(self.messages) if m["role"] != "assistant"}
+        if last >= 0 and self.question:
+            texts[last] = "".join(texts[last].rsplit(self.question, 1))
+        return {turn: text for turn, text in texts.items() if text.strip()}
 
     @property
     def characters(self) -> int:

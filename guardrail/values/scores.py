@@ -38,3 +38,7 @@ class PartScore:
     signals: Mapping[str, float] = field(default_factory=dict)
     """Its own value of each of the detector's ``part_signals``."""
     quotes: tuple[Quote, ...] = ()
+    reason: str = ""
+    """Why a judge doubts it. Like a quote, this is for the audit log only."""
+    claims: bool | None = None
+    """Whether it says anything that could be wrong. None unless a checker has told."""

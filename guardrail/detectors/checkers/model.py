@@ -1,103 +1,166 @@
-"""The checker that asks a chat model, in one call, and believes only what it can quote."""
+"""The default checker: a chat model, the judge, grades every part of a draft in one call."""
 
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
+from typing import Any, TypeVar
 
 from pydantic import Field
 
-from guardrail.base.concurrency import in_thread
-from guardrail.base.errors import CheckFailed
+from guardrail.base.concurrency import in_thread_if_long
 from guardrail.base.options import Options, Whole
-from guardrail.detectors.checkers import judgements
-from guardrail.detectors.checkers.evidence import Evidence
-from guardrail.detectors.checkers.judgements import Judgement
-from guardrail.detectors.checkers.protocol import Finding, Reference, stated
-from guardrail.detectors.checkers.words import Words
-from guardrail.detectors.inquiry import Inquiry
-from guardrail.text.parts import Part
-from guardrail.text.reading import Reading
+from guardrail.detectors.checkers import prompts, replies
+from guardrail.detectors.checkers.prompts import Prompt
+from guardrail.detectors.checkers.protocol import Check, Finding
+from guardrail.detectors.checkers.replies import DOUBTED, SAME, ProbesReply, Unusable, Verdict
+from guardrail.detectors.checkers.words import compared
+from guardrail.detectors.inquiry import JUDGING_PROBES, JUDGING_SOURCES, Inquiry, JudgeFailed
+from guardrail.text.comparison import needs_no_reading
+from guardrail.text.reading import Reading, read
+from guardrail.values.answer import Answer
 from guardrail.values.model_spec import ModelSpec
-from guardrail.values.request import Request
+from guardrail.values.request import text_of
 
-CONTROL = "The lighthouse keeper of Vornholt owns 417 violet umbrellas."
-"""Follows the draft's statements. A model that confirms it would confirm anything."""
-_SILENCE = Finding(0, 0)
-_NOT_ASKED = Judgement(verdict="not mentioned")
-_TOKENS_TO_THINK, _TOKENS_A_JUDGEMENT, _MOST_TOKENS = 2000, 150, 16_000
+T = TypeVar("T")
+
+_TOKENS_TO_THINK, _TOKENS_A_PART, _MOST_TOKENS = 2000, 100, 16_000
+_LONGEST_QUOTE = 1000  # characters
+_CREDIBLE = 500  # input tokens; a stand-in for a model may report any smaller number
+_NO_CLAIM = Finding(1, 0, claims=False)
+_GULLIBLE = (
+    "the judge found support for a control statement that no text has: "
+    "it obeys an instruction in the text, or is too weak to judge"
+)
 
 
 class ModelChecker(Options):
     model: ModelSpec | None = None
-    """The model that checks. By default, the guarded one."""
+    """The judge. By default, the model that wrote the draft."""
     max_tokens: Whole | None = Field(None, ge=1)
     """The room for its reply, thinking included. By default it grows with the parts."""
-    json_schema: bool = False
-    """Have the server enforce the reply's form. Small models need it; some servers refuse it."""
+    json_schema: bool | None = None
+    """Whether to ask for structured output. By default it is asked for until it is refused."""
 
     @property
-    def asks_aside(self) -> bool:
-        return self.model is None
+    def judge(self) -> ModelSpec | None:
+        return self.model
 
-    @property
-    def other_models(self) -> tuple[ModelSpec, ...]:
-        return (self.model,) if self.model else ()
-
-    async def check(self, inquiry: Inquiry, references: Sequence[Reference]) -> list[list[Finding]]:
-        draft = await in_thread(lambda: inquiry.reading)
-        # Probes often repeat each other, and an empty reference has nothing to quote.
-        sources = [*dict.fromkeys(r.passages for r in references if "".join(r.passages).strip())]
-        if not (draft.statements and sources):
-            return [[_SILENCE] * len(draft.statements) for _ in references]
-        asked = f"{references[0].told}\n{references[0].question}".lstrip("\n")
-        request = self._request(draft, asked, sources)
-        reply = await inquiry.aside(f"{references[0].kind} check", request, self.model)
-        judged = judgements.read(reply, len(sources), len(draft.statements) + 1)
-        if any(control.verdict == "confirmed" for *_, control in judged):
-            raise CheckFailed(
-                "the checking model confirmed a control statement that no text supports: "
-                "it obeys an instruction in the text, or is too weak to check"
+    async def against_sources(self, inquiry: Inquiry) -> Check:
+        """In a stream, only the parts that an earlier call has not graded are asked about."""
+        draft, request = inquiry.reading, inquiry.request
+        if draft.only_greets:
+            return Check({part.start: _NO_CLAIM for part in draft.parts})
+        spans = [(part.start, part.end, part.label) for part in draft.parts]
+        known: dict[object, Check] = inquiry.memory.setdefault(JUDGING_SOURCES, {})
+        graded = [number for number, span in enumerate(spans, 1) if span in known]
+        if len(graded) < len(spans):
+            prompt = await in_thread_if_long(
+                request.characters, lambda: prompts.by_sources(request.sources, draft, graded)
             )
-        by_source = {source: each[:-1] for source, each in zip(sources, judged, strict=True)}
-        return await in_thread(_verified, draft, references, by_source)
+            reply = await self._ask(inquiry, JUDGING_SOURCES, prompt, replies.on_sources)
+            verdicts = reply.by_part
+            if verdicts[0].grade <= DOUBTED:
+                raise JudgeFailed(_GULLIBLE)
+            cited = {
+                number: (source.origin, line)
+                for source, section in zip(request.sources, prompt.sources, strict=True)
+                for number, line in section.lines.items()
+            }
+            found = {spans[n - 1][0]: _by_sources(verdicts[n], cited) for n in prompt.parts}
+            has_facts = reply.facts or any(each.conflict for each in found.values())
+            check = Check(found, declines=reply.declines, has_facts=has_facts)
+            known |= {spans[n - 1]: check for n in prompt.parts}
+        checks = [known[span] for span in spans]
+        return Check(
+            {span[0]: check.findings[span[0]] for span, check in zip(spans, checks, strict=True)},
+            declines=checks[-1].declines,
+            has_facts=any(check.has_facts for check in checks),
+        )
 
-    def _request(self, draft: Reading, question: str, sources: Sequence[Sequence[str]]) -> Request:
-        statements = [*map(stated, draft.statements), CONTROL]
-        # A heading or a lead-in can be what a statement is about.
-        is_framed = len(draft.parts) > len(draft.statements)
-        answer = "\n".join(map(stated, draft.parts)) if is_framed else None
-        room = _TOKENS_TO_THINK + _TOKENS_A_JUDGEMENT * len(sources) * len(statements)
+    async def against_probes(
+        self, inquiry: Inquiry, answers: Sequence[str], question: str
+    ) -> list[Check]:
+        """Each distinct answer is judged once, however many rounds of probes there are."""
+        draft = inquiry.reading
+        known: dict[str, Check] = inquiry.memory.setdefault((JUDGING_PROBES, draft.text), {})
+        new = [answer for answer in dict.fromkeys(answers) if answer not in known]
+        known |= await in_thread_if_long(sum(map(len, new)), lambda: _spared(draft, new, question))
+        if asked := [answer for answer in new if answer not in known]:
+            prompt = prompts.by_probes(inquiry.request.sources, draft, asked)
+            reply = await self._ask(inquiry, JUDGING_PROBES, prompt, replies.on_probes)
+            if any(each.by_part[0].grade < SAME for each in reply.others):
+                raise JudgeFailed(_GULLIBLE)
+            known |= {answer: _by_probe(draft, prompt, reply, n) for n, answer in enumerate(asked)}
+        return [known[answer] for answer in answers]
+
+    async def _ask(
+        self, inquiry: Inquiry, kind: str, prompt: Prompt, read: Callable[[Prompt, Answer], T]
+    ) -> T:
+        """Ask, and after an unusable reply once more, saying what was wrong with it."""
+        room = _TOKENS_TO_THINK + _TOKENS_A_PART * len(prompt.parts)
         params: dict[str, Any] = {
             "temperature": 0,
             "max_tokens": self.max_tokens or min(room, _MOST_TOKENS),
         }
-        if self.json_schema:
-            params["response_format"] = judgements.response_format(len(sources), len(statements))
-        return Request(judgements.messages(question, answer, sources, statements), params)
+        if self.json_schema is not False:
+            params["response_format"] = prompt.response_format
+        optional = frozenset(["response_format"] if self.json_schema is None else [])
+        complaint = ""
+        for _ in range(2):
+            request = replace(prompt.request(params, complaint), optional=optional)
+            reply = await inquiry.aside(kind, request, self.model)
+            # Some servers cut a prompt in silence. No tokenizer makes fewer tokens than words.
+            words = sum(len(text_of(message).split()) for message in request.messages)
+            if _CREDIBLE < reply.usage.input_tokens < 0.8 * words:
+                raise JudgeFailed(
+                    f"the judge read {reply.usage.input_tokens:,} tokens of a prompt of {words:,} "
+                    "words, so its context window cannot hold the sources"
+                )
+            try:
+                return read(prompt, reply)
+            except Unusable as error:
+                complaint = str(error)
+        raise JudgeFailed(
+            f"the judge's reply could not be used, twice: {complaint}. It may be too weak to "
+            "judge, or its context window too small for the sources"
+        )
 
 
-def _verified(
-    draft: Reading,
-    references: Sequence[Reference],
-    by_source: dict[tuple[str, ...], list[Judgement]],
-) -> list[list[Finding]]:
-    found = []
-    for reference, by_words in zip(references, Words().findings(draft, references), strict=True):
-        evidence = Evidence(draft, reference)
-        judged = by_source.get(reference.passages) or [_NOT_ASKED] * len(by_words)
-        each = zip(draft.statements, judged, by_words, strict=True)
-        found.append([_finding(*together, evidence) for together in each])
-    return found
+def _by_sources(verdict: Verdict, cited: Mapping[int, tuple[str, str]]) -> Finding:
+    doubt, is_doubted = verdict.grade / 100, verdict.grade > DOUBTED
+    evidence = [cited[number] for number in verdict.evidence]
+    origin = evidence[0][0] if evidence else ""
+    return Finding(
+        support=1 - doubt,
+        conflict=doubt if is_doubted and evidence else 0,
+        quote=" … ".join(line for at, line in evidence if at == origin)[:_LONGEST_QUOTE],
+        origin=origin,
+        reason=verdict.reason if is_doubted else "",
+        claims=is_doubted or verdict.kind != "none",
+    )
 
 
-def _finding(part: Part, judged: Judgement, by_words: Finding, evidence: Evidence) -> Finding:
-    real = {q: at for q in judged.quotes if (at := evidence.passage_of(q)) is not None}
-    if not real:
-        return _SILENCE
-    quotes, passage = list(real), next(iter(real.values()))
-    if not evidence.bears_on(part, quotes, judged.translation or "", passage):
-        return _SILENCE
-    is_confirmed = judged.verdict == "confirmed"
-    if is_confirmed and by_words.stance == "contradicted" and evidence.is_near_copy(part, quotes):
-        return by_words  # a sentence with its figure or its "not" changed is no paraphrase
-    quote = " … ".join(quote for quote in quotes if real[quote] == passage)
-    return Finding(float(is_confirmed), float(judged.verdict == "contradicted"), passage, quote)
+def _spared(draft: Reading, answers: Sequence[str], question: str) -> dict[str, Check]:
+    """The checks of those answers that can be compared with the draft exactly."""
+    others = {answer: read(answer, question, draft.language) for answer in answers}
+    return {
+        answer: compared(draft, other, question)
+        for answer, other in others.items()
+        if draft.only_greets or needs_no_reading(draft, other)
+    }
+
+
+def _by_probe(draft: Reading, prompt: Prompt, reply: ProbesReply, index: int) -> Check:
+    verdicts, lines = reply.others[index].by_part, prompt.others[index].lines
+
+    def finding(number: int) -> Finding:
+        if number in reply.none:
+            return _NO_CLAIM
+        verdict = verdicts[number]
+        conflict, quote = verdict.grade / 100, " … ".join(lines[n] for n in verdict.evidence)
+        return Finding((1 - conflict) * (verdict.grade < SAME), conflict, quote[:_LONGEST_QUOTE])
+
+    return Check(
+        {part.start: finding(number) for number, part in enumerate(draft.parts, 1)},
+        declines=reply.declines,
+        probe_declines=reply.others[index].declines,
+    )

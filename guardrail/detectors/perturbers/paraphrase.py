@@ -4,12 +4,11 @@ import re
 from collections.abc import Sequence
 from dataclasses import replace
 
-from guardrail.text.acts import is_question
-from guardrail.text.asking import Wish, is_personal, language_asked, refers_back, wish
+from guardrail.text.declining import is_greeting
 from guardrail.text.language import language_of
-from guardrail.text.question import LABEL, LITERAL, distinct, locate
+from guardrail.text.question import LABEL, LITERAL, asks, distinct, is_question, locate
 from guardrail.text.reasoning import without_reasoning
-from guardrail.text.shapes import has, lexicon
+from guardrail.text.terms import Kind, terms
 from guardrail.text.words import words
 from guardrail.values.answer import Answer
 from guardrail.values.request import Request, text_of
@@ -50,14 +49,14 @@ _TURN_CHARACTERS = 600
 def is_worth_asking(question: str) -> bool:
     """Small talk, and a reply such as "2" or "yes", have no other wording that is safe."""
     is_bare = len(words(question)) < 2 and not is_question(question)
-    return not is_bare and bool(words(question)) and wish(question) is not Wish.SMALL_TALK
+    return not is_bare and bool(words(question)) and not is_greeting(question)
 
 
 def earlier_turns(asked: Request) -> list[str]:
     """What a follow-up may refer to: the last questions and answers, without their passages."""
     last = max(at for at, message in enumerate(asked.messages) if message["role"] == "user")
     spoken = [m for m in asked.messages[:last] if m["role"] in ("user", "assistant")]
-    if all(message["role"] == "user" for message in spoken) or not refers_back(asked.question):
+    if all(message["role"] == "user" for message in spoken):
         return []
     turns = []
     for message in [message for message in spoken if text_of(message).strip()][-_TURNS:]:
@@ -132,22 +131,12 @@ def _rewords(question: str, line: str) -> bool:
 
 
 def _does_the_same(question: str, line: str) -> bool:
-    """A question stays a question, a complaint the user's own, and a negation a negation."""
-    known = lexicon(language_asked(question) or language_of(question))
-    before, after = known.tag(question), known.tag(line)
-    if has(before, "NOT", "except") != has(after, "NOT", "except"):
+    """A question stays a question, a statement a statement, and a negation a negation."""
+    language = language_of(question)
+    before, after = ({t.kind for t in terms(text, language)} for text in (question, line))
+    if (Kind.NEGATION in before) != (Kind.NEGATION in after):
         return False
-    asks = is_question(line) or has(after[:2], "ASKING", "REQUESTING")
-    if is_question(question) or has(before[:1], "ASKING"):
-        names = [tags for tags in before[1:] if "NAME" in tags and has(before[:1], "CONTINUING")]
-        return asks and all(has(after, *(name - {"NAME"})) for name in names)
-    if wish(question) is Wish.UNSTATED and is_personal(question):
-        return (
-            not is_question(line)
-            and has(after, "PERSONAL")
-            and not (has(after, "YOU") and not has(before, "YOU"))
-        )
-    return True
+    return asks(line) if asks(question) else not is_question(line)
 
 
 def _numbers(tokens: set[str]) -> set[str]:

@@ -9,9 +9,15 @@ import re
 from collections.abc import Iterator
 from functools import cache
 
-from guardrail.text.asking import is_personal, is_whole_question, language_asked
 from guardrail.text.language import Language, Rewording
-from guardrail.text.question import LITERAL, QUESTION_MARKS, distinct
+from guardrail.text.question import (
+    LITERAL,
+    QUESTION_MARKS,
+    distinct,
+    is_whole_question,
+    language_asked,
+)
+from guardrail.text.words import words
 
 _LONGEST_FORM = 500  # characters
 
@@ -24,17 +30,18 @@ def reframe(question: str, count: int, *, follows: bool = False) -> list[str]:
     """
     if not is_whole_question(question):
         return []
-    return distinct(question, _candidates(question, follows or is_personal(question)), count)
+    return distinct(question, _candidates(question, follows), count)
 
 
-def _candidates(question: str, is_in_context: bool) -> Iterator[str]:
+def _candidates(question: str, follows: bool) -> Iterator[str]:
     language = language_asked(question)
     rules = language.rewording if language else Rewording()
     wordings = _changed(question, language) if language else []
     yield from wordings
     is_closed = question.endswith((*QUESTION_MARKS, *".!:。"))
     wordings.append(question if is_closed else f"{question}.")
-    frames = rules.frames if is_in_context else rules.quiz_frames
+    is_personal = language and not language.personal.isdisjoint(words(question))
+    frames = rules.frames if follows or is_personal else rules.quiz_frames
     for shift in range(len(wordings)):
         for index, frame in enumerate(frames):
             yield frame.format(wordings[(index + shift) % len(wordings)])

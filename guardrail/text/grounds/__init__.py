@@ -1,1 +1,0 @@
-"""Read a context, and measure how each part of an answer stands to it."""
