@@ -4,6 +4,7 @@ import asyncio
 import threading
 
 from guardrail import Answer
+from guardrail.testing import ScriptedModel
 from guardrail.values.answer import Piece
 
 QUESTION = "What does the Pro plan offer?"
@@ -29,16 +30,23 @@ def grounded(action="trim", **keys):
 
 
 class Directed:
-    """Streams its steps: a text or piece is sent, an error raised, and a function awaited."""
+    """Streams its steps: a text or piece is sent, an error raised, and a function awaited.
+
+    ``calls`` counts its drafts. A call to the judge goes to ``judge``, which by default answers as
+    `words` would.
+    """
 
     name = "directed"
 
-    def __init__(self, *steps, **answer):
+    def __init__(self, *steps, judge=None, **answer):
         self.steps, self._answer = steps, answer
+        self.judge = judge or ScriptedModel("")
         self.calls = 0
         self.cut_short = threading.Event()
 
     async def generate(self, request):
+        if request.purpose == "aside":
+            return await self.judge.generate(request)
         return [item async for item in self.stream(request)][-1]
 
     async def stream(self, request):
