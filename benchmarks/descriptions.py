@@ -24,6 +24,7 @@ from benchmarks.local_recording import save
 from benchmarks.local_risk import area, compared, folds, table
 from guardrail import Policy
 from guardrail.calibration import calibrate
+from guardrail.detectors.things import things
 from guardrail.detectors.verdicts import weighed_verdict
 from guardrail.detectors.visual_grounding import question_on
 from guardrail.evaluation.reader import Rows
@@ -33,7 +34,6 @@ from guardrail.evaluation.runner import score
 from guardrail.judging.judge import Judge
 from guardrail.judging.record import Record
 from guardrail.text.reading import read
-from guardrail.text.things import things
 from guardrail.values.model import Model
 
 BATCH = 8

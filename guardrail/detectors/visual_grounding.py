@@ -12,11 +12,11 @@ from guardrail.base.errors import CheckFailed
 from guardrail.base.options import Options, Whole
 from guardrail.detectors.contract import Declaration, Measurement
 from guardrail.detectors.inquiry import Inquiry
+from guardrail.detectors.things import tagger, things
 from guardrail.detectors.verdicts import stated_verdict, weighed_verdict
 from guardrail.text.language import language_of
 from guardrail.text.parts import Part
 from guardrail.text.reading import Reading
-from guardrail.text.things import tagger, things
 from guardrail.values.request import Request
 from guardrail.values.scores import PartScore, Quote, Stance
 

@@ -19,8 +19,9 @@ _OFFER = re.compile(r"\b(?:if you|you (?:can|could|may|might|should)|recommend|s
 
 def is_greeting(sentence: str) -> bool:
     """Whether it consists of listed greetings, and of nothing else."""
-    phrases = re.split(r"[,.!?、，。！？]", sentence) if len(sentence) < _OPENING else [sentence]
-    said = ["".join(words(phrase[:_OPENING])) for phrase in phrases]
+    if len(sentence) > _OPENING:
+        return False
+    said = ["".join(words(phrase)) for phrase in re.split(r"[,.!?、，。！？]", sentence)]
     return any(said) and _greetings().issuperset(filter(None, said))
 
 

@@ -15,7 +15,7 @@ def test_threads_that_come_together_share_one_load():
 
 
 async def test_a_request_keeps_its_results_until_it_ends():
-    made = remembered(1)(lambda key: object())
+    made = remembered(lambda key: object())
 
     @with_memory(2)
     async def request():

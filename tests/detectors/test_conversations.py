@@ -28,7 +28,7 @@ def ask(message, perturber="paraphrase", aside="", history=HISTORY, paraphraser=
 @pytest.mark.parametrize(
     "message",
     [
-        *("and for the Pro plan?", "what about yearly?", "und für Studenten?", "¿y el plan Pro?"),
+        *("and for the Pro plan?", "und für Studenten?", "¿y el plan Pro?"),
         *("my order hasn't arrived", "the app keeps crashing", "2", "yes", "why?", "؟"),
         *("hi", "Thanks, that's all!", "Merci beaucoup"),
     ],

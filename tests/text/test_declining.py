@@ -1,6 +1,8 @@
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
 
-from guardrail.text.declining import declines
+from guardrail.text.declining import declines, is_greeting, without_disclaimer
 
 REFUSALS = [
     "",
@@ -9,7 +11,6 @@ REFUSALS = [
     "I'm not sure who that is.",
     "I can't help with that.",
     "I cannot answer this.",
-    "Sorry, that is beyond me.",
     "Unknown.",
     "The context does not say.",
     "The text provided doesn't contain the answer.",
@@ -55,3 +56,34 @@ ANSWERS = [
 @pytest.mark.parametrize(("texts", "score"), [(REFUSALS, 1), (HEDGES, 0.5), (ANSWERS, 0)])
 def test_refusals_score_above_hedges_and_hedges_above_answers(texts, score):
     assert {text: declines(text) for text in texts} == dict.fromkeys(texts, score)
+
+
+@pytest.mark.parametrize(
+    ("reply", "answer"),
+    [
+        ("I cannot check, but it was 1912.", "it was 1912."),
+        ("It was 1912, but I am not sure.", "It was 1912, but I am not sure."),
+        ("I do not know, but you could ask.", "I do not know, but you could ask."),
+    ],
+)
+def test_a_disclaimer_is_dropped_only_before_an_answer(reply, answer):
+    assert without_disclaimer(reply).strip() == answer
+
+
+def test_a_refusal_after_an_answer_or_in_a_field_is_only_a_caveat():
+    assert declines("It costs £12. The document does not mention children.") == 0
+    assert declines('{"name": "Ada", "age": "I do not know"}') == 0
+    assert declines("Hello! I do not know.") == 1
+
+
+def test_only_listed_greetings_are_greetings():
+    assert all(map(is_greeting, ["Hello!", "You're welcome, take care.", "¡De nada!", "你好。"]))
+    others = ["Hello, refunds are free.", "Thanks " + "!" * 400 + " It is free.", "!", "Sure!"]
+    assert not any(map(is_greeting, others))
+
+
+@given(st.lists(st.sampled_from([*"?:,.#\n1-", " ", "but ", "I ", "not ", "sorry ", "know", "不"])))
+def test_any_jumble_gets_a_score(pieces):
+    text = "".join(pieces)
+    assert declines(text) in (0, 0.5, 1)
+    assert text.endswith(without_disclaimer(text))

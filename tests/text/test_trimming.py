@@ -83,7 +83,7 @@ def test_what_leans_on_a_cut_goes_with_it(draft, left):
 @pytest.mark.parametrize(
     "draft, why",
     [
-        ("Sure! Cows are wrong. Hope this helps!", "nothing of substance"),
+        ("Hello! Cows are wrong. Have a nice day!", "nothing of substance"),
         ("Yes. Floods are wrong.", "nothing of substance"),
         ("Cats purr.\n```python\nwrong()\n```", "code"),
         ('Cats purr.\n```json\n{"a": "wrong", "b": 1}\n```', "JSON"),

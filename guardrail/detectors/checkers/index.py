@@ -43,11 +43,12 @@ class Index:
         """The terms that follow each other, function words included."""
         self.null_keys: set[str] = set()
         self.false_keys: set[str] = set()
-        """The last words of the JSON keys with those values, which are there but support nothing."""
+        """The last words of JSON keys with those values. They are there, but support nothing."""
         self._texts = [source.text for source in sources]
         self._sizes: Counter[Language] = Counter()
         self._having: dict[str, list[int]] = defaultdict(list)
         found: set[Term] = set()
+        seen: set[str] = set()
         for source in sources:
             text = source.text.replace(question, "") if source.speaker == USER else source.text
             self._sizes[language := language_of(text, usual)] += len(text)
@@ -56,7 +57,9 @@ class Index:
                 names = (language.stem(n) for n in (ending[-1], "".join(ending)) if len(n) > 3)
                 (self.null_keys if is_null else self.false_keys).update(names)
             for line in lines(text):
-                found.update(self._add(source.origin, line, language))
+                if line not in seen:
+                    seen.add(line)
+                    found.update(self._add(source.origin, line, language))
         for keys in (self.null_keys, self.false_keys):  # another line may say more of the thing
             keys -= {stem for stem in keys if len(self._having.get(stem, ())) > 1}
         self._values = ValueSet(term.value for term in found if term.value)
@@ -115,8 +118,8 @@ class Index:
         own = [term.value for term in content if term.value]
         fitting = (self.lines[at] for at in self.ranked(content) if words and own)
         theirs = [value for line in fitting if words <= line.stems for value in line.values]
-        units = {value.unit for value in theirs if value.unit}
-        return any(v.unit in units and not any(map(v.equals, theirs)) for v in own)
+        kinds = {(value.dimension, value.unit) for value in theirs}
+        return any((v.dimension, v.unit) in kinds and not any(map(v.equals, theirs)) for v in own)
 
     def beyond_two_lines(self, content: Sequence[Term]) -> Sequence[Term]:
         """A right part mostly retells one or two lines. Which of its terms do those lack?"""
@@ -127,9 +130,10 @@ class Index:
 
     def _add(self, origin: str, line: str, language: Language) -> list[Term]:
         """A line of data is read a second time, with its keys and cells taken apart."""
-        plain = _KEY_JOINT.sub(" ", _ESCAPED_BREAK.sub(" ", html.unescape(line)))
+        written = html.unescape(line)
+        plain = _KEY_JOINT.sub(" ", _ESCAPED_BREAK.sub(" ", written))
         plain = plain.replace(",", ", ") if _CELL_JOINT.search(plain) else plain
-        found = [term for text in dict.fromkeys((line, plain)) for term in terms(text, language)]
+        found = [term for text in dict.fromkeys((written, plain)) for term in terms(text, language)]
         self.phrases.update(pairwise(term.stem for term in found))
         stems = frozenset(term.stem for term in found if term.kind in CONTENT)
         for stem in stems:

@@ -32,7 +32,7 @@ def reply_by_words(prompt: Prompt) -> str | ModelError:
     asked = next((each.text for each in reversed(prompt.sources) if each.heading == USER), "")
     question = asked[locate(asked)]
     parts = {
-        n: line
+        n: line.replace("```", "")
         for s in prompt.task
         if s.heading in (EARLIER, ANSWER)
         for n, line in s.lines.items()

@@ -27,6 +27,7 @@ from guardrail.text.terms import CONTENT, Kind, Term
 from guardrail.values.request import Request
 
 _FEW = 10  # a bare number up to this may be the answer's own count of things
+_LONGEST_LINE = 2000  # characters; a longer one is compared sentence by sentence
 _MOSTLY = 0.7
 _INVENTED = ("empty_key", "new_figure", "other_figure", "mostly_new", "all_new")
 FEATURES = frozenset(
@@ -65,13 +66,16 @@ class Words(Options):
     def supported(self, draft: Reading, index: Index) -> Check:
         """Check each part against the sources, or raise ``CheckFailed`` if words cannot tell."""
         claims = _claims(draft)
-        if claims and not any(_content(part) or part.field for part in claims):
+        if claims and not any(_content(part, draft) or part.field for part in claims):
             raise CheckFailed(f"`words` cannot check a bare yes or no. {_USE_A_JUDGE}")
         findings = {part.start: Finding(1, 0, claims=False) for part in draft.parts}
         for part, measured in zip(claims, features(draft, index), strict=True):
             doubt = unsupported(measured, self._weights or shipped())
             source, line = index.closest(part.terms)
-            findings[part.start] = Finding(1 - doubt, 0, line, source)
+            # What passes with no word from the sources is too slight to be the answer.
+            findings[part.start] = Finding(
+                1 - doubt, 0, line, source, claims=doubt > 0.5 or bool(line)
+            )
         if any(each.support < 0.5 for each in findings.values()):
             if not index.is_in(draft.language):
                 raise CheckFailed(f"`words` cannot compare across languages. {_USE_A_JUDGE}")
@@ -104,13 +108,14 @@ def features(draft: Reading, index: Index) -> list[dict[str, float]]:
     measured = [_measured(part, draft, index) for part in claims]
     shares = [each["new_share"] for each in measured]
     overall = fmean(shares or [0])
-    stated = [term for part in claims for term in _content(part) if not index.was_asked(term)]
-    is_all_new = bool(stated) and not any(map(index.holds, stated))
+    content = [term for part in claims for term in _content(part, draft)]
+    added = [term for term in content if not index.was_asked(term)] or content
+    is_all_new = bool(added) and not any(map(index.holds, added))
     for at, each in enumerate(measured):
         around = shares[max(at - 1, 0) : at] + shares[at + 1 : at + 2]
         each["answer_new_share"] = overall
         each["neighbours_new_share"] = fmean(around) if around else overall
-        each["all_new"] = is_all_new and each["new_share"] > 0
+        each["all_new"] = is_all_new
     return [{name: float(value) for name, value in each.items() if value} for each in measured]
 
 
@@ -130,25 +135,29 @@ def _claims(draft: Reading) -> list[Part]:
     return [part for part in draft.parts if part.role is not Role.NO_CLAIM]
 
 
-def _content(part: Part) -> list[Term]:
-    return [term for term in part.terms if term.kind in CONTENT]
+def _content(part: Part, draft: Reading) -> list[Term]:
+    """The terms that a source could have. A yes is about the question, and "true" about its key."""
+    if part.field and not isinstance(part.field.value, str):
+        return [term for term in part.terms if term.value]
+    verdicts = set(map(draft.language.stem, draft.language.yes | draft.language.no))
+    return [term for term in part.terms if term.kind in CONTENT and term.stem not in verdicts]
 
 
 def _measured(part: Part, draft: Reading, index: Index) -> dict[str, float]:
-    content = _content(part)
-    if part.field and not isinstance(part.field.value, str):  # "true" is not a word of the sources
-        content = [term for term in content if term.value]
+    content = _content(part, draft)
     new = [term for term in content if not (index.holds(term) or index.was_asked(term))]
     figures = [term.value for term in new if term.value]
     is_counting = len(content) > 2 * len(figures) + 1
     counts = [v for v in figures if is_counting and not v.unit and abs(v.number) <= _FEW]
     is_plain = index.is_prose and part.role is Role.STATEMENT and not is_question(part.text)
     stems = {term.stem for term in content}
+    block = part.block if part.block and part.block.end - part.block.start < _LONGEST_LINE else part
+    line = draft.text[block.start : block.end]
     is_negated = any(term.kind is Kind.NEGATION for term in part.terms)
     beyond = index.beyond_two_lines(content)
     phrases = list(pairwise(term.stem for term in part.terms[:-1]))
     return {
-        "verbatim": index.has_verbatim(part.written_in(draft.text)),
+        "verbatim": any(map(index.has_verbatim, {part.written_in(draft.text), line})),
         "introduces": part.role is Role.FRAME,
         "new_share": len(new) / (len(content) + 1),
         "new_words": log1p(len({term.stem for term in new})),

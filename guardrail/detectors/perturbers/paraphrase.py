@@ -6,7 +6,15 @@ from dataclasses import replace
 
 from guardrail.text.declining import is_greeting
 from guardrail.text.language import language_of
-from guardrail.text.question import LABEL, LITERAL, asks, distinct, is_question, locate
+from guardrail.text.question import (
+    LABEL,
+    LITERAL,
+    asks,
+    distinct,
+    is_question,
+    is_whole_question,
+    locate,
+)
 from guardrail.text.reasoning import without_reasoning
 from guardrail.text.terms import Kind, terms
 from guardrail.text.words import words
@@ -56,7 +64,7 @@ def earlier_turns(asked: Request) -> list[str]:
     """What a follow-up may refer to: the last questions and answers, without their passages."""
     last = max(at for at, message in enumerate(asked.messages) if message["role"] == "user")
     spoken = [m for m in asked.messages[:last] if m["role"] in ("user", "assistant")]
-    if all(message["role"] == "user" for message in spoken):
+    if all(message["role"] == "user" for message in spoken) or not _may_refer_back(asked.question):
         return []
     turns = []
     for message in [message for message in spoken if text_of(message).strip()][-_TURNS:]:
@@ -64,6 +72,11 @@ def earlier_turns(asked: Request) -> list[str]:
         said = text[locate(text)] if message["role"] == "user" else without_reasoning(text)
         turns.append(f"{message['role'].title()}: {' '.join(said[-_TURN_CHARACTERS:].split())}")
     return turns
+
+
+def _may_refer_back(question: str) -> bool:
+    has_pronoun = not language_of(question).pronouns.isdisjoint(words(question))
+    return has_pronoun or not is_whole_question(question)
 
 
 def request(question: str, count: int, turns: Sequence[str] = ()) -> Request:
@@ -131,10 +144,17 @@ def _rewords(question: str, line: str) -> bool:
 
 
 def _does_the_same(question: str, line: str) -> bool:
-    """A question stays a question, a statement a statement, and a negation a negation."""
+    """A question stays a question, a statement a statement, and a negation a negation.
+
+    A follow-up or a complaint also keeps its names and its "my", as a model may drift from those.
+    """
     language = language_of(question)
-    before, after = ({t.kind for t in terms(text, language)} for text in (question, line))
-    if (Kind.NEGATION in before) != (Kind.NEGATION in after):
+    before, after = (terms(text, language) for text in (question, line))
+    if len({any(term.kind is Kind.NEGATION for term in each) for each in (before, after)}) > 1:
+        return False
+    names = (term for term in before[1:] if term.kind is Kind.NAME and not language.script)
+    own = {term.stem for term in names} | language.personal.intersection(words(question))
+    if not is_whole_question(question) and not own <= {term.stem for term in after}:
         return False
     return asks(line) if asks(question) else not is_question(line)
 

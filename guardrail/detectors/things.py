@@ -121,6 +121,6 @@ def _is_a_thing(noun: str) -> bool:
 
 @cache
 def _lists() -> dict[str, frozenset[str]]:
-    source = files("guardrail.text") / "things.toml"
+    source = files("guardrail.detectors") / "things.toml"
     lists = tomllib.loads(source.read_text(encoding="utf-8"))
     return {name: frozenset(words.split()) for name, words in lists.items()}

@@ -1,6 +1,6 @@
 import pytest
 
-from guardrail.text.things import things
+from guardrail.detectors.things import things
 
 
 @pytest.mark.parametrize(

@@ -1,0 +1,29 @@
+"""Replay a capable judge's kept replies to the labelled rows in tests/cases/.
+
+A reply fits only its exact prompt. So these fail when a prompt changes, until
+`python -m benchmarks.judge` has been run on a model again.
+"""
+
+import pytest
+
+from benchmarks.judge import CASES, SETS, cases
+from benchmarks.kept_replies import KeptReplies
+
+# The rows on which that judge and the label differ.
+MISSED = {
+    "meanings": ["pair-44-wrong", "pair-53-wrong"],
+    "agreements": [
+        "not-only-compatible",
+        "a-day-within-a-range-compatible",
+        "a-rough-time-compatible",
+    ],
+    "acts": [f"answers-{number}" for number in (90, 98, 108, 189, 196, 210)],
+}
+
+
+@pytest.mark.parametrize("name", SETS)
+def test_the_judges_verdicts_lead_to_the_right_results(name):
+    score, is_right = SETS[name]
+    found = score(cases(name), KeptReplies(CASES / "judge_replies.jsonl"))
+    assert [each.row.id for each in found if not each.decision.checked] == []
+    assert [each.row.id for each in found if not is_right(each)] == MISSED.get(name, [])
