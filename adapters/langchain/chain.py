@@ -32,16 +32,12 @@ from .chain_io import (
 )
 from .errors import langchain_kinds
 from .invocation import Invocation
+from .judge import candidates
 from .messages import as_chunk, is_rewritten, remainder, request_for, shown
 from .model import RunnableModel
 from .params import Rejected, is_housekeeping, portable, wants_structure
 from .probes import check_repeatable
-from .runnables import (
-    answering_model,
-    is_chat_model,
-    model_steps,
-    parses,
-)
+from .runnables import answering_model, is_chat_model, parses
 from .streaming import Send, ShownRun, is_listened_to, relayed
 
 In = TypeVar("In")
@@ -92,7 +88,8 @@ class GuardedRunnable(Runnable[In, Out]):
         self._gives_decision = False
         model = RunnableModel(chain)
         model.takes_asides = is_chat_model(chain)
-        model.judge = next(map(RunnableModel, model_steps(chain)), None)
+        if found := candidates(chain, {}):  # each call then finds the one that wrote its draft
+            model.judge = RunnableModel(found[-1].bound)
         self.guard = model.guard(policy)
 
     def as_decision(self) -> Runnable[In, Decision]:

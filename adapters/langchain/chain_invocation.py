@@ -14,13 +14,14 @@ from guardrail.values.model import Model
 from guardrail.values.request import Request
 
 from .chain_io import ChainInput, added_up, answer_in_chunk, read_output, with_answer
-from .hidden_calls import Watcher, invoke, stream
+from .hidden_calls import ModelRun, Watcher, detached, invoke, stream
 from .invocation import Invocation
+from .judge import OUT_OF_REACH, candidates, may_answer_unseen, writer_among
 from .messages import read_chunk
 from .model import RunnableModel
 from .params import Rejected, sampling_settings, tuned, uncached
 from .probes import RepeatTripwire, disarmed, disarmed_arguments
-from .runnables import answering_model, model_steps, name_of, parses, replace_models, walk
+from .runnables import answering_model, parses, replace_models, walk
 from .streaming import Send
 
 
@@ -37,9 +38,11 @@ class ChainInvocation(Invocation):
         rejected: Rejected,
     ) -> None:
         super().__init__(chain, request, given.messages, arguments, rejected)
-        self._steps = model_steps(chain)
-        self._writer: str | None = None
-        """The name of the model that wrote the draft."""
+        self._drafting = chain
+        """The chain as it was asked for the draft."""
+        self._writer: ModelRun | None = None
+        self._judge: Model | None = None
+        self._config = detached()
         self._given, self._output_key = given, output_key
         self._for_probes = given.snapshot()
         self._gives_text = False
@@ -48,17 +51,29 @@ class ChainInvocation(Invocation):
         self._sent: Request | None = None
 
     @property
-    def judge(self) -> Model | None:  # type: ignore[override]
-        """The model that wrote the draft. Another branch's may not be meant to see this request."""
-        steps = self._steps
-        if len(steps) > 1 and self._writer:
-            steps = [step for step in steps if self._writer in map(name_of, walk(step))]
-        return RunnableModel(steps[-1], self._rejected) if steps else None
+    def judge(self) -> Model:  # type: ignore[override]
+        """The model that wrote the draft. If none is known, this one, which refuses to judge."""
+        self._judge = self._judge or self._find_judge()
+        return self._judge or self
+
+    def _find_judge(self) -> Model | None:
+        if self._writer:
+            writer = writer_among(candidates(self._drafting, self._config), self._writer)
+        elif self._drafted.is_set() or self._sent:
+            found = candidates(self._drafting, self._config)
+            writer = found[0] if len(found) == 1 and may_answer_unseen(found[0].model) else None
+        else:
+            writer = None
+        if writer is None:
+            return None
+        judge = RunnableModel(writer.bound, self._rejected)
+        is_lasting = any(part is writer.model for part in walk(self._runnable))
+        # What is learnt of a copy would be lost with it.
+        judge.service = RunnableModel(writer.model).service if is_lasting else self.service
+        return judge
 
     async def _aside(self, request: Request) -> Answer:
-        raise PolicyError(
-            "the model that answered in this chain cannot be reached. Use GuardedChatModel."
-        )
+        raise PolicyError(OUT_OF_REACH)
 
     async def _repeat(self, request: Request) -> Answer:
         chain, value, arguments = self._runnable, self._given.whole, dict(self._arguments)
@@ -77,9 +92,9 @@ class ChainInvocation(Invocation):
 
         if request.purpose != "draft":
             return await self._observe(Watcher(request), ask, RepeatTripwire())
-        self._watcher = Watcher(request)
+        self._watcher, self._drafting = Watcher(request), chain
         answer = await self._observe(self._watcher, ask, RepeatTripwire())
-        self._writer = self._watcher.writer_of(answer)
+        self._writer, self._judge = self._watcher.writer_of(answer), None
         return replace(answer, request=self._as_sent(self._watcher.prompt_for(answer)))
 
     async def _stream(self, chain: Runnable[Any, Any], value: Any, /, **arguments: Any) -> Any:

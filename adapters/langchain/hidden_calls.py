@@ -6,7 +6,7 @@ All that relies on how LangChain and LangGraph keep their context is here.
 from collections.abc import Awaitable, Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from contextvars import ContextVar, copy_context
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from typing import Any
 from uuid import UUID
 
@@ -31,6 +31,15 @@ from .probes import hosted_results
 _GRAPH_KEYS = ("__pregel", "checkpoint_", "langgraph_", "ls_integration")
 
 
+@dataclass(frozen=True)
+class ModelRun:
+    """What a model told callbacks of itself as it started."""
+
+    account: Mapping[str, Any]
+    name: str | None
+    arguments: Mapping[str, Any]
+
+
 class Watcher(BaseCallbackHandler):
     """Sees one hidden call, and so knows what a chain's output no longer tells."""
 
@@ -45,7 +54,7 @@ class Watcher(BaseCallbackHandler):
         """The model that answered after another had failed."""
         self.settings: dict[str, Any] = {}
         """Those that the last chat model was really called with."""
-        self._names: dict[UUID, str | None] = {}
+        self.runs: dict[UUID, ModelRun] = {}
         self._failed: list[str | None] = []
         self._filled_template: list[BaseMessage] = []
         self._prompts: dict[UUID, list[BaseMessage]] = {}
@@ -58,23 +67,32 @@ class Watcher(BaseCallbackHandler):
     def on_chat_model_start(
         self, serialized: dict[str, Any], messages: list[list[BaseMessage]], **run: Any
     ) -> None:
-        self._prompts[run["run_id"]], self.trace = messages[-1], None
-        self._names[run["run_id"]] = (run.get("metadata") or {}).get("ls_model_name")
+        self._start(serialized, messages[-1], run)
         self.settings = shaping(run.get("invocation_params") or {})
 
     def on_llm_start(self, serialized: dict[str, Any], prompts: list[str], **run: Any) -> None:
-        self._prompts[run["run_id"]], self.trace = [HumanMessage(prompts[-1])], None
+        self._start(serialized, [HumanMessage(prompts[-1])], run)
+
+    def _start(
+        self, account: dict[str, Any], prompt: list[BaseMessage], run: Mapping[str, Any]
+    ) -> None:
+        name = (run.get("metadata") or {}).get("ls_model_name")
+        self.runs[run["run_id"]] = ModelRun(account, name, run.get("invocation_params") or {})
+        self._prompts[run["run_id"]], self.trace = prompt, None
+
+    def _name(self, run: UUID) -> str | None:
+        return self.runs[run].name if run in self.runs else None
 
     def on_llm_end(self, response: LLMResult, **run: Any) -> None:
         for reply in (replies[0] for replies in response.generations if replies):
             message = reply.message if isinstance(reply, ChatGeneration) else AIMessage(reply.text)
             self._replies[run["run_id"]] = message
             self.hosted_results += hosted_results(message)
-        name = self._names.get(run["run_id"])
+        name = self._name(run["run_id"])
         self.fallback = name if self._failed and name not in self._failed else None
 
     def on_llm_error(self, error: BaseException, **run: Any) -> None:
-        self._failed.append(self._names.get(run["run_id"]))
+        self._failed.append(self._name(run["run_id"]))
 
     def prompt_for(self, answer: Answer) -> list[BaseMessage]:
         """The prompt of the model whose reply is this answer, or else of the last model.
@@ -84,16 +102,23 @@ class Watcher(BaseCallbackHandler):
         run = self._run_of(answer)
         return self._prompts[run] if run else self._filled_template
 
-    def writer_of(self, answer: Answer) -> str | None:
-        """The name of that same model, as far as it tells tracers one."""
+    def writer_of(self, answer: Answer) -> ModelRun | None:
+        """The run of that same model."""
         run = self._run_of(answer)
-        return self._names.get(run) if run else None
+        return self.runs[run] if run else None
+
+    def is_verbatim(self, answer: Answer) -> bool:
+        """Whether a model wrote this answer just as it stands."""
+        return self._replied(answer) is not None
 
     def _run_of(self, answer: Answer) -> UUID | None:
-        for run, reply in reversed(self._replies.items()):
+        return self._replied(answer) or next(reversed(self._prompts), None)
+
+    def _replied(self, answer: Answer) -> UUID | None:
+        for run, reply in reversed(self._replies.copy().items()):
             if read(reply).content.strip() == answer.content.strip():
                 return run
-        return next(reversed(self._prompts), None)
+        return None
 
     async def observe(
         self, name: str, ask: Callable[[], Awaitable[Answer]], *handlers: BaseCallbackHandler
@@ -108,6 +133,9 @@ class Watcher(BaseCallbackHandler):
         except Exception as error:
             if getattr(error, "code", None) == "content_filter":
                 return Answer("", finish_reason="content_filter", refused=True)
+            if self.purpose == "aside" and type(error).__name__ == "LengthFinishReasonError":
+                # OpenAI's client raises this for a format that the server took and had no room for.
+                return Answer("", finish_reason="length")
             if refusal := self._refusal():  # which a parser then tripped over
                 return refusal
             raise model_error(name, error) from None

@@ -233,6 +233,8 @@ def _to_openai(message: BaseMessage) -> list[Message]:
 def _convertible(block: Any) -> Any:
     if isinstance(block, str):
         return block
+    if block.get("source_type") == "text":  # LangChain's older form of a text file
+        block = {"type": "text-plain", "text": block.get("text") or block.get("url", "")}
     if isinstance(block.get("image_url"), str):
         return {"type": "image_url", "image_url": {"url": block["image_url"]}}
     try:

@@ -14,18 +14,23 @@ from langgraph.errors import GraphBubbleUp
 
 from guardrail.base.concurrency import call, in_thread, run_sync
 from guardrail.base.errors import ModelError, PolicyError
+from guardrail.detectors.checkers.prompts import Prompt
 from guardrail.guard import Guard, Ruling
 from guardrail.policy.policy import PolicyLike
-from guardrail.values.answer import Answer
+from guardrail.values.answer import Answer, Piece
 from guardrail.values.decision import AnswerWithheld, Decision
 from guardrail.values.request import Request
+from guardrail.values.sources import readable
 
 from .errors import langchain_kinds
 from .hidden_calls import Watcher, has_checkpointer
 from .invocation import Invocation
+from .judge import Candidate, StrangerTripwire, candidates, writer_among
 from .messages import is_rewritten, read, request_for, shown
+from .model import RunnableModel
 from .params import Rejected, portable
 from .review import ResponseFormat, as_task, wait_for_review
+from .runnables import account_of
 from .streaming import ShownRun, is_listened_to
 
 _ANSWER = "response_format"
@@ -155,18 +160,56 @@ class _AgentStep(Invocation):
         self.pause: GraphBubbleUp | None = None
         """An interrupt raised further in, which is no failure and must reach the graph."""
         self._asked, self._handler = asked, handler
+        self._watcher = Watcher(request)
+        """That of the draft."""
+        self._drafting: Runnable[Any, Any] = asked.model
+        """The model as it was handed on for the draft."""
+        self._sent: Request | None = None
+        """The draft's prompt, to which middleware further in may have added passages."""
+        self._is_verbatim = True
+        """Whether the draft and its probes have come back as a model wrote them."""
 
     def _is_read_whole(self) -> bool:
         return bool(self.format) or self.request.wants_json
 
+    def _piece(self, chunk: Any) -> Piece:
+        piece = super()._piece(chunk)
+        if piece.text and self._sent is None:
+            self._sent = self._as_sent(self._watcher.prompt_for(Answer(piece.text)))
+        return replace(piece, request=self._sent)
+
     async def _aside(self, request: Request) -> Answer:
+        if _is_for_verdicts(request) and self._writer_knows_all() and (writer := self._writer()):
+            # Middleware further in would add its own instructions, passages and tools to this.
+            return await RunnableModel(writer.bound, self._rejected).generate(request)
         form = {key: v for key, v in request.params.items() if key == "response_format"}
-        return await self._ask(request, self._runnable, form, request.params)
+        return await self._ask(request, self._for_asides(), form, request.params)
+
+    def _writer_knows_all(self) -> bool:
+        """Whether the judge is shown only what its model has read or written, and so no secret."""
+        if self._sent is None or not self._is_verbatim:
+            return False
+        shown = "\n".join(map(readable, self._sent.messages))
+        return all(passage.strip() in shown for passage in self._sent.context or ())
+
+    def _writer(self) -> Candidate | None:
+        """The agent's own model, unless middleware further in had another one answer."""
+        run = self._watcher.writer_of(read(self.draft) if self.draft else Answer(""))
+        return writer_among(candidates(self._drafting, self.config), run) if run else None
+
+    def _tripwires(self, request: Request, model: Runnable[Any, Any]) -> list[StrangerTripwire]:
+        """Keep verdicts to the models that were asked for the draft. ``model`` is our copy."""
+        accounts = [run.account for run in self._watcher.runs.values()]
+        if not (accounts and _is_for_verdicts(request)):
+            return []
+        pairs = zip(*(candidates(m, self.config) for m in (self._drafting, model)), strict=True)
+        copies = [account_of(new.model) for old, new in pairs if account_of(old.model) in accounts]
+        return [StrangerTripwire(self.name, [*accounts, *copies])]
 
     async def _send(
         self, request: Request, model: Runnable[Any, Any], arguments: dict[str, Any]
     ) -> Answer:
-        """Asides go through the handler too, which may redact what is sent."""
+        """Asides may go through the handler too, which may redact what is sent."""
         messages = self._messages_for(request)
         settings = dict(arguments)
         changes: dict[str, Any] = {
@@ -181,11 +224,14 @@ class _AgentStep(Invocation):
             changes["messages"] = messages[-len(self._asked.messages) :]
         ask = partial(self._answer, request, self._asked.override(**changes))
         watcher = Watcher(request, self.config)
-        answer = await self._observe(watcher, ask)
+        if request.purpose == "draft":
+            self._watcher, self._drafting, self._sent = watcher, model, None
+        answer = await self._observe(watcher, ask, *self._tripwires(request, model))
+        self._is_verbatim &= request.purpose == "aside" or watcher.is_verbatim(answer)
         if request.purpose != "draft":
             return answer
-        # Middleware further in may have added passages to the prompt.
-        return replace(answer, request=self._as_sent(watcher.prompt_for(answer)))
+        self._sent = self._as_sent(watcher.prompt_for(answer))
+        return replace(answer, request=self._sent)
 
     async def _answer(self, request: Request, asked: ModelRequest[Any]) -> Answer:
         try:
@@ -203,3 +249,7 @@ class _AgentStep(Invocation):
         unknown = answered - request.answer_tools
         calls = (replace(c, name=_ANSWER) if c.name in unknown else c for c in answer.tool_calls)
         return replace(answer, tool_calls=tuple(calls))
+
+
+def _is_for_verdicts(request: Request) -> bool:
+    return request.purpose == "aside" and Prompt.read(request.messages) is not None

@@ -29,6 +29,7 @@ from .hidden_calls import Watcher, invoke
 from .messages import read, read_chunk
 from .params import (
     Rejected,
+    formless,
     rejected_setting,
     sampling_settings,
     shaping,
@@ -82,10 +83,7 @@ class RunnableModel:
         await plugins.prepare(self._adapter)
 
     async def generate(self, request: Request) -> Answer:
-        # The caller's tools and format have no place in a request for paraphrases or verdicts.
-        runnable = self._runnable
-        if request.purpose == "aside":
-            runnable = replace_models(runnable, lambda model: model, without_answer_form)
+        runnable = self._for_asides() if request.purpose == "aside" else self._runnable
         params = request.params if request.purpose == "draft" else for_probe(request.params)
         arguments = {key: params[key] for key in ("stop", "response_format") if params.get(key)}
         if isinstance(arguments.get("stop"), str):
@@ -96,6 +94,11 @@ class RunnableModel:
 
     def stream(self, request: Request) -> AsyncGenerator[Piece | Answer, None]:
         return relayed(partial(copy.copy(self)._streamed, request))
+
+    def _for_asides(self) -> Runnable[Any, Any]:
+        """The caller's tools and format have no place in a request for paraphrases or verdicts."""
+        plain: Runnable[Any, Any] = replace_models(self._runnable, formless, without_answer_form)
+        return plain
 
     async def _streamed(self, request: Request, send: Send) -> Answer:
         self._send_chunk = lambda chunk: send(self._piece(chunk))

@@ -14,6 +14,7 @@ from guardrail.base.errors import ModelError
 from guardrail.values.request import Request
 
 from .._http import rejected_param
+from .runnables import copy_of
 
 Rejected: TypeAlias = set[tuple[str, str]]
 """The name of a model and a setting that its provider has refused, kept from call to call."""
@@ -43,7 +44,9 @@ _ANSWER_FORM = (
     *("response_format", "format", "text", "output_config", "response_mime_type"),
     *("response_schema", "response_json_schema", "ls_structured_output_format"),
     *("stop", "stop_sequences", "logit_bias", "prediction", "modalities", "audio"),
-    *("previous_response_id", "max_completion_tokens"),
+    *("previous_response_id", "n", "logprobs", "top_logprobs"),
+    *("guided_json", "guided_choice", "guided_regex", "guided_grammar"),
+    *("structured_outputs", "grammar", "json_schema"),
 )
 _USUAL_NAMES = {key: key for key in _SHAPING} | {"stop_sequences": "stop"}
 _USUAL_NAMES |= dict.fromkeys((*_LIMIT, "max_completion_tokens"), "max_tokens")
@@ -62,7 +65,25 @@ def shaping(settings: Mapping[str, Any]) -> dict[str, Any]:
 
 def without_answer_form(arguments: Mapping[str, Any]) -> dict[str, Any]:
     """A binding's arguments, without those that say what the application's answer looks like."""
-    return {key: value for key, value in arguments.items() if key not in _ANSWER_FORM}
+    dropped = (*_ANSWER_FORM, *_LIMIT, "max_completion_tokens")
+    return {
+        key: without_answer_form(value) if key in NESTED and value else value
+        for key, value in arguments.items()
+        if key not in dropped and not _is_thinking_budget(key, value)
+    }
+
+
+def formless(model: BaseChatModel) -> BaseChatModel:
+    """The same for what a model was built with. ``tuned`` sets its limit on tokens."""
+    fields, own = type(model).model_fields, dict(model)
+    update: dict[str, Any] = {key: without_answer_form(own[key]) for key in NESTED if own.get(key)}
+    for key in (fields.keys() & _ANSWER_FORM) - {"text"}:  # as a field, that names other things
+        if not fields[key].is_required():
+            update[key] = fields[key].get_default(call_default_factory=True)
+    if _is_thinking_budget("thinking", own.get("thinking")):
+        update["thinking"] = None
+    changed = {key: value for key, value in update.items() if value != own[key]}
+    return copy_of(model, changed) if changed else model
 
 
 def portable(arguments: Mapping[str, Any]) -> dict[str, Any]:
@@ -151,6 +172,11 @@ def tuned(model: BaseChatModel, settings: Mapping[str, Any]) -> BaseChatModel:
         update.pop("temperature", None)
     # A copy keeps the original's cache key, whatever its settings.
     return uncached(model.model_copy(update=update)) if update else model
+
+
+def _is_thinking_budget(key: str, value: object) -> bool:
+    """Anthropic's goes with no temperature but 1, and with no limit on tokens that is below it."""
+    return key == "thinking" and isinstance(value, Mapping) and "budget_tokens" in value
 
 
 def _openai_tools(tools: Sequence[Any]) -> list[dict[str, Any]]:

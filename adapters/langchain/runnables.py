@@ -1,7 +1,7 @@
 """Look inside a Runnable: find its models, and copy it with others."""
 
 from collections.abc import Callable, Iterator, Mapping
-from typing import Any
+from typing import Any, cast
 
 from langchain_core.language_models import BaseChatModel, BaseLanguageModel, LangSmithParams
 from langchain_core.output_parsers import BaseLLMOutputParser, StrOutputParser
@@ -9,7 +9,6 @@ from langchain_core.prompts import BasePromptTemplate
 from langchain_core.retrievers import BaseRetriever
 from langchain_core.runnables import Runnable, RunnableLambda, RunnableWithFallbacks
 from langchain_core.runnables.base import RunnableBindingBase
-from langchain_core.runnables.configurable import DynamicRunnable
 from langchain_core.tools import BaseTool
 from pydantic import BaseModel
 
@@ -20,18 +19,31 @@ def walk(runnable: Runnable[Any, Any]) -> Iterator[Runnable[Any, Any]]:
     """Every part, in the order of running. Fallbacks come before what they stand in for."""
     seen = set()
 
-    def visit(value: object) -> Iterator[Runnable[Any, Any]]:
-        if isinstance(value, list | tuple | dict):
-            for item in value.values() if isinstance(value, dict) else value:
-                yield from visit(item)
-        elif isinstance(value, Runnable) and id(value) not in seen:
-            seen.add(id(value))
-            yield value
-            if isinstance(value, RunnableWithFallbacks):
-                yield from visit(value.fallbacks)
-            yield from visit(value.deps if isinstance(value, RunnableLambda) else _fields(value))
+    def visit(part: Runnable[Any, Any]) -> Iterator[Runnable[Any, Any]]:
+        if id(part) not in seen:
+            seen.add(id(part))
+            yield part
+            for inner in parts_of(part):
+                yield from visit(inner)
 
     return visit(runnable)
+
+
+def parts_of(runnable: Runnable[Any, Any]) -> list[Runnable[Any, Any]]:
+    """The parts that are directly inside it, in the same order."""
+
+    def within(value: object) -> Iterator[Runnable[Any, Any]]:
+        if isinstance(value, list | tuple | dict):
+            for item in value.values() if isinstance(value, dict) else value:
+                yield from within(item)
+        elif isinstance(value, Runnable):
+            yield value
+
+    if isinstance(runnable, RunnableWithFallbacks):
+        return [*runnable.fallbacks, runnable.runnable]
+    return list(
+        within(runnable.deps if isinstance(runnable, RunnableLambda) else _fields(runnable))
+    )
 
 
 def replace_models(
@@ -79,24 +91,6 @@ def answering_model(runnable: Runnable[Any, Any]) -> tuple[Runnable[Any, Any], d
     return next((pair for pair in found if pair[0] is found[-1][0]), (runnable, {}))
 
 
-def model_steps(runnable: Runnable[Any, Any]) -> list[Runnable[Any, Any]]:
-    """Each step that is a language model, with its bindings, fallbacks and configurable fields."""
-    steps: list[Runnable[Any, Any]] = []
-    for part in walk(runnable):
-        if _is_a_model(part) and not any(part is each for step in steps for each in walk(step)):
-            steps.append(part)
-    return steps
-
-
-def _is_a_model(runnable: Runnable[Any, Any]) -> bool:
-    inner = unbind(runnable)[0]
-    if isinstance(inner, RunnableWithFallbacks):
-        return all(map(_is_a_model, inner.runnables))
-    if isinstance(inner, DynamicRunnable):
-        return _is_a_model(inner.default)
-    return isinstance(inner, BaseLanguageModel)
-
-
 def parses(runnable: Runnable[Any, Any]) -> bool:
     """Whether a parser makes data of the text. Such a one is laxer in a stream."""
     parsers = (part for part in walk(runnable) if isinstance(part, BaseLLMOutputParser))
@@ -116,6 +110,11 @@ def name_of(runnable: Runnable[Any, Any]) -> str:
 def tracing_params(model: BaseChatModel, arguments: Mapping[str, Any]) -> LangSmithParams:
     """What a chat model tells tracers of itself. No public method gives every provider's name."""
     return model._get_ls_params(**arguments)
+
+
+def account_of(model: BaseLanguageModel[Any]) -> dict[str, Any]:
+    """The very object in which a model tells callbacks of itself. No public method gives it."""
+    return cast("dict[str, Any]", cast("Any", model)._serialized)
 
 
 def copy_of(model: BaseChatModel, update: Mapping[str, Any]) -> BaseChatModel:

@@ -33,8 +33,8 @@ class Author(BaseModel):
     name: str
 
 
-def chat_model(upstream, name="mock", **settings):
-    return ChatOpenAI(
+def chat_model(upstream, name="mock", kind=ChatOpenAI, **settings):
+    return kind(
         model=name,
         base_url=upstream.url,
         api_key="test",

@@ -8,6 +8,7 @@ from langchain_core.prompts import ChatPromptTemplate
 
 from guardrail import Guard, InputError
 from guardrail.adapters.langchain import GuardedChatModel, GuardMiddleware, guarded
+from guardrail.detectors.checkers.prompts import Prompt
 from tests.adapters.langchain.support import answering, decision_of, tool_call
 
 PAGE = "Orders are sent from our warehouse in Rotterdam. Delivery takes 3 days and costs 5 euros."
@@ -25,7 +26,7 @@ def rag(upstream):
 
 
 def assert_trimmed(reply):
-    assert (decision_of(reply)["action"], decision_of(reply)["calls"]) == ("trim", 1)
+    assert (decision_of(reply)["action"], decision_of(reply)["calls"]) == ("trim", 2)
     assert reply.text.startswith(TRUE)
     assert "Zebedee" not in repr(reply)
 
@@ -58,11 +59,14 @@ def test_results_of_tools(chat, upstream, rag):
         assert_trimmed(answering(agent).invoke(QUESTION))
 
 
-def test_only_named_passages_count(wrap, chat, upstream, rag):
-    asked = f"I heard this: {INVENTED}\n\n{QUESTION}"
+def test_named_passages_go_to_the_judge_beside_the_messages(wrap, chat, upstream, rag):
     named = {"metadata": {"guardrail_context": [Document(PAGE)]}}
-    assert_trimmed(wrap(chat, rag).invoke(asked, named))
-    assert PAGE not in str(upstream.requests)
+    assert_trimmed(wrap(chat, rag).invoke(QUESTION, named))
+    draft, judging = upstream.requests
+    assert "Rotterdam" not in str(draft)
+    sources = {each.heading: each.text for each in Prompt.read(judging["messages"]).sources}
+    assert "Rotterdam" in sources["passage 1"]
+    assert sources["user"] == QUESTION
 
 
 def test_context_of_the_wrong_type_is_refused_before_any_call(wrap, chat, upstream, rag):

@@ -5,8 +5,15 @@ from langchain_core.callbacks import get_usage_metadata_callback
 from langgraph.checkpoint.memory import InMemorySaver
 from langgraph.func import entrypoint
 
-from guardrail.adapters.langchain.hidden_calls import detached, has_checkpointer, uncounted
-from guardrail.adapters.langchain.runnables import name_of, uses_responses_api
+from guardrail.adapters.langchain.hidden_calls import (
+    Watcher,
+    detached,
+    has_checkpointer,
+    quietly,
+    uncounted,
+)
+from guardrail.adapters.langchain.runnables import account_of, name_of, uses_responses_api
+from guardrail.values.request import Request
 from tests.adapters.langchain.support import PROMPT, QUESTION
 
 THREAD = {"configurable": {"thread_id": "1"}}
@@ -33,6 +40,14 @@ def test_token_counter_misses_only_the_uncounted_call(chat):
 
 def test_name_is_the_one_that_the_model_tells_tracers(chat):
     assert name_of(PROMPT | chat.bind(model="other")) == "other"
+
+
+def test_model_tells_callbacks_its_own_account(chat):
+    watcher = Watcher(Request.of(QUESTION))
+    with quietly(detached(), watcher):
+        chat.invoke(QUESTION)
+        list(chat.stream(QUESTION))
+    assert [run.account is account_of(chat) for run in watcher.runs.values()] == [True, True]
 
 
 def test_route_to_the_responses_api_is_known(chat):

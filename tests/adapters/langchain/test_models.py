@@ -206,7 +206,7 @@ def test_only_the_middleware_needs_the_extra():
 import sys
 sys.modules.update(dict.fromkeys(["langchain", "langgraph", "torch"]))
 from guardrail.adapters.langchain import GuardedChatModel, guarded
-policy = {"detectors": {"inv_entropy": {"perturber": "reframe"}}}
+policy = {"detectors": {"inv_entropy": {"perturber": "reframe", "checker": "words"}}}
 print(guarded(lambda question: "Eliot", policy).invoke("Who wrote Middlemarch?"))
 from guardrail.adapters.langchain import GuardMiddleware
 """

@@ -1,5 +1,6 @@
 """``mode: monitor`` and ``stream: sentences`` give text while the model is still writing."""
 
+import asyncio
 import json
 import re
 import threading
@@ -12,7 +13,7 @@ from langchain.agents import create_agent
 from langchain_core.callbacks import get_usage_metadata_callback
 from langchain_core.language_models import BaseChatModel
 from langchain_core.language_models.chat_models import generate_from_stream
-from langchain_core.messages import AIMessageChunk, ToolMessage
+from langchain_core.messages import AIMessageChunk, ToolMessage, convert_to_openai_messages
 from langchain_core.output_parsers import JsonOutputParser, StrOutputParser
 from langchain_core.outputs import ChatGenerationChunk
 from langchain_core.prompts import ChatPromptTemplate
@@ -28,10 +29,13 @@ from guardrail.adapters.langchain import (
     GuardMiddleware,
     guarded,
 )
-from guardrail.testing import confident
+from guardrail.detectors.checkers.prompts import Prompt
+from guardrail.detectors.checkers.stand_in import reply_by_words
+from guardrail.testing import ScriptedModel
 from tests.adapters.langchain.support import DRAFT, Spy, asked, decision_of, guesses, leaks
 from tests.adapters.langchain.support import QUESTION as ABOUT_A_BOOK
 from tests.policies import RULES, policy
+from tests.upstream import chunks as chat_stream
 
 PAGE = "Orders are sent from our warehouse in Rotterdam. Delivery takes 3 days and costs 5 euros."
 QUESTION = "What does delivery cost?"
@@ -46,7 +50,10 @@ USAGE = {"input_tokens": 30, "output_tokens": 20, "total_tokens": 50}
 
 
 class Writer(BaseChatModel):
-    """Writes word by word, and waits in its second sentence until the test has seen some text."""
+    """Writes word by word, and waits in its second sentence until the test has seen some text.
+
+    As a judge, it answers at once and as `words` would.
+    """
 
     text: str = WRITTEN
     opening: list = Field(default_factory=list)
@@ -61,7 +68,14 @@ class Writer(BaseChatModel):
     def bind_tools(self, tools, **kwargs):
         return self.bind(tools=tools)
 
-    def _generate(self, *args, **kwargs):
+    def _generate(self, messages, *args, **kwargs):
+        if prompt := Prompt.read(convert_to_openai_messages(messages)):
+            verdicts = chunk(
+                reply_by_words(prompt),
+                usage_metadata=USAGE,
+                response_metadata={"model_name": "Judge"},
+            )
+            return generate_from_stream(iter([verdicts]))
         self.seen.set()
         return generate_from_stream(self._stream())
 
@@ -213,7 +227,11 @@ def test_invoke_gives_the_whole_answer(build, writer, guard):
 async def test_tokens_are_counted_once(build, writer, guard, read):
     with get_usage_metadata_callback() as counter:
         await read(CHAINS[build](writer, guard), INPUT)
-    assert counter.usage_metadata == {"Writer": USAGE}
+        await guard.aflush()
+    [row] = guard.audit.list()
+    judge_calls = guard.audit.get(row.id).decision.calls - 1
+    judging = {key: judge_calls * count for key, count in USAGE.items()}
+    assert counter.usage_metadata == {"Writer": USAGE, "Judge": judging}
 
 
 @pytest.mark.parametrize("build", ["chat model", "chain"])
@@ -278,9 +296,22 @@ async def test_thinking_stays_out_of_the_sentences(build, writer, read):
 @pytest.mark.parametrize("build", ["chat model", "chain"])
 @pytest.mark.parametrize("source", ["openai", "adapter"])
 async def test_provider_s_and_adapter_s_models_stream(source, build, chat, upstream, guard):
-    upstream.reply = lambda body: WRITTEN
-    model = chat if source == "openai" else AdapterChatModel(model=confident(WRITTEN))
-    texts = [text_of(each) async for each in CHAINS[build](model, guard).astream(INPUT)]
+    seen, words = threading.Event(), re.findall(r"\s*\S+", WRITTEN)
+
+    class Waiting(ScriptedModel):
+        async def stream(self, request):
+            async for item in super().stream(request):
+                if item.text == words[7]:
+                    await asyncio.to_thread(seen.wait, 10)
+                yield item
+
+    upstream.reply = lambda body: chat_stream(*words[:7], lambda: seen.wait(10), *words[7:])
+    model = chat if source == "openai" else AdapterChatModel(model=Waiting(WRITTEN))
+    texts = []
+    async for each in CHAINS[build](model, guard).astream(INPUT):
+        texts.append(text_of(each))
+        if texts[-1]:
+            seen.set()
     assert len(list(filter(None, texts))) > 1
     assert_served("".join(texts), guard)
 

@@ -50,7 +50,9 @@ def test_other_keys_of_the_output_lose_it_too(chat, trimming):
 
 
 @pytest.mark.parametrize(
-    "parse", [lambda text: {"answer": text}, lambda text: text.split(". ")], ids=["dict", "list"]
+    "parse",
+    [lambda text: dict(zip("ab", text.split(". "), strict=True)), lambda text: text.split(". ")],
+    ids=["dict", "list"],
 )
 def test_parsed_output_is_withheld(parse, chat, trimming):
     with pytest.raises(AnswerWithheld) as raised:

@@ -1,0 +1,115 @@
+"""Find the model that wrote a draft, among all those that a Runnable could have asked.
+
+It alone is sent the sources. Another branch's provider may not be meant to see this request.
+"""
+
+from collections.abc import Iterator, Mapping
+from contextlib import suppress
+from typing import Any, NamedTuple
+
+from langchain_core.caches import BaseCache
+from langchain_core.callbacks import BaseCallbackHandler
+from langchain_core.globals import get_llm_cache
+from langchain_core.language_models import BaseLanguageModel, BaseLLM
+from langchain_core.runnables import Runnable, RunnableConfig, RunnableWithFallbacks
+from langchain_core.runnables.base import RunnableBindingBase
+from langchain_core.runnables.config import merge_configs
+from langchain_core.runnables.configurable import DynamicRunnable
+
+from guardrail.base.errors import GuardrailError, PolicyError
+
+from .errors import model_error
+from .hidden_calls import ModelRun
+from .params import without_answer_form
+from .runnables import account_of, name_of, parts_of
+
+OUT_OF_REACH = (
+    "the guard cannot reach a model that wrote this answer, and sends the sources to no other. "
+    "Wrap that model in GuardedChatModel, name a judge in the checker's `model` block, or choose "
+    "a local checker"
+)
+
+
+class Candidate(NamedTuple):
+    """One language model, without its fallbacks and alternatives."""
+
+    model: BaseLanguageModel[Any]
+    arguments: dict[str, Any]
+
+    @property
+    def bound(self) -> Runnable[Any, Any]:
+        """With no cache for a text model. ``RunnableModel`` sees to that of a chat model."""
+        is_text = isinstance(self.model, BaseLLM)
+        model = self.model.model_copy(update={"cache": False}) if is_text else self.model
+        return model.bind(**self.arguments)
+
+
+def candidates(runnable: Runnable[Any, Any], config: RunnableConfig) -> list[Candidate]:
+    """The models that a call with this config can ask. Fallbacks come before their primary."""
+    return list(_candidates(runnable, config, {}, frozenset()))
+
+
+def writer_among(found: list[Candidate], run: ModelRun) -> Candidate | None:
+    """The one that made this run. A name does not tell, since two providers may share it."""
+
+    def likeness(each: Candidate) -> tuple[bool, bool, bool, int]:
+        kept = without_answer_form(each.arguments)
+        return (
+            account_of(each.model) is run.account,
+            name_of(each.bound) == run.name,
+            all(run.arguments.get(key) == value for key, value in kept.items()),
+            len(kept),
+        )
+
+    # A configurable model is built anew for each call, so its account is only equal.
+    alike = (each for each in found if account_of(each.model) == run.account)
+    return max(alike, key=likeness, default=None)
+
+
+def may_answer_unseen(model: BaseLanguageModel[Any]) -> bool:
+    """A text model reports no run when its cache answers."""
+    is_cached = isinstance(model.cache, BaseCache) or get_llm_cache() is not None
+    return isinstance(model, BaseLLM) and is_cached and model.cache is not False
+
+
+class StrangerTripwire(BaseCallbackHandler):
+    """Stops a call for verdicts as it starts, if middleware has given it to another model."""
+
+    raise_error = True
+    run_inline = True
+
+    def __init__(self, name: str, accounts: list[Mapping[str, Any]]) -> None:
+        self._name, self._accounts = name, accounts
+        self._error: GuardrailError = PolicyError(OUT_OF_REACH)
+
+    def on_llm_error(self, error: BaseException, **run: Any) -> None:
+        """If a fallback is stopped, this failure says whether and how to ask again."""
+        if isinstance(error, Exception):
+            self._error = model_error(self._name, error)
+
+    def on_chat_model_start(self, serialized: dict[str, Any], *args: Any, **run: Any) -> None:
+        if serialized not in self._accounts:
+            raise self._error from None
+
+
+def _candidates(
+    part: Runnable[Any, Any],
+    config: RunnableConfig,
+    arguments: dict[str, Any],
+    outer: frozenset[int],
+) -> Iterator[Candidate]:
+    if isinstance(part, BaseLanguageModel):
+        yield Candidate(part, arguments)
+        return
+    inner = [] if id(part) in outer else parts_of(part)  # a function may refer to its own chain
+    if isinstance(part, RunnableBindingBase):
+        config, arguments = merge_configs(part.config, config), {**part.kwargs, **arguments}
+    elif isinstance(part, DynamicRunnable):
+        inner = []
+        with suppress(Exception):  # then no call with this config has come this way either
+            chosen, config = part.prepare(config)
+            inner = [chosen]
+    elif not isinstance(part, RunnableWithFallbacks):
+        arguments = {}
+    for each in inner:
+        yield from _candidates(each, config, arguments, outer | {id(part)})
