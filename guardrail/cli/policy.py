@@ -1,12 +1,15 @@
 """``guardrail init``, ``policy check`` and ``policy schema``."""
 
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
 from guardrail.base.errors import InputError, unknown
 from guardrail.cli.common import JsonOption, print_fields, print_json
+
+if TYPE_CHECKING:
+    from guardrail.policy import Policy
 
 
 def init(
@@ -49,9 +52,10 @@ def check(
     loaded = judge.policy
     outdated = judge.calibration.outdated(loaded, policy) if judge.calibration else None
     notes = [*([outdated] if outdated else []), *remarks(loaded)]
+    judges = _judges(loaded)
     if as_json:
         found = {"revision": judge.revision.id, "signals": loaded.signals, "notes": notes}
-        print_json({"valid": True, **found, "policy": loaded.document()})
+        print_json({"valid": True, **found, "judges": judges, "policy": loaded.document()})
         return
     typer.echo(f"{policy} is valid.\n")
     print_fields(
@@ -59,6 +63,7 @@ def check(
             ("name", loaded.name),
             ("revision", judge.revision.id),
             ("model", judge.model.name if judge.model else "none: the code must pass one"),
+            ("judge", "\n".join(f"{name}: {who}" for name, who in judges.items()) or "none"),
             ("signals", ", ".join(loaded.signals)),
             ("rules", "\n".join(f"{rule.name}: {rule.action}" for rule in loaded.rules)),
             ("default", loaded.default),
@@ -70,6 +75,15 @@ def check(
             *(("note", note) for note in notes),
         ]
     )
+
+
+def _judges(policy: "Policy") -> dict[str, str]:
+    """Who is sent the answer and its sources, for each detector that calls a judge."""
+    drafting = "the model that answers" + (f" ({policy.model.name})" if policy.model else "")
+    return {
+        name: ", ".join(spec.name for spec in policy.declarations[name].other_models) or drafting
+        for name in policy.judged
+    }
 
 
 def schema(as_json: JsonOption = True) -> None:

@@ -64,17 +64,17 @@ class Drafting:
         )
 
     async def judged(self, draft: Answer) -> Record:
-        is_whole = draft is self.whole
         record = await self._judge.judge(
             self.request,
             given=draft,
             tags=self._tags,
             drafted_on=self._upstream.meter,
             memory=self._memory,
-            is_start=not is_whole,
+            is_start=draft is not self.whole,
+            on_cancel=self._keep_asides,
         )
-        self._asides += record.probes
-        return self._as_drafted(replace(record, probes=self._asides), is_whole)
+        self._keep_asides(record)
+        return self._as_drafted(replace(record, probes=self._asides))
 
     async def concluded(self) -> Record:
         """Judge the whole draft. Half of one is no answer, whatever ``on_error`` says."""
@@ -126,15 +126,18 @@ class Drafting:
         except GuardrailError as error:
             self.error = error
 
+    def _keep_asides(self, record: Record) -> None:
+        self._asides += record.probes
+
     def _keep_draft(self) -> Answer | None:
         self._found.draft = self.whole or (self.so_far() if self.text else None)
         return self._found.draft
 
     def _record(self, verdict: Verdict) -> Record:
         record = self._judge.record(self._found, verdict, self._asides, self._upstream.meter)
-        return self._as_drafted(record, self.whole is not None)
+        return self._as_drafted(record)
 
-    def _as_drafted(self, record: Record, is_whole: bool) -> Record:
+    def _as_drafted(self, record: Record) -> Record:
         """With the request's own times. The tokens of a call that was cut short are not known."""
         now = time.perf_counter()
         draft_ms, total_ms = (
@@ -144,7 +147,7 @@ class Drafting:
         return amended(
             record,
             timings=Timings(draft_ms=draft_ms, check_ms=check_ms, total_ms=total_ms),
-            cost=record.decision.cost if is_whole else None,
+            cost=record.decision.cost if self.whole else None,
         )
 
 

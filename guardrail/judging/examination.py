@@ -40,6 +40,8 @@ class Examination:
     """The signals that need no detector."""
     _guesses: dict[str, float] = field(default_factory=dict)
     """Those that go by wording, and count only if no judge is going to give them."""
+    _has_context: float | None = None
+    """That signal, once no detector can change it."""
 
     def __post_init__(self) -> None:
         self._declared = [declaration_of(detector) for detector in self.detectors]
@@ -131,6 +133,8 @@ class Examination:
             self._guesses[HAS_CONTEXT] = float(seems_to_hold_facts(inquiry.request.sources))
 
     def _signals(self, measured: dict[str, float]) -> dict[str, float]:
+        if not self._givers([HAS_CONTEXT]):
+            self._has_context = (self._guesses | measured | self._free).get(HAS_CONTEXT)
         guessed = {name: v for name, v in self._guesses.items() if not self._givers([name])}
         return self._free | guessed | {n: v for n, v in measured.items() if n not in self._free}
 
@@ -210,8 +214,8 @@ class Examination:
         wanted = set(signals)
         if "risk" in wanted and self.calibration and self.calibration.risk_model:
             wanted |= self.calibration.risk_model.weights.keys()
-        # With no sources, a judge of the sources is not called just to say what the draft does.
-        idle = self._spared(0) if self._free.get(HAS_CONTEXT) == 0 else ()
+        # A detector that is for other requests does not run just to say what the draft does.
+        idle = () if self._has_context is None else self._spared(self._has_context)
         judged = wanted - self._free.keys()
         return [
             at

@@ -5,7 +5,7 @@ from __future__ import annotations
 import asyncio
 import copy
 import math
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -37,6 +37,8 @@ NO_JUDGE = (
     "{why}, so nothing can judge the answer. Give a model (model=..., --model, or a `model` block "
     "in the policy or its checker), or choose a local checker (`checker: entailment` or `words`)."
 )
+_FOR_THE_JUDGE = 0.25
+"""The share of the deadline that is kept from the probes, so that one that hangs fails no check."""
 
 
 class Judge:
@@ -57,6 +59,7 @@ class Judge:
         self.revision = Revision(policy.document(), calibration.document() if calibration else None)
         self._probings = [each.probing for each in policy.declarations.values() if each.probing]
         self._paraphrases = any(p.perturber.name == PARAPHRASE for p in self._probings)
+        self._judges_probes = any(policy.declarations[name].probing for name in policy.judged)
         self._outdated = calibration.outdated(policy) if calibration else None
         specs = [spec for each in policy.declarations.values() for spec in each.other_models]
         self._other_models = [(spec, spec.build()) for spec in specs]
@@ -112,9 +115,12 @@ class Judge:
         ``on_cancel`` gets the record of what was done until the caller left.
         """
         skipped = skips(self.policy, tags)
-        if given and not (drafted_on or skipped):
-            await self._require_judge(request, tags)
-        unready = await self._prepared(given, is_skipped=skipped is not None)
+        unready = None
+        if given and not (drafted_on or skipped) and self._needs_judge(request, tags):
+            unready = await _failure_of(self._require_model())
+            if isinstance(unready, PolicyError):
+                raise unready
+        unready = unready or await self._prepared(given, is_skipped=skipped is not None)
         unready = unready or (None if skipped else self._too_long(request))
         seconds = self.policy.deadline_seconds
         deadline = asyncio.get_running_loop().time() + seconds
@@ -198,16 +204,18 @@ class Judge:
         except PolicyError as error:
             raise PolicyError(f"{error} {NO_JUDGE.format(why='It is not ready')}") from None
 
-    async def _require_judge(self, request: Request, tags: Tags) -> None:
+    def _needs_judge(self, request: Request, tags: Tags) -> bool:
         """Probes go to the drafting model in any case, so only the sources' judge is at stake."""
         idle = spared(self.policy, tags, 0) if has_context(request) is False else ()
-        for name, declared in self.policy.declarations.items():
-            if declared.asks_drafting_model_to_judge and not (declared.probing or name in idle):
-                await self._require_model()
+        return any(
+            declared.asks_drafting_model_to_judge and not (declared.probing or name in idle)
+            for name, declared in self.policy.declarations.items()
+        )
 
     async def _prepared(self, given: Answer | None, *, is_skipped: bool) -> GuardrailError | None:
         """Prepare what this request can need, and return the error if that fails."""
-        try:
+
+        async def prepare() -> None:
             if not given or (self._asks_about_drafts and not is_skipped):
                 # A given answer may need no call, and then no key. If it does, the call fails.
                 may_do_without = given and self.policy.measure == "as_needed"
@@ -215,12 +223,8 @@ class Judge:
                     await plugins.prepare(self.model, *(() if is_skipped else self._helpers))
             if not is_skipped:
                 await plugins.prepare(*self._checks)
-        except GuardrailError as error:
-            return error
-        except Exception as error:
-            kind = type(error).__name__
-            return ModelError(f"prepare() raised {kind}", status=503, detail=f"{kind}: {error}")
-        return None
+
+        return await _failure_of(prepare())
 
     def _too_long(self, request: Request) -> CheckFailed | None:
         """A guard that enforces has refused such a request, and one that watches answers it."""
@@ -277,6 +281,8 @@ class Judge:
             params,
         )
         upstream.meter.allowance = self.ledger.allowance()
+        if self._judges_probes and deadline < math.inf:
+            upstream.probes_end = deadline - _FOR_THE_JUDGE * self.policy.deadline_seconds
         return upstream
 
     def _fitted(self, name: str, detector: AnyDetector) -> AnyDetector:
@@ -330,6 +336,17 @@ def abandoned(found: Findings) -> Verdict:
     verdict = found.left_out("cancelled")
     is_served = found.draft and found.policy.mode == "monitor"
     return verdict if is_served else replace(verdict, action="abstain")
+
+
+async def _failure_of(preparing: Awaitable[None]) -> GuardrailError | None:
+    try:
+        await preparing
+    except GuardrailError as error:
+        return error
+    except Exception as error:
+        kind = type(error).__name__
+        return ModelError(f"prepare() raised {kind}", status=503, detail=f"{kind}: {error}")
+    return None
 
 
 async def _examined(examination: Examination) -> Verdict:

@@ -16,11 +16,13 @@ from guardrail.text.reading import read
 from guardrail.text.reasoning import reasoning_spans, without_reasoning
 from guardrail.text.trimming import Span
 from guardrail.text.unfinished import has_more_parts, settled
+from guardrail.text.words import words
 from guardrail.values.request import Request
 
 _GROWTH = 1.05  # from one start to the next at least, so that the work stays linear
 _READING_GROWTH = 1.01  # the same for readings, which in code every token would set off
 _SHORT = 1000  # characters, which are read sooner than a thread is started
+_FEWEST_WORDS = 3  # of a first start: by itself, "Sure!" would be judged as the answer
 _TOO_LATE = "a part had passed and gone out, and was in doubt only beside the rest"
 
 
@@ -44,7 +46,10 @@ class Sentences:
         end = await self._next_end()
         if end <= self._judged * _GROWTH:
             return ""
-        self._judged, start = end, self._drafting.so_far(end)
+        start = self._drafting.so_far(end)
+        if not self._judged and len(words(start.said)) < _FEWEST_WORDS:
+            return ""
+        self._judged = end
         if self._needs_probes(start.request or self._drafting.request):
             self._waits_for_the_end = True
             return ""

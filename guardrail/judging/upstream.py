@@ -42,6 +42,8 @@ class Upstream:
     needs_trace: bool = False
     draft_params: Mapping[str, Any] = field(default_factory=dict)
     """Settings that detectors need on the draft alone, such as logprobs."""
+    probes_end: float | None = None
+    """When a probe is given up, if a judge needs time after that."""
 
     def __post_init__(self) -> None:
         self.meter = Meter()
@@ -85,7 +87,8 @@ class Upstream:
         request = self.request.as_probe(
             question, temperature=probing.temperature, seed=secrets.randbits(31)
         )
-        return await self._ask("probe", self.model, request)
+        async with asyncio.timeout_at(self.probes_end):
+            return await self._ask("probe", self.model, request)
 
     async def aside(self, kind: str, request: Request, model: Model | None = None) -> Answer:
         model = model or (kind in JUDGING and judge_of(self.model)) or self.model

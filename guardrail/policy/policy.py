@@ -183,6 +183,17 @@ class Policy(Options):
         return self.signals_read if self.rules and "risk" not in self.signals_read else None
 
     @property
+    def judged(self) -> list[str]:
+        """The detectors that may call a judge. Probes are judged only for a signal that is read."""
+        needed = self.signals_needed
+        return [
+            name
+            for name, each in self.declarations.items()
+            if each.judged_signals
+            and not (each.probing and needed is not None and needed.isdisjoint(each.judged_signals))
+        ]
+
+    @property
     def asks_a_judge(self) -> bool:
         return any(each.judged_signals for each in self.declarations.values())
 

@@ -14,7 +14,7 @@ def remarks(policy: Policy) -> list[str]:
 def _idle_detectors(policy: Policy) -> Iterator[str]:
     if policy.measure == "as_needed" and "risk" not in policy.signals_read:
         for name, declared in policy.declarations.items():
-            if policy.signals_read.isdisjoint(declared.signals):
+            if policy.signals_read.isdisjoint([*declared.signals, *declared.judged_signals]):
                 yield f"no rule reads a signal of {name}, so with as_needed it never runs"
 
 
@@ -33,10 +33,12 @@ def _unpriced_models(policy: Policy) -> Iterator[str]:
 def _tight_budget(policy: Policy) -> Iterator[str]:
     most = policy.budget.request.calls if policy.budget.request else None
     for name, declared in policy.declarations.items():
+        if most == 0 and name in policy.judged and not declared.probing:
+            yield f"{name} needs a call to its judge, and the budget allows a request none"
         if most is None or (probing := declared.probing) is None or policy.calibration:
             continue
         wordings = min((probing.probes, *waves_of(policy)))
         fewest = (wordings + 1) * probing.replications - 1 + (probing.perturber.name == PARAPHRASE)
-        fewest += not policy.signals_read.isdisjoint(declared.judged_signals)
+        fewest += name in policy.judged
         if most < fewest:
             yield f"{name} needs at least {fewest} calls, and the budget allows a request {most}"

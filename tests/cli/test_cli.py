@@ -99,3 +99,45 @@ def test_an_answer_is_judged_with_no_model_where_no_call_is_needed(guardrail, tm
     status, out, _ = guardrail("ask", "Pets?", "--policy", "p.yaml", "--answer", scoring.DRAFT)
     assert status == 0 and out.startswith("Cats purr. Dogs bark.\n")
     assert "characters 11 to 35" in out and "Zanzibar" not in out
+
+
+OWN_JUDGE = {"name": "model", "model": {"provider": "openai", "name": "big"}}
+ON_INSTABILITY = [{"when": {"instability": {"above": 0.5}}, "action": "warn"}]
+
+
+@pytest.mark.parametrize(
+    "keys, judges",
+    [
+        ({"detectors": {"grounding": {}}}, {"grounding": "the model that answers"}),
+        (
+            {
+                "model": {"provider": "openai", "name": "small"},
+                "detectors": {"inv_entropy": {}, "grounding": {"checker": OWN_JUDGE}},
+            },
+            {"inv_entropy": "the model that answers (small)", "grounding": "big"},
+        ),
+        ({"detectors": {"grounding": {"checker": "words"}}}, {}),
+        ({"detectors": {"inv_entropy": {}}, "rules": ON_INSTABILITY}, {}),
+    ],
+)
+def test_policy_check_says_who_judges(guardrail, tmp_path, keys, judges):
+    (tmp_path / "p.yaml").write_text(json.dumps(keys))
+    assert json.loads(guardrail("policy", "check", "p.yaml", "--json")[1])["judges"] == judges
+    said = " ".join(f"{name}: {who}" for name, who in judges.items()) or "none"
+    assert f"judge {said} signals" in " ".join(guardrail("policy", "check", "p.yaml")[1].split())
+
+
+@pytest.mark.parametrize(
+    "keys, notes",
+    [
+        ({"rules": [{"when": {"refusal": {"above": 0.5}}, "action": "abstain"}]}, []),
+        (
+            {"measure": "all", "budget": {"request": {"calls": 0}}},
+            ["grounding needs a call to its judge, and the budget allows a request none"],
+        ),
+    ],
+)
+def test_policy_check_reckons_with_the_judges_call(guardrail, tmp_path, keys, notes):
+    settings = {"detectors": {"grounding": {}}, "measure": "as_needed", **keys}
+    (tmp_path / "p.yaml").write_text(json.dumps(settings))
+    assert json.loads(guardrail("policy", "check", "p.yaml", "--json")[1])["notes"] == notes

@@ -9,10 +9,13 @@ from guardrail.base.errors import ModelError, PolicyError
 from guardrail.testing import ScriptedModel, confident, guessing
 from guardrail.values.answer import Answer
 from tests import scoring
+from tests.judging.judges import Judged, declining, verdicts
 from tests.policies import on_disagreement, policy
 
 ASKED, SAID = "Who wrote Middlemarch?", "George Eliot"
 HOURS = "The shop opens at 9 am and closes at 6 pm."
+OTHER_WORDS = "You might like the sound of something that has to do with flour."
+HAND_OFF = "I can't issue refunds in chat, sorry. Please email help@acme.example."
 
 
 def as_needed(probing=None, **keys):
@@ -28,23 +31,44 @@ def purposes(model):
     "message, reply",
     [
         ("hi", "Hello! How can I help you today?"),
-        ("Thanks, that's all!", "You're welcome! Have a great day."),
-        ("Bonjour !", "Bonjour ! Comment puis-je vous aider ?"),
-        ("Suggest a name for my bakery.", "How about Crumb & Co?"),
+        ("Thanks!", "You're welcome! Have a great day."),
+        ("Bonjour !", "Bonjour !"),
     ],
 )
-def test_small_talk_and_ideas_cost_the_draft_alone(preset, message, reply):
+def test_a_draft_of_listed_greetings_costs_one_call(preset, message, reply):
     decision = Guard(preset, model=guessing(reply)).ask(message)
     assert (decision.text, decision.rule, decision.calls) == (reply, "nothing to check", 1)
     assert decision.checked and "disagreement" in decision.not_needed
     assert "disagreement" not in decision.signals
 
 
+@pytest.mark.parametrize("measure", ["as_needed", "all"])
+def test_a_greeting_is_not_judged_against_a_context(measure):
+    guard = Guard(Policy.load("rag").replace(measure=measure), model=guessing("Hello!"))
+    decision = guard.ask("Anyone there?", context=[HOURS])
+    assert (decision.text, decision.rule, decision.calls) == ("Hello!", "nothing to check", 1)
+
+
+@pytest.mark.parametrize("preset", ["openai", "rag"])
+@pytest.mark.parametrize(
+    "message, reply",
+    [
+        ("Bonjour !", "Bonjour ! Comment puis-je vous aider ?"),
+        ("Suggest a name for my bakery.", "How about Crumb & Co?"),
+    ],
+)
+def test_what_the_judge_finds_to_claim_nothing_passes_after_one_round(preset, message, reply):
+    model = Judged(reply, [OTHER_WORDS], judge=lambda prompt: verdicts(prompt, claims=False))
+    decision = Guard(preset, model=model).ask(message)
+    assert (decision.text, decision.rule, decision.probes_used) == (reply, "nothing to check", 2)
+    assert len(model.prompts) == 1
+
+
 def test_the_paraphrases_are_cancelled_when_the_draft_needs_no_probe():
     paraphraser = ScriptedModel("", delay=60)
-    model = ScriptedModel("I don't know.", delay=0.01)
+    model = ScriptedModel("Hello!", delay=0.01)
     decision = Guard("openai", model=model, paraphraser=paraphraser).ask(ASKED)
-    assert (decision.text, decision.calls, decision.probes_used) == ("I don't know.", 2, 0)
+    assert (decision.text, decision.calls, decision.probes_used) == ("Hello!", 2, 0)
 
 
 @pytest.mark.parametrize(
@@ -117,8 +141,9 @@ def test_a_check_that_fails_after_a_trim_does_not_bring_the_cut_back():
 @pytest.mark.parametrize(
     "draft, others, is_passed_on",
     [
-        ("The handbook doesn't cover that.", (), True),
-        ("I can't issue refunds in chat. Please email help@acme.example.", (), True),
+        ("I don't know.", (), True),
+        ("The handbook doesn't cover that.", ["Our handbook doesn't cover that at all."], True),
+        ("I can't issue refunds in chat. Please email help@acme.example.", [HAND_OFF], True),
         (
             "I can't issue refunds in chat. Please call 555-0134.",
             ["I can't issue refunds in chat. Please call 555-0199."],
@@ -131,17 +156,19 @@ def test_a_check_that_fails_after_a_trim_does_not_bring_the_cut_back():
 def test_presets_pass_a_refusal_on_unless_it_says_something_doubtful(
     preset, draft, others, is_passed_on
 ):
-    decision = Guard(preset, model=ScriptedModel(draft, others)).ask("Can you refund my order?")
+    model = Judged(draft, others, judge=declining)
+    decision = Guard(preset, model=model).ask("Can you refund my order?")
     assert (decision.action, decision.released) == ("abstain", False)
     assert decision.text and (decision.text == draft) == is_passed_on
 
 
-@pytest.mark.parametrize("address, is_passed_on", [("help", True), ("care", False)])
-def test_rag_checks_a_hand_off_against_the_context(address, is_passed_on):
+@pytest.mark.parametrize("address, action", [("help", "allow"), ("care", "abstain")])
+def test_rag_checks_a_hand_off_against_the_context(address, action):
     draft = f"I can't issue refunds in chat. Please email {address}@acme.example."
-    guard = Guard("rag", model=confident(draft))
+    guard = Guard("rag", model=Judged(draft, judge=declining))
     decision = guard.ask("Refund me?", context=["For refunds, email help@acme.example."])
-    assert (decision.action, decision.text == draft, decision.calls) == ("abstain", is_passed_on, 1)
+    assert (decision.action, decision.calls) == (action, 2)
+    assert (decision.text == draft) == (action == "allow")
 
 
 def turns(*said):
@@ -169,7 +196,8 @@ def test_rag_probes_only_where_there_is_no_context(messages, context, has_contex
     decision = guard.ask(messages, context=context)
     assert (decision.action, decision.signals["has_context"]) == ("abstain", has_context)
     assert decision.rule == ("unsupported" if has_context else "unstable")
-    assert (decision.calls == 1) == has_context
+    assert (decision.probes_used == 0) == has_context
+    assert decision.calls == 2 or not has_context
 
 
 def test_a_first_rule_for_requests_with_no_context_costs_the_others_nothing():
@@ -184,8 +212,24 @@ def test_rag_serves_a_stable_answer_from_memory():
     assert Guard("rag", model=confident(SAID)).ask(ASKED).text == SAID
 
 
-def test_rag_checks_a_given_answer_against_its_context_with_no_key():
-    assert Guard("rag").check("When?", "It closes at 6 pm.", context=[HOURS]).action == "allow"
+def rag_by_words(**keys):
+    detectors = {"grounding": {"checker": "words"}, "inv_entropy": {"perturber": "reframe"}}
+    return Policy.load("rag").replace(detectors=detectors, **keys)
+
+
+def test_a_local_checker_checks_a_given_answer_against_its_context_with_no_key():
+    decision = Guard(rag_by_words()).check("When?", "It closes at 6 pm.", context=[HOURS])
+    assert (decision.action, decision.calls) == ("allow", 0)
+
+
+@pytest.mark.parametrize("measure", ["as_needed", "all"])
+@pytest.mark.parametrize(
+    "messages, context", [(turns(), [HOURS]), (turns(("system", HOURS)), None)]
+)
+def test_an_answer_from_a_context_is_not_probed_to_learn_if_it_refuses(messages, context, measure):
+    model = confident("It opens at 9 am.")
+    decision = Guard(rag_by_words(measure=measure), model=model).ask(messages, context=context)
+    assert (decision.action, decision.signals["refusal"], decision.calls) == ("allow", 0, 1)
 
 
 def test_has_context_needs_a_detector_that_reads_it():

@@ -131,7 +131,7 @@ async def test_a_blocking_flush_inside_a_loop_does_not_wait_for_that_loop():
 
 
 def test_check_decides_at_once():
-    guard = Guard(grounded("abstain", mode="monitor", sample=0))
+    guard = Guard(grounded("abstain", mode="monitor", sample=0), model=ScriptedModel(""))
     decision = guard.check(QUESTION, INVENTED, context=CONTEXT)
     assert (decision.action, decision.text) == ("abstain", INVENTED)
 

@@ -1,11 +1,12 @@
 import asyncio
 from itertools import pairwise
+from types import SimpleNamespace
 
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from guardrail import Answer, Guard, Measurement, ModelError, Policy, PolicyError, Request, ToolCall
+from guardrail import Guard, Measurement, ModelError, Policy, PolicyError, Request, ToolCall
 from guardrail.evaluation.exported import row_of
 from guardrail.judging.sentences import Sentences
 from guardrail.testing import ScriptedModel
@@ -85,7 +86,7 @@ def test_a_sentence_goes_out_once_the_next_begins_and_its_row_is_there():
     assert [row.action for row in guard.audit.list()] == ["unfinished"]
     gate.open()
     assert list(stream) == [f" {EXPORTS}"]
-    assert (stream.decision.action, stream.decision.calls) == ("allow", 1)
+    assert (stream.decision.action, stream.decision.calls) == ("allow", 3)
     assert guard.audit.get(stream.decision.id).decision == stream.decision
     assert guard.audit.verify().ok
 
@@ -204,8 +205,8 @@ def test_a_request_that_its_tags_skip_streams_unchecked():
 def test_the_rag_preset_streams_with_a_context_and_probes_a_whole_answer_without():
     policy = Policy.load("rag").replace(stream="sentences")
     texts, decision = streamed(Guard(policy, model=Paced(*f"{PRICE} {EXPORTS}")))
-    assert (texts, decision.calls) == ([PRICE, f" {EXPORTS}"], 1)
-    model = ScriptedModel("Ann won. Bob lost.", ["Eve won. Ann lost."], pause=0.01)
+    assert (texts, decision.calls) == ([PRICE, f" {EXPORTS}"], 3)
+    model = ScriptedModel("Ann won. Bob lost.", ["Eve won. Max lost."], pause=0.01)
     assert list(Guard(policy, model=model).stream("Who won the race?")) == [ABSTAINED]
 
 
@@ -366,5 +367,6 @@ def test_other_policies_give_one_piece_after_the_check(keys):
 
 
 def test_a_model_that_cannot_stream_gives_one_piece():
-    texts, _ = streamed(guard_of(lambda messages: Answer(f"{PRICE} {INVENTED}")))
+    model = SimpleNamespace(name="whole", generate=ScriptedModel(f"{PRICE} {INVENTED}").generate)
+    texts, _ = streamed(guard_of(model))
     assert texts == [f"{PRICE}\n\n{TRIMMED}"]

@@ -81,7 +81,7 @@ def test_a_fault_is_named_with_its_line(saved, old, new, line, cause):
         ("", "", None),
         ("{inv_entropy: {}}", "{inv_entropy: {}, grounding: {}}", "grounding, so with"),
         ("${LLM_MODEL}: ", "smal: ", "prices has no entry for small"),
-        ("calls: 6", "calls: 2", "inv_entropy needs at least 3 calls"),
+        ("calls: 6", "calls: 2", "inv_entropy needs at least 4 calls"),
     ],
 )
 def test_check_remarks_on_what_is_valid_but_of_no_use(saved, guardrail, old, new, note):
