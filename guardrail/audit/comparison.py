@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import json
 import math
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
+from typing import Any
 
 from guardrail.audit.entry import Entry
 from guardrail.audit.privacy import without_keys
@@ -31,6 +33,7 @@ _UNCHECKED = {
     "cancelled": "the caller left before the decision",
 }
 _PARTS_SINCE = 2  # the signal version
+_OF_THE_JUDGE = ("checkable", "refusal")
 _LATER_KEYS = {"measure": "all", "budget": Budget().model_dump(exclude_none=True)}
 """What a revision means by leaving these out."""
 
@@ -65,6 +68,10 @@ class Comparison:
             if (why := self._difference(name))
             for signal in declaration.signals
         }
+        then, now = _judged_by(past.policy), _judged_by(self._document)
+        is_judged_alike = then.items() & now.items() if now else not then
+        self._unalike = () if is_judged_alike else _OF_THE_JUDGE
+        """Signals that a judge gives in one of the policies, and not the same one in the other."""
 
     def replayed(self, row: StoredRow, details: StoredRow, entry: Entry | None = None) -> Replayed:
         policy, draft = self._policy, details["draft"]
@@ -114,9 +121,10 @@ class Comparison:
         self, row: StoredRow, stopped_at: int | None, tags: Tags, entry: Entry | None
     ) -> Replayed:
         policy, calibration, stored = self._policy, self._calibration, json.loads(row["signals"])
-        signals = {n: v for n, v in stored.items() if n not in self._stale and n != "risk"}
+        unusable = {*self._stale, *self._unalike, "risk"}
+        signals = {n: v for n, v in stored.items() if n not in unusable}
         lacking = self._read.intersection(OF_THE_DRAFT.signals) - signals.keys()
-        if lacking and not policy.asks_a_judge:  # they are newer than the row
+        if lacking and not policy.asks_a_judge:  # the draft's form and wording tell them
             signals = draft_signals(_inquiry(entry, "the rules need a newer signal")) | signals
         wave = wave_of(self._past_calibration, stopped_at)
         if calibration and wave:  # the old risk model must not stand in for the new one
@@ -128,11 +136,11 @@ class Comparison:
             verdict = decide(policy, signals, levels, tags=tags)
             if stopped_at and not self._is_settled(signals, stopped_at, wave, tags):
                 raise CannotTell("probing stopped early, too near one of the new thresholds")
-            if verdict.action == "trim":
-                return self._trim(signals, wave, tags, entry)
+            is_trim = verdict.action == "trim"
+            result = self._trim(signals, wave, tags, entry) if is_trim else Replayed(verdict.action)
         except CheckFailed as error:
             raise CannotTell(self._why_absent(error, row["not_needed"])) from None
-        return Replayed(verdict.action, is_rescored=self._past.signal_version < SIGNAL_VERSION)
+        return replace(result, is_rescored=self._past.signal_version < SIGNAL_VERSION)
 
     def _is_settled(self, signals: Signals, probes: int, wave: Wave | None, tags: Tags) -> bool:
         if wave and (judge := self._calibration or self._past_calibration):
@@ -147,6 +155,9 @@ class Comparison:
         if entry is None:
             raise NeedsEntry
         inquiry = _inquiry(entry, "trim needs the text")
+        spans = {(part.start, part.end) for part in inquiry.reading.parts}
+        if not all((part.start, part.end) in spans for part in entry.parts if part.signals):
+            raise CannotTell("trim needs the signals of each part, and the parts differ now")
         parts = [
             replace(part, signals={n: v for n, v in part.signals.items() if n in signals})
             for part in entry.parts
@@ -165,7 +176,8 @@ class Comparison:
         return Replayed(verdict.action, verdict.trimmed.removed if verdict.trimmed else ())
 
     def _why_absent(self, error: CheckFailed, not_needed: str | None) -> str:
-        whys = dict.fromkeys(json.loads(not_needed or "[]"), "it was not needed then") | self._stale
+        whys = dict.fromkeys(json.loads(not_needed or "[]"), "it was not needed then")
+        whys |= dict.fromkeys(self._unalike, "another checker measured it") | self._stale
         absent = [*error.signals] if isinstance(error, Unmeasured) else []
         if "risk" in absent and self._calibration and self._calibration.risk_model:
             absent += self._calibration.risk_model.weights
@@ -200,6 +212,16 @@ class Comparison:
             raise CannotTell(f'the drafts are from "{name}", not "{now["name"]}"')
         if then and any(now.get(key) != then.get(key) for key in ("params", "revision")):
             raise CannotTell(f'the drafts are from "{name}" with other settings')
+
+
+def _judged_by(policy: Mapping[str, Any]) -> dict[str, str]:
+    """The checker, as JSON, of each detector in a policy's document that asks a judge."""
+    checkers = {name: options.get("checker") for name, options in policy["detectors"].items()}
+    return {
+        name: json.dumps(checker, sort_keys=True)
+        for name, checker in checkers.items()
+        if (checker.get("name") if isinstance(checker, dict) else checker) == "model"
+    }
 
 
 def removed(details: StoredRow) -> tuple[tuple[int, int], ...]:

@@ -12,6 +12,8 @@ from guardrail.values.scores import PartScore, Quote
 from guardrail.values.sources import readable
 
 _DOUBTFUL = 0.5
+_OF_TOOLS = ("tools", "tool call")
+"""The speakers of the sources that are in no message's content."""
 
 
 def encoded(record: Record, stored: TextFilter) -> Iterator[list[Any]]:
@@ -19,9 +21,8 @@ def encoded(record: Record, stored: TextFilter) -> Iterator[list[Any]]:
     whole = record.draft.content if record.draft else ""
     is_unchanged = stored.text(whole) == whole
     piece = stored.pieces(whole)
-    quoting = (
-        stored.pieces(whole, *quotable(record)) if any(p.quotes for p in record.parts) else str
-    )
+    is_quoting = any(part.quotes or part.reason for part in record.parts)
+    quoting = stored.pieces(whole, *quotable(record)) if is_quoting else stored.text
     for part in record.parts:
         if not math.isfinite(part.score):
             continue
@@ -30,7 +31,8 @@ def encoded(record: Record, stored: TextFilter) -> Iterator[list[Any]]:
             label, text = stored.text(label), piece(text)
         offsets = [None if at is None else int(at) for at in (part.start, part.end)]
         quotes = [[q.stance, quoting(q.text), stored.readable(q.origin)] for q in part.quotes]
-        checked = [] if part.claims is None else [quoting(part.reason), part.claims]
+        is_told = part.reason or part.claims is not None
+        checked = [quoting(part.reason), part.claims] if is_told else []
         yield [label, text, float(part.score), *offsets, finite(part.signals), quotes, *checked]
 
 
@@ -49,6 +51,7 @@ def quotable(record: Record) -> Iterator[str]:
     yield from (p.answer.content for p in record.probes if p.answer and p.kind not in JUDGING)
     yield from map(readable, record.request.messages)
     yield from record.request.context or ()
+    yield from (each.text for each in record.request.sources if each.speaker.startswith(_OF_TOOLS))
 
 
 @dataclass(frozen=True)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import base64
 import hmac
 import inspect
 import math
@@ -17,6 +18,7 @@ from typing import Any
 from guardrail.base import plugins
 from guardrail.base.errors import AuditError, InputError, PolicyError
 from guardrail.text.unicode import well_formed
+from guardrail.values.sources import readable
 
 HIDDEN = "[key]"
 _KEY_VARIABLES = ("OPENAI_API_KEY", "GUARDRAIL_AUDIT_KEY", "GUARDRAIL_WEBHOOK_SECRET")
@@ -137,6 +139,8 @@ class TextFilter:
             case str():
                 is_media = self.store == "text" and _MEDIA.fullmatch(value)
                 return value if is_media else self.text(value)
+            case Mapping() if self.store == "text" and (file := self._text_file(value)):
+                return file
             case Mapping():
                 return {
                     str(key): item if _is_structure(key, item) else self.data(item)
@@ -152,6 +156,26 @@ class TextFilter:
                 return self._number(float(value)) if math.isfinite(value) else None
         # Keep only the name of anything else, such as a pydantic class: its repr might show a key.
         return f"<{getattr(value, '__name__', type(value).__name__)}>"
+
+    def _text_file(self, block: Mapping[str, Any]) -> dict[str, Any] | None:
+        """A block with a text file in base64, if the filter changes that text."""
+        match block:
+            case {"file": {"file_data": str(old)}}:
+                outer, key = "file", "file_data"
+            case {"source": {"type": "base64", "data": str(old)}}:
+                outer, key = "source", "data"
+            case {"mime_type": str(), "base64": str(old)}:
+                outer, key = "", "base64"
+            case _:
+                return None
+        text = readable({"content": [block]})
+        if not text or (kept := self.text(text)) == text:
+            return None
+        header = "".join(old.rpartition(",")[:2])
+        copied = {str(name): self.data(item) for name, item in block.items()}
+        holder = copied[outer] if outer else copied
+        holder[key] = header + base64.b64encode(well_formed(kept).encode()).decode()
+        return copied
 
     def _number(self, number: float) -> float | str:
         """A number may be an account's, so it is filtered as its digits would be."""

@@ -9,6 +9,7 @@ from guardrail.evaluation.cells import embedded, label
 from guardrail.evaluation.origin import paraphraser_of, probes_in_full
 from guardrail.evaluation.recording import variants_of
 from guardrail.evaluation.rows import Row
+from guardrail.evaluation.verdicts import marked
 from guardrail.policy.drafting import Settings, settings_of
 from guardrail.text.trimming import Span
 from guardrail.values.answer import Answer
@@ -48,13 +49,14 @@ def _from_json(decision: _Decision) -> _Fields | None:
     prompt, question = asked[-1], decision["question"]
     reword = question if question and question in prompt else prompt
     probes = [_probe(each) for each in decision["probes"]]
+    calls = variants_of(probes, prompt, reword)
     return {
         **{name: decision.get(name) for name in ("id", "messages", "context", "tags")},
         "model": _model(decision),
         "question": prompt,
         "reword": reword,
         "response": decision["draft"],
-        "variants": tuple(variants_of(probes, prompt, reword)),
+        "variants": tuple(marked(calls, decision["policy_revision"]["policy"])),
         "recording": {
             "finish_reason": decision["finish_reason"] or "stop",
             "refused": decision["refused"],
@@ -98,10 +100,10 @@ def _labels(decision: _Decision) -> _Fields:
     """What is known of the draft, from a label that may be about something else that was served."""
     if decision["correct"] is None or decision.get("escalation"):
         return {}
-    marked = [tuple(span) for span in decision.get("spans") or ()]
+    spans_given = [tuple(span) for span in decision.get("spans") or ()]
     cut = map(tuple, decision.get("removed") or ()) if _is_about_the_rest(decision) else ()
-    wrong = sorted({*marked, *cut})
-    is_located = (decision["correct"] or marked) and not decision.get("filtered")
+    wrong = sorted({*spans_given, *cut})
+    is_located = (decision["correct"] or spans_given) and not decision.get("filtered")
     spans = _in_words(wrong, decision["draft"]) if is_located else None
     return {"correct": decision["correct"] and not wrong, "spans": spans}
 

@@ -7,7 +7,7 @@ from guardrail.evaluation.origin import paraphraser_of
 from guardrail.evaluation.rows import Row
 from guardrail.judging.judge import Judge
 from guardrail.policy import Policy
-from guardrail.policy.decide import NO_TAGS, spared
+from guardrail.policy.decide import NO_TAGS, skips, spared
 from guardrail.policy.rules import Rule
 from guardrail.policy.spending import Budget
 
@@ -44,6 +44,13 @@ def needs_calls(judge: Judge, row: Row) -> bool:
     if not row.is_recorded:
         return row.response is None or bool(_calling(judge.policy, row))
     return row.made_under.policy is not None and _lacks_evidence(judge, row)
+
+
+def needs_a_chosen_model(policy: Policy, row: Row) -> bool:
+    """Whether the policy's model is to check a response that it did not write against sources."""
+    if row.response is None or skips(policy, row.tags):
+        return False
+    return any(d.asks_drafting_model_to_judge and not d.probing for d in _calling(policy, row))
 
 
 def _calling(policy: Policy, row: Row) -> list[Declaration]:

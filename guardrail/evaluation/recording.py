@@ -10,9 +10,11 @@ from guardrail.base.errors import CheckFailed, ModelError, PolicyError
 from guardrail.base.plugins import Plugin
 from guardrail.detectors.checkers.prompts import Prompt
 from guardrail.detectors.checkers.replies import Call, from_recording
-from guardrail.detectors.inquiry import JUDGING, PARAPHRASE, RESAMPLE, Meter, Probe, Probing, Source
+from guardrail.detectors.inquiry import PARAPHRASE, RESAMPLE, Meter, Probe, Probing, Source
 from guardrail.evaluation.origin import Origin, paraphraser_of, probes_in_full
 from guardrail.evaluation.rows import CallDetails, Row, Variant
+from guardrail.evaluation.verdicts import marked, serving, sources_digest
+from guardrail.judging.given import NoModel
 from guardrail.judging.record import Record
 from guardrail.values.answer import Answer, Usage
 from guardrail.values.model import Model
@@ -65,16 +67,15 @@ class Recorded:
 
     async def aside(self, kind: str, request: Request, model: Model | None = None) -> Answer:
         own = [v for v in self._row.variants if v.kind == kind]
-        # A lone aside about a text serves though its prompt has been reworded since.
-        is_lone = len(own) == 1 and not self._row.image and kind not in JUDGING
-        replies = list(_replies([v for v in own if is_lone or v.prompt == request.prompt]))
+        name = model.name if model else None
         if prompt := Prompt.read(request.messages):
-            calls = [Call(v.prompt, Answer(text or "")) for v in own for text in v.responses]
-            if verdicts := from_recording(prompt, calls):
-                details = (each for _, each in (*replies, *_replies(own)) if not each.error)
-                replies = [(verdicts, next(details))]
-        if replies:
-            return self._play(*replies[0], model=model.name if model else None)
+            reply = _verdicts(serving(own, prompt, name), prompt, request.prompt)
+        else:
+            # A lone aside about a text serves though its prompt has been reworded since.
+            is_lone = len(own) == 1 and not self._row.image
+            reply = next(_replies([v for v in own if is_lone or v.prompt == request.prompt]), None)
+        if reply:
+            return self._play(*reply, model=name)
         if not (prompt and self._live):
             raise ModelError("it is not in the recording")
         try:
@@ -84,7 +85,9 @@ class Recorded:
             raise
         source.meter = self.meter
         answer = await source.aside(kind, request, model)
-        self.added += variants_of([Probe(kind, request.prompt, answer)], "", " ")
+        (call,) = variants_of([Probe(kind, request.prompt, answer)], "", " ")
+        marks = {"judge": name, "sources": sources_digest(prompt)}
+        self.added.append(call.model_copy(update=marks))
         return answer
 
     def _serving(self, perturber: str) -> list[Variant]:
@@ -146,17 +149,19 @@ class Unaided(Recorded):
 
 def recorded(row: Row, record: Record) -> Row:
     """The row with everything that a live decision paid for."""
-    draft, variants = record.draft, tuple(variants_of(record.probes, row.question, row.reworded))
+    draft, calls = record.draft, variants_of(record.probes, row.question, row.reworded)
+    variants = tuple(marked(calls, record.revision.policy, record.request))
     details = CallDetails.of(draft) if draft else CallDetails(error=record.decision.error)
     # The draft bears all other calls, such as retries, so that playing back gives the same count.
     probing = sum(each.calls for _, each in _replies(variants))
     probing += any(variant.kind == PARAPHRASE for variant in variants)
+    keeps_its_model = row.made_under.policy or record.decision.model == NoModel.name
     changes = {
         "response": draft.text if draft else row.response,
         "recording": details.model_copy(update={"calls": max(0, record.decision.calls - probing)}),
         "variants": variants,
         "reword": None if row.reworded == row.question else row.reworded,
-        "model": row.model if row.made_under.policy else record.decision.model,
+        "model": row.model if keeps_its_model else record.decision.model,
         "made_under": _origin(row, record),
     }
     return row.model_copy(update=changes)
@@ -197,6 +202,23 @@ def variants_of(probes: Sequence[Probe], prompt: str, reworded: str) -> Iterator
             temperature=temperature,
             details=tuple(details) if any(each != _PLAIN for each in details) else (),
         )
+
+
+def _verdicts(
+    calls: Sequence[Variant], prompt: Prompt, task: str
+) -> tuple[str | None, CallDetails] | None:
+    """The reply to this very prompt, or else one that is put together from several calls.
+
+    An unusable reply is played back too, so that the checker asks again or fails, as it did then.
+    """
+    same = [each for each in calls if each.prompt == task]
+    for text, details in _replies([each for each in same if each.sources]):
+        if not details.error:
+            return text, details
+    answered = [Call(each.prompt, Answer(text or "")) for each in calls for text in each.responses]
+    if merged := from_recording(prompt, answered):
+        return merged, next(each for _, each in _replies([*same, *calls]) if not each.error)
+    return next(_replies(same), None)
 
 
 def _replies(variants: Sequence[Variant]) -> Iterator[tuple[str | None, CallDetails]]:

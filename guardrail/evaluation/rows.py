@@ -91,6 +91,10 @@ class Variant(BaseModel, frozen=True):
     temperature: float | None = None
     details: tuple[CallDetails, ...] = ()
     """One for each response."""
+    judge: str | None = None
+    """Of a call to a judge: the model that the checker named, if it named one."""
+    sources: str | None = None
+    """Of a call to a judge: a digest of the sources that it was shown, if that is known."""
 
     @model_validator(mode="after")
     def _is_aligned(self) -> Self:

@@ -20,11 +20,11 @@ from guardrail.evaluation.extra_signals import AtTemperature
 from guardrail.evaluation.grading import grade
 from guardrail.evaluation.journal import Journal
 from guardrail.evaluation.model_grader import ModelGrader
-from guardrail.evaluation.needs import measuring, needs_calls
+from guardrail.evaluation.needs import measuring, needs_a_chosen_model, needs_calls
 from guardrail.evaluation.reader import Rows, parse
 from guardrail.evaluation.recording import Recorded, Unaided, recorded
 from guardrail.evaluation.rows import CallDetails, Row, Variant
-from guardrail.judging.judge import Judge, Standby, load_calibration
+from guardrail.judging.judge import NO_JUDGE, Judge, Standby, load_calibration
 from guardrail.judging.record import Record
 from guardrail.policy import Policy
 from guardrail.policy.drafting import settings_in_force
@@ -80,9 +80,19 @@ def judge_for(
     may_call = rows.live or next(iter(rows)).made_under.policy
     if may_call and any(needs_calls(judge, row) for row in rows):
         judge = Judge.of(policy, model, paraphraser)
+        _check_judge(judge, rows)
     if policy.asks_a_judge:
         judge.standby = Standby(measuring(policy), None if model is None else as_model(model))
     return judge
+
+
+def _check_judge(judge: Judge, rows: Rows) -> None:
+    """Find out before any row is paid for that a later one has nothing to judge it."""
+    if not judge.policy.asks_a_judge or (judge.model and judge.is_model_chosen):
+        return
+    if any(needs_a_chosen_model(judge.policy, row) and not _is_free(judge, row) for row in rows):
+        whose = "a preset's model is sent only the answers that it wrote"
+        raise PolicyError(NO_JUDGE.format(why=whose if judge.model else "there is no model"))
 
 
 def _is_free(judge: Judge, row: Row) -> bool:
@@ -203,7 +213,7 @@ class _Work:
     async def do(self, row: Row, key: str | None) -> tuple[Result, int]:
         async with self.slots:
             saved = self.journal.saved(key) if self.journal and key else {}
-            is_free = _is_free(self.judge, row)
+            is_free, given = _is_free(self.judge, row), row
             if saved and not is_free and not saved.get("error"):
                 row, record = await _played(self.judge, self._resumed(row, parse(saved, 0)))
             elif is_free and row.is_recorded:
@@ -214,6 +224,8 @@ class _Work:
                 record = await score(self.judge, row)
             else:
                 row, record = await self._paid_for(row)
+            if row is given and not (saved or self.grader):
+                key = None  # nothing was paid for, so any later run may write over it
             try:
                 result = await self._graded(row, record, saved)
             except BaseException:

@@ -182,12 +182,16 @@ class Calibration(Stored):
         )
 
     def _rests_on(self, policy: Policy) -> Iterator[str]:
-        """The signals behind a percentile or risk; for a certificate or an early stop, all."""
+        """The signals behind a percentile or risk, and those of a detector that it has fitted.
+
+        A certificate or an early stop rests on all.
+        """
         needs_all = self.certificate or (self.waves and policy.early_stopping)
+        fitted = [d.signals for name, d in policy.declarations.items() if name in self.baselines]
         for signal, threshold in thresholds_of(policy):
             if signal == "risk":
                 yield from self.risk_model.weights if self.risk_model else ()
-            elif needs_all or isinstance(threshold, str):
+            elif needs_all or isinstance(threshold, str) or any(signal in each for each in fitted):
                 yield signal
 
     def notes(self, request: Request, settings: Settings | None = None) -> tuple[str, ...]:

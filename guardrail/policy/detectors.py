@@ -36,12 +36,15 @@ class Configured:
         """As JSON data. They stand for the options that are newer than a stored file or row."""
         fields = type(self.detector).model_fields if isinstance(self.detector, BaseModel) else {}
         return {
-            name: _FIRST_CHECKER
-            if name == "checker"
-            else to_jsonable_python(field.default, serialize_unknown=True)
+            name: to_jsonable_python(field.default, serialize_unknown=True)
             for name, field in fields.items()
             if not field.is_required()
-        }
+        } | ({"checker": _FIRST_CHECKER} if self.has_checker else {})
+
+    @property
+    def has_checker(self) -> bool:
+        """A plug-in may have an option of that name which means something else."""
+        return isinstance(getattr(self.detector, "checker", None), plugins.Plugin)
 
 
 def build(block: object) -> dict[str, Configured]:
@@ -79,7 +82,8 @@ def with_checkers(block: Mapping[str, Configured], stored: Mapping[str, Any]) ->
         name: {**dict(detector), "checker": stored[name].get("checker", _FIRST_CHECKER)}
         for name, configured in block.items()
         if isinstance(detector := configured.detector, BaseModel)
-        and "checker" in type(detector).model_fields.keys() - detector.model_fields_set
+        and configured.has_checker
+        and "checker" not in detector.model_fields_set
         and isinstance(stored.get(name), dict)
     }
 

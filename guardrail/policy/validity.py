@@ -16,6 +16,8 @@ from guardrail.values.decision import RELEASING
 from guardrail.values.model import FunctionModel, Model, takes_asides
 from guardrail.values.request import Request
 
+_NO_MODEL = "given"
+"""A file may have this for its model, if its answers were only checked and not drafted."""
 _OF_THE_TRACE = ("conflict", "ignorance", "habit", "surprise", "token_entropy")
 _OF_THE_SECOND = ("released_ignorance", "unseen", "things_named", "answer_length", "context_length")
 _SCORED_ALIKE_SINCE = dict.fromkeys(_OF_THE_TRACE, 1) | dict.fromkeys(_OF_THE_SECOND, 2)
@@ -66,7 +68,7 @@ class ValidFor(Stored):
 
     def model_mismatch(self, model: Model) -> str | None:
         is_code = isinstance(model, FunctionModel) or not takes_asides(model)
-        if self.model in (None, model.name) or (self.recorded and is_code):
+        if self.model in (None, _NO_MODEL, model.name) or (self.recorded and is_code):
             return None
         return f'the model "{self.model}", not "{model.name}"'
 

@@ -1,6 +1,7 @@
 """Calibrating and evaluating a policy that leaves signals unmeasured."""
 
 import json
+from collections import Counter
 
 import pytest
 
@@ -55,7 +56,7 @@ def test_a_failure_of_a_detector_that_is_not_needed_does_not_hide_a_wrong_answer
     assert calibrate(rows, lazy).expected.error == 0.5
 
 
-def test_a_fallback_for_requests_with_no_context_costs_the_others_no_call(tmp_path):
+def test_a_fallback_for_requests_with_no_context_costs_the_others_no_probe(tmp_path):
     unstable = {"has_context": {"below": 1}, "disagreement": {"above": 0.5}}
     lazy = certifying(tmp_path / "made.json", measure="as_needed")
     lazy["detectors"]["grounding"] = {}
@@ -65,11 +66,11 @@ def test_a_fallback_for_requests_with_no_context_costs_the_others_no_call(tmp_pa
     made = calibrate(
         [*rows, QUESTIONS[0] | {"response": "Eliot"}], lazy, max_error=0.3, model=model
     )
-    assert len(model.requests) == 5
+    assert Counter(request.purpose for request in model.requests) == {"aside": 41, "probe": 5}
     made.save(tmp_path / "made.json")
     guard = Guard(lazy, model=confident(f"{RIGHT} {INVENTED}"))
     decision = guard.ask("What about my stay?", context=CONTEXT)
-    assert (decision.action, decision.calls) == ("trim", 1)
+    assert (decision.action, decision.calls) == ("trim", 2)
 
 
 def test_a_recording_has_the_probes_that_the_policy_did_without(tmp_path):

@@ -1,4 +1,4 @@
-"""Evaluating and certifying a policy that trims by `grounding`, which needs no model."""
+"""Evaluating and certifying a policy that trims by `grounding`. `words` needs no model."""
 
 import json
 
@@ -13,8 +13,11 @@ from tests.calibration.rows import RISKY
 
 RIGHT, INVENTED = "Breakfast starts at seven. Dogs are welcome.", "The sauna costs 450 euros."
 CONTEXT = "Breakfast starts at seven. Dogs are welcome. The garden is open all day."
+BY_WORDS = {"grounding": {"checker": "words"}}
+RAG = Policy.load("rag")
+RAG = RAG.replace(detectors=RAG.detectors | BY_WORDS)
 TRIMMING = {
-    "detectors": {"grounding": {}},
+    "detectors": BY_WORDS,
     "rules": [{**RISKY, "action": "trim"}],
     "calibration": "calibration.json",
 }
@@ -31,20 +34,20 @@ def test_eval_trims_with_no_key_and_its_output_is_data_again(tmp_path, monkeypat
     monkeypatch.delenv("OPENAI_API_KEY", raising=False)
     rows = [row(0, False), row(1, True), row(2, True, spans=None, correct=False)]
     out, report = tmp_path / "out.jsonl", tmp_path / "report.html"
-    overall = evaluate(rows, "rag", out=out, report=report).overall
+    overall = evaluate(rows, RAG, out=out, report=report).overall
     assert (overall.actions, overall.calls.value) == ({"allow": 1, "trim": 2}, 0)
     assert (overall.error_allowed.value, overall.right_text_kept.value) == (1 / 3, 1)
     trimmed = json.loads(out.read_text().splitlines()[1])
     assert trimmed["removed"] == rows[1]["spans"]
     assert trimmed["text"].startswith(f"{RIGHT}\n\n")
     assert "Right text kept" in report.read_text()
-    assert evaluate(out, "rag").overall == overall
+    assert evaluate(out, RAG).overall == overall
 
 
 def test_rows_of_one_source_are_drawn_together():
     def width(source):
         rows = [row(n, n % 10 < 5, source=source(n)) for n in range(40)]
-        error = evaluate(rows, "rag").overall.error_unguarded
+        error = evaluate(rows, RAG).overall.error_unguarded
         return error.high - error.low
 
     assert width(lambda n: n % 10) > 1.5 * width(lambda n: n)
@@ -69,7 +72,7 @@ def test_words_learns_what_these_labels_allow(has_spans, tmp_path):
     rows = [row(n, False, response=added) for n in range(20)] + [row(n, True) for n in range(5)]
     if not has_spans:
         rows = [each | {"spans": None, "correct": not each["spans"]} for each in rows]
-    plain = {"detectors": {"grounding": {}}}
+    plain = {"detectors": BY_WORDS}
     calibrate(rows, plain).save(tmp_path / "made.json")
     before, after = (
         Guard(policy, model=confident(added)).ask("What about it?", context=CONTEXT)
@@ -90,7 +93,7 @@ def test_a_trimmed_answer_that_was_labelled_right_teaches_what_was_cut():
 
 
 def test_a_reviewers_spans_certify_a_trim_from_the_log():
-    watching = {"name": "shop", "detectors": {"grounding": {}}, "review": {"spot_check": 1}}
+    watching = {"name": "shop", "detectors": BY_WORDS, "review": {"spot_check": 1}}
     guard = Guard(
         watching | {"rules": [{"when": {"unsupported": {"above": 0.5}}, "action": "trim"}]}
     )

@@ -140,7 +140,8 @@ def test_a_setting_with_no_bearing_on_the_draft_may_change(capped):
 
 def test_sentences_cannot_be_streamed_under_a_certificate(tmp_path):
     rules = [{"when": {"unsupported": {"above": 0.5}}, "action": "trim"}]
-    whole = {"detectors": {"grounding": {}}, "rules": rules, "calibration": str(tmp_path / "c")}
+    by_words = {"grounding": {"checker": "words"}}
+    whole = {"detectors": by_words, "rules": rules, "calibration": str(tmp_path / "c")}
     said = {"context": "Eliot wrote it.", "response": "Eliot wrote it."}
     rows = [row | said for row in QUESTIONS]
     with pytest.raises(InputError, match="about whole answers"):

@@ -174,7 +174,8 @@ def test_a_column_that_looks_meant_for_us_gets_a_note():
 
 def test_the_command_says_which_column_it_took_for_what(tmp_path):
     path = save(tmp_path / "a.csv", [{"q": Q, "contexts": DOCS, "answer": DRAFT}])
-    command = ["eval", str(path), "-p", str(save(tmp_path / "policy.json", GROUNDING))]
+    by_words = GROUNDING | {"detectors": {"grounding": {"checker": "words"}}}
+    command = ["eval", str(path), "-p", str(save(tmp_path / "policy.json", by_words))]
     flags = ["--column", "question=q", "--column", "response=answer"]
     result = CliRunner().invoke(app, [*command, *flags])
     assert 'question from "q", response from "answer", context from "contexts"' in result.stdout
@@ -196,7 +197,7 @@ def test_the_command_says_which_column_it_took_for_what(tmp_path):
 def test_the_model_gets_a_rows_messages_with_nothing_added(record, sent):
     model = ScriptedModel(DRAFT)
     evaluate([record], GROUNDING, model=model)
-    assert [list(request.messages) for request in model.requests] == [sent]
+    assert [list(r.messages) for r in model.requests if r.purpose != "aside"] == [sent]
 
 
 def test_beside_messages_the_question_and_context_say_what_to_reword_and_check():

@@ -95,7 +95,7 @@ def test_a_csv_export_keeps_the_context_and_the_spans(tmp_path):
     guard.audit.label(served.id, False, spans=served.removed)
     with (tmp_path / "export.csv").open("w", newline="") as file:
         guard.audit.export(file, format="csv")
-    found = evaluate(tmp_path / "export.csv", "rag").overall
+    found = evaluate(tmp_path / "export.csv", "rag", model=confident(RIGHT)).overall
     assert found.actions == {"trim": 1}
     assert (found.error_unguarded.value, found.error_allowed.value) == (1, 0)
 
@@ -117,7 +117,8 @@ def test_any_span_that_the_log_took_gives_a_wrong_row(draft, span):
 
 def test_a_draft_that_was_the_only_call_keeps_its_cost():
     model = ScriptedModel(Answer(RIGHT, usage=Usage(1_000_000, 0)))
-    guard = Guard(grounded(prices={"scripted": {"input": 2, "output": 8}}), model=model)
+    prices, by_words = {"scripted": {"input": 2, "output": 8}}, {"grounding": {"checker": "words"}}
+    guard = Guard(grounded(prices=prices, detectors=by_words), model=model)
     guard.ask("What about breakfast?", context=CONTEXT)
     assert evaluated(guard).cost_draft.value == 2
 

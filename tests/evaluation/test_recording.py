@@ -60,7 +60,8 @@ async def live_then_replayed(tmp_path, row, settings, model):
 )
 async def test_a_recording_replays_to_the_same_decision(tmp_path, row, detectors):
     sure = Answer("True", top_logprobs=({"True": math.log(0.8), "False": math.log(0.2)},))
-    aside = sure if "p_true" in detectors else PARAPHRASES
+    paraphrases = PARAPHRASES if detectors["inv_entropy"]["perturber"] == "paraphrase" else ""
+    aside = sure if "p_true" in detectors else paraphrases
     model = ScriptedModel(Answer("Lima", top_logprobs=LOGPROBS), REPLIES, aside=aside)
     live = await live_then_replayed(tmp_path, row, policy(detectors=detectors), model)
     assert "error" not in live

@@ -74,10 +74,15 @@ def test_offsets_in_a_table_count_the_spaces_before_a_response(tmp_path):
     assert row.response[slice(*row.spans[0])] == "Ann"
 
 
-def test_history_is_shown_and_only_the_rows_own_words_are_evidence():
+def test_history_is_shown_and_is_a_source_beside_the_context():
     request = read(system="Be brief.", history=HISTORY, context=["It is 9."]).request(Limits())
     assert list(request.messages[1:3]) == HISTORY
-    assert request.passages == ("It is 9.", "Be brief.", "I have room 4.")
+    assert request.passages == ("It is 9.",)
+    assert [(each.speaker, each.text) for each in request.sources[:3]] == [
+        ("passage 1", "It is 9."),
+        ("instructions", "Be brief."),
+        ("user", "I have room 4."),
+    ]
 
 
 def test_an_empty_context_leaves_nothing_to_check_against():

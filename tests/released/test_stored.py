@@ -2,15 +2,21 @@
 
 import json
 import shutil
+from collections import Counter
 from pathlib import Path
 
 import pytest
 
-from guardrail import Guard
-from guardrail.testing import confident, guessing
+from guardrail import Guard, Policy, PolicyError
+from guardrail.evaluation import evaluate
+from guardrail.testing import ScriptedModel, confident, guessing
 
 HERE = Path(__file__).parent
 RELEASES = sorted(path.parent for path in HERE.glob("*/audit.db"))
+POLICIES = HERE / "48bfb51/policies"
+SHELF = {"context": ["Adler catalogued shelf 0. It holds 10 atlases."]}
+QUESTION, RIGHT = "Who catalogued shelf 0?", "Adler catalogued shelf 0."
+WRONG = f"{RIGHT} A copy costs $95."
 
 
 @pytest.fixture(params=RELEASES, ids=lambda folder: folder.name)
@@ -65,6 +71,55 @@ def test_the_second_policy_and_calibration_decide_with_no_model():
 def test_each_preset_and_checker_loads_with_its_calibration(path, guardrail):
     status, said, _ = guardrail("policy", "check", path)
     assert (status, "is valid" in said) == (0, True)
+
+
+@pytest.mark.parametrize(
+    "name", ["rag", "rag-calibrated", pytest.param("entailment", marks=pytest.mark.model)]
+)
+def test_a_policy_with_a_local_checker_decides_with_no_key(name):
+    guard = Guard(POLICIES / f"{name}.yaml")
+    right, wrong = (guard.check(QUESTION, answer, **SHELF) for answer in (RIGHT, WRONG))
+    assert (right.action, right.checked, right.calls) == ("allow", True, 0)
+    assert (wrong.action, wrong.text.startswith(f"{RIGHT}\n")) == ("trim", True)
+
+
+@pytest.mark.parametrize("name", ["model", "other-model"])
+def test_a_policy_with_the_model_checker_decides(name, upstream, monkeypatch):
+    monkeypatch.setenv("OPENAI_BASE_URL", upstream.url)
+    for draft, action in ((RIGHT, "allow"), (WRONG, "trim")):
+        model = ScriptedModel(draft, name="gpt-4o-mini")
+        decision = Guard(POLICIES / f"{name}.yaml", model=model).ask(QUESTION, **SHELF)
+        assert (decision.action, decision.checked, decision.calls) == (action, True, 2)
+    assert [body["model"] for body in upstream.requests] == ["gpt-4.1-mini"] * 2 * (name != "model")
+
+
+@pytest.mark.parametrize("name", ["openai", "openai-calibrated", "rag", "rag-calibrated"])
+def test_a_policy_that_probes_decides(name):
+    for model, action in ((confident("Adler"), "allow"), (guessing("Adler"), "abstain")):
+        model.name = "gpt-4o-mini"
+        decision = Guard(POLICIES / f"{name}.yaml", model=model).ask(QUESTION)
+        assert (decision.action, decision.checked) == (action, True)
+
+
+def test_weights_for_features_that_are_gone_give_way_to_the_shipped_ones():
+    fitted, shipped = (
+        Guard(POLICIES / f"{name}.yaml").check(QUESTION, WRONG, **SHELF)
+        for name in ("rag-calibrated", "rag")
+    )
+    assert fitted.signals["unsupported"] == shipped.signals["unsupported"]
+    assert any("may no longer hold" in note for note in fitted.notes)
+    assert shipped.notes == ()
+
+
+def test_the_model_checkers_recording_is_scored_by_a_judge():
+    recording, policy = POLICIES / "model.recording.jsonl", Policy.load(POLICIES / "model.yaml")
+    with pytest.raises(PolicyError, match=r"no recorded verdicts.*Give a model"):
+        evaluate(recording, policy)
+    judge, then = ScriptedModel("", name="gpt-4o-mini"), rows(recording.read_text())
+    assert evaluate(recording, policy, model=judge).overall.actions == Counter(
+        row["action"] for row in then
+    )
+    assert len(judge.requests) == len(then)
 
 
 def test_recording_is_scored_with_no_model(stored, guardrail):
