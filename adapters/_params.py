@@ -11,6 +11,16 @@ from guardrail.values.request import Request
 from ._http import CAPS, holds_for_all, unsupported
 
 _THINKING_TOKENS = 4096
+_ANSWER_FORM = re.compile(
+    r"tools|tool_choice|parallel_tool_calls|max_tool_calls|functions|function_call"
+    r"|response_format|text|structured_outputs|guided_\w+|grammar|json_schema|regex|ebnf"
+    r"|stop(?:_\w+)?|max_output_tokens|min_tokens|logit_bias|\w+_penalty"
+    r"|prediction|modalities|audio|instructions|previous_response_id"
+)
+"""The settings that say what the application's answer looks like, in OpenAI's API and its copies.
+
+An aside, such as the judge's call, asks for something else, so it takes no default for these.
+"""
 
 
 @dataclass
@@ -31,6 +41,8 @@ class Params:
         """``way`` holds the settings for a stream, over which the request has no say."""
         if request.purpose != "draft":
             defaults = for_probe(defaults)
+        if request.purpose == "aside":
+            defaults = {key: v for key, v in defaults.items() if not _ANSWER_FORM.fullmatch(key)}
         has_cap = any(request.params.get(cap) is not None for cap in CAPS)
         self._wanted = {
             **{key: value for key, value in defaults.items() if not (has_cap and key in CAPS)},

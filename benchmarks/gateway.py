@@ -9,7 +9,6 @@ on the machine; requests per second on the clock need a quiet one.
 """
 
 import argparse
-import sys
 import tempfile
 import time
 from contextlib import ExitStack
@@ -92,8 +91,7 @@ def main() -> None:
         if given.measure == "protocols":
             return protocols(sides["gateway"], given.requests or 500, given.rounds)
         for way in ("sdk", "adapter"):
-            command = (sys.executable, "-m", "benchmarks.gateway_passthrough", "PORT", api.url)
-            sides[f"pass-through, {way}"] = stack.enter_context(rig.started(*command, probes, way))
+            sides[f"pass-through, {way}"] = stack.enter_context(rig.passthrough(api, probes, way))
         return throughput(sides, given.requests or 500, given.rounds)
 
 

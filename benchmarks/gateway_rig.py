@@ -66,6 +66,11 @@ def upstream(delay: float = 0, pause: float = 0):
     return started(sys.executable, "-m", "benchmarks.gateway_upstream", "PORT", delay, pause)
 
 
+def passthrough(api: Server, probes: int, way: str):
+    module = "benchmarks.gateway_passthrough"
+    return started(sys.executable, "-m", module, "PORT", api.url, probes, way)
+
+
 def gateway(folder: Path, document: dict):
     path = folder / "policy.yaml"
     if not path.exists():  # replicas share it
@@ -74,10 +79,13 @@ def gateway(folder: Path, document: dict):
 
 
 def policy(api: Server, audit_url: str, probes: int, perturber: str = "reframe") -> dict:
+    """Its checker is `words`, so that it calls no judge."""
     return {
         "name": "bench",
         "model": {"provider": "openai", "name": "mock", "base_url": api.url},
-        "detectors": {"inv_entropy": {"perturber": perturber, "probes": probes}},
+        "detectors": {
+            "inv_entropy": {"perturber": perturber, "probes": probes, "checker": "words"}
+        },
         "rules": [{"when": {"disagreement": {"above": 0.5}}, "action": "abstain"}],
         "deadline_seconds": 120,
         "audit": {"url": audit_url},

@@ -59,7 +59,7 @@ def text_of(event: dict) -> str:
 def grounded(api: rig.Server, folder: Path, **keys: str) -> dict:
     rules = [{"when": {"unsupported": {"above": 0.5}}, "action": "trim"}]
     policy = rig.policy(api, f"sqlite:///{folder}/audit.db", 1)
-    return policy | {"detectors": {"grounding": {}}, "rules": rules, **keys}
+    return policy | {"detectors": {"grounding": {"checker": "words"}}, "rules": rules, **keys}
 
 
 def delay(rounds: int) -> None:

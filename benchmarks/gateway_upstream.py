@@ -4,6 +4,7 @@
 
 It answers after SECONDS, in a sentence whose wording varies, and rewords a question when asked to.
 One question in four gets answers that disagree. Each word takes PAUSE seconds to write.
+As a judge of sources, it passes every part but MADE_UP.
 """
 
 import asyncio
@@ -13,6 +14,8 @@ import sys
 from itertools import count
 
 import uvicorn
+
+from guardrail.detectors.checkers.prompts import BY_SOURCES
 
 ANSWERS = (
     "Bridge {n} over the river was designed by {who}, and it opened to traffic in 1894.",
@@ -27,8 +30,10 @@ REWORDINGS = (
     "Who drew up the design for bridge {n} on the river?",
     "Whose design is bridge {n} over the river?",
 )
-LONGEST = 10_000  # a longer body is not parsed, which would delay the other calls
+LONGEST = 100_000  # a longer body is not parsed, which would delay the other calls
 RECITE = "Recite this: "
+"""The rest of that line of the first message is the answer."""
+MADE_UP = "A toll of 12 euros has been charged since last spring."
 HEAD = {"id": "chatcmpl-1", "created": 1, "model": "mock"}
 USAGE = {"prompt_tokens": 18, "completion_tokens": 21, "total_tokens": 39}
 calls = count()
@@ -47,6 +52,25 @@ def reply(prompt: str) -> str:
     return ANSWERS[call % len(ANSWERS)].format(n=number, who=who)
 
 
+def verdicts(messages: list[dict]) -> str:
+    """It reads only the prompt's id and its parts."""
+    rows = [
+        [int(number), "side", 90, "The sources name no toll.", ""]
+        if part == MADE_UP
+        else [int(number), "main", 5, int(number) + 1]
+        for number, part in re.findall(r"^([1-9]\d*) (.*)", messages[-1]["content"], re.MULTILINE)
+    ]
+    id = int(messages[1]["content"].split(maxsplit=2)[1])
+    return json.dumps({"id": id, "facts": True, "parts": [*rows, [0, "side", 99]]})
+
+
+def answer(messages: list[dict]) -> str:
+    if messages[0]["content"] == BY_SOURCES:
+        return verdicts(messages)
+    _, is_told, text = messages[0]["content"].partition(RECITE)
+    return text.partition("\n")[0] if is_told else reply(messages[-1]["content"])
+
+
 def api(delay: float, pause: float):
     async def app(scope, receive, send):
         raw, more = b"", True
@@ -54,9 +78,7 @@ def api(delay: float, pause: float):
             event = await receive()
             raw, more = (raw + event.get("body", b""))[:LONGEST], event.get("more_body")
         body = json.loads(raw) if 0 < len(raw) < LONGEST else {"messages": [{"content": ""}]}
-        _, is_told, text = body["messages"][0]["content"].partition(RECITE)
-        text = text if is_told else reply(body["messages"][-1]["content"])
-        words = re.findall(r"\s*\S+", text)
+        words = re.findall(r"\s*\S+", answer(body["messages"]))
         await asyncio.sleep(delay)
         await (streamed if body.get("stream") else whole)(words, pause, send)
 

@@ -55,6 +55,20 @@ def completion(content, finish_reason="stop", **message):
     return Raw({**head, "choices": [choice], "usage": usage})
 
 
+def response(text):
+    """A reply of the Responses API."""
+    output = [{"type": "message", "content": [{"type": "output_text", "text": text}]}]
+    usage = {"input_tokens": 10, "output_tokens": 2}
+    return Raw({"id": "resp_1", "status": "completed", "output": output, "usage": usage})
+
+
+def response_events(*pieces):
+    """A stream of the Responses API."""
+    deltas = [{"type": "response.output_text.delta", "delta": piece} for piece in pieces]
+    end = {"type": "response.completed", "response": response("".join(pieces)).body}
+    return Events([*deltas, end])
+
+
 def failure(status, message="no", headers=None, **error):
     return Raw({"error": {"message": message, **error}}, status, headers or {})
 
@@ -63,12 +77,25 @@ def is_probe(body):
     return "seed" in body
 
 
+def prompt_of(body):
+    """The judge's prompt in a body of either API. None for any other call."""
+
+    def as_chat(item):
+        content = item.get("content")
+        if isinstance(content, list):
+            content = [part | {"type": "text"} for part in content if "text" in part]
+        return {"content": content}
+
+    messages = body.get("messages") or list(map(as_chat, body.get("input", ())))
+    return Prompt.read(messages) if messages else None
+
+
 def is_judging(body):
-    return bool(body.get("messages")) and Prompt.read(body["messages"]) is not None
+    return prompt_of(body) is not None
 
 
 def by_words(body):
-    reply = reply_by_words(Prompt.read(body["messages"]))
+    reply = reply_by_words(prompt_of(body))
     return reply if isinstance(reply, str) else failure(400, str(reply))
 
 
@@ -113,8 +140,11 @@ class _Handler(BaseHTTPRequestHandler):
         self.server.requests.append(body)
         self.server.heads.append((self.path, self.headers))
         reply = (self.server.judge if is_judging(body) else self.server.reply)(body)
+        is_chat = not self.path.endswith("/responses")
         if isinstance(reply, str) and body.get("stream"):
-            reply = chunks(*re.findall(r"\s*\S+|\s+", reply))
+            reply = (chunks if is_chat else response_events)(*re.findall(r"\s*\S+|\s+", reply))
+        elif isinstance(reply, str) and not is_chat:
+            reply = response(reply)
         self._send(reply)
 
     def _send(self, reply):

@@ -29,17 +29,11 @@ def of_texts(body: Mapping[str, Any]) -> list[str]:
     """The terms of a stored body's drafts and last user message. Digests have none."""
     if body.get("store") != "text":
         return []
-    terms: dict[str, None] = {}
-    distinct = " ".join(dict.fromkeys(" ".join(_texts(body)).split()))
-    for run, word, _, sign in dict.fromkeys(_TOKEN.findall(distinct)):
-        if run:
-            terms |= dict.fromkeys((*run, *_pairs(run)))
-        else:
-            terms[_plain(word) if word else facet("sign", sign)] = None
+    terms = list(filter(None, dict.fromkeys(_terms(" ".join(_texts(body))))))
+    if len(" ".join(terms).encode()) + len(terms) + 1 < _MOST_BYTES:
+        return terms
     size = 0
-    return [
-        term for term in terms if term and (size := size + len(term.encode()) + 2) < _MOST_BYTES
-    ]
+    return [term for term in terms if (size := size + len(term.encode()) + 2) < _MOST_BYTES]
 
 
 def of_row(row: Mapping[str, Any], links: Iterable[str] = ()) -> list[str]:
@@ -78,6 +72,23 @@ def _texts(body: Mapping[str, Any]) -> Iterator[str]:
             yield from (f"{call['name']} {call['arguments']}" for call in draft["tool_calls"])
     yield body["question"]
     yield message_of(body)
+
+
+def _terms(text: str) -> Iterator[str]:
+    signs: set[str] = set()
+    for piece in dict.fromkeys(text.split()):
+        word = piece[:-1] if piece[-1] in signs else piece
+        if word.isascii() and word.isalnum():  # most are, and need no pattern
+            yield word[:_LONGEST_WORD].lower()
+            continue
+        for run, word, _, sign in _TOKEN.findall(piece):
+            if run:
+                yield from (*run, *_pairs(run))
+            elif word:
+                yield _plain(word)
+            elif sign not in signs:
+                signs.add(sign)
+                yield facet("sign", sign)
 
 
 def _pairs(run: str) -> list[str]:

@@ -29,6 +29,7 @@ from guardrail.console.rendering import rendered
 from guardrail.console.results import NOT_CHECKED
 from guardrail.console.shading import shaded
 from guardrail.console.visit import SignInFirst, Site, Visit
+from guardrail.detectors.inquiry import JUDGING
 from guardrail.guard import Guard
 from guardrail.text.reading import read
 
@@ -81,6 +82,7 @@ def _templates() -> Environment:
     templates.globals |= _by_name(assessed, read, rendered)
     templates.globals |= {
         "ACTIONS": formats.ACTIONS,
+        "JUDGING": JUDGING,
         "NOT_CHECKED": NOT_CHECKED,
         "PERIODS": PERIODS,
         "SAMPLE": SAMPLE,

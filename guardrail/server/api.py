@@ -31,7 +31,7 @@ from guardrail.values.answer import Answer, Piece
 
 Asked = TypeVar("Asked", bound=QuestionBody)
 
-_READ_ON_THE_LOOP = 20_000  # bytes
+_READ_ON_THE_LOOP = 50_000  # bytes
 
 
 @dataclass

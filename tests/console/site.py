@@ -2,15 +2,19 @@
 
 import html
 import io
+import json
 import re
 
 from fastapi import FastAPI
 from PIL import Image
 from starlette.testclient import TestClient
 
-from guardrail import Guard
+from guardrail import Guard, Request
 from guardrail.console import create_console
-from guardrail.testing import confident, guessing
+from guardrail.detectors.checkers.prompts import by_sources
+from guardrail.detectors.checkers.stand_in import reply_by_words
+from guardrail.testing import ScriptedModel, confident, guessing
+from guardrail.text.reading import read
 from tests import policies
 
 KEY = "the-admin-key"
@@ -38,9 +42,22 @@ def guard(action="escalate", audit=None, escalate_to=None, **keys):
 
 
 def desk(action="escalate", **keys):
-    """Checks answers against their passages."""
+    """Checks answers against their passages, with a judge that answers as `words` would."""
     rules = [{"when": {"unsupported": {"above": 0.5}}, "action": action}]
-    return Guard({"name": "desk", "detectors": {"grounding": {}}, "rules": rules, **keys})
+    policy = {"name": "desk", "detectors": {"grounding": {}}, "rules": rules, **keys}
+    return Guard(policy, model=confident("unused"))
+
+
+def kettle(guard, answer=ANSWER, reason="Postage is 4 euros, not 12."):
+    """Check an answer with a judge that doubts ``MADE_UP``, and cites the true price."""
+    question = "How do I return a kettle?"
+    prompt = by_sources(Request.of(question, context=PASSAGES).sources, read(answer))
+    reply = json.loads(reply_by_words(prompt))
+    (line,) = (n for s in prompt.sources for n, text in s.lines.items() if "4 euros" in text)
+    (part,) = (n for n, text in prompt.parts.items() if text == MADE_UP)
+    reply["parts"][part - 1] = [part, "side", 95, line, reason, "It costs 4 euros."]
+    judge = ScriptedModel("unused", judge=[json.dumps(reply)])
+    return guard.using(judge).check(question, answer, context=PASSAGES).id
 
 
 def mounted(guards, key=KEY):

@@ -9,14 +9,10 @@ from guardrail.testing import ScriptedModel, confident, guessing
 from tests import policies
 from tests.adapters.transformers.test_euq import trace
 from tests.console.browsing import expect, press
-from tests.console.site import ANSWER, MADE_UP, PAGES, PASSAGES, ask, desk, guard, png
+from tests.console.site import ANSWER, MADE_UP, PAGES, PASSAGES, ask, desk, guard, kettle, png
 
 MARKUP = "</textarea></title>\"'><b id=made>{{ 7*7 }}</b><img src=x onerror=alert(1)>"
 PHONE = {"viewport": {"width": 375, "height": 700}, "has_touch": True, "is_mobile": True}
-
-
-def kettle(guard, answer=ANSWER):
-    return guard.check("How do I return a kettle?", answer, context=PASSAGES).id
 
 
 def test_queue_is_worked_by_keyboard_alone(visit):

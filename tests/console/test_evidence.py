@@ -2,6 +2,7 @@ import re
 from pathlib import Path
 
 import pytest
+from markupsafe import escape
 
 from guardrail import Guard
 from guardrail.console.parts import assessed
@@ -9,7 +10,7 @@ from guardrail.console.shading import shaded
 from guardrail.testing import ScriptedModel, guessing
 from guardrail.values.scores import PartScore, TokenScore
 from tests import policies, scoring
-from tests.console.site import ANSWER, MADE_UP, PASSAGES, Console, ask, desk, guard, words
+from tests.console.site import ANSWER, MADE_UP, PASSAGES, Console, ask, desk, guard, kettle, words
 
 TOKENS = (
     TokenScore(" It", {"conflict": 0.0, "token_entropy": 4.0}),
@@ -48,11 +49,40 @@ def test_tokens_are_shaded_by_the_signal_that_decided_unless_another_is_wanted(c
 
 
 def test_an_unstable_sentence_is_marked_and_has_the_probes_words(console):
-    model = ScriptedModel("Eliot wrote it. It is from 1874.", ["Eliot wrote it. It is from 1902."])
+    dated, other = (f"The novel was first printed in {year}." for year in (1874, 1902))
+    model = ScriptedModel(f"Eliot wrote it. {dated}", [f"Eliot wrote it. {other}"])
     page = console.get(f"/decisions/{ask(console.guard, model)}")
-    assert re.findall("<mark>(.*?)</mark>", page.text) == ["It is from 1874."]
-    assert "Contradicted by probe 1 It is from 1902." in words(page)
+    assert re.findall("<mark>(.*?)</mark>", page.text) == [dated]
+    assert f"Contradicted by probe 1 {other}" in words(page)
     assert "Supported by probe 1 Eliot wrote it." in words(page)
+
+
+def test_a_doubted_part_has_the_judges_reason_and_evidence():
+    reason, console = 'It is 4, not <img src=x onerror="alert(12)">.', Console(desk(), key=None)
+    id = kettle(console.guard, reason=reason)
+    for page in (console.get(f"/decisions/{id}"), console.get("/review")):
+        (finding,) = re.findall(r'<article class="finding doubtful.*?</article>', page.text, re.S)
+        assert str(escape(reason)) in finding and "<img src=x" not in page.text
+        assert "Contradicted by passage 3 Return postage costs 4 euros." in words(page)
+        assert page.text.count("The judge's reason") == 1
+        assert "1 call to the judge" in words(page) and "asked again" not in words(page)
+
+
+def test_calls_to_the_judge_are_listed_apart_from_the_probes():
+    console = Console(guard(detectors=policies.policy({"checker": "model"})["detectors"]), key=None)
+    model = ScriptedModel("Eliot wrote it in 1874.", ["Eliot wrote it in 1902."])
+    page = words(console.get(f"/decisions/{ask(console.guard, model)}"))
+    probes, judging = page.split("4 probes in full")[1].split("1 call to the judge")
+    assert "4 reframe" in probes and "judge of" not in probes and "reframe" not in judging
+    assert "judge of probes [answer] 1 Eliot wrote it in 1874." in judging
+
+
+def test_a_judges_unusable_replies_are_shown_unfolded():
+    console = Console(desk(), key=None)
+    id = ask(console.guard, ScriptedModel(ANSWER, judge=["<b>Fine!</b>"]), context=PASSAGES)
+    page = console.get(f"/decisions/{id}")
+    assert re.search(r" open>\s*<summary>2 calls to the judge", page.text)
+    assert page.text.count("&lt;b&gt;Fine!") == 2
 
 
 def test_under_a_low_threshold_the_weakest_part_is_marked():

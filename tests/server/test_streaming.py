@@ -125,7 +125,8 @@ def test_failure_has_its_status_before_any_text_and_is_an_event_after(serve, ups
         with pytest.raises(openai.APIError, match="guardrail audit show"):
             list(texts)
     eventually(lambda: gateway.metric('guardrail_responses_total{status="502"}') == 1)
-    assert gateway.metric("guardrail_upstream_calls_total") == 2
+    judged = "stream" in early  # the first sentence, before it went out
+    assert gateway.metric("guardrail_upstream_calls_total") == len(upstream.requests) == 2 + judged
     assert gateway.metric("guardrail_decisions_total") == 0
 
 

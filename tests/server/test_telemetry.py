@@ -37,7 +37,8 @@ def test_blocking_call_nests_in_the_applications_span_and_its_row_has_the_trace_
         decision = bot.ask(ASKED)
     (parent,) = named(spans, "decision")
     children = [span.name for span in spans() if span.parent == parent.context]
-    assert sorted(children) == [f"guardrail.{n}" for n in ("draft", "paraphrase", "probe", "probe")]
+    calls = ("draft", "judge of probes", "paraphrase", "probe", "probe")
+    assert sorted(children) == [f"guardrail.{name}" for name in calls]
     assert parent.parent == outer.context
     assert parent.attributes["guardrail.action"] == "abstain"
     assert parent.attributes["guardrail.decision.id"] == decision.id

@@ -1,7 +1,6 @@
 """What is trimmed, withheld or only thought is in no reply, whichever way it is asked for."""
 
 import json
-from itertools import count
 
 import pytest
 
@@ -29,13 +28,19 @@ def with_copies(text):
 
 
 def one_doubtful_part():
-    years, draft = count(1901), with_copies(f"{KEPT} {DOUBTFUL}")
-    return lambda b: f"{KEPT} It was designed by Ada in {next(years)}." if is_probe(b) else draft
+    draft = with_copies(f"{KEPT} {DOUBTFUL}")
+    return lambda body: f"{KEPT} It was designed by Ada in 1889." if is_probe(body) else draft
+
+
+def trimming(upstream, **keys):
+    """Its checker is the judge, whose prompt holds the draft."""
+    detectors = {"inv_entropy": {"perturber": "reframe", "probes": 2}}
+    return guard(upstream, action="trim", detectors=detectors, **keys)
 
 
 def test_trimmed_text_is_nowhere_and_is_counted(serve, upstream, send):
     upstream.reply = one_doubtful_part()
-    bot = guard(upstream, action="trim")
+    bot = trimming(upstream)
     gateway = serve(bot)
     response = send(gateway, top_logprobs=1)
     id = response.headers["x-guardrail-decision"]
@@ -54,13 +59,13 @@ def test_trimmed_text_is_nowhere_and_is_counted(serve, upstream, send):
 def test_check_trims_too(serve, upstream):
     upstream.reply = one_doubtful_part()
     body = {"question": "What is the Eiffel Tower?", "answer": f"{KEPT} {DOUBTFUL}"}
-    response = serve(guard(upstream, action="trim")).http.post("/v1/check", json=body)
+    response = serve(trimming(upstream)).http.post("/v1/check", json=body)
     assert response.json()["text"].startswith(KEPT) and SECRET not in response.text
 
 
 def test_shadow_mode_only_says_what_it_would_cut(serve, upstream, send):
     upstream.reply = one_doubtful_part()
-    response = send(serve(guard(upstream, action="trim", mode="shadow")))
+    response = send(serve(trimming(upstream, mode="shadow")))
     assert f"{KEPT} {DOUBTFUL}" in response.text and "x-guardrail-removed" in response.headers
 
 
