@@ -21,10 +21,11 @@ RUN = uuid.uuid4().hex[:8]
 COLOURS = {"allow": "green", "warn": "yellow", "trim": "yellow"}
 console = Console(highlight=False)
 
-# Black box: reword the question, ask again, and compare the answers.
+# Black box: reword the question, ask again, and compare the answers. These models are too small to
+# judge whether two answers agree, so the checker `words` compares them.
 REWORDING = {
     "name": "demo-inv-entropy",
-    "detectors": {"inv_entropy": {"perturber": "reframe", "probes": 4}},
+    "detectors": {"inv_entropy": {"perturber": "reframe", "probes": 4, "checker": "words"}},
     "rules": [{"name": "unstable", "when": {"disagreement": {"above": 0.4}}, "action": "abstain"}],
     "deadline_seconds": 600,
 }

@@ -43,7 +43,15 @@ prompt = ChatPromptTemplate([("system", SYSTEM + "\n\n{context}"), ("human", "{q
 model = AdapterChatModel(
     model=TransformersModel("HuggingFaceTB/SmolLM2-360M-Instruct"), temperature=0, max_tokens=80
 )
-guard = Guard(Policy.load("rag").replace(deadline_seconds=600))  # time enough for a slow CPU
+
+# By default the model judges its own answers, but this one is too small for that. The checker
+# `words` needs no model. With a capable model, Guard("rag") is all that it takes.
+detectors = {
+    "grounding": {"checker": "words"},
+    "inv_entropy": {"perturber": "reframe", "checker": "words"},
+}
+policy = Policy.load("rag").replace(detectors=detectors, deadline_seconds=600)  # for a slow CPU
+guard = Guard(policy)
 
 # The guard checks each sentence against the prompt that the model got.
 retrieve = {"context": Handbook() | as_text, "question": RunnablePassthrough()}

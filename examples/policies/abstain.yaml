@@ -1,7 +1,10 @@
 version: 1
 name: abstain
 detectors:
-  inv_entropy: {perturber: reframe, probes: 4}  # reframe needs no model, so it suits a chain
+  inv_entropy:
+    perturber: reframe   # it needs no model, so it suits a chain
+    probes: 4
+    checker: words   # a small local model is too weak to judge; with a capable one, drop this line
 rules:
   - name: declined
     when: {declined: {above: 0.5}}

@@ -18,12 +18,17 @@ SHOP = (
     "The shop was founded by two sisters. Customers may return any item within 30 days. "
     "The shop is in Leeds. Delivery is free. The founders sold it to a rival."
 )
+GERMAN = "Die Lieferung ist für alle Kunden nicht teuer."
 ENTAILS, CONTRADICTS = (0.99, 0.01, 0), (0, 0.01, 0.99)
 
 
-def unsupported(draft, context=SHOP, checker="entailment", question="Tell me about the shop."):
+def checked(draft, context=SHOP, checker="entailment"):
     guard = Guard({"detectors": {"grounding": {"checker": checker}}})
-    return guard.check(question, draft, context=[context]).signals["unsupported"]
+    return guard.check("Tell me about the shop.", draft, context=[context])
+
+
+def unsupported(draft, context=SHOP, checker="entailment"):
+    return checked(draft, context, checker).signals["unsupported"]
 
 
 def disagreement(question, draft, probe, checker="entailment"):
@@ -72,16 +77,31 @@ def test_a_sure_contradiction_decides(scripted):
     [
         ("The shop offers free parking.", '{"shop": "Bogo", "parking": false}'),
         ('{"city": "The shop is in York today"}', SHOP),
-        ("Die Lieferung ist für alle Kunden nicht kostenlos.", SHOP),
-        ("Delivery to all customers is free.", "Die Lieferung ist für alle Kunden nicht teuer."),
+        ("Die Lieferung ist für alle Kunden nicht kostenlos.", GERMAN),
         ("The shop sells " + "red and green " * 100 + "apples.", SHOP),
-        ("Yes.", SHOP),
+        ("Leeds.", SHOP),
         ("The shop is in the city of Leeds.", ""),
     ],
-    ids=["data", "a field", "German", "German context", "endless", "bare", "no context"],
+    ids=["data", "a field", "German", "endless", "bare", "no context"],
 )
 def test_what_the_model_cannot_read_is_left_to_words(scripted, draft, context):
     assert unsupported(draft, context) == unsupported(draft, context, "words")
+    assert not scripted.pairs
+
+
+@pytest.mark.parametrize(
+    ("draft", "context", "why"),
+    [
+        ("Die Lieferung ist für alle Kunden nicht kostenlos.", SHOP, "across languages"),
+        ("Delivery to all customers is free.", GERMAN, "across languages"),
+        ("Yes.", SHOP, "a bare yes or no"),
+    ],
+    ids=["German", "German context", "yes"],
+)
+def test_what_neither_can_read_fails_the_check(scripted, draft, context, why):
+    decision = checked(draft, context)
+    assert not decision.checked and not decision.released
+    assert why in decision.error
     assert not scripted.pairs
 
 
@@ -90,7 +110,7 @@ def test_it_builds_on_a_calibrations_weights(scripted):
     grounding = Policy.load({"detectors": {"grounding": {"checker": "entailment"}}}).measuring
     doubting = grounding["grounding"].fitted(Weights(intercept=5).model_dump())
     guard = Guard({"detectors": {"grounding": doubting}})
-    draft = "The shop was founded by two sisters."
+    draft = "Two sisters founded the shop."  # a copy would pass under any weights
     assert guard.check("Who?", draft, context=[SHOP]).signals["unsupported"] > 0.5
     assert unsupported(draft) < 0.5
 
