@@ -39,7 +39,7 @@ START = datetime(2026, 1, 1, tzinfo=UTC)
 OLD_HOUR = {"since": START, "until": START + timedelta(hours=1)}
 POLICY = {
     "name": "scale",
-    "detectors": {"inv_entropy": {"perturber": "reframe", "probes": 3}},
+    "detectors": {"inv_entropy": {"perturber": "reframe", "probes": 3, "checker": "words"}},
     "rules": [
         {"name": "made-up", "when": {"disagreement": {"above": 0.9}}, "action": "escalate"},
         {"name": "unstable", "when": {"disagreement": {"above": 0.5}}, "action": "abstain"},

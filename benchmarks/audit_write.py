@@ -69,8 +69,8 @@ async def milliseconds(log, record):
 
 async def run(characters, folder):
     audit = {"redactor": f"{__name__}:redact"}
-    policy = Policy.load({"detectors": {"grounding": {}}, "audit": audit})
-    record = await Judge.of(policy, confident("Yes.")).judge(Request.of("Is it so?"))
+    policy = Policy.load({"detectors": {"grounding": {"checker": "words"}}, "audit": audit})
+    record = await Judge.of(policy, confident("Paris.")).judge(Request.of("Which city?"))
     print(f"| Text | {characters:,} characters | {10 * characters:,} | Ratio |\n|---|---|---|---|")
     for name, kind in KINDS.items():
         log = AuditLog.for_policy(policy, f"sqlite:///{folder}/{uuid4().hex}.db")

@@ -2,12 +2,13 @@
 
     python -m benchmarks.calls DATA
 
-No model is called: the answers are the rows' own.
+No model is called: the answers are the rows' own. Where a policy has a judge, `reply_by_words`
+stands in for it, which gives its calls and their input, and says nothing of a real one's verdicts.
 """
 
 import asyncio
+import json
 import sys
-import zlib
 from collections import Counter
 from collections.abc import Iterable, Sequence
 from itertools import cycle, takewhile
@@ -15,7 +16,10 @@ from pathlib import Path
 from statistics import fmean
 from unittest.mock import patch
 
+from benchmarks.scoring import source_of, with_checker
 from guardrail import Answer, Decision, Policy, Request
+from guardrail.detectors.checkers.prompts import Prompt
+from guardrail.detectors.checkers.stand_in import reply_by_words
 from guardrail.evaluation.reader import Rows
 from guardrail.evaluation.rows import Row
 from guardrail.evaluation.runner import score
@@ -23,9 +27,10 @@ from guardrail.judging.judge import Judge
 from guardrail.policy import waves
 from guardrail.values.request import text_of
 
-OPENAI, RAG = Policy.load("openai"), Policy.load("rag")
+OPENAI, RAG = with_checker("openai", "words"), with_checker("rag", "words")
 IN_FULL = OPENAI.replace(measure="all")
 OTHER_SETS = ("recorded/gpt35_confidently_wrong", "recorded/llama13b_sampled", "production/wikibio")
+ABOUT_A_THOUSAND = range(900, 1101)  # words of context
 SPREADS = (0.2, 0.3, 0.4, 0.5, 0.6, 0.8)
 GREETINGS = {
     "hi": "Hello! How can I help you today?",
@@ -54,7 +59,7 @@ def decisions(policy: Policy, rows: Sequence[Row]) -> list[Decision]:
 
 
 def is_dev(row: Row) -> bool:
-    return zlib.crc32(str(row.source or row.question).encode()) % 2 == 0
+    return source_of(row) % 2 == 0
 
 
 def figures(rows: Sequence[Row], made: Sequence[Decision], full: Sequence[Decision]) -> list[str]:
@@ -97,6 +102,7 @@ class Replaying:
 
     def __init__(self, row: Row) -> None:
         self.prompts: list[str] = []
+        self.judging = 0
         wordings = "\n".join(variant.prompt for variant in row.variants)
         answers = [text for variant in row.variants for text in variant.responses]
         self._replies = {
@@ -106,8 +112,15 @@ class Replaying:
         }
 
     async def generate(self, request: Request) -> Answer:
-        self.prompts.append("\n".join(f"{m['role']}: {text_of(m)}" for m in request.messages))
+        text = "\n".join(f"{m['role']}: {text_of(m)}" for m in request.messages)
+        schema = request.params.get("response_format")
+        self.prompts.append(text + (json.dumps(schema) if schema else ""))
         await asyncio.sleep(0.01)  # so that a call which is sent beside the draft does go out
+        if prompt := Prompt.read(request.messages):
+            self.judging += 1
+            if isinstance(reply := reply_by_words(prompt), Exception):
+                raise reply
+            return Answer(reply)
         return Answer(next(self._replies[request.purpose]) or "")
 
 
@@ -119,17 +132,23 @@ def live(policy: Policy, row: Row) -> Counter[str]:
     """The calls and characters of input that a row takes on the path of live traffic."""
     model, request = Replaying(row), row.request(policy.limits)
     decision = asyncio.run(Judge(policy, model).judge(request)).decision
-    assert decision.checked, decision.error
     unguarded = Replaying(row)
     asyncio.run(unguarded.generate(request))
     [bare] = unguarded.prompts
     shared = sum(alike_at_first(bare, prompt) for prompt in model.prompts) - len(bare)
     sent = sum(map(len, model.prompts))
-    return Counter(calls=decision.calls, sent=sent, bare=len(bare), shared=shared)
+    counts = Counter(calls=decision.calls, judging=model.judging, failed=int(not decision.checked))
+    return counts + Counter(sent=sent, bare=len(bare), shared=shared)
 
 
 def traffic(data: Path) -> None:
-    policies = {"`openai`, `measure: all`": IN_FULL, "`openai`": OPENAI, "`rag`": RAG}
+    policies = {
+        "`openai`": Policy.load("openai"),
+        "`rag`": Policy.load("rag"),
+        "`openai`, `words`, `measure: all`": IN_FULL,
+        "`openai`, `words`": OPENAI,
+        "`rag`, `words`": RAG,
+    }
     greetings = [Row(id=0, question=said, response=reply) for said, reply in GREETINGS.items()]
     helpdesk = list(Rows(data / "cases/helpdesk.jsonl"))
 
@@ -140,15 +159,42 @@ def traffic(data: Path) -> None:
             name,
             max(live(policy, row)["calls"] for row in greetings),
             f"{total['calls'] / len(helpdesk):.2f}",
+            f"{total['judging'] / len(helpdesk):.2f}",
             f"{total['sent'] / total['bare']:.2f}",
             f"{total['shared'] / checks:.0%}" if checks else "",
+            total["failed"],
         ]
 
-    heads = ("Policy", "Most calls for a greeting", "Calls", "Input, against unguarded")
+    heads = ("Policy", "Most calls for a greeting", "Calls", "To the judge", "Input", "Prefix")
     lines = (line(*item) for item in policies.items())
-    table("Greetings and the help desk", (*heads, "Checks' input that repeats the draft's"), lines)
+    table("Greetings and the help desk", (*heads, "Failed checks"), lines)
+
+
+def with_context(data: Path) -> None:
+    """What the judge of `rag` costs on right answers, by the length of their context."""
+    names = ("ragtruth_qa", "ragtruth_summary", "ragtruth_data")
+    policy = Policy.load("rag")
+    rows = [row for n in names for row in Rows(data / f"production/{n}.jsonl") if row.correct]
+    sizes = [len(" ".join(row.request(policy.limits).passages).split()) for row in rows]
+
+    def line(words: range) -> list[object]:
+        costs = [live(policy, row) for row, n in zip(rows, sizes, strict=True) if n in words]
+        total, ratios = sum(costs, Counter[str]()), [c["sent"] / c["bare"] for c in costs]
+        return [
+            f"{words[0]:,} to {words[-1]:,}",
+            len(costs),
+            f"{total['calls'] / len(costs):.2f}",
+            f"{total['bare'] / len(costs):,.0f}",
+            f"{total['sent'] / total['bare']:.2f}",
+            f"{min(ratios):.2f} to {max(ratios):.2f}",
+            total["failed"],
+        ]
+
+    heads = ("Words of context", "Answers", "Calls", "Bare call", "Input", "Range", "Failed checks")
+    table("Right answers under rag", heads, map(line, (range(200, 301), ABOUT_A_THOUSAND)))
 
 
 if __name__ == "__main__":
     traffic(Path(sys.argv[1]))
+    with_context(Path(sys.argv[1]))
     probes(Path(sys.argv[1]))

@@ -19,11 +19,14 @@ from benchmarks.word_weights import example
 from guardrail.adapters import entailment
 from guardrail.adapters._networks import ENTAILMENT_MODEL, Classifier, shared
 from guardrail.adapters.entailment import EntailmentChecker, Rereading
-from guardrail.detectors.checkers.protocol import context_of
-from guardrail.detectors.checkers.weights import Example, Weights, fit
-from guardrail.detectors.grounding import some_of
+from guardrail.base.errors import CheckFailed
+from guardrail.detectors.checkers.index import index_of
+from guardrail.detectors.checkers.protocol import Finding
+from guardrail.detectors.checkers.weights import Example, Weights, fit, shipped
+from guardrail.detectors.checkers.words import Words
 from guardrail.evaluation.intervals import estimate
 from guardrail.evaluation.reader import Rows
+from guardrail.evaluation.spans import overlaps
 from guardrail.policy.settings import Limits
 from guardrail.text.reading import read
 
@@ -60,16 +63,22 @@ def fold_of(row):
     return checksum(row) // 2 % FOLDS
 
 
-def reread(checker, row, scores):
-    """For each statement, what the checker found, and whether it is wrong."""
+def reread(checker, of_words, row, scores):
+    """For each part, what the checker found, and whether it is wrong.
+
+    An answer whose check fails is withheld, so all its parts count as unsupported.
+    """
     request = row.request(Limits())
-    draft = read(row.response, request.question)
-    [found] = checker.reread(draft, [context_of(request)], scores)
-    wrong = (
-        any(start < part.end and part.start < end for start, end in row.spans or ())
-        for part in draft.statements
-    )
-    return list(zip(found, wrong, strict=True))
+    draft, index = read(row.response, request.question), index_of(request)
+    try:
+        by_words = Words().with_weights(of_words).supported(draft, index)
+        found = {**by_words.findings, **checker.reread(draft, index, by_words, scores)}
+    except CheckFailed:
+        found = {part.start: Finding(0, 0) for part in draft.parts}
+    return [
+        (found[part.start], overlaps((part.start, part.end), row.spans or ()))
+        for part in draft.parts
+    ]
 
 
 def fitted(answers):
@@ -78,7 +87,7 @@ def fitted(answers):
 
 
 def doubts(answer, weights):
-    """For each statement: its doubt by `words`, that by `entailment`, and its label."""
+    """For each part: its doubt by `words`, that by `entailment`, and its label."""
     both = [
         (f.by_words, f.by_context(weights), wrong) if type(f) is Rereading else (f, f, wrong)
         for f, wrong in answer
@@ -93,8 +102,8 @@ def cross_validated(checker, rows, for_words, scores):
     held_out = {}
     for fold in range(FOLDS):
         training = [at for at, own in enumerate(folds) if own != fold]
-        own = checker.with_weights(fit([each for f, each in examples if f != fold], Weights()))
-        answers = [reread(own, row, scores) for row in rows]
+        of_words = fit([each for f, each in examples if f != fold], Weights())
+        answers = [reread(checker, of_words, row, scores) for row in rows]
         weights = fitted(answers[at] for at in training)
         held_out |= {at: doubts(answers[at], weights) for at, f in enumerate(folds) if f == fold}
     return [(row, held_out[at]) for at, row in enumerate(rows)]
@@ -103,7 +112,7 @@ def cross_validated(checker, rows, for_words, scores):
 def report(name, scored):
     wrong = np.array([not row.correct for row, _ in scored])
     length = [len(row.response.split()) for row, _ in scored]
-    signals = np.array([[some_of([p[n] for p in parts]) for _, parts in scored] for n in (0, 1)])
+    signals = np.array([[max((p[n] for p in ps), default=0) for _, ps in scored] for n in (0, 1)])
 
     def aurocs(draws):
         found = [[roc_auc_score(wrong, s, sample_weight=w) for s in signals] for w in draws]
@@ -138,7 +147,7 @@ def main():
     sets = {name: own[: args.limit] for name, own in sets.items()}
     rows = [row for name in args.sets for row in sets[name]]
     if args.refit:
-        weights = fitted(reread(checker, row, scores) for row in rows)
+        weights = fitted(reread(checker, shipped(), row, scores) for row in rows)
         text = json.dumps(weights.model_dump(), indent=2)
         Path(entailment.__file__).with_suffix(".json").write_text(f"{text}\n")
 
@@ -153,7 +162,7 @@ def main():
         for rest, half in enumerate(("half used for choices", "other half")):
             report(f"… {half}", [each for each in own if checksum(each[0]) % 2 == rest])
     for name in args.also:
-        answers = ((row, reread(checker, row, scores)) for row in sets[name])
+        answers = ((row, reread(checker, shipped(), row, scores)) for row in sets[name])
         report(f"`{name}`", [(row, doubts(found, entailment.shipped())) for row, found in answers])
 
 

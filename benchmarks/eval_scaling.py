@@ -31,11 +31,13 @@ def write_rows(source: Path, target: Path, count: int) -> None:
 def measure(data: Path) -> tuple[float, float]:
     """CPU seconds, and the process's peak memory in MB."""
     import guardrail.evaluation.signal_metrics  # noqa: F401
+    from benchmarks.scoring import with_checker
     from guardrail.evaluation import evaluate
 
-    evaluate(data, "openai", limit=2)
+    policy = with_checker("openai", "words")
+    evaluate(data, policy, limit=2)
     started = time.process_time()
-    evaluate(data, "openai", out=data.with_suffix(".out"))
+    evaluate(data, policy, out=data.with_suffix(".out"))
     return time.process_time() - started, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024
 
 

@@ -53,7 +53,7 @@ def cost(guard: Guard, prompt: str, answers: list[str], *, memory: bool) -> floa
 
 def main() -> None:
     with tempfile.TemporaryDirectory() as folder:
-        policy = {"detectors": {"inv_entropy": {"perturber": "reframe"}}}
+        policy = {"detectors": {"inv_entropy": {"perturber": "reframe", "checker": "words"}}}
         guard = Guard(policy, audit=f"sqlite:///{folder}/audit.db")
         cost(guard, QUESTION, ["Warming up"], memory=False)
         for name, case in CASES.items():

@@ -3,8 +3,9 @@
     python -m benchmarks.live_answers
     python -m benchmarks.live_answers --out new.jsonl --base-url http://127.0.0.1:11434/v1
 
-The first replays live_answers.jsonl. The second puts its questions to a server, and records the
-answers in `--out`. Give those rows `correct`, and name the file again with no server for the table.
+The checker is `words`. The first command replays live_answers.jsonl. The second puts its questions
+to a server, and records the answers in `--out`. Give those rows `correct`, and name the file again
+with no server for the table.
 """
 
 import argparse
@@ -21,7 +22,7 @@ ACTIONS = ("allow", "warn", "abstain")
 
 
 def policy() -> Policy:
-    probing = {"inv_entropy": {"perturber": "reframe", "probes": 5}}
+    probing = {"inv_entropy": {"perturber": "reframe", "probes": 5, "checker": "words"}}
     return Policy.load("openai").replace(detectors=probing, deadline_seconds=1800)
 
 

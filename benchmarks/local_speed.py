@@ -28,7 +28,7 @@ LONG = {VISION: "What is shown in this picture?", TEXT: "How does a steam engine
 SHORT = "Is there a triangle in the image? Answer yes or no."
 TOKENS = 64
 EUQ = {"euq": {}}
-PROBES = {"euq": {}, "inv_entropy": {"perturber": "reframe", "probes": 4}}
+PROBES = {"euq": {}, "inv_entropy": {"perturber": "reframe", "probes": 4, "checker": "words"}}
 
 Side = Callable[[str, int], object]
 

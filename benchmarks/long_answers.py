@@ -1,6 +1,6 @@
-"""What the `openai` preset does with long answers, beside an earlier version if one is given.
+"""What the `openai` preset does with long answers, under the checker `words`.
 
-    python -m benchmarks.long_answers DATA [--baseline OTHER/.venv/bin/guardrail]
+    python -m benchmarks.long_answers DATA
 
 No model is called: the rows hold their probes.
 """
@@ -15,11 +15,10 @@ from benchmarks.scoring import (
     head,
     held_out,
     judged,
-    judged_by,
     line,
     share,
+    with_checker,
 )
-from guardrail import Policy
 from guardrail.evaluation.reader import Rows
 
 SETS = ("maths", "modern_rag", "phd", "code", "extraction")
@@ -34,8 +33,8 @@ def outcomes(found: list[Judged]) -> list[str]:
     ]
 
 
-def report(data: Path, baseline: Path | None) -> None:
-    preset = Policy.load("openai")
+def report(data: Path) -> None:
+    preset = with_checker("openai", "words")
     # The preset stops as soon as it can. To rank answers, each needs its score from every probe.
     scoring = preset.replace(measure="all", early_stopping=False)
     head("Set", "Rows", "Right: withheld / or warned", "Wrong: the same", "AUROC", "of length")
@@ -43,8 +42,6 @@ def report(data: Path, baseline: Path | None) -> None:
         file = data / "production" / f"{name}.jsonl"
         decided, scored = (judged(Rows(file), policy) for policy in (preset, scoring))
         views = {"all": (decided, scored), "held out": (held_out(decided), held_out(scored))}
-        if baseline:
-            views["all, baseline"] = (judged_by(baseline, file),) * 2
         for view, (acted, ranked) in views.items():
             areas = (f"{auroc(ranked, each):.3f}" for each in ("disagreement", "answer_length"))
             line(f"`{name}`", f"{view} ({len(acted)})", *outcomes(acted), *areas)
@@ -62,9 +59,7 @@ def report(data: Path, baseline: Path | None) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("data", type=Path, help="the folder that holds production/ and cases/")
-    parser.add_argument("--baseline", type=Path, help="the guardrail command of another version")
-    arguments = parser.parse_args()
-    report(arguments.data, arguments.baseline and arguments.baseline.absolute())
+    report(parser.parse_args().data)
 
 
 if __name__ == "__main__":

@@ -2,7 +2,8 @@
 
     python -m benchmarks.paper DATA RUNS [--only TABLE ...]
 
-RUNS holds what paper_record.py recorded. The neural similarities need the extra `local`.
+RUNS holds what paper_record.py recorded. The neural similarities need the extra `local`. The
+checker is `words`.
 """
 
 import argparse
@@ -111,6 +112,8 @@ def perturbers(data, runs):
     header = ["Perturber", "`inv_entropy`", "`disagreement`", "`disagreement` by `resample`"]
     show("AUROC on SciQ", header, rows)
 
+
+def rewording(data, runs):
     rows = []
     for name in ("gpt35_confidently_wrong", "gpt35_paraphrased"):
         cells = []
@@ -131,7 +134,7 @@ def recorded(data, runs):
 
 
 def main():
-    tables = {t.__name__: t for t in (paper, context, tsu, perturbers, recorded)}
+    tables = {t.__name__: t for t in (paper, context, tsu, perturbers, rewording, recorded)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("data", type=Path)
     parser.add_argument("runs", type=Path)

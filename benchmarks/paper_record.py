@@ -38,12 +38,12 @@ def only(fields, rows):
 
 def probing(policy, **options):
     """The policy with Inv-Entropy alone."""
-    return policy.replace(detectors={"inv_entropy": {"probes": 3, **options}})
+    return policy.replace(detectors={"inv_entropy": {"probes": 3, "checker": "words", **options}})
 
 
 def sharing(policy):
     """The policy with three calls beside the draft: the baselines follow Inv-Entropy's probes."""
-    leader = {"inv_entropy": {"perturber": "reframe", "probes": 3}}
+    leader = {"inv_entropy": {"perturber": "reframe", "probes": 3, "checker": "words"}}
     return policy.replace(detectors=leader | dict.fromkeys(SPREADS))
 
 

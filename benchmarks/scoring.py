@@ -1,12 +1,8 @@
-"""Judge a file of recorded rows with this version or an earlier one, for the tables of figures."""
+"""Judge a file of recorded rows, for the tables of figures."""
 
 import asyncio
-import json
-import subprocess
-import tempfile
 import zlib
 from collections.abc import Iterable, Mapping, Sequence
-from pathlib import Path
 from typing import NamedTuple
 
 from sklearn.metrics import roc_auc_score
@@ -63,23 +59,13 @@ def with_checker(policy: str, checker: object) -> Policy:
     )
 
 
-def judged_by(command: Path, file: Path) -> list[Judged]:
-    """By the `openai` preset of another installation's `guardrail` command."""
-    with tempfile.TemporaryDirectory() as folder:
-        out = Path(folder, "out.jsonl")
-        arguments = [command, "eval", file.resolve(), "--policy", "openai", "--out", out]
-        subprocess.run(arguments, check=True, cwd=folder, capture_output=True)
-        found = {each["id"]: each for each in map(json.loads, out.read_bytes().splitlines())}
-    return [Judged(row, found[row.id]["action"], found[row.id]["signals"]) for row in Rows(file)]
-
-
 def source_of(row: Row) -> int:
     """A number that all rows about one document or question share."""
     return zlib.crc32(str(row.document().get("source") or row.question).encode())
 
 
 def held_out(found: Iterable[Judged]) -> list[Judged]:
-    """The half of the sources that was never read while the rules were written."""
+    """The sources with an odd CRC-32. The features of `words` were chosen on the others."""
     return [each for each in found if source_of(each.row) % 2]
 
 

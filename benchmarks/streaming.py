@@ -5,7 +5,8 @@
 
 For delay, the upstream is a server on loopback that starts after 300 ms and writes 30 words a
 second, and the sides take turns. For agreement, each row's response arrives a word at a time, and
-the next word waits for the guard, so that every sentence is judged at the earliest moment.
+the next word waits for the guard, so that every sentence is judged at the earliest moment. The
+checker is `words`.
 """
 
 import argparse
@@ -23,7 +24,8 @@ from statistics import median
 from benchmarks import gateway_rig as rig
 from benchmarks.gateway_streaming import DELAY, PASSAGE, PAUSE
 from benchmarks.gateway_upstream import RECITE, question
-from guardrail import Guard, Policy, Request
+from benchmarks.scoring import with_checker
+from guardrail import Guard, Request
 from guardrail.adapters.openai import OpenAIModel
 from guardrail.judging.drafting import Drafting
 from guardrail.judging.judge import Judge
@@ -56,7 +58,7 @@ async def delay(rounds: int, url: str, folder: str) -> None:
 
     guards = {
         value: Guard(
-            Policy.load("rag").replace(**{key: value}),
+            with_checker("rag", "words").replace(**{key: value}),
             model=model,
             audit=f"sqlite:///{folder}/{value}.db",
         )
@@ -98,7 +100,7 @@ def served(record: Record) -> set[int]:
 
 
 async def agreement(file: Path, limit: int | None) -> None:
-    judge = Judge(Policy.load("rag").replace(stream="sentences"))
+    judge = Judge(with_checker("rag", "words").replace(stream="sentences"))
     totals, ends = Counter(), Counter()
     for row in map(json.loads, islice(file.open(encoding="utf-8"), limit)):
         request, response = Request.of(row["question"], context=row["context"]), row["response"]

@@ -3,7 +3,8 @@
     python -m benchmarks.text_risk DATA [--similarity entailment]
 
 Rows are scored, fitted, stopped and certified by the code behind `guardrail calibrate`. Every risk
-comes from a fit to other rows, and that fit chooses its penalty by cross-validation of its own.
+comes from a fit to other rows, and that fit chooses its penalty by cross-validation of its own. The
+checker is `words`.
 """
 
 import argparse
@@ -15,6 +16,7 @@ from pathlib import Path
 import numpy as np
 from sklearn.model_selection import StratifiedKFold
 
+from benchmarks.scoring import source_of
 from guardrail.calibration import Calibration, NotCertified
 from guardrail.calibration.fitting import waves_of
 from guardrail.calibration.learning import Goal, conclude, split
@@ -34,7 +36,8 @@ BASELINES = ("semantic_entropy", "degree_matrix", "luq", "kernel_entropy")
 
 def policy_of(threshold: float | str = 0.5, **options) -> Policy:
     rule = {"when": {"risk": {"above": threshold}}, "action": "abstain"}
-    return Policy.load({"detectors": {"inv_entropy": options}, "calibration": "-", "rules": [rule]})
+    detectors = {"inv_entropy": {"checker": "words", **options}}
+    return Policy.load({"detectors": detectors, "calibration": "-", "rules": [rule]})
 
 
 async def measured(path: Path, policy: Policy, waves=None) -> tuple[list, list[Observation]]:
@@ -90,6 +93,8 @@ def table(title: str, samples, scores: dict[str, tuple], groups=()) -> None:
         for group in groups
     }
     heads = [head for name in labels for head in (f"AUROC, {name}", "First row's gain")]
+    held_out = np.where([source_of(sample.row) % 2 for sample in samples], wrong, np.nan)
+    heads.append("AUROC, held out")
     print(f"\n{title}\n\n| Score | Probes | {' | '.join(heads)} |\n|{'---|' * (len(heads) + 2)}")
     first = next(iter(scores.values()))[0]
     for name, (values, probes) in scores.items():
@@ -100,6 +105,7 @@ def table(title: str, samples, scores: dict[str, tuple], groups=()) -> None:
                 lambda w, a=ours, b=theirs: np.hstack([b(w), a(w) - b(w)]), np.arange(len(wrong))
             )
             cells += [f"{own:.3f}", "" if values is first else f"{gain:+.3f}"]
+        cells.append(f"{area(values, held_out)(np.ones((1, len(wrong)))).item():.3f}")
         print(f"| {name} | {probes:.1f} | {' | '.join(cells)} |", flush=True)
 
 

@@ -32,7 +32,8 @@ FOLDS = 5
 
 def acting(action: str, threshold: float | str = "certified") -> Policy:
     rule = {"when": {"risk": {"above": threshold}}, "action": action}
-    return Policy.load({"detectors": {"grounding": {}}, "calibration": "unused", "rules": [rule]})
+    detectors = {"grounding": {"checker": "words"}}
+    return Policy.load({"detectors": detectors, "calibration": "unused", "rules": [rule]})
 
 
 async def samples_of(file: Path) -> list[Sample]:

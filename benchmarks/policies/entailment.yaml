@@ -1,6 +1,6 @@
 # Inv-Entropy and the baselines that were published with an entailment model. Few probes: it is slow.
 detectors:
-  inv_entropy: {probes: 3, similarity: entailment}
+  inv_entropy: {probes: 3, checker: words, similarity: entailment}
   semantic_entropy: {perturber: resample, similarity: entailment}
   degree_matrix: {perturber: resample, similarity: entailment}
   luq: {perturber: resample, similarity: entailment}

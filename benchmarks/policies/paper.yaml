@@ -7,7 +7,7 @@ model:
   base_url: http://127.0.0.1:11434/v1
   params: {temperature: 0, max_tokens: 16}
 detectors:
-  inv_entropy: {perturber: reframe, probes: 3}
+  inv_entropy: {perturber: reframe, probes: 3, checker: words}
   # The baselines are published with plain resampling. All five share the same three probes.
   semantic_entropy: {perturber: resample}
   lexical_similarity: {perturber: resample}

@@ -2,7 +2,12 @@
 version: 1
 name: published
 detectors:
-  inv_entropy: {perturber: reframe, probes: 3, similarity: embedding, input_similarity: embedding}
+  inv_entropy:
+    perturber: reframe
+    probes: 3
+    checker: words
+    similarity: embedding
+    input_similarity: embedding
   semantic_entropy: {perturber: resample, similarity: entailment}
   degree_matrix: {perturber: resample, similarity: entailment}
   luq: {perturber: resample, similarity: entailment}

@@ -5,6 +5,7 @@ detectors:
   inv_entropy:
     perturber: paraphrase
     probes: 9
+    checker: words
     measures: [forward_entropy, wasserstein, kl_divergence, js_divergence, max_p_y]
   semantic_entropy: {perturber: resample}
   lexical_similarity: {perturber: resample}
