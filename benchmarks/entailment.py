@@ -159,7 +159,7 @@ def main():
     for name in args.sets:
         own = [next(scored) for _ in sets[name]]
         report(f"`{name}`", own)
-        for rest, half in enumerate(("half used for choices", "other half")):
+        for rest, half in enumerate(("even CRC-32, used for choices", "odd CRC-32, held out")):
             report(f"… {half}", [each for each in own if checksum(each[0]) % 2 == rest])
     for name in args.also:
         answers = ((row, reread(checker, shipped(), row, scores)) for row in sets[name])
