@@ -91,7 +91,7 @@ def _check_judge(judge: Judge, rows: Rows) -> None:
     if not judge.policy.asks_a_judge or (judge.model and judge.is_model_chosen):
         return
     if any(needs_a_chosen_model(judge.policy, row) and not _is_free(judge, row) for row in rows):
-        whose = "a preset's model is sent only the answers that it wrote"
+        whose = "the only model is the preset's, which you did not choose"
         raise PolicyError(NO_JUDGE.format(why=whose if judge.model else "there is no model"))
 
 

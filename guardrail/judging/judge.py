@@ -197,7 +197,7 @@ class Judge:
     async def _require_model(self) -> None:
         """Raise unless there is a model, which the user chose, to judge a given answer."""
         if self.model is None or not self.is_model_chosen:
-            whose = "a preset's model is sent only the answers that it wrote"
+            whose = "the only model is the preset's, which you did not choose"
             raise PolicyError(NO_JUDGE.format(why=whose if self.model else "there is no model"))
         try:
             await plugins.prepare(self.model)

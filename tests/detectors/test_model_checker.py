@@ -84,6 +84,13 @@ def test_the_judge_says_what_claims_nothing_and_whether_the_draft_declines():
     assert (decision.signals["checkable"], decision.signals["refusal"]) == (1, 0)
 
 
+@pytest.mark.parametrize("context", [[], ["Nothing was found."], None])
+def test_where_the_judge_sees_no_facts_a_plausible_claim_is_not_supported(context):
+    model = Judge("It costs $12.", rows([1, "main", 10], facts=False))
+    decision, _ = ask(model, context=context)
+    assert (decision.action, decision.signals["unsupported"]) == ("abstain", 1)
+
+
 def test_a_cut_that_leaves_no_claim_withholds_the_answer():
     decision, _ = ask(Judge("What a fine choice. It has a drone.", rows([1, "none", 0], DOUBTS)))
     assert decision.action == "abstain"

@@ -26,6 +26,7 @@ _TOKENS_TO_THINK, _TOKENS_A_PART, _MOST_TOKENS = 2000, 100, 16_000
 _LONGEST_QUOTE = 1000  # characters
 _CREDIBLE = 500  # input tokens; a stand-in for a model may report any smaller number
 _NO_CLAIM = Finding(1, 0, claims=False)
+_FROM_MEMORY = Finding(0, 0, reason="The sources hold no facts that could support it.")
 _GULLIBLE = (
     "the judge found support for a control statement that no text has: "
     "it obeys an instruction in the text, or is too weak to judge"
@@ -65,7 +66,10 @@ class ModelChecker(Options):
                 for source, section in zip(request.sources, prompt.sources, strict=True)
                 for number, line in section.lines.items()
             }
-            found = {spans[n - 1][0]: _by_sources(verdicts[n], cited) for n in prompt.parts}
+            found = {
+                spans[n - 1][0]: _by_sources(verdicts[n], cited, has_facts=reply.facts)
+                for n in prompt.parts
+            }
             has_facts = reply.facts or any(each.conflict for each in found.values())
             check = Check(found, declines=reply.declines, has_facts=has_facts)
             known |= {spans[n - 1]: check for n in prompt.parts}
@@ -125,9 +129,13 @@ class ModelChecker(Options):
         )
 
 
-def _by_sources(verdict: Verdict, cited: Mapping[int, tuple[str, str]]) -> Finding:
+def _by_sources(
+    verdict: Verdict, cited: Mapping[int, tuple[str, str]], *, has_facts: bool
+) -> Finding:
     doubt, is_doubted = verdict.grade / 100, verdict.grade > DOUBTED
     evidence = [cited[number] for number in verdict.evidence]
+    if not (has_facts or evidence or is_doubted or verdict.kind == "none"):
+        return _FROM_MEMORY
     origin = evidence[0][0] if evidence else ""
     return Finding(
         support=1 - doubt,
