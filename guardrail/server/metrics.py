@@ -23,7 +23,7 @@ class GatewayMetrics:
             "unchecked", "Requests for which no check was tried.", "policy", "cause"
         )
         self._removed = counter("removed_characters", "Characters that trim cut.", "policy")
-        self._calls = counter("upstream_calls", "Drafts, probes and retries.", "policy")
+        self._calls = counter("upstream_calls", "Drafts, probes, the judge's calls and retries.", "policy")
         self._tokens = counter("tokens", "Tokens of all upstream calls.", "policy", "kind")
         self._cost = counter("cost", "In the currency of the policy's prices.", "policy", "part")
         self._seconds = Histogram(
