@@ -1,18 +1,20 @@
-"""Judge a file of recorded rows, for the tables of figures."""
+"""Run a policy on recorded rows, replay a judge's replies, and print tables of figures."""
 
 import asyncio
+import hashlib
+import json
 import zlib
 from collections.abc import Iterable, Mapping, Sequence
+from pathlib import Path
 from typing import NamedTuple
 
 from sklearn.metrics import roc_auc_score
 
-from guardrail import Decision, Policy
+from guardrail import Answer, Decision, Model, ModelError, Policy, Request
 from guardrail.detectors.inquiry import Probe
 from guardrail.evaluation.reader import Rows
 from guardrail.evaluation.rows import Row
 from guardrail.evaluation.runner import judge_for, run
-from guardrail.values.model import Model
 from guardrail.values.scores import PartScore
 
 
@@ -100,3 +102,30 @@ def head(*names: str) -> None:
     print()
     line(*names)
     print("|---" * len(names) + "|")
+
+
+class KeptReplies:
+    """A judge whose replies are kept in a file, so that a benchmark replays with no model.
+
+    A kept reply fits only its exact prompt. Any other goes to ``model``, and is then kept.
+    """
+
+    name = "judge"
+
+    def __init__(self, file: Path, model: Model | None = None) -> None:
+        self._file, self._model = file, model
+        lines = file.read_text(encoding="utf-8").splitlines() if file.exists() else []
+        self._replies = {each["prompt"]: each["reply"] for each in map(json.loads, lines)}
+
+    async def generate(self, request: Request) -> Answer:
+        key = hashlib.sha256(json.dumps(request.messages).encode()).hexdigest()[:16]
+        if key in self._replies:
+            return Answer(self._replies[key])
+        if self._model is None:
+            raise ModelError("no reply to this prompt is kept")
+        answer = await self._model.generate(request)
+        self._replies[key] = answer.text
+        self._file.parent.mkdir(parents=True, exist_ok=True)
+        with self._file.open("a", encoding="utf-8") as file:
+            print(json.dumps({"prompt": key, "reply": answer.text}, ensure_ascii=False), file=file)
+        return answer

@@ -1,13 +1,13 @@
 """Replay a capable judge's kept replies to the labelled rows in tests/cases/.
 
 A reply fits only its exact prompt. So these fail when a prompt changes, until
-`python -m benchmarks.judge` has been run on a model again.
+`python -m benchmarks judge` has been run on a model again.
 """
 
 import pytest
 
-from benchmarks.judge import CASES, SETS, cases
-from benchmarks.kept_replies import KeptReplies
+from benchmarks.accuracy.judge import CASES, SETS, cases
+from benchmarks.scoring import KeptReplies
 
 # The rows on which that judge and the label differ.
 MISSED = {

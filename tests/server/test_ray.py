@@ -1,4 +1,4 @@
-"""What is handed to Ray. ``benchmarks/gateway_ray.py`` runs it on a cluster."""
+"""What is handed to Ray. ``python -m benchmarks ray`` runs it on a cluster."""
 
 import pytest
 

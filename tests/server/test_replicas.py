@@ -1,4 +1,4 @@
-from benchmarks.gateway_replicas import trial
+from benchmarks.gateway.replicas import trial
 
 
 def test_every_answer_has_its_row_when_one_of_two_replicas_is_killed(postgres_url):

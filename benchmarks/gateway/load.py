@@ -1,0 +1,95 @@
+"""The gateway under 100 concurrent clients, on SQLite, before an upstream that answers at once.
+
+    python -m benchmarks gateway-load throughput [--requests 500] [--rounds 5] [--probes 5]
+    python -m benchmarks gateway-load protocols [--requests 500] [--rounds 5] [--probes 5]
+    python -m benchmarks gateway-load memory [--requests 20000] [--probes 1]
+
+The sides take turns. Requests per second of the server's own CPU time change little with other work
+on the machine; requests per second on the clock need a quiet one.
+"""
+
+import argparse
+import tempfile
+import time
+from contextlib import ExitStack
+from itertools import count
+from pathlib import Path
+from statistics import median
+
+from benchmarks.gateway import rig
+
+CLIENTS = 100
+
+
+def drive(server: rig.Server, numbers: range, ask=rig.ask) -> tuple[float, float]:
+    """Requests per second on the clock, and per second of the server's CPU."""
+
+    async def send(session, number):
+        reply = await ask(session, server, number)
+        assert reply.get("guardrail", {"checked": True})["checked"], "a failed check is less work"
+
+    clock, cpu = time.perf_counter(), server.cpu_seconds
+    rig.load(send, numbers, CLIENTS)
+    return len(numbers) / (time.perf_counter() - clock), len(numbers) / (server.cpu_seconds - cpu)
+
+
+def throughput(sides: dict[str, rig.Server], requests: int, rounds: int) -> None:
+    rates = {name: [] for name in sides}
+    for turn in range(rounds + 1):
+        for name, server in sides.items():
+            rate = drive(server, range(turn * requests, (turn + 1) * requests))
+            if turn:  # the first warms up
+                rates[name].append(rate)
+    print("| Server | Requests/s | Gateway's share | Requests per CPU second | Gateway's share |")
+    print("|---|---|---|---|---|")
+    ours = [median(column) for column in zip(*rates["gateway"], strict=True)]
+    for name, found in rates.items():
+        medians = map(median, zip(*found, strict=True))
+        cells = (f"{rate:.0f} | {own / rate:.2f}" for rate, own in zip(medians, ours, strict=True))
+        print(f"| {name} | {' | '.join(cells)} |")
+
+
+def protocols(server: rig.Server, requests: int, rounds: int) -> None:
+    routes = {"/v1/chat/completions": rig.ask, "/v1/responses": rig.respond}
+    rates, starts = {route: [] for route in routes}, count(step=requests)
+    drive(server, range(next(starts), next(starts)))  # warms up
+    for _ in range(rounds):
+        for route, ask in routes.items():
+            start = next(starts)
+            rates[route].append(drive(server, range(start, start + requests), ask))
+    print("| Route | Requests/s | Share of chat's | Requests per CPU second | Share of chat's |")
+    print("|---|---|---|---|---|")
+    medians = {route: [*map(median, zip(*found, strict=True))] for route, found in rates.items()}
+    for route, own in medians.items():
+        pairs = zip(own, medians["/v1/chat/completions"], strict=True)
+        print(f"| {route} | {' | '.join(f'{a:.0f} | {a / b:.2f}' for a, b in pairs)} |")
+
+
+def memory(server: rig.Server, requests: int) -> None:
+    print("| Requests | Resident MB |\n|---|---|")
+    step = requests // 10
+    for done in range(step, requests + 1, step):
+        drive(server, range(done - step, done))
+        print(f"| {done:,} | {server.resident_mb:.1f} |", flush=True)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("measure", choices=["throughput", "protocols", "memory"])
+    parser.add_argument("--requests", type=int)
+    parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--probes", type=int)
+    given = parser.parse_args()
+    probes = given.probes or (1 if given.measure == "memory" else 5)
+    with ExitStack() as stack:
+        folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
+        api = stack.enter_context(rig.upstream())
+        policy = rig.policy(api, f"sqlite:///{folder}/audit.db", probes)
+        sides = {"gateway": stack.enter_context(rig.gateway(folder, policy))}
+        if given.measure == "memory":
+            return memory(sides["gateway"], given.requests or 20_000)
+        if given.measure == "protocols":
+            return protocols(sides["gateway"], given.requests or 500, given.rounds)
+        for way in ("sdk", "adapter"):
+            sides[f"pass-through, {way}"] = stack.enter_context(rig.passthrough(api, probes, way))
+        return throughput(sides, given.requests or 500, given.rounds)
