@@ -1,4 +1,4 @@
-# The gateway for models behind an API. See docs/deployment.md.
+# The gateway for models behind an API. See docs/guides/gateway.md.
 FROM python:3.11-slim AS build
 COPY . /source
 RUN python -m venv /opt/guardrail \

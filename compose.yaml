@@ -1,4 +1,4 @@
-# The gateway, with its audit log in PostgreSQL. See docs/deployment.md.
+# The gateway, with its audit log in PostgreSQL. See docs/guides/gateway.md.
 services:
   gateway:
     build: .
