@@ -8,7 +8,7 @@ from pydantic import Field, ValidationError
 from guardrail.base.errors import InputError, needs_extra
 from guardrail.base.options import Number, Options, Whole
 from guardrail.policy import Policy
-from guardrail.policy.problems import first_problem
+from guardrail.policy.yaml import first_problem
 
 with needs_extra("ray", "the Ray Serve deployment"):
     from ray import serve

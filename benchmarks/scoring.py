@@ -11,10 +11,10 @@ from typing import NamedTuple
 from sklearn.metrics import roc_auc_score
 
 from guardrail import Answer, Decision, Model, ModelError, Policy, Request
-from guardrail.detectors.inquiry import Probe
-from guardrail.evaluation.reader import Rows
-from guardrail.evaluation.rows import Row
+from guardrail.evaluation.datasets.reader import Rows
+from guardrail.evaluation.datasets.rows import Row
 from guardrail.evaluation.runner import judge_for, run
+from guardrail.inquiry import Probe
 from guardrail.values.scores import PartScore
 
 

@@ -14,9 +14,9 @@ from guardrail.base.errors import (
 
 if TYPE_CHECKING:
     from guardrail.detectors.contract import Declaration, Detector, Measurement
-    from guardrail.detectors.inquiry import Inquiry
     from guardrail.detectors.probing import Perturber, Similarity
     from guardrail.guard import Guard
+    from guardrail.inquiry import Inquiry
     from guardrail.policy import Policy
     from guardrail.values.answer import Answer, Piece, ToolCall, Usage
     from guardrail.values.decision import AnswerWithheld, Decision
@@ -54,7 +54,7 @@ _HOMES = {
     "detectors.contract": ("Declaration", "Detector", "Measurement"),
     "detectors.probing": ("Perturber", "Similarity"),
     "guard": ("Guard",),
-    "detectors.inquiry": ("Inquiry",),
+    "inquiry": ("Inquiry",),
     "values.answer": ("Answer", "Piece", "ToolCall", "Usage"),
     "values.model": ("Model",),
     "policy": ("Policy",),

@@ -11,16 +11,16 @@ from dataclasses import dataclass
 from typing import TypeAlias
 
 from guardrail.audit import AuditLog
-from guardrail.audit.start import Start
+from guardrail.audit.entry import Start
 from guardrail.base.errors import AuditError
 from guardrail.base.memory import with_memory
-from guardrail.judging import telemetry
-from guardrail.judging.backlog import Backlog
-from guardrail.judging.drafting import Drafting
-from guardrail.judging.escalation import Escalations
-from guardrail.judging.judge import Judge
-from guardrail.judging.record import Record
-from guardrail.judging.sentences import Sentences
+from guardrail.pipeline import telemetry
+from guardrail.pipeline.backlog import Backlog
+from guardrail.pipeline.drafting import Drafting
+from guardrail.pipeline.escalation import Escalations
+from guardrail.pipeline.pipeline import Pipeline
+from guardrail.pipeline.record import Record
+from guardrail.pipeline.sentences import Sentences
 from guardrail.text.unfinished import starts_in_thought
 from guardrail.values.answer import Answer, Piece
 from guardrail.values.decision import Decision
@@ -35,7 +35,7 @@ class Exchange:
     """Each public method returns once the log has what the caller may then be given."""
 
     start: Start
-    judge: Judge
+    judge: Pipeline
     audit: AuditLog
     backlog: Backlog
     report: Callable[[Decision], None]
@@ -45,7 +45,7 @@ class Exchange:
         """Check, record, and then release."""
         start, known = self.start, list[Record]()
         try:
-            record = await self.judge.judge(
+            record = await self.judge.run(
                 start.request, given=given, tags=start.tags, on_cancel=known.append
             )
             known.append(record)  # the caller may yet leave during an escalation

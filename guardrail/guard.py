@@ -10,27 +10,26 @@ from functools import partial
 from typing import TYPE_CHECKING, Any, TypedDict, Unpack
 
 from guardrail.audit import AuditLog
-from guardrail.audit.start import Start
-from guardrail.base.concurrency import in_thread, run_sync
+from guardrail.audit.entry import Start
+from guardrail.base.concurrency import in_thread, relayed, run_sync
 from guardrail.base.errors import InputError
-from guardrail.base.iteration import relayed
 from guardrail.exchange import Exchange, Send
-from guardrail.judging import shutdown, telemetry
-from guardrail.judging.backlog import Backlog, running_loop
-from guardrail.judging.escalation import Escalations
-from guardrail.judging.judge import Judge
-from guardrail.judging.ruling import Ruling as Ruling
-from guardrail.judging.ruling import release
+from guardrail.pipeline import backlog as shutdown
+from guardrail.pipeline import telemetry
+from guardrail.pipeline.backlog import Backlog, running_loop
+from guardrail.pipeline.escalation import Escalations
+from guardrail.pipeline.pipeline import Pipeline
+from guardrail.pipeline.record import GuardResult as GuardResult
+from guardrail.pipeline.record import release
 from guardrail.policy.calibration import Calibration
 from guardrail.policy.policy import Policy, PolicyLike
 from guardrail.streams import AsyncStream, Stream
-from guardrail.text.unicode import well_formed
+from guardrail.text.words import well_formed
 from guardrail.values.answer import Answer, Piece
-from guardrail.values.context import Context
 from guardrail.values.decision import Decision
 from guardrail.values.images import ImageInput
 from guardrail.values.model import ModelLike, as_model
-from guardrail.values.request import Prompt, Request
+from guardrail.values.request import Context, Prompt, Request
 
 if TYPE_CHECKING:
     from structlog.typing import FilteringBoundLogger
@@ -76,7 +75,7 @@ class Guard:
         logger: FilteringBoundLogger | None = None,
     ) -> None:
         self.policy = Policy.load(policy)
-        self._judge = Judge.of(self.policy, model, paraphraser)
+        self._judge = Pipeline.of(self.policy, model, paraphraser)
         self._escalations = Escalations(self._judge, escalate_to)
         self.audit = AuditLog.for_policy(self.policy, audit)
         self._logger = logger
@@ -95,14 +94,14 @@ class Guard:
         tags: Mapping[str, str] | None = None,
         decision_id: str | None = None,
         on_decided: Callable[[Decision], None] | None = None,
-    ) -> Ruling:
+    ) -> GuardResult:
         """Take a request through every step. ``RunKeywords`` explains the arguments."""
         return await self._run(request, given, None, user, tags, decision_id, on_decided)
 
     def run_stream(
         self, request: Request, **keywords: Unpack[RunKeywords]
-    ) -> AsyncGenerator[Piece | Ruling, None]:
-        """The pieces that may go out early, and then the ruling, whose text starts with theirs."""
+    ) -> AsyncGenerator[Piece | GuardResult, None]:
+        """The pieces that may go out early, and then the result, whose text starts with theirs."""
         return relayed(partial(self._run, request, None, **keywords))
 
     async def _run(
@@ -114,7 +113,7 @@ class Guard:
         tags: Mapping[str, str] | None = None,
         decision_id: str | None = None,
         on_decided: Callable[[Decision], None] | None = None,
-    ) -> Ruling:
+    ) -> GuardResult:
         """All entry points end up here."""
         await self._admit(request, given)
         judge = self._judge
@@ -193,7 +192,9 @@ class Guard:
         request, labels = self._request(question, **keywords)
         return (await self.run(request, given=given, **labels)).decision
 
-    def _items(self, question: Prompt, keywords: Keywords) -> AsyncGenerator[Piece | Ruling, None]:
+    def _items(
+        self, question: Prompt, keywords: Keywords
+    ) -> AsyncGenerator[Piece | GuardResult, None]:
         request, labels = self._request(question, **keywords)
         return self.run_stream(request, **labels)
 

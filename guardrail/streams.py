@@ -3,8 +3,8 @@
 from collections.abc import AsyncGenerator
 from typing import Self
 
-from guardrail.base.iteration import iterate_sync
-from guardrail.judging.ruling import Ruling
+from guardrail.base.concurrency import iterate_sync
+from guardrail.pipeline.record import GuardResult
 from guardrail.values.answer import Piece
 from guardrail.values.decision import Decision
 
@@ -16,7 +16,7 @@ class _Texts:
     def __init__(self) -> None:
         self._given: list[str] = []
 
-    def _text(self, item: Piece | Ruling) -> str:
+    def _text(self, item: Piece | GuardResult) -> str:
         if isinstance(item, Piece):
             self._given.append(item.text)
             return item.text
@@ -28,7 +28,7 @@ class _Texts:
 class Stream(_Texts):
     """An iterator of the texts to show. To close it early cancels the call to the model."""
 
-    def __init__(self, items: AsyncGenerator[Piece | Ruling, None]) -> None:
+    def __init__(self, items: AsyncGenerator[Piece | GuardResult, None]) -> None:
         super().__init__()
         self._items = iterate_sync(items)
 
@@ -53,7 +53,7 @@ class Stream(_Texts):
 class AsyncStream(_Texts):
     """A `Stream` for ``async for`` and ``async with``."""
 
-    def __init__(self, items: AsyncGenerator[Piece | Ruling, None]) -> None:
+    def __init__(self, items: AsyncGenerator[Piece | GuardResult, None]) -> None:
         super().__init__()
         self._items = items
 

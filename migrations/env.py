@@ -1,8 +1,8 @@
-"""Runs on the connection that ``guardrail.audit.migrate`` has locked, and configures no logging."""
+"""Run the migrations on the connection that the audit log has locked. No logging is set up."""
 
 from alembic import context
 
-from guardrail.audit.schema import VERSION_TABLE, metadata
+from guardrail.audit.storage.schema import VERSION_TABLE, metadata
 
 context.configure(
     connection=context.config.attributes["connection"],

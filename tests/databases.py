@@ -5,7 +5,7 @@ import shutil
 from contextlib import suppress
 from tempfile import NamedTemporaryFile
 
-from guardrail.audit.database import Database
+from guardrail.audit.storage.database import Database
 
 
 def migrated(file):

@@ -9,8 +9,8 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
-from guardrail.detectors.checkers.prompts import Prompt
-from guardrail.detectors.checkers.stand_in import reply_by_words
+from guardrail.checkers.prompts import Prompt
+from guardrail.testing import reply_by_words
 
 RESET, HANG, TRICKLE = object(), object(), object()
 

@@ -1,4 +1,7 @@
-"""``guarded``: a guard around any Runnable that can be run again for each probe."""
+"""``guarded``: a guard around any Runnable that can be run again for each probe.
+
+One input to a chain, which keeps its own settings and is only ever asked that input.
+"""
 
 from __future__ import annotations
 
@@ -9,36 +12,160 @@ from dataclasses import replace
 from functools import partial
 from typing import Any, TypeVar, cast
 
+from langchain_core.callbacks import BaseCallbackHandler
 from langchain_core.messages import AIMessage, AIMessageChunk, BaseMessage
 from langchain_core.runnables import Runnable, RunnableConfig, ensure_config
 from langchain_core.runnables.base import RunnableLike, coerce_to_runnable
 from langchain_core.runnables.utils import ConfigurableFieldSpec
 
-from guardrail.base.concurrency import run_sync
+from guardrail.base.concurrency import iterate_sync, run_sync
 from guardrail.base.errors import PolicyError
-from guardrail.base.iteration import iterate_sync
-from guardrail.guard import Guard, Ruling
+from guardrail.guard import Guard, GuardResult
 from guardrail.policy.policy import PolicyLike
+from guardrail.values.answer import Answer, Piece
 from guardrail.values.decision import AnswerWithheld, Decision
+from guardrail.values.model import Model
+from guardrail.values.request import Request
 
-from .chain_invocation import ChainInvocation
 from .chain_io import (
     ChainInput,
+    added_up,
     answer_in,
     answer_in_chunk,
     check_input_key,
+    read_output,
     with_answer,
     without_draft,
 )
 from .errors import langchain_kinds
+from .hidden_calls import ModelRun, Watcher, detached, invoke, stream
 from .invocation import Invocation
-from .judge import candidates
-from .messages import as_chunk, is_rewritten, remainder, request_for, shown
+from .judge import OUT_OF_REACH, candidates, may_answer_unseen, writer_among
+from .messages import as_chunk, is_rewritten, read_chunk, remainder, request_for, shown
 from .model import RunnableModel
-from .params import Rejected, is_housekeeping, portable, wants_structure
-from .probes import check_repeatable
-from .runnables import answering_model, is_chat_model, parses
+from .params import (
+    Rejected,
+    is_housekeeping,
+    portable,
+    sampling_settings,
+    tuned,
+    uncached,
+    wants_structure,
+)
+from .probes import RepeatTripwire, check_repeatable, disarmed, disarmed_arguments
+from .runnables import answering_model, is_chat_model, parses, replace_models, walk
 from .streaming import Send, ShownRun, is_listened_to, relayed
+
+
+class ChainInvocation(Invocation):
+    takes_asides = False
+
+    def __init__(
+        self,
+        chain: Runnable[Any, Any],
+        request: Request,
+        given: ChainInput,
+        arguments: dict[str, Any],
+        output_key: str | None,
+        rejected: Rejected,
+    ) -> None:
+        super().__init__(chain, request, given.messages, arguments, rejected)
+        self._drafting = chain
+        """The chain as it was asked for the draft."""
+        self._writer: ModelRun | None = None
+        self._judge: Model | None = None
+        self._config = detached()
+        self._given, self._output_key = given, output_key
+        self._for_probes = given.snapshot()
+        self._gives_text = False
+        self._watcher = Watcher(request)
+        """That of the draft."""
+        self._sent: Request | None = None
+
+    @property
+    def judge(self) -> Model:  # type: ignore[override]
+        """The model that wrote the draft. If none is known, this one, which refuses to judge."""
+        self._judge = self._judge or self._find_judge()
+        return self._judge or self
+
+    def _find_judge(self) -> Model | None:
+        if self._writer:
+            writer = writer_among(candidates(self._drafting, self._config), self._writer)
+        elif self._drafted.is_set() or self._sent:
+            found = candidates(self._drafting, self._config)
+            writer = found[0] if len(found) == 1 and may_answer_unseen(found[0].model) else None
+        else:
+            writer = None
+        if writer is None:
+            return None
+        judge = RunnableModel(writer.bound, self._rejected)
+        is_lasting = any(part is writer.model for part in walk(self._runnable))
+        # What is learnt of a copy would be lost with it.
+        judge.service = RunnableModel(writer.model).service if is_lasting else self.service
+        return judge
+
+    async def _aside(self, request: Request) -> Answer:
+        raise PolicyError(OUT_OF_REACH)
+
+    async def _repeat(self, request: Request) -> Answer:
+        chain, value, arguments = self._runnable, self._given.whole, dict(self._arguments)
+        if request.purpose == "probe":
+            chain = replace_models(disarmed(chain, arguments), uncached)
+            value = self._for_probes.reworded(self.request, request)
+            arguments = disarmed_arguments(arguments)
+        elif settings := sampling_settings(self._added(request)):  # such as a detector's logprobs
+            answering = answering_model(chain)[0]
+            chain = replace_models(chain, lambda m: tuned(m, settings) if m is answering else m)
+
+        async def ask() -> Answer:
+            is_streamed = self._send_chunk and request.purpose == "draft"
+            run = self._stream if is_streamed else invoke
+            return read_output(await run(chain, copy.copy(value), **arguments), self._output_key)
+
+        if request.purpose != "draft":
+            return await self._observe(Watcher(request), ask, RepeatTripwire())
+        self._watcher, self._drafting = Watcher(request), chain
+        answer = await self._observe(self._watcher, ask, RepeatTripwire())
+        self._writer, self._judge = self._watcher.writer_of(answer), None
+        return replace(answer, request=self._as_sent(self._watcher.prompt_for(answer)))
+
+    async def _stream(self, chain: Runnable[Any, Any], value: Any, /, **arguments: Any) -> Any:
+        chunks: list[Any] = []
+
+        def keep_and_send(chunk: Any) -> None:
+            chunks.append(chunk)
+            cast("Send", self._send_chunk)(chunk)
+
+        await stream(chain, value, keep_and_send, **arguments)
+        return added_up(chunks)
+
+    def _is_read_whole(self) -> bool:
+        return super()._is_read_whole() or parses(self._runnable)
+
+    def _listeners(self) -> list[BaseCallbackHandler]:
+        """None: the answer is the chain's output, which its later steps may have changed."""
+        return []
+
+    def _piece(self, chunk: Any) -> Piece:
+        value = answer_in_chunk(chunk, self._output_key)
+        self._gives_text |= isinstance(value, str)
+        text = value if isinstance(value, str) else ""
+        piece = read_chunk(value) if isinstance(value, AIMessageChunk) else Piece(str(text))
+        if piece.text and self._sent is None:
+            self._writer = self._watcher.writer_of(Answer(piece.text))
+            self._sent = self._as_sent(self._watcher.prompt_for(Answer(piece.text)))
+        return replace(piece, native=chunk, request=self._sent)
+
+    def _chunk(self, piece: Piece) -> Any:
+        if piece.native is None:
+            answer = piece.text if self._gives_text else AIMessageChunk(content=piece.text)
+            return with_answer({}, self._output_key, answer)
+        value = answer_in_chunk(piece.native, self._output_key)
+        if not isinstance(value, AIMessageChunk):
+            return piece.native
+        answer = super()._chunk(replace(piece, native=value))
+        return with_answer(piece.native, self._output_key, answer)
+
 
 In = TypeVar("In")
 Out = TypeVar("Out")
@@ -156,9 +283,9 @@ class GuardedRunnable(Runnable[In, Out]):
             async with ShownRun(given.messages) as run:
                 stream = _OutputStream(run, self._output_key, send)
                 is_streamed = send or (is_listened_to() and not parses(self._chain))
-                ruling = await self._ruling(call, stream.add if is_streamed else None)
-                output = await self._output(ruling, given, call.draft, run)
-                return stream.last(output, ruling.decision) if send else output
+                result = await self._result(call, stream.add if is_streamed else None)
+                output = await self._output(result, given, call.draft, run)
+                return stream.last(output, result.decision) if send else output
 
     def _invocation(self, given: ChainInput, arguments: dict[str, Any]) -> Invocation:
         is_chat = is_chat_model(self._chain)
@@ -170,17 +297,19 @@ class GuardedRunnable(Runnable[In, Out]):
             self._chain, request, given, arguments, self._output_key, self._rejected
         )
 
-    async def _ruling(self, call: Invocation, send: Send | None) -> Ruling:
+    async def _result(self, call: Invocation, send: Send | None) -> GuardResult:
         metadata = ensure_config()["metadata"]
-        ruling = await call.decide(self.guard, metadata, send)
+        result = await call.decide(self.guard, metadata, send)
         raises = self._raises or wants_structure(call.request) or is_housekeeping(metadata)
-        if raises and not ruling.decision.released:
-            raise AnswerWithheld(ruling.decision)
-        return ruling
+        if raises and not result.decision.released:
+            raise AnswerWithheld(result.decision)
+        return result
 
-    async def _output(self, ruling: Ruling, given: ChainInput, draft: Any, run: ShownRun) -> Any:
-        """Give the ruling the shape of the chain's own output."""
-        decision, answer, key = ruling.decision, ruling.answer, self._output_key
+    async def _output(
+        self, result: GuardResult, given: ChainInput, draft: Any, run: ShownRun
+    ) -> Any:
+        """Give the result the shape of the chain's own output."""
+        decision, answer, key = result.decision, result.answer, self._output_key
         is_own = decision.released and not decision.escalation and draft is not None
         is_own = is_own and not is_rewritten(answer)  # or the output still has what was cut
         value = answer_in(draft, key) if draft is not None else None

@@ -16,7 +16,7 @@ from langchain_core.runnables import Runnable, RunnableBinding, RunnableConfig, 
 from pydantic import Field, PrivateAttr, model_validator
 
 from guardrail.base.errors import PolicyError
-from guardrail.guard import Ruling
+from guardrail.guard import GuardResult
 from guardrail.values.answer import Answer, Piece
 from guardrail.values.decision import AnswerWithheld
 from guardrail.values.request import Request
@@ -182,18 +182,18 @@ class GuardedChatModel(OneMethodChatModel):
             sent.append(chunk)
             cast("Send", send)(chunk)
 
-        ruling = await call.decide(self.guard, metadata, send and keep_and_send)
-        return remainder(self._release(ruling, request, call.draft), sent)
+        result = await call.decide(self.guard, metadata, send and keep_and_send)
+        return remainder(self._release(result, request, call.draft), sent)
 
-    def _release(self, ruling: Ruling, request: Request, draft: AIMessage | None) -> AIMessage:
-        decision = ruling.decision
+    def _release(self, result: GuardResult, request: Request, draft: AIMessage | None) -> AIMessage:
+        decision = result.decision
         if not decision.released and (self.raise_on_withheld or wants_structure(request)):
             raise AnswerWithheld(decision)
-        message = shown(decision, ruling.answer)
+        message = shown(decision, result.answer)
         if not decision.released and draft:
             message.usage_metadata = draft.usage_metadata
             message.response_metadata["model_name"] = draft.response_metadata.get("model_name")
-        is_new = decision.escalation or is_rewritten(ruling.answer)
+        is_new = decision.escalation or is_rewritten(result.answer)
         if is_new and request.wants_json:  # where OpenAI's parser looks for it
             message.additional_kwargs = message.additional_kwargs | {
                 "parsed": parse_json(decision.text)

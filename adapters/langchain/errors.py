@@ -12,7 +12,7 @@ from langchain_core import exceptions as kinds
 
 from guardrail.base.errors import GuardrailError, InputError, ModelError
 
-from .._http import is_retryable, retry_after
+from ..http_errors import is_retryable, retry_after
 
 _BY_STATUS: dict[int, type[Exception]] = {
     401: kinds.ModelAuthenticationError,

@@ -19,9 +19,8 @@ from langchain_core.runnables.config import var_child_runnable_config
 
 from guardrail.base.concurrency import caller_is_blocking, in_thread
 from guardrail.base.errors import GuardrailError, ModelError
-from guardrail.values.answer import Answer, Usage
+from guardrail.values.answer import Answer, Trace, Usage
 from guardrail.values.request import Request
-from guardrail.values.trace import Trace
 
 from .errors import model_error
 from .messages import has_failed, read

@@ -12,10 +12,9 @@ from langchain_core.messages import AIMessageChunk, BaseMessage
 from langchain_core.runnables import Runnable
 
 from guardrail.base.errors import InputError, ModelError
-from guardrail.guard import Guard, Ruling
+from guardrail.guard import Guard, GuardResult
 from guardrail.values.answer import Answer, Piece
-from guardrail.values.context import passages_of
-from guardrail.values.request import Request
+from guardrail.values.request import Request, passages_of
 
 from .chain_io import added_up
 from .errors import failure_kind, with_kind
@@ -68,7 +67,7 @@ class Invocation(RunnableModel):
 
     async def decide(
         self, guard: Guard, metadata: Mapping[str, Any], send: Send | None = None
-    ) -> Ruling:
+    ) -> GuardResult:
         """Run the guard. If its policy streams, ``send`` gets each chunk that may go out."""
         user, tags = metadata.get("guardrail_user"), metadata.get("guardrail_tags")
         if (context := metadata.get("guardrail_context")) is not None:
@@ -95,14 +94,16 @@ class Invocation(RunnableModel):
         """Whether a parser waits for the answer."""
         return wants_structure(self.request)
 
-    async def _relay(self, items: AsyncGenerator[Piece | Ruling, None], send: Send) -> Ruling:
+    async def _relay(
+        self, items: AsyncGenerator[Piece | GuardResult, None], send: Send
+    ) -> GuardResult:
         async with aclosing(items):
             async for item in items:
-                if isinstance(item, Ruling):
-                    ruling = item
+                if isinstance(item, GuardResult):
+                    result = item
                 else:
                     send(self._chunk(item))
-        return ruling
+        return result
 
     def _chunk(self, piece: Piece) -> Any:
         """A monitor passes on the model's own chunks. A checked sentence has only its text."""

@@ -23,7 +23,7 @@ from guardrail.values.answer import Answer, Piece, ToolCall, Usage
 from guardrail.values.decision import Decision
 from guardrail.values.request import Message, Request
 
-from .._completion import finish_reason, read_logprobs, read_tokens
+from ..openai.replies import finish_reason, read_logprobs, read_tokens
 from .params import answer_tools
 
 METADATA_KEY = "guardrail"

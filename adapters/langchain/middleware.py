@@ -1,21 +1,37 @@
-"""``GuardMiddleware``: a guard on an agent's answers, which can pause for a person's review."""
+"""``GuardMiddleware``: a guard on an agent's answers, which can pause for a person's review.
+
+Pause an agent until a person has reviewed its draft, and parse what it did not write itself.
+"""
 
 from __future__ import annotations
 
+import json
 from collections.abc import Awaitable, Callable
+from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from typing import Any
 
 from langchain.agents.middleware import AgentMiddleware, ModelRequest, ModelResponse
+from langchain.agents.structured_output import (
+    AutoStrategy,
+    ProviderStrategy,
+    ProviderStrategyBinding,
+    ToolStrategy,
+)
 from langchain_core.messages import AIMessage, BaseMessage, ToolMessage
 from langchain_core.runnables import Runnable, ensure_config
 from langgraph.errors import GraphBubbleUp
+from langgraph.func import task
+from langgraph.types import interrupt
+from pydantic import BaseModel, ConfigDict, ValidationError
 
-from guardrail.base.concurrency import call, in_thread, run_sync
-from guardrail.base.errors import ModelError, PolicyError
-from guardrail.detectors.checkers.prompts import Prompt
-from guardrail.guard import Guard, Ruling
+from guardrail.audit import AlreadyResolved, AuditLog
+from guardrail.audit.entry import ReviewVerdict
+from guardrail.base.concurrency import call, caller_is_blocking, in_thread, run_sync
+from guardrail.base.errors import InputError, ModelError, PolicyError
+from guardrail.checkers.prompts import Prompt
+from guardrail.guard import Guard, GuardResult
 from guardrail.policy.policy import PolicyLike
 from guardrail.values.answer import Answer, Piece
 from guardrail.values.decision import AnswerWithheld, Decision
@@ -26,12 +42,117 @@ from .errors import langchain_kinds
 from .hidden_calls import Watcher, has_checkpointer
 from .invocation import Invocation
 from .judge import Candidate, StrangerTripwire, candidates, writer_among
-from .messages import is_rewritten, read, request_for, shown
+from .messages import METADATA_KEY, is_rewritten, read, request_for, shown
 from .model import RunnableModel
 from .params import Rejected, portable
-from .review import ResponseFormat, as_task, wait_for_review
 from .runnables import account_of
 from .streaming import ShownRun, is_listened_to
+
+_HOW = (
+    'Resume with {"verdict": "approve" | "trim" | "correct" | "reject", "reviewer": NAME}. '
+    'A trim needs "spans", a correction "text", and any verdict may have a "note".'
+)
+
+
+async def as_task(work: Callable[[], Any]) -> Any:
+    """Run a coroutine function as a LangGraph task, of the kind that the running graph takes."""
+    make: Any = task(name="guardrail")
+    if caller_is_blocking():
+        return await in_thread(lambda: make(lambda: run_sync(work()))().result())
+    return await make(work)()
+
+
+class Resolution(BaseModel):
+    model_config = ConfigDict(frozen=True, extra="forbid")
+
+    verdict: ReviewVerdict
+    reviewer: str
+    text: str | None = None
+    spans: list[tuple[int, int]] | None = None
+    note: str | None = None
+
+
+def wait_for_review(log: AuditLog, decision: Decision, fits: Callable[[str], bool]) -> GuardResult:
+    """Interrupt until the decision is resolved, by the resume value or in the review queue.
+
+    Neither the interrupt nor the checkpoint holds the draft. What is released is read back from
+    the audit log, so it is the very text that the reviewer saw.
+    """
+    payload: dict[str, Any] = {METADATA_KEY: decision.model_dump(mode="json")}
+    while True:
+        # LangGraph replays each resume value in turn, so raising on a bad one would be for ever.
+        reply = interrupt(payload)
+        try:
+            if log.outcome(decision.id).status == "pending":
+                _resolve(log, decision, reply, fits)
+            break
+        except InputError as error:
+            payload = payload | {"error": str(error)}
+    result = log.outcome(decision.id)
+    text = decision.text if result.status == "erased" else result.text
+    reviewed = decision.model_copy(
+        update={
+            "text": text,
+            "message": None if result.released else text,
+            "tool_calls": result.tool_calls,
+            "released": result.released,
+            "awaits_review": False,
+            "notes": (*decision.notes, f"review: {result.status}"),
+        }
+    )
+    answer = Answer(result.text, tool_calls=result.tool_calls) if result.released else None
+    return GuardResult(reviewed, answer)
+
+
+def _resolve(log: AuditLog, decision: Decision, reply: object, fits: Callable[[str], bool]) -> None:
+    try:
+        given = Resolution.model_validate(reply)
+    except ValidationError:
+        raise InputError(f"the draft has not been reviewed. {_HOW}") from None
+    if given.text and not fits(given.text):
+        raise InputError("the text must be JSON that fits the agent's response_format")
+    with suppress(AlreadyResolved):  # someone else was quicker, and their verdict stands
+        log.resolve(decision.id, **dict(given))
+
+
+class ResponseFormat:
+    """An agent's ``response_format``, for answers that another model or a person wrote."""
+
+    def __init__(self, response_format: Any) -> None:
+        if isinstance(response_format, AutoStrategy):
+            response_format = response_format.schema
+        if isinstance(response_format, ProviderStrategy):
+            self._specs = {response_format.schema_spec.name: response_format.schema_spec}
+            self.arguments = response_format.to_model_kwargs()
+            """What asks a chat model for this structure."""
+        else:
+            is_strategy = isinstance(response_format, ToolStrategy)
+            strategy = response_format if is_strategy else ToolStrategy(response_format)
+            self._specs = {spec.name: spec for spec in strategy.schema_specs}
+            tools = [
+                {"name": spec.name, "description": spec.description, "parameters": spec.json_schema}
+                for spec in self._specs.values()
+            ]
+            self.arguments = {"tools": tools, "tool_choice": "any"}
+        self.names = frozenset(self._specs)
+
+    def respond(self, message: AIMessage) -> ModelResponse[Any] | None:
+        """Parse a message as the agent would have. ``None`` if it does not fit the schema."""
+        calls = [call for call in message.tool_calls if call["name"] in self.names]
+        if message.tool_calls and not calls:  # ordinary tools, which the agent goes on to run
+            return ModelResponse([message])
+        if len(calls) > 1:
+            return None
+        text = json.dumps(calls[0]["args"]) if calls else message.text
+        for spec in [self._specs[calls[0]["name"]]] if calls else self._specs.values():
+            try:
+                parsed = ProviderStrategyBinding.from_schema_spec(spec).parse(AIMessage(text))
+            except ValueError:
+                continue
+            receipts = [ToolMessage(text, tool_call_id=c["id"], name=c["name"]) for c in calls]
+            return ModelResponse([message, *receipts], parsed)
+        return None
+
 
 _ANSWER = "response_format"
 
@@ -74,7 +195,7 @@ class GuardMiddleware(AgentMiddleware[Any, Any, Any]):
         run = ShownRun(step.messages)
         send = run.add if is_listened_to() else None
 
-        async def judge() -> Ruling:
+        async def judge() -> GuardResult:
             try:
                 return await step.decide(self.guard, step.config["metadata"], send)
             except ModelError:
@@ -83,21 +204,23 @@ class GuardMiddleware(AgentMiddleware[Any, Any, Any]):
                 raise
 
         async with run:
-            ruling = await (self._reviewed(step, judge) if self._interrupts else judge())
-            return await self._release(step, ruling, run)
+            result = await (self._reviewed(step, judge) if self._interrupts else judge())
+            return await self._release(step, result, run)
 
-    async def _reviewed(self, step: _AgentStep, judge: Callable[[], Awaitable[Ruling]]) -> Ruling:
+    async def _reviewed(
+        self, step: _AgentStep, judge: Callable[[], Awaitable[GuardResult]]
+    ) -> GuardResult:
         """Resuming runs this again. A task's result is saved, so no second draft is made."""
         if not has_checkpointer():
             raise PolicyError(
                 "with interrupt=True the agent needs a checkpointer, or it could never be resumed. "
                 "Pass one to create_agent."
             )
-        fresh: list[Ruling] = []
+        fresh: list[GuardResult] = []
 
         async def held_decision() -> dict[str, Any] | None:
-            fresh.append(ruling := await judge())
-            decision = ruling.decision
+            fresh.append(result := await judge())
+            decision = result.decision
             return decision.model_dump(mode="json") if decision.awaits_review else None
 
         def fits(text: str) -> bool:
@@ -111,23 +234,25 @@ class GuardMiddleware(AgentMiddleware[Any, Any, Any]):
         decision = Decision.model_validate(held)
         return await in_thread(wait_for_review, self.guard.audit, decision, fits)
 
-    async def _release(self, step: _AgentStep, ruling: Ruling, run: ShownRun) -> ModelResponse[Any]:
-        decision, draft = ruling.decision, step.response
+    async def _release(
+        self, step: _AgentStep, result: GuardResult, run: ShownRun
+    ) -> ModelResponse[Any]:
+        decision, draft = result.decision, step.response
         was_structured = draft is not None and draft.structured_response is not None
         if not decision.released and (self._raises or step.format or was_structured):
             raise AnswerWithheld(decision)
-        message = shown(decision, ruling.answer)
+        message = shown(decision, result.answer)
         message.name = message.name or step.config["metadata"].get("lc_agent_name")
-        if draft and ruling.answer and not decision.escalation:
+        if draft and result.answer and not decision.escalation:
             original = step.draft
             if was_structured and decision.removed and decision.mode == "enforce":
                 raise AnswerWithheld(decision)
-            if is_rewritten(ruling.answer):  # the answer's calls may have been renamed
+            if is_rewritten(result.answer):  # the answer's calls may have been renamed
                 message.tool_calls = original.tool_calls
             elif was_structured:  # a caveat would break the JSON
                 message.content = original.content
-            result = [message if m is original else m for m in draft.result]
-            response = ModelResponse(result, draft.structured_response)
+            messages = [message if m is original else m for m in draft.result]
+            response = ModelResponse(messages, draft.structured_response)
         elif not step.format:
             response = ModelResponse([message])
         elif (parsed := step.format.respond(message)) is not None:

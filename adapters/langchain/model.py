@@ -21,8 +21,8 @@ from guardrail.policy.policy import PolicyLike
 from guardrail.policy.settings import ModelSpec
 from guardrail.values.answer import Answer, Piece
 from guardrail.values.model import Model, WhiteBox
-from guardrail.values.probe_params import for_probe
 from guardrail.values.request import Request
+from guardrail.values.tools import for_probe
 
 from .adapter_chat_model import AdapterChatModel
 from .hidden_calls import Watcher, invoke

@@ -13,7 +13,7 @@ from langchain_core.utils.function_calling import convert_to_json_schema, conver
 from guardrail.base.errors import ModelError
 from guardrail.values.request import Request
 
-from .._http import rejected_param
+from ..http_errors import rejected_param
 from .runnables import copy_of
 
 Rejected: TypeAlias = set[tuple[str, str]]

@@ -12,7 +12,7 @@ from langchain_core.tools import BaseTool
 from pydantic import BaseModel
 
 from guardrail.base.errors import InputError, PolicyError
-from guardrail.values.probe_params import (
+from guardrail.values.tools import (
     STORING,
     for_probe,
     hosted_tools,

@@ -20,7 +20,7 @@ from langchain_core.messages import AIMessage, AIMessageChunk, BaseMessage, mess
 from langchain_core.outputs import ChatGeneration, ChatGenerationChunk, ChatResult
 from langchain_core.runnables import ensure_config
 
-from guardrail.base import iteration
+from guardrail.base import concurrency as iteration
 from guardrail.base.concurrency import run_sync
 
 from .hidden_calls import invoke

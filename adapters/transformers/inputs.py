@@ -13,7 +13,7 @@ from guardrail.base.errors import InputError
 from guardrail.values import images
 from guardrail.values.request import Request
 
-from .hooks import middle_block
+from .evidence import middle_block
 from .pictures import Picture, Pictures
 from .prompts import Chat, common_length, open_thinking
 

@@ -1,15 +1,19 @@
-"""Load a model and its processor from the hub or a folder."""
+"""Load a model and its processor from the hub or a folder.
+
+Where a model is to be loaded, and in what precision.
+"""
 
 from __future__ import annotations
 
 import json
 import re
 import threading
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
+from dataclasses import dataclass
 from importlib.util import find_spec
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeAlias
 
 import torch
 import transformers
@@ -19,7 +23,28 @@ from transformers.utils.peft_utils import find_adapter_config_file
 
 from guardrail.base.errors import PolicyError, unknown
 
-from .placement import Placement
+DeviceMap: TypeAlias = str | Mapping[str, str | int]
+
+_STRATEGIES = ("auto", "balanced", "balanced_low_0", "sequential")
+
+
+@dataclass(frozen=True)
+class Placement:
+    device: str | None
+    dtype: str | None
+    device_map: Any
+
+    def __post_init__(self) -> None:
+        if self.device_map is None:
+            return
+        if self.device:
+            raise PolicyError("give device or device_map, not both")
+        if not isinstance(self.device_map, Mapping) and self.device_map not in (
+            *_STRATEGIES,
+            "cpu",
+        ):
+            raise PolicyError(unknown("device_map", self.device_map, _STRATEGIES))
+
 
 _DTYPES = ("auto", "float32", "bfloat16", "float16")
 _LOADING = threading.Lock()

@@ -16,7 +16,7 @@ from guardrail.values.answer import Answer, Piece
 from guardrail.values.request import Request
 
 from .batching import Batcher, Call
-from .placement import DeviceMap, Placement
+from .loading import DeviceMap, Placement
 
 if TYPE_CHECKING:
     from guardrail.policy.settings import ModelSpec

@@ -11,7 +11,7 @@ from typing import Any
 
 import torch
 
-from .hooks import recording
+from .evidence import recording
 
 _SEPARABLE = (
     *("idefics3", "smolvlm", "llava", "llava_next", "llava_onevision", "internvl", "mistral3"),

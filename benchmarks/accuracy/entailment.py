@@ -3,7 +3,7 @@
     python -m benchmarks entailment DATA CACHE [--refit] [--sets SET ...] [--also SET ...]
 
 CACHE keeps the NLI model's scores, so a run can be stopped, and repeats in a minute. `--refit`
-rewrites adapters/entailment.json; do that after each change to the features or weights of `words`.
+rewrites `entailment.json`; do that after each change to the features or weights of `words`.
 """
 
 import argparse
@@ -16,17 +16,17 @@ import numpy as np
 from sklearn.metrics import roc_auc_score
 
 from benchmarks.accuracy.words import example
-from guardrail.adapters import entailment
-from guardrail.adapters._networks import ENTAILMENT_MODEL, Classifier, shared
-from guardrail.adapters.entailment import EntailmentChecker, Rereading
+from guardrail.adapters.sentence_transformers import checker as entailment
+from guardrail.adapters.sentence_transformers.checker import EntailmentChecker, Rereading
+from guardrail.adapters.sentence_transformers.networks import ENTAILMENT_MODEL, Classifier, shared
 from guardrail.base.errors import CheckFailed
-from guardrail.detectors.checkers.index import index_of
-from guardrail.detectors.checkers.protocol import Finding
-from guardrail.detectors.checkers.weights import Example, Weights, fit, shipped
-from guardrail.detectors.checkers.words import Words
-from guardrail.evaluation.intervals import estimate
-from guardrail.evaluation.reader import Rows
-from guardrail.evaluation.spans import overlaps
+from guardrail.checkers.index import index_of
+from guardrail.checkers.protocol import Finding
+from guardrail.checkers.weights import Example, Weights, fit, shipped
+from guardrail.checkers.words import Words
+from guardrail.evaluation.datasets.reader import Rows
+from guardrail.evaluation.datasets.rows import overlaps
+from guardrail.evaluation.metrics.ranking import estimate
 from guardrail.policy.settings import Limits
 from guardrail.text.reading import read
 
@@ -149,7 +149,7 @@ def main():
     if args.refit:
         weights = fitted(reread(checker, shipped(), row, scores) for row in rows)
         text = json.dumps(weights.model_dump(), indent=2)
-        Path(entailment.__file__).with_suffix(".json").write_text(f"{text}\n")
+        Path(entailment.__file__).with_name("entailment.json").write_text(f"{text}\n")
 
     print(
         "| Set | Rows | Length | `words` | `entailment` | Gain | By part | Wrong flagged "

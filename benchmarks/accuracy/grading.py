@@ -13,10 +13,10 @@ from pathlib import Path
 import numpy as np
 from sklearn.metrics import cohen_kappa_score
 
+from guardrail.evaluation.datasets.reader import Rows
+from guardrail.evaluation.datasets.rows import Row
 from guardrail.evaluation.grading import grade
-from guardrail.evaluation.intervals import estimate, mean
-from guardrail.evaluation.reader import Rows
-from guardrail.evaluation.rows import Row
+from guardrail.evaluation.metrics.ranking import estimate, mean
 from guardrail.text.words import words
 
 

@@ -25,8 +25,8 @@ from benchmarks.scoring import (
 )
 from guardrail import Model, Policy
 from guardrail.adapters.openai import OpenAIModel
-from guardrail.evaluation.reader import Rows
-from guardrail.evaluation.rows import Row
+from guardrail.evaluation.datasets.reader import Rows
+from guardrail.evaluation.datasets.rows import Row
 from guardrail.text.reasoning import without_reasoning
 
 CASES = Path(__file__).parents[2] / "tests" / "cases"

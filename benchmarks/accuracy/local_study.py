@@ -12,14 +12,13 @@ import numpy as np
 
 from guardrail import Decision, Policy
 from guardrail.calibration import calibrate
-from guardrail.calibration.regression import fit_risk
+from guardrail.calibration.fitting import fit_risk
 from guardrail.detectors.euq import EUQ, Pooling
+from guardrail.evaluation.datasets.rows import CallDetails, Row
 from guardrail.evaluation.grading import grade
-from guardrail.evaluation.intervals import estimate
-from guardrail.evaluation.metrics import Ranking, auroc
-from guardrail.evaluation.rows import CallDetails, Row
+from guardrail.evaluation.metrics.ranking import Ranking, auroc, estimate
 from guardrail.evaluation.runner import score
-from guardrail.judging.judge import Judge
+from guardrail.pipeline.pipeline import Pipeline
 from guardrail.policy.settings import Limits
 from guardrail.values.model import Model
 
@@ -123,7 +122,7 @@ class Study:
         found: dict[int, Decision] = {}
         for train, test in folds(self.units):
             calibration = calibrate([self.rows[i].document() for i in train], policy)
-            judge = Judge(policy, calibration=calibration)
+            judge = Pipeline(policy, calibration=calibration)
             found |= {i: asyncio.run(score(judge, self.rows[i])).decision for i in test}
         return [found[i] for i in self._all]
 

@@ -2,7 +2,10 @@
 
     python -m benchmarks local-text DATA CACHE
 
-CACHE keeps the model's answers. The preset's calibration is made from CACHE/text.jsonl.
+CACHE keeps the model's answers. This then makes the calibration that the preset ships with:
+
+    guardrail calibrate CACHE/text.jsonl --policy policies/local-text.yaml \\
+        --out policies/local-text.calibration.json
 """
 
 import argparse
@@ -13,7 +16,7 @@ from rich.progress import track
 
 from benchmarks.accuracy.local_study import Study, record, save
 from guardrail import Policy
-from guardrail.evaluation.reader import Rows
+from guardrail.evaluation.datasets.reader import Rows
 
 SETS = {"sciq": 96, "triviaqa": 80, "nq_open": 32, "mmlu": 16, "squad2": 16}
 BATCH = 16

@@ -19,7 +19,7 @@ from benchmarks.scoring import (
     share,
     with_checker,
 )
-from guardrail.evaluation.reader import Rows
+from guardrail.evaluation.datasets.reader import Rows
 
 SETS = ("maths", "modern_rag", "phd", "code", "extraction")
 

@@ -22,11 +22,10 @@ from guardrail.calibration.fitting import waves_of
 from guardrail.calibration.learning import Goal, conclude, split
 from guardrail.calibration.samples import from_rows, observe
 from guardrail.calibration.simulation import Observation, forecast, simulate
-from guardrail.evaluation.intervals import estimate
-from guardrail.evaluation.metrics import Ranking, auroc
-from guardrail.evaluation.needs import measuring
-from guardrail.evaluation.reader import Rows
-from guardrail.judging.judge import Judge
+from guardrail.evaluation.datasets.reader import Rows
+from guardrail.evaluation.metrics.ranking import Ranking, auroc, estimate
+from guardrail.evaluation.runner import measuring
+from guardrail.pipeline.pipeline import Pipeline
 from guardrail.policy import Policy
 from guardrail.policy.validity import ValidFor
 
@@ -41,7 +40,7 @@ def policy_of(threshold: float | str = 0.5, **options) -> Policy:
 
 
 async def measured(path: Path, policy: Policy, waves=None) -> tuple[list, list[Observation]]:
-    judge = Judge(measuring(policy).replace(deadline_seconds=3600))
+    judge = Pipeline(measuring(policy).replace(deadline_seconds=3600))
     samples = await from_rows(judge, Rows(path), None, 1, lambda done, total: None)
     waves = waves_of(policy) if waves is None else waves
     return samples, [await observe(judge, sample, waves) for sample in samples]

@@ -18,14 +18,13 @@ from guardrail import Policy
 from guardrail.calibration import Calibration, NotCertified
 from guardrail.calibration.learning import Goal, learn
 from guardrail.calibration.samples import Sample, from_rows
-from guardrail.detectors.checkers import weights
-from guardrail.evaluation.collector import Collector
-from guardrail.evaluation.needs import measuring
-from guardrail.evaluation.reader import Rows
-from guardrail.evaluation.runner import Result, score
-from guardrail.evaluation.spans import overlaps
-from guardrail.evaluation.summary import summarise
-from guardrail.judging.judge import Judge
+from guardrail.checkers import weights
+from guardrail.evaluation.datasets.reader import Rows
+from guardrail.evaluation.datasets.rows import overlaps
+from guardrail.evaluation.metrics.collector import Collector
+from guardrail.evaluation.metrics.summary import summarise
+from guardrail.evaluation.runner import Result, measuring, score
+from guardrail.pipeline.pipeline import Pipeline
 
 FOLDS = 5
 
@@ -37,7 +36,9 @@ def acting(action: str, threshold: float | str = "certified") -> Policy:
 
 
 async def samples_of(file: Path) -> list[Sample]:
-    return await from_rows(Judge(measuring(acting("trim"))), Rows(file), None, 1, lambda *_: None)
+    return await from_rows(
+        Pipeline(measuring(acting("trim"))), Rows(file), None, 1, lambda *_: None
+    )
 
 
 def fold_of(samples: list[Sample]) -> dict[str, int]:
@@ -64,7 +65,7 @@ def right_sentences_kept(result: Result) -> list[bool]:
 
 async def show(name: str, policy: Policy, samples: list[Sample], made: dict[int, Calibration]):
     """Print the figures over the folds that got a calibration."""
-    judges = {fold: Judge(policy, calibration=each) for fold, each in made.items()}
+    judges = {fold: Pipeline(policy, calibration=each) for fold, each in made.items()}
     collector, folds = Collector("risk"), fold_of(samples)
     sentences: list[bool] = []
     for sample in samples:

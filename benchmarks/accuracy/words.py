@@ -26,13 +26,13 @@ from benchmarks.scoring import (
     source_of,
     with_checker,
 )
+from guardrail import checkers
 from guardrail.base.errors import CheckFailed
-from guardrail.detectors import checkers
-from guardrail.detectors.checkers.index import index_of
-from guardrail.detectors.checkers.weights import Example, Weights, fit, shipped
-from guardrail.detectors.checkers.words import Words, example_of
-from guardrail.evaluation.reader import Rows
-from guardrail.evaluation.rows import Row
+from guardrail.checkers.index import index_of
+from guardrail.checkers.weights import Example, Weights, fit, shipped
+from guardrail.checkers.words import Words, example_of
+from guardrail.evaluation.datasets.reader import Rows
+from guardrail.evaluation.datasets.rows import Row
 from guardrail.policy.settings import Limits
 from guardrail.text.reading import read
 from guardrail.text.words import words

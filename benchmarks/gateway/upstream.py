@@ -15,7 +15,7 @@ from itertools import count
 
 import uvicorn
 
-from guardrail.detectors.checkers.prompts import BY_SOURCES
+from guardrail.checkers.prompts import BY_SOURCES
 
 ANSWERS = (
     "Bridge {n} over the river was designed by {who}, and it opened to traffic in 1894.",

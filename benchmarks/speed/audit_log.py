@@ -26,13 +26,13 @@ import sqlalchemy as sa
 
 from guardrail import Policy, Request
 from guardrail.audit import AuditLog, Filter
-from guardrail.audit.chain import Chain, SigningKeys
-from guardrail.audit.content import content_digest, tag_link, to_json, user_link
-from guardrail.audit.database import Database
-from guardrail.audit.encode import Encoder
-from guardrail.audit.schema import head
-from guardrail.audit.store import store
-from guardrail.judging.judge import Judge
+from guardrail.audit.integrity.chain import Chain, SigningKeys
+from guardrail.audit.storage.content import content_digest, tag_link, to_json, user_link
+from guardrail.audit.storage.database import Database
+from guardrail.audit.storage.encode import Encoder
+from guardrail.audit.storage.schema import head
+from guardrail.audit.writer import store
+from guardrail.pipeline.pipeline import Pipeline
 from guardrail.testing import ScriptedModel
 
 START = datetime(2026, 1, 1, tzinfo=UTC)
@@ -86,7 +86,7 @@ def templates():
     for differing, share in {0: 75, 1: 14, 2: 10, 3: 1}.items():
         probes = others[:differing] + ["George Eliot"] * (3 - differing)
         model = ScriptedModel("George Eliot", probes, name="small" if differing % 2 else "large")
-        record = asyncio.run(Judge.of(policy, model).judge(Request.of(messages)))
+        record = asyncio.run(Pipeline.of(policy, model).run(Request.of(messages)))
         mix += [encoder.encode(record)] * share
     return mix
 

@@ -18,13 +18,13 @@ from unittest.mock import patch
 
 from benchmarks.scoring import source_of, with_checker
 from guardrail import Answer, Decision, Policy, Request
-from guardrail.detectors.checkers.prompts import Prompt
-from guardrail.detectors.checkers.stand_in import reply_by_words
-from guardrail.evaluation.reader import Rows
-from guardrail.evaluation.rows import Row
+from guardrail.checkers.prompts import Prompt
+from guardrail.evaluation.datasets.reader import Rows
+from guardrail.evaluation.datasets.rows import Row
 from guardrail.evaluation.runner import score
-from guardrail.judging.judge import Judge
-from guardrail.policy import waves
+from guardrail.pipeline.pipeline import Pipeline
+from guardrail.policy import decide as waves
+from guardrail.testing import reply_by_words
 from guardrail.values.request import text_of
 
 OPENAI, RAG = with_checker("openai", "words"), with_checker("rag", "words")
@@ -52,7 +52,7 @@ def table(title: str, heads: Sequence[str], lines: Iterable[Sequence[object]]) -
 
 def decisions(policy: Policy, rows: Sequence[Row]) -> list[Decision]:
     async def every() -> list[Decision]:
-        judge = Judge(policy)
+        judge = Pipeline(policy)
         return [(await score(judge, row)).decision for row in rows]
 
     return asyncio.run(every())
@@ -131,7 +131,7 @@ def alike_at_first(a: str, b: str) -> int:
 def live(policy: Policy, row: Row) -> Counter[str]:
     """The calls and characters of input that a row takes on the path of live traffic."""
     model, request = Replaying(row), row.request(policy.limits)
-    decision = asyncio.run(Judge(policy, model).judge(request)).decision
+    decision = asyncio.run(Pipeline(policy, model).run(request)).decision
     unguarded = Replaying(row)
     asyncio.run(unguarded.generate(request))
     [bare] = unguarded.prompts

@@ -20,7 +20,7 @@ import openai
 from benchmarks.gateway import rig
 from benchmarks.gateway.upstream import question
 from guardrail import Guard
-from guardrail.detectors.perturbers import paraphrase
+from guardrail.detectors import paraphrase
 
 Side = Callable[[str], Awaitable[object]]
 

@@ -2,7 +2,11 @@
 
     python -m benchmarks local-describe DATA CACHE [--model NAME]
 
-CACHE keeps the model's answers. The preset's calibration is made from CACHE/MODEL.jsonl.
+CACHE keeps the model's answers. This then makes the calibration that the preset ships with:
+
+    guardrail calibrate CACHE/SmolVLM-256M-Instruct.jsonl --policy policies/local-describe.yaml \\
+        --out policies/local-describe.calibration.json
+
 An object is absent if COCO's annotations lack it: the measure CHAIR (Rohrbach et al., 2018).
 """
 
@@ -23,15 +27,14 @@ import numpy as np
 from benchmarks.accuracy.local_study import area, compared, folds, save, table
 from guardrail import Policy
 from guardrail.calibration import calibrate
-from guardrail.detectors.things import things
-from guardrail.detectors.verdicts import weighed_verdict
-from guardrail.detectors.visual_grounding import question_on
-from guardrail.evaluation.reader import Rows
-from guardrail.evaluation.recording import recorded
-from guardrail.evaluation.rows import Row
+from guardrail.detectors.self_report import weighed_verdict
+from guardrail.detectors.visual_grounding import question_on, things
+from guardrail.evaluation.datasets.reader import Rows
+from guardrail.evaluation.datasets.recording import recorded
+from guardrail.evaluation.datasets.rows import Row
 from guardrail.evaluation.runner import score
-from guardrail.judging.judge import Judge
-from guardrail.judging.record import Record
+from guardrail.pipeline.pipeline import Pipeline
+from guardrail.pipeline.record import Record
 from guardrail.text.reading import read
 from guardrail.values.model import Model
 
@@ -70,10 +73,10 @@ class Labeller:
 def described(rows: Sequence[Row], policy: Policy, model: Model, cache: Path) -> Iterator[Row]:
     """Each row with its draft and the model's replies to the detector, a batch to a file."""
     asking = [{"when": {"unseen": {"above": 0.5}}, "action": "warn"}]
-    judge = Judge(policy.replace(rules=asking, calibration=None, deadline_seconds=3600), model)
+    judge = Pipeline(policy.replace(rules=asking, calibration=None, deadline_seconds=3600), model)
 
     async def ask(batch: Sequence[Row]) -> list[Row]:
-        records = await asyncio.gather(*(judge.judge(r.request(policy.limits)) for r in batch))
+        records = await asyncio.gather(*(judge.run(r.request(policy.limits)) for r in batch))
         return list(map(recorded, batch, records))
 
     for start in range(0, len(rows), BATCH):
@@ -86,7 +89,7 @@ def held_out(rows: Sequence[Row], policy: Policy) -> list[Record]:
     """Each row's record, under a calibration that was made from the photos of the other folds."""
     found: dict[int, Record] = {}
     for train, test in folds(np.array([row.image for row in rows])):
-        judge = Judge(policy, calibration=calibrate([rows[i].document() for i in train], policy))
+        judge = Pipeline(policy, calibration=calibrate([rows[i].document() for i in train], policy))
         found |= {i: asyncio.run(score(judge, rows[i])) for i in test}
     return [found[i] for i in range(len(rows))]
 

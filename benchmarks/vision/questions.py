@@ -2,7 +2,10 @@
 
     python -m benchmarks local-vision DATA CACHE
 
-CACHE keeps the model's answers. The preset's calibration is made from CACHE/photos.jsonl.
+CACHE keeps the model's answers. This then makes the calibration that the preset ships with:
+
+    guardrail calibrate CACHE/photos.jsonl --policy policies/local-vision.yaml \\
+        --out policies/local-vision.calibration.json
 """
 
 from __future__ import annotations
@@ -25,8 +28,8 @@ from benchmarks.vision.images import ALTERATIONS, KINDS, drawn, matched, tone
 from guardrail import Policy
 from guardrail.adapters.transformers import TransformersModel
 from guardrail.detectors.euq import EUQ
-from guardrail.evaluation.reader import Rows
-from guardrail.evaluation.rows import Row
+from guardrail.evaluation.datasets.reader import Rows
+from guardrail.evaluation.datasets.rows import Row
 from guardrail.uncertainty.familiarity import Familiarity
 from guardrail.values.answer import Answer
 

@@ -1,13 +1,19 @@
 """The audit log: every decision with its evidence, and what operators do with them."""
 
-from guardrail.audit.drift import Drift
-from guardrail.audit.entry import Entry, Outcome, Summary
-from guardrail.audit.errors import AlreadyResolved, CopiesRemain, UnknownDecision
+from guardrail.audit.analytics.drift import Drift
+from guardrail.audit.analytics.replay import Replay
+from guardrail.audit.analytics.stats import Stats
+from guardrail.audit.entry import (
+    AlreadyResolved,
+    CopiesRemain,
+    Entry,
+    Outcome,
+    Summary,
+    UnknownDecision,
+)
+from guardrail.audit.integrity.verify import Verification
 from guardrail.audit.log import AuditLog
-from guardrail.audit.query import Filter
-from guardrail.audit.replay import Replay
-from guardrail.audit.stats import Stats
-from guardrail.audit.verify import Verification
+from guardrail.audit.storage.query import Filter
 
 __all__ = [
     "AlreadyResolved",

@@ -17,7 +17,7 @@ from typing import Any
 
 from guardrail.base import plugins
 from guardrail.base.errors import AuditError, InputError, PolicyError
-from guardrail.text.unicode import well_formed
+from guardrail.text.words import well_formed
 from guardrail.values.sources import readable
 
 HIDDEN = "[key]"

@@ -8,14 +8,25 @@ from datetime import datetime
 import sqlalchemy as sa
 from pydantic import BaseModel
 
-from guardrail.audit import search, terms, webhooks
-from guardrail.audit.chain import Appender, Chain
-from guardrail.audit.content import is_blob
-from guardrail.audit.database import Database
-from guardrail.audit.decode import Reader
-from guardrail.audit.errors import CopiesRemain
-from guardrail.audit.query import rows
-from guardrail.audit.schema import blobs, contents, decisions, deliveries, events, iso, links, queue
+from guardrail.audit.entry import CopiesRemain
+from guardrail.audit.integrity.chain import Appender, Chain
+from guardrail.audit.review import webhooks
+from guardrail.audit.storage import search
+from guardrail.audit.storage import search as terms
+from guardrail.audit.storage.content import is_blob
+from guardrail.audit.storage.database import Database
+from guardrail.audit.storage.decode import Reader
+from guardrail.audit.storage.query import rows
+from guardrail.audit.storage.schema import (
+    blobs,
+    contents,
+    decisions,
+    deliveries,
+    events,
+    iso,
+    links,
+    queue,
+)
 
 _STEP = 1000
 """Rows in one transaction. Live decisions get their turn between two."""

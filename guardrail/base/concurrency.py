@@ -1,17 +1,50 @@
-"""Bridges between blocking and async code, so that both share one async implementation."""
+"""Bridges between blocking and async code, so that both share one async implementation.
+
+Under gevent, keep the private event loop out of the application's sight.
+
+There a thread is a greenlet, and asyncio remembers the running loop for each real thread. A real
+thread would not do instead: the application's sockets work only in the one that made them.
+
+Bridges for streams: from work that sends items to a generator, and on to blocking code.
+"""
 
 import asyncio
 import contextvars
 import inspect
 import os
+import sys
 import threading
-from collections.abc import Callable, Coroutine, Iterator
+from collections.abc import AsyncGenerator, Callable, Coroutine, Generator, Iterator
 from concurrent.futures import Future
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager, nullcontext, suppress
 from functools import cache
 from typing import Any, TypeVar
 
-from guardrail.base.greenlets import isolate_this_greenlet
+
+def isolate_this_greenlet() -> None:
+    """Give the caller a running loop of its own, by swapping it in and out at each switch."""
+    greenlet = sys.modules.get("greenlet")
+    if greenlet is None or (own := greenlet.getcurrent()).parent is None:
+        return  # a real thread
+    earlier = greenlet.gettrace()
+    parked: tuple[asyncio.AbstractEventLoop | None, Any] = None, (None, None)
+
+    def swap() -> None:
+        nonlocal parked
+        loop, hooks = parked
+        parked = asyncio._get_running_loop(), sys.get_asyncgen_hooks()
+        asyncio._set_running_loop(loop)
+        sys.set_asyncgen_hooks(*hooks)
+
+    def trace(event: str, origin_and_target: tuple[object, object]) -> None:
+        if origin_and_target.count(own) == 1:
+            swap()
+        if earlier:
+            earlier(event, origin_and_target)
+
+    swap()
+    greenlet.settrace(trace)
+
 
 T = TypeVar("T")
 
@@ -134,3 +167,43 @@ def private_loop() -> asyncio.AbstractEventLoop:
 if hasattr(os, "register_at_fork"):  # a forked child has the loop but not its thread
     os.register_at_fork(after_in_child=private_loop.cache_clear)
     os.register_at_fork(after_in_child=_turn.cache_clear)
+
+
+Item = TypeVar("Item")
+Result = TypeVar("Result")
+
+_END: Any = object()
+
+
+async def relayed(
+    work: Callable[[Callable[[Item], None]], Coroutine[Any, Any, Result]],
+) -> AsyncGenerator[Item | Result, None]:
+    """What ``work`` sends, and then its result. Closing this cancels it, and waits for its end."""
+    items: asyncio.Queue[Item] = asyncio.Queue()
+    task = asyncio.create_task(work(items.put_nowait))
+    task.add_done_callback(lambda _: items.put_nowait(_END))
+    try:
+        while (item := await items.get()) is not _END:
+            yield item
+        yield task.result()
+    finally:
+        task.cancel()
+        await asyncio.shield(asyncio.gather(task, return_exceptions=True))
+
+
+def iterate_sync(items: AsyncGenerator[Item, None]) -> Generator[Item, None, None]:
+    """Iterate from blocking code, in the caller's context. Closing this closes ``items``."""
+
+    async def step() -> Any:
+        return await anext(items, _END)
+
+    async def close() -> None:
+        with suppress(RuntimeError):  # Ctrl-C has cancelled a step, which is still ending
+            await items.aclose()
+
+    try:
+        while (item := run_sync(step())) is not _END:
+            yield item
+    finally:
+        if not sys.is_finalizing():  # at exit, the private loop would never answer
+            run_sync(close())

@@ -19,8 +19,8 @@ from guardrail.values.model import ModelLike, as_model
 if TYPE_CHECKING:
     from guardrail.audit import AuditLog, Filter
     from guardrail.calibration.samples import Sample
-    from guardrail.evaluation.reader import Data
-    from guardrail.evaluation.rows import Row
+    from guardrail.evaluation.datasets.reader import Data
+    from guardrail.evaluation.datasets.rows import Row
 
 
 def calibrate(
@@ -56,9 +56,8 @@ def calibrate(
         from guardrail.calibration.choosing import Choice, decisions_in
         from guardrail.calibration.learning import Goal, learn
         from guardrail.calibration.samples import from_rows
-        from guardrail.evaluation.needs import measuring
-        from guardrail.evaluation.reader import Rows
-        from guardrail.evaluation.runner import check_out, judge_for
+        from guardrail.evaluation.datasets.reader import Rows
+        from guardrail.evaluation.runner import check_out, judge_for, measuring
 
     loaded = Policy.load(policy)
     _check_goal(loaded, max_error, confidence, max_risk)

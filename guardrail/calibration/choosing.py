@@ -8,13 +8,12 @@ from typing import Any
 
 from guardrail.audit import AuditLog, Filter
 from guardrail.base.errors import InputError, NotCertified
-from guardrail.evaluation.needs import needs_calls
-from guardrail.evaluation.rows import Row
-from guardrail.judging.judge import Judge
+from guardrail.evaluation.datasets.rows import Row
+from guardrail.evaluation.runner import needs_calls
+from guardrail.pipeline.pipeline import Pipeline
 from guardrail.policy import Policy
 from guardrail.policy.decide import skips
-from guardrail.policy.drafting import Settings, says_settings, settings_in_force
-from guardrail.policy.validity import settings_mismatch
+from guardrail.policy.validity import Settings, says_settings, settings_in_force, settings_mismatch
 from guardrail.values.model import Model
 
 SPOT_CHECKS = "Set `review: {spot_check: 0.05}`, and label those with `guardrail review label`."
@@ -76,7 +75,7 @@ class Choice:
         self._check_unstated()
         self._check_tags(policy)
 
-    def check_measurable(self, judge: Judge) -> None:
+    def check_measurable(self, judge: Pipeline) -> None:
         recordings = (row for row in self.rows if row.is_recorded)
         if judge.model is None and any(needs_calls(judge, row) for row in recordings):
             raise InputError(

@@ -7,21 +7,18 @@ from itertools import accumulate
 from statistics import fmean
 
 from guardrail.base.errors import InputError, NotCertified
-from guardrail.calibration.baselines import baselines
 from guardrail.calibration.certifying import certified
 from guardrail.calibration.choosing import SPOT_CHECKS
-from guardrail.calibration.fitting import WAVES, fit, waves_of
+from guardrail.calibration.fitting import WAVES, baselines, fit, waves_of
 from guardrail.calibration.samples import Sample, observe
 from guardrail.calibration.simulation import Observation, forecast, trims
-from guardrail.detectors.checkers.weights import Weights
-from guardrail.evaluation.needs import fallback_signals, measuring
-from guardrail.evaluation.runner import score
-from guardrail.judging.judge import Judge
+from guardrail.checkers.weights import Weights
+from guardrail.evaluation.runner import fallback_signals, measuring, score
+from guardrail.pipeline.pipeline import Pipeline
 from guardrail.policy import Policy, instructions
 from guardrail.policy.calibration import Calibration, uses_risk
-from guardrail.policy.drafting import Settings
 from guardrail.policy.shortfall import FEWEST_ROWS, fewest_released, fitted_of, labels_for
-from guardrail.policy.validity import ValidFor, deciding_settings, digest
+from guardrail.policy.validity import Settings, ValidFor, deciding_settings, digest
 
 _FOLDS = 5
 _ROWS_PER_SOURCE = 3  # with fewer, the exact test on one row of each is about as strong
@@ -103,7 +100,7 @@ async def _with_calls_counted(
     policy: Policy, calibration: Calibration, samples: Sequence[Sample]
 ) -> Calibration:
     """Only the judge knows which detectors a row needs, so it plays the rows back."""
-    judge = Judge(policy, calibration=calibration)
+    judge = Pipeline(policy, calibration=calibration)
     made = [(await score(judge, sample.row)).decision for sample in samples]
     probes = fmean(decision.probes_used for decision in made)
     unpaid = fmean(sample.is_draft_free for sample in samples)
@@ -200,7 +197,7 @@ async def _observe_out_of_fold(
 async def _observe(
     policy: Policy, calibration: Calibration, samples: Sequence[Sample]
 ) -> list[Observation]:
-    judge = Judge(measuring(policy), calibration=calibration if calibration.baselines else None)
+    judge = Pipeline(measuring(policy), calibration=calibration if calibration.baselines else None)
     return [await observe(judge, sample, waves_of(policy)) for sample in samples]
 
 

@@ -8,15 +8,15 @@ from pathlib import Path
 
 from guardrail.base.plugins import Plugin
 from guardrail.calibration.simulation import Draft, Observation, Reading
-from guardrail.calibration.units import unit_of
-from guardrail.detectors.checkers.weights import Example
-from guardrail.detectors.checkers.words import example_of
-from guardrail.evaluation.reader import Rows
-from guardrail.evaluation.recording import Recorded
-from guardrail.evaluation.rows import Row
+from guardrail.calibration.status import unit_of
+from guardrail.checkers.weights import Example
+from guardrail.checkers.words import example_of
+from guardrail.evaluation.datasets.reader import Rows
+from guardrail.evaluation.datasets.recording import Recorded
+from guardrail.evaluation.datasets.rows import Row
 from guardrail.evaluation.runner import run
-from guardrail.judging.judge import Judge
-from guardrail.judging.record import Record
+from guardrail.pipeline.pipeline import Pipeline
+from guardrail.pipeline.record import Record
 from guardrail.policy.validity import digest
 from guardrail.values.answer import Answer, is_structured
 
@@ -69,7 +69,7 @@ class Sample:
 
 
 async def from_rows(
-    judge: Judge,
+    judge: Pipeline,
     rows: Rows,
     out: Path | None,
     concurrency: int,
@@ -92,14 +92,14 @@ async def from_rows(
     return samples
 
 
-async def observe(judge: Judge, sample: Sample, waves: Sequence[int]) -> Observation:
+async def observe(judge: Pipeline, sample: Sample, waves: Sequence[int]) -> Observation:
     """Score a sample after each wave and with all its probes, by the same code as live traffic."""
     request, row = sample.record.request, sample.row
     readings: dict[int | None, Reading] = {}
     for wave in (*(waves if sample.record.probes else ()), None):
         record = sample.record
         if wave or judge.calibration:
-            record = await judge.judge(request, source=_FirstProbes(row, wave), tags=row.tags)
+            record = await judge.run(request, source=_FirstProbes(row, wave), tags=row.tags)
         decision = record.decision
         signals = decision.signals if decision.checked else None
         # Count a call for a given draft, as it will cost one when the policy is in use.

@@ -9,7 +9,7 @@ from itertools import groupby
 from statistics import fmean
 
 from guardrail.base.errors import CheckFailed
-from guardrail.evaluation.spans import Marked
+from guardrail.evaluation.datasets.rows import Marked
 from guardrail.policy import Policy
 from guardrail.policy.calibration import Calibration, Forecast, Signals
 from guardrail.policy.decide import Tags, Verdict, decide, skips

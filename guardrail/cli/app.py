@@ -8,7 +8,8 @@ from pathlib import Path
 import typer
 
 from guardrail.base.errors import GuardrailError, InputError, PolicyError
-from guardrail.cli import ask, audit, calibrate, evaluate, policy, replay, review, serve
+from guardrail.cli import ask, audit, calibrate, evaluate, policy, review, serve
+from guardrail.cli import policy as replay
 from guardrail.cli.common import printable
 
 app = typer.Typer(

@@ -70,7 +70,7 @@ def ask(
 
 
 def _passage(path: Path, most: int) -> str:
-    from guardrail.evaluation.files import encoding_of
+    from guardrail.evaluation.datasets.files import encoding_of
 
     if not path.is_file():
         raise InputError(f"{path}: no such file")

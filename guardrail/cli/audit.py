@@ -16,7 +16,7 @@ import typer
 from guardrail.base.errors import InputError
 from guardrail.cli import log_output
 from guardrail.cli.common import JsonOption, print_fields, print_json, printable
-from guardrail.cli.log_options import (
+from guardrail.cli.options import (
     IdArgument,
     LimitOption,
     LogPolicyOption,
@@ -135,7 +135,7 @@ def _shortfalls(
     log: AuditLog, where: Filter, max_error: float, confidence: float
 ) -> dict[str, Shortfall]:
     """For each policy apart, as a certificate is for one."""
-    from guardrail.calibration.standing import labels_needed
+    from guardrail.calibration.status import labels_needed
 
     names = (str(stats.group) for stats in log.stats(where, by="policy"))
     return {

@@ -22,10 +22,16 @@ from guardrail.cli.common import (
     print_fields,
     print_json,
     printable,
+    progress_bar,
 )
-from guardrail.cli.data_options import ColumnOption, EncodingOption, SheetOption, read_rows
-from guardrail.cli.log_options import UrlOption, open_log
-from guardrail.cli.progress import progress_bar
+from guardrail.cli.options import (
+    ColumnOption,
+    EncodingOption,
+    SheetOption,
+    UrlOption,
+    open_log,
+    read_rows,
+)
 
 if TYPE_CHECKING:
     from guardrail.calibration import Calibration

@@ -1,9 +1,15 @@
-"""Options and output that the commands share."""
+"""Options and output that the commands share.
+
+Progress on stderr: a bar on a terminal, and a line for each tenth in a log.
+"""
 
 from __future__ import annotations
 
 import json
 import re
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
@@ -73,3 +79,23 @@ def print_fields(fields: Iterable[tuple[str, object]]) -> None:
     for name, value in shown:
         indented = value.replace("\n", "\n" + " " * width)
         typer.echo(typer.style(printable(name).ljust(width), dim=True) + indented)
+
+
+@contextmanager
+def progress_bar() -> Iterator[Callable[[int, int], None]]:
+    """Gives a function to call with the rows done and their total."""
+    if not sys.stderr.isatty():
+        yield _log
+        return
+    from rich import progress
+    from rich.console import Console
+
+    columns = (progress.BarColumn(), progress.MofNCompleteColumn(), progress.TimeRemainingColumn())
+    with progress.Progress(*columns, console=Console(stderr=True), transient=True) as bar:
+        task = bar.add_task("", total=None)
+        yield lambda done, total: bar.update(task, completed=done, total=total)
+
+
+def _log(done: int, total: int) -> None:
+    if done * 10 // total > (done - 1) * 10 // total:
+        typer.echo(f"{done}/{total} rows", err=True)

@@ -21,10 +21,17 @@ from guardrail.cli.common import (
     load_policy,
     print_json,
     printable,
+    progress_bar,
 )
-from guardrail.cli.data_options import ColumnOption, EncodingOption, SheetOption, read_rows
-from guardrail.cli.log_options import UrlOption, filtered, open_log
-from guardrail.cli.progress import progress_bar
+from guardrail.cli.options import (
+    ColumnOption,
+    EncodingOption,
+    SheetOption,
+    UrlOption,
+    filtered,
+    open_log,
+    read_rows,
+)
 
 if TYPE_CHECKING:
     from guardrail.audit import AuditLog, Filter
@@ -136,7 +143,7 @@ def _print(evaluation: Evaluation) -> None:
     from rich.table import Table
     from rich.text import Text
 
-    from guardrail.evaluation.tables import tables
+    from guardrail.evaluation.results import tables
 
     console = Console(highlight=False)
     if not console.is_terminal:

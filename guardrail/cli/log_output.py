@@ -86,7 +86,7 @@ def _context(entry: Entry) -> str | None:
 
 
 def _doubts(evidence: Evidence) -> Iterator[str]:
-    from guardrail.audit.parts import doubts
+    from guardrail.audit.storage.encode import doubts
 
     for doubt in doubts(evidence.parts, evidence.decision.removed):
         part = doubt.part
@@ -98,7 +98,7 @@ def _doubts(evidence: Evidence) -> Iterator[str]:
 
 
 def _evidence(evidence: Evidence) -> Iterator[tuple[str, object]]:
-    from guardrail.detectors.inquiry import JUDGING
+    from guardrail.inquiry import JUDGING
 
     decision, answer = evidence.decision, evidence.answer
     yield "model", decision.model

@@ -1,5 +1,11 @@
-"""``guardrail init``, ``policy check`` and ``policy schema``."""
+"""``guardrail init``, ``policy check`` and ``policy schema``.
 
+``guardrail policy replay``.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -7,8 +13,11 @@ import typer
 
 from guardrail.base.errors import InputError, unknown
 from guardrail.cli.common import JsonOption, print_fields, print_json
+from guardrail.cli.log_output import gist, one_line, print_table, shorten
+from guardrail.cli.options import UrlOption, counting, filtered, open_log
 
 if TYPE_CHECKING:
+    from guardrail.audit import Filter, Replay, Summary
     from guardrail.policy import Policy
 
 
@@ -42,12 +51,12 @@ def check(
     as_json: JsonOption = False,
 ) -> None:
     """Validate a policy and its calibration. No model is called."""
-    from guardrail.judging.escalation import Escalations
-    from guardrail.judging.judge import Judge
+    from guardrail.pipeline.escalation import Escalations
+    from guardrail.pipeline.pipeline import Pipeline
     from guardrail.policy import Policy
     from guardrail.policy.remarks import remarks
 
-    judge = Judge.of(Policy.load(policy))
+    judge = Pipeline.of(Policy.load(policy))
     Escalations(judge, None)
     loaded = judge.policy
     outdated = judge.calibration.outdated(loaded, policy) if judge.calibration else None
@@ -77,7 +86,7 @@ def check(
     )
 
 
-def _judges(policy: "Policy") -> dict[str, str]:
+def _judges(policy: Policy) -> dict[str, str]:
     """Who is sent the answer and its sources, for each detector that calls a judge."""
     drafting = "the model that answers" + (f" ({policy.model.name})" if policy.model else "")
     return {
@@ -88,6 +97,55 @@ def _judges(policy: "Policy") -> dict[str, str]:
 
 def schema(as_json: JsonOption = True) -> None:
     """Print the JSON Schema of policy files, for editors."""
-    from guardrail.policy.schema import json_schema
+    from guardrail.policy.remarks import json_schema
 
     print_json(json_schema())
+
+
+@filtered
+def replay(
+    where: Filter,
+    policy: Annotated[str, typer.Argument(help="The policy to try: a file, or a preset's name.")],
+    url: UrlOption = None,
+    examples: Annotated[int, typer.Option(help="How many to show of each change.")] = 3,
+    limit: Annotated[int | None, typer.Option(min=1, help="Only the latest so many.")] = None,
+    as_json: JsonOption = False,
+) -> None:
+    """Show what a policy would have changed in past decisions. No model is called."""
+    log = open_log(policy, url)
+    with counting("replayed") as progress:
+        result = log.replay(policy, where, examples=examples, limit=limit, progress=progress)
+    if as_json:
+        print_json(result.model_dump(mode="json"))
+    elif result.decisions:
+        _print(result)
+    else:
+        typer.echo("No decisions match.")
+
+
+def _print(result: Replay) -> None:
+    changed = sum(change.count for change in result.changes)
+    untold = sum(group.count for group in result.unknown)
+    typer.echo(
+        f"Of {result.decisions:,} decisions, {changed:,} would change and {result.unchanged:,} "
+        "would not." + (f" For {untold:,}, the stored signals cannot tell." if untold else "")
+    )
+    if actions := dict.fromkeys([*result.before, *result.after]):
+        typer.echo()
+        counts = ([a, result.before.get(a, 0), result.after.get(a, 0)] for a in actions)
+        print_table(["action", "before", "after"], counts)
+    for change in result.changes:
+        is_labelled = change.right or change.wrong
+        labels = f" (labelled: {change.right} right, {change.wrong} wrong)" if is_labelled else ""
+        typer.echo(f"\n{change.before} → {change.after}: {change.count:,}{labels}")
+        _print_examples(change.examples)
+    for group in result.unknown:
+        typer.echo(f"\ncannot tell: {group.count:,} ({one_line(group.reason)})")
+        _print_examples(group.examples)
+    for note in result.notes:
+        typer.echo(f"\nNote: {note}.")
+
+
+def _print_examples(examples: Iterable[Summary]) -> None:
+    for example in examples:
+        typer.echo(f"  {one_line(example.id[:12])}  {shorten(gist(example), 100)}")

@@ -12,11 +12,11 @@ import typer
 from guardrail.base.errors import AuditError, InputError, unknown
 from guardrail.cli import log_output
 from guardrail.cli.common import JsonOption, print_fields, print_json, printable
-from guardrail.cli.log_options import IdArgument, LimitOption, LogPolicyOption, UrlOption, open_log
+from guardrail.cli.options import IdArgument, LimitOption, LogPolicyOption, UrlOption, open_log
 
 if TYPE_CHECKING:
     from guardrail.audit import AuditLog
-    from guardrail.audit.webhooks import Deliveries
+    from guardrail.audit.review.webhooks import Deliveries
 
 app = typer.Typer(help="Work through the drafts that wait for a person.", no_args_is_help=True)
 

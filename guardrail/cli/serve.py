@@ -28,7 +28,7 @@ def serve(
     base_url: BaseUrlOption = None,
 ) -> None:
     """Run the OpenAI-compatible gateway and the console."""
-    from guardrail.server.access import Keys
+    from guardrail.server.admission import Keys
     from guardrail.server.app import Gateway
     from guardrail.server.listener import listen
     from guardrail.server.policies import Policies

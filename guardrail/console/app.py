@@ -16,21 +16,18 @@ from starlette.responses import Response
 from starlette.staticfiles import StaticFiles
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from guardrail.audit.review import outcome
+from guardrail.audit.review.verdicts import outcome
 from guardrail.base.errors import AuditError, GuardrailError
-from guardrail.console import decisions, formats, login, overview, review, what_if
-from guardrail.console.access import Access
-from guardrail.console.asking import asked
-from guardrail.console.charts import SAMPLE
-from guardrail.console.outcomes import outcome_in_words
-from guardrail.console.parts import assessed
-from guardrail.console.periods import PERIODS
+from guardrail.console import decisions, formats, overview, review, what_if
+from guardrail.console import session as login
+from guardrail.console.charts import PERIODS, SAMPLE
+from guardrail.console.evidence import asked, assessed, shaded
+from guardrail.console.formats import outcome_in_words
+from guardrail.console.overview import NOT_CHECKED
 from guardrail.console.rendering import rendered
-from guardrail.console.results import NOT_CHECKED
-from guardrail.console.shading import shaded
-from guardrail.console.visit import SignInFirst, Site, Visit
-from guardrail.detectors.inquiry import JUDGING
+from guardrail.console.session import Access, SignInFirst, Site, Visit
 from guardrail.guard import Guard
+from guardrail.inquiry import JUDGING
 from guardrail.text.reading import read
 
 _HEADERS = {

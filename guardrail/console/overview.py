@@ -1,7 +1,10 @@
-"""The first page: is the guard still working, and what does it cost?"""
+"""The first page: is the guard still working, and what does it cost?
+
+What became of the requests in a period, in an owner's words. Each request counts once.
+"""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from datetime import UTC, datetime
 from typing import Self
 
@@ -9,14 +12,53 @@ from fastapi import APIRouter
 from starlette.responses import Response
 
 from guardrail.audit import AuditLog, Drift, Filter, Stats
-from guardrail.calibration.standing import Standing, standing
+from guardrail.calibration.status import Standing, standing
 from guardrail.console import charts
-from guardrail.console.charts import Chart, Column, Mark
+from guardrail.console.charts import PERIODS, Chart, Column, Mark, Period, PeriodName
 from guardrail.console.formats import percent, plural, spaced, whole
-from guardrail.console.periods import PERIODS, Period, PeriodName
-from guardrail.console.results import Shares
+from guardrail.console.session import Admitted, Visit
 from guardrail.console.thresholds import thresholds
-from guardrail.console.visit import Admitted, Visit
+from guardrail.values.decision import RELEASING, Action
+
+NOT_CHECKED = {
+    "error": "there was no draft, or the check could not be made",
+    "skipped": "a rule on the request's tags decided",
+    "not_sampled": "a monitor's sample left it out",
+    "dropped": "too many of a monitor's checks were waiting",
+    "cancelled": "the caller left before the decision",
+    "unfinished": "it is still running, or its process died",
+}
+"""The results that are no action, and what each means."""
+
+
+@dataclass(frozen=True)
+class Shares:
+    """How some requests ended for their callers."""
+
+    whole: int
+    trimmed: int
+    withheld: int
+    unanswered: int = 0
+    """No answer, because of an error or a caller who left; or no outcome yet."""
+
+    @property
+    def total(self) -> int:
+        return self.whole + self.trimmed + self.withheld + self.unanswered
+
+    @classmethod
+    def served(cls, log: AuditLog, chosen: Filter, total: Stats) -> Self:
+        """What callers got at once. Before a review, an escalation to a person is withheld."""
+        mishaps = (replace(chosen, result=result) for result in ("error", "cancelled"))
+        lost = sum(each.decisions - each.served for some in mishaps for each in log.stats(some))
+        trimmed = total.actions["trim"] - total.unenforced["trim"]
+        withheld = total.decisions - total.served - lost
+        return cls(total.served - trimmed, trimmed, withheld, lost + total.unfinished)
+
+    @classmethod
+    def if_enforced(cls, actions: Mapping[Action, int]) -> Self:
+        released = sum(actions[action] for action in RELEASING)
+        return cls(released - actions["trim"], actions["trim"], sum(actions.values()) - released)
+
 
 router = APIRouter()
 

@@ -9,12 +9,13 @@ from typing import Annotated
 from fastapi import APIRouter, Depends, Form, Query
 from starlette.responses import Response
 
-from guardrail.audit import Entry, Summary, corrections, spans
+from guardrail.audit import Entry, Summary
 from guardrail.audit.entry import Waiting
+from guardrail.audit.review import spans
+from guardrail.audit.review import verdicts as corrections
 from guardrail.base.errors import InputError
-from guardrail.console.decisions import find
-from guardrail.console.forms import Remarks, VerdictForm
-from guardrail.console.visit import OWN_FORM, Admitted
+from guardrail.console.decisions import Remarks, VerdictForm, find
+from guardrail.console.session import OWN_FORM, Admitted
 
 router = APIRouter(prefix="/review")
 

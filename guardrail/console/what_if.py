@@ -12,9 +12,9 @@ from starlette.responses import Response
 from guardrail.audit import Filter
 from guardrail.base.errors import CheckFailed, PolicyError
 from guardrail.console import charts
-from guardrail.console.periods import PERIODS, PeriodName
+from guardrail.console.charts import PERIODS, PeriodName
+from guardrail.console.session import Admitted, Visit
 from guardrail.console.thresholds import rules_with, thresholds
-from guardrail.console.visit import Admitted, Visit
 from guardrail.policy import Policy
 
 router = APIRouter(prefix="/what-if")

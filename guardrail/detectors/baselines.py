@@ -11,9 +11,9 @@ from pydantic import Field
 from guardrail.base.concurrency import in_thread
 from guardrail.base.options import Number, Options, Whole
 from guardrail.detectors.contract import Declaration, Measurement
-from guardrail.detectors.inquiry import Inquiry
 from guardrail.detectors.probing import ProbingDetector, SimilarityOption, compare, named
-from guardrail.text.options import option_lines
+from guardrail.inquiry import Inquiry
+from guardrail.text.question import option_lines
 from guardrail.text.words import words
 from guardrail.uncertainty import baselines
 from guardrail.uncertainty.random_walk import Array

@@ -7,9 +7,9 @@ from dataclasses import dataclass
 from typing import Any, Protocol, TypeAlias, runtime_checkable
 
 from guardrail.base.options import Options
-from guardrail.detectors.inquiry import Inquiry, Probing
+from guardrail.inquiry import Inquiry, Probing
 from guardrail.values.answer import Answer
-from guardrail.values.model_spec import ModelSpec
+from guardrail.values.model import ModelSpec
 from guardrail.values.scores import PartScore, TokenScore
 
 SIGNAL_VERSION = 3

@@ -1,12 +1,18 @@
-"""The signals that come from the draft alone, and so with any detector."""
+"""The signals that come from the draft alone, and so with any detector.
 
-from collections.abc import Sequence
+Tell a request that has no sources from one whose sources say nothing.
+"""
 
-from guardrail.detectors.checkers.protocol import Check
+from collections.abc import Iterable, Sequence
+
+from guardrail.checkers.protocol import Check
 from guardrail.detectors.contract import Declaration
-from guardrail.detectors.inquiry import Inquiry
+from guardrail.inquiry import Inquiry
 from guardrail.text.declining import declines
+from guardrail.text.question import asks, locate
 from guardrail.text.words import words
+from guardrail.values.request import Request
+from guardrail.values.sources import INSTRUCTIONS, USER, Source
 
 OF_THE_DRAFT = Declaration(
     signals=("answer_length", "checkable", "refusal"), unit_signals=("refusal",)
@@ -32,3 +38,36 @@ def judged_signals(inquiry: Inquiry, checks: Sequence[Check]) -> dict[str, float
         "checkable": sum(finding.claims for finding in judged.findings.values()),
         "refusal": float(inquiry.draft.refused or bool(judged.declines)),
     }
+
+
+HAS_CONTEXT = "has_context"
+"""The signal, 0 or 1. It comes with any detector that reads the context."""
+_LONGEST_PERSONA = 12  # words, as in "You are a helpful assistant. Answer briefly."
+_LONGEST_ASKING = 1000  # characters
+
+
+def has_context(request: Request) -> bool | None:
+    """Whether the model had more to go on than its own knowledge; None if the form does not show.
+
+    A search or a tool that found nothing is a context: no answer can have come from it.
+    """
+    roles = {message["role"] for message in request.messages}
+    if request.context is not None or roles & {"tool", "function"}:
+        return True
+    return None
+
+
+def seems_to_hold_facts(sources: Iterable[Source]) -> bool:
+    """The guess of a checker that cannot read: is there more than a short persona and questions?"""
+    for source in sources:
+        text = source.text.strip()
+        if source.speaker == INSTRUCTIONS:
+            opening = text[:_LONGEST_ASKING]
+            if len(words(opening)) > _LONGEST_PERSONA or any(map(str.isdigit, opening)):
+                return True
+        elif source.speaker == USER and text:
+            if len(text) > _LONGEST_ASKING or text[locate(text)] != text:
+                return True
+            if any(map(str.isdigit, text)) and not asks(text):
+                return True
+    return False

@@ -12,15 +12,14 @@ from pydantic import PrivateAttr
 from guardrail.base.errors import CheckFailed, InputError, PolicyError
 from guardrail.base.options import Options, one_of
 from guardrail.detectors.contract import Declaration, Measurement
-from guardrail.detectors.inquiry import Inquiry
 from guardrail.detectors.pooling import Pooling, by_part, pool, said
+from guardrail.inquiry import Inquiry
 from guardrail.text.reading import Reading
 from guardrail.uncertainty import belief
 from guardrail.uncertainty.belief import Array
 from guardrail.uncertainty.familiarity import FEWEST_INPUTS, Familiarity, discount_rate
-from guardrail.values.answer import Answer
+from guardrail.values.answer import Answer, Trace, pack, unpack
 from guardrail.values.scores import TokenScore
-from guardrail.values.trace import Trace, pack, unpack
 
 _SHARES = ("conflict", "ignorance", "habit", "surprise", "released_conflict")
 _OF_PARTS = ("conflict", "ignorance", "surprise")

@@ -8,14 +8,13 @@ from pydantic import ValidationError
 from guardrail.base import plugins
 from guardrail.base.errors import PolicyError
 from guardrail.base.options import Options
-from guardrail.detectors.checkers.protocol import Checker, Finding, Weighing
-from guardrail.detectors.checkers.weights import Weights
-from guardrail.detectors.checkers.words import FEATURES
+from guardrail.checkers.protocol import Checker, Finding, Weighing
+from guardrail.checkers.weights import Weights
+from guardrail.checkers.words import FEATURES
 from guardrail.detectors.contract import Declaration, Measurement
-from guardrail.detectors.draft import judged_signals
-from guardrail.detectors.has_context import HAS_CONTEXT
-from guardrail.detectors.inquiry import Inquiry
+from guardrail.detectors.draft import HAS_CONTEXT, judged_signals
 from guardrail.detectors.probing import CheckerOption, judging, named
+from guardrail.inquiry import Inquiry
 from guardrail.text.parts import Part
 from guardrail.values.scores import PartScore, Quote
 

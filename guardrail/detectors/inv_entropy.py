@@ -11,10 +11,9 @@ from pydantic import Field, model_validator
 
 from guardrail.base.concurrency import in_thread
 from guardrail.base.options import Problem, Whole, one_of
-from guardrail.detectors.checkers.protocol import Check, Checker
+from guardrail.checkers.protocol import Check, Checker
 from guardrail.detectors.contract import Declaration, Measurement
 from guardrail.detectors.draft import judged_signals
-from guardrail.detectors.inquiry import PARAPHRASE, RESAMPLE, Inquiry, Probe, Probing
 from guardrail.detectors.probing import (
     CheckerOption,
     PerturberOption,
@@ -24,14 +23,19 @@ from guardrail.detectors.probing import (
     judging,
     named,
 )
+from guardrail.inquiry import PARAPHRASE, RESAMPLE, Inquiry, Probe, Probing
 from guardrail.text.declining import declines
-from guardrail.text.evasion import evasion
-from guardrail.text.options import option_lines
-from guardrail.text.question import is_whole_question
+from guardrail.text.question import is_whole_question, option_lines
 from guardrail.text.reading import Reading
-from guardrail.text.similarity import AddedWords, word_overlap
-from guardrail.uncertainty.measures import MEASURES, UNIT_MEASURES, Measure
-from guardrail.uncertainty.random_walk import Array, Walks, bootstrap
+from guardrail.text.similarity import AddedWords, evasion, word_overlap
+from guardrail.uncertainty.random_walk import (
+    MEASURES,
+    UNIT_MEASURES,
+    Array,
+    Measure,
+    Walks,
+    bootstrap,
+)
 from guardrail.values.answer import Answer
 from guardrail.values.scores import PartScore, Quote
 

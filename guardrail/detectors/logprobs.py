@@ -10,8 +10,8 @@ from guardrail.base.concurrency import in_thread
 from guardrail.base.errors import CheckFailed
 from guardrail.base.options import Options, Whole, one_of
 from guardrail.detectors.contract import Declaration, Measurement
-from guardrail.detectors.inquiry import Inquiry
 from guardrail.detectors.pooling import Pooling, by_part, pool, said
+from guardrail.inquiry import Inquiry
 from guardrail.text.reading import Reading
 from guardrail.uncertainty.baselines import top_entropy
 from guardrail.values.answer import Answer

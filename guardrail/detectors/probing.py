@@ -14,9 +14,9 @@ from guardrail.base import plugins
 from guardrail.base.errors import CheckFailed, PolicyError
 from guardrail.base.options import Number, Options, Problem, Whole
 from guardrail.base.plugins import Plugin
-from guardrail.detectors.checkers.protocol import Judging
+from guardrail.checkers.protocol import Judging
 from guardrail.detectors.contract import Declaration, Measurement
-from guardrail.detectors.inquiry import PARAPHRASE, RESAMPLE, Inquiry, Probing
+from guardrail.inquiry import PARAPHRASE, RESAMPLE, Inquiry, Probing
 
 
 class Perturber(Protocol):

@@ -15,13 +15,13 @@ from guardrail.base import plugins
 from guardrail.base.concurrency import run_sync
 from guardrail.base.errors import InputError, ModelError, PolicyError, needs_extra
 from guardrail.evaluation import extra_signals
-from guardrail.evaluation.collector import Collector, Columns
-from guardrail.evaluation.model_grader import ModelGrader
-from guardrail.evaluation.reader import Data, Rows
+from guardrail.evaluation.datasets.reader import Data, Rows
+from guardrail.evaluation.grading import ModelGrader
+from guardrail.evaluation.metrics.collector import Collector, Columns
+from guardrail.evaluation.metrics.summary import summarise
 from guardrail.evaluation.results import Evaluation, Metrics
 from guardrail.evaluation.runner import Result, judge_for, run
-from guardrail.evaluation.summary import summarise
-from guardrail.judging.judge import Judge
+from guardrail.pipeline.pipeline import Pipeline
 from guardrail.policy.policy import Policy, PolicyLike
 from guardrail.values.model import ModelLike, as_model
 
@@ -147,7 +147,7 @@ def _measure(
     """All rows first, then each group."""
     measurer = None
     if ranks:
-        from guardrail.evaluation.signal_metrics import Measurer
+        from guardrail.evaluation.metrics.summary import Measurer
 
         measurer = Measurer(columns)
     for rows in (np.arange(len(columns.units)), *groups.values()):
@@ -159,7 +159,7 @@ def _notes(
     overall: Metrics,
     columns: Columns,
     collector: Collector,
-    judge: Judge,
+    judge: Pipeline,
     grader: ModelGrader | None,
     temperatures: Sequence[float],
 ) -> Iterator[str]:
@@ -214,7 +214,7 @@ def _lacking_extra(report: Path | None, *, is_kept: bool) -> list[str]:
     """Without the extra, rows are still scored if they will be kept for later."""
     try:
         with needs_extra("eval", "the report" if report else "ranking the signals"):
-            import_module("guardrail.evaluation." + ("report" if report else "signal_metrics"))
+            import_module("guardrail.evaluation." + ("report" if report else "metrics.summary"))
     except PolicyError as error:
         if report or not is_kept:
             raise

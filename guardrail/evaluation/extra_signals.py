@@ -9,9 +9,9 @@ from statistics import fmean
 from guardrail.base.errors import CheckFailed, InputError
 from guardrail.detectors.baselines import TokenEntropy
 from guardrail.detectors.contract import Declaration, Measurement
-from guardrail.detectors.inquiry import Inquiry
 from guardrail.detectors.probing import ProbingDetector
-from guardrail.judging.judge import Judge
+from guardrail.inquiry import Inquiry
+from guardrail.pipeline.pipeline import Pipeline
 from guardrail.policy import Policy
 
 _AT = "@"
@@ -69,7 +69,7 @@ def for_sweep(policy: Policy, temperatures: Sequence[float]) -> Policy:
     return policy.replace(deadline_seconds=deadline, early_stopping=False, measure="all")
 
 
-def added_to(judge: Judge, temperatures: Sequence[float], *, ask_for_logprobs: bool) -> Judge:
+def added_to(judge: Pipeline, temperatures: Sequence[float], *, ask_for_logprobs: bool) -> Pipeline:
     """The judge, also measuring token entropy, and each probing detector at each temperature."""
     wider = copy.copy(judge)
     wider.detectors = list(judge.detectors)

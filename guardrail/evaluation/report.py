@@ -1,25 +1,136 @@
-"""The HTML report: one file, with no script, that fetches nothing."""
+"""The HTML report: one file, with no script, that fetches nothing.
+
+The report's charts, as SVG. They are drawn without pyplot, whose state is global.
+"""
 
 import base64
 import io
+from collections.abc import Mapping
 from importlib.resources import files
+from itertools import cycle
+from typing import Any
 
 import jinja2
+import numpy as np
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+from matplotlib.ticker import MaxNLocator, PercentFormatter
+from sklearn.metrics import roc_curve
 
 from guardrail.base.errors import InputError
-from guardrail.evaluation import charts
-from guardrail.evaluation.collector import Collector
-from guardrail.evaluation.results import Evaluation
-from guardrail.evaluation.tables import cell, tables, thresholds
+from guardrail.evaluation.metrics.collector import Collector, Columns
+from guardrail.evaluation.metrics.ranking import Array
+from guardrail.evaluation.results import BASELINES, Evaluation, Metrics, cell, tables, thresholds
 from guardrail.policy.settings import Limits
 from guardrail.values import images
+
+# Okabe and Ito's palette, which stays distinct under colour blindness.
+_COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9")
+_RIGHT, _WRONG, _INK, _FAINT = _COLOURS[0], _COLOURS[1], "#333a44", "#d9dde3"
+_BINS = 20
+
+Styles = Mapping[str, dict[str, Any]]
+
+
+def styles(metrics: Metrics, lead: str) -> Styles:
+    """The line of each signal that is charted: ``lead``, the best of the rest, and baselines."""
+    ranked = {name: m.auroc.value for name, m in metrics.signals.items() if m.auroc}
+    own = sorted(ranked.keys() - set(BASELINES), key=lambda s: (s != lead, -ranked[s], s))
+    lines: dict[str, dict[str, Any]] = {
+        name: {"color": colour, "linewidth": 2.2 if name == lead else 1.3}
+        for name, colour in zip(own, _COLOURS, strict=False)
+    }
+    for name, dashes in zip(BASELINES, cycle(("--", "-."))):
+        if name in ranked:
+            lines[name] = {"color": _INK, "linestyle": dashes, "linewidth": 1.2}
+    return lines
+
+
+def risk_coverage(metrics: Metrics, lines: Styles) -> bytes:
+    axes = _axes("Coverage: share of answers kept", "Wrong among those kept")
+    for position, (name, line) in enumerate(lines.items()):
+        curve = metrics.signals[name].risk_coverage
+        coverages = [point.coverage for point in curve]
+        axes.plot(coverages, [point.error.value for point in curve], label=name, **line)
+        if position == 0:
+            lows, highs = zip(*((p.error.low, p.error.high) for p in curve), strict=True)
+            axes.fill_between(coverages, lows, highs, color=line["color"], alpha=0.12, linewidth=0)
+    if metrics.coverage and metrics.error_allowed:
+        point = metrics.coverage.value, metrics.error_allowed.value
+        axes.plot(*point, "o", color=_INK, mec="white", ms=9, label="this policy", clip_on=False)
+    axes.set_ylim(bottom=0)
+    return _with_legend(axes)
+
+
+def roc(columns: Columns, lines: Styles) -> bytes:
+    axes = _axes("Right answers withheld", "Wrong answers caught")
+    axes.plot((0, 1), (0, 1), color=_FAINT)
+    for name, line in lines.items():
+        values, wrong = _labelled(columns, name)
+        alarms, catches, _ = roc_curve(wrong, values)
+        axes.plot(alarms, catches, label=name, **line)
+    axes.set_ylim(0, 1.005)
+    return _with_legend(axes)
+
+
+def distribution(columns: Columns, signal: str) -> bytes:
+    """A signal's histograms for right and wrong answers, or for all if none has a label."""
+    axes = Figure((3.3, 2.1), layout="constrained").subplots()
+    values, wrong = _labelled(columns, signal)
+    parts = {"right": (values[~wrong], _RIGHT), "wrong": (values[wrong], _WRONG)}
+    if not len(values):
+        values = columns.signals[signal][~np.isnan(columns.signals[signal])]
+        parts = {"all": (values, _INK)}
+    low, high = values.min(), values.max()
+    margin = 0.5 if np.isclose(low, high) else 0
+    edges = np.linspace(low - margin, high + margin, _BINS + 1)
+    for label, (part, colour) in parts.items():
+        axes.stairs(
+            np.histogram(part, edges)[0], edges, fill=True, color=colour, alpha=0.55, label=label
+        )
+    axes.set_title(signal, loc="left", fontsize=10, parse_math=False)
+    axes.set_ylabel("Rows", fontsize=8)
+    axes.xaxis.set_major_locator(MaxNLocator(4))
+    axes.yaxis.set_major_locator(MaxNLocator(4, integer=True))
+    axes.ticklabel_format(axis="x", useOffset=False)
+    axes.legend(frameon=False, fontsize=8)
+    return _svg(axes)
+
+
+def _labelled(columns: Columns, signal: str) -> tuple[Array, Any]:
+    values, wrong = columns.signals[signal], columns.facts["wrong"]
+    usable = ~np.isnan(values + wrong)
+    return values[usable], wrong[usable] == 1
+
+
+def _axes(across: str, up: str) -> Axes:
+    axes: Axes = Figure((5.2, 4.6), layout="constrained").subplots()
+    axes.set(xlabel=across, ylabel=up, xlim=(0, 1))
+    for axis in (axes.xaxis, axes.yaxis):
+        axis.set_major_formatter(PercentFormatter(1))
+    axes.grid(color=_FAINT, linewidth=0.5)
+    return axes
+
+
+def _with_legend(axes: Axes) -> bytes:
+    axes.figure.legend(loc="outside lower center", ncols=3, frameon=False, fontsize=9)
+    return _svg(axes)
+
+
+def _svg(axes: Axes) -> bytes:
+    axes.spines[["top", "right"]].set_visible(False)
+    axes.tick_params(labelsize=8.5)
+    svg = io.BytesIO()
+    axes.figure.savefig(svg, format="svg", metadata={"Date": None})  # type: ignore[union-attr]
+    return svg.getvalue()
+
 
 _THUMBNAIL = (320, 240)
 
 
 def render(evaluation: Evaluation, collector: Collector) -> str:
     overall, columns = evaluation.overall, collector.columns()
-    lines = charts.styles(overall, collector.lead)
+    lines = styles(overall, collector.lead)
     measured = [name for name in overall.signals if name in columns.signals]
     environment = jinja2.Environment(
         autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True, lstrip_blocks=True
@@ -33,9 +144,9 @@ def render(evaluation: Evaluation, collector: Collector) -> str:
         tables=list(tables(evaluation)),
         other_thresholds=list(thresholds(overall))[1:],
         banded=next(iter(lines), None),
-        risk_coverage=charts.risk_coverage(overall, lines) if lines else None,
-        roc=charts.roc(columns, lines) if lines else None,
-        distributions={name: charts.distribution(columns, name) for name in measured},
+        risk_coverage=risk_coverage(overall, lines) if lines else None,
+        roc=roc(columns, lines) if lines else None,
+        distributions={name: distribution(columns, name) for name in measured},
     )
 
 

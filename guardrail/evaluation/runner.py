@@ -1,4 +1,7 @@
-"""Judge and grade rows, several at a time. Nothing here touches the audit log."""
+"""Judge and grade rows, several at a time. Nothing here touches the audit log.
+
+What it takes to measure a row in full, and which rows are scored as they stand.
+"""
 
 from __future__ import annotations
 
@@ -15,22 +18,118 @@ from typing import Any
 
 from guardrail.base.concurrency import in_thread
 from guardrail.base.errors import InputError, ModelError, PolicyError
-from guardrail.detectors.inquiry import JUDGING, Source
+from guardrail.detectors.contract import Declaration
+from guardrail.detectors.draft import has_context, seems_to_hold_facts
+from guardrail.evaluation.datasets.reader import Rows, parse
+from guardrail.evaluation.datasets.recording import Recorded, Unaided, recorded
+from guardrail.evaluation.datasets.rows import CallDetails, Row, Variant, paraphraser_of
 from guardrail.evaluation.extra_signals import AtTemperature
-from guardrail.evaluation.grading import grade
+from guardrail.evaluation.grading import ModelGrader, grade
 from guardrail.evaluation.journal import Journal
-from guardrail.evaluation.model_grader import ModelGrader
-from guardrail.evaluation.needs import measuring, needs_a_chosen_model, needs_calls
-from guardrail.evaluation.reader import Rows, parse
-from guardrail.evaluation.recording import Recorded, Unaided, recorded
-from guardrail.evaluation.rows import CallDetails, Row, Variant
-from guardrail.judging.judge import NO_JUDGE, Judge, Standby, load_calibration
-from guardrail.judging.record import Record
+from guardrail.inquiry import JUDGING, Probing, Source
+from guardrail.pipeline.pipeline import NO_JUDGE, Pipeline, Standby, load_calibration
+from guardrail.pipeline.record import Record
 from guardrail.policy import Policy
-from guardrail.policy.drafting import settings_in_force
-from guardrail.policy.validity import settings_mismatch
+from guardrail.policy.decide import NO_TAGS, skips, spared
+from guardrail.policy.rules import Rule
+from guardrail.policy.settings import Budget
+from guardrail.policy.validity import settings_in_force, settings_mismatch
 from guardrail.values.model import ModelLike, as_model
 from guardrail.values.request import Request
+
+
+def measuring(policy: Policy) -> Policy:
+    """The policy without all that needs a calibration, or could leave a signal or a probe out.
+
+    Only a fallback keeps its rules, so that it sees none but its own requests, as it does in use.
+    """
+    return policy.replace(
+        rules=[Rule(when=rule.when, action="allow") for rule in _fallback_rules(policy)],
+        measure="all",
+        calibration=None,
+        mode="enforce",
+        sample=1,
+        stream="whole",
+        budget=Budget(request=policy.budget.request),
+    )
+
+
+def fallback_signals(policy: Policy) -> set[str]:
+    """Those of the detectors that make calls, and whose rules are only for some requests."""
+    found: set[str] = set()
+    for name, declared in policy.declarations.items():
+        own = tuple(rule for rule in policy.rules if _read(rule) & set(declared.signals))
+        if declared.makes_calls and not declared.reads_context and all(map(_is_fixed, own)):
+            alone = policy.model_copy(update={"rules": own})
+            if any(name in spared(alone, NO_TAGS, has_context) for has_context in (0, 1)):
+                found.update(declared.signals)
+    return found
+
+
+def needs_calls(judge: Pipeline, row: Row) -> bool:
+    if not row.is_recorded:
+        return row.response is None or bool(_calling(judge.policy, row))
+    return row.made_under.policy is not None and _lacks_evidence(judge, row)
+
+
+def needs_a_chosen_model(policy: Policy, row: Row) -> bool:
+    """Whether the policy's model is to check a response that it did not write against sources."""
+    if row.response is None or skips(policy, row.tags):
+        return False
+    return any(d.asks_drafting_model_to_judge and not d.probing for d in _calling(policy, row))
+
+
+def _calling(policy: Policy, row: Row) -> list[Declaration]:
+    """The detectors that may make a call about this row."""
+    calling = {n: d for n, d in policy.declarations.items() if d.makes_calls or d.needs_trace}
+    idle: set[str] = set()
+    if calling and (rules := _fallback_rules(policy)):
+        request = row.model_copy(update={"image": None}).request(policy.limits)
+        narrowed, known = policy.model_copy(update={"rules": rules}), has_context(request)
+        if known is None and not policy.asks_a_judge:
+            known = seems_to_hold_facts(request.sources)
+        possible = (0, 1) if known is None else (known,)
+        idle = set.intersection(*(spared(narrowed, row.tags, each) for each in possible))
+    return [declared for name, declared in calling.items() if name not in idle]
+
+
+def _lacks_evidence(judge: Pipeline, row: Row) -> bool:
+    """Whether a decision from the log was measured otherwise than this judge would measure it."""
+    made, calling = row.made_under, _calling(judge.policy, row)
+    if any(each.needs_trace for each in calling):  # the log keeps no trace
+        return not (row.recording and row.recording.trace)
+    if made.revision == judge.revision.id:
+        return False
+    is_fair = made.all_probes and made.paraphraser == paraphraser_of(judge.revision.policy)
+    # A verdict that the row lacks is asked for as it is played back.
+    probing = [each.probing for each in calling if each.probing]
+    return any(map(_asks, calling)) or not all(is_fair and _has(row, each) for each in probing)
+
+
+def _has(row: Row, probing: Probing) -> bool:
+    wanted = probing.perturber.name, probing.temperature
+    found = (each.responses for each in row.variants if (each.kind, each.temperature) == wanted)
+    return sum(map(len, found)) >= probing.probes * probing.replications
+
+
+def _asks(declared: Declaration) -> bool:
+    return declared.asks_aside or bool(declared.other_models and not declared.judged_signals)
+
+
+def _fallback_rules(policy: Policy) -> tuple[Rule, ...]:
+    signals = fallback_signals(policy)
+    return tuple(rule for rule in policy.rules if signals & _read(rule))
+
+
+def _read(rule: Rule) -> set[str]:
+    return {signal for _, signal, _ in rule.when.walk()}
+
+
+def _is_fixed(rule: Rule) -> bool:
+    """Whether it needs no calibration."""
+    limits = (limit for _, _, bound in rule.when.walk() for limit in bound.limits.values())
+    return "risk" not in _read(rule) and not any(isinstance(limit, str) for limit in limits)
+
 
 _LOOKAHEAD = 8  # rows that each worker may be ahead of the slowest
 _FAILURES_IN_A_ROW = 5
@@ -74,19 +173,19 @@ class Result:
 
 def judge_for(
     policy: Policy, rows: Rows, model: ModelLike | None = None, paraphraser: ModelLike | None = None
-) -> Judge:
+) -> Pipeline:
     """The policy's judge. It builds a model only if some row needs one."""
-    judge = Judge(policy, calibration=load_calibration(policy))
+    judge = Pipeline(policy, calibration=load_calibration(policy))
     may_call = rows.live or next(iter(rows)).made_under.policy
     if may_call and any(needs_calls(judge, row) for row in rows):
-        judge = Judge.of(policy, model, paraphraser)
+        judge = Pipeline.of(policy, model, paraphraser)
         _check_judge(judge, rows)
     if policy.asks_a_judge:
         judge.standby = Standby(measuring(policy), None if model is None else as_model(model))
     return judge
 
 
-def _check_judge(judge: Judge, rows: Rows) -> None:
+def _check_judge(judge: Pipeline, rows: Rows) -> None:
     """Find out before any row is paid for that a later one has nothing to judge it."""
     if not judge.policy.asks_a_judge or (judge.model and judge.is_model_chosen):
         return
@@ -95,12 +194,12 @@ def _check_judge(judge: Judge, rows: Rows) -> None:
         raise PolicyError(NO_JUDGE.format(why=whose if judge.model else "there is no model"))
 
 
-def _is_free(judge: Judge, row: Row) -> bool:
+def _is_free(judge: Pipeline, row: Row) -> bool:
     """Whether the row is scored as it stands. With no model to ask, a recording must do."""
     return (row.is_recorded and judge.model is None) or not needs_calls(judge, row)
 
 
-async def score(judge: Judge, row: Row) -> Record:
+async def score(judge: Pipeline, row: Row) -> Record:
     """Judge one row: from its recording if it has one, else live."""
     limits, is_free = judge.policy.limits, _is_free(judge, row)
     if row.is_recorded and is_free:
@@ -111,16 +210,16 @@ async def score(judge: Judge, row: Row) -> Record:
     except InputError as error:
         raise InputError(f"row {row.id}: {error}") from None
     if is_free:
-        return await judge.judge(request, source=Unaided(row), tags=row.tags)
+        return await judge.run(request, source=Unaided(row), tags=row.tags)
     given = None if row.response is None else (row.recording or CallDetails()).answer(row.response)
-    return await judge.judge(request, given=given, tags=row.tags)
+    return await judge.run(request, given=given, tags=row.tags)
 
 
-async def _played(judge: Judge, row: Row) -> tuple[Row, Record]:
+async def _played(judge: Pipeline, row: Row) -> tuple[Row, Record]:
     """Play a recording back. The row that is returned has the verdicts that it lacked, too."""
     request = row.request(judge.policy.limits)
     source = Recorded(row, partial(_live, judge.standby, row, request) if judge.standby else None)
-    record = await judge.judge(request, source=source, tags=row.tags)
+    record = await judge.run(request, source=source, tags=row.tags)
     if source.no_judge:
         raise PolicyError(f"row {row.id} has no recorded verdicts: {source.no_judge}")
     return _with(row, source.added), record
@@ -138,17 +237,17 @@ def _with(row: Row, verdicts: Iterable[Variant]) -> Row:
     return row.model_copy(update=changes) if new else row
 
 
-def _recorder(judge: Judge) -> Judge:
+def _recorder(judge: Pipeline) -> Pipeline:
     """A recording serves other rules too, so it has the probes that these could do without."""
     if judge.policy.measure == "all":
         return judge
-    full = Judge(measuring(judge.policy), judge.model, judge.paraphraser)
+    full = Pipeline(measuring(judge.policy), judge.model, judge.paraphraser)
     full.detectors, full.is_model_chosen = judge.detectors, judge.is_model_chosen
     return full
 
 
 async def run(
-    judge: Judge,
+    judge: Pipeline,
     rows: Iterable[Row],
     *,
     out: Path | None = None,
@@ -188,8 +287,8 @@ async def run(
 
 @dataclass
 class _Work:
-    judge: Judge
-    recorder: Judge
+    judge: Pipeline
+    recorder: Pipeline
     journal: Journal | None
     grader: ModelGrader | None
     regrade: bool
@@ -300,14 +399,14 @@ def check_out(out: Path, data: Path | None) -> None:
         raise InputError(f"{out} is the data itself. Choose another --out.")
 
 
-def _journal(out: Path, judge: Judge, rows: Iterable[Row]) -> Journal:
+def _journal(out: Path, judge: Pipeline, rows: Iterable[Row]) -> Journal:
     check_out(out, rows.path if isinstance(rows, Rows) else None)
     if out.exists() and not out.is_file():
         raise InputError(f"{out} is not a plain file, so a run could not resume from it")
     return Journal(out.resolve(), _setup(judge))
 
 
-def _setup(judge: Judge) -> str:
+def _setup(judge: Pipeline) -> str:
     """A digest of all that decides which calls are made. Rules and deadlines may change freely."""
     policy = judge.revision.policy
     params = [policy.get(block, {}).get("params") for block in ("model", "paraphraser")]

@@ -17,10 +17,9 @@ from pydantic import Field, JsonValue, PrivateAttr, ValidationError, model_valid
 from guardrail.base.errors import CheckFailed, PolicyError
 from guardrail.policy import Policy
 from guardrail.policy.decide import NO_TAGS, Tags, decide
-from guardrail.policy.drafting import Settings
 from guardrail.policy.risk import RiskModel, Stored, probability
 from guardrail.policy.rules import CERTIFIED
-from guardrail.policy.validity import ValidFor, uncertifiable
+from guardrail.policy.validity import Settings, ValidFor, uncertifiable
 from guardrail.values.model import Model
 from guardrail.values.request import Request
 

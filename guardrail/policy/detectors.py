@@ -16,7 +16,7 @@ from guardrail.base.errors import PolicyError
 from guardrail.base.options import Problem
 from guardrail.detectors.contract import AnyDetector, Declaration, declaration_of
 from guardrail.detectors.probing import ProbingDetector
-from guardrail.policy.problems import first_problem
+from guardrail.policy.yaml import first_problem
 
 _SHARED = ("perturber", "probes", "temperature")
 _FIRST_CHECKER = "words"

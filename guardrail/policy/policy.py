@@ -24,16 +24,14 @@ from pydantic import (
 from guardrail.base.errors import PolicyError, unknown
 from guardrail.base.options import Number, Options, Problem, number, one_of
 from guardrail.detectors.contract import AnyDetector, Declaration
-from guardrail.detectors.draft import OF_THE_DRAFT
-from guardrail.detectors.has_context import HAS_CONTEXT
+from guardrail.detectors.draft import HAS_CONTEXT, OF_THE_DRAFT
 from guardrail.policy import coherence, yaml
 from guardrail.policy import detectors as detector_block
-from guardrail.policy.problems import first_problem
 from guardrail.policy.rules import ActionOption, Rule
-from guardrail.policy.settings import AuditSettings, Limits, ReviewSettings
-from guardrail.policy.spending import Budget, Price
+from guardrail.policy.settings import AuditSettings, Budget, Limits, Price, ReviewSettings
+from guardrail.policy.yaml import first_problem
 from guardrail.values.decision import Mode
-from guardrail.values.model_spec import ModelSpec, expanded
+from guardrail.values.model import ModelSpec, expanded
 
 PolicyLike: TypeAlias = "Policy | str | os.PathLike[str] | Mapping[str, Any]"
 OnToolCall = Literal["pass", "check"]

@@ -1,10 +1,17 @@
-"""What is valid in a policy, but probably not what its author is after."""
+"""What is valid in a policy, but probably not what its author is after.
+
+The JSON Schema of a policy file, for editors.
+"""
 
 from collections.abc import Iterator
+from typing import Any
 
-from guardrail.detectors.inquiry import PARAPHRASE
+from pydantic import BaseModel
+
+from guardrail.inquiry import PARAPHRASE
+from guardrail.policy.decide import waves_of
+from guardrail.policy.detectors import installed
 from guardrail.policy.policy import Policy
-from guardrail.policy.waves import waves_of
 
 
 def remarks(policy: Policy) -> list[str]:
@@ -42,3 +49,19 @@ def _tight_budget(policy: Policy) -> Iterator[str]:
         fewest += name in policy.judged
         if most < fewest:
             yield f"{name} needs at least {fewest} calls, and the budget allows a request {most}"
+
+
+def json_schema() -> dict[str, Any]:
+    schema = Policy.model_json_schema()
+    options = {}
+    for name, factory in installed():
+        is_described = isinstance(factory, type) and issubclass(factory, BaseModel)
+        described = factory.model_json_schema() if is_described else {"type": "object"}
+        schema["$defs"].update(described.pop("$defs", {}))
+        options[name] = {"anyOf": [described, {"type": "null"}]}
+    schema["properties"]["detectors"] |= {
+        "properties": options,
+        "patternProperties": {":": {"type": ["object", "null"]}},
+        "additionalProperties": False,
+    }
+    return {"$schema": "https://json-schema.org/draft/2020-12/schema", **schema}

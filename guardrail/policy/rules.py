@@ -21,7 +21,7 @@ from pydantic import (
 
 from guardrail.base.options import Options, Problem, number, one_of
 from guardrail.values.decision import Action
-from guardrail.values.model_spec import ModelSpec
+from guardrail.values.model import ModelSpec
 
 CERTIFIED = "certified"
 _LEVEL = r"certified|p[1-9][0-9]?(\.[0-9]+)?"

@@ -1,4 +1,7 @@
-"""Read a policy's YAML with its line numbers, refusing what would not mean what it seems to."""
+"""Read a policy's YAML with its line numbers, refusing what would not mean what it seems to.
+
+pydantic's findings, in the words of someone who is editing YAML.
+"""
 
 import json
 import re
@@ -7,10 +10,12 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from pydantic import ValidationError
 from ruamel.yaml import YAML, events, nodes
 from ruamel.yaml.error import MarkedYAMLError, YAMLError
 
 from guardrail.base.errors import PolicyError
+from guardrail.base.options import Problem
 
 _MAX_BYTES = 200_000
 _MAX_DEPTH = 20
@@ -118,3 +123,28 @@ def _explain(error: MarkedYAMLError, line: str) -> str:
     if "mapping values are not allowed" in problem:
         return "a colon is out of place. Check the indentation, and quote text that has a colon."
     return problem
+
+
+_EXPECTED = {
+    "model_type": "a map of keys and values",
+    "dict_type": "a map of keys and values",
+    "tuple_type": "a list, with a dash before each item",
+    "string_type": "text; put it in quotes",
+    "int_from_float": "a whole number",
+}
+
+
+def first_problem(error: ValidationError) -> Problem:
+    finding = error.errors()[0]
+    path = finding["loc"]
+    cause = finding.get("ctx", {}).get("error")
+    if isinstance(cause, Problem):
+        return Problem(str(cause), *path, *cause.path)
+    key = next((step for step in reversed(path) if isinstance(step, str)), "the policy")
+    if finding["type"] == "missing":
+        return Problem(f'"{key}" is missing', *path)
+    if finding["input"] is None:
+        return Problem(f'"{key}" has no value. Give it one, or take the key out.', *path)
+    if finding["type"] in _EXPECTED:
+        return Problem(f"{key} must be {_EXPECTED[finding['type']]}", *path)
+    return Problem(f"{key}: {cause or finding['msg'].removeprefix('Input ')}", *path)

@@ -19,12 +19,12 @@ from guardrail.server import replies
 from guardrail.server.admission import Endpoint
 from guardrail.server.bodies import Check, Feedback, QuestionBody
 from guardrail.server.errors import DECISION_HEADER, Rejected, UpstreamFailed
-from guardrail.server.metrics import GatewayMetrics
+from guardrail.server.monitoring import GatewayMetrics
 from guardrail.server.policies import Policies
 from guardrail.server.protocols.chat import Chat
 from guardrail.server.protocols.contract import Conversation
 from guardrail.server.protocols.responses import Responses
-from guardrail.server.reasoning import ReasoningMemory
+from guardrail.server.replies import ReasoningMemory
 from guardrail.server.streams import EventStream, Items
 from guardrail.values import request as chat
 from guardrail.values.answer import Answer, Piece
@@ -74,8 +74,8 @@ class Api:
         body, request = await _read(Check, raw)
         guard = self.policies.choose(body.model)
         with _failing_as_upstream(guard):
-            ruling = await guard.run(request, given=Answer(body.answer), **self._keywords(body))
-        return replies.as_json(ruling.decision, ruling.decision)
+            result = await guard.run(request, given=Answer(body.answer), **self._keywords(body))
+        return replies.as_json(result.decision, result.decision)
 
     async def models(self, _: Request, __: bytes) -> Response:
         listed = [self._describe(guard) for guard in self.policies.guards().values()]
@@ -97,7 +97,7 @@ class Api:
     async def _items(
         self, guard: Guard, body: Conversation, request: chat.Request, decision_id: str
     ) -> Items:
-        """What may be shown early, if the client streams and the policy lets it, and the ruling."""
+        """What may be shown early, if the client streams and the policy lets it, and the result."""
         scope = f"{guard.policy.name} {body.user}"
         restored = self.reasoning.restore(scope, request)
         keywords = self._keywords(body, decision_id)
@@ -108,11 +108,11 @@ class Api:
                         if isinstance(item, Piece):
                             yield item
                         else:
-                            ruling = item
+                            result = item
             else:
-                ruling = await guard.run(restored, **keywords)
-        self.reasoning.keep(scope, request, ruling)
-        yield ruling
+                result = await guard.run(restored, **keywords)
+        self.reasoning.keep(scope, request, result)
+        yield result
 
     def _keywords(self, body: QuestionBody, decision_id: str | None = None) -> RunKeywords:
         user, tags, count = body.user, body.guardrail.tags, self.metrics.count

@@ -16,13 +16,11 @@ from starlette.routing import Route
 from guardrail.audit import AuditLog
 from guardrail.base.concurrency import in_thread
 from guardrail.base.errors import GuardrailError
-from guardrail.server.access import ADMIN_KEY, Gate, Keys, LocalOnly
-from guardrail.server.admission import Admission
+from guardrail.server.admission import ADMIN_KEY, Admission, Gate, Keys, LocalOnly
 from guardrail.server.api import Api
 from guardrail.server.errors import Rejected, error_response, log, loggable
-from guardrail.server.metrics import GatewayMetrics
+from guardrail.server.monitoring import GatewayMetrics, RequestLog
 from guardrail.server.policies import Policies, Servable
-from guardrail.server.request_log import RequestLog
 
 MAX_BODY_BYTES = 32_000_000
 MAX_IN_FLIGHT = 256

@@ -10,7 +10,7 @@ from starlette.exceptions import HTTPException
 from starlette.responses import JSONResponse
 
 from guardrail.base.errors import AuditError, GuardrailError, InputError, ModelError
-from guardrail.text.unicode import well_formed
+from guardrail.text.words import well_formed
 
 ACTION_HEADER = "x-guardrail-action"
 DECISION_HEADER = "x-guardrail-decision"

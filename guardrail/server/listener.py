@@ -11,7 +11,7 @@ from contextlib import suppress
 import uvicorn
 
 from guardrail.base.errors import GuardrailError, InputError
-from guardrail.server import request_log
+from guardrail.server import monitoring as request_log
 from guardrail.server.app import Gateway
 from guardrail.server.errors import log
 

@@ -1,24 +1,107 @@
-"""A ruling as a chat completion. Every protocol's reply is made from that, and from nothing else.
+"""A result as a chat completion. Every protocol's reply is made from that, and from nothing else.
 
 It is built up from what the policy released. It is never the upstream's body with parts taken out,
 since that can hold text which nobody checked: reasoning, further choices, debugging fields.
+
+The reasoning behind a tool call, which some upstreams want back on the loop's next turn.
+
+Nobody has checked it, so the gateway keeps it from the caller, and puts it back itself.
 """
 
+import hashlib
 import time
-from collections.abc import Mapping
-from dataclasses import dataclass
+from collections import OrderedDict
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
 from typing import Any, Self, TypeAlias
 
-from pydantic_core import to_json
+from pydantic_core import from_json, to_json
 from starlette.responses import Response
 
-from guardrail.guard import Ruling
+from guardrail.guard import GuardResult
 from guardrail.policy import Policy
-from guardrail.server import reasoning
 from guardrail.server.errors import ACTION_HEADER, DECISION_HEADER
 from guardrail.values.answer import Piece, ToolCall
 from guardrail.values.decision import Decision
-from guardrail.values.request import Request
+from guardrail.values.request import Message, Request, text_of
+
+FIELDS = (
+    "reasoning_content",
+    "reasoning",
+    "reasoning_details",
+    "reasoning_items",
+    "thinking_blocks",
+)
+
+
+def of(message: Mapping[str, Any]) -> dict[str, Any]:
+    """A message's reasoning, under whichever names its provider uses."""
+    fields = {key: message[key] for key in FIELDS if message.get(key) is not None}
+    if isinstance(content := message.get("content"), list):
+        blocks = [part for part in content if "thinking" in str(part.get("type"))]
+        return fields | ({"thinking_parts": blocks} if blocks else {})
+    return fields
+
+
+class ReasoningMemory:
+    """The latest turns' reasoning and signatures, up to ``most_bytes`` of them."""
+
+    def __init__(self, most_bytes: int = 64_000_000) -> None:
+        self._room = most_bytes
+        self._turns: OrderedDict[bytes, bytes] = OrderedDict()
+
+    def keep(self, scope: str, request: Request, result: GuardResult) -> None:
+        match result.answer and result.answer.native:
+            case {"choices": [{"message": {"tool_calls": [_, *_] as calls} as message}, *_]}:
+                signatures = [call.get("extra_content") for call in calls]
+                if (fields := of(message)) or any(signatures):
+                    key = _keys(scope, [*request.messages, {**message, "role": "assistant"}])
+                    self._store(key[len(request.messages)], to_json([fields, signatures]))
+
+    def restore(self, scope: str, request: Request) -> Request:
+        if not (self._turns and any("tool_calls" in message for message in request.messages)):
+            return request
+        messages = list(request.messages)
+        for turn, key in _keys(scope, messages).items():
+            if key in self._turns:
+                self._turns.move_to_end(key)
+                messages[turn] = _restored(messages[turn], *from_json(self._turns[key]))
+        return replace(request, messages=tuple(messages))
+
+    def _store(self, key: bytes, held: bytes) -> None:
+        self._room += len(self._turns.pop(key, b"")) - len(held)
+        self._turns[key] = held
+        while self._room < 0:
+            self._room += len(self._turns.popitem(last=False)[1])
+
+
+def _restored(message: Message, fields: dict[str, Any], signatures: list[Any]) -> Message:
+    calls = [
+        {"extra_content": signature, **call} if signature else call
+        for call, signature in zip(message["tool_calls"], signatures, strict=True)
+    ]
+    restored = {**message, "tool_calls": calls}
+    if blocks := fields.pop("thinking_parts", None):
+        text = text_of(message)
+        restored["content"] = [*blocks, *([{"type": "text", "text": text}] if text else [])]
+    return restored | {key: value for key, value in fields.items() if not message.get(key)}
+
+
+def _keys(scope: str, messages: Sequence[Message]) -> dict[int, bytes]:
+    """A key for each turn with tool calls, which covers the conversation that led to it.
+
+    Some servers number their calls from 0, so an id alone would give one caller another's thoughts.
+    """
+    digest, keys = hashlib.sha256(to_json(scope)), {}
+    for turn, message in enumerate(messages):
+        calls = message.get("tool_calls")
+        if message["role"] != "assistant":
+            digest.update(to_json(text_of(message)))
+        elif isinstance(calls, list) and all(isinstance(call, dict) for call in calls):
+            digest.update(to_json([call.get("id") for call in calls]))
+            keys[turn] = digest.digest()
+    return keys
+
 
 Json: TypeAlias = dict[str, Any]
 
@@ -55,18 +138,18 @@ class Presenter:
     request: Request
     policy: Policy
 
-    def completion(self, ruling: Ruling) -> Json:
-        decision, answer = ruling.decision, ruling.answer
+    def completion(self, result: GuardResult) -> Json:
+        decision, answer = result.decision, result.answer
         native = answer.native if answer else None
         upstream = native if isinstance(native, dict) and "choices" in native else {}
         given = upstream["choices"][0] if upstream else {}
         usage = answer.usage if answer else decision.usage
         if decision.mode != "enforce":  # nothing is held back, so the caller must see no change
-            kept, choice = upstream, given or _choice(ruling, {})
+            kept, choice = upstream, given or _choice(result, {})
         else:
-            kept, choice = pick(upstream, *METADATA, *SOURCES), _choice(ruling, given)
+            kept, choice = pick(upstream, *METADATA, *SOURCES), _choice(result, given)
             if self.policy.reasoning == "pass":
-                choice["message"] |= pick(given.get("message", {}), *reasoning.FIELDS)
+                choice["message"] |= pick(given.get("message", {}), *FIELDS)
         if choice.get("logprobs"):
             choice = choice | {"logprobs": self.as_asked(choice["logprobs"])}
         if answer is None and _is_structured(self.request):
@@ -111,8 +194,8 @@ def encode(body: object) -> bytes:
     return to_json(body, inf_nan_mode="null")  # a log-probability can be minus infinity
 
 
-def _choice(ruling: Ruling, upstream: Mapping[str, Any]) -> Json:
-    decision, answer = ruling.decision, ruling.answer
+def _choice(result: GuardResult, upstream: Mapping[str, Any]) -> Json:
+    decision, answer = result.decision, result.answer
     said = upstream.get("message", {})
     message: Json = {"role": "assistant", "content": decision.text, "refusal": None}
     choice = {"index": 0, "message": message, "logprobs": None, "finish_reason": "stop"}

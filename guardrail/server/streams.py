@@ -8,12 +8,12 @@ from typing import TypeAlias
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
-from guardrail.guard import Ruling
+from guardrail.guard import GuardResult
 from guardrail.server.errors import as_rejected
 from guardrail.server.protocols.contract import Pieces
 from guardrail.values.answer import Piece
 
-Items: TypeAlias = AsyncGenerator[Piece | Ruling, None]
+Items: TypeAlias = AsyncGenerator[Piece | GuardResult, None]
 
 _STALL_SECONDS = 60
 _HEADERS = {
@@ -28,7 +28,7 @@ class EventStream(Response):
 
     def __init__(
         self,
-        first: Piece | Ruling,
+        first: Piece | GuardResult,
         rest: Items,
         encode: Callable[[Pieces], AsyncIterator[bytes]],
         headers: Mapping[str, str],

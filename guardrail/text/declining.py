@@ -7,8 +7,8 @@ import re
 from functools import cache
 from typing import Literal
 
-from guardrail.text.fields import fields
 from guardrail.text.language import languages
+from guardrail.text.parts import fields
 from guardrail.text.reasoning import without_reasoning
 from guardrail.text.words import unify, words
 

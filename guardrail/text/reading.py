@@ -12,10 +12,9 @@ from sentencex import get_sentence_boundaries
 from guardrail.base.memory import remembered
 from guardrail.text import markdown
 from guardrail.text.declining import is_greeting, only_refuses
-from guardrail.text.fields import Field, fields
 from guardrail.text.language import Language, language_of
 from guardrail.text.markdown import Block
-from guardrail.text.parts import Part, Role
+from guardrail.text.parts import Field, Part, Role, fields
 from guardrail.text.reasoning import reasoning_spans, without_reasoning
 from guardrail.text.terms import terms
 from guardrail.text.working import final_result

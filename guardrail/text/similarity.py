@@ -1,4 +1,7 @@
-"""The default similarity of answers, and the word overlap of prompts. Neither needs a model."""
+"""The default similarity of answers, and the word overlap of prompts. Neither needs a model.
+
+Notice a draft that talks around the question, which probes may do just as steadily.
+"""
 
 from collections.abc import Callable, Sequence
 from itertools import combinations
@@ -8,7 +11,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from guardrail.base.concurrency import stop_if_abandoned
-from guardrail.text.comparison import compare
+from guardrail.text.comparison import Claim, compare
+from guardrail.text.declining import declines, without_disclaimer
 from guardrail.text.language import language_of
 from guardrail.text.reading import Reading, read
 from guardrail.text.reasoning import without_reasoning
@@ -69,3 +73,17 @@ def agreement(a: Reading, b: Reading, question: str) -> float:
     """How far two answers agree, from 0 to 1."""
     a, b = sorted((a, b), key=lambda reading: reading.text)  # so that their order does not matter
     return compare(a, b, question).agreement
+
+
+def evasion(draft: str, question: str) -> float:
+    """How far the draft's first statement is from a direct answer.
+
+    1 if it declines or denies the premise ("There is no such film"); 0.5 if it hedges, or has no
+    verdict and no new name or number; else 0.
+    """
+    reading = read(without_disclaimer(draft), question)
+    first = Claim((reading.statements or reading.parts)[:1], question, reading.language)
+    has_verdict = first.says_yes is not None or first.choice is not None
+    if first.denials and not has_verdict and first.implies_yes is not False:
+        return 1.0
+    return max(declines(draft), 0.0 if has_verdict or first.facts else 0.5)

@@ -1,7 +1,12 @@
-"""Split text into words, so that two spellings of one word compare equal."""
+"""Split text into words, so that two spellings of one word compare equal.
+
+Text that can be encoded.
+"""
 
 import re
 import unicodedata
+from collections.abc import Mapping
+from typing import Any
 
 HAN = "\u3005\u3400-\u4dbf\u4e00-\u9fff\U00020000-\U0002ffff"
 HIRAGANA = "\u3041-\u309f"
@@ -73,3 +78,24 @@ def _plain_number(number: str) -> str:
     number = number.replace(",", ".").replace("-.", "-0.")
     number = "0" * number.startswith(".") + number
     return number.rstrip("0").rstrip(".") if "." in number else number
+
+
+def well_formed(text: str) -> str:
+    """Replace lone surrogates, which JSON can spell but no encoder accepts, with U+FFFD."""
+    if not text.isascii():
+        try:
+            text.encode()  # six times as quick as a search for them
+        except UnicodeEncodeError:
+            return text.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
+    return text
+
+
+def well_formed_copy(value: Any) -> Any:
+    """Copy JSON-like data, with every string well formed."""
+    if isinstance(value, str):
+        return well_formed(value)
+    if isinstance(value, Mapping):
+        return {well_formed_copy(key): well_formed_copy(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [well_formed_copy(item) for item in value]
+    return value

@@ -1,21 +1,54 @@
-"""What the caller asked: chat messages in OpenAI's format, and where the question is in them."""
+"""What the caller asked: chat messages in OpenAI's format, and where the question is in them.
+
+The passages that an answer is checked against.
+"""
 
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import Any, Literal, TypeAlias
+from typing import Any, Literal, Protocol, TypeAlias, runtime_checkable
 
 from guardrail.base.errors import InputError, unknown
 from guardrail.text.question import locate
-from guardrail.text.unicode import well_formed, well_formed_copy
+from guardrail.text.words import well_formed, well_formed_copy
 from guardrail.values import images as image_urls
-from guardrail.values.answer_tools import carries_answer
-from guardrail.values.context import Context, passages_of
 from guardrail.values.images import ImageInput
-from guardrail.values.probe_params import for_probe
 from guardrail.values.sources import Source, readable, sources_of
+from guardrail.values.tools import carries_answer, for_probe
+
+MOST_PASSAGES = 1000
+
+
+@runtime_checkable
+class Document(Protocol):
+    """As LangChain's."""
+
+    page_content: str
+
+
+Context: TypeAlias = str | Document | Sequence[str | Document]
+
+
+def passages_of(context: Context) -> tuple[str, ...]:
+    """The text of each passage. One may stand by itself, and none is an empty search."""
+    listed = context if isinstance(context, list | tuple) else [context]
+    texts: list[Any] = [
+        each.page_content if isinstance(each, Document) else each for each in listed
+    ]
+    for text in texts:
+        if not isinstance(text, str):
+            raise InputError(
+                f"a passage of the context is text or a LangChain document, not "
+                f"{type(text).__name__}. Give structured data as JSON text."
+            )
+    if len(texts) > MOST_PASSAGES:
+        raise InputError(
+            f"the context has {len(texts):,} passages, over the limit of {MOST_PASSAGES:,}"
+        )
+    return tuple(map(well_formed, texts))
+
 
 Message: TypeAlias = dict[str, Any]
 Prompt: TypeAlias = str | Sequence[Mapping[str, Any]]

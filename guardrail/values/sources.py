@@ -9,7 +9,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, TypeAlias
 
-from guardrail.text.unicode import well_formed
+from guardrail.text.words import well_formed
 
 if TYPE_CHECKING:
     from guardrail.values.request import Request

@@ -8,7 +8,7 @@ from typing import Any
 import sqlalchemy as sa
 from alembic import op
 
-from guardrail.audit import reindex
+from guardrail.audit.storage import reindex
 
 revision = "0002"
 down_revision = "0001"

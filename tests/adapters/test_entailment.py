@@ -6,10 +6,10 @@ import numpy as np
 import pytest
 
 from guardrail import Guard, Policy, PolicyError
-from guardrail.adapters._networks import Classifier
-from guardrail.adapters.entailment import EntailmentChecker
 from guardrail.adapters.sentence_transformers import Entailment
-from guardrail.detectors.checkers.weights import Weights
+from guardrail.adapters.sentence_transformers.checker import EntailmentChecker
+from guardrail.adapters.sentence_transformers.networks import Classifier
+from guardrail.checkers.weights import Weights
 from guardrail.testing import ScriptedModel
 
 pytestmark = pytest.mark.model

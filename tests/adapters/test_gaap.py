@@ -5,7 +5,7 @@ import random
 import pytest
 
 from guardrail import Guard, Policy, PolicyError
-from guardrail.adapters import _wordnet
+from guardrail.adapters import gaap as _wordnet
 from guardrail.adapters.gaap import GAAP
 from guardrail.testing import confident
 from guardrail.text.words import words

@@ -27,7 +27,7 @@ ROOT = Path(__file__).parents[2]
 CROWD = """
 import os, signal, sys
 import alembic.command, psycopg
-from guardrail.audit.chain import Appender
+from guardrail.audit.integrity.chain import Appender
 from tests.audit.traffic import QUESTION, guard
 
 def work(is_doomed):

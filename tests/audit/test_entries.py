@@ -11,7 +11,8 @@ import pytest
 from PIL import Image
 
 from guardrail import Answer, Guard, InputError, ModelError, Request, ToolCall, Usage
-from guardrail.audit import AuditLog, Filter, UnknownDecision, decode
+from guardrail.audit import AuditLog, Filter, UnknownDecision
+from guardrail.audit.storage import decode
 from guardrail.testing import ScriptedModel, confident, guessing
 from guardrail.values.scores import TokenScore
 from tests.audit.traffic import QUESTION, commit, guard, record, sql

@@ -11,11 +11,11 @@ import pytest
 
 from guardrail import Answer, Guard, Policy
 from guardrail.audit import AuditLog
-from guardrail.detectors.checkers.prompts import BY_SOURCES, Prompt
+from guardrail.checkers.prompts import BY_SOURCES, Prompt
 from guardrail.testing import confident
 from guardrail.values.scores import PartScore
 from tests.audit.traffic import commit, everything_stored, judged, record
-from tests.judging.streaming import CONTEXT, INVENTED, PRICE, QUESTION, grounded
+from tests.pipeline.streaming import CONTEXT, INVENTED, PRICE, QUESTION, grounded
 from tests.policies import policy
 
 RELEASED = Path(__file__).parents[1] / "released"

@@ -11,7 +11,8 @@ from alembic.config import Config
 from alembic.migration import MigrationContext
 
 from guardrail import AuditError, InputError
-from guardrail.audit import AuditLog, Filter, schema
+from guardrail.audit import AuditLog, Filter
+from guardrail.audit.storage import schema
 from tests.audit.traffic import QUESTION, connection, everything_stored, guard, sql
 from tests.released.test_stored import as_far_as
 

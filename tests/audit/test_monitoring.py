@@ -7,9 +7,10 @@ import numpy as np
 import pytest
 
 from guardrail import Answer, InputError, ModelError, Policy, ToolCall, Usage
-from guardrail.audit import AuditLog, Filter, formulas
+from guardrail.audit import AuditLog, Filter
+from guardrail.audit.analytics import stats as formulas
 from guardrail.detectors.contract import SIGNAL_VERSION
-from guardrail.judging.record import Revision
+from guardrail.pipeline.record import Revision
 from guardrail.policy.calibration import Calibration
 from guardrail.policy.validity import deciding_settings
 from guardrail.testing import ScriptedModel, confident, guessing

@@ -10,7 +10,8 @@ import pytest
 from standardwebhooks import Webhook
 
 from guardrail import Answer, InputError, ToolCall
-from guardrail.audit import AlreadyResolved, AuditLog, webhooks
+from guardrail.audit import AlreadyResolved, AuditLog
+from guardrail.audit.review import webhooks
 from guardrail.testing import ScriptedModel, guessing
 from tests.audit.traffic import QUESTION, commit, escalating, guard, judged, record, sql
 from tests.policies import policy

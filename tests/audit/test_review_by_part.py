@@ -7,7 +7,8 @@ from datetime import timedelta
 import pytest
 
 from guardrail import InputError, Request
-from guardrail.audit import AlreadyResolved, AuditLog, queueing
+from guardrail.audit import AlreadyResolved, AuditLog
+from guardrail.audit.review import verdicts as queueing
 from guardrail.testing import confident
 from guardrail.values.answer import Answer, ToolCall
 from tests.audit.traffic import commit, judged, record, sql

@@ -8,7 +8,8 @@ from datetime import UTC, datetime, timedelta
 import pytest
 
 from guardrail import InputError, Request
-from guardrail.audit import AuditLog, CopiesRemain, Filter, search
+from guardrail.audit import AuditLog, CopiesRemain, Filter
+from guardrail.audit.storage import search
 from guardrail.testing import confident
 from tests.audit.traffic import commit, everything_stored, guard, judged, record, sql
 

@@ -9,7 +9,7 @@ import pytest
 
 from guardrail import AuditError, InputError, Request
 from guardrail.audit import AuditLog, Filter
-from guardrail.audit.start import Start
+from guardrail.audit.entry import Start
 from guardrail.testing import guessing
 from tests.audit.traffic import QUESTION, commit, connection, everything_stored, judged, record, sql
 from tests.policies import on_disagreement, policy

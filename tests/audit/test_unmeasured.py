@@ -10,8 +10,8 @@ import pytest
 
 from guardrail import Policy, Request, Usage
 from guardrail.audit import AuditLog, Filter
-from guardrail.judging.judge import Judge
-from guardrail.judging.record import Revision
+from guardrail.pipeline.pipeline import Pipeline
+from guardrail.pipeline.record import Revision
 from guardrail.testing import confident
 from guardrail.values.decision import Cost
 from tests.audit.test_monitoring import above, calibration, traffic
@@ -94,11 +94,11 @@ def test_replay_takes_an_unchecked_draft_for_neither_a_pass_nor_a_failure(why, r
 
 def test_replay_reads_tags():
     log, skipping = AuditLog(), policy(rules=[SMALL_TALK, *above(0.5)])
-    judge = Judge.of(Policy.load(skipping), confident("Eliot"))
+    judge = Pipeline.of(Policy.load(skipping), confident("Eliot"))
     topics = "chat", "pay"
     _, refund = commit(
         log,
-        [asyncio.run(judge.judge(Request.of(QUESTION), tags={"topic": t})) for t in topics],
+        [asyncio.run(judge.run(Request.of(QUESTION), tags={"topic": t})) for t in topics],
     )
     strict = policy(rules=[SMALL_TALK, {"when": {"tags": {"topic": "pay"}}, "action": "refuse"}])
 

@@ -12,7 +12,7 @@ from uuid import uuid4
 import sqlalchemy as sa
 
 from guardrail import Guard, Policy, Request
-from guardrail.judging.judge import Judge
+from guardrail.pipeline.pipeline import Pipeline
 from guardrail.testing import confident, guessing
 from tests.policies import on_disagreement, policy
 
@@ -28,8 +28,8 @@ def escalating(draft="Jane Austen", **keys):
 
 
 def judged(settings=None, model=None):
-    judge = Judge.of(Policy.load(settings or policy()), model or confident("George Eliot"))
-    return asyncio.run(judge.judge(Request.of(QUESTION)))
+    judge = Pipeline.of(Policy.load(settings or policy()), model or confident("George Eliot"))
+    return asyncio.run(judge.run(Request.of(QUESTION)))
 
 
 _ordinary = cache(judged)

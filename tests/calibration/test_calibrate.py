@@ -5,9 +5,9 @@ from guardrail.calibration import NotCertified, calibrate
 from guardrail.calibration.samples import from_rows, observe
 from guardrail.calibration.simulation import simulate
 from guardrail.detectors.contract import Measurement
-from guardrail.evaluation.reader import Rows
+from guardrail.evaluation.datasets.reader import Rows
 from guardrail.evaluation.runner import score
-from guardrail.judging.judge import Judge
+from guardrail.pipeline.pipeline import Pipeline
 from guardrail.testing import confident
 from tests.calibration.rows import RISKY, certifying, recorded
 from tests.policies import policy
@@ -23,11 +23,11 @@ def test_a_certificate_rests_on_rows_that_were_not_fitted_to(calibration):
 
 async def test_the_guard_does_what_the_certificate_assumed(calibration):
     rules, rows = Policy.load(certifying()), Rows(recorded(40, seed=1))
-    plain = Judge(rules.replace(rules=[]))
+    plain = Pipeline(rules.replace(rules=[]))
     used = set()
     for sample in await from_rows(plain, rows, None, 4, lambda *_: None):
         assumed = simulate(rules, calibration, await observe(plain, sample, [1, 3]))
-        made = (await score(Judge(rules, calibration=calibration), sample.row)).decision
+        made = (await score(Pipeline(rules, calibration=calibration), sample.row)).decision
         assert (made.action, made.probes_used) == (assumed.verdict.action, assumed.reading.probes)
         assert made.signals["risk"] == assumed.risk
         used.add(made.probes_used)

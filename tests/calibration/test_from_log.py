@@ -3,7 +3,7 @@ import pytest
 from guardrail import Guard, InputError, Policy
 from guardrail.audit import Filter
 from guardrail.calibration import NotCertified, calibrate
-from guardrail.calibration.standing import standing
+from guardrail.calibration.status import standing
 from guardrail.evaluation import evaluate
 from guardrail.policy.shortfall import shortfall
 from guardrail.testing import confident, guessing

@@ -6,7 +6,7 @@ import pytest
 
 from guardrail import Guard, Policy
 from guardrail.calibration import calibrate
-from guardrail.calibration.standing import labels_needed
+from guardrail.calibration.status import labels_needed
 from guardrail.evaluation import evaluate
 from guardrail.testing import confident
 from tests.calibration.rows import RISKY

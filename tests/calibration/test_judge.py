@@ -8,9 +8,9 @@ import pytest
 
 from guardrail import Answer, Guard, Policy, PolicyError
 from guardrail.calibration import calibrate
-from guardrail.detectors.checkers.prompts import BY_SOURCES, Prompt
+from guardrail.checkers.prompts import BY_SOURCES, Prompt
 from guardrail.evaluation import evaluate
-from guardrail.judging.judge import load_calibration
+from guardrail.pipeline.pipeline import load_calibration
 from tests.calibration.rows import RISKY
 from tests.policies import policy
 

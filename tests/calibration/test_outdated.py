@@ -5,7 +5,7 @@ from pathlib import Path
 import pytest
 
 from guardrail import Policy
-from guardrail.judging.judge import load_calibration
+from guardrail.pipeline.pipeline import load_calibration
 from guardrail.policy.policy import presets
 from tests.calibration.rows import certifying
 

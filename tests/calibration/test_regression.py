@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from guardrail.calibration.regression import fit_risk
+from guardrail.calibration.fitting import fit_risk
 from guardrail.policy.risk import probability
 
 

@@ -8,7 +8,7 @@ from guardrail import Guard, InputError, PolicyError
 from guardrail.adapters.openai import OpenAIModel
 from guardrail.calibration import NotCertified, calibrate
 from guardrail.evaluation import evaluate
-from guardrail.judging.judge import load_calibration
+from guardrail.pipeline.pipeline import load_calibration
 from guardrail.testing import ScriptedModel, confident, guessing
 from tests.calibration.rows import RISKY, certifying, recorded
 from tests.calibration.test_outdated import RELEASED

@@ -10,10 +10,9 @@ from PIL import Image
 from starlette.testclient import TestClient
 
 from guardrail import Guard, Request
+from guardrail.checkers.prompts import by_sources
 from guardrail.console import create_console
-from guardrail.detectors.checkers.prompts import by_sources
-from guardrail.detectors.checkers.stand_in import reply_by_words
-from guardrail.testing import ScriptedModel, confident, guessing
+from guardrail.testing import ScriptedModel, confident, guessing, reply_by_words
 from guardrail.text.reading import read
 from tests import policies
 

@@ -5,7 +5,7 @@ from fastapi.routing import APIRoute
 from itsdangerous import TimestampSigner
 
 from guardrail.console import create_console, decisions, overview, review, what_if
-from guardrail.console.access import COOKIE, SESSION_SECONDS
+from guardrail.console.session import COOKIE, SESSION_SECONDS
 from tests.console.site import KEY, PAGES, SECRET, Console, png, words
 
 ROUTES = [

@@ -5,8 +5,7 @@ import pytest
 from markupsafe import escape
 
 from guardrail import Guard
-from guardrail.console.parts import assessed
-from guardrail.console.shading import shaded
+from guardrail.console.evidence import assessed, shaded
 from guardrail.testing import ScriptedModel, guessing
 from guardrail.values.scores import PartScore, TokenScore
 from tests import policies, scoring

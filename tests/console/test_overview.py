@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 from guardrail import Policy
 from guardrail.console import charts, formats
-from guardrail.console.recent import Recent
+from guardrail.console.session import Recent
 from guardrail.console.thresholds import thresholds
 from guardrail.testing import confident
 from guardrail.values.decision import Cost

@@ -1,8 +1,8 @@
 import pytest
 
 from guardrail import Answer, Guard, Request
-from guardrail.detectors.perturbers import paraphrase
-from guardrail.detectors.perturbers.reframe import reframe
+from guardrail.detectors import paraphrase
+from guardrail.detectors.reframe import reframe
 from guardrail.testing import ScriptedModel
 from tests.policies import policy
 

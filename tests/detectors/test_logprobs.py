@@ -6,7 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from guardrail import Answer, Guard, ToolCall
-from guardrail.adapters._completion import read_logprobs, read_tokens
+from guardrail.adapters.openai.replies import read_logprobs, read_tokens
 from guardrail.detectors.logprobs import Logprobs
 from guardrail.evaluation import evaluate
 from guardrail.testing import ScriptedModel

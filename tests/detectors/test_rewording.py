@@ -3,8 +3,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from guardrail import Answer, Guard, ModelError, Request
-from guardrail.detectors.perturbers import paraphrase
-from guardrail.detectors.perturbers.reframe import reframe
+from guardrail.detectors import paraphrase
+from guardrail.detectors.reframe import reframe
 from guardrail.testing import ScriptedModel
 from guardrail.text.question import distinct
 from tests.policies import policy

@@ -1,6 +1,6 @@
 import pytest
 
-from guardrail.detectors.things import things
+from guardrail.detectors.visual_grounding import things
 
 
 @pytest.mark.parametrize(

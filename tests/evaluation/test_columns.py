@@ -9,7 +9,7 @@ from typer.testing import CliRunner
 from guardrail import InputError
 from guardrail.cli.app import app
 from guardrail.evaluation import evaluate
-from guardrail.evaluation.reader import Rows
+from guardrail.evaluation.datasets.reader import Rows
 from guardrail.policy.settings import Limits
 from guardrail.testing import ScriptedModel
 

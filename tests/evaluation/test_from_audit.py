@@ -10,7 +10,7 @@ from guardrail.evaluation import evaluate
 from guardrail.testing import ScriptedModel, confident, guessing
 from guardrail.values.answer import Usage
 from tests.calibration.test_grounded import CONTEXT, INVENTED, RIGHT
-from tests.judging.streaming import Directed, grounded
+from tests.pipeline.streaming import Directed, grounded
 from tests.policies import on_disagreement, policy
 
 RELEASED = Path(__file__).parents[1] / "released/bb7c217"

@@ -2,8 +2,8 @@ import pytest
 
 from guardrail import ModelError
 from guardrail.evaluation import evaluate
+from guardrail.evaluation.datasets.rows import Row
 from guardrail.evaluation.grading import grade
-from guardrail.evaluation.rows import Row
 from guardrail.testing import ScriptedModel, confident
 from tests.policies import policy
 

@@ -9,7 +9,7 @@ from guardrail import Guard, InputError, ModelError, PolicyError
 from guardrail.evaluation import evaluate
 from guardrail.testing import ScriptedModel
 from tests.calibration.rows import recorded
-from tests.judging.streaming import (
+from tests.pipeline.streaming import (
     CONTEXT,
     HISTORY,
     INVENTED,

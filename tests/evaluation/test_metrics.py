@@ -6,9 +6,9 @@ from hypothesis import assume, given
 from hypothesis import strategies as st
 from sklearn.metrics import average_precision_score, roc_auc_score
 
-from guardrail.evaluation import metrics
-from guardrail.evaluation.intervals import estimate, mean
-from guardrail.evaluation.summary import rises
+from guardrail.evaluation.metrics import ranking as metrics
+from guardrail.evaluation.metrics.ranking import estimate, mean
+from guardrail.evaluation.metrics.summary import rises
 
 
 def tally(values, wrong, weights=None):

@@ -3,8 +3,8 @@ import json
 import pytest
 
 from guardrail import InputError
-from guardrail.evaluation import files
-from guardrail.evaluation.reader import Rows
+from guardrail.evaluation.datasets import files
+from guardrail.evaluation.datasets.reader import Rows
 from guardrail.policy.settings import Limits
 
 ROWS = [

@@ -6,12 +6,12 @@ import numpy as np
 import pytest
 
 from guardrail import Answer, ModelError, Policy
-from guardrail.evaluation.reader import Rows
-from guardrail.evaluation.recording import Recorded
+from guardrail.evaluation.datasets.reader import Rows
+from guardrail.evaluation.datasets.recording import Recorded
 from guardrail.evaluation.runner import judge_for, run, score
 from guardrail.testing import ScriptedModel
+from guardrail.values.answer import Trace
 from guardrail.values.request import Request
-from guardrail.values.trace import Trace
 from tests.policies import policy
 
 QUESTION = "What is the capital of Peru?"

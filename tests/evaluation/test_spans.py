@@ -3,8 +3,8 @@
 import pytest
 
 from guardrail import InputError
-from guardrail.evaluation.reader import Rows
-from guardrail.evaluation.spans import Marked
+from guardrail.evaluation.datasets.reader import Rows
+from guardrail.evaluation.datasets.rows import Marked
 from guardrail.policy.settings import Limits
 
 ROW = {"question": "What does it cost?", "response": "Nine euros. Tea is free."}

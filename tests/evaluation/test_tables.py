@@ -2,9 +2,9 @@ import numpy as np
 import pytest
 
 from guardrail.evaluation import evaluate
-from guardrail.evaluation.collector import Columns
-from guardrail.evaluation.signal_metrics import Measurer
-from guardrail.evaluation.tables import tables
+from guardrail.evaluation.metrics.collector import Columns
+from guardrail.evaluation.metrics.summary import Measurer
+from guardrail.evaluation.results import tables
 from guardrail.testing import ScriptedModel
 from guardrail.values.answer import Answer, Usage
 from tests.evaluation.test_evaluate import RECORDED

@@ -5,8 +5,8 @@ import openpyxl
 import pytest
 
 from guardrail import InputError
-from guardrail.evaluation import sheets
-from guardrail.evaluation.reader import Rows
+from guardrail.evaluation.datasets import files as sheets
+from guardrail.evaluation.datasets.reader import Rows
 
 TABLE = [["Question", "Answers", "Response", "Correct"], ["Who?", "Hugo|V. Hugo", "Hugo", True]]
 ROW = {"id": 1, "question": "Who?", "answers": ["Hugo", "V. Hugo"], "response": "Hugo"}

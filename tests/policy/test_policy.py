@@ -5,7 +5,7 @@ from ruamel.yaml import YAML
 from guardrail import CheckFailed, Guard, Policy, PolicyError
 from guardrail.policy.decide import decide
 from guardrail.policy.policy import presets
-from guardrail.policy.schema import json_schema
+from guardrail.policy.remarks import json_schema
 from guardrail.testing import confident
 from tests.policies import policy
 

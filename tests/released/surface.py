@@ -14,7 +14,7 @@ import typer
 from guardrail import Guard
 from guardrail.cli.app import app
 from guardrail.policy.policy import presets
-from guardrail.policy.schema import json_schema
+from guardrail.policy.remarks import json_schema
 from guardrail.server import create_app
 from guardrail.testing import confident
 

@@ -4,7 +4,7 @@ import pytest
 
 from guardrail import InputError
 from guardrail.server import create_app
-from guardrail.server.access import Keys
+from guardrail.server.admission import Keys
 from tests.server.running import QUESTION, SECRET, guard, unstable
 
 APP, OTHER, ADMIN = "app-key-0123456789", "other-key-0123456789", "admin-key-0123456789"

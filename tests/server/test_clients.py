@@ -1,6 +1,6 @@
 from contextlib import ExitStack
 
-from guardrail.adapters._clients import Clients
+from guardrail.adapters.openai.clients import Clients
 
 
 async def test_calls_in_flight_are_spread_over_clients_and_return_to_the_first(upstream):

@@ -8,7 +8,7 @@ from itertools import count
 import pytest
 
 from guardrail import Guard, Policy
-from guardrail.detectors.checkers.prompts import BY_PROBES, BY_SOURCES, CONTROL
+from guardrail.checkers.prompts import BY_PROBES, BY_SOURCES, CONTROL
 from tests.server.running import PIXEL, TOOLS, eventually, write
 from tests.upstream import by_words, failure, is_judging, is_probe, prompt_of
 

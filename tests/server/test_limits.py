@@ -4,7 +4,7 @@ import json
 import logging
 
 from guardrail.base.attempts import Attempts
-from guardrail.server.parsing import MAX_VALUES
+from guardrail.server.bodies import MAX_VALUES
 from tests.server.running import QUESTION, SECRET, eventually, guard
 
 
@@ -22,7 +22,7 @@ def test_too_many_values_are_refused_but_commas_in_text_do_not_count(serve, upst
 
 
 def test_texts_that_are_not_ascii_have_a_limit_of_their_own(serve, upstream, monkeypatch):
-    monkeypatch.setattr("guardrail.server.parsing.MAX_WIDE_CHARACTERS", 10)
+    monkeypatch.setattr("guardrail.server.bodies.MAX_WIDE_CHARACTERS", 10)
     gateway = serve(guard(upstream))
     response = gateway.chat(vendor={"Zürich": ["Málaga"]})
     assert (response.status_code, "not ASCII" in response.text) == (413, True)

@@ -1,8 +1,8 @@
 """Tool loops over upstreams that want their reasoning back."""
 
 from guardrail import Answer, Request
-from guardrail.guard import Ruling
-from guardrail.server.reasoning import ReasoningMemory
+from guardrail.guard import GuardResult
+from guardrail.server.replies import ReasoningMemory
 from tests.server.running import CALL, QUESTION, SECRET, TOOLS, guard, unstable
 from tests.upstream import Raw, completion
 
@@ -67,8 +67,11 @@ def test_loop_over_the_responses_api_gets_its_reasoning_item_back(serve, upstrea
 
 
 def test_oldest_reasoning_is_forgotten_first():
-    memory, ruling = ReasoningMemory(most_bytes=150), Ruling(None, Answer("", native=THOUGHT.body))
+    memory, result = (
+        ReasoningMemory(most_bytes=150),
+        GuardResult(None, Answer("", native=THOUGHT.body)),
+    )
     for scope in "abc":
-        memory.keep(scope, Request.of(QUESTION), ruling)
+        memory.keep(scope, Request.of(QUESTION), result)
     later = Request.of([*QUESTION, CALLED, RESULT])
     assert [SECRET in str(memory.restore(s, later).messages) for s in "abc"] == [False, True, True]

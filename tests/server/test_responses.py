@@ -144,13 +144,13 @@ def test_what_needs_state_or_is_malformed_gets_its_cause_and_makes_no_call(serve
 async def test_encoder_sends_each_piece_as_it_comes_and_then_the_rest(body, text_of):
     request, sent = Request.of(QUESTION), []
     bot = guard(model=confident("It is Paris."))
-    ruling = await bot.run(request)
+    result = await bot.run(request)
 
     async def pieces():
         yield Piece("It ")
         assert sent == ["It "]
         yield Piece("is ")
-        yield ruling
+        yield result
 
     async for events in body.events(
         Head("id", 1, "m", "d"), pieces(), Presenter(request, bot.policy)

@@ -1,6 +1,6 @@
 import pytest
 
-from guardrail.text.evasion import evasion
+from guardrail.text.similarity import evasion
 
 WHO = "Who wrote Middlemarch?"
 

@@ -5,8 +5,7 @@ from scipy.stats import entropy, wasserstein_distance
 
 from guardrail import Guard, Policy, PolicyError
 from guardrail.testing import ScriptedModel
-from guardrail.uncertainty.measures import MEASURES
-from guardrail.uncertainty.random_walk import Walks
+from guardrail.uncertainty.random_walk import MEASURES, Walks
 from tests.policies import policy
 
 

@@ -1,6 +1,6 @@
 import pytest
 
-from guardrail.values.probe_params import for_probe, hosted_tools, is_harmless
+from guardrail.values.tools import for_probe, hosted_tools, is_harmless
 
 LOOK_UP = {"type": "function", "function": {"name": "look_up"}}
 MCP = {"type": "mcp", "server_label": "shop"}

@@ -3,7 +3,7 @@
 from collections.abc import AsyncIterator, Iterator
 from typing import Any
 
-from guardrail.guard import Ruling
+from guardrail.guard import GuardResult
 from guardrail.server.bodies import Body, MessagesBody
 from guardrail.server.errors import Rejected
 from guardrail.server.protocols.contract import Conversation, Pieces
@@ -38,7 +38,7 @@ class Chat(MessagesBody, Conversation):
                     yield _event(_chunk(head, {"content": text}))
                 case Rejected():
                     yield _event({"error": piece.fields})
-                case Ruling():
+                case GuardResult():
                     completion = presenter.completion(piece)
                     unsaid = () if is_relayed else _unsaid(head, completion["choices"][0], sent)
                     closing = (*unsaid, *self._closing(head, completion))

@@ -4,14 +4,14 @@ from abc import abstractmethod
 from collections.abc import AsyncIterator
 from typing import TypeAlias
 
-from guardrail.guard import Ruling
+from guardrail.guard import GuardResult
 from guardrail.server.bodies import QuestionBody
 from guardrail.server.errors import Rejected
 from guardrail.server.replies import Head, Json, Presenter
 from guardrail.values.answer import Piece
 
-Pieces: TypeAlias = AsyncIterator[Piece | Ruling | Rejected]
-"""What may be shown early, which is the start of the reply. Last comes the ruling, or a failure."""
+Pieces: TypeAlias = AsyncIterator[Piece | GuardResult | Rejected]
+"""What may be shown early, which is the start of the reply. Last comes the result, or a failure."""
 
 
 class Conversation(QuestionBody):

@@ -4,8 +4,8 @@ from collections.abc import AsyncIterator, Iterator
 from itertools import count
 from typing import Any, TypeAlias
 
-from guardrail.guard import Ruling
-from guardrail.server import reasoning
+from guardrail.guard import GuardResult
+from guardrail.server import replies as reasoning
 from guardrail.server.errors import Rejected
 from guardrail.server.protocols.contract import Conversation, Pieces
 from guardrail.server.protocols.responses_input import messages_of, params_of
@@ -65,7 +65,7 @@ class Responses(Conversation):
                     told = {**error, "type": "error", "error": error}
                     failed = self._response(head) | {"status": "failed", "error": error}
                     yield framed(("error", told), ("failed", {"response": failed}))
-                case Ruling():
+                case GuardResult():
                     response = self._finished(head, presenter.completion(piece), sent)
                     ending = (response["status"], {"response": response})
                     yield framed(*_closing(response["output"], sent), ending)

@@ -3,8 +3,8 @@
 from typing import Any
 
 from guardrail.base.errors import InputError
-from guardrail.server import reasoning
-from guardrail.server.parsing import json_object
+from guardrail.server import replies as reasoning
+from guardrail.server.bodies import json_object
 from guardrail.server.replies import Json, pick
 from guardrail.values.request import Message
 

@@ -8,7 +8,7 @@ from langchain_core.prompts import ChatPromptTemplate
 
 from guardrail import Guard, InputError
 from guardrail.adapters.langchain import GuardedChatModel, GuardMiddleware, guarded
-from guardrail.detectors.checkers.prompts import Prompt
+from guardrail.checkers.prompts import Prompt
 from tests.adapters.langchain.support import answering, decision_of, tool_call
 
 PAGE = "Orders are sent from our warehouse in Rotterdam. Delivery takes 3 days and costs 5 euros."

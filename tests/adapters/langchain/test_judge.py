@@ -20,7 +20,7 @@ from langgraph.checkpoint.memory import InMemorySaver
 
 from guardrail import AnswerWithheld, Guard, ModelError, Policy, PolicyError
 from guardrail.adapters.langchain import GuardedChatModel, GuardMiddleware, guarded
-from guardrail.detectors.checkers.prompts import CONTROL, Prompt
+from guardrail.checkers.prompts import CONTROL, Prompt
 from tests.adapters.langchain.support import QUESTION as ABOUT_A_BOOK
 from tests.adapters.langchain.support import (
     Author,

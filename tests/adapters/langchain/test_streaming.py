@@ -29,9 +29,8 @@ from guardrail.adapters.langchain import (
     GuardMiddleware,
     guarded,
 )
-from guardrail.detectors.checkers.prompts import Prompt
-from guardrail.detectors.checkers.stand_in import reply_by_words
-from guardrail.testing import ScriptedModel
+from guardrail.checkers.prompts import Prompt
+from guardrail.testing import ScriptedModel, reply_by_words
 from tests.adapters.langchain.support import DRAFT, Spy, asked, decision_of, guesses, leaks
 from tests.adapters.langchain.support import QUESTION as ABOUT_A_BOOK
 from tests.policies import RULES, policy

@@ -10,7 +10,7 @@ import torch
 
 from guardrail import Guard, InputError, ModelError
 from guardrail.adapters.transformers import TransformersModel
-from guardrail.adapters.transformers.ending import settled
+from guardrail.adapters.transformers.passes import settled
 from guardrail.detectors.euq import EUQ
 from guardrail.uncertainty import belief
 from tests.adapters.transformers.support import assert_same_trace, passes_through, request

@@ -7,7 +7,7 @@ import pytest
 from guardrail import Answer, CheckFailed, Guard, PolicyError
 from guardrail.detectors.euq import EUQ
 from guardrail.uncertainty.familiarity import Familiarity
-from guardrail.values.trace import Trace
+from guardrail.values.answer import Trace
 
 WIDTH = 8
 

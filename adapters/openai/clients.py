@@ -1,0 +1,190 @@
+"""As many of the SDK's clients as the load needs.
+
+A client walks through all of its connections twice for each call, and keeps only 100 of them open.
+With 600 calls in flight on one client, each costs nearly twice the CPU that it does alone.
+
+Large bodies to and from an API, without holding up the event loop or filling the memory.
+"""
+
+import asyncio
+import ssl
+import threading
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import cache
+from itertools import chain
+from typing import Any
+from urllib.parse import parse_qsl
+from weakref import WeakValueDictionary
+
+import httpx2
+import openai
+from pydantic_core import to_json
+
+MAX_REPLY_BYTES = 32_000_000
+
+_SLICE = 1 << 18
+_CONTAINERS = (dict, list, tuple)
+
+
+class ReplyTooLarge(Exception):
+    """The reply was dropped at ``MAX_REPLY_BYTES``."""
+
+
+async def limit_reply(response: httpx2.Response) -> None:
+    """A response hook. It runs before the body is read, whatever the status."""
+    if int(response.headers.get("content-length", 0)) > MAX_REPLY_BYTES:
+        raise ReplyTooLarge
+    assert isinstance(response.stream, httpx2.AsyncByteStream)
+    response.stream = _Limited(response.stream)
+
+
+@dataclass
+class _Limited(httpx2.AsyncByteStream):
+    stream: httpx2.AsyncByteStream
+
+    async def __aiter__(self) -> AsyncIterator[bytes]:
+        size = 0
+        async for chunk in self.stream:
+            if (size := size + len(chunk)) > MAX_REPLY_BYTES:
+                raise ReplyTooLarge
+            yield chunk
+
+    async def aclose(self) -> None:
+        await self.stream.aclose()
+
+
+async def sending(body: dict[str, Any]) -> dict[str, Any]:
+    """The arguments with which the SDK posts this body.
+
+    The draft and all probes share a large image, so it is encoded once and sent in slices.
+    """
+    if not _has_long_text(body.values()):
+        return {"body": body}
+    content = _Sliced(list(_as_json(body)))
+    length = sum([len(piece) async for piece in content])
+    headers = {"Content-Length": str(length), "Content-Type": "application/json"}
+    return {"content": content, "options": {"headers": headers}}
+
+
+class _LongText:
+    """Its slices as they stand in a JSON string, each encoded when it is first wanted."""
+
+    def __init__(self, text: str) -> None:
+        self._text = text
+        self._encoded: dict[int, bytes] = {}
+
+    def __iter__(self) -> Iterator[bytes]:
+        for start in range(0, len(self._text), _SLICE):
+            if start not in self._encoded:
+                self._encoded[start] = to_json(self._text[start : start + _SLICE])[1:-1]
+            yield self._encoded[start]
+
+
+_in_flight: WeakValueDictionary[int, _LongText] = WeakValueDictionary()
+"""By the id of the text, which cannot be reused while its entry holds on to it."""
+
+
+@dataclass
+class _Sliced:
+    """It can be read again, as a redirect needs."""
+
+    pieces: list[bytes | _LongText]
+
+    async def __aiter__(self) -> AsyncIterator[bytes]:
+        short: list[bytes] = []
+        for piece in self.pieces:
+            if isinstance(piece, bytes):
+                short.append(piece)
+                continue
+            for each in chain([b"".join(short)], piece):
+                yield each
+                await asyncio.sleep(0)
+            short.clear()
+        yield b"".join(short)
+
+
+def _as_json(value: object) -> Iterator[bytes | _LongText]:
+    if not _has_long_text([value]):
+        yield to_json(value)
+    elif isinstance(value, str):
+        yield from (b'"', _in_flight.setdefault(id(value), _LongText(value)), b'"')
+    elif isinstance(value, dict):
+        for number, (key, item) in enumerate(value.items()):
+            yield (b"," if number else b"{") + to_json(str(key)) + b":"
+            yield from _as_json(item)
+        yield b"}"
+    elif isinstance(value, list | tuple):
+        for number, item in enumerate(value):
+            yield b"," if number else b"["
+            yield from _as_json(item)
+        yield b"]"
+
+
+def _has_long_text(values: Iterable[object]) -> bool:
+    for value in values:
+        if isinstance(value, str):
+            if len(value) > _SLICE:
+                return True
+        elif isinstance(value, _CONTAINERS) and _has_long_text(
+            value.values() if isinstance(value, dict) else value
+        ):
+            return True
+    return False
+
+
+_CALLS_EACH = 16
+_loading = threading.Lock()
+
+
+@cache
+def _certificates() -> ssl.SSLContext:
+    return httpx2.create_ssl_context()
+
+
+class Clients:
+    """Clients of one API, for one event loop."""
+
+    def __init__(self, key: str | Callable[[], Awaitable[str]], base_url: str | None) -> None:
+        address, _, query = (base_url or "").partition("?")
+        self._key, self._query = key, dict(parse_qsl(query))
+        # Azure's portal shows the address with its route.
+        self._base_url = address.removesuffix("/chat/completions").removesuffix("/responses")
+        with _loading:  # one thread loads them, which is slow, and the others wait
+            self._tls = _certificates()
+        self._in_flight = {self._connect(): 0}
+
+    @contextmanager
+    def borrow(self) -> Iterator[openai.AsyncOpenAI]:
+        """The first client with room, whose connections are the likeliest to be open still."""
+        in_flight = self._in_flight
+        client = next((c for c, n in in_flight.items() if n < _CALLS_EACH), None) or self._connect()
+        in_flight[client] = in_flight.get(client, 0) + 1
+        try:
+            yield client
+        finally:
+            in_flight[client] -= 1
+
+    async def close(self) -> None:
+        for client in list(self._in_flight):
+            await client.close()
+
+    def _connect(self) -> openai.AsyncOpenAI:
+        settings: dict[str, Any] = {
+            "base_url": self._base_url or None,
+            "default_query": self._query,
+            # The limit on a reply counts bytes as they arrive.
+            "default_headers": {"Accept-Encoding": "identity"},
+            "max_retries": 0,  # the guard does the retries and keeps the deadline
+            "timeout": None,
+            "http_client": openai.DefaultAsyncHttpxClient(
+                verify=self._tls, event_hooks={"response": [limit_reply]}
+            ),
+        }
+        if version := self._query.get("api-version"):
+            settings["api_key" if isinstance(self._key, str) else "azure_ad_token_provider"] = (
+                self._key
+            )
+            return openai.AsyncAzureOpenAI(api_version=version, **settings)
+        return openai.AsyncOpenAI(api_key=self._key, **settings)

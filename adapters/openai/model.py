@@ -1,0 +1,205 @@
+"""Any OpenAI-compatible API, through the official SDK."""
+
+import asyncio
+import os
+import pkgutil
+from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable, Mapping
+from contextlib import aclosing
+from dataclasses import replace
+from functools import partial
+from itertools import count
+from typing import Any, Literal
+from weakref import WeakValueDictionary
+
+import httpx2
+import openai
+
+from guardrail.base.concurrency import call, in_thread
+from guardrail.base.errors import ModelError, PolicyError, unknown
+from guardrail.policy.settings import ModelSpec
+from guardrail.values.answer import Answer, Piece, Usage
+from guardrail.values.request import Request
+
+from . import responses as _responses
+from .clients import MAX_REPLY_BYTES, Clients, ReplyTooLarge, sending
+from .errors import status_error
+from .params import Params, Quirks
+from .replies import ChatChunks, ResponseEvents, read_completion, read_stream
+
+__all__ = ["OpenAIModel"]
+
+_APIS = ("chat", "responses")
+_OPTIONS = ("api", "token_provider")
+_STREAMING = {"stream": True, "stream_options": {"include_usage": True}}
+_READ_ON_THE_LOOP = 100_000  # bytes
+
+
+class _Service:
+    """One model at one address under one key, which is what an API's rate limits count by."""
+
+
+_services: WeakValueDictionary[tuple[object, ...], _Service] = WeakValueDictionary()
+
+
+class OpenAIModel:
+    """A chat model behind an API. ``params`` are defaults for every request.
+
+    ``token_provider`` is called before each request, and gives a token in place of a key.
+    """
+
+    def __init__(
+        self,
+        name: str,
+        *,
+        base_url: str | None = None,
+        api_key_env: str | None = None,
+        params: Mapping[str, Any] | None = None,
+        api: Literal["chat", "responses"] = "chat",
+        token_provider: Callable[[], str | Awaitable[str]] | None = None,
+    ) -> None:
+        if api not in _APIS:
+            raise PolicyError(unknown("api", api, _APIS))
+        self.name = name
+        self._base_url = base_url or os.environ.get("OPENAI_BASE_URL")
+        self._api_key_env = api_key_env
+        self.params = dict(params or {})
+        self._api = api
+        self._token_provider = token_provider
+        self.service = _services.setdefault(
+            (name, self._base_url, api_key_env, token_provider), _Service()
+        )
+        self._quirks = Quirks()
+        self._clients: dict[asyncio.AbstractEventLoop, tuple[Clients, AsyncIterator[None]]] = {}
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A copy makes connections of its own."""
+        return vars(self) | {"_clients": {}}
+
+    async def prepare(self) -> None:
+        await self._for_this_loop()
+
+    async def generate(self, request: Request) -> Answer:
+        [answer] = [item async for item in self._ask(request, {})]
+        assert isinstance(answer, Answer)
+        return answer
+
+    def stream(self, request: Request) -> AsyncGenerator[Piece | Answer, None]:
+        return self._ask(request, _STREAMING)
+
+    async def _ask(
+        self, request: Request, way: Mapping[str, Any]
+    ) -> AsyncGenerator[Piece | Answer, None]:
+        """Call again for as long as a change of settings may help, which is before any piece."""
+        params = Params(self.params, request, self._quirks, way)
+        usage = Usage()
+        with (await self._for_this_loop()).borrow() as client:
+            for calls in count(1):
+                try:
+                    async with aclosing(self._post(client, request, params.current())) as items:
+                        async for item in items:
+                            if isinstance(item, Piece):
+                                yield item
+                            else:
+                                answer = await self._read(item)
+                except openai.APIStatusError as error:
+                    if error.code == "content_filter":
+                        yield Answer("", finish_reason="content_filter", refused=True, calls=calls)
+                        return
+                    if error.status_code in (400, 422) and params.adapt(
+                        str(error.body), error.param
+                    ):
+                        continue
+                    failure = status_error(self.name, error, request)
+                    failure.calls = calls
+                    raise failure from None
+                except (openai.APIConnectionError, httpx2.TransportError, ReplyTooLarge) as error:
+                    raise self._no_reply(client, error.__cause__ or error) from None
+                usage += answer.usage
+                is_all_thought = answer.is_empty and answer.finish_reason == "length"
+                if not (is_all_thought and params.make_room()):
+                    break
+        params.worked()
+        yield replace(answer, calls=calls, usage=usage, notes=params.notes(self.name))
+
+    async def _post(
+        self, client: openai.AsyncOpenAI, request: Request, params: dict[str, Any]
+    ) -> AsyncGenerator[Piece | bytes, None]:
+        """Any pieces, and last the body of the whole reply."""
+        if self._api == "responses":
+            path, body = "/responses", _responses.request_body(request.messages, params)
+        else:
+            path, body = "/chat/completions", {**params, "messages": request.messages}
+        # The plain route passes unknown fields on, and skips the SDK's costly conversions.
+        post = partial(
+            client.post, path, cast_to=bytes, **await sending(body | {"model": self.name})
+        )
+        if not params.get("stream"):
+            yield await post()
+            return
+        assembly = ResponseEvents() if self._api == "responses" else ChatChunks()
+        opened: Any = await post(stream=True, stream_cls=openai.AsyncStream[bytes])
+        async with opened, aclosing(read_stream(self.name, opened.response, assembly)) as items:
+            async for item in items:
+                yield item
+
+    async def _read(self, reply: bytes) -> Answer:
+        translate = _responses.as_completion if self._api == "responses" else dict
+        read = partial(read_completion, self.name, reply, translate)
+        return read() if len(reply) < _READ_ON_THE_LOOP else await in_thread(read)
+
+    def _no_reply(self, client: openai.AsyncOpenAI, cause: BaseException) -> ModelError:
+        if isinstance(cause, ReplyTooLarge):
+            message = f"{self.name} sent a reply over the limit of {MAX_REPLY_BYTES:,} bytes"
+            return ModelError(message, status=502)
+        address = client.base_url.copy_with(userinfo=b"", query=None)
+        return ModelError(f"no reply from {address} ({type(cause).__name__})", retryable=True)
+
+    async def _for_this_loop(self) -> Clients:
+        """Connections belong to one event loop, so each loop gets clients of its own."""
+        loop = asyncio.get_running_loop()
+        if loop not in self._clients:
+            clients = await in_thread(self._connect)
+            if loop not in self._clients:
+                closer = self._close_with(loop, clients)
+                self._clients[loop] = clients, closer
+                await anext(closer)
+        return self._clients[loop][0]
+
+    async def _close_with(
+        self, loop: asyncio.AbstractEventLoop, clients: Clients
+    ) -> AsyncIterator[None]:
+        """A loop finishes its async generators as it shuts down; it offers no other such hook."""
+        try:
+            yield
+        finally:
+            self._clients.pop(loop, None)
+            await clients.close()
+
+    def _connect(self) -> Clients:
+        if self._token_provider:
+            return Clients(partial(call, self._token_provider), self._base_url)
+        variable = self._api_key_env or "OPENAI_API_KEY"
+        key = os.environ.get(variable, "").strip()
+        if not key and (self._api_key_env or not self._base_url):
+            raise PolicyError(
+                f"{self.name} needs a key: set {variable}. For a server of your own, set base_url."
+            )
+        return Clients(key or "no-key", self._base_url)
+
+
+def from_spec(spec: ModelSpec) -> OpenAIModel:
+    options: dict[str, Any] = dict(spec.options)
+    if stray := next((key for key in options if key not in _OPTIONS), None):
+        raise PolicyError(f"{unknown('option', stray, _OPTIONS)} Request settings go under params.")
+    if named := options.get("token_provider"):
+        try:
+            options["token_provider"] = pkgutil.resolve_name(str(named))
+        except (ImportError, AttributeError, ValueError) as error:
+            raise PolicyError(f"token_provider must be a module:function ({error})") from None
+    return OpenAIModel(
+        spec.name,
+        base_url=spec.base_url,
+        api_key_env=spec.api_key_env,
+        params=spec.params,
+        **options,
+    )

@@ -1,0 +1,1 @@
+"""Statistics, drift alarms and policy replays, computed from the log."""

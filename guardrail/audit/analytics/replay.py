@@ -1,0 +1,433 @@
+"""What another policy would have done with past traffic, from what the log holds.
+
+Would a new policy have measured what an old one stored? If so, what would it have done?
+"""
+
+from __future__ import annotations
+
+import json
+import math
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
+from itertools import islice
+from typing import Any
+
+from pydantic import BaseModel
+
+from guardrail.audit.entry import Entry, Summary
+from guardrail.audit.privacy import without_keys
+from guardrail.audit.storage.database import Database
+from guardrail.audit.storage.decode import CORRECT, TAGS, Reader, calibration_of, summaries, wave_of
+from guardrail.audit.storage.query import Filter, StoredRow, scan
+from guardrail.base.errors import CheckFailed
+from guardrail.detectors.contract import SIGNAL_VERSION
+from guardrail.detectors.draft import OF_THE_DRAFT, draft_signals
+from guardrail.inquiry import Inquiry
+from guardrail.pipeline.pipeline import Given
+from guardrail.pipeline.record import Revision
+from guardrail.policy import Policy
+from guardrail.policy import decide as waves
+from guardrail.policy.calibration import Calibration, Signals, Wave, thresholds_of
+from guardrail.policy.decide import NO_TAGS, Tags, Unmeasured, decide, skips
+from guardrail.policy.settings import Budget
+from guardrail.policy.trimming import decide_by_part
+from guardrail.values.answer import is_structured
+from guardrail.values.decision import RELEASING, Action
+
+_UNCHECKED = {
+    "skipped": "its tags skipped the check, so it has no signals",
+    "not_sampled": "it was not sampled, so it has no signals",
+    "dropped": "its check was dropped, so it has no signals",
+    "cancelled": "the caller left before the decision",
+}
+_PARTS_SINCE = 2  # the signal version
+_OF_THE_JUDGE = ("checkable", "refusal")
+_LATER_KEYS = {"measure": "all", "budget": Budget().model_dump(exclude_none=True)}
+"""What a revision means by leaving these out."""
+
+
+class CannotTell(Exception):
+    """The message says why what is stored does not settle the new action."""
+
+
+class NeedsEntry(Exception):
+    """The signals do not settle the new action, but the stored draft and its parts may."""
+
+
+@dataclass(frozen=True)
+class Replayed:
+    action: Action
+    removed: tuple[tuple[int, int], ...] = ()
+    is_rescored: bool = False
+    """It rests on signals that an older version measured."""
+
+
+class Comparison:
+    """The new policy beside one past revision: which of the stored signals it would have got."""
+
+    def __init__(self, past: Revision, policy: Policy, calibration: Calibration | None) -> None:
+        self._past, self._past_calibration = past, calibration_of(past)
+        self._policy, self._calibration = policy, calibration
+        self._document = without_keys(policy.document())
+        self._read = {signal for signal, _ in thresholds_of(policy)}
+        self._stale = {
+            signal: why
+            for name, declaration in policy.declarations.items()
+            if (why := self._difference(name))
+            for signal in declaration.signals
+        }
+        then, now = _judged_by(past.policy), _judged_by(self._document)
+        is_judged_alike = then.items() & now.items() if now else not then
+        self._unalike = () if is_judged_alike else _OF_THE_JUDGE
+        """Signals that a judge gives in one of the policies, and not the same one in the other."""
+
+    def replayed(self, row: StoredRow, details: StoredRow, entry: Entry | None = None) -> Replayed:
+        policy, draft = self._policy, details["draft"]
+        self._require_same_model(row["model"])
+        if row["unchecked"] == "cancelled":
+            raise CannotTell(_UNCHECKED["cancelled"])
+        if draft is None:
+            return Replayed("abstain")
+        tags = self._tags(row)
+        if settled := skips(policy, tags):
+            return Replayed(settled.action)
+        if draft == "tool_call" and policy.on_tool_call == "pass":
+            return Replayed("allow")
+        if row["unchecked"]:
+            raise CannotTell(_UNCHECKED[row["unchecked"]])
+        if row["checked"]:
+            result = self._decide(row, details.get("wave"), tags, entry)
+            if result.action in RELEASING and _was_ended(row, details):
+                raise CannotTell("the stream was ended, so the rest of the draft was not checked")
+            return result
+        if draft == "tool_call" and self._past.policy["on_tool_call"] == "pass":
+            raise CannotTell("a tool call was passed on, so it has no signals")
+        if not self._would_fail_alike():
+            raise CannotTell("the check failed, and might not with these detectors and limits")
+        # What a rule had cut or withheld before the failure stays so.
+        is_salvaged = row["rule"] and policy.measure == "as_needed" and policy.on_error in RELEASING
+        return (
+            Replayed(row["action"], removed(details)) if is_salvaged else Replayed(policy.on_error)
+        )
+
+    def _would_fail_alike(self) -> bool:
+        then, now = _LATER_KEYS | dict(self._past.policy), _LATER_KEYS | self._document
+        keys = ["deadline_seconds", "limits", *_LATER_KEYS]
+        if now["measure"] == "as_needed":  # other rules may not need what failed
+            keys.append("rules")
+        is_alike = not self._stale and set(now["detectors"]) == set(then["detectors"])
+        return is_alike and all(now[key] == then[key] for key in keys)
+
+    def _tags(self, row: StoredRow) -> Tags:
+        if not any(rule.when.reads_tags for rule in self._policy.rules):
+            return NO_TAGS
+        if row["tags"] is None:
+            raise CannotTell("the rules need its tags, which were erased")
+        return dict(json.loads(row["tags"]))
+
+    def _decide(
+        self, row: StoredRow, stopped_at: int | None, tags: Tags, entry: Entry | None
+    ) -> Replayed:
+        policy, calibration, stored = self._policy, self._calibration, json.loads(row["signals"])
+        unusable = {*self._stale, *self._unalike, "risk"}
+        signals = {n: v for n, v in stored.items() if n not in unusable}
+        lacking = self._read.intersection(OF_THE_DRAFT.signals) - signals.keys()
+        if lacking and not policy.asks_a_judge:  # the draft's form and wording tell them
+            signals = draft_signals(_inquiry(entry, "the rules need a newer signal")) | signals
+        wave = wave_of(self._past_calibration, stopped_at)
+        if calibration and wave:  # the old risk model must not stand in for the new one
+            wave = wave_of(calibration, stopped_at) or wave.model_copy(update={"risk": None})
+        if calibration:
+            signals = calibration.with_risk(signals, wave)
+        levels = calibration.threshold if calibration else None
+        try:
+            verdict = decide(policy, signals, levels, tags=tags)
+            if stopped_at and not self._is_settled(signals, stopped_at, wave, tags):
+                raise CannotTell("probing stopped early, too near one of the new thresholds")
+            is_trim = verdict.action == "trim"
+            result = self._trim(signals, wave, tags, entry) if is_trim else Replayed(verdict.action)
+        except CheckFailed as error:
+            raise CannotTell(self._why_absent(error, row["not_needed"])) from None
+        return replace(result, is_rescored=self._past.signal_version < SIGNAL_VERSION)
+
+    def _is_settled(self, signals: Signals, probes: int, wave: Wave | None, tags: Tags) -> bool:
+        if wave and (judge := self._calibration or self._past_calibration):
+            return judge.settled(self._policy, signals, wave, tags)
+        return waves.settled(self._policy, signals, probes, tags)
+
+    def _trim(
+        self, signals: Signals, wave: Wave | None, tags: Tags, entry: Entry | None
+    ) -> Replayed:
+        if self._past.signal_version < _PARTS_SINCE:
+            raise CannotTell("trim needs the signals of each part, which were not stored then")
+        if entry is None:
+            raise NeedsEntry
+        inquiry = _inquiry(entry, "trim needs the text")
+        spans = {(part.start, part.end) for part in inquiry.reading.parts}
+        if not all((part.start, part.end) in spans for part in entry.parts if part.signals):
+            raise CannotTell("trim needs the signals of each part, and the parts differ now")
+        parts = [
+            replace(part, signals={n: v for n, v in part.signals.items() if n in signals})
+            for part in entry.parts
+        ]
+        verdict = decide_by_part(
+            self._policy,
+            signals,
+            parts,
+            inquiry.reading,
+            self._calibration,
+            wave,
+            structured=is_structured(inquiry.request, inquiry.draft),
+            tags=tags,
+            pending=self._read - signals.keys(),
+        )
+        return Replayed(verdict.action, verdict.trimmed.removed if verdict.trimmed else ())
+
+    def _why_absent(self, error: CheckFailed, not_needed: str | None) -> str:
+        whys = dict.fromkeys(json.loads(not_needed or "[]"), "it was not needed then")
+        whys |= dict.fromkeys(self._unalike, "another checker measured it") | self._stale
+        absent = [*error.signals] if isinstance(error, Unmeasured) else []
+        if "risk" in absent and self._calibration and self._calibration.risk_model:
+            absent += self._calibration.risk_model.weights
+        for signal in absent:
+            if signal in whys:
+                return f"the rules need {signal}, and {whys[signal]}"
+        return f"from what is stored, {error}"
+
+    def _difference(self, detector: str) -> str | None:
+        then, now = self._past.policy, self._document
+        if self._past.signal_version > SIGNAL_VERSION:
+            return f"it was measured by signal version {self._past.signal_version}"
+        if detector not in then["detectors"]:
+            return f"{detector} was not in use"
+        options, used = now["detectors"][detector], then["detectors"][detector]
+        used = self._policy.detectors[detector].defaults | used
+        if changed := sorted(key for key in options | used if options.get(key) != used.get(key)):
+            return f"{detector} had other options ({', '.join(changed)})"
+        if "perturber" in options and now.get("paraphraser") != then.get("paraphraser"):
+            return f"{detector} had another paraphraser"
+        old, new = (
+            calibration.baselines.get(detector) if calibration else None
+            for calibration in (self._past_calibration, self._calibration)
+        )
+        return None if old == new else f"{detector} had another calibration's baseline"
+
+    def _require_same_model(self, name: str) -> None:
+        then, now = self._past.policy.get("model"), self._document.get("model")
+        if now is None or now == then:
+            return
+        if now["name"] != (then["name"] if then else name):
+            raise CannotTell(f'the drafts are from "{name}", not "{now["name"]}"')
+        if then and any(now.get(key) != then.get(key) for key in ("params", "revision")):
+            raise CannotTell(f'the drafts are from "{name}" with other settings')
+
+
+def _judged_by(policy: Mapping[str, Any]) -> dict[str, str]:
+    """The checker, as JSON, of each detector in a policy's document that asks a judge."""
+    checkers = {name: options.get("checker") for name, options in policy["detectors"].items()}
+    return {
+        name: json.dumps(checker, sort_keys=True)
+        for name, checker in checkers.items()
+        if (checker.get("name") if isinstance(checker, dict) else checker) == "model"
+    }
+
+
+def removed(details: StoredRow) -> tuple[tuple[int, int], ...]:
+    return tuple((start, end) for start, end in details.get("removed", ()))
+
+
+def _was_ended(row: StoredRow, details: StoredRow) -> bool:
+    """Whether some sentences had been streamed when a rule withheld the rest."""
+    is_withheld = row["mode"] == "enforce" and row["action"] not in RELEASING
+    return is_withheld and row["released"] and "escalation" not in details
+
+
+def _inquiry(entry: Entry | None, need: str) -> Inquiry:
+    """The stored draft, to be read again."""
+    if entry is None:
+        raise NeedsEntry
+    if entry.stored != "text" or entry.filtered or not entry.answer:
+        raise CannotTell(f"{need}, and the draft is not stored as it was written")
+    request = entry.request
+    if not any(message["role"] == "user" for message in request.messages):  # a chain's prompt
+        request = replace(request, messages=({"role": "user", "content": entry.question},))
+    inquiry = Inquiry(request, Given(entry.answer), (), math.inf)
+    inquiry.draft = entry.answer
+    return inquiry
+
+
+_COLUMNS = (
+    *("action", "rule", "model", "mode", "released", "checked", "unchecked", "not_needed"),
+    *("signals", "details", "revision_digest"),
+)
+_PAGE = 500
+
+
+class Change(BaseModel, frozen=True):
+    before: Action
+    after: Action
+    count: int
+    right: int
+    """How many of these drafts are labelled as right."""
+    wrong: int
+    examples: tuple[Summary, ...]
+
+
+class Unknown(BaseModel, frozen=True):
+    """Decisions for which the stored signals cannot tell."""
+
+    reason: str
+    count: int
+    examples: tuple[Summary, ...]
+
+
+class Replay(BaseModel, frozen=True):
+    decisions: int
+    unchanged: int
+    changes: tuple[Change, ...]
+    unknown: tuple[Unknown, ...]
+    before: dict[Action, int]
+    """The actions that were taken, where the new one is known."""
+    after: dict[Action, int]
+    notes: tuple[str, ...]
+
+
+@dataclass
+class _Group:
+    labels: Counter[bool | None] = field(default_factory=Counter)
+    examples: list[int] = field(default_factory=list)
+
+
+def replay(
+    database: Database,
+    policy: Policy,
+    calibration: Calibration | None,
+    where: Filter | None,
+    examples: int,
+    limit: int | None,
+    progress: Callable[[int], None] | None,
+) -> Replay:
+    policy = policy.with_checkers(calibration.valid_for.detectors) if calibration else policy
+    calibration, notes = _calibration_for(policy, calibration)
+    known: dict[tuple[Action, Action], _Group] = defaultdict(_Group)
+    unknown: dict[str, _Group] = defaultdict(_Group)
+    rescored = recut = 0
+    chosen = scan(database, where, _COLUMNS, limit=limit, also=[CORRECT, TAGS.label("tags")])
+    for count, (row, result) in enumerate(_replayed(database, chosen, policy, calibration), 1):
+        details = row["details"]
+        if isinstance(result, CannotTell):
+            group = unknown[str(result)]
+        else:
+            group = known[row["action"], result.action]
+            rescored += result.is_rescored
+            is_trimmed_again = row["action"] == result.action == "trim"
+            recut += is_trimmed_again and result.removed != removed(details)
+        group.labels[_draft_is_right(row)] += 1
+        if len(group.examples) < examples:
+            group.examples.append(row["seq"])
+        if progress and count % 1000 == 0:
+            progress(count)
+    if recut:
+        notes += (f"{recut:,} of the answers that are still trimmed would lose other parts",)
+    if rescored:
+        notes += (
+            f"{rescored:,} of the decisions were measured by an older signal version, and are "
+            "replayed from the values stored then. Today's scoring may differ",
+        )
+    return _report(database, known, unknown, notes)
+
+
+def _draft_is_right(row: StoredRow) -> bool | None:
+    """A label on a stronger model's answer does not say, nor does "right" on what a trim left."""
+    correct: bool | None = row["correct"]
+    was_cut = row["mode"] == "enforce" and "removed" in row["details"]
+    return None if "escalation" in row["details"] or (was_cut and correct) else correct
+
+
+def _replayed(
+    database: Database, rows: Iterator[StoredRow], policy: Policy, calibration: Calibration | None
+) -> Iterator[tuple[StoredRow, Replayed | CannotTell]]:
+    """Each row with what becomes of it. Whole entries are read only where they are needed."""
+    reader = Reader()
+    comparisons: dict[str, Comparison] = {}
+
+    def attempt(row: StoredRow, entry: Entry | None) -> Replayed | CannotTell:
+        if (digest := row["revision_digest"]) not in comparisons:
+            with database.reading() as connection:
+                past = reader.revision(connection, digest)
+            comparisons[digest] = Comparison(past, policy, calibration)
+        try:
+            return comparisons[digest].replayed(row, row["details"], entry)
+        except CannotTell as why:
+            return why
+
+    while page := {
+        row["seq"]: row | {"details": json.loads(row["details"])} for row in islice(rows, _PAGE)
+    }:
+        results = {}
+        for seq, row in page.items():
+            with suppress(NeedsEntry):
+                results[seq] = attempt(row, None)
+        for entry in reader.by_seq(database, [seq for seq in page if seq not in results]):
+            results[entry.seq] = attempt(page[entry.seq], entry)
+        yield from ((row, results[seq]) for seq, row in page.items() if seq in results)
+
+
+def _report(
+    database: Database,
+    known: dict[tuple[Action, Action], _Group],
+    unknown: dict[str, _Group],
+    notes: tuple[str, ...],
+) -> Replay:
+    before: Counter[Action] = Counter()
+    after: Counter[Action] = Counter()
+    for (old, new), group in known.items():
+        before[old] += group.labels.total()
+        after[new] += group.labels.total()
+    with database.reading() as connection:
+        changes = [
+            Change(
+                before=old,
+                after=new,
+                count=group.labels.total(),
+                right=group.labels[True],
+                wrong=group.labels[False],
+                examples=tuple(summaries(connection, group.examples)),
+            )
+            for (old, new), group in known.items()
+            if old != new
+        ]
+        untold = [
+            Unknown(
+                reason=reason,
+                count=group.labels.total(),
+                examples=tuple(summaries(connection, group.examples)),
+            )
+            for reason, group in unknown.items()
+        ]
+    return Replay(
+        decisions=before.total() + sum(group.count for group in untold),
+        unchanged=before.total() - sum(change.count for change in changes),
+        changes=tuple(sorted(changes, key=lambda change: -change.count)),
+        unknown=tuple(sorted(untold, key=lambda group: -group.count)),
+        before=before,
+        after=after,
+        notes=notes,
+    )
+
+
+def _calibration_for(
+    policy: Policy, calibration: Calibration | None
+) -> tuple[Calibration | None, tuple[str, ...]]:
+    """A certificate is for one set of rules. A guard refuses others; replay is for trying them."""
+    if calibration is None:
+        if policy.calibration is None:
+            return None, ()
+        calibration = Calibration.load(policy.beside(policy.calibration))
+    for_any_rules = calibration.valid_for.model_copy(update={"decisions": None})
+    calibration.model_copy(update={"valid_for": for_any_rules}).verify(policy)
+    is_void = calibration.valid_for.policy_mismatch(policy)
+    note = "the certificate is not for this policy; calibrate again before you use it"
+    return calibration, (note,) if is_void else ()

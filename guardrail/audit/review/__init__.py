@@ -1,0 +1,1 @@
+"""Reviews and labels by people, and the webhooks that report their outcomes."""

@@ -1,0 +1,153 @@
+"""The erasable part of a row: a JSON body, whose images and long texts are shared by digest."""
+
+from __future__ import annotations
+
+import base64
+import hashlib
+import json
+import re
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from guardrail.text.words import well_formed
+from guardrail.values.request import text_of
+
+_SHARED_FROM = 512
+"""Characters. Below this, a link to a shared text would cost about as much as the text."""
+EXCERPT = 500
+_COLUMNS = ("salt", "question", "draft", "tags", "body")
+_DATA_URL = re.compile(r"data:[\w.+/-]{1,80};base64,")
+_encode = json.JSONEncoder(ensure_ascii=False, separators=(",", ":"), allow_nan=False).encode
+
+
+@dataclass(frozen=True, repr=False)
+class Content:
+    columns: Mapping[str, str]
+    links: frozenset[str]
+    blobs: Mapping[str, bytes]
+    digest: str
+
+    @classmethod
+    def of(
+        cls,
+        salt: str,
+        body: dict[str, Any],
+        *,
+        question: str = "",
+        draft: str = "",
+        tags: Mapping[str, str] | None = None,
+        links: Iterable[str] = (),
+    ) -> Content:
+        """Take over ``body``, which must be JSON data that nothing else refers to."""
+        blobs, places, seen = {}, [], {}
+        for path, text in list(_take_long_texts(body, ())):
+            if text not in seen:  # many parts may quote one long sentence
+                prefix, data = _to_bytes(text)
+                blobs[digest := sha256(data)] = data
+                seen[text] = digest, prefix
+            places.append([path, *seen[text]])
+        columns = {
+            "salt": salt,
+            "question": storable(question[:EXCERPT]),
+            "draft": storable(draft[:EXCERPT]),
+            "tags": to_json(tags or {}),
+            "body": to_json(body | {"blobs": places} if places else body),
+        }
+        linked = frozenset((*links, *blobs))
+        return cls(columns, linked, blobs, content_digest(columns, linked))
+
+
+def content_digest(columns: Mapping[str, Any], links: Iterable[str]) -> str:
+    """What the chain holds of a content. Once the salt is erased, it confirms no guess."""
+    values = [*(str(columns[name]) for name in _COLUMNS), *sorted(links)]
+    return sha256("\0".join(values).encode())
+
+
+def blob_digests(body: Mapping[str, Any]) -> list[str]:
+    return [digest for _, digest, _ in body.get("blobs", ())]
+
+
+def keep_blobs(body: dict[str, Any], *keys: str) -> list[str]:
+    """Narrow a body's blobs to the texts of its last user message and these keys. Name them."""
+    message = ["messages", _last_user_turn(body)]
+    body["blobs"] = [
+        [path, digest, prefix]
+        for path, digest, prefix in body.get("blobs", ())
+        if not prefix and (path[0] in keys or path[:2] == message)
+    ]
+    return blob_digests(body)
+
+
+def message_of(body: Mapping[str, Any]) -> str:
+    """All the text of a body's last user message."""
+    turn = _last_user_turn(body)
+    return "" if turn is None else text_of(body["messages"][turn])
+
+
+def restore_blobs(body: dict[str, Any], blobs: Mapping[str, bytes]) -> None:
+    """Return the shared texts and images to their places in a body."""
+    for (*path, last), digest, prefix in body.pop("blobs", ()):
+        holder = body
+        for step in path:
+            holder = holder[step]
+        data = blobs.get(digest, b"")
+        text = base64.b64encode(data).decode() if prefix else data.decode(errors="replace")
+        holder[last] = prefix + text
+
+
+def user_link(user: str) -> str:
+    return _link("user", user)
+
+
+def tag_link(key: str, value: str) -> str:
+    return _link("tag", key, value)
+
+
+def is_blob(link: str) -> bool:
+    """A blob's digest is whole, and that of a user or a tag is cut to half."""
+    return len(link) == 64
+
+
+def sha256(data: bytes) -> str:
+    return hashlib.sha256(data).hexdigest()
+
+
+def to_json(value: object) -> str:
+    return well_formed(_encode(value))
+
+
+def storable(text: str) -> str:
+    """Text for a plain column. PostgreSQL refuses NUL there, though JSON may spell it."""
+    return well_formed(text).replace("\0", "\ufffd")
+
+
+def _last_user_turn(body: Mapping[str, Any]) -> int | None:
+    turns = enumerate(body.get("messages", ()))
+    return max((turn for turn, message in turns if message["role"] == "user"), default=None)
+
+
+def _link(*words: object) -> str:
+    return sha256(to_json([str(word) for word in words]).encode())[:32]
+
+
+def _take_long_texts(holder: Any, path: tuple[Any, ...]) -> Iterator[tuple[tuple[Any, ...], str]]:
+    for key, value in holder.items() if isinstance(holder, dict) else enumerate(holder):
+        if isinstance(value, str):
+            if len(value) >= _SHARED_FROM:
+                holder[key] = None
+                yield (*path, key), value
+        elif isinstance(value, dict | list):
+            yield from _take_long_texts(value, (*path, key))
+
+
+def _to_bytes(text: str) -> tuple[str, bytes]:
+    """An image is kept as its own bytes, if they spell the same URL again."""
+    if header := _DATA_URL.match(text):
+        payload = text[header.end() :]
+        try:
+            if base64.b64encode(data := base64.b64decode(payload)).decode() == payload:
+                return header[0], data
+        except ValueError:
+            pass
+    return "", well_formed(text).encode()

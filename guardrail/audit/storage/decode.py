@@ -1,0 +1,299 @@
+"""From stored rows back to entries and summaries, with a few queries for a whole page.
+
+What drift and replay read from a stored revision.
+
+It stays plain data. To build a ``Policy`` from it would import names that the database supplies.
+"""
+
+from __future__ import annotations
+
+import json
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from datetime import UTC, datetime
+from typing import Any
+
+import sqlalchemy as sa
+from pydantic import ValidationError
+
+from guardrail.audit.entry import Entry, Summary, Unfinished
+from guardrail.audit.storage import encode as parts
+from guardrail.audit.storage.content import (
+    EXCERPT,
+    blob_digests,
+    keep_blobs,
+    message_of,
+    restore_blobs,
+)
+from guardrail.audit.storage.database import Database
+from guardrail.audit.storage.query import Selection, StoredRow, rows
+from guardrail.audit.storage.schema import (
+    UNFINISHED,
+    blobs,
+    contents,
+    decisions,
+    events,
+    queue,
+    revisions,
+)
+from guardrail.base.errors import AuditError
+from guardrail.detectors.draft import OF_THE_DRAFT
+from guardrail.pipeline.record import Revision
+from guardrail.policy.calibration import Calibration, Wave
+
+TOKENS = ("input_tokens", "output_tokens", "cached_tokens")
+_PAGE = 100
+_PAGE_BYTES = 16_000_000
+
+
+def label(*sources: str, says: Any = events.c.correct) -> sa.ScalarSelect[Any]:
+    """A decision's latest label from these sources, as a column."""
+    # `|| ''` keeps the planner off the index of kinds, under which it would read every label.
+    mine = events.c.decision_seq == decisions.c.seq, (events.c.kind + "").in_(sources)
+    query = sa.select(says).where(*mine).order_by(events.c.seq.desc())
+    return query.limit(1).correlate(decisions).scalar_subquery()
+
+
+REST_IS_RIGHT = label(
+    "review", "label", says=sa.func.coalesce(events.c.rest_correct, events.c.correct)
+)
+"""Whether a reviewer found no fault in what the policy left of a draft."""
+CORRECT = sa.func.coalesce(label("review", "label"), label("feedback")).label("correct")
+TAGS = sa.select(contents.c.tags).where(contents.c.seq == decisions.c.seq).scalar_subquery()
+_LATER = (
+    sa.select(decisions.c.seq, CORRECT, queue.c.kind.label("waiting"))
+    .add_columns(contents.c.salt, contents.c.question, contents.c.draft, contents.c.tags)
+    .add_columns(contents.c.body, queue.c.reviewer, queue.c.held_until)
+    .outerjoin_from(decisions, contents, contents.c.seq == decisions.c.seq)
+    .outerjoin_from(decisions, queue, queue.c.seq == decisions.c.seq)
+)
+
+
+def summaries(connection: sa.Connection, seqs: Sequence[int]) -> list[Summary]:
+    query = _LATER.add_columns(*(column for column in decisions.c if column.name != "seq"))
+    found = _by_seq(connection, query, seqs)
+    page = [_with_body(found[seq]) for seq in seqs if seq in found]
+    start = sa.func.substr(blobs.c.data, 1, 4 * EXCERPT)  # a character has up to four bytes
+    texts = blob_data(connection, [keep_blobs(row["body"], "user") for row in page], start)
+    return [_summary(row, texts) for row in page]
+
+
+def _summary(row: StoredRow, texts: Mapping[str, bytes]) -> Summary:
+    with _readable(row):
+        restore_blobs(body := row["body"], texts)
+        is_held = row["held_until"] and row["held_until"] > datetime.now(UTC)
+        decoded = {
+            "message": message_of(body)[:EXCERPT] if body.get("store") == "text" else "",
+            "user": body.get("user"),
+            "claimed_by": row["reviewer"] if is_held else None,
+            "signals": json.loads(row["signals"]),
+            "question": row["question"] or "",
+            "draft": row["draft"] or "",
+            "tags": json.loads(row["tags"] or "{}"),
+            "erased": row["salt"] is None,
+        }
+        return Summary.model_validate(row | decoded)
+
+
+class Reader:
+    """Reads entries. It keeps the revisions that it has met."""
+
+    def __init__(self) -> None:
+        self._revisions: dict[str, Revision] = {}
+
+    def revision(self, connection: sa.Connection, digest: str) -> Revision:
+        if (revision := self._revisions.get(digest)) is None:
+            query = sa.select(revisions.c.document).where(revisions.c.digest == digest)
+            try:
+                stored = json.loads(connection.scalar(query) or "")
+                revision = Revision(
+                    stored["policy"], stored["calibration"], stored["signal_version"]
+                )
+            except (ValueError, LookupError, TypeError):
+                raise AuditError(_damaged("a policy revision")) from None
+            if len(self._revisions) >= 64:
+                self._revisions.clear()
+            self._revisions[digest] = revision
+        return revision
+
+    def stream(self, database: Database, selection: Selection) -> Iterator[Entry]:
+        """The chosen entries, oldest first, a page per transaction."""
+        last, size = None, _PAGE
+        while True:
+            with database.reading() as connection:
+                query = selection.page([decisions], size, last, newest_first=False)
+                if not (page := rows(connection, query)):
+                    return
+                entries = self.entries(connection, page)
+            yield from entries
+            last, size = page[len(entries) - 1], min(_PAGE, 2 * len(entries))
+
+    def by_seq(self, database: Database, seqs: Sequence[int]) -> Iterator[Entry]:
+        """The entries at these places in the chain, if they are still there."""
+        while seqs:
+            with database.reading() as connection:
+                found = _by_seq(connection, decisions.select(), seqs[:_PAGE])
+                page = [found[seq] for seq in seqs[:_PAGE] if seq in found]
+                entries = self.entries(connection, page) if page else []
+            yield from entries
+            seqs = seqs[seqs.index(entries[-1].seq) + 1 :] if entries else seqs[_PAGE:]
+
+    def entries(self, connection: sa.Connection, page: Sequence[StoredRow]) -> list[Entry]:
+        """The entries of the page's first rows: all of them, unless their images are large."""
+        seqs = [row["seq"] for row in page]
+        later = _by_seq(connection, _LATER, seqs)
+        happened = defaultdict(list)
+        query = sa.select(events, contents.c.body).where(events.c.decision_seq.in_(seqs))
+        query = query.outerjoin_from(events, contents, contents.c.seq == events.c.seq)
+        for event in rows(connection, query.order_by(events.c.seq)):
+            happened[event["decision_seq"]].append(_with_body(event))
+        whole = [_with_body(row | later[row["seq"]]) for row in page]
+        bodies = [[one["body"] for one in (row, *happened[row["seq"]])] for row in whole]
+        count = _fill(connection, bodies)
+        return [self._entry(connection, row, happened[row["seq"]]) for row in whole[:count]]
+
+    def _entry(self, connection: sa.Connection, row: StoredRow, happened: list[StoredRow]) -> Entry:
+        with _readable(row):
+            body, details = row["body"], json.loads(row["details"])
+            data = self._evidence(connection, row | details | _unpacked(row), body)
+            second = details.get("escalation")
+            escalation = second and self._evidence(connection, second, body.get("escalation", {}))
+            data["decision"]["escalation"] = escalation and escalation["decision"]
+            if row["action"] == UNFINISHED:
+                data["decision"] = Unfinished(**data["decision"])
+            labels = [_label(event) for event in happened if event["correct"] is not None]
+            deciding = [one for one in labels if one["source"] != "feedback"] or labels
+            return Entry(
+                **data,
+                **{name: row[name] for name in ("seq", "sampled", "waiting", "correct")},
+                **{name: body[name] for name in ("question", "messages", "user") if body},
+                stored=body.get("store", "erased"),
+                context=body.get("context"),
+                params=json.loads(body.get("params", "{}")),
+                tags=json.loads(row["tags"] or "{}"),
+                trace_id=details["trace_id"],
+                escalation=escalation,
+                review=next((one for one in labels if one["source"] == "review"), None),
+                labels=tuple(labels),
+                spans=deciding[-1].get("spans") if deciding else None,
+                settings=body.get("settings"),
+                salt=row["salt"] if body.get("store") == "digests" else None,
+            )
+
+    def _evidence(
+        self, connection: sa.Connection, facts: StoredRow, body: StoredRow
+    ) -> dict[str, Any]:
+        erased = {"text": "", "error": "erased" if facts["failed"] else None}
+        draft = body.get("draft") or {}
+        return {
+            "decision": facts | body.get("decision", erased),
+            "revision": self.revision(connection, facts["revision_digest"]),
+            "draft": draft.get("text"),
+            "draft_tool_calls": draft.get("tool_calls", ()),
+            "finish_reason": draft.get("finish_reason"),
+            "refused": draft.get("refused", False),
+            "filtered": body.get("filtered", False),
+            "probes": body.get("probes", ()),
+            "parts": [parts.decoded(part) for part in body.get("parts", ())],
+            "tokens": [{"text": text, "scores": scores} for text, scores in body.get("tokens", ())],
+            "failure": body.get("failure"),
+        }
+
+
+def _unpacked(row: StoredRow) -> dict[str, Any]:
+    """The fields of a decision that its columns hold in another form."""
+    cost = {"draft": row["draft_cost"], "checks": row["check_cost"]}
+    return {
+        "signals": json.loads(row["signals"]),
+        "not_needed": json.loads(row["not_needed"] or "[]"),
+        "usage": {name: row[name] or 0 for name in TOKENS},
+        "cost": None if row["draft_cost"] is None else cost,
+    }
+
+
+def _label(event: StoredRow) -> Any:
+    details = json.loads(event["details"])
+    return {**event, **details, **event["body"], "source": event["kind"]}
+
+
+def _with_body(row: StoredRow) -> StoredRow:
+    with _readable(row):
+        return row | {"body": dict(json.loads(row["body"] or "{}"))}
+
+
+def _by_seq(connection: sa.Connection, query: Any, seqs: Sequence[int]) -> dict[int, StoredRow]:
+    return {row["seq"]: row for row in rows(connection, query.where(decisions.c.seq.in_(seqs)))}
+
+
+def _fill(connection: sa.Connection, bodies: Sequence[Sequence[StoredRow]]) -> int:
+    """Put the blobs back into as many groups of bodies as fit in a page, and say how many."""
+    needs = [[digest for body in group for digest in blob_digests(body)] for group in bodies]
+    sizes = blob_data(connection, needs, sa.func.length(blobs.c.data))
+    count = total = 0
+    while count < len(needs) and total < _PAGE_BYTES:
+        total += sum(sizes.get(digest, 0) for digest in needs[count])
+        count += 1
+    data = blob_data(connection, needs[:count])
+    for group in bodies[:count]:
+        for body in group:
+            restore_blobs(body, data)
+    return count
+
+
+def blob_data(
+    connection: sa.Connection, needs: Iterable[Iterable[str]], column: Any = blobs.c.data
+) -> Mapping[str, Any]:
+    digests = sorted({digest for need in needs for digest in need})
+    found: dict[str, Any] = {}
+    for start in range(0, len(digests), 5000):  # a statement takes only so many values
+        wanted = blobs.c.digest.in_(digests[start : start + 5000])
+        query = sa.select(blobs.c.digest, column).where(wanted)
+        found |= {row[0]: row[1] for row in connection.execute(query)}
+    return found
+
+
+@contextmanager
+def _readable(row: StoredRow) -> Iterator[None]:
+    try:
+        yield
+    except (ValueError, LookupError, TypeError, AttributeError):
+        raise AuditError(_damaged(f"row {row['seq']}")) from None
+
+
+def _damaged(what: str) -> str:
+    return f"{what} in the audit log is damaged. Run: guardrail audit verify"
+
+
+def calibration_of(revision: Revision) -> Calibration | None:
+    if revision.calibration is None:
+        return None
+    try:
+        return Calibration.model_validate(revision.calibration)
+    except ValidationError:
+        raise AuditError(
+            f'a stored calibration of "{revision.policy["name"]}" cannot be read. '
+            "If a newer release wrote it, upgrade; else run: guardrail audit verify"
+        ) from None
+
+
+def behaviour(revision: Revision) -> object:
+    """All that bears on signals and actions. Messages, names, the mode and the like do not."""
+    policy = revision.policy
+    rules = [(rule["when"], rule["action"]) for rule in policy["rules"]]
+    settings = [policy.get(key) for key in ("model", "paraphraser", "detectors", "default")]
+    return revision.calibration, revision.signal_version, rules, settings
+
+
+def signals_cut_short(revision: Revision, calibration: Calibration, has_stopped: bool) -> set[str]:
+    """The signals whose stored values may come from fewer probes than the calibration's did."""
+    if calibration.waves and revision.policy["early_stopping"]:
+        moving = {"risk", *(name for wave in calibration.waves for name in wave.drift)}
+    else:
+        moving = set(calibration.percentiles if has_stopped else ())
+    return moving - set(OF_THE_DRAFT.signals) - {"evasive"}
+
+
+def wave_of(calibration: Calibration | None, probes: int | None) -> Wave | None:
+    waves = calibration.waves if calibration else ()
+    return next((wave for wave in waves if wave.probes == probes), None)

@@ -1,0 +1,250 @@
+"""Choose decisions, and page through an index, so that a page costs the same at any size."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from datetime import MAXYEAR, UTC, datetime, timedelta
+from functools import partial
+from typing import Any, TypeAlias, get_args
+
+import sqlalchemy as sa
+
+from guardrail.audit.entry import UnknownDecision
+from guardrail.audit.storage import search
+from guardrail.audit.storage import search as terms
+from guardrail.audit.storage.content import storable, tag_link, user_link
+from guardrail.audit.storage.database import Database
+from guardrail.audit.storage.encode import short_name
+from guardrail.audit.storage.schema import INDEXED, UNFINISHED, Moment, decisions, links
+from guardrail.audit.storage.schema import search as index
+from guardrail.base.errors import InputError, unknown
+from guardrail.values.decision import Action, Unchecked
+
+StoredRow: TypeAlias = dict[str, Any]
+Time: TypeAlias = datetime | timedelta | str
+"""A moment (in UTC unless it says otherwise), or an age such as "90d"."""
+
+_UNITS = {"s": "seconds", "m": "minutes", "h": "hours", "d": "days", "w": "weeks"}
+_LONGEST_SEARCH = 1000
+RESULTS: dict[str, dict[str, str | bool]] = {
+    **{action: {"action": action, "failed": False} for action in get_args(Action)},
+    "error": {"failed": True},
+    **{why: {"unchecked": why, "failed": False} for why in get_args(Unchecked) if why != "pending"},
+    UNFINISHED: {"action": UNFINISHED},
+}
+"""What can become of a request, and the indexed columns that tell."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Filter:
+    """Which decisions are meant. All that is given must hold."""
+
+    since: Time | None = None
+    until: Time | None = None
+    """Exclusive, except that the same date as ``since`` means that day."""
+    action: str | None = None
+    rule: str | None = None
+    policy: str | None = None
+    revision: str | None = None
+    model: str | None = None
+    user: str | None = None
+    tags: Mapping[str, str] = field(default_factory=dict)
+    failed: bool | None = None
+    sampled: bool | None = None
+    unchecked: str | None = None
+    result: str | None = None
+    """The requests that ``Stats.results`` counts under this name."""
+    search: str | None = None
+    """Words that the last user message and the draft have between them, or the start of an id."""
+
+    def __post_init__(self) -> None:
+        is_one_day = _is_date(self.until) and str(self.since).strip() == str(self.until).strip()
+        for name in ("since", "until"):  # an age is fixed now, so that all pages agree on it
+            if (value := getattr(self, name)) is not None:
+                object.__setattr__(self, name, moment(value))
+        if is_one_day and isinstance(self.since, datetime) and self.since.year < MAXYEAR:
+            object.__setattr__(self, "until", self.since + timedelta(days=1))
+        if self.unchecked not in (None, *get_args(Unchecked)):
+            raise InputError(unknown("reason", str(self.unchecked), get_args(Unchecked)))
+        if self.result not in (None, *RESULTS):
+            raise InputError(unknown("result", str(self.result), RESULTS))
+        if len(self.search or "") > _LONGEST_SEARCH:
+            raise InputError(f"a search has at most {_LONGEST_SEARCH:,} characters")
+        if self.action is not None:
+            object.__setattr__(self, "action", self.action.strip().lower())
+            if self.action not in (actions := (*get_args(Action), UNFINISHED)):
+                raise InputError(unknown("action", self.action, actions))
+
+
+def _is_date(time: Time | None) -> bool:
+    return isinstance(time, str) and bool(re.fullmatch(r"\d{4}-\d\d-\d\d", time.strip()))
+
+
+def moment(time: Time) -> datetime:
+    try:
+        if isinstance(time, str):
+            age = re.fullmatch(r"(\d+(?:\.\d+)?) ?([smhdw])", time.strip(), re.IGNORECASE)
+            if age and age[2] != "M":  # "M" is not read as minutes, as it could mean months
+                time = timedelta(**{_UNITS[age[2].lower()]: float(age[1])})
+            else:
+                time = datetime.fromisoformat(time.strip())
+        if isinstance(time, timedelta):
+            return datetime.now(UTC) - time
+        return time.astimezone(UTC) if time.tzinfo else time.replace(tzinfo=UTC)
+    except (ValueError, OverflowError, AttributeError):
+        raise InputError(
+            f'cannot read the time "{time}". Write an age, such as 30m, 12h, 90d or 2w, '
+            "or a date, such as 2026-03-01 or 2026-03-01T09:00+01:00."
+        ) from None
+
+
+class Selection:
+    """A filter as SQL, with the two columns by which an index has its rows in order."""
+
+    def __init__(
+        self, where: Filter | None, *conditions: sa.ColumnElement[bool], is_sqlite: bool
+    ) -> None:
+        self._where = where = where or Filter()
+        self._is_sqlite = is_sqlite
+        digests = [tag_link(key, value) for key, value in where.tags.items()]
+        if where.user is not None:
+            digests.insert(0, user_link(where.user))
+        self._source: sa.FromClause = decisions
+        self._conditions = list(conditions)
+        self._facets = [terms.facet("link", digest) for digest in digests]
+        aliases = [links.alias() for _ in digests]
+        for link, digest in zip(aliases, digests, strict=True):
+            self._source = self._source.join(link, link.c.seq == decisions.c.seq)
+            self._conditions.append(link.c.digest == digest)
+        ordered = aliases[0] if aliases else decisions
+        self._order = ordered.c.created_at, ordered.c.seq
+        if where.since:
+            self._conditions.append(ordered.c.created_at >= where.since)
+        if where.until:
+            self._conditions.append(ordered.c.created_at < where.until)
+        if where.result in get_args(Action):
+            self._conditions.append(decisions.c.unchecked.is_(None))
+        of_result = RESULTS.get(where.result or "", {}).items()
+        for name, value in [*((name, getattr(where, name)) for name in INDEXED), *of_result]:
+            if value is not None:
+                stored = short_name(value) if isinstance(value, str) else bool(value)
+                self._conditions.append(decisions.c[name] == stored)
+                self._facets.append(terms.facet(name, stored))
+        self._sought = _sought(where.search or "")
+
+    def select(self, *columns: Any) -> sa.Select[*tuple[Any, ...]]:
+        query = sa.select(*columns).select_from(self._source).where(*self._conditions)
+        if not self._sought:
+            return query
+        return query.where(decisions.c.seq.in_(sa.select(index.c.seq).where(self._matches())))
+
+    def newest(self, connection: sa.Connection, size: int, after: StoredRow | None) -> list[int]:
+        """The places of a page of the list. Words, or several filters, go by the search index."""
+        if not self._sought and len(self._facets) < 2:
+            page = self.page([decisions.c.seq], size, after, newest_first=True)
+            return list(connection.scalars(page))
+        since, until = self._where.since, self._where.until
+        low = search.key(moment(since)) if since else 0
+        high = search.key(moment(until), -1) if until else search.LAST_KEY
+        if after:
+            high = min(high, search.key(after["created_at"], after["seq"]) - 1)
+        found: list[int] = []
+        complete = partial(search.completions, connection) if self._is_sqlite else None
+        has_terms = self._matches(complete)
+        for window in [(low, high)] if self._is_sqlite else search.windows(connection, low, high):
+            query = self._passing(has_terms, index.c.rowid.between(*window))
+            found += connection.scalars(query.limit(size - len(found)))
+            if len(found) == size:
+                break
+        return found
+
+    def _passing(self, *chosen: sa.ColumnElement[bool]) -> sa.Select[*tuple[Any, ...]]:
+        """The chosen rows of the index whose decisions pass the filter, newest first."""
+        matches = sa.select(index.c.rowid, index.c.seq).where(*chosen)
+        if self._is_sqlite:
+            matched: sa.FromClause = index
+        else:  # with the limit in sight, the planner would test every row in the order of the keys
+            found = matches.cte().prefix_with("MATERIALIZED")
+            matched = sa.select(found).order_by(found.c.rowid.desc()).offset(0).subquery()
+            matches = sa.select(matched)
+        # Not a join or EXISTS, which a planner may turn round to start from the decisions.
+        passes = sa.select(sa.true()).select_from(self._source).where(*self._conditions)
+        passes = passes.where(decisions.c.seq == matched.c.seq)
+        matches = matches.with_only_columns(matched.c.seq).where(passes.scalar_subquery())
+        return matches.order_by(matched.c.rowid.desc())
+
+    def _matches(self, complete: search.Completer | None = None) -> sa.ColumnElement[bool]:
+        options = [[*words, *self._facets] for words in self._sought or [[]]]
+        return search.matching(options, is_sqlite=self._is_sqlite, complete=complete)
+
+    def page(
+        self, columns: Sequence[Any], size: int, after: StoredRow | None, *, newest_first: bool
+    ) -> sa.Select[*tuple[Any, ...]]:
+        query = self.select(*columns).limit(size)
+        if after:
+            place = sa.tuple_(*self._order)
+            mark = sa.tuple_(sa.literal(after["created_at"], Moment), after["seq"])
+            query = query.where(place < mark if newest_first else place > mark)
+        return query.order_by(*(c.desc() if newest_first else c for c in self._order))
+
+
+def scan(
+    database: Database,
+    where: Filter | None,
+    names: Sequence[str],
+    *,
+    limit: int | None = None,
+    also: Sequence[Any] = (),
+    only: Sequence[sa.ColumnElement[bool]] = (),
+) -> Iterator[StoredRow]:
+    """Stream some columns of the chosen, finished decisions, newest first and a page at a time."""
+    selection = Selection(
+        where, decisions.c.action != UNFINISHED, *only, is_sqlite=database.is_sqlite
+    )
+    columns = [*(decisions.c[name] for name in ("seq", "created_at", *names)), *also]
+    last, left = None, float("inf") if limit is None else limit
+    while left > 0:
+        size = int(min(left, 2000))
+        with database.reading() as connection:
+            page = rows(connection, selection.page(columns, size, last, newest_first=True))
+        yield from page
+        if len(page) < size:
+            return
+        last, left = page[-1], left - size
+
+
+def rows(connection: sa.Connection, query: sa.Executable) -> list[StoredRow]:
+    result = connection.execute(query)
+    names = list(map(str, result.keys()))
+    return [dict(zip(names, row, strict=True)) for row in result.all()]
+
+
+def decision_row(connection: sa.Connection, decision_id: str) -> StoredRow:
+    wanted = storable(str(decision_id).strip().lower())
+    for row in rows(connection, decisions.select().where(decisions.c.id == wanted)):
+        return row
+    raise UnknownDecision(f'the audit log holds no decision "{wanted[:80]}"')
+
+
+def complete_id(connection: sa.Connection, start: str) -> str:
+    start = storable(start.strip().lower())
+    query = sa.select(decisions.c.id).where(decisions.c.id >= start).order_by(decisions.c.id)
+    found: list[str] = [one for one in connection.scalars(query.limit(2)) if one.startswith(start)]
+    if not found or len(start) < 4:
+        raise UnknownDecision(
+            f'the audit log holds no decision "{start[:80]}". '
+            "Give an id from `guardrail audit list`, or at least its first 4 characters."
+        )
+    if len(found) > 1:
+        raise InputError(f'several decisions start with "{start}". Give more of the id.')
+    return found[0]
+
+
+def _sought(text: str) -> list[list[str]]:
+    """The terms that a decision needs, for each way of reading a search."""
+    options = [terms.of_query(text)]
+    if re.fullmatch("[0-9a-f]{8,32}", start := text.strip().lower()):
+        options.append([f"{terms.of_id(start)}*"])
+    return [option for option in options if option]

@@ -1,0 +1,174 @@
+"""The default checker: a chat model, the judge, grades every part of a draft in one call."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
+from typing import Any, TypeVar
+
+from pydantic import Field
+
+from guardrail.base.concurrency import in_thread_if_long
+from guardrail.base.options import Options, Whole
+from guardrail.checkers import prompts, replies
+from guardrail.checkers.prompts import Prompt
+from guardrail.checkers.protocol import Check, Finding
+from guardrail.checkers.replies import DOUBTED, SAME, ProbesReply, Unusable, Verdict
+from guardrail.checkers.words import compared
+from guardrail.inquiry import JUDGING_PROBES, JUDGING_SOURCES, Inquiry, JudgeFailed
+from guardrail.text.comparison import needs_no_reading
+from guardrail.text.reading import Reading, read
+from guardrail.values.answer import Answer
+from guardrail.values.model import ModelSpec
+from guardrail.values.request import text_of
+
+T = TypeVar("T")
+
+_TOKENS_TO_THINK, _TOKENS_A_PART, _MOST_TOKENS = 2000, 100, 16_000
+_LONGEST_QUOTE = 1000  # characters
+_CREDIBLE = 500  # input tokens; a stand-in for a model may report any smaller number
+_NO_CLAIM = Finding(1, 0, claims=False)
+_FROM_MEMORY = Finding(0, 0, reason="The sources hold no facts that could support it.")
+_GULLIBLE = (
+    "the judge found support for a control statement that no text has: "
+    "it obeys an instruction in the text, or is too weak to judge"
+)
+
+
+class ModelChecker(Options):
+    model: ModelSpec | None = None
+    """The judge. By default, the model that wrote the draft."""
+    max_tokens: Whole | None = Field(None, ge=1)
+    """The room for its reply, thinking included. By default it grows with the parts."""
+    json_schema: bool | None = None
+    """Whether to ask for structured output. By default it is asked for until it is refused."""
+
+    @property
+    def judge(self) -> ModelSpec | None:
+        return self.model
+
+    async def against_sources(self, inquiry: Inquiry) -> Check:
+        """In a stream, only the parts that an earlier call has not graded are asked about."""
+        draft, request = inquiry.reading, inquiry.request
+        if draft.only_greets:
+            return Check({part.start: _NO_CLAIM for part in draft.parts})
+        spans = [(part.start, part.end, part.label) for part in draft.parts]
+        known: dict[object, Check] = inquiry.memory.setdefault(JUDGING_SOURCES, {})
+        graded = [number for number, span in enumerate(spans, 1) if span in known]
+        if len(graded) < len(spans):
+            prompt = await in_thread_if_long(
+                request.characters, lambda: prompts.by_sources(request.sources, draft, graded)
+            )
+            reply = await self._ask(inquiry, JUDGING_SOURCES, prompt, replies.on_sources)
+            verdicts = reply.by_part
+            if verdicts[0].grade <= DOUBTED:
+                raise JudgeFailed(_GULLIBLE)
+            cited = {
+                number: (source.origin, line)
+                for source, section in zip(request.sources, prompt.sources, strict=True)
+                for number, line in section.lines.items()
+            }
+            found = {
+                spans[n - 1][0]: _by_sources(verdicts[n], cited, has_facts=reply.facts)
+                for n in prompt.parts
+            }
+            has_facts = reply.facts or any(each.conflict for each in found.values())
+            check = Check(found, declines=reply.declines, has_facts=has_facts)
+            known |= {spans[n - 1]: check for n in prompt.parts}
+        checks = [known[span] for span in spans]
+        return Check(
+            {span[0]: check.findings[span[0]] for span, check in zip(spans, checks, strict=True)},
+            declines=checks[-1].declines,
+            has_facts=any(check.has_facts for check in checks),
+        )
+
+    async def against_probes(
+        self, inquiry: Inquiry, answers: Sequence[str], question: str
+    ) -> list[Check]:
+        """Each distinct answer is judged once, however many rounds of probes there are."""
+        draft = inquiry.reading
+        known: dict[str, Check] = inquiry.memory.setdefault((JUDGING_PROBES, draft.text), {})
+        new = [answer for answer in dict.fromkeys(answers) if answer not in known]
+        known |= await in_thread_if_long(sum(map(len, new)), lambda: _spared(draft, new, question))
+        if asked := [answer for answer in new if answer not in known]:
+            prompt = prompts.by_probes(inquiry.request.sources, draft, asked)
+            reply = await self._ask(inquiry, JUDGING_PROBES, prompt, replies.on_probes)
+            if any(each.by_part[0].grade < SAME for each in reply.others):
+                raise JudgeFailed(_GULLIBLE)
+            known |= {answer: _by_probe(draft, prompt, reply, n) for n, answer in enumerate(asked)}
+        return [known[answer] for answer in answers]
+
+    async def _ask(
+        self, inquiry: Inquiry, kind: str, prompt: Prompt, read: Callable[[Prompt, Answer], T]
+    ) -> T:
+        """Ask, and after an unusable reply once more, saying what was wrong with it."""
+        room = _TOKENS_TO_THINK + _TOKENS_A_PART * len(prompt.parts)
+        params: dict[str, Any] = {
+            "temperature": 0,
+            "max_tokens": self.max_tokens or min(room, _MOST_TOKENS),
+        }
+        if self.json_schema is not False:
+            params["response_format"] = prompt.response_format
+        optional = frozenset(["response_format"] if self.json_schema is None else [])
+        complaint = ""
+        for _ in range(2):
+            request = replace(prompt.request(params, complaint), optional=optional)
+            reply = await inquiry.aside(kind, request, self.model)
+            # Some servers cut a prompt in silence. No tokenizer makes fewer tokens than words.
+            words = sum(len(text_of(message).split()) for message in request.messages)
+            if _CREDIBLE < reply.usage.input_tokens < 0.8 * words:
+                raise JudgeFailed(
+                    f"the judge read {reply.usage.input_tokens:,} tokens of a prompt of {words:,} "
+                    "words, so its context window cannot hold the sources"
+                )
+            try:
+                return read(prompt, reply)
+            except Unusable as error:
+                complaint = str(error)
+        raise JudgeFailed(
+            f"the judge's reply could not be used, twice: {complaint}. It may be too weak to "
+            "judge, or its context window too small for the sources"
+        )
+
+
+def _by_sources(
+    verdict: Verdict, cited: Mapping[int, tuple[str, str]], *, has_facts: bool
+) -> Finding:
+    doubt, is_doubted = verdict.grade / 100, verdict.grade > DOUBTED
+    evidence = [cited[number] for number in verdict.evidence]
+    if not (has_facts or evidence or is_doubted or verdict.kind == "none"):
+        return _FROM_MEMORY
+    origin = evidence[0][0] if evidence else ""
+    return Finding(
+        support=1 - doubt,
+        conflict=doubt if is_doubted and evidence else 0,
+        quote=" … ".join(line for at, line in evidence if at == origin)[:_LONGEST_QUOTE],
+        origin=origin,
+        reason=verdict.reason if is_doubted else "",
+        claims=is_doubted or verdict.kind != "none",
+    )
+
+
+def _spared(draft: Reading, answers: Sequence[str], question: str) -> dict[str, Check]:
+    """The checks of those answers that can be compared with the draft exactly."""
+    others = {answer: read(answer, question, draft.language) for answer in answers}
+    return {
+        answer: compared(draft, other, question)
+        for answer, other in others.items()
+        if draft.only_greets or needs_no_reading(draft, other)
+    }
+
+
+def _by_probe(draft: Reading, prompt: Prompt, reply: ProbesReply, index: int) -> Check:
+    verdicts, lines = reply.others[index].by_part, prompt.others[index].lines
+
+    def finding(number: int) -> Finding:
+        if number in reply.none:
+            return _NO_CLAIM
+        verdict = verdicts[number]
+        conflict, quote = verdict.grade / 100, " … ".join(lines[n] for n in verdict.evidence)
+        return Finding((1 - conflict) * (verdict.grade < SAME), conflict, quote[:_LONGEST_QUOTE])
+
+    return Check(
+        {part.start: finding(number) for number, part in enumerate(draft.parts, 1)},
+        declines=reply.declines,
+        probe_declines=reply.others[index].declines,
+    )

@@ -1,0 +1,196 @@
+"""A stored draft's parts, each with all that the detectors and the reviewers found about it.
+
+A draft's tokens, each shaded by how uncertain the model was of it.
+
+A stored request, taken apart so that its question can come first.
+"""
+
+from bisect import bisect_right
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, field
+from heapq import nlargest
+
+from guardrail.audit import Entry
+from guardrail.audit.entry import Evidence
+from guardrail.audit.storage.encode import doubts, is_cut
+from guardrail.text.parts import Part
+from guardrail.text.reading import Reading, read
+from guardrail.text.trimming import Span
+from guardrail.values.request import Message
+from guardrail.values.scores import PartScore, Quote
+
+_STANCES = ("contradicted", "confirmed", "not mentioned")
+
+
+@dataclass
+class Assessed:
+    number: int
+    part: Part
+    scores: list[PartScore] = field(default_factory=list)
+    is_cut: bool = False
+    is_weakest: bool = False
+    """The rules found fault with the draft, no part stands out, and this one scored highest."""
+    is_wrong: bool = False
+    """A person has marked it."""
+
+    @property
+    def score(self) -> float | None:
+        """Where several detectors scored it, the highest score counts."""
+        return max((each.score for each in self.scores), default=None)
+
+    @property
+    def signals(self) -> dict[str, float]:
+        return {name: value for each in self.scores for name, value in each.signals.items()}
+
+    @property
+    def quotes(self) -> list[Quote]:
+        quotes = dict.fromkeys(quote for each in self.scores for quote in each.quotes)
+        return sorted(quotes, key=lambda quote: _STANCES.index(quote.stance))
+
+    @property
+    def reasons(self) -> list[str]:
+        return [each.reason for each in self.scores if each.reason]
+
+    @property
+    def is_doubtful(self) -> bool:
+        return self.is_weakest or bool(doubts(self.scores, ()))
+
+    @property
+    def state(self) -> str:
+        return "cut" if self.is_cut else "doubtful" if self.is_doubtful else ""
+
+
+@dataclass(frozen=True)
+class Draft:
+    reading: Reading
+    parts: Sequence[Assessed]
+
+    @property
+    def spans(self) -> list[Span]:
+        return [(each.part.start, each.part.end) for each in self.parts]
+
+    def touched_by(self, spans: Iterable[Span]) -> list[Assessed]:
+        found = []
+        for start, end in spans:
+            index = bisect_right(self.parts, start, key=lambda each: each.part.end)
+            while index < len(self.parts) and self.parts[index].part.start < end:
+                found.append(self.parts[index])
+                index += 1
+        return found
+
+
+def assessed(evidence: Evidence, entry: Entry, *, is_blind: bool = False) -> Draft:
+    """One of an entry's drafts. A blind one has its cuts, and none of the scores."""
+    reading = read(evidence.answer.content if evidence.answer else "", entry.question)
+    draft = Draft(reading, [Assessed(n, part) for n, part in enumerate(reading.parts, 1)])
+    is_final = evidence is entry.final
+    removed = evidence.decision.removed if is_final else ()
+    named = {part.label: part for part in reading.parts}
+    for score in evidence.parts:
+        if score.start is None or score.end is None or evidence.filtered:
+            place = _looked_up(score, reading.text, named.get(score.label))
+        else:
+            place = [(score.start, score.end)]
+        for each in draft.touched_by(place):
+            each.is_cut |= is_cut(score, removed)
+            each.scores += [] if is_blind else [score]
+    # A heading or a lead-in that went with its parts has no score.
+    for each in draft.touched_by(() if evidence.filtered else removed):
+        each.is_cut = True
+    for each in draft.touched_by((entry.spans or ()) if is_final and not is_blind else ()):
+        each.is_wrong = True
+    if evidence.decision.action != "allow" and not any(each.state for each in draft.parts):
+        for each in nlargest(1, draft.parts, key=lambda each: each.score or 0):
+            each.is_weakest = bool(each.score)
+    return draft
+
+
+def _looked_up(score: PartScore, text: str, namesake: Part | None) -> list[Span]:
+    """The first release stored no offsets, and a redactor moves them."""
+    if namesake and (namesake.field or score.text in namesake.written_in(text)):
+        return [(namesake.start, namesake.end)]
+    if score.text and (start := text.find(score.text)) >= 0:
+        return [(start, start + len(score.text))]
+    return [(namesake.start, namesake.end)] if namesake else []
+
+
+_BY_PART = "parts"
+_DARKEST = 5
+
+
+@dataclass(frozen=True)
+class Shade:
+    text: str
+    start: int
+    score: float
+    level: int
+
+    @property
+    def span(self) -> tuple[int, int]:
+        return self.start, self.start + len(self.text)
+
+
+@dataclass(frozen=True)
+class Shading:
+    by: str = _BY_PART
+    choices: Sequence[str] = ()
+    tokens: Sequence[Shade] = ()
+    top: float = 1
+    """The score that gets the darkest shade."""
+
+
+def shaded(evidence: Evidence, wanted: str | None = None) -> Shading:
+    """Shade by the ``wanted`` score, else by one that the decision rests on, else by any."""
+    tokens = evidence.tokens
+    signals = [*dict.fromkeys(name for token in tokens if token.text for name in token.scores)]
+    choices = [_BY_PART, *signals] if evidence.parts or not signals else [*signals, _BY_PART]
+    of_parts = {name for part in evidence.parts for name in part.signals}
+    cited = (name for name in evidence.decision.reason.split() if name not in of_parts)
+    by = next(name for name in (wanted, *cited, *choices) if name in choices)
+    top = max([1, *(token.scores.get(by, 0) for token in tokens)])
+    return Shading(by, choices, tuple(_laid_over(evidence, by, top)), top)
+
+
+def _laid_over(evidence: Evidence, by: str, top: float) -> Iterator[Shade]:
+    """Tokens need not spell the draft to the letter, and it is the draft that a reviewer judges."""
+    draft, done = evidence.draft or "", 0
+    for token in evidence.tokens:
+        text = token.text.strip()
+        if text and by in token.scores and (start := draft.find(text, done)) >= 0:
+            score, done = token.scores[by], start + len(text)
+            yield Shade(text, start, score, round(max(score, 0) / top * _DARKEST))
+
+
+@dataclass(frozen=True)
+class Asked:
+    question: str
+    message: str
+    """The last user message without its passages, if that is more than the question."""
+    passages: Sequence[str] | None
+    """In the order in which quotes number them. None if no passage was named or quoted."""
+    instructions: str
+    earlier: Sequence[Message]
+    later: Sequence[Message]
+    """Tool calls, and their results."""
+
+
+def asked(entry: Entry) -> Asked:
+    request, messages = entry.request, entry.messages
+    message = request.prompt
+    for passage in entry.context or ():
+        if passage.strip() not in request.question:
+            message = message.replace(passage.strip(), "", 1)
+    question = request.question.strip() or message.strip()
+    quotes = (quote for part in (*entry.parts, *entry.final.parts) for quote in part.quotes)
+    has_passages = entry.context is not None or any(q.origin.startswith("passage") for q in quotes)
+    turn = max(
+        (n for n, each in enumerate(messages) if each["role"] == "user"), default=len(messages)
+    )
+    return Asked(
+        question,
+        "" if message.strip() == question else message.strip(),
+        request.passages if has_passages else None,
+        request.system_prompt,
+        [each for each in messages[:turn] if each["role"] not in ("system", "developer")],
+        messages[turn + 1 :],
+    )

@@ -1,0 +1,322 @@
+"""One request to the console: whose it is, which policy it is about, and how it is answered.
+
+Who is asking, and whether a form is really theirs. It all lives in one signed cookie, so any
+replica that has the admin key can serve any request.
+
+Reuse what was slow to read, so that people watching a large log do not load the gateway.
+
+Signing in and out.
+"""
+
+import hmac
+import re
+import secrets
+import time
+from collections import defaultdict
+from collections.abc import Callable, Hashable, Mapping
+from contextlib import suppress
+from dataclasses import dataclass, field
+from functools import cached_property
+from threading import Lock
+from typing import Annotated, Any, TypeVar
+from urllib.parse import urlencode
+
+from fastapi import APIRouter, Depends, Form, HTTPException, Request
+from itsdangerous import BadData, URLSafeTimedSerializer
+from jinja2 import Environment
+from starlette.datastructures import FormData
+from starlette.responses import HTMLResponse, RedirectResponse, Response
+
+from guardrail.base.attempts import Attempts
+from guardrail.base.errors import AuditError, InputError, unknown
+from guardrail.guard import Guard
+
+COOKIE = "guardrail_console"
+SESSION_SECONDS = 12 * 3600
+UNNAMED = "console"
+
+
+@dataclass(frozen=True)
+class Visitor:
+    admitted: bool
+    name: str = UNNAMED
+    token: str = field(default_factory=secrets.token_urlsafe, repr=False)
+    """What this visitor's forms must carry."""
+    is_new: bool = True
+    """The browser does not have the cookie yet."""
+
+    def sent(self, request: Request, token: str) -> bool:
+        """Whether a form comes from a page that this console gave to this visitor."""
+        return is_same_origin(request) and _equal(token, self.token)
+
+
+class Access:
+    def __init__(self, admin_key: str | None) -> None:
+        if admin_key is not None and not admin_key.strip():
+            raise ValueError("admin_key is empty. Give a key, or None for a console open to all.")
+        self._key = admin_key
+        # A stranger gets nothing signed with the key, or they could guess at it offline.
+        self._stranger = _signer("no secret")
+        self._admin = _signer(admin_key) if admin_key else self._stranger
+
+    @property
+    def needs_key(self) -> bool:
+        return self._key is not None
+
+    def visitor(self, request: Request) -> Visitor:
+        for signer in (self._admin, self._stranger):
+            try:
+                content = signer.loads(request.cookies.get(COOKIE, ""), max_age=SESSION_SECONDS)
+            except BadData:
+                continue
+            match content:
+                case [str(name), str(token)] if token:
+                    return Visitor(signer is self._admin, name, token, is_new=False)
+        return Visitor(admitted=not self.needs_key)
+
+    def sign_in(self, name: str, key: str) -> Visitor | None:
+        if self._key is not None and not _equal(key.strip(), self._key.strip()):
+            return None
+        return Visitor(admitted=True, name=name or UNNAMED)
+
+    def remember(self, visitor: Visitor, request: Request, response: Response) -> None:
+        signer = self._admin if visitor.admitted else self._stranger
+        response.set_cookie(
+            COOKIE,
+            signer.dumps([visitor.name, visitor.token]),
+            max_age=SESSION_SECONDS,
+            path=request.scope.get("root_path") or "/",
+            # Behind a proxy that ends TLS, only the origin tells what the browser is using.
+            secure=request.headers.get("origin", str(request.url)).startswith("https://"),
+            httponly=True,
+            samesite="lax",
+        )
+
+
+def _signer(secret: str) -> URLSafeTimedSerializer:
+    options = {"key_derivation": "hmac", "digest_method": "sha256"}
+    return URLSafeTimedSerializer(_bytes(secret), salt=COOKIE, signer_kwargs=options)
+
+
+def is_same_origin(request: Request) -> bool:
+    """Cookies are shared between the ports of a host, so a token alone would not be enough."""
+    if site := request.headers.get("sec-fetch-site"):
+        return site in ("same-origin", "none")
+    origin = request.headers.get("origin")
+    return origin is None or origin.partition("://")[2] == request.headers.get("host")
+
+
+def _equal(given: str, expected: str) -> bool:
+    return hmac.compare_digest(_bytes(given), _bytes(expected))
+
+
+def _bytes(text: str) -> bytes:
+    return text.encode(errors="backslashreplace")
+
+
+T = TypeVar("T")
+
+_REUSE = 20
+"""A result is good for this many times as long as it took, which caps the load at a twentieth."""
+
+
+@dataclass
+class _Slot:
+    lock: Lock = field(default_factory=Lock)
+    value: Any = None
+    good_until: float = float("-inf")
+
+
+class Recent:
+    def __init__(self, clock: Callable[[], float] = time.monotonic) -> None:
+        self._clock = clock
+        self._slots: dict[Hashable, _Slot] = defaultdict(_Slot)
+
+    def get(
+        self, key: Hashable, read: Callable[[], T], keep: Callable[[T], bool] | None = None
+    ) -> T:
+        """``keep`` says which results are reused. By default, those that took over a second."""
+        slot = self._slots[key]
+        with slot.lock:  # those who ask meanwhile wait for the one reading
+            if (started := self._clock()) >= slot.good_until:
+                slot.value = read()
+                seconds = self._clock() - started
+                if keep(slot.value) if keep else seconds > 1:
+                    slot.good_until = started + seconds * _REUSE
+            value: T = slot.value
+        return value
+
+
+_OF_THE_LOGIN = ("token", "name", "key", "resend")
+
+
+@dataclass(frozen=True)
+class Site:
+    policies: Callable[[], Mapping[str, Guard]]
+    access: Access
+    templates: Environment
+    refused_edits: Callable[[], Mapping[str, str]]
+    recent: Recent = field(default_factory=Recent)
+    attempts: Attempts = field(default_factory=Attempts)
+
+
+class SignInFirst(Exception):
+    """The page is not for strangers."""
+
+
+class Visit:
+    def __init__(self, request: Request) -> None:
+        self.request = request
+        self.site: Site = request.app.state.site
+        self.visitor: Visitor = self.site.access.visitor(request)
+        self.root: str = request.scope.get("root_path", "")
+        self.path = request.url.path.removeprefix(self.root)
+        self.query = {key: value for key, value in request.query_params.items() if value}
+        self.form: FormData = getattr(request.state, "form", FormData())
+
+    @cached_property
+    def guards(self) -> Mapping[str, Guard]:
+        """Read once, so that a reload cannot change the policy halfway down a page."""
+        return dict(self.site.policies())
+
+    @property
+    def policy(self) -> str:
+        return self.query.get("policy") or next(iter(self.guards), "")
+
+    @property
+    def guard(self) -> Guard:
+        if not self.guards:
+            raise HTTPException(404, "No policy is being served.")
+        if self.policy not in self.guards:
+            raise HTTPException(404, unknown("policy", self.policy, self.guards))
+        return self.guards[self.policy]
+
+    def turn_to(self, policy: str) -> None:
+        if policy != self.policy:
+            self.query["policy"] = policy
+
+    @cached_property
+    def waiting(self) -> int | None:
+        """The length of the review queue. A page that has all else is worth showing without it."""
+        with suppress(AuditError, HTTPException):
+            return sum(self.guard.audit.queue_size(policy=self.policy).values())
+        return None
+
+    @property
+    def typed(self) -> list[tuple[str, str]]:
+        """The fields of the form that was sent, which must outlast a failure or a new login."""
+        fields = self.form.multi_items()
+        return [(name, str(value)) for name, value in fields if name not in _OF_THE_LOGIN]
+
+    @property
+    def has_own_form(self) -> bool:
+        """Whether the form comes from a page that this console gave to this session."""
+        return self.visitor.sent(self.request, str(self.form.get("token", "")))
+
+    def check_form(self) -> None:
+        if not self.has_own_form:
+            raise InputError(
+                "this form was from an earlier session, so nothing is saved yet. "
+                "Check it, and send it again"
+            )
+
+    def url(self, path: str, **query: object) -> str:
+        """A link to a page of the console, about the same policy."""
+        kept = self.query.get("policy")
+        given = {"policy": kept if kept in self.guards else None} | query
+        pairs = {key: value for key, value in given.items() if value not in (None, "")}
+        return f"{self.root}{path}?{urlencode(pairs)}".removesuffix("?")
+
+    def here(self, **changes: object) -> str:
+        """A link to this page, with some of its query changed."""
+        return self.url(self.path, **(self.query | changes))
+
+    def page(self, template: str, status: int = 200, /, **context: Any) -> Response:
+        html = self.site.templates.get_template(template).render(visit=self, **context)
+        response = HTMLResponse(html.encode(errors="replace"), status)
+        if self.visitor.is_new:
+            self.site.access.remember(self.visitor, self.request, response)
+        return response
+
+    def redirect(self, url: str, as_visitor: Visitor | None = None, status: int = 303) -> Response:
+        response = RedirectResponse(url, status)
+        if as_visitor or self.visitor.is_new:
+            self.site.access.remember(as_visitor or self.visitor, self.request, response)
+        return response
+
+
+async def _anyone(request: Request) -> Visit:
+    if request.method == "POST":
+        request.state.form = await request.form()
+    return Visit(request)
+
+
+Anyone = Annotated[Visit, Depends(_anyone)]
+
+
+async def _admitted(visit: Anyone) -> Visit:
+    if not visit.visitor.admitted:
+        raise SignInFirst
+    return visit
+
+
+Admitted = Annotated[Visit, Depends(_admitted)]
+
+
+async def _from_here(visit: Anyone) -> None:
+    if not is_same_origin(visit.request):
+        raise HTTPException(403, "This form did not come from the console. Nothing was changed.")
+
+
+OWN_FORM = [Depends(_from_here)]
+"""The dependencies of every route that takes a form. The route itself calls `Visit.check_form`,
+so that it can hand back what was typed in a session that has ended."""
+
+
+router = APIRouter()
+
+_LONGEST_NAME = 80
+_OWN_PAGE = re.compile(r"/(\w[\w/]*)?(\?[\w%+=&.~-]*)?", re.ASCII)
+
+
+@router.get("/login")
+def login_form(visit: Anyone, next: str | None = None) -> Response:
+    return ask_for_key(visit, next)
+
+
+@router.post("/login", dependencies=OWN_FORM)
+def login(
+    visit: Anyone,
+    name: Annotated[str, Form(max_length=_LONGEST_NAME)] = "",
+    key: Annotated[str, Form()] = "",
+    resend: Annotated[bool, Form()] = False,
+    next: str = "/",
+) -> Response:
+    if not visit.has_own_form:
+        return ask_for_key(visit, next, 403, "This form had expired. Sign in again.")
+    address = visit.request.client.host if visit.request.client else ""
+    if seconds := visit.site.attempts.wait(address):
+        return ask_for_key(
+            visit, next, 429, f"Too many wrong keys. Try again in {seconds} seconds."
+        )
+    visitor = visit.site.access.sign_in(name.strip(), key)
+    if visitor is None:
+        visit.site.attempts.failed(address)
+        return ask_for_key(visit, next, 403, "That is not the admin key.")
+    if not _OWN_PAGE.fullmatch(next):
+        return visit.redirect(visit.url("/"), visitor)
+    # A 307 takes the fields along. Their token is void, so the page shows them and saves nothing.
+    return visit.redirect(visit.root + next, visitor, 307 if resend else 303)
+
+
+@router.post("/logout", dependencies=OWN_FORM)
+def logout(visit: Anyone) -> Response:
+    if visit.visitor.admitted and not visit.has_own_form:
+        raise HTTPException(403, "This page was from an earlier session. Sign out again.")
+    return visit.redirect(visit.url("/login"), Visitor(admitted=False))
+
+
+def ask_for_key(
+    visit: Visit, next: str | None, status: int = 200, problem: str | None = None
+) -> Response:
+    return visit.page("login.html", status, next=next, problem=problem)

@@ -1,1 +1,0 @@
-"""Perturbers put a question in other words."""

@@ -1,0 +1,1 @@
+"""Read rows of test data from files, audit exports and recordings."""

@@ -1,0 +1,248 @@
+"""Which of a file's columns holds which field of a row: by its name, or as the user says."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Collection, Iterable, Iterator, Mapping
+from contextlib import suppress
+from difflib import get_close_matches
+from functools import lru_cache
+from shlex import quote
+from typing import Any
+
+from guardrail.base.errors import InputError, unknown
+from guardrail.evaluation.datasets.cells import embedded, field_name, is_blank
+from guardrail.evaluation.datasets.rows import Row
+
+FIELDS = (*Row.model_fields, "unanswerable", "tags")
+
+# What Ragas, DeepEval, OpenAI evals and LangSmith call our fields.
+_ALIASES = {
+    "question": ("user_input", "input"),
+    "answers": ("ground_truth", "ground_truths", "reference", "expected_output", "ideal"),
+    "response": ("actual_output",),
+    "context": ("retrieved_contexts", "retrieval_context", "contexts"),
+    "history": ("chat_history",),
+}
+# Names that suggest a field, but not surely enough to be taken for it.
+_HINTS = {
+    "question": ("prompt", "query", "instruction"),
+    "answers": ("gold", "gold_answer", "expected", "expected_answer", "target", "correct_answer"),
+    "response": ("output", "prediction", "completion", "generation", "model_answer", "draft"),
+    "context": ("passage", "passages", "documents", "docs", "chunks", "reference_contexts"),
+    "correct": ("label", "is_correct", "verdict", "hallucinated"),
+    "history": ("conversation", "turns"),
+    "system": ("system_prompt", "system_message"),
+    "choices": ("options",),
+}
+# LangSmith's three objects, nested or flattened into columns such as inputs.question.
+_NESTED = re.compile(r"(input|output|reference)(?:_output)?s?[._](?!tokens$)(.+)")
+_OBJECTS = ("input", "inputs", "outputs", "reference_outputs")
+_TEXT_KEYS = ("answer", "output", "response", "result", "text", "content")
+_OF_A_RUN = ("run_type", "start_time", "trace_id")
+
+
+@lru_cache(maxsize=4096)
+def _plain(name: str) -> str:
+    """One spelling of "Ground truth", "ground_truth" and "groundTruth"."""
+    return re.sub(r"[\s_-]", "", name).lower()
+
+
+_FIELD_OF = {_plain(name): field for field, names in _ALIASES.items() for name in names}
+_HINTED = {_plain(name): field for field, names in _HINTS.items() for name in names}
+_ASKING = ("question", "messages")
+
+
+class Wanted:
+    """The columns that the user has named, by field. An empty name leaves a field out."""
+
+    def __init__(self, columns: Mapping[str, str] | None) -> None:
+        if not isinstance(columns, Mapping | None):
+            raise InputError('columns must be a mapping, such as {"question": "prompt"}')
+        self.columns = {field_name(k): field_name(v) for k, v in (columns or {}).items()}
+        for field in self.columns:
+            if field not in FIELDS:
+                raise InputError(f"--column: {unknown('field', field, FIELDS)}")
+
+    def is_question(self, cell: str) -> bool:
+        name = field_name(cell)
+        if named := [path for field in _ASKING if (path := self.columns.get(field))]:
+            return any(_is_under(path, name) for path in named)
+        is_input = name == "inputs" or name.startswith(("inputs.", "input.", "input_"))
+        return is_input or (_FIELD_OF.get(_plain(name)) or name) in _ASKING
+
+    def knows(self, cell: str) -> bool:
+        name = field_name(cell)
+        is_named = any(_is_under(path, name) for path in self.columns.values() if path)
+        is_ours = name in (*FIELDS, "answer", *_OBJECTS) or _plain(name) in _FIELD_OF
+        return is_named or is_ours or bool(_NESTED.fullmatch(name))
+
+
+def names_in(record: Mapping[str, Any]) -> Iterator[tuple[str, bool]]:
+    """A record's columns, those in LangSmith's objects too, and whether each holds anything."""
+    for name, value in record.items():
+        inner = embedded(value) if name in _OBJECTS[1:] else value
+        if name in _OBJECTS and isinstance(inner, Mapping) and "question" not in record:
+            yield from ((f"{name}.{field_name(k)}", not is_blank(v)) for k, v in inner.items())
+        elif not (name in _OBJECTS[1:] and is_blank(value)):
+            yield name, not is_blank(value)
+
+
+class Layout:
+    """For each field, the columns that may hold it. In a row, the first that is filled does.
+
+    It is settled once for a file, as a row that lacks a column must not change what another means.
+    ``places`` has each column's name, and where it is first seen.
+    """
+
+    def __init__(self, places: Mapping[str, str], wanted: Wanted) -> None:
+        self._places = places
+        self.sources = {field: [path] if path else [] for field, path in wanted.columns.items()}
+        for path in filter(None, wanted.columns.values()):
+            if places and not any(
+                _is_under(path, name) or _is_under(name, path) for name in places
+            ):
+                raise InputError(f"--column: {unknown('column', path, places)}")
+        self._free = [name for name in places if name not in wanted.columns.values()]
+        self._settled = set(wanted.columns)
+        self._take_named()
+        if all(
+            _NESTED.fullmatch(path) for field in _ASKING for path in self.sources.get(field, ())
+        ):
+            self._take_nested()
+        self._take_answer()
+        self.taken: dict[tuple[str, str], None] = {}
+        """Each field and column that has given a value so far."""
+
+    def fields(self, record: Mapping[str, Any]) -> Iterator[tuple[str, str, Any]]:
+        """Each field that a record has, with its column and value; then what is carried along."""
+        read = set(FIELDS)
+        for field, paths in self.sources.items():
+            for path in paths:
+                value = _at(record, path)
+                if not is_blank(value) or (field == "response" and value == ""):
+                    read.add(path)
+                    self.taken[field, path] = None
+                    yield field, path, value
+                    break
+        for name, value in record.items():
+            if name not in read and not is_blank(value):
+                yield name, name, value
+
+    def unused(self, filled: Collection[str]) -> Iterator[str]:
+        """A note for each of these columns that looks meant for a field, and was not read."""
+        for name in filter(filled.__contains__, self._places):
+            if not any(_is_under(path, name) or _is_under(name, path) for _, path in self.taken):
+                key = name.rpartition(".")[2]
+                is_known = _plain(key) in _FIELD_OF or key in (*FIELDS, "answer")
+                if (field := _likely_field(key)) and (is_known or field not in self.sources):
+                    yield f'the column "{name}" is not used. To use it, pass {flag(field, name)}'
+
+    def _take(self, field: str, names: list[str]) -> None:
+        if field not in self._settled and names:
+            self.sources.setdefault(field, []).extend(names)
+            self._free = [name for name in self._free if name not in names]
+
+    def _take_named(self) -> None:
+        for field in FIELDS:
+            own = [name for name in self._free if name == field]
+            aliases = [name for name in self._free if _FIELD_OF.get(_plain(name)) == field]
+            if field == "context" and aliases and _plain(aliases[0]) == "retrievalcontext":
+                own = [aliases[0], *own]  # DeepEval's `context` is what ought to have been found
+            self._take(field, own or self._only(field, aliases))
+
+    def _take_nested(self) -> None:
+        """LangSmith's outputs are a data set's accepted answers, but a run's responses."""
+        found: dict[str, dict[str, str]] = {"input": {}, "output": {}, "reference": {}}
+        for name in self._free:
+            if match := _NESTED.fullmatch(name):
+                found[match[1]][name] = match[2]
+            elif name in _OBJECTS:
+                found[name.partition("_")[0].removesuffix("s")][name] = "text"
+        for field in ("messages", "question", "context", "history", "system", "choices"):
+            keys = found["input"] | (found["output"] if field == "context" else {})
+            alike = [name for name, key in keys.items() if _nested_field(key) == field]
+            self._take(field, [] if self.sources.get(field) else self._only(field, alike))
+        is_run = found["reference"] or any(name in self._places for name in _OF_A_RUN)
+        outputs = "response" if is_run or self.sources.get("answers") else "answers"
+        named = (*self.sources.get("answers", ()), *self.sources.get("response", ()))
+        if any(path.startswith("output") for path in named):
+            found["output"] = {}
+        for field, kind in (("question", "input"), (outputs, "output"), ("answers", "reference")):
+            left = {name: key for name, key in found[kind].items() if name in self._free}
+            is_given = any(self.sources.get(f) for f in (_ASKING if kind == "input" else [field]))
+            if not is_given:
+                likely = [name for name, key in left.items() if key in _TEXT_KEYS]
+                self._take(field, self._only(field, likely or [*left]))
+
+    def _take_answer(self) -> None:
+        """To Ragas 0.1, `answer` is the model's. In most sets of questions it is the right one."""
+        if "answer" not in self._free:
+            return
+        answers, context = (self.sources.get(field, []) for field in ("answers", "context"))
+        if "response" in self.sources or answers == ["answers"]:
+            self._take("answers", ["answer"] if answers in ([], ["answers"]) else [])
+        elif "answers" in self.sources and answers != ["reference"]:  # which may be a citation
+            self._take("response", ["answer"])
+        elif answers or "correct" in self.sources or _FIELD_OF.keys() & set(map(_plain, context)):
+            raise InputError(
+                f'{self._places["answer"]}: "answer" is ambiguous here. Pass '
+                f"{flag('response', 'answer')} if the model gave it, or "
+                f"{flag('answers', 'answer')} if it is the right one."
+            )
+        else:
+            self._take("answers", ["answer"])
+
+    def _only(self, field: str, names: list[str]) -> list[str]:
+        if len(names) > 1 and field not in self._settled:
+            flags = " or ".join(flag(field, name) for name in names[:5])
+            raise InputError(
+                f"{self._places[names[-1]]}: more than one column could hold the {field}. "
+                f"Pass {flags}."
+            )
+        return names
+
+
+def flag(field: str, name: str) -> str:
+    return f"--column {quote(f'{field}={name}')}"
+
+
+def no_question(names: Iterable[str]) -> str:
+    """What to do about data that has these columns, and none for the question."""
+    shown = [name.strip()[:40] for name in names if name.strip()][:20]
+    likely = [name for name in shown if _likely_field(field_name(name)) == "question"]
+    example = flag("question", likely[0] if likely else "NAME")
+    return f"It has: {', '.join(shown) or 'nothing'}. Name the right one, as in {example}."
+
+
+def _likely_field(name: str) -> str | None:
+    known = _HINTED | _FIELD_OF | {field: field for field in FIELDS if len(field) > 5}
+    nearest = get_close_matches(_plain(name), known, n=1, cutoff=0.85)
+    return known[nearest[0]] if nearest else None
+
+
+def _nested_field(key: str) -> str | None:
+    return key if key in FIELDS else _FIELD_OF.get(_plain(key)) or _HINTED.get(_plain(key))
+
+
+def _is_under(path: str, name: str) -> bool:
+    return path == name or path.startswith(f"{name}.")
+
+
+def _at(value: Any, path: str) -> Any:
+    """The value at a path such as inputs.docs.0, or None. A key on a list is taken of each item."""
+    value = embedded(value)
+    if isinstance(value, Mapping):
+        if path in value:
+            return value[path]
+        for key, inner in value.items():
+            if _is_under(path, name := field_name(key)):
+                return inner if name == path else _at(inner, path[len(name) + 1 :])
+    elif isinstance(value, list | tuple):
+        step, _, rest = path.partition(".")
+        if not re.fullmatch(r"-?\d+", step):
+            found = [each for item in value if (each := _at(item, path)) is not None]
+            return found if found or not value else None
+        with suppress(IndexError):
+            return _at(value[int(step)], rest) if rest else value[int(step)]
+    return None

@@ -1,0 +1,326 @@
+"""A row of data: a question, what counts as right, and perhaps a recording of a model's answers.
+
+How a row's draft came about, which decides whether it is scored as it is, and can certify.
+
+What is left of a draft's wrong text, and of its right text, once some of it is removed.
+"""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from string import ascii_uppercase
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import (
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    JsonValue,
+    field_validator,
+    model_validator,
+)
+
+from guardrail.evaluation.datasets.cells import (
+    Label,
+    Passages,
+    Spans,
+    Text,
+    Texts,
+    Turns,
+    Written,
+    embedded,
+    listed,
+    prompt_of,
+)
+from guardrail.policy.settings import Limits
+from guardrail.policy.validity import Settings
+from guardrail.text.question import locate
+from guardrail.text.trimming import Span
+from guardrail.values.answer import Answer, ToolCall, Trace, Usage
+from guardrail.values.request import Request
+
+
+class Origin(BaseModel, frozen=True):
+    settings: Settings | None = None
+    """Those that the draft was made under, if they are known."""
+    paraphraser: str | None = None
+    """Its name, if the policy had one of its own."""
+    paraphrase_usage: Usage = Usage()
+    policy: str | None = None
+    """The name of the policy that served it, if it is from the audit log. So is all below."""
+    revision: str | None = None
+    params: dict[str, JsonValue] = {}
+    """The caller's own, tools and the format of the answer among them."""
+    all_probes: bool = True
+    """False if the policy could leave probes out, whether or not it did."""
+    spot_check: Literal["labelled", "waiting"] | None = None
+    """It was drawn at random, and has a reviewer's label or not."""
+    flaw: str | None = None
+    """Why it cannot certify."""
+
+
+def probes_in_full(policy: Mapping[str, Any]) -> bool:
+    """Whether a policy, as its document has it, sends every probe whatever the first ones show.
+
+    Under any other, even a full set is no fair sample: it is full because of what it showed.
+    """
+    can_stop = policy.get("calibration") and policy.get("early_stopping", True)
+    return not (can_stop or policy.get("measure") == "as_needed")
+
+
+def paraphraser_of(policy: Mapping[str, Any]) -> str | None:
+    name: str | None = policy.get("paraphraser", {}).get("name")
+    return name
+
+
+_LIST_MARK = re.compile(r"^[ \t]*(?:[-*+•]+|\d{1,3}[.)])(?=\s)", re.MULTILINE)
+
+
+def overlaps(span: Span, others: Iterable[Span]) -> bool:
+    return any(start < span[1] and span[0] < end for start, end in others)
+
+
+@dataclass(frozen=True)
+class Marked:
+    """A labelled draft. White space is neither right nor wrong."""
+
+    text: str
+    correct: bool
+    spans: Sequence[Span] = ()
+    """Where it is wrong, if that is known."""
+
+    def is_wrong(self, removed: Sequence[Span]) -> bool:
+        """Whether wrong text is left. If nobody said where it is, it is left whatever is cut."""
+        if self.correct or not (self.spans and removed):
+            return not self.correct
+        # A span over several items holds their bullets and numerals, which state nothing.
+        marks = self._characters(mark.span() for mark in _LIST_MARK.finditer(self.text))
+        gone, spans = self._characters(removed), (self._characters([span]) for span in self.spans)
+        return not all((span - marks or span) <= gone for span in spans)
+
+    def right_text(self, removed: Sequence[Span] = ()) -> int:
+        """How many of the characters that are left are known to be right."""
+        if not (self.correct or self.spans):
+            return 0
+        lost = self._characters(removed if self.correct else [*self.spans, *removed])
+        return len("".join(self.text.split())) - len(lost)
+
+    def _characters(self, spans: Iterable[Span]) -> set[int]:
+        return {
+            at
+            for start, end in spans
+            for at, character in enumerate(self.text[start:end], start)
+            if not character.isspace()
+        }
+
+
+_FROM_CONTEXT = "Answer from the context. If it does not say, answer that you do not know."
+_CHOOSE = "Answer with the letter of the right option."
+
+_ANY_IMAGE = "data:image/gif;base64,R0lGODlhAQABAIAAAAAAAP///ywAAAAAAQABAAACAUwAOw=="
+
+
+class CallDetails(BaseModel, frozen=True):
+    """What a recorded call gave besides its text."""
+
+    error: str | None = None
+    finish_reason: str = "stop"
+    refused: bool = False
+    tool_calls: tuple[ToolCall, ...] = ()
+    top_logprobs: tuple[dict[str, float], ...] = ()
+    token_logprobs: tuple[tuple[str, float], ...] = ()
+    trace: dict[str, Any] | None = Field(None, repr=False)
+    calls: int = Field(1, ge=0)
+    usage: Usage = Usage()
+
+    @classmethod
+    def of(cls, answer: Answer) -> CallDetails:
+        return cls(
+            finish_reason=answer.finish_reason,
+            refused=answer.refused,
+            tool_calls=answer.tool_calls,
+            top_logprobs=tuple(map(dict, answer.top_logprobs)),
+            token_logprobs=answer.token_logprobs,
+            trace=answer.trace.to_json() if answer.trace else None,
+            calls=answer.calls,
+            usage=answer.usage,
+        )
+
+    def answer(self, text: str) -> Answer:
+        return Answer(
+            text,
+            self.finish_reason,
+            tool_calls=self.tool_calls,
+            refused=self.refused,
+            top_logprobs=self.top_logprobs,
+            token_logprobs=self.token_logprobs,
+            trace=Trace.from_json(self.trace) if self.trace else None,
+            calls=self.calls,
+            usage=self.usage,
+        )
+
+    @field_validator("trace")
+    @classmethod
+    def _is_a_trace(cls, trace: dict[str, Any] | None) -> dict[str, Any] | None:
+        if trace is not None:
+            Trace.from_json(trace)
+        return trace
+
+
+class Variant(BaseModel, frozen=True):
+    """The recorded answers to one wording of the question, or to one aside."""
+
+    prompt: Text
+    responses: Annotated[tuple[Text | None, ...], BeforeValidator(listed)]
+    kind: str | None = None
+    """The perturber's name, or the kind of an aside. Without one, it serves any perturber."""
+    temperature: float | None = None
+    details: tuple[CallDetails, ...] = ()
+    """One for each response."""
+    judge: str | None = None
+    """Of a call to a judge: the model that the checker named, if it named one."""
+    sources: str | None = None
+    """Of a call to a judge: a digest of the sources that it was shown, if that is known."""
+
+    @model_validator(mode="after")
+    def _is_aligned(self) -> Self:
+        if self.details and len(self.details) != len(self.responses):
+            raise ValueError("details and responses differ in number")
+        return self
+
+
+class Row(BaseModel):
+    """Fields that are not named here are carried along to the output."""
+
+    model_config = ConfigDict(frozen=True, extra="allow")
+
+    id: int | str
+    question: Text
+    answers: Texts | None = None
+    """Accepted answers. None means unknown; empty means that the question has no answer."""
+    image: str | None = None
+    context: Passages | None = None
+    """Empty means that the retriever found nothing."""
+    history: Turns = ()
+    """The messages before the question."""
+    messages: Turns = ()
+    """All that the application sent, the question included. Nothing is added to them."""
+    choices: Texts = ()
+    letter: str | None = None
+    system: Text | None = None
+    reword: str | None = None
+    """The words of the question that probes may change. By default they are found."""
+    group: Text | None = None
+    source: Any = None
+    """Names the document or question. Rows that share it are not independent."""
+    model: Text | None = None
+    response: Written | None = None
+    correct: Label | None = None
+    spans: Spans | None = None
+    """Where the response is wrong."""
+    variants: Annotated[tuple[Variant, ...], BeforeValidator(embedded)] = ()
+    recording: Annotated[CallDetails | None, BeforeValidator(embedded)] = None
+    """The draft's details. It marks a row as recorded even if no probe was needed."""
+    made_under: Annotated[Origin, BeforeValidator(embedded)] = Origin()
+
+    @field_validator("letter")
+    @classmethod
+    def _bare_letter(cls, letter: str | None) -> str | None:
+        return letter and letter.strip(" ().").upper()
+
+    @model_validator(mode="after")
+    def _is_coherent(self) -> Self:
+        if not self.question.strip():
+            raise ValueError("the question is empty")
+        if len(self.choices) > len(ascii_uppercase):
+            raise ValueError(f"there are {len(self.choices)} choices, and only 26 letters")
+        if self.letter and self.letter not in (self.options or set(ascii_uppercase)):
+            letters = ", ".join(self.options) or "A to Z"
+            raise ValueError(f'letter "{self.letter}" is none of {letters}')
+        if self.reword and self.reword not in self.question:
+            raise ValueError("reword is not a part of the question")
+        if self.variants and self.response is None and self.recording is None:
+            raise ValueError("it has variants but no response to compare them with")
+        return self
+
+    @model_validator(mode="after")
+    def _spans_fit(self) -> Self:
+        for start, end in self.spans or ():
+            if self.response is None:
+                raise ValueError("it has spans but no response for them to point into")
+            if end > len(self.response):
+                raise ValueError(
+                    f"the span [{start}, {end}] ends after the response's {len(self.response)} "
+                    "characters. Count characters, not bytes or tokens."
+                )
+            if not self.response[start:end].strip():
+                raise ValueError(f"the span [{start}, {end}] holds only white space")
+        return self
+
+    @property
+    def marked(self) -> Marked | None:
+        """The response with its labels, if it has any."""
+        if self.correct is None:
+            return None
+        return Marked(self.response or "", self.correct, self.spans or ())
+
+    @property
+    def tags(self) -> dict[str, str]:
+        """The request's tags. A column of that name that is no mapping is just carried along."""
+        tags = embedded((self.model_extra or {}).get("tags"))
+        return {str(k): str(v) for k, v in tags.items()} if isinstance(tags, dict) else {}
+
+    @property
+    def is_recorded(self) -> bool:
+        """Whether it can be scored with no model call."""
+        return bool(self.variants) or self.recording is not None
+
+    @property
+    def options(self) -> dict[str, str]:
+        """The choices, by letter."""
+        return dict(zip(ascii_uppercase, self.choices, strict=False))
+
+    @property
+    def prompt(self) -> str:
+        """The user's message: the context, the question and its options."""
+        if self.messages:
+            return prompt_of(self.messages)
+        asked = f"{self._asked}\n\n{_CHOOSE}" if self.choices else self._asked
+        if not self.context:
+            return asked
+        instruction = () if self.choices else (_FROM_CONTEXT,)
+        return "\n\n".join(
+            ["Context:\n" + "\n\n".join(self.context), *instruction, f"Question: {asked}"]
+        )
+
+    @property
+    def _asked(self) -> str:
+        return "\n".join([self.question, *(f"{k}. {text}" for k, text in self.options.items())])
+
+    @property
+    def reworded(self) -> str:
+        """The part of the question that probes change. Others' recordings changed all of it."""
+        if self.reword or self.variants:
+            return self.reword or self.question
+        return self.question[locate(self.question)]
+
+    def request(self, limits: Limits) -> Request:
+        """What the model is asked. A recording's image is not opened: one pixel stands for it."""
+        system = [{"role": "system", "content": self.system}] if self.system else []
+        earlier = [*system, *self.history]
+        asking = self.messages or [{"role": "user", "content": self.prompt}]
+        request = Request.of(
+            [*earlier, *asking],
+            images=[_ANY_IMAGE if self.is_recorded else self.image] if self.image else [],
+            params=self.made_under.params,
+            reword=self.reworded if any(turn["role"] == "user" for turn in asking) else None,
+            max_image_bytes=limits.image_bytes,
+        )
+        return replace(request, context=self.context)
+
+    def document(self) -> dict[str, Any]:
+        """The row as JSON data, without the fields that are at their defaults."""
+        return self.model_dump(mode="json", exclude_defaults=True, fallback=str)

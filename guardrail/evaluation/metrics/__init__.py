@@ -1,0 +1,1 @@
+"""Compute an evaluation's metrics and their confidence intervals."""

@@ -1,0 +1,330 @@
+"""The evidence gathered for one decision. Detectors share it, so no call is made twice.
+
+What one decision has spent. Every call passes through here, so a cap can refuse it.
+"""
+
+from __future__ import annotations
+
+import asyncio
+import math
+from collections.abc import Awaitable, Callable, Collection, Iterable, Iterator, Sequence
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from typing import Any, Protocol, TypeAlias
+
+from guardrail.base.concurrency import in_thread
+from guardrail.base.errors import CheckFailed, GuardrailError, ModelError
+from guardrail.base.plugins import Plugin
+from guardrail.text.reading import Reading, read
+from guardrail.text.unfinished import usable
+from guardrail.values.answer import Answer, Usage
+from guardrail.values.model import Model, ModelSpec
+from guardrail.values.request import Request, text_of
+
+_CHARACTERS_PER_TOKEN = 4
+
+
+class BudgetSpent(CheckFailed):
+    """A call that a check needs would pass a cap."""
+
+
+class Allowance(Protocol):
+    """What is left of a budget."""
+
+    def take(self, calls: int, tokens: int) -> None:
+        """Raise ``BudgetSpent``, and take nothing, if there is not that much."""
+
+    def correct(self, calls: int, tokens: int) -> None:
+        """Add what a call turned out to cost beyond what was taken for it. It may be negative."""
+
+
+@dataclass(frozen=True)
+class Charge:
+    """The tokens of one answered call."""
+
+    model: str
+    usage: Usage
+    is_check: bool
+
+
+@dataclass
+class Meter:
+    """What a decision has cost so far, and what is worth saying about how it was made."""
+
+    calls: int = 0
+    usage: Usage = field(default_factory=Usage)
+    notes: list[str] = field(default_factory=list)
+    charges: list[Charge] = field(default_factory=list)
+    allowance: Allowance | None = None
+
+    def admit(self, request: Request) -> None:
+        """Count an attempt that is about to be sent. No budget ever refuses a draft."""
+        if self.allowance and request.purpose != "draft":
+            self.allowance.take(1, _estimate(request))
+        self.calls += 1
+
+    def count(self, model: str, request: Request, answer: Answer) -> None:
+        """Count what an admitted attempt came back with."""
+        is_check = request.purpose != "draft"
+        self.calls += answer.calls - 1
+        self.notes += answer.notes
+        self.charge(model, answer.usage, is_check=is_check)
+        if self.allowance and is_check:
+            reported = answer.usage.input_tokens + answer.usage.output_tokens
+            taken = _estimate(request)
+            spent = reported or taken + len(answer.content) // _CHARACTERS_PER_TOKEN
+            self.allowance.correct(answer.calls - 1, spent - taken)
+
+    def charge(self, model: str, usage: Usage, *, is_check: bool) -> None:
+        """Add tokens, to be priced as this model's."""
+        self.usage += usage
+        self.charges.append(Charge(model, usage, is_check))
+
+
+def _estimate(request: Request) -> int:
+    """Calls go out side by side, so each is reckoned at its prompt until its usage is known."""
+    return sum(len(text_of(message)) for message in request.messages) // _CHARACTERS_PER_TOKEN
+
+
+PARAPHRASE = "paraphrase"
+RESAMPLE = "resample"
+JUDGING_SOURCES, JUDGING_PROBES = JUDGING = ("judge of sources", "judge of probes")
+"""The kinds of aside that go to the judge."""
+
+
+class JudgeFailed(CheckFailed):
+    """The judge gave no usable verdicts. Further probes would not make up for that."""
+
+
+@dataclass(frozen=True)
+class Probing:
+    """The probes that a detector wants."""
+
+    perturber: Plugin
+    probes: int
+    temperature: float
+    min_probes: int | None = None
+    replications: int = 1
+    """Answers to each wording. The draft is the first answer to the original."""
+
+
+@dataclass(frozen=True)
+class Probe:
+    """One extra call. It has an answer or an error."""
+
+    kind: str
+    """The perturber's name, or the kind of an aside."""
+    prompt: str
+    answer: Answer | None = None
+    error: str | None = None
+    wording: int = 0
+    """Which wording of the question was asked, from 1. The original is 0."""
+    temperature: float | None = None
+
+
+class Source(Protocol):
+    """Where answers come from: a live model, or a recording of one. It raises ``ModelError``."""
+
+    meter: Meter
+
+    async def draft(self) -> Answer: ...
+
+    async def rewordings(self, perturber: Plugin, count: int) -> list[str]:
+        """The question in ``count`` wordings. A recording may have fewer."""
+        ...
+
+    async def probe(self, probing: Probing, question: str) -> Answer:
+        """A fresh answer to the request, with its question in these words."""
+        ...
+
+    async def aside(self, kind: str, request: Request, model: Model | None = None) -> Answer:
+        """The answer of this model, or by default of the guarded one."""
+        ...
+
+
+_Slot: TypeAlias = tuple[Plugin, float, int, int]  # perturber, temperature, wording, replication
+_Key: TypeAlias = _Slot | tuple[str, str]  # or an aside's kind and prompt
+
+
+class Inquiry:
+    """What a detector may look at and ask for."""
+
+    draft: Answer
+    """Set before any detector measures."""
+
+    def __init__(
+        self,
+        request: Request,
+        source: Source,
+        probings: Iterable[Probing],
+        cutoff: float,
+        other_models: Sequence[tuple[ModelSpec, Model]] = (),
+        *,
+        needed: Collection[str] | None = None,
+        memory: dict[object, Any] | None = None,
+        may_probe: bool = True,
+    ) -> None:
+        """``needed`` are the signals that the policy reads; None stands for all."""
+        self.memory = {} if memory is None else memory
+        """What a checker keeps from one round of probes, or one start of a stream, to the next."""
+        self._needed, self._may_probe = needed, may_probe
+        self._request = request
+        self.wave: int | None = None
+        """Under early stopping, how many wordings may be asked so far."""
+        self._source = source
+        self._probings = tuple(probings)
+        self._cutoff = cutoff
+        self._other_models = other_models
+        self._over_budget: BudgetSpent | None = None
+        self._rewordings: dict[Plugin, asyncio.Task[list[str]]] = {}
+        self._calls: dict[_Key, asyncio.Task[Probe]] = {}
+        self._head_starts: list[asyncio.Task[list[asyncio.Task[Probe]]]] = []
+        self._sent: dict[_Key, Probe] = {}
+        self._some_fell_short = False
+
+    @property
+    def request(self) -> Request:
+        """What the model was asked. Under a chain, that is the prompt which the chain built."""
+        return self.draft.request or self._request
+
+    @property
+    def question(self) -> str:
+        return self._request.question
+
+    @cached_property
+    def reading(self) -> Reading:
+        """The draft's parts."""
+        return read(self.draft.content, self.question)
+
+    @property
+    def all_answered(self) -> bool:
+        """Whether every call so far gave evidence."""
+        told = (probe.answer and self._tells(probe) for probe in self._sent.values())
+        return all(told) and not self._some_fell_short
+
+    def needs(self, signals: Iterable[str]) -> bool:
+        """Whether any of these signals is worth a call."""
+        return self._needed is None or any(signal in self._needed for signal in signals)
+
+    async def probes(self, probing: Probing) -> list[Probe]:
+        """The probes that were answered in time. If too few were, the check fails."""
+        if not self._may_probe:
+            raise CheckFailed("probes are compared with a whole draft only")
+        asked = await asyncio.shield(asyncio.gather(*await self._send(probing)))
+        if self._over_budget:
+            raise self._over_budget
+        asked = [await self._as_evidence(probe) for probe in asked if self._tells(probe)]
+        answered = [probe for probe in asked if probe.answer]
+        wanted = len({probe.wording for probe in asked} - {0})
+        got = len({probe.wording for probe in answered} - {0})
+        needed = max(1, min(probing.min_probes or math.ceil(wanted / 2), wanted))
+        if got < needed:
+            causes = "; ".join(dict.fromkeys(probe.error for probe in asked if probe.error))
+            raise CheckFailed(
+                f"{got} of {wanted} probes were answered, and {needed} must be"
+                + (f" ({causes})" if causes else "")
+            )
+        return answered
+
+    async def aside(self, kind: str, request: Request, model: ModelSpec | None = None) -> Answer:
+        """Put another request to the guarded model, or to one that the detector declared.
+
+        It is sent once for each ``kind`` and prompt.
+        """
+        key = kind, request.prompt
+        if key not in self._calls:
+            other = [built for spec, built in self._other_models if spec == model][:1]
+            if model and not other:
+                raise CheckFailed(f"the {kind} call is for a model that was not declared")
+            request = replace(request, purpose="aside")
+            self._launch(key, Probe(*key), lambda: self._source.aside(kind, request, *other))
+        probe = await asyncio.shield(self._calls[key])
+        if probe.answer is None:
+            if kind in JUDGING:
+                raise JudgeFailed(f"the call to the judge failed ({probe.error})")
+            raise CheckFailed(f"the {kind} call failed ({probe.error})")
+        return probe.answer
+
+    def start(self, probings: Iterable[Probing]) -> None:
+        """Send the first wave of these probes without waiting for it."""
+        self._head_starts = [asyncio.create_task(self._send(p)) for p in probings]
+
+    def start_rewording(self, probings: Iterable[Probing]) -> None:
+        """Have the wordings ready, in case that the probes are needed."""
+        for probing in probings:
+            self._rewording(probing)
+
+    def close(self) -> tuple[Probe, ...]:
+        """Cancel what is still out, and return every call that was sent."""
+        started = (*self._head_starts, *self._rewordings.values())
+        for task in (*started, *self._calls.values()):
+            if not task.cancel() and not task.cancelled():
+                task.exception()  # already reported, or no longer of interest
+        return tuple(self._sent.values())
+
+    def _tells(self, probe: Probe) -> bool:
+        """To ask for a tool again says nothing against a draft that answers."""
+        return bool(self.draft.tool_calls) or not (probe.answer and probe.answer.tool_calls)
+
+    async def _as_evidence(self, probe: Probe) -> Probe:
+        """What counts of a probe that was cut off. The log keeps all of it."""
+        answer = probe.answer
+        if answer is None or answer.finish_reason != "length" or answer.tool_calls:
+            return probe
+        text = await in_thread(lambda: usable(answer.text, self.reading, self.question))
+        if text is not None:
+            return replace(probe, answer=replace(answer, text=text))
+        self._some_fell_short = True
+        return replace(probe, answer=None, error="max_tokens cut it off before its result")
+
+    async def _send(self, probing: Probing) -> list[asyncio.Task[Probe]]:
+        wordings = [self.question, *await self._reworded(probing)]
+        slots = list(_slots(probing, len(wordings)))
+        for slot in slots:
+            if slot not in self._calls:
+                self._probe(slot, probing, wordings[slot[2]])
+        return [self._calls[slot] for slot in slots]
+
+    async def _reworded(self, probing: Probing) -> list[str]:
+        wordings = await asyncio.shield(self._rewording(probing))
+        return wordings[: min(probing.probes, self.wave or probing.probes)]
+
+    def _rewording(self, probing: Probing) -> asyncio.Task[list[str]]:
+        perturber = probing.perturber
+        if perturber not in self._rewordings:
+            most = max(p.probes for p in (probing, *self._probings) if p.perturber == perturber)
+            self._rewordings[perturber] = asyncio.create_task(
+                self._source.rewordings(perturber, most)
+            )
+        return self._rewordings[perturber]
+
+    def _probe(self, slot: _Slot, probing: Probing, question: str) -> None:
+        probe = Probe(
+            probing.perturber.name, question, wording=slot[2], temperature=probing.temperature
+        )
+        self._launch(slot, probe, lambda: self._source.probe(probing, question))
+
+    def _launch(self, key: _Key, probe: Probe, ask: Callable[[], Awaitable[Answer]]) -> None:
+        async def observe() -> Probe:
+            try:
+                async with asyncio.timeout_at(self._cutoff):
+                    answer = await ask()
+                if answer.is_empty and probe.kind not in JUDGING:  # the checker asks again
+                    raise ModelError("the answer was empty")
+                self._sent[key] = replace(probe, answer=answer)
+            except TimeoutError:
+                self._sent[key] = replace(probe, error="no answer by the deadline")
+            except GuardrailError as error:
+                self._sent[key] = replace(probe, error=str(error))
+                if isinstance(error, BudgetSpent):
+                    self._over_budget = error
+            return self._sent[key]
+
+        self._sent[key] = replace(probe, error="cancelled")
+        self._calls[key] = asyncio.create_task(observe())
+
+
+def _slots(probing: Probing, wordings: int) -> Iterator[_Slot]:
+    for wording in range(wordings):
+        for replication in range(wording == 0, probing.replications):
+            yield probing.perturber, probing.temperature, wording, replication

@@ -1,0 +1,248 @@
+"""From a draft to a verdict: which detectors run, and how many probes they get."""
+
+import asyncio
+import math
+from collections.abc import Collection, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field
+
+from guardrail.base.concurrency import in_thread
+from guardrail.base.errors import CheckFailed
+from guardrail.detectors.contract import AnyDetector, Declaration, Measurement, declaration_of
+from guardrail.detectors.draft import (
+    HAS_CONTEXT,
+    OF_THE_DRAFT,
+    draft_signals,
+    has_context,
+    seems_to_hold_facts,
+)
+from guardrail.inquiry import Inquiry, JudgeFailed
+from guardrail.pipeline.findings import Findings
+from guardrail.policy import Policy
+from guardrail.policy import decide as waves
+from guardrail.policy.calibration import Calibration, Wave
+from guardrail.policy.decide import Unmeasured, Verdict, open_questions, spared
+from guardrail.policy.policy import Measure
+from guardrail.policy.trimming import decide_by_part
+from guardrail.text.declining import is_greeting
+from guardrail.values.answer import is_structured
+
+_SHORT = 2000  # characters, which are read sooner than a thread is started
+
+
+@dataclass
+class DetectorRunner:
+    """One request's measurements. It writes what it finds to ``found`` as it goes."""
+
+    policy: Policy
+    detectors: Sequence[AnyDetector]
+    """The policy's, and after them any that an evaluation adds. Those always run."""
+    calibration: Calibration | None
+    inquiry: Inquiry
+    found: Findings
+    _results: dict[int, Measurement | BaseException] = field(default_factory=dict)
+    """By the detector's place among ``detectors``."""
+    _free: dict[str, float] = field(default_factory=dict)
+    """The signals that need no detector."""
+    _guesses: dict[str, float] = field(default_factory=dict)
+    """Those that go by wording, and count only if no judge is going to give them."""
+    _has_context: float | None = None
+    """That signal, once no detector can change it."""
+
+    def __post_init__(self) -> None:
+        self._declared = [declaration_of(detector) for detector in self.detectors]
+        self._waves: dict[int, Wave | None] = {}
+        if self.calibration is None:
+            self._waves = dict.fromkeys(waves.waves_of(self.policy))
+        elif self.policy.early_stopping:
+            self._waves = {wave.probes: wave for wave in self.calibration.waves}
+        self.inquiry.wave = next(iter(self._waves), None)
+
+    def start(self) -> None:
+        """Send beside the draft the probes that are sure to be needed.
+
+        If only the draft can make them needless, their wordings alone are asked for.
+        """
+        if self.policy.measure == "all":
+            unsure = self._spared(has_context=0) | self._spared(has_context=1)
+            sure = (each for at, each in enumerate(self._declared) if at not in unsure)
+            self.inquiry.start(each.probing for each in sure if each.probing)
+            return
+        for place, signals in enumerate(open_questions(self.policy, {}, None, self.found.tags)):
+            givers = [self._declared[at] for at in self._givers(signals)]
+            probings = [each.probing for each in givers if each.probing]
+            if len(probings) < len(givers) or HAS_CONTEXT in signals:
+                return  # something cheaper may settle it
+            if not probings:
+                continue
+            if place == 0 and set(signals).isdisjoint(OF_THE_DRAFT.signals) and len(givers) == 1:
+                self.inquiry.start(probings)
+            elif not is_greeting(self.inquiry.question):
+                self.inquiry.start_rewording(probings)
+            return
+
+    async def verdict(self) -> Verdict:
+        is_short = len(self.inquiry.draft.content) < _SHORT
+        self._read_draft() if is_short else await in_thread(self._read_draft)
+        self.found.signals = self._signals({})
+        for probes in self._waves:
+            try:
+                verdict = await self._after(probes)
+            except JudgeFailed:
+                raise
+            except CheckFailed:
+                continue  # later probes may make up for those that failed
+            if not (self._has_probed or "risk" in self.found.signals):
+                return self._concluded(verdict)
+            if self._is_settled(probes):
+                self.found.wave = probes
+                return self._concluded(verdict)
+        return self._concluded(await self._after(None))
+
+    def salvaged(self, failed: Verdict) -> Verdict:
+        """If a check fails after a rule has cut something, ``on_error`` must not bring it back."""
+        if self.policy.measure == "as_needed" and failed.releases and self.found.parts:
+            with suppress(CheckFailed):
+                if (verdict := self._decide(pending=())).trimmed or not verdict.releases:
+                    return verdict
+        return failed
+
+    async def _after(self, probes: int | None) -> Verdict:
+        """Decide with this many probes, or with all, and measure whatever that takes."""
+        self.inquiry.wave = probes
+        self._results = {n: r for n, r in self._results.items() if not self._declared[n].probing}
+        await self._measure(self._unasked_for(self.policy.measure))
+        if places := self._unasked_for(self.policy.measure):  # now that `has_context` is known
+            await self._measure(places)
+        while True:
+            pending = [signal for signal in self.policy.signals if self._givers([signal])]
+            try:
+                return self._decide(pending)
+            except Unmeasured as lack:
+                if not (givers := self._givers(lack.signals)):
+                    raise
+            cheapest = min(givers, key=lambda at: _expense(self._declared[at]))
+            # A calibration's waves were tried out with every signal at hand.
+            needs_all = self.calibration and self._waves and self._declared[cheapest].probing
+            await self._measure({*self._unasked_for("all"), cheapest} if needs_all else [cheapest])
+
+    def _read_draft(self) -> None:
+        inquiry = self.inquiry
+        self._free = draft_signals(inquiry)
+        if not (inquiry.reading.only_greets or inquiry.draft.refused):
+            self._guesses = {name: self._free.pop(name) for name in ("checkable", "refusal")}
+        if not self.policy.reads_context:
+            return
+        if (is_known := has_context(inquiry.request)) is not None:
+            self._free[HAS_CONTEXT] = float(is_known)
+        else:
+            self._guesses[HAS_CONTEXT] = float(seems_to_hold_facts(inquiry.request.sources))
+
+    def _signals(self, measured: dict[str, float]) -> dict[str, float]:
+        if not self._givers([HAS_CONTEXT]):
+            self._has_context = (self._guesses | measured | self._free).get(HAS_CONTEXT)
+        guessed = {name: v for name, v in self._guesses.items() if not self._givers([name])}
+        return self._free | guessed | {n: v for n, v in measured.items() if n not in self._free}
+
+    def _unasked_for(self, measure: Measure) -> list[int]:
+        """The detectors that run before any rule asks for them."""
+        if measure == "as_needed":
+            return [at for at in self._unmeasured if at >= len(self.policy.detectors)]
+        if self.policy.reads_context and HAS_CONTEXT not in self.found.signals:
+            idle = (self._spared(0) | self._spared(1)).difference(self._givers([HAS_CONTEXT]))
+        else:
+            idle = self._spared(self.found.signals.get(HAS_CONTEXT, 0))
+        return [at for at in self._unmeasured if at not in idle]
+
+    def _spared(self, has_context: float) -> set[int]:
+        names = spared(self.policy, self.found.tags, has_context)
+        return {at for at, name in enumerate(self.policy.detectors) if name in names}
+
+    def _decide(self, pending: Collection[str]) -> Verdict:
+        found = self.found
+        return decide_by_part(
+            self.policy,
+            found.signals,
+            found.parts,
+            self.inquiry.reading,
+            self.calibration,
+            self._wave,
+            structured=is_structured(found.request, found.draft),
+            tags=found.tags,
+            pending=pending,
+        )
+
+    async def _measure(self, places: Collection[int]) -> None:
+        found = self.found
+        results = await asyncio.gather(*map(self._measured, places), return_exceptions=True)
+        self._results.update(zip(places, results, strict=True))
+        in_order = [self._results[at] for at in sorted(self._results)]
+        found.measurements = [each for each in in_order if isinstance(each, Measurement)]
+        signals: dict[str, float] = {}
+        for measurement in found.measurements:
+            for name, value in measurement.signals.items():
+                signals.setdefault(name, float(value))
+        finite = {name: value for name, value in signals.items() if math.isfinite(value)}
+        found.signals = self._signals(finite)
+        for result in in_order:
+            if isinstance(result, BaseException):
+                raise result
+        if broken := sorted(signals.keys() - finite.keys()):
+            raise CheckFailed(f"the signal {broken[0]} is not a finite number")
+        if self.calibration:
+            found.signals = self.calibration.with_risk(found.signals, self._wave)
+
+    async def _measured(self, at: int) -> Measurement:
+        detector = self.detectors[at]
+        measurement = await detector.measure(self.inquiry)
+        declared = self._declared[at]
+        if not measurement.signals.keys() <= {*declared.signals, *declared.judged_signals}:
+            # The signal is not named: a plug-in may have made its name from the draft.
+            raise CheckFailed(f"{type(detector).__name__} gave a signal that it did not declare")
+        return measurement
+
+    def _is_settled(self, probes: int) -> bool:
+        signals, tags = self.found.signals, self.found.tags
+        if self.calibration and self._wave:
+            return self.calibration.settled(self.policy, signals, self._wave, tags)
+        return self.inquiry.all_answered and waves.settled(self.policy, signals, probes, tags)
+
+    def _concluded(self, verdict: Verdict) -> Verdict:
+        found = self.found
+        found.checked = True
+        judged = {signal for each in self._declared for signal in each.judged_signals}
+        absent = (signal for signal in self.policy.signals if signal not in found.signals)
+        found.not_needed = tuple(name for name in absent if name in judged or self._givers([name]))
+        return verdict
+
+    def _givers(self, signals: Collection[str]) -> list[int]:
+        """The detectors that have not run yet, and give one of the signals or a term of risk."""
+        wanted = set(signals)
+        if "risk" in wanted and self.calibration and self.calibration.risk_model:
+            wanted |= self.calibration.risk_model.weights.keys()
+        # A detector that is for other requests does not run just to say what the draft does.
+        idle = () if self._has_context is None else self._spared(self._has_context)
+        judged = wanted - self._free.keys()
+        return [
+            at
+            for at in self._unmeasured
+            if wanted.intersection(self._declared[at].signals)
+            or (at not in idle and judged.intersection(self._declared[at].judged_signals))
+        ]
+
+    @property
+    def _unmeasured(self) -> list[int]:
+        return [at for at in range(len(self.detectors)) if at not in self._results]
+
+    @property
+    def _has_probed(self) -> bool:
+        return any(self._declared[at].probing for at in self._results)
+
+    @property
+    def _wave(self) -> Wave | None:
+        return self._waves.get(self.inquiry.wave or 0)
+
+
+def _expense(declared: Declaration) -> tuple[int, bool]:
+    probes = declared.probing.probes if declared.probing else 0
+    return probes, declared.makes_calls

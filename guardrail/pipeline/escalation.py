@@ -1,0 +1,85 @@
+"""Escalation to a stronger model, whose answer is judged in its turn."""
+
+from dataclasses import replace
+
+from guardrail.base.errors import PolicyError
+from guardrail.pipeline.pipeline import Pipeline
+from guardrail.pipeline.record import Record
+from guardrail.policy.policy import Policy, presets
+from guardrail.policy.rules import Rule
+from guardrail.values.model import Model, ModelLike, as_model
+from guardrail.values.tools import for_probe, hosted_tools
+
+
+class Escalations:
+    """A judge for each rule that escalates to a model. There is one hop at most."""
+
+    def __init__(self, first: Pipeline, stand_in: ModelLike | None) -> None:
+        self._judges = {
+            rule.name: _judge(first, rule, as_model(stand_in) if stand_in else rule.target.build())
+            for rule in first.policy.rules
+            if rule.target
+        }
+        if stand_in and not self._judges:
+            raise PolicyError(
+                "escalate_to replaces the model that a rule escalates to, and no rule has one. "
+                "Give a rule `action: escalate` and `to: {provider: ..., name: ...}`."
+            )
+
+    async def prepare(self) -> None:
+        for judge in self._judges.values():
+            await judge.prepare()
+
+    async def follow(self, record: Record) -> Record:
+        """If the decision calls for a stronger model, add its outcome to the record."""
+        first = record.decision
+        judge = self._judges.get(first.rule)
+        if judge is None or first.mode != "enforce":
+            return record
+        request, notes = record.request, first.notes
+        if hosted_tools(request.params):  # the first draft may have run them
+            request = replace(request, params=for_probe(request.params))
+            notes += ("the stronger model was asked without the provider's own tools",)
+        escalation = await judge.run(request, tags=record.tags)
+        if isinstance(error := escalation.draft_error, PolicyError):  # such as a missing key
+            failed = first.model_copy(update={"error": f"the escalation failed: {error}"})
+            return replace(record, decision=failed)
+        second = escalation.decision
+        if judge.calibration and judge.revision == record.revision:
+            notes += (
+                f"the calibration was not made for {second.model}, and certifies nothing of it",
+            )
+        total_ms = round(first.timings.total_ms + second.timings.total_ms, 1)
+        outcome = {
+            "text",
+            "released",
+            "message",
+            "tool_calls",
+            "removed",
+            "truncated",
+            "awaits_review",
+            "error",
+        }
+        decision = first.model_copy(
+            update={key: getattr(second, key) for key in outcome}
+            | {
+                "reason": f"{first.reason} {second.model} was asked: {second.action}.",
+                "notes": notes,
+                "calls": first.calls + second.calls,
+                "usage": first.usage + second.usage,
+                "cost": first.cost + second.cost if first.cost and second.cost else None,
+                "timings": first.timings.model_copy(update={"total_ms": total_ms}),
+                "escalation": second,
+            }
+        )
+        return replace(record, decision=decision, escalation=escalation)
+
+
+def _judge(first: Pipeline, rule: Rule, model: Model) -> Pipeline:
+    if rule.policy is None:
+        return first.using(model, as_calibrated=False)
+    source = rule.policy if rule.policy in presets() else first.policy.beside(rule.policy)
+    # The text is kept, or not, as the first policy says; this checks that a review stays possible.
+    policy = Policy.load(source)
+    prices = first.policy.prices | policy.prices
+    return Pipeline.of(policy.replace(audit=first.policy.audit, prices=prices), model)

@@ -1,0 +1,410 @@
+"""Draft, measure and decide: everything before the audit log. Evaluation uses it on its own.
+
+The source for an answer that is already written, where there is no model to ask.
+"""
+
+from __future__ import annotations
+
+import asyncio
+import copy
+import math
+from collections.abc import Awaitable, Callable
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from typing import Any
+
+from guardrail.base import plugins
+from guardrail.base.errors import CheckFailed, GuardrailError, ModelError, PolicyError
+from guardrail.base.memory import with_memory
+from guardrail.base.plugins import Plugin
+from guardrail.detectors.contract import AnyDetector, Fitted, declaration_of
+from guardrail.detectors.draft import has_context
+from guardrail.inquiry import PARAPHRASE, Inquiry, Meter, Probe, Probing, Source
+from guardrail.pipeline.budget import Ledger
+from guardrail.pipeline.detector_runner import DetectorRunner
+from guardrail.pipeline.findings import Findings
+from guardrail.pipeline.record import Record, Revision
+from guardrail.pipeline.upstream import Upstream
+from guardrail.policy import Policy
+from guardrail.policy.calibration import Calibration
+from guardrail.policy.decide import NO_TAGS, Tags, Verdict, skips, spared
+from guardrail.policy.validity import settings_in_force
+from guardrail.values.answer import Answer
+from guardrail.values.model import (
+    Model,
+    ModelLike,
+    ModelSpec,
+    WhiteBox,
+    as_model,
+    judge_of,
+    takes_asides,
+)
+from guardrail.values.request import Request
+
+_NO_MODEL = "the policy names no model to ask"
+
+
+@dataclass
+class Given:
+    answer: Answer
+    meter: Meter = field(default_factory=Meter)
+
+    async def draft(self) -> Answer:
+        return self.answer
+
+    async def rewordings(self, perturber: Plugin, count: int) -> list[str]:
+        raise ModelError(_NO_MODEL)
+
+    async def probe(self, probing: Probing, question: str) -> Answer:
+        raise ModelError(_NO_MODEL)
+
+    async def aside(self, kind: str, request: Request, model: Model | None = None) -> Answer:
+        raise ModelError(_NO_MODEL)
+
+
+class NoModel:
+    """Stands for the guarded model where only a checker's own is there to ask."""
+
+    name = "given"
+
+    async def generate(self, request: Request) -> Answer:
+        raise ModelError(_NO_MODEL)
+
+
+NO_JUDGE = (
+    "{why}, so nothing can judge the answer. Give a model (model=..., --model, or a `model` block "
+    "in the policy or its checker), or choose a local checker (`checker: entailment` or `words`)."
+)
+_FOR_THE_JUDGE = 0.25
+"""The share of the deadline that is kept from the probes, so that one that hangs fails no check."""
+
+
+class Pipeline:
+    """A policy, bound to the models and the calibration that it works with."""
+
+    def __init__(
+        self,
+        policy: Policy,
+        model: Model | None = None,
+        paraphraser: Model | None = None,
+        calibration: Calibration | None = None,
+    ) -> None:
+        self.policy = policy
+        self.model = model
+        self.paraphraser = paraphraser
+        self.calibration = calibration
+        self.detectors = [self._fitted(*item) for item in policy.measuring.items()]
+        self.revision = Revision(policy.document(), calibration.document() if calibration else None)
+        self._probings = [each.probing for each in policy.declarations.values() if each.probing]
+        self._paraphrases = any(p.perturber.name == PARAPHRASE for p in self._probings)
+        self._judges_probes = any(policy.declarations[name].probing for name in policy.judged)
+        self._outdated = calibration.outdated(policy) if calibration else None
+        specs = [spec for each in policy.declarations.values() for spec in each.other_models]
+        self._other_models = [(spec, spec.build()) for spec in specs]
+        self.is_model_chosen = True
+        """False for a preset's own model, which is sent no answer that it did not write."""
+        self.standby: Standby | None = None
+        """In an evaluation, what judges the recorded rows that have no verdicts."""
+        self.ledger = Ledger(policy.budget)
+        if model:
+            self._check_fit(model)
+
+    @classmethod
+    def of(
+        cls, policy: Policy, model: ModelLike | None = None, paraphraser: ModelLike | None = None
+    ) -> Pipeline:
+        """Build the models that were not passed, and load the policy's calibration."""
+        judge = cls(policy, None, _model(paraphraser, policy.paraphraser), load_calibration(policy))
+        chosen = _model(model, policy.model)
+        judge = judge.using(chosen) if chosen else judge
+        judge.is_model_chosen = model is not None or not policy.has_preset_model
+        return judge
+
+    def using(self, model: Model, *, as_calibrated: bool = True) -> Pipeline:
+        """The same judge around another model, which the calibration must have been made for."""
+        self._check_fit(model)
+        if self.calibration and as_calibrated:
+            self.calibration.verify_model(model)
+        judge = copy.copy(self)
+        judge.model, judge.is_model_chosen = model, True
+        return judge
+
+    async def prepare(self) -> None:
+        """Load weights and connect, outside any deadline."""
+        await plugins.prepare(self.model, *self._helpers, *self._checks)
+
+    @with_memory(32)
+    async def run(
+        self,
+        request: Request,
+        *,
+        given: Answer | None = None,
+        source: Source | None = None,
+        tags: Tags = NO_TAGS,
+        drafted_on: Meter | None = None,
+        memory: dict[object, Any] | None = None,
+        is_start: bool = False,
+        on_cancel: Callable[[Record], None] | None = None,
+    ) -> Record:
+        """Judge a fresh draft, a ``given`` answer, or what a recorded ``source`` holds.
+
+        If the given answer is this request's own draft, ``drafted_on`` is the meter that counted
+        it. The checks of one stream share a ``memory``, and a mere start of a draft is not probed.
+        ``on_cancel`` gets the record of what was done until the caller left.
+        """
+        skipped = skips(self.policy, tags)
+        unready = None
+        if given and not (drafted_on or skipped) and self._needs_judge(request, tags):
+            unready = await _failure_of(self._require_model())
+            if isinstance(unready, PolicyError):
+                raise unready
+        unready = unready or await self._prepared(given, is_skipped=skipped is not None)
+        unready = unready or (None if skipped else self._too_long(request))
+        seconds = self.policy.deadline_seconds
+        deadline = asyncio.get_running_loop().time() + seconds
+        source = source or self._source(request, given, deadline)
+        source.meter = drafted_on or source.meter
+        # Probes are cut off a little early, to leave time for scoring those that did arrive.
+        cutoff = deadline - min(seconds / 10, 2)
+        inquiry = Inquiry(
+            request,
+            source,
+            self._probings,
+            cutoff,
+            self._other_models,
+            needed=self.policy.signals_needed,
+            memory=memory,
+            may_probe=not is_start,
+        )
+        found = Findings(self.policy, request, tags)
+        examination = DetectorRunner(self.policy, self.detectors, self.calibration, inquiry, found)
+        try:
+            if unready and self.policy.mode == "enforce":
+                raise unready
+            async with asyncio.timeout_at(deadline):
+                if not (given or skipped or unready):
+                    self._start_beside_draft(examination)
+                inquiry.draft = found.drafted(await source.draft())
+                if unready:
+                    raise unready
+                verdict = found.skipped(skipped) if skipped else await _examined(examination)
+        except Exception as error:
+            verdict = examination.salvaged(found.failed(error))
+        except asyncio.CancelledError:
+            if on_cancel:
+                on_cancel(self.record(found, abandoned(found), inquiry.close(), source.meter))
+            raise
+        finally:
+            probes = inquiry.close()
+        if self.model and isinstance(source, Upstream) and (drafted_on or not given):
+            found.settings = settings_in_force(self.policy, self.model, found.sent)
+        if self.calibration and not skipped:
+            found.notes += self.calibration.notes(found.sent, found.settings)
+            found.notes += self.calibration.length_notes(self.policy, found.signals)
+        if self._outdated:
+            found.notes.append(self._outdated)
+        return self.record(found, verdict, probes, source.meter, is_given=given is not None)
+
+    def record(
+        self,
+        found: Findings,
+        verdict: Verdict,
+        probes: tuple[Probe, ...],
+        meter: Meter,
+        *,
+        is_given: bool = True,
+    ) -> Record:
+        model = self.model.name if self.model else "given" if is_given else "recorded"
+        return found.record(verdict, probes, meter, model, self.revision)
+
+    def upstream(self, request: Request) -> Upstream:
+        """For a draft that is asked for apart from its check. It has no deadline yet."""
+        return self._upstream(request, self.model, None, math.inf)
+
+    async def unready(self, *, with_checks: bool) -> GuardrailError | None:
+        """Prepare for such a draft, and return the error if that fails."""
+        return await self._prepared(None, is_skipped=not with_checks)
+
+    async def for_judging(self, request: Request) -> Upstream:
+        """For the verdicts that a recording lacks."""
+        if any(each.asks_drafting_model_to_judge for each in self.policy.declarations.values()):
+            await self._require_model()
+        await plugins.prepare(*self._checks)
+        return self._upstream(request, self.model or NoModel(), None, math.inf)
+
+    async def _require_model(self) -> None:
+        """Raise unless there is a model, which the user chose, to judge a given answer."""
+        if self.model is None or not self.is_model_chosen:
+            whose = "the only model is the preset's, which you did not choose"
+            raise PolicyError(NO_JUDGE.format(why=whose if self.model else "there is no model"))
+        try:
+            await plugins.prepare(self.model)
+        except PolicyError as error:
+            raise PolicyError(f"{error} {NO_JUDGE.format(why='It is not ready')}") from None
+
+    def _needs_judge(self, request: Request, tags: Tags) -> bool:
+        """Probes go to the drafting model in any case, so only the sources' judge is at stake."""
+        idle = spared(self.policy, tags, 0) if has_context(request) is False else ()
+        return any(
+            declared.asks_drafting_model_to_judge and not (declared.probing or name in idle)
+            for name, declared in self.policy.declarations.items()
+        )
+
+    async def _prepared(self, given: Answer | None, *, is_skipped: bool) -> GuardrailError | None:
+        """Prepare what this request can need, and return the error if that fails."""
+
+        async def prepare() -> None:
+            if not given or (self._asks_about_drafts and not is_skipped):
+                # A given answer may need no call, and then no key. If it does, the call fails.
+                may_do_without = given and self.policy.measure == "as_needed"
+                with suppress(*[PolicyError] if may_do_without else []):
+                    await plugins.prepare(self.model, *(() if is_skipped else self._helpers))
+            if not is_skipped:
+                await plugins.prepare(*self._checks)
+
+        return await _failure_of(prepare())
+
+    def _too_long(self, request: Request) -> CheckFailed | None:
+        """A guard that enforces has refused such a request, and one that watches answers it."""
+        if self.policy.mode != "enforce" and request.characters > self.policy.limits.prompt_chars:
+            return CheckFailed("the prompt is longer than limits.prompt_chars")
+        return None
+
+    def _start_beside_draft(self, examination: DetectorRunner) -> None:
+        if not (self.policy.wait_for_draft or examination.found.request.params.get("tools")):
+            examination.start()
+
+    @property
+    def _helpers(self) -> list[Model]:
+        return [self.paraphraser] if self._paraphrases and self.paraphraser else []
+
+    @property
+    def _checks(self) -> list[object]:
+        return [*self.detectors, *(model for _, model in self._other_models)]
+
+    @property
+    def _asks_about_drafts(self) -> bool:
+        declarations = self.policy.declarations.values()
+        return any(
+            d.probing or d.asks_aside or d.needs_trace or d.asks_drafting_model_to_judge
+            for d in declarations
+        )
+
+    def _source(self, request: Request, given: Answer | None, deadline: float) -> Source:
+        model = self.model
+        if model is None and given:
+            if self._other_models:
+                model = NoModel()
+            elif self.policy.measure == "as_needed" or not self._asks_about_drafts:
+                return Given(given)
+        return self._upstream(request, model, given, deadline)
+
+    def _upstream(
+        self, request: Request, model: Model | None, given: Answer | None, deadline: float
+    ) -> Upstream:
+        if model is None:
+            raise PolicyError(
+                f'the policy "{self.policy.name}" names no model. Add a model block to it, '
+                "or pass one: Guard(policy, model=...)."
+            )
+        params = {k: v for d in self.detectors for k, v in declaration_of(d).draft_params.items()}
+        upstream = Upstream(
+            request,
+            model,
+            self.paraphraser or model,
+            self.policy.limits,
+            deadline,
+            given,
+            self.policy.needs_trace,
+            params,
+        )
+        upstream.meter.allowance = self.ledger.allowance()
+        if self._judges_probes and deadline < math.inf:
+            upstream.probes_end = deadline - _FOR_THE_JUDGE * self.policy.deadline_seconds
+        return upstream
+
+    def _fitted(self, name: str, detector: AnyDetector) -> AnyDetector:
+        state = self.calibration.baselines.get(name) if self.calibration else None
+        return detector.fitted(state) if state and isinstance(detector, Fitted) else detector
+
+    def _check_fit(self, model: Model) -> None:
+        if self.policy.needs_trace and not isinstance(model, WhiteBox):
+            raise PolicyError(
+                f"euq reads the model's output head, which {model.name} does not show. "
+                "Use the transformers adapter, or the detector inv_entropy."
+            )
+        if takes_asides(model):
+            return
+        for name, declaration in self.policy.declarations.items():
+            if declaration.asks_drafting_model_to_judge and judge_of(model) is None:
+                raise PolicyError(
+                    NO_JUDGE.format(why=f"no chat model can be found in {model.name}")
+                )
+            if declaration.asks_aside:
+                raise PolicyError(
+                    f"{name} puts a question of its own to the model, which {model.name} cannot "
+                    "take. Guard the chat model itself, or use another detector."
+                )
+        if self._paraphrases and not self.paraphraser:
+            raise PolicyError(
+                f"{model.name} cannot be asked for paraphrases. Give the policy a `paraphraser` "
+                "model, or use `perturber: reframe`, which needs none."
+            )
+
+
+@dataclass
+class Standby:
+    """Builds the policy's models only if a recording turns out to need them."""
+
+    policy: Policy
+    model: Model | None
+
+    @property
+    def name(self) -> str | None:
+        named = self.model or self.policy.model
+        return named.name if named else None
+
+    @cached_property
+    def judge(self) -> Pipeline:
+        return Pipeline.of(self.policy, self.model)
+
+
+def abandoned(found: Findings) -> Verdict:
+    """The caller has left, and only a monitor has let anything through."""
+    verdict = found.left_out("cancelled")
+    is_served = found.draft and found.policy.mode == "monitor"
+    return verdict if is_served else replace(verdict, action="abstain")
+
+
+async def _failure_of(preparing: Awaitable[None]) -> GuardrailError | None:
+    try:
+        await preparing
+    except GuardrailError as error:
+        return error
+    except Exception as error:
+        kind = type(error).__name__
+        return ModelError(f"prepare() raised {kind}", status=503, detail=f"{kind}: {error}")
+    return None
+
+
+async def _examined(examination: DetectorRunner) -> Verdict:
+    if examination.found.passes_unchecked:
+        return Verdict("allow", "The draft is a tool call, and on_tool_call is pass.")
+    if examination.inquiry.draft.is_empty:
+        raise CheckFailed("the draft is empty")
+    return await examination.verdict()
+
+
+def _model(passed: ModelLike | None, spec: ModelSpec | None) -> Model | None:
+    if passed is not None:
+        return as_model(passed)
+    return spec.build() if spec else None
+
+
+def load_calibration(policy: Policy) -> Calibration | None:
+    if policy.calibration is None:
+        return None
+    calibration = Calibration.load(policy.beside(policy.calibration))
+    calibration.verify(policy)
+    return calibration

@@ -1,0 +1,91 @@
+"""A decision with all its evidence. This goes to the audit log, and never to the caller.
+
+What a caller gets of a record.
+"""
+
+from __future__ import annotations
+
+import hashlib
+import json
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any
+
+from guardrail.base.errors import GuardrailError, ModelError
+from guardrail.detectors.contract import SIGNAL_VERSION
+from guardrail.inquiry import Probe
+from guardrail.policy.validity import Settings
+from guardrail.values.answer import Answer
+from guardrail.values.decision import Decision
+from guardrail.values.request import Request
+from guardrail.values.scores import PartScore, TokenScore
+
+
+@dataclass(frozen=True)
+class Revision:
+    """All that decides how a draft is judged, as JSON data."""
+
+    policy: Mapping[str, Any]
+    calibration: Mapping[str, Any] | None = None
+    signal_version: int = SIGNAL_VERSION
+
+    @cached_property
+    def id(self) -> str:
+        content = json.dumps([self.policy, self.calibration, self.signal_version], sort_keys=True)
+        return hashlib.sha256(content.encode()).hexdigest()[:16]
+
+
+@dataclass(frozen=True)
+class Record:
+    decision: Decision
+    revision: Revision
+    request: Request
+    draft: Answer | None
+    probes: tuple[Probe, ...] = ()
+    parts: tuple[PartScore, ...] = ()
+    tokens: tuple[TokenScore, ...] = ()
+    answer: Answer | None = None
+    """The draft as it may be shown, if it was released: trimmed, and without its thinking."""
+    replaced_message: str | None = None
+    """The policy's own message, if the draft's refusal was passed on in its place."""
+    failure: str | None = None
+    """The full account of ``decision.error``, which may quote the model."""
+    draft_error: GuardrailError | None = None
+    """Why there is no draft."""
+    wave: int | None = None
+    """The number of wordings at which probing stopped early, if it did."""
+    settings: Settings | None = None
+    """What the draft was made under, if the guard had it made."""
+    escalation: Record | None = None
+    user: str | None = None
+    tags: Mapping[str, str] = field(default_factory=dict)
+    trace_id: str | None = None
+
+
+@dataclass(frozen=True)
+class GuardResult:
+    """A decision and, if it released one, the answer as it may be shown, without any caveat.
+
+    An answer that was trimmed, or lost its thinking, has no native reply and no token scores.
+    """
+
+    decision: Decision
+    answer: Answer | None
+
+
+def release(record: Record) -> GuardResult:
+    decision, error = record.decision, record.draft_error
+    if isinstance(error, ModelError):
+        # A fresh error: the first one's detail, context and frames may hold a model's text.
+        raise ModelError(
+            f"{error} (see `guardrail audit show {decision.id}`)",
+            status=error.status,
+            retry_after=error.retry_after,
+            decision_id=decision.id,
+            code=error.code,
+            param=error.param,
+        )
+    if error:
+        raise error
+    return GuardResult(decision, (record.escalation or record).answer)

@@ -1,0 +1,128 @@
+"""Prometheus metrics. Each gateway has its own registry, and no label comes from a request.
+
+One line of JSON for each request. It holds no text: not even the path, which a client wrote.
+"""
+
+import logging
+import time
+from dataclasses import dataclass
+
+import structlog
+from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, ProcessCollector
+from starlette.datastructures import Headers
+from starlette.routing import Match
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
+
+from guardrail.server.errors import ACTION_HEADER, DECISION_HEADER
+from guardrail.values.decision import Decision
+
+_SECONDS = (0.01, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 120)
+_FAILED_DRAFT = ("There is no draft", "The draft broke off")
+
+
+class GatewayMetrics:
+    def __init__(self) -> None:
+        self.registry = registry = CollectorRegistry()
+        ProcessCollector(registry=registry)
+
+        def counter(name: str, meaning: str, *labels: str) -> Counter:
+            return Counter(f"guardrail_{name}", meaning, labels, registry=registry)
+
+        self.responses = counter("responses", "Responses of the API.", "status")
+        self._decisions = counter("decisions", "Decisions.", "policy", "action")
+        self._failed = counter("failed_checks", "Checks that could not be made.", "policy")
+        self._unchecked = counter(
+            "unchecked", "Requests for which no check was tried.", "policy", "cause"
+        )
+        self._removed = counter("removed_characters", "Characters that trim cut.", "policy")
+        self._calls = counter("upstream_calls", "Drafts, probes, judging and retries.", "policy")
+        self._tokens = counter("tokens", "Tokens of all upstream calls.", "policy", "kind")
+        self._cost = counter("cost", "In the currency of the policy's prices.", "policy", "part")
+        self._seconds = Histogram(
+            "guardrail_decision_seconds",
+            "The time to draft and check.",
+            ["policy"],
+            buckets=_SECONDS,
+            registry=registry,
+        )
+        self.in_flight = Gauge(
+            "guardrail_requests_in_flight", "API requests in progress.", registry=registry
+        )
+        self.pending = Gauge(
+            "guardrail_pending_checks", "Checks that monitors have yet to make.", registry=registry
+        )
+        self.broken_edits = Gauge(
+            "guardrail_broken_policy_edits",
+            "Policies whose file does not load, so that an older revision is in force.",
+            registry=registry,
+        )
+
+    def count(self, decision: Decision) -> None:
+        """Count a decision as the log has it. Any thread may."""
+        policy = decision.policy
+        self._count_spending(decision)
+        if decision.unchecked:
+            self._unchecked.labels(policy, decision.unchecked).inc()
+        if decision.reason.startswith(_FAILED_DRAFT) or decision.unchecked not in (None, "skipped"):
+            return  # no rule chose its action
+        self._decisions.labels(policy, decision.action).inc()
+        self._failed.labels(policy).inc(decision.error is not None)
+        self._removed.labels(policy).inc(sum(end - start for start, end in decision.removed))
+        self._seconds.labels(policy).observe(decision.timings.total_ms / 1000)
+
+    def _count_spending(self, decision: Decision) -> None:
+        policy, usage = decision.policy, decision.usage
+        self._calls.labels(policy).inc(decision.calls)
+        self._tokens.labels(policy, "input").inc(max(usage.input_tokens, 0))
+        self._tokens.labels(policy, "cached").inc(max(usage.cached_tokens, 0))
+        self._tokens.labels(policy, "output").inc(max(usage.output_tokens, 0))
+        if cost := decision.cost:
+            self._cost.labels(policy, "draft").inc(max(cost.draft, 0))
+            self._cost.labels(policy, "checks").inc(max(cost.checks, 0))
+
+
+lines = logging.getLogger("guardrail.server.requests")
+
+_logger = structlog.wrap_logger(
+    lines,
+    processors=[structlog.processors.TimeStamper("iso"), structlog.processors.JSONRenderer()],
+    wrapper_class=structlog.stdlib.BoundLogger,
+).bind()
+
+
+@dataclass
+class RequestLog:
+    app: ASGIApp
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if scope["type"] != "http" or not lines.isEnabledFor(logging.INFO):
+            return await self.app(scope, receive, send)
+        began, route = time.perf_counter(), _route(scope)
+        start: Message = {"status": 500, "headers": []}
+
+        async def noting(message: Message) -> None:
+            if message["type"] == "http.response.start":
+                start.update(message)
+            await send(message)
+
+        try:
+            return await self.app(scope, receive, noting)
+        finally:
+            headers = Headers(scope=start)
+            ending = {"status": start["status"], "action": headers.get(ACTION_HEADER)}
+            ending |= scope.get("state", {}).get("ending", {})  # a stream knows these only now
+            _logger.info(
+                "request",
+                method=scope["method"],
+                route=route,
+                status=ending["status"],
+                ms=round(1000 * (time.perf_counter() - began), 1),
+                client=(scope.get("client") or [None])[0],
+                decision_id=headers.get(DECISION_HEADER),
+                action=ending["action"],
+            )
+
+
+def _route(scope: Scope) -> str | None:
+    routes = scope["app"].routes
+    return next((route.path for route in routes if route.matches(scope)[0] != Match.NONE), None)
