@@ -1,11 +1,6 @@
-"""From measured rows to percentiles, a risk model and a stopping rule.
+"""Fit the parts of a calibration: percentiles, risk, early stopping and detectors' baselines."""
 
-Fit the risk model to labelled rows, with as few free parameters as they can support.
-
-What detectors learn from the rows that are fitted to: EUQ its traffic, `words` its weights.
-"""
-
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -16,8 +11,8 @@ from sklearn.model_selection import GroupKFold
 
 from guardrail.calibration.samples import Sample
 from guardrail.calibration.simulation import Observation, Reading
-from guardrail.checkers import weights
 from guardrail.checkers.protocol import Weighing
+from guardrail.checkers.weights import Example, Weights, shipped
 from guardrail.detectors.contract import Fittable
 from guardrail.detectors.grounding import Grounding
 from guardrail.evaluation.datasets.rows import overlaps
@@ -29,6 +24,11 @@ from guardrail.policy.shortfall import FEWEST_ROWS
 Array = NDArray[np.float64]
 
 
+WAVES = (1, 3, 9)
+_DRIFT_PERCENTS = (2.5, 97.5)
+_USUALLY = 0.9  # a signal or wave that is missing more often than this allows is not relied on
+
+
 class _Penalty(NamedTuple):
     ridge: float
     monotone: bool  # every signal is defined so that higher is worse
@@ -37,80 +37,8 @@ class _Penalty(NamedTuple):
 # From the most cautious. A few hundred rows seldom justify more than the first.
 _PENALTIES = (_Penalty(30, monotone=True), _Penalty(1, monotone=True), _Penalty(1, monotone=False))
 _SCALING = _Penalty(0.5, monotone=True)
+_NEAR_PRIOR = _Penalty(3, monotone=False)
 _FOLDS = 5
-
-
-def fit_risk(
-    names: Sequence[str], signals: Array, wrong: Array, units: Sequence[str]
-) -> list[RiskModel]:
-    """One model for each wave, from `signals[wave, row, name]`.
-
-    The waves share one weight per signal, from a ridge logistic regression whose penalty is
-    chosen by cross-validation over the units. Each wave adds a slope and an intercept (Platt,
-    1999), which undo the shrinkage and allow for the noise of fewer probes.
-    """
-    features = np.arcsinh(signals)
-    centre = features.mean(axis=1, keepdims=True)
-    spread = features.std(axis=1, keepdims=True)
-    spread[spread < 1e-12] = np.inf  # a constant signal gets no weight
-    features = (features - centre) / spread
-    direction = _direction(features, wrong, _choose_penalty(features, wrong, units))
-    models = []
-    for wave, score in enumerate(features @ direction):
-        intercept, slope = _logistic(score[:, None], wrong, _SCALING)
-        weights = slope * direction / spread[wave, 0]
-        used = {name: float(w) for name, w in zip(names, weights, strict=True) if w}
-        models.append(RiskModel(intercept=intercept - weights @ centre[wave, 0], weights=used))
-    return models
-
-
-def _choose_penalty(features: Array, wrong: Array, units: Sequence[str]) -> _Penalty:
-    """The most cautious penalty that no other beats by two standard errors of held-out log loss."""
-    losses = np.zeros((len(_PENALTIES), len(wrong)))
-    for train, test in GroupKFold(min(_FOLDS, len(set(units)))).split(wrong, groups=units):
-        for loss, penalty in zip(losses, _PENALTIES, strict=True):
-            score = features[-1] @ _direction(features[:, train], wrong[train], penalty)
-            intercept, slope = _logistic(score[train, None], wrong[train], _SCALING)
-            loss[test] = _log_loss(intercept + slope * score[test], wrong[test])
-    best = 0
-    for other in range(1, len(_PENALTIES)):
-        gain = losses[best] - losses[other]
-        if gain.mean() > 2 * gain.std() / np.sqrt(len(gain)):
-            best = other
-    return _PENALTIES[best]
-
-
-def _direction(features: Array, wrong: Array, penalty: _Penalty) -> Array:
-    """Weights over all waves together, scaled so that the score has unit variance."""
-    waves = len(features)
-    stacked = np.concatenate(list(features))
-    weights = _logistic(
-        stacked, np.tile(wrong, waves), penalty._replace(ridge=penalty.ridge * waves)
-    )
-    return weights[1:] / (float((stacked @ weights[1:]).std()) or 1)
-
-
-def _logistic(features: Array, wrong: Array, penalty: _Penalty) -> Array:
-    """The intercept, then the weights. scikit-learn's regression cannot bound their signs."""
-    design = np.column_stack([np.ones(len(wrong)), features])
-    ridge = np.r_[1e-3, np.full(features.shape[1], penalty.ridge)]
-
-    def objective(weights: Array) -> tuple[float, Array]:
-        log_odds = design @ weights
-        loss = _log_loss(log_odds, wrong).sum() + ridge @ weights**2 / 2
-        return loss, design.T @ (expit(log_odds) - wrong) + ridge * weights
-
-    bounds = [(None, None), *[(0 if penalty.monotone else None, None)] * features.shape[1]]
-    return np.asarray(minimize(objective, np.zeros(len(ridge)), jac=True, bounds=bounds).x)
-
-
-def _log_loss(log_odds: Array, wrong: Array) -> Array:
-    return np.asarray(np.logaddexp(0, log_odds) - wrong * log_odds)
-
-
-WAVES = (1, 3, 9)
-_DRIFT_PERCENTS = (2.5, 97.5)
-_USUALLY = 0.9  # a signal or wave that is missing more often than this allows is not relied on
 
 
 def waves_of(policy: Policy) -> list[int]:
@@ -154,6 +82,71 @@ def fit(
     return calibration.model_copy(
         update={"rows": len(ordinary), "percentiles": percentiles, "waves": waves}
     )
+
+
+def baselines(
+    policy: Policy, samples: Sequence[Sample], prior: Weights | None = None
+) -> dict[str, dict[str, Any]]:
+    """Each detector's part of the calibration. ``prior`` stands in for the shipped weights."""
+    checked = [sample for sample in samples if sample.record.decision.checked]
+    drafts = [s.record.draft for s in checked if s.is_random and s.record.draft]
+    labelled = [sample for sample in checked if sample.row.correct is not None]
+    # Labels of one kind alone would teach it to pass everything, or nothing.
+    can_weigh = len(labelled) >= FEWEST_ROWS and len({s.row.correct for s in labelled}) == 2
+    found = {}
+    for name, detector in policy.measuring.items():
+        if isinstance(detector, Fittable):
+            found[name] = detector.fit(drafts)
+        elif can_weigh and _has_weights(detector):
+            examples = [sample.example for sample in labelled]
+            found[name] = fit_weights(examples, prior or shipped()).model_dump()
+    return found
+
+
+def fit_risk(
+    names: Sequence[str], signals: Array, wrong: Array, units: Sequence[str]
+) -> list[RiskModel]:
+    """One model for each wave, from `signals[wave, row, name]`.
+
+    The waves share one weight per signal, from a ridge logistic regression whose penalty is
+    chosen by cross-validation over the units. Each wave adds a slope and an intercept (Platt,
+    1999), which undo the shrinkage and allow for the noise of fewer probes.
+    """
+    features = np.arcsinh(signals)
+    centre = features.mean(axis=1, keepdims=True)
+    spread = features.std(axis=1, keepdims=True)
+    spread[spread < 1e-12] = np.inf  # a constant signal gets no weight
+    features = (features - centre) / spread
+    direction = _direction(features, wrong, _choose_penalty(features, wrong, units))
+    models = []
+    for wave, score in enumerate(features @ direction):
+        intercept, slope = _logistic(score[:, None], wrong, _SCALING)
+        weights = slope * direction / spread[wave, 0]
+        used = {name: float(w) for name, w in zip(names, weights, strict=True) if w}
+        models.append(RiskModel(intercept=intercept - weights @ centre[wave, 0], weights=used))
+    return models
+
+
+def fit_weights(examples: Sequence[Example], prior: Weights) -> Weights:
+    """Fit the weights of the `words` checker. Few rows move them little from `prior`.
+
+    Where it is not known which part of a wrong answer is wrong, the one that the prior doubts most
+    is taken, and the others are left out.
+    """
+    rows: list[tuple[Mapping[str, float], bool]] = []
+    for features, wrong in examples:
+        if wrong is not None:
+            rows += zip(features, wrong, strict=True)
+        elif features:
+            rows.append((max(features, key=prior.probability), True))
+    if not rows:
+        return prior
+    names = sorted({*prior.weights, *(name for features, _ in rows for name in features)})
+    table = np.array([[features.get(name, 0) for name in names] for features, _ in rows])
+    labels = np.array([is_wrong for _, is_wrong in rows], dtype=np.float64)
+    start = np.array([prior.intercept, *(prior.weights.get(name, 0) for name in names)])
+    intercept, *weights = _logistic(table, labels, _NEAR_PRIOR, start).round(3).tolist()
+    return Weights(intercept=intercept, weights=dict(zip(names, weights, strict=True)))
 
 
 def _is_tried(stop: int, rows: Sequence[Observation]) -> bool:
@@ -226,24 +219,59 @@ def _with_log_odds(signals: Signals, model: RiskModel | None) -> Signals:
     )
 
 
-def baselines(
-    policy: Policy, samples: Sequence[Sample], prior: weights.Weights | None = None
-) -> dict[str, dict[str, Any]]:
-    """Each detector's part of the calibration. ``prior`` stands in for the shipped weights."""
-    checked = [sample for sample in samples if sample.record.decision.checked]
-    drafts = [s.record.draft for s in checked if s.is_random and s.record.draft]
-    labelled = [sample for sample in checked if sample.row.correct is not None]
-    # Labels of one kind alone would teach it to pass everything, or nothing.
-    can_weigh = len(labelled) >= FEWEST_ROWS and len({s.row.correct for s in labelled}) == 2
-    found = {}
-    for name, detector in policy.measuring.items():
-        if isinstance(detector, Fittable):
-            found[name] = detector.fit(drafts)
-        elif can_weigh and _has_weights(detector):
-            examples = [sample.example for sample in labelled]
-            found[name] = weights.fit(examples, prior or weights.shipped()).model_dump()
-    return found
-
-
 def _has_weights(detector: object) -> bool:
     return isinstance(detector, Grounding) and isinstance(detector.checker.target, Weighing)
+
+
+def _choose_penalty(features: Array, wrong: Array, units: Sequence[str]) -> _Penalty:
+    """The most cautious penalty that no other beats by two standard errors of held-out log loss."""
+    losses = np.zeros((len(_PENALTIES), len(wrong)))
+    for train, test in GroupKFold(min(_FOLDS, len(set(units)))).split(wrong, groups=units):
+        for loss, penalty in zip(losses, _PENALTIES, strict=True):
+            score = features[-1] @ _direction(features[:, train], wrong[train], penalty)
+            intercept, slope = _logistic(score[train, None], wrong[train], _SCALING)
+            loss[test] = _log_loss(intercept + slope * score[test], wrong[test])
+    best = 0
+    for other in range(1, len(_PENALTIES)):
+        gain = losses[best] - losses[other]
+        if gain.mean() > 2 * gain.std() / np.sqrt(len(gain)):
+            best = other
+    return _PENALTIES[best]
+
+
+def _direction(features: Array, wrong: Array, penalty: _Penalty) -> Array:
+    """Weights over all waves together, scaled so that the score has unit variance."""
+    waves = len(features)
+    stacked = np.concatenate(list(features))
+    weights = _logistic(
+        stacked, np.tile(wrong, waves), penalty._replace(ridge=penalty.ridge * waves)
+    )
+    return weights[1:] / (float((stacked @ weights[1:]).std()) or 1)
+
+
+def _logistic(
+    features: Array, wrong: Array, penalty: _Penalty, prior: Array | None = None
+) -> Array:
+    """Fit a ridge logistic regression, and return the intercept and then the weights.
+
+    The penalty is on the distance from `prior`, or else on the size of the weights alone.
+    scikit-learn's regression takes no prior, and cannot bound the signs of the weights.
+    """
+    design = np.column_stack([np.ones(len(wrong)), features])
+    ridge = np.full(design.shape[1], float(penalty.ridge))
+    # Weights with a prior are stored to three decimals, which the default tolerance would blur.
+    tolerance = None if prior is None else 1e-14
+    if prior is None:
+        prior, ridge[0] = np.zeros(len(ridge)), 1e-3
+
+    def objective(weights: Array) -> tuple[float, Array]:
+        log_odds, distance = design @ weights, weights - prior
+        loss = _log_loss(log_odds, wrong).sum() + ridge @ distance**2 / 2
+        return loss, design.T @ (expit(log_odds) - wrong) + ridge * distance
+
+    bounds = [(None, None), *[(0 if penalty.monotone else None, None)] * features.shape[1]]
+    return np.asarray(minimize(objective, prior, jac=True, bounds=bounds, tol=tolerance).x)
+
+
+def _log_loss(log_odds: Array, wrong: Array) -> Array:
+    return np.asarray(np.logaddexp(0, log_odds) - wrong * log_odds)

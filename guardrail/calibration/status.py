@@ -29,7 +29,7 @@ _USUAL_TARGET = 0.1
 
 
 @dataclass(frozen=True)
-class Standing:
+class CertificateStatus:
     """``str`` gives the state of the certificate in a sentence."""
 
     certificate: Certificate | None
@@ -52,16 +52,16 @@ class Standing:
         )
 
 
-def standing(
+def certificate_status(
     policy: Policy, calibration: Calibration | None, log: AuditLog, max_error: float | None = None
-) -> Standing:
+) -> CertificateStatus:
     """``max_error`` is by default the certificate's, or else 10%."""
     proof = calibration.certificate if calibration else None
     if max_error is None:
         max_error = proof.max_error if proof else _USUAL_TARGET
     own = Filter(policy=policy.name)
     labels = labels_needed(log, own, max_error, proof.confidence if proof else 0.9)
-    return Standing(proof, _why_not(policy, calibration), labels)
+    return CertificateStatus(proof, _why_not(policy, calibration), labels)
 
 
 def labels_needed(

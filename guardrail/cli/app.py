@@ -3,13 +3,14 @@
 import io
 import os
 import sys
+from importlib.metadata import version
 from pathlib import Path
+from typing import Annotated
 
 import typer
 
 from guardrail.base.errors import GuardrailError, InputError, PolicyError
 from guardrail.cli import ask, audit, calibrate, evaluate, policy, review, serve
-from guardrail.cli import policy as replay
 from guardrail.cli.common import printable
 
 app = typer.Typer(
@@ -28,10 +29,25 @@ app.command()(calibrate.calibrate)
 app.command()(serve.serve)
 policy_app.command()(policy.check)
 policy_app.command()(policy.schema)
-policy_app.command()(replay.replay)
+policy_app.command()(policy.replay)
 app.add_typer(policy_app, name="policy")
 app.add_typer(audit.app, name="audit")
 app.add_typer(review.app, name="review")
+
+
+def _print_version(is_asked: bool) -> None:
+    if is_asked:
+        typer.echo(f"guardrail {version('uncertainty-guardrail')}")
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    show_version: Annotated[
+        bool, typer.Option("--version", callback=_print_version, help="Print the version and exit.")
+    ] = False,
+) -> None:
+    """Declare the options that come before a command."""
 
 
 def main() -> None:

@@ -26,8 +26,11 @@ def ask(
     context: Annotated[
         list[Path] | None, typer.Option(help="A text file to answer from. Repeatable.")
     ] = None,
+    encoding: Annotated[
+        str | None, typer.Option(help="The encoding of the --context files, if it is not UTF-8.")
+    ] = None,
     answer: Annotated[
-        str | None, typer.Option(help="Judge this answer, and ask the model for none.")
+        str | None, typer.Option(help="Check this answer instead of generating one.")
     ] = None,
     image: Annotated[list[Path] | None, typer.Option(help="An image file. Repeatable.")] = None,
     system: Annotated[str | None, typer.Option(help="A system prompt.")] = None,
@@ -45,7 +48,8 @@ def ask(
     messages.append({"role": "user", "content": question})
     keywords = Keywords(images=image or [], user=user, tags=parse_tags(tag))
     if context:
-        keywords["context"] = [_passage(path, guard.policy.limits.prompt_chars) for path in context]
+        most = guard.policy.limits.prompt_chars
+        keywords["context"] = [_passage(path, most, encoding) for path in context]
     if answer is None:
         decision = guard.ask(messages, **keywords)
     else:
@@ -69,16 +73,15 @@ def ask(
     )
 
 
-def _passage(path: Path, most: int) -> str:
-    from guardrail.evaluation.datasets.files import encoding_of
+def _passage(path: Path, most: int, encoding: str | None) -> str:
+    from guardrail.evaluation.datasets.files import open_text
 
     if not path.is_file():
         raise InputError(f"{path}: no such file")
-    try:
-        with path.open(encoding=encoding_of(path)) as file:
-            text = file.read(most + 1)
-    except (InputError, UnicodeDecodeError):
-        raise InputError(f"{path} is not plain text. Save it as text in UTF-8.") from None
+    with open_text(path, encoding) as file:
+        text = file.read(most + 1)
+    if text.startswith("%PDF-") or "\0" in text:
+        raise InputError(f"{path} is not plain text. Save it as UTF-8, or name its --encoding.")
     if len(text) > most:
         raise InputError(
             f"{path} has over {most:,} characters. Shorten it, or raise limits.prompt_chars."

@@ -130,7 +130,7 @@ ColumnOption = Annotated[
 ]
 SheetOption = Annotated[str | None, typer.Option(help="The workbook's sheet, if it has several.")]
 EncodingOption = Annotated[
-    str | None, typer.Option(help="The data's encoding. By default it is detected.")
+    str | None, typer.Option(help="The data's encoding, such as cp1252, if it is not UTF-8.")
 ]
 
 

@@ -12,7 +12,7 @@ from fastapi import APIRouter
 from starlette.responses import Response
 
 from guardrail.audit import AuditLog, Drift, Filter, Stats
-from guardrail.calibration.status import Standing, standing
+from guardrail.calibration.status import CertificateStatus, certificate_status
 from guardrail.console import charts
 from guardrail.console.charts import PERIODS, Chart, Column, Mark, Period, PeriodName
 from guardrail.console.formats import percent, plural, spaced, whole
@@ -129,12 +129,12 @@ def overview(visit: Admitted, period: PeriodName = "24h") -> Response:
     )
 
 
-def _standing(visit: Visit) -> Standing:
+def _standing(visit: Visit) -> CertificateStatus:
     """It reads every spot check. A reloaded policy has another guard, and so is read afresh."""
     guard = visit.guard
     key = "standing", id(guard)
     return visit.site.recent.get(
-        key, lambda: standing(guard.policy, guard.calibration, guard.audit)
+        key, lambda: certificate_status(guard.policy, guard.calibration, guard.audit)
     )
 
 

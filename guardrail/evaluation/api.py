@@ -18,7 +18,7 @@ from guardrail.evaluation import extra_signals
 from guardrail.evaluation.datasets.reader import Data, Rows
 from guardrail.evaluation.grading import ModelGrader
 from guardrail.evaluation.metrics.collector import Collector, Columns
-from guardrail.evaluation.metrics.summary import summarise
+from guardrail.evaluation.metrics.summary import Measurer, summarise
 from guardrail.evaluation.results import Evaluation, Metrics
 from guardrail.evaluation.runner import Result, judge_for, run
 from guardrail.pipeline.pipeline import Pipeline
@@ -145,11 +145,7 @@ def _measure(
     ranks: bool,
 ) -> Iterator[Metrics]:
     """All rows first, then each group."""
-    measurer = None
-    if ranks:
-        from guardrail.evaluation.metrics.summary import Measurer
-
-        measurer = Measurer(columns)
+    measurer = Measurer(columns) if ranks else None
     for rows in (np.arange(len(columns.units)), *groups.values()):
         signals = measurer.measure(rows) if measurer else {}
         yield summarise(columns.where(rows), signals, temperatures)
@@ -214,7 +210,7 @@ def _lacking_extra(report: Path | None, *, is_kept: bool) -> list[str]:
     """Without the extra, rows are still scored if they will be kept for later."""
     try:
         with needs_extra("eval", "the report" if report else "ranking the signals"):
-            import_module("guardrail.evaluation." + ("report" if report else "metrics.summary"))
+            import_module("guardrail.evaluation.report" if report else "sklearn")
     except PolicyError as error:
         if report or not is_kept:
             raise

@@ -3,7 +3,7 @@ import pytest
 from guardrail import Guard, InputError, Policy
 from guardrail.audit import Filter
 from guardrail.calibration import NotCertified, calibrate
-from guardrail.calibration.status import standing
+from guardrail.calibration.status import certificate_status
 from guardrail.evaluation import evaluate
 from guardrail.policy.shortfall import shortfall
 from guardrail.testing import confident, guessing
@@ -119,14 +119,14 @@ def test_drafts_that_were_measured_as_needed_are_probed_afresh():
     assert len(model.requests) == 50
 
 
-def test_standing_says_what_is_in_force_and_what_to_label(calibration):
+def test_the_status_says_what_is_in_force_and_what_to_label(calibration):
     log, rules = serve(12, confident("Eliot"), correct=True), Policy.load(certifying())
     serve(12, confident("Eliot"), correct=True)
-    found = standing(rules, calibration, log)
+    found = certificate_status(rules, calibration, log)
     assert found.in_force and "at most 20%" in str(found)
     assert found.labels == shortfall(0.2, labelled=12, released=12, wrong=0)
-    assert "shadow mode" in str(standing(rules.replace(mode="shadow"), calibration, log))
-    bare = standing(Policy.load(policy()), None, log, 0.15)
+    assert "shadow mode" in str(certificate_status(rules.replace(mode="shadow"), calibration, log))
+    bare = certificate_status(Policy.load(policy()), None, log, 0.15)
     assert not bare.in_force and "more labelled spot checks would certify 15%" in str(bare.labels)
     serve(12 + bare.labels.more, confident("Eliot"), correct=True)
     assert calibrate(log, certifying(), max_error=0.15).certificate

@@ -1,6 +1,7 @@
 import io
 import json
 import sys
+from importlib.metadata import version
 
 import pytest
 
@@ -68,17 +69,26 @@ def test_init_writes_a_valid_policy_and_never_overwrites(guardrail, preset):
     assert (status, "exists already" in err) == (2, True)
 
 
+def test_version_is_the_installed_one(guardrail):
+    assert guardrail("--version")[:2] == (0, f"guardrail {version('uncertainty-guardrail')}\n")
+
+
 def test_schema_is_json(guardrail):
     assert "rules" in json.loads(guardrail("policy", "schema")[1])["properties"]
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "cp1252"])
-def test_context_files_reach_the_model_however_they_were_saved(ask, upstream, tmp_path, encoding):
+def test_context_files_reach_the_model_in_the_named_encoding(ask, upstream, tmp_path, encoding):
     (tmp_path / "a.txt").write_text("Café opens at 9.\nIt shuts at 5.\n", encoding, newline="\r\n")
-    (tmp_path / "b.txt").write_text("Tea is free.")
+    (tmp_path / "b.txt").write_text("Tea is free.", encoding)
     asked = []
     upstream.reply = lambda body: asked.append(body["messages"][-1]["content"]) or "At 9."
-    assert ask("When?", "--context", "a.txt", "--context", "b.txt")[0] == 0
+    arguments = ["When?", "--context", "a.txt", "--context", "b.txt"]
+    if not encoding.startswith("utf-8"):
+        status, _, err = ask(*arguments)
+        assert (status, "a.txt" in err, "--encoding" in err) == (2, True, True)
+        arguments += ["--encoding", encoding]
+    assert ask(*arguments)[0] == 0
     assert "Café opens at 9.\nIt shuts at 5.\n\nTea is free.\n\nWhen?" in asked
 
 

@@ -39,7 +39,6 @@ SAVED = {
     "plain.jsonl": LINES,
     "blank-lines.jsonl": "\n" + LINES.replace("\n", "\r\n\r\n"),
     "joined.jsonl": "".join("\ufeff" + line for line in LINES.splitlines(True)),
-    "utf-16.jsonl": LINES.encode("utf-16"),
     "lines-named.json": LINES,
     "list.json": json.dumps(ROWS, indent=2),
     "list-named.jsonl": json.dumps(ROWS),
@@ -47,10 +46,10 @@ SAVED = {
     "indented.jsonl": "\n".join(json.dumps(row, indent=2) for row in ROWS),
     "plain.csv": CSV,
     "bom.csv": CSV.encode("utf-8-sig"),
-    "windows.csv": CSV.replace("\n", "\r\n").encode("cp1252"),
+    "windows.csv": CSV.replace("\n", "\r\n"),
     "old-mac.csv": CSV.replace("\n", "\r"),
     "semicolons.csv": "sep=;\n" + separated(";"),
-    "tabs.txt": separated("\t").encode("utf-16"),
+    "tabs.txt": separated("\t"),
     "title.csv": "My questions,,,,\nQuestion\n\n" + CSV + ",,,,\n",
     "header-case.csv": CSV.replace("id,question,answers", " ID, Question ,ANSWER"),
     "joined.csv": CSV.replace("\nb,", "\nid,question,answers,response,correct\nb,"),
@@ -209,15 +208,19 @@ def test_a_spreadsheets_own_words_are_labels(read, labels):
 
 
 @pytest.mark.parametrize(
-    ("encoding", "question", "answer"),
-    [
-        ("cp1250", "Who led Solidarity?", "Lech Wałęsa"),
-        ("cp1254", "Türkiye'nin en yüksek dağı hangisidir?", "Ağrı Dağı"),
-        ("cp1251", "Кто написал Войну и мир?", "Толстой"),
-    ],
+    ("encoding", "answer"),
+    [("cp1250", "Dvořák"), ("cp1254", "Ağrı Dağı"), ("cp1251", "Толстой"), ("utf-16", "Oslo")],
 )
-def test_a_code_page_is_detected_and_named(tmp_path, encoding, question, answer):
-    (path := tmp_path / "a.csv").write_text(f"question;answers\n{question};{answer}\n", encoding)
-    rows = Rows(path)
-    assert [(row.question, row.answers) for row in rows] == [(question, (answer,))]
-    assert f"read as windows-{encoding[2:]}" in rows.notes[0]
+@pytest.mark.parametrize(
+    "text", ["question;answers\nWho?;%s\n", '{"question": "Who?", "answers": "%s"}\n']
+)
+def test_another_encoding_is_never_guessed_and_is_read_once_named(read, text, encoding, answer):
+    saved = (text % answer).encode(encoding)
+    with pytest.raises(InputError, match=r"a\.txt is not UTF-8.*--encoding"):
+        read("a.txt", saved)
+    assert read("a.txt", saved, encoding=encoding)[0]["answers"] == [answer]
+
+
+def test_an_unknown_encoding_is_named(read):
+    with pytest.raises(InputError, match='unknown --encoding "utf-9"'):
+        read("a.csv", CSV, encoding="utf-9")

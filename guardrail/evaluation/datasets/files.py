@@ -1,6 +1,6 @@
-"""Read the records of a data file, as people save them. Its content decides the format.
+"""Read the records of a data file: JSON Lines, JSON, CSV, TSV or an .xlsx workbook.
 
-Read the rows under a table's header, from CSV, TSV or a workbook.
+The content decides the format, since files are often saved under the wrong extension.
 """
 
 from __future__ import annotations
@@ -18,9 +18,7 @@ from itertools import chain, islice, pairwise
 from pathlib import Path
 from typing import Any, NamedTuple, TextIO, TypeAlias
 
-import chardet
-
-from guardrail.base.errors import InputError, unknown
+from guardrail.base.errors import InputError, needs_extra, unknown
 from guardrail.evaluation.datasets.cells import TableRecord, field_name
 from guardrail.evaluation.datasets.columns import Wanted, no_question
 
@@ -31,186 +29,31 @@ LONGEST_LINE = 50_000_000
 """In characters. It is the limit of a cell too."""
 MOST_UNPACKED = 250_000_000
 """The bytes in all the parts of a workbook."""
+LARGEST_JSON = 250_000_000
+"""In bytes. Plain JSON is read whole, unlike JSON Lines."""
 _MOST_SHEET_ROWS = 1 << 20  # as in Excel; a file can name any row, and each gap is walked
 _HEADER_WITHIN = 50  # rows
+_NEXT_VALUE, _NEXT_ITEM = re.compile(r"\S"), re.compile(r"[\s,]*")
 _ONE_COLUMN = "\x1f"  # a separator that no text holds, so that a lone column keeps its commas
 # A last row that sums the others up, or closes a table that was pasted from a chat.
 _FOOTER = re.compile(r"```|(?:(?:grand )?total|sum|average|mean):?[\s\d.,%-]*", re.IGNORECASE)
 
 
-class _Header(NamedTuple):
-    fit: tuple[int, ...]
-    line: int
-    cells: list[str]
-
-
-def from_text(path: Path, lines: Iterable[str], wanted: Wanted) -> Iterator[Located]:
-    top = [line[:10_000] for line in islice(lines, _HEADER_WITHIN)]
-    split = {
-        mark: [next(csv.reader([line], delimiter=mark, skipinitialspace=True)) for line in top]
-        for mark in (_ONE_COLUMN, ",", "\t", ";", "|")
-    }
-    headers = {mark: found for mark, rows in split.items() if (found := _header(rows, wanted))}
-    if not headers:
-        raise _no_header(path, [row for rows in zip(*split.values(), strict=True) for row in rows])
-    separator = max(headers, key=lambda mark: headers[mark].fit)
-    header = headers[separator]
-    is_spaced = f"{separator} " in top[header.line - 1]
-    return _records(str(path), header, _csv_rows(path, lines, separator, header, is_spaced))
-
-
-def _csv_rows(
-    path: Path, lines: Iterable[str], separator: str, header: _Header, is_spaced: bool
-) -> Iterator[tuple[int, list[str]]]:
-    csv.field_size_limit(max(csv.field_size_limit(), LONGEST_LINE))
-    body = islice(lines, header.line, None)
-    reader = csv.reader(body, delimiter=separator, skipinitialspace=is_spaced, strict=True)
-    line = header.line + 1
-    try:
-        for cells in reader:
-            if any(cell.strip() for cell in cells[len(header.cells) :]):
-                raise InputError(
-                    f"{path}:{line}: {len(cells)} cells under {len(header.cells)} columns. "
-                    f"Put quotes around text that holds {separator!r}."
-                )
-            yield line, cells
-            line = header.line + reader.line_num + 1
-    except csv.Error as error:
-        raise InputError(
-            f"{path}:{line}: {error}. Put quotes around a cell that holds quotes, and double those."
-        ) from None
-
-
-def is_workbook(path: Path) -> bool:
-    with path.open("rb") as file:
-        return file.read(4) == b"PK\x03\x04"
-
-
-def from_workbook(path: Path, wanted: Wanted, name: str | None) -> Iterator[Located]:
-    """The sheet of that name; or else the one visible sheet that has a column of questions."""
-    with _workbook(path) as book:
-        sheets = {sheet.title: sheet for sheet in book.worksheets}
-        if name is not None and name not in sheets:
-            raise InputError(f"{path}: {unknown('sheet', name, sheets)}")
-        visible = [title for title, sheet in sheets.items() if sheet.sheet_state == "visible"]
-        tops = {
-            title: [*islice(_sheet_rows(sheets[title]), _HEADER_WITHIN)]
-            for title in (visible if name is None else [name])
-        }
-        headers = {title: found for title, top in tops.items() if (found := _header(top, wanted))}
-        if not headers:
-            raise _no_header(path, [row for top in tops.values() for row in top])
-        (title, header), *others = headers.items()
-        if others:
-            raise InputError(
-                f"{path} has questions on the sheets {', '.join(headers)}. "
-                f'Choose one, as in --sheet "{title}".'
-            )
-        rows = enumerate(_sheet_rows(sheets[title], len(header.cells)), 1)
-        yield from _records(f"{path}[{title}]", header, islice(rows, header.line, None))
-
-
 @contextmanager
-def _workbook(path: Path) -> Iterator[Any]:
-    import openpyxl  # it takes a while to load
-
+def open_text(path: Path, encoding: str | None, newline: str | None = None) -> Iterator[TextIO]:
+    """Open a file as UTF-8, with or without a byte order mark, or in the encoding that is named."""
     try:
-        with path.open("rb") as file:
-            # zipfile gives no more of a part than the size that is stated here.
-            unpacked = sum(part.file_size for part in zipfile.ZipFile(file).infolist())
-            if unpacked > MOST_UNPACKED:
-                raise InputError(
-                    f"{path} unpacks to {unpacked:,} bytes, over the limit of {MOST_UNPACKED:,}. "
-                    "Save the sheet as CSV."
-                )
-            with warnings.catch_warnings(action="ignore"):  # of styles that it does not know
-                book = openpyxl.load_workbook(
-                    file, read_only=True, data_only=True, keep_links=False
-                )
-            with closing(book):
-                yield book
-    except InputError:
-        raise
-    except Exception as error:  # zip, zlib, XML and openpyxl each have errors of their own
+        file = path.open(encoding=encoding or "utf-8-sig", newline=newline)
+    except LookupError:
+        raise InputError(f'unknown --encoding "{encoding}". Try utf-8 or cp1252.') from None
+    try:
+        with file:
+            yield file
+    except UnicodeError:
         raise InputError(
-            f"{path} is no sound .xlsx workbook ({str(error)[:200]}), and not text. "
-            "Save it as CSV or .xlsx."
+            f"{path} is not {encoding or 'UTF-8'} text. Save it as UTF-8, or name its encoding, "
+            "as in --encoding cp1252 (`encoding=` in Python)."
         ) from None
-
-
-def _sheet_rows(sheet: Any, width: int | None = None) -> Iterator[list[str]]:
-    sheet.reset_dimensions()  # many programs state them wrongly
-    for number, row in enumerate(sheet.iter_rows(max_col=width), 1):
-        if number > _MOST_SHEET_ROWS:
-            raise ValueError(f"the sheet has over {_MOST_SHEET_ROWS:,} rows")
-        yield [*map(_shown, row)]
-
-
-def _shown(cell: Any) -> str:
-    """A cell as its sheet shows it, with dates in ISO 8601. An error such as #N/A is blank."""
-    from openpyxl.utils.escape import unescape
-
-    match value := cell.value:
-        case _ if value is None or cell.data_type == "e":
-            return ""
-        case str():
-            return str(unescape(value))
-        case bool():
-            return str(value).upper()
-        case int() | float() if "%" in cell.number_format:
-            return f"{value * 100:.15g}%"
-        case int() if set(cell.number_format) == {"0"}:  # as for postal codes
-            return str(value).zfill(len(cell.number_format))
-        case float():
-            return f"{value:.15g}"
-        case datetime() if value.time() == time():
-            return str(value.date())
-    return str(value)
-
-
-def _header(rows: Sequence[list[str]], wanted: Wanted) -> _Header | None:
-    """The first row that names the question; but one with other names too outranks a title."""
-    found = []
-    for line, cells in enumerate(rows, 1):
-        if any(map(wanted.is_question, cells)):
-            known, filled = sum(map(wanted.knows, cells)), sum(map(bool, cells))
-            found.append(_Header((min(known, 2), filled > 1, -line, filled), line, cells))
-    return max(found, default=None)
-
-
-def _no_header(path: Path, rows: Sequence[list[str]]) -> InputError:
-    widest = max(rows[:15], key=lambda cells: sum(map(bool, cells)), default=[])
-    return InputError(f'{path}: no column is named "question". {no_question(widest)}')
-
-
-def _records(
-    place: str, header: _Header, rows: Iterable[tuple[int, list[str]]]
-) -> Iterator[Located]:
-    names = [cell.strip() for cell in header.cells]
-    for name, count in Counter(map(field_name, names)).items():
-        if name and count > 1:
-            raise InputError(f'{place}: two columns are named "{name}"')
-    filled = (row for row in rows if "".join(row[1]).strip() and row[1] != header.cells)
-    for (line, cells), (_, following) in pairwise(chain(filled, [(0, [])])):
-        if following or not _FOOTER.fullmatch(" ".join(cells).strip()):
-            named = zip(names, [*cells, *[""] * len(names)], strict=False)
-            record = TableRecord((n, cell.replace("\r\n", "\n")) for n, cell in named if n)
-            yield f"{place}:{line}", record
-
-
-LARGEST_JSON = 250_000_000
-_SAMPLE_BYTES = 1 << 20
-_NEXT_VALUE, _NEXT_ITEM = re.compile(r"\S"), re.compile(r"[\s,]*")
-
-
-def encoding_of(path: Path) -> str:
-    with path.open("rb") as file:
-        sample = file.read(_SAMPLE_BYTES)
-    era = chardet.EncodingEra.MODERN_WEB
-    found = chardet.detect(sample, encoding_era=era, max_bytes=_SAMPLE_BYTES)
-    if found["encoding"] is None and found["mime_type"] != "application/octet-stream":
-        raise InputError(f"{path} is not text. Save it as CSV, JSON Lines or .xlsx.")
-    return "utf-8" if found["encoding"] in (None, "ascii") else str(found["encoding"]).lower()
 
 
 class DataFile:
@@ -219,36 +62,25 @@ class DataFile:
     def __init__(self, path: Path, wanted: Wanted, encoding: str | None, sheet: str | None) -> None:
         if not path.is_file():
             raise InputError(f"{path}: {'not a plain file' if path.exists() else 'no such file'}")
-        self._path, self._wanted, self._sheet = path, wanted, sheet
+        self._path, self._wanted, self._encoding, self._sheet = path, wanted, encoding, sheet
         try:
-            self._is_workbook = is_workbook(path)
+            with path.open("rb") as file:
+                self._is_workbook = file.read(4) == b"PK\x03\x04"
         except OSError as error:
             raise InputError(f"{path}: {error.strerror or error}") from None
         if sheet is not None and not self._is_workbook:
             raise InputError(f"{path} is no .xlsx workbook, so it has no sheets")
-        self.encoding = "utf-8" if self._is_workbook else encoding or encoding_of(path)
 
     def __iter__(self) -> Iterator[Located]:
         path = self._path
         try:
             if self._is_workbook:
-                yield from from_workbook(path, self._wanted, self._sheet)
+                yield from _from_workbook(path, self._wanted, self._sheet)
             else:
-                with self._opened() as file:
+                with open_text(path, self._encoding, newline="") as file:
                     yield from self._from_text(_Lines(path, file))
         except OSError as error:
             raise InputError(f"{path}: {error.strerror or error}") from None
-        except UnicodeError:
-            raise InputError(
-                f"{path} is not {self.encoding} throughout. "
-                "Save it as text in UTF-8 or as .xlsx, or name its --encoding."
-            ) from None
-
-    def _opened(self) -> TextIO:
-        try:
-            return self._path.open(encoding=self.encoding, newline="")
-        except LookupError:
-            raise InputError(f'unknown encoding "{self.encoding}". Try utf-8 or cp1252.') from None
 
     def _from_text(self, lines: _Lines) -> Iterator[Located]:
         path, suffix = self._path, self._path.suffix.lower()
@@ -260,7 +92,7 @@ class DataFile:
             return _json(path, lines, self._wanted)
         if first and suffix in (".json", ".jsonl", ".ndjson"):
             return _json_lines(path, lines)
-        return from_text(path, lines, self._wanted) if first else iter(())
+        return _from_table(path, lines, self._wanted) if first else iter(())
 
 
 class _Lines:
@@ -372,3 +204,159 @@ def _unique(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
 
 
 _DECODER = json.JSONDecoder(object_pairs_hook=_unique)
+
+
+class _Header(NamedTuple):
+    fit: tuple[int, ...]
+    line: int
+    cells: list[str]
+
+
+def _from_table(path: Path, lines: Iterable[str], wanted: Wanted) -> Iterator[Located]:
+    top = [line[:10_000] for line in islice(lines, _HEADER_WITHIN)]
+    split = {
+        mark: [next(csv.reader([line], delimiter=mark, skipinitialspace=True)) for line in top]
+        for mark in (_ONE_COLUMN, ",", "\t", ";", "|")
+    }
+    headers = {mark: found for mark, rows in split.items() if (found := _header(rows, wanted))}
+    if not headers:
+        raise _no_header(path, [row for rows in zip(*split.values(), strict=True) for row in rows])
+    separator = max(headers, key=lambda mark: headers[mark].fit)
+    header = headers[separator]
+    is_spaced = f"{separator} " in top[header.line - 1]
+    return _records(str(path), header, _csv_rows(path, lines, separator, header, is_spaced))
+
+
+def _csv_rows(
+    path: Path, lines: Iterable[str], separator: str, header: _Header, is_spaced: bool
+) -> Iterator[tuple[int, list[str]]]:
+    csv.field_size_limit(max(csv.field_size_limit(), LONGEST_LINE))
+    body = islice(lines, header.line, None)
+    reader = csv.reader(body, delimiter=separator, skipinitialspace=is_spaced, strict=True)
+    line = header.line + 1
+    try:
+        for cells in reader:
+            if any(cell.strip() for cell in cells[len(header.cells) :]):
+                raise InputError(
+                    f"{path}:{line}: {len(cells)} cells under {len(header.cells)} columns. "
+                    f"Put quotes around text that holds {separator!r}."
+                )
+            yield line, cells
+            line = header.line + reader.line_num + 1
+    except csv.Error as error:
+        raise InputError(
+            f"{path}:{line}: {error}. Put quotes around a cell that holds quotes, and double those."
+        ) from None
+
+
+def _from_workbook(path: Path, wanted: Wanted, name: str | None) -> Iterator[Located]:
+    """The sheet of that name; or else the one visible sheet that has a column of questions."""
+    with _workbook(path) as book:
+        sheets = {sheet.title: sheet for sheet in book.worksheets}
+        if name is not None and name not in sheets:
+            raise InputError(f"{path}: {unknown('sheet', name, sheets)}")
+        visible = [title for title, sheet in sheets.items() if sheet.sheet_state == "visible"]
+        tops = {
+            title: [*islice(_sheet_rows(sheets[title]), _HEADER_WITHIN)]
+            for title in (visible if name is None else [name])
+        }
+        headers = {title: found for title, top in tops.items() if (found := _header(top, wanted))}
+        if not headers:
+            raise _no_header(path, [row for top in tops.values() for row in top])
+        (title, header), *others = headers.items()
+        if others:
+            raise InputError(
+                f"{path} has questions on the sheets {', '.join(headers)}. "
+                f'Choose one, as in --sheet "{title}".'
+            )
+        rows = enumerate(_sheet_rows(sheets[title], len(header.cells)), 1)
+        yield from _records(f"{path}[{title}]", header, islice(rows, header.line, None))
+
+
+@contextmanager
+def _workbook(path: Path) -> Iterator[Any]:
+    with needs_extra("eval", "reading a workbook"):
+        import openpyxl
+
+    try:
+        with path.open("rb") as file:
+            # zipfile gives no more of a part than the size that is stated here.
+            unpacked = sum(part.file_size for part in zipfile.ZipFile(file).infolist())
+            if unpacked > MOST_UNPACKED:
+                raise InputError(
+                    f"{path} unpacks to {unpacked:,} bytes, over the limit of {MOST_UNPACKED:,}. "
+                    "Save the sheet as CSV."
+                )
+            with warnings.catch_warnings(action="ignore"):  # of styles that it does not know
+                book = openpyxl.load_workbook(
+                    file, read_only=True, data_only=True, keep_links=False
+                )
+            with closing(book):
+                yield book
+    except InputError:
+        raise
+    except Exception as error:  # zip, zlib, XML and openpyxl each have errors of their own
+        raise InputError(
+            f"{path} is no sound .xlsx workbook ({str(error)[:200]}), and not text. "
+            "Save it as CSV or .xlsx."
+        ) from None
+
+
+def _sheet_rows(sheet: Any, width: int | None = None) -> Iterator[list[str]]:
+    sheet.reset_dimensions()  # many programs state them wrongly
+    for number, row in enumerate(sheet.iter_rows(max_col=width), 1):
+        if number > _MOST_SHEET_ROWS:
+            raise ValueError(f"the sheet has over {_MOST_SHEET_ROWS:,} rows")
+        yield [*map(_shown, row)]
+
+
+def _shown(cell: Any) -> str:
+    """A cell as its sheet shows it, with dates in ISO 8601. An error such as #N/A is blank."""
+    from openpyxl.utils.escape import unescape
+
+    match value := cell.value:
+        case _ if value is None or cell.data_type == "e":
+            return ""
+        case str():
+            return str(unescape(value))
+        case bool():
+            return str(value).upper()
+        case int() | float() if "%" in cell.number_format:
+            return f"{value * 100:.15g}%"
+        case int() if set(cell.number_format) == {"0"}:  # as for postal codes
+            return str(value).zfill(len(cell.number_format))
+        case float():
+            return f"{value:.15g}"
+        case datetime() if value.time() == time():
+            return str(value.date())
+    return str(value)
+
+
+def _header(rows: Sequence[list[str]], wanted: Wanted) -> _Header | None:
+    """The first row that names the question; but one with other names too outranks a title."""
+    found = []
+    for line, cells in enumerate(rows, 1):
+        if any(map(wanted.is_question, cells)):
+            known, filled = sum(map(wanted.knows, cells)), sum(map(bool, cells))
+            found.append(_Header((min(known, 2), filled > 1, -line, filled), line, cells))
+    return max(found, default=None)
+
+
+def _no_header(path: Path, rows: Sequence[list[str]]) -> InputError:
+    widest = max(rows[:15], key=lambda cells: sum(map(bool, cells)), default=[])
+    return InputError(f'{path}: no column is named "question". {no_question(widest)}')
+
+
+def _records(
+    place: str, header: _Header, rows: Iterable[tuple[int, list[str]]]
+) -> Iterator[Located]:
+    names = [cell.strip() for cell in header.cells]
+    for name, count in Counter(map(field_name, names)).items():
+        if name and count > 1:
+            raise InputError(f'{place}: two columns are named "{name}"')
+    filled = (row for row in rows if "".join(row[1]).strip() and row[1] != header.cells)
+    for (line, cells), (_, following) in pairwise(chain(filled, [(0, [])])):
+        if following or not _FOOTER.fullmatch(" ".join(cells).strip()):
+            named = zip(names, [*cells, *[""] * len(names)], strict=False)
+            record = TableRecord((n, cell.replace("\r\n", "\n")) for n, cell in named if n)
+            yield f"{place}:{line}", record

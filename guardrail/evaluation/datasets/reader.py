@@ -193,11 +193,9 @@ class Rows:
         wanted = Wanted(columns)
         self.path: Path | None = None
         self._located: Iterable[Located]
-        self._guessed: str | None = None
         if isinstance(data, str | os.PathLike):
             self.path = Path(data).expanduser()
-            self._located = file = DataFile(self.path, wanted, encoding, sheet)
-            self._guessed = None if encoding or file.encoding.startswith("utf") else file.encoding
+            self._located = DataFile(self.path, wanted, encoding, sheet)
         elif isinstance(data, Iterable) and not isinstance(data, Mapping):
             self._located = [(f"row {n}", row) for n, row in enumerate(islice(data, limit), 1)]
         else:
@@ -250,8 +248,6 @@ class Rows:
             yield "`correct` is not used, as no row has a `response` for it to be about"
         if self._unjudged:
             yield f"{self._unjudged:,} left out: {_UNJUDGED}"
-        if self._guessed:
-            yield f"the data was read as {self._guessed}; if that is wrong, name its --encoding"
         if 0 < len(self._sources) < FEWEST_SOURCES:
             yield (
                 f"`source` has fewer than {FEWEST_SOURCES} different values, so it is taken to "

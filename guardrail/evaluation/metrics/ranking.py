@@ -1,10 +1,10 @@
-"""How well a signal ranks wrong answers above right ones, as pure functions.
+"""Metrics of how well a signal ranks wrong answers above right ones, with bootstrap intervals.
 
-Each takes a ``Tally`` with one line for each bootstrap resample, and gives one value for each.
-That is why scikit-learn's functions are not called here: one at a time, a thousand resamples of
-every signal and group would take minutes. The tests hold these to scikit-learn's values.
+Each metric takes a `Tally` with one line for each bootstrap resample, and gives one value for each.
+That is why scikit-learn's metrics are not called here: one at a time, a thousand resamples of every
+signal and group would take minutes. The tests compare these with scikit-learn's values.
 
-Percentile bootstrap intervals, in memory that does not grow with the number of resamples.
+SciPy and scikit-learn are imported where they are used, as the base install needs the intervals.
 """
 
 from collections.abc import Callable
@@ -13,9 +13,6 @@ from typing import TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
-from scipy.special import digamma
-from sklearn.isotonic import IsotonicRegression
-from sklearn.model_selection import GroupKFold
 
 from guardrail.evaluation.results import Estimate
 
@@ -25,6 +22,7 @@ Statistic: TypeAlias = Callable[[Array], Array]
 """From weights (resamples × rows) to values (resamples × quantities). NaN is undefined."""
 
 RESAMPLES = 1000
+_FOLDS = 5
 _CELLS = 20_000  # weights that are held at a time
 
 
@@ -60,9 +58,6 @@ def _interval(value: float, resampled: Array) -> Estimate | None:
         return None
     low, high = np.nanpercentile(resampled, (2.5, 97.5))
     return Estimate(value=value, low=low, high=high)
-
-
-_FOLDS = 5
 
 
 @dataclass(frozen=True)
@@ -113,6 +108,8 @@ def prr_rejection(tally: Tally) -> Array:
     them with accuracy p, after n answers of which r are right, add p·m + (r − p·n)(Hₙ₊ₘ − Hₙ),
     where H is the harmonic number.
     """
+    from scipy.special import digamma
+
     tied = tally.right + tally.wrong
     kept, right = tied.cumsum(axis=1), tally.right.cumsum(axis=1)
     harmonic = digamma(kept + 1)
@@ -133,6 +130,9 @@ def held_out_probability(values: Array, wrong: Array, units: Indices) -> Array:
 
     It is NaN where a row lacks the signal or a label, or where there are no other units.
     """
+    from sklearn.isotonic import IsotonicRegression
+    from sklearn.model_selection import GroupKFold
+
     probability = np.full(len(values), np.nan)
     rows = np.flatnonzero(~np.isnan(values + wrong))
     folds = min(_FOLDS, len(np.unique(units[rows])))
@@ -143,3 +143,10 @@ def held_out_probability(values: Array, wrong: Array, units: Indices) -> Array:
             fit.fit(values[rows[train]], wrong[rows[train]])
             probability[rows[test]] = fit.predict(values[rows[test]])
     return probability
+
+
+def _interval(value: float, resampled: Array) -> Estimate | None:
+    if np.isnan(value):
+        return None
+    low, high = np.nanpercentile(resampled, (2.5, 97.5))
+    return Estimate(value=value, low=low, high=high)
