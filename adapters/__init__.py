@@ -1,1 +1,1 @@
-"""Bridges to other libraries, installed as ``guardrail.adapters``."""
+"""Bridges to other libraries, installed as `guardrail.adapters`."""

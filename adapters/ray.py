@@ -31,7 +31,24 @@ class _Arguments(Options):
 
 
 def application(arguments: Mapping[str, Any]) -> serve.Application:
-    """Build the application from ``policy``, ``replicas``, and each one's ``cpus`` and ``gpus``."""
+    """Build the gateway as a Ray Serve application.
+
+    Without keys, replicas answer only on loopback. Each takes 4 requests at once, 256 more wait at
+    the proxy, and further ones get status 503. To change that or to autoscale, override the
+    deployment `gateway` in a Serve config file. It has run on one machine with two replicas; a
+    cluster of several machines, and GPUs, are untested.
+
+    Args:
+        arguments: `policy` (in a Serve config file it may be a list), `replicas` (default 1), and
+            each replica's `cpus` (default 1) and `gpus` (default 0).
+
+    Returns:
+        The application, for `serve run` or a Serve config file.
+
+    Raises:
+        InputError: If an argument is missing, unknown or invalid.
+        PolicyError: If a policy does not load.
+    """
     try:
         given = _Arguments.model_validate(arguments)
     except ValidationError as error:

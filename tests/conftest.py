@@ -23,7 +23,7 @@ settings.load_profile("seeded")
 NEED_A_MODEL = (
     "tests/adapters/transformers/",
     "tests/adapters/test_gaap.py",
-    "tests/adapters/test_sentence_transformers.py",
+    "tests/adapters/sentence_transformers/test_sentence_transformers.py",
     "tests/server/test_local_model.py",
     "::test_euq_reads_a_local_model_in_every_wrapper",
     "::test_visual_questions",
@@ -56,6 +56,13 @@ def own_audit_log(tmp_path, monkeypatch):
     monkeypatch.setenv("GUARDRAIL_AUDIT_URL", f"sqlite:///{tmp_path / 'audit.db'}")
     monkeypatch.setenv("OPENAI_BASE_URL", "http://127.0.0.1:9/v1")
     monkeypatch.delenv("OPENAI_API_KEY", raising=False)
+
+
+@pytest.fixture(autouse=True)
+def unknown_models():
+    """Guards share what they learn of a model by its name and address, and ports are reused."""
+    if adapter := sys.modules.get("guardrail.adapters.openai.model"):
+        adapter._services.clear()
 
 
 @pytest.fixture(scope="session")

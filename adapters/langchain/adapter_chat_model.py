@@ -22,10 +22,19 @@ from .streaming import OneMethodChatModel, Send
 
 
 class AdapterChatModel(OneMethodChatModel):
-    """A chat model over an adapter. It guards nothing itself.
+    """One of the guard's own models as a LangChain chat model. It checks nothing itself.
 
-    Over ``TransformersModel`` it hands its trace to a guard around it, so that EUQ works. Over a
-    model from ``guardrail.testing`` it tells drafts from probes, so that a chain can be tested.
+    Over `TransformersModel` it hands its trace to a guard around it, so that EUQ works if this is
+    the last model in the chain. Over a model from `guardrail.testing` it tells drafts from probes,
+    so that a chain can be tested.
+
+    Args:
+        model: A `Model`, or a function from chat messages to text.
+        temperature: The sampling temperature.
+        max_tokens: The most tokens in an answer.
+        top_p: The share of probability that tokens are sampled from.
+        seed: The seed for sampling.
+        stop: Texts that end an answer.
     """
 
     model: Any = Field(exclude=True)

@@ -1,7 +1,4 @@
-"""``guarded``: a guard around any Runnable that can be run again for each probe.
-
-One input to a chain, which keeps its own settings and is only ever asked that input.
-"""
+"""`guarded`: a guard around any Runnable that can be run again for each probe."""
 
 from __future__ import annotations
 
@@ -44,7 +41,7 @@ from .judge import OUT_OF_REACH, candidates, may_answer_unseen, writer_among
 from .messages import as_chunk, is_rewritten, read_chunk, remainder, request_for, shown
 from .model import RunnableModel
 from .params import (
-    Rejected,
+    QuirksByModel,
     is_housekeeping,
     portable,
     sampling_settings,
@@ -56,8 +53,240 @@ from .probes import RepeatTripwire, check_repeatable, disarmed, disarmed_argumen
 from .runnables import answering_model, is_chat_model, parses, replace_models, walk
 from .streaming import Send, ShownRun, is_listened_to, relayed
 
+In = TypeVar("In")
+Out = TypeVar("Out")
 
-class ChainInvocation(Invocation):
+_NOTHING = object()
+
+
+def guarded(
+    chain: RunnableLike[In, Out],
+    policy: Guard | PolicyLike,
+    *,
+    input_key: str | None = None,
+    output_key: str | None = None,
+    raise_on_withheld: bool = False,
+) -> GuardedRunnable[In, Out]:
+    """Check a chain's answers for hallucinations. The chain itself also answers the probes.
+
+    The input is text, a message, a list of messages or content blocks, or a dict with one of
+    those under `input_key`. Probes reword only the question. Detectors, the audit log and an
+    escalation get the prompt of the model whose reply is the answer, or else the last model's. If
+    the chain calls a provider's client directly, they get the last prompt template that was
+    filled, or only the question.
+
+    A withheld text or message is replaced by the rule's message. A call raises `AnswerWithheld`
+    for any other output, if the provider's filter rejects the prompt, or if structured output was
+    escalated to a model (whose answer is in `.decision.text`). A trimmed message is built anew,
+    without the provider's metadata, log probabilities or reasoning blocks. `<think>` text is taken
+    out of every answer.
+
+    Under `stream: sentences`, structured output, any parser but `StrOutputParser`, and answers
+    with hosted tools are checked whole. Closing a stream stops the model, and is still logged.
+
+    For a model that a function inside the chain calls, set `store=False` and `cache=False`
+    yourself. Otherwise the provider stores the probes, and a probe that hits LangChain's cache
+    fails. If such a model has hosted tools and the policy has probes, a call raises `PolicyError`.
+
+    Args:
+        chain: A Runnable, or anything that LangChain can make one of.
+        policy: A `Guard`, or a policy as `Guard` takes it.
+        input_key: Where the question is in a dict. It can be left out if the dict has one key, or
+            exactly one of `question`, `input`, `query` and `messages`.
+        output_key: Where the answer is in a dict. By default the whole output is the answer.
+        raise_on_withheld: Whether to raise `AnswerWithheld` for every withheld answer. Once a part
+            has been streamed, nothing is raised and the rule's message ends the text.
+
+    Returns:
+        A Runnable that takes and returns what the chain does.
+
+    Raises:
+        PolicyError: If the chain runs tools, keeps a history or is a graph, if the key of the
+            question is unclear, or if the policy cannot work on a chain.
+    """
+    try:
+        runnable: Runnable[In, Out] = coerce_to_runnable(cast("Any", chain))
+    except TypeError:
+        raise PolicyError(f"guarded needs a Runnable, not {type(chain).__name__}") from None
+    return GuardedRunnable(runnable, policy, input_key, output_key, raise_on_withheld)
+
+
+class GuardedRunnable(Runnable[In, Out]):
+    """A chain with a guard around it. `guarded` builds one, and describes the arguments.
+
+    It is invoked, batched and streamed like any other Runnable.
+
+    Attributes:
+        guard: The `Guard` that checks the chain's answers.
+    """
+
+    def __init__(
+        self,
+        chain: Runnable[In, Out],
+        policy: Guard | PolicyLike,
+        input_key: str | None,
+        output_key: str | None,
+        raise_on_withheld: bool,
+    ) -> None:
+        check_repeatable(chain)
+        check_input_key(chain, input_key)
+        self.name = "Guarded"
+        self._chain = chain
+        self._quirks: QuirksByModel = {}
+        self._input_key, self._output_key = input_key, output_key
+        self._raises = raise_on_withheld
+        self._gives_decision = False
+        model = RunnableModel(chain)
+        model.takes_asides = is_chat_model(chain)
+        if found := candidates(chain, {}):  # each call then finds the one that wrote its draft
+            model.judge = RunnableModel(found[-1].bound)
+        self.guard = model.guard(policy)
+
+    def as_decision(self) -> Runnable[In, Decision]:
+        """Get the guard's decisions in place of the chain's output.
+
+        Returns:
+            The same chain, which returns the `Decision` whether or not the answer was released.
+        """
+        deciding = copy.copy(self)
+        deciding._gives_decision = True
+        return cast("Runnable[In, Decision]", deciding)
+
+    @property
+    def InputType(self) -> type[In]:
+        return self._chain.InputType
+
+    @property
+    def OutputType(self) -> Any:
+        return Decision if self._gives_decision else self._chain.OutputType
+
+    @property
+    def config_specs(self) -> list[ConfigurableFieldSpec]:
+        return self._chain.config_specs
+
+    def get_input_schema(self, config: RunnableConfig | None = None) -> Any:
+        return self._chain.get_input_schema(config)
+
+    def invoke(self, input: In, config: RunnableConfig | None = None, **kwargs: Any) -> Out:
+        return self._call_with_config(lambda i: run_sync(self._run(i, kwargs)), input, config)
+
+    async def ainvoke(self, input: In, config: RunnableConfig | None = None, **kwargs: Any) -> Out:
+        return await self._acall_with_config(partial(self._run, arguments=kwargs), input, config)
+
+    def stream(
+        self, input: In, config: RunnableConfig | None = None, **kwargs: Any
+    ) -> Iterator[Out]:
+        def run(values: Iterator[In]) -> Iterator[Out]:
+            yield from iterate_sync(self._chunks(next(values), kwargs))
+
+        return self._transform_stream_with_config(iter([input]), run, config)
+
+    def astream(
+        self, input: In, config: RunnableConfig | None = None, **kwargs: Any
+    ) -> AsyncIterator[Out]:
+        async def once() -> AsyncIterator[In]:
+            yield input
+
+        async def run(values: AsyncIterator[In]) -> AsyncIterator[Out]:
+            async with aclosing(self._chunks(await anext(values), kwargs)) as chunks:
+                async for chunk in chunks:
+                    yield chunk
+
+        return self._atransform_stream_with_config(once(), run, config)
+
+    async def _chunks(self, value: In, arguments: dict[str, Any]) -> AsyncGenerator[Any, None]:
+        async with aclosing(relayed(partial(self._run, value, arguments))) as chunks:
+            async for chunk in chunks:
+                if chunk is not _NOTHING:
+                    yield chunk
+
+    async def _run(self, value: In, arguments: dict[str, Any], send: Send | None = None) -> Any:
+        """The output. With `send`, its last chunk."""
+        with langchain_kinds():
+            given = ChainInput.of(value, self._input_key)
+            call = self._invocation(given, arguments)
+            if self._gives_decision:
+                return (await call.decide(self.guard, ensure_config()["metadata"])).decision
+            async with ShownRun(given.messages) as run:
+                stream = _OutputStream(run, self._output_key, send)
+                is_streamed = send or (is_listened_to() and not parses(self._chain))
+                result = await self._result(call, stream.add if is_streamed else None)
+                output = await self._output(result, given, call.draft, run)
+                return stream.last(output, result.decision) if send else output
+
+    def _invocation(self, given: ChainInput, arguments: dict[str, Any]) -> Invocation:
+        is_chat = is_chat_model(self._chain)
+        params = portable(answering_model(self._chain)[1] | (arguments if is_chat else {}))
+        request = request_for(given.messages, params)
+        if is_chat:
+            return Invocation(self._chain, request, given.messages, arguments, self._quirks)
+        return _ChainInvocation(
+            self._chain, request, given, arguments, self._output_key, self._quirks
+        )
+
+    async def _result(self, call: Invocation, send: Send | None) -> GuardResult:
+        metadata = ensure_config()["metadata"]
+        result = await call.decide(self.guard, metadata, send)
+        raises = self._raises or wants_structure(call.request) or is_housekeeping(metadata)
+        if raises and not result.decision.released:
+            raise AnswerWithheld(result.decision)
+        return result
+
+    async def _output(
+        self, result: GuardResult, given: ChainInput, draft: Any, run: ShownRun
+    ) -> Any:
+        """Give the result the shape of the chain's own output."""
+        decision, answer, key = result.decision, result.answer, self._output_key
+        is_own = decision.released and not decision.escalation and draft is not None
+        is_own = is_own and not is_rewritten(answer)  # or the output still has what was cut
+        value = answer_in(draft, key) if draft is not None else None
+        if not isinstance(value, str | BaseMessage):
+            if is_own:
+                return draft
+            raise AnswerWithheld(decision)
+        if answer and is_own:
+            answer = replace(answer, native=value)
+        message = await run.end(shown(decision, answer))
+        value = decision.text if isinstance(value, str) else message
+        if key is None:
+            return value
+        return {**(draft if is_own else without_draft(draft, given.whole)), key: value}
+
+
+class _OutputStream:
+    """A chain's chunks on their way to the caller, and the answer in them to its callbacks."""
+
+    def __init__(self, run: ShownRun, key: str | None, send: Send | None) -> None:
+        self._run, self._key, self._send = run, key, send
+        self._has_begun = False
+
+    def add(self, chunk: Any) -> None:
+        self._has_begun = True
+        value = answer_in_chunk(chunk, self._key)
+        if isinstance(value, AIMessageChunk):
+            chunk = with_answer(chunk, self._key, self._run.add(value))
+        elif isinstance(value, str):
+            self._run.add(AIMessageChunk(content=value))
+        if self._send:
+            self._send(chunk)
+
+    def last(self, output: Any, decision: Decision) -> Any:
+        """The chunk that makes the stream add up to the output, if any is needed."""
+        if not self._has_begun:
+            return as_chunk(output)
+        value, is_monitored = answer_in(output, self._key), decision.mode == "monitor"
+        if isinstance(value, AIMessage) and self._run.chunks:
+            rest = as_chunk(remainder(value, self._run.chunks))
+        elif is_monitored:
+            return _NOTHING
+        else:
+            rest = value.removeprefix("".join(chunk.text for chunk in self._run.chunks))
+        return with_answer({} if is_monitored else output, self._key, rest)
+
+
+class _ChainInvocation(Invocation):
+    """One input to a chain, which keeps its own settings and is only ever asked that input."""
+
     takes_asides = False
 
     def __init__(
@@ -67,9 +296,9 @@ class ChainInvocation(Invocation):
         given: ChainInput,
         arguments: dict[str, Any],
         output_key: str | None,
-        rejected: Rejected,
+        quirks: QuirksByModel,
     ) -> None:
-        super().__init__(chain, request, given.messages, arguments, rejected)
+        super().__init__(chain, request, given.messages, arguments, quirks)
         self._drafting = chain
         """The chain as it was asked for the draft."""
         self._writer: ModelRun | None = None
@@ -98,7 +327,7 @@ class ChainInvocation(Invocation):
             writer = None
         if writer is None:
             return None
-        judge = RunnableModel(writer.bound, self._rejected)
+        judge = RunnableModel(writer.bound, self._quirks)
         is_lasting = any(part is writer.model for part in walk(self._runnable))
         # What is learnt of a copy would be lost with it.
         judge.service = RunnableModel(writer.model).service if is_lasting else self.service
@@ -165,193 +394,3 @@ class ChainInvocation(Invocation):
             return piece.native
         answer = super()._chunk(replace(piece, native=value))
         return with_answer(piece.native, self._output_key, answer)
-
-
-In = TypeVar("In")
-Out = TypeVar("Out")
-
-_NOTHING = object()
-
-
-def guarded(
-    chain: RunnableLike[In, Out],
-    policy: Guard | PolicyLike,
-    *,
-    input_key: str | None = None,
-    output_key: str | None = None,
-    raise_on_withheld: bool = False,
-) -> GuardedRunnable[In, Out]:
-    """Guard a chain, which also answers the probes. The result returns what the chain returns.
-
-    ``input_key`` and ``output_key`` say where the question and the answer are in a dict. Withheld
-    text and messages are replaced by the rule's message. For any other output, or with
-    ``raise_on_withheld``, ``AnswerWithheld`` is raised.
-    """
-    try:
-        runnable: Runnable[In, Out] = coerce_to_runnable(cast("Any", chain))
-    except TypeError:
-        raise PolicyError(f"guarded needs a Runnable, not {type(chain).__name__}") from None
-    return GuardedRunnable(runnable, policy, input_key, output_key, raise_on_withheld)
-
-
-class GuardedRunnable(Runnable[In, Out]):
-    """What ``guarded`` returns."""
-
-    def __init__(
-        self,
-        chain: Runnable[In, Out],
-        policy: Guard | PolicyLike,
-        input_key: str | None,
-        output_key: str | None,
-        raise_on_withheld: bool,
-    ) -> None:
-        check_repeatable(chain)
-        check_input_key(chain, input_key)
-        self.name = "Guarded"
-        self._chain = chain
-        self._rejected: Rejected = set()
-        self._input_key, self._output_key = input_key, output_key
-        self._raises = raise_on_withheld
-        self._gives_decision = False
-        model = RunnableModel(chain)
-        model.takes_asides = is_chat_model(chain)
-        if found := candidates(chain, {}):  # each call then finds the one that wrote its draft
-            model.judge = RunnableModel(found[-1].bound)
-        self.guard = model.guard(policy)
-
-    def as_decision(self) -> Runnable[In, Decision]:
-        """The same chain, returning the ``Decision`` whether or not it released the answer."""
-        deciding = copy.copy(self)
-        deciding._gives_decision = True
-        return cast("Runnable[In, Decision]", deciding)
-
-    @property
-    def InputType(self) -> type[In]:
-        return self._chain.InputType
-
-    @property
-    def OutputType(self) -> Any:
-        return Decision if self._gives_decision else self._chain.OutputType
-
-    @property
-    def config_specs(self) -> list[ConfigurableFieldSpec]:
-        return self._chain.config_specs
-
-    def get_input_schema(self, config: RunnableConfig | None = None) -> Any:
-        return self._chain.get_input_schema(config)
-
-    def invoke(self, input: In, config: RunnableConfig | None = None, **kwargs: Any) -> Out:
-        return self._call_with_config(lambda i: run_sync(self._run(i, kwargs)), input, config)
-
-    async def ainvoke(self, input: In, config: RunnableConfig | None = None, **kwargs: Any) -> Out:
-        return await self._acall_with_config(partial(self._run, arguments=kwargs), input, config)
-
-    def stream(
-        self, input: In, config: RunnableConfig | None = None, **kwargs: Any
-    ) -> Iterator[Out]:
-        def run(values: Iterator[In]) -> Iterator[Out]:
-            yield from iterate_sync(self._chunks(next(values), kwargs))
-
-        return self._transform_stream_with_config(iter([input]), run, config)
-
-    def astream(
-        self, input: In, config: RunnableConfig | None = None, **kwargs: Any
-    ) -> AsyncIterator[Out]:
-        async def once() -> AsyncIterator[In]:
-            yield input
-
-        async def run(values: AsyncIterator[In]) -> AsyncIterator[Out]:
-            async with aclosing(self._chunks(await anext(values), kwargs)) as chunks:
-                async for chunk in chunks:
-                    yield chunk
-
-        return self._atransform_stream_with_config(once(), run, config)
-
-    async def _chunks(self, value: In, arguments: dict[str, Any]) -> AsyncGenerator[Any, None]:
-        async with aclosing(relayed(partial(self._run, value, arguments))) as chunks:
-            async for chunk in chunks:
-                if chunk is not _NOTHING:
-                    yield chunk
-
-    async def _run(self, value: In, arguments: dict[str, Any], send: Send | None = None) -> Any:
-        """The output. With ``send``, its last chunk."""
-        with langchain_kinds():
-            given = ChainInput.of(value, self._input_key)
-            call = self._invocation(given, arguments)
-            if self._gives_decision:
-                return (await call.decide(self.guard, ensure_config()["metadata"])).decision
-            async with ShownRun(given.messages) as run:
-                stream = _OutputStream(run, self._output_key, send)
-                is_streamed = send or (is_listened_to() and not parses(self._chain))
-                result = await self._result(call, stream.add if is_streamed else None)
-                output = await self._output(result, given, call.draft, run)
-                return stream.last(output, result.decision) if send else output
-
-    def _invocation(self, given: ChainInput, arguments: dict[str, Any]) -> Invocation:
-        is_chat = is_chat_model(self._chain)
-        params = portable(answering_model(self._chain)[1] | (arguments if is_chat else {}))
-        request = request_for(given.messages, params)
-        if is_chat:
-            return Invocation(self._chain, request, given.messages, arguments, self._rejected)
-        return ChainInvocation(
-            self._chain, request, given, arguments, self._output_key, self._rejected
-        )
-
-    async def _result(self, call: Invocation, send: Send | None) -> GuardResult:
-        metadata = ensure_config()["metadata"]
-        result = await call.decide(self.guard, metadata, send)
-        raises = self._raises or wants_structure(call.request) or is_housekeeping(metadata)
-        if raises and not result.decision.released:
-            raise AnswerWithheld(result.decision)
-        return result
-
-    async def _output(
-        self, result: GuardResult, given: ChainInput, draft: Any, run: ShownRun
-    ) -> Any:
-        """Give the result the shape of the chain's own output."""
-        decision, answer, key = result.decision, result.answer, self._output_key
-        is_own = decision.released and not decision.escalation and draft is not None
-        is_own = is_own and not is_rewritten(answer)  # or the output still has what was cut
-        value = answer_in(draft, key) if draft is not None else None
-        if not isinstance(value, str | BaseMessage):
-            if is_own:
-                return draft
-            raise AnswerWithheld(decision)
-        if answer and is_own:
-            answer = replace(answer, native=value)
-        message = await run.end(shown(decision, answer))
-        value = decision.text if isinstance(value, str) else message
-        if key is None:
-            return value
-        return {**(draft if is_own else without_draft(draft, given.whole)), key: value}
-
-
-class _OutputStream:
-    """A chain's chunks on their way to the caller, and the answer in them to its callbacks."""
-
-    def __init__(self, run: ShownRun, key: str | None, send: Send | None) -> None:
-        self._run, self._key, self._send = run, key, send
-        self._has_begun = False
-
-    def add(self, chunk: Any) -> None:
-        self._has_begun = True
-        value = answer_in_chunk(chunk, self._key)
-        if isinstance(value, AIMessageChunk):
-            chunk = with_answer(chunk, self._key, self._run.add(value))
-        elif isinstance(value, str):
-            self._run.add(AIMessageChunk(content=value))
-        if self._send:
-            self._send(chunk)
-
-    def last(self, output: Any, decision: Decision) -> Any:
-        """The chunk that makes the stream add up to the output, if any is needed."""
-        if not self._has_begun:
-            return as_chunk(output)
-        value, is_monitored = answer_in(output, self._key), decision.mode == "monitor"
-        if isinstance(value, AIMessage) and self._run.chunks:
-            rest = as_chunk(remainder(value, self._run.chunks))
-        elif is_monitored:
-            return _NOTHING
-        else:
-            rest = value.removeprefix("".join(chunk.text for chunk in self._run.chunks))
-        return with_answer({} if is_monitored else output, self._key, rest)

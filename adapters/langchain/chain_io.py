@@ -99,7 +99,7 @@ def answer_in(output: Any, key: str | None) -> Any:
 
 
 def answer_in_chunk(chunk: Any, key: str | None) -> Any:
-    """``None`` for a chunk that has only the output's other keys."""
+    """`None` for a chunk that has only the output's other keys."""
     if key is None:
         return chunk
     return chunk.get(key) if isinstance(chunk, Mapping) else None

@@ -1,4 +1,4 @@
-"""``GuardedChatModel``: a chat model whose every answer has passed a guard."""
+"""`GuardedChatModel`: a chat model whose every answer has passed a guard."""
 
 from collections.abc import AsyncIterator, Iterator, Mapping, Sequence
 from contextlib import nullcontext
@@ -27,7 +27,7 @@ from .invocation import Invocation
 from .messages import is_rewritten, parse_json, remainder, request_for, shown
 from .model import RunnableModel
 from .params import (
-    Rejected,
+    QuirksByModel,
     answer_tools,
     is_housekeeping,
     portable,
@@ -40,23 +40,40 @@ from .streaming import OneMethodChatModel, Send
 
 
 class GuardedChatModel(OneMethodChatModel):
-    """Stands wherever ``model`` did. The decision is in ``response_metadata["guardrail"]``.
+    """A chat model whose answers are checked for hallucinations. Use it in place of `model`.
 
-    A withheld answer is replaced by the rule's message. Where structured output was asked for, or
-    with ``raise_on_withheld``, ``AnswerWithheld`` is raised.
+    The decision is in `response_metadata["guardrail"]`. A withheld answer is replaced by the rule's
+    message, but where structured output was asked for, `AnswerWithheld` is raised.
+
+    A spoken reply is checked by its transcript, and `n` above 1 is refused. Probes are sent with
+    `store=False`. With `previous_response_id`, a withheld or trimmed reply has no id to continue
+    from. The decision's `usage` is the full cost; `get_usage_metadata_callback` can be off by one
+    call after an escalation or `AnswerWithheld`. A decision has a note if the model's settings
+    differ from those that the policy was calibrated with.
+
+    Like the other wrappers, it can be deep-copied or pickled with `cloudpickle` if its model can
+    (`ChatOpenAI` cannot). The copy writes to the same audit log.
+
+    Args:
+        model: A chat model, which may have tools or settings bound to it.
+        guard: A `Guard`, or a policy as `Guard` takes it.
+        raise_on_withheld: Whether to raise `AnswerWithheld` for every withheld answer.
+        temperature: Takes the place of the inner model's temperature.
+        max_tokens: Takes the place of the inner model's token cap.
+        stop: Takes the place of the inner model's stop sequences.
+
+    Raises:
+        PolicyError: If `model` is not a chat model, or this wrapper is given a cache.
     """
 
     model: Any = Field(exclude=True)
-    """A chat model, which may have tools or settings bound to it."""
     guard: Any = Field(exclude=True)
-    """A ``Guard``, or a policy."""
     raise_on_withheld: bool = False
     temperature: float | None = None
-    """This and the next two take the place of the inner model's own settings."""
     max_tokens: int | None = None
     stop: list[str] | None = None
 
-    _rejected: Rejected = PrivateAttr(default_factory=set)
+    _quirks: QuirksByModel = PrivateAttr(default_factory=dict)
     _answer_tools: frozenset[str] | None = None
     _response_format: dict[str, Any] | None = None
 
@@ -175,7 +192,7 @@ class GuardedChatModel(OneMethodChatModel):
             params.setdefault("response_format", self._response_format)
         model = self.model.bind(model=arguments["model"]) if "model" in arguments else self.model
         request = request_for(messages, params, self._answer_tools)
-        call = _ChatInvocation(model, request, messages, arguments, self._rejected)
+        call = _ChatInvocation(model, request, messages, arguments, self._quirks)
         sent: list[AIMessageChunk] = []
 
         def keep_and_send(chunk: AIMessageChunk) -> None:

@@ -57,7 +57,7 @@ def failure_kind(error: ModelError) -> type[Exception] | None:
 
 
 def with_kind(error: GuardrailError, kind: type[Exception] | None) -> GuardrailError:
-    """The same error, as an instance of ``kind`` too."""
+    """The same error, as an instance of `kind` too."""
     if kind is None or kind_of(error):
         return error
     return _build(type(error), kind, error.args, vars(error))

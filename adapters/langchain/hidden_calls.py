@@ -11,7 +11,7 @@ from typing import Any
 from uuid import UUID
 
 from langchain_core.callbacks import BaseCallbackHandler, UsageMetadataCallbackHandler
-from langchain_core.messages import AIMessage, BaseMessage, HumanMessage
+from langchain_core.messages import AIMessage, BaseMessage, HumanMessage, SystemMessage
 from langchain_core.outputs import ChatGeneration, LLMResult
 from langchain_core.prompt_values import PromptValue
 from langchain_core.runnables import Runnable, RunnableConfig, ensure_config
@@ -23,18 +23,17 @@ from guardrail.values.answer import Answer, Trace, Usage
 from guardrail.values.request import Request
 
 from .errors import model_error
-from .messages import has_failed, read
-from .params import shaping
-from .probes import hosted_results
+from .messages import has_failed, hosted_results, read
+from .params import instructions_in, shaping
 
 _GRAPH_KEYS = ("__pregel", "checkpoint_", "langgraph_", "ls_integration")
 
 
 @dataclass(frozen=True)
 class ModelRun:
-    """What a model told callbacks of itself as it started."""
+    """What a model reported to callbacks as it started."""
 
-    account: Mapping[str, Any]
+    serialized: Mapping[str, Any]
     name: str | None
     arguments: Mapping[str, Any]
 
@@ -66,17 +65,19 @@ class Watcher(BaseCallbackHandler):
     def on_chat_model_start(
         self, serialized: dict[str, Any], messages: list[list[BaseMessage]], **run: Any
     ) -> None:
-        self._start(serialized, messages[-1], run)
-        self.settings = shaping(run.get("invocation_params") or {})
+        arguments = run.get("invocation_params") or {}
+        system = [SystemMessage(text)] if (text := instructions_in(arguments)) else []
+        self._start(serialized, [*system, *messages[-1]], run)
+        self.settings = shaping(arguments)
 
     def on_llm_start(self, serialized: dict[str, Any], prompts: list[str], **run: Any) -> None:
         self._start(serialized, [HumanMessage(prompts[-1])], run)
 
     def _start(
-        self, account: dict[str, Any], prompt: list[BaseMessage], run: Mapping[str, Any]
+        self, serialized: dict[str, Any], prompt: list[BaseMessage], run: Mapping[str, Any]
     ) -> None:
         name = (run.get("metadata") or {}).get("ls_model_name")
-        self.runs[run["run_id"]] = ModelRun(account, name, run.get("invocation_params") or {})
+        self.runs[run["run_id"]] = ModelRun(serialized, name, run.get("invocation_params") or {})
         self._prompts[run["run_id"]], self.trace = prompt, None
 
     def _name(self, run: UUID) -> str | None:
@@ -122,7 +123,7 @@ class Watcher(BaseCallbackHandler):
     async def observe(
         self, name: str, ask: Callable[[], Awaitable[Answer]], *handlers: BaseCallbackHandler
     ) -> Answer:
-        """Get an answer that only this watcher sees. A failure becomes a ``ModelError``."""
+        """Get an answer that only this watcher sees. A failure becomes a `ModelError`."""
         token = current_watcher.set(self)
         try:
             with quietly(self._config, self, *handlers):
@@ -233,7 +234,7 @@ async def invoke(runnable: Runnable[Any, Any], value: Any, /, **arguments: Any) 
 async def stream(
     runnable: Runnable[Any, Any], value: Any, send: Callable[[Any], object], /, **arguments: Any
 ) -> None:
-    """The same for a stream, whose chunks go to ``send``."""
+    """The same for a stream, whose chunks go to `send`."""
 
     def blocking() -> None:
         for chunk in runnable.stream(value, **arguments):

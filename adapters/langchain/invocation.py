@@ -1,4 +1,4 @@
-"""One input to a wrapper, as the model that the guard asks for a draft and its probes."""
+"""Present one input to a wrapper as the model that the guard asks for a draft and its probes."""
 
 import asyncio
 from collections.abc import AsyncGenerator, Awaitable, Callable, Mapping
@@ -21,7 +21,7 @@ from .errors import failure_kind, with_kind
 from .hidden_calls import Watcher, detached, quietly
 from .messages import reworded, to_openai
 from .model import RunnableModel
-from .params import Rejected, asks_for_logprobs, choices, shaping, wants_structure
+from .params import QuirksByModel, choices, instructions_in, setting, shaping, wants_structure
 from .probes import (
     SideEffectTripwire,
     check_draft,
@@ -47,9 +47,9 @@ class Invocation(RunnableModel):
         request: Request,
         messages: list[BaseMessage],
         arguments: Mapping[str, Any],
-        rejected: Rejected | None = None,
+        quirks: QuirksByModel | None = None,
     ) -> None:
-        super().__init__(runnable, rejected)
+        super().__init__(runnable, quirks)
         self.request, self.messages, self._arguments = request, messages, arguments
         self.draft: Any = None
         """The draft in LangChain's own form, once there is one."""
@@ -61,14 +61,15 @@ class Invocation(RunnableModel):
         self._is_monitored = False
         model, bound = answering_model(runnable)
         self._choices = choices(model, {**bound, **arguments})
-        self._wants_logprobs = asks_for_logprobs(model, {**bound, **arguments})
+        self._wants_logprobs = bool(setting(model, {**bound, **arguments}, "logprobs"))
+        self._instructions = instructions_in(arguments) or self._instructions
         if hasattr(self, "params"):
             self.params = {**self.params, **shaping(arguments)}
 
     async def decide(
         self, guard: Guard, metadata: Mapping[str, Any], send: Send | None = None
     ) -> GuardResult:
-        """Run the guard. If its policy streams, ``send`` gets each chunk that may go out."""
+        """Run the guard. If its policy streams, `send` gets each chunk that may go out."""
         user, tags = metadata.get("guardrail_user"), metadata.get("guardrail_tags")
         if (context := metadata.get("guardrail_context")) is not None:
             self.request = replace(self.request, context=passages_of(context))

@@ -21,7 +21,7 @@ from guardrail.base.errors import GuardrailError, PolicyError
 from .errors import model_error
 from .hidden_calls import ModelRun
 from .params import without_answer_form
-from .runnables import account_of, name_of, parts_of
+from .runnables import name_of, parts_of, serialized_of
 
 OUT_OF_REACH = (
     "the guard cannot reach a model that wrote this answer, and sends the sources to no other. "
@@ -38,7 +38,7 @@ class Candidate(NamedTuple):
 
     @property
     def bound(self) -> Runnable[Any, Any]:
-        """With no cache for a text model. ``RunnableModel`` sees to that of a chat model."""
+        """With no cache for a text model. `RunnableModel` sees to that of a chat model."""
         is_text = isinstance(self.model, BaseLLM)
         model = self.model.model_copy(update={"cache": False}) if is_text else self.model
         return model.bind(**self.arguments)
@@ -55,14 +55,14 @@ def writer_among(found: list[Candidate], run: ModelRun) -> Candidate | None:
     def likeness(each: Candidate) -> tuple[bool, bool, bool, int]:
         kept = without_answer_form(each.arguments)
         return (
-            account_of(each.model) is run.account,
+            serialized_of(each.model) is run.serialized,
             name_of(each.bound) == run.name,
             all(run.arguments.get(key) == value for key, value in kept.items()),
             len(kept),
         )
 
-    # A configurable model is built anew for each call, so its account is only equal.
-    alike = (each for each in found if account_of(each.model) == run.account)
+    # A configurable model is built anew for each call, so its serialized form is only equal.
+    alike = (each for each in found if serialized_of(each.model) == run.serialized)
     return max(alike, key=likeness, default=None)
 
 
@@ -72,14 +72,14 @@ def may_answer_unseen(model: BaseLanguageModel[Any]) -> bool:
     return isinstance(model, BaseLLM) and is_cached and model.cache is not False
 
 
-class StrangerTripwire(BaseCallbackHandler):
-    """Stops a call for verdicts as it starts, if middleware has given it to another model."""
+class OtherModelTripwire(BaseCallbackHandler):
+    """Stops the judge's call as it starts, if middleware has given it to another model."""
 
     raise_error = True
     run_inline = True
 
-    def __init__(self, name: str, accounts: list[Mapping[str, Any]]) -> None:
-        self._name, self._accounts = name, accounts
+    def __init__(self, name: str, writers: list[Mapping[str, Any]]) -> None:
+        self._name, self._writers = name, writers
         self._error: GuardrailError = PolicyError(OUT_OF_REACH)
 
     def on_llm_error(self, error: BaseException, **run: Any) -> None:
@@ -88,7 +88,7 @@ class StrangerTripwire(BaseCallbackHandler):
             self._error = model_error(self._name, error)
 
     def on_chat_model_start(self, serialized: dict[str, Any], *args: Any, **run: Any) -> None:
-        if serialized not in self._accounts:
+        if serialized not in self._writers:
             raise self._error from None
 
 

@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from typing import Any
-from uuid import uuid4
+from uuid import NAMESPACE_OID, uuid4, uuid5
 
 from langchain_core.messages import (
     AIMessage,
@@ -29,6 +29,8 @@ from .params import answer_tools
 METADATA_KEY = "guardrail"
 
 _FINISH_KEYS = ("finish_reason", "stop_reason", "stopReason", "done_reason")
+_OF_A_HOSTED_CALL = ("name", "tool_name", "args", "status", "output")
+"""Every MCP call has the name remote_mcp, and the tool's own among its extras."""
 
 
 def to_openai(messages: Sequence[BaseMessage]) -> list[Message]:
@@ -44,7 +46,7 @@ def request_for(
     params: Mapping[str, Any],
     carrying: frozenset[str] | None = None,
 ) -> Request:
-    """``carrying`` names the tools that carry the answer, if more is known than ``params`` say."""
+    """`carrying` names the tools that carry the answer, if more is known than `params` say."""
     if carrying is None:
         carrying = answer_tools(params.get("tools", ()), params.get("tool_choice"))
     return replace(Request.of(to_openai(messages), params=params), answer_tools=carrying)
@@ -76,7 +78,7 @@ def reworded(messages: Sequence[BaseMessage], draft: Request, probe: Request) ->
 
 
 def read(message: BaseMessage) -> Answer:
-    """A chat model's reply, which stays at hand as ``native``."""
+    """A chat model's reply, which stays at hand as `native`."""
     if not isinstance(message, AIMessage):
         return Answer(str(message.text), native=message)
     metadata = message.response_metadata
@@ -108,6 +110,17 @@ def read(message: BaseMessage) -> Answer:
 
 def read_chunk(chunk: BaseMessage) -> Piece:
     return Piece(str(chunk.text), native=chunk, **_logprobs(chunk))
+
+
+def hosted_results(message: BaseMessage) -> str:
+    """What the provider's own tools were asked and gave back, on the way to this reply."""
+    found = [
+        {key: fields[key] for key in _OF_A_HOSTED_CALL if key in fields}
+        for block in _standard_blocks(message)
+        if block["type"] in ("server_tool_call", "server_tool_result")
+        for fields in [block.get("extras", {}) | block]
+    ]
+    return json.dumps(found, ensure_ascii=False, default=str) if found else ""
 
 
 def has_failed(message: BaseMessage) -> bool:
@@ -174,7 +187,7 @@ def as_chunk(message: Any) -> Any:
     ]
     fields = {key: value for key, value in message if key != "type"}
     chunk = AIMessageChunk(**fields, tool_call_chunks=calls, chunk_position="last")
-    # A chunk repairs broken arguments by guessing, which would release a call that was not judged.
+    # A chunk repairs broken arguments by guessing, which would release an unchecked call.
     chunk.tool_calls, chunk.invalid_tool_calls = message.tool_calls, message.invalid_tool_calls
     return chunk
 
@@ -194,7 +207,7 @@ def remainder(message: AIMessage, sent: Sequence[AIMessageChunk]) -> AIMessage:
 
 
 def parse_json(text: str) -> Any:
-    """``None`` if the text is not JSON."""
+    """`None` if the text is not JSON."""
     with suppress(ValueError, RecursionError):
         return json.loads(text)
     return None
@@ -223,11 +236,37 @@ def _finish_reason(message: BaseMessage) -> str:
 
 def _to_openai(message: BaseMessage) -> list[Message]:
     if isinstance(message, AIMessage):  # its reasoning means nothing to another provider
-        message = message.model_copy(update={"content": str(message.text)})
+        plain = message.model_copy(update={"content": str(message.text)})
+        return [*_hosted_turns(message), *convert_to_openai_messages([plain])]
     if isinstance(message.content, str):
         return convert_to_openai_messages([message])
     message = message.model_copy(update={"content": list(map(_convertible, message.content))})
     return convert_to_openai_messages([message], text_format="block")
+
+
+def _hosted_turns(message: AIMessage) -> list[Message]:
+    """The work of a provider's own tools, as an ordinary tool call and its result."""
+    if not (results := hosted_results(message)):
+        return []
+    call_id = uuid5(NAMESPACE_OID, ascii(results)).hex
+    function = {"name": "hosted_tools", "arguments": "{}"}
+    call = {"id": call_id, "type": "function", "function": function}
+    return [
+        {"role": "assistant", "content": "", "tool_calls": [call]},
+        {"role": "tool", "tool_call_id": call_id, "content": results},
+    ]
+
+
+def _standard_blocks(message: BaseMessage) -> list[Any]:
+    """LangChain translates blocks by the provider's name, which a stored history may have lost."""
+    blocks: list[Any] = list(message.content_blocks)
+    if "model_provider" not in message.response_metadata:
+        unknown = [block["value"] for block in blocks if block["type"] == "non_standard"]
+        for provider in ("anthropic", "openai") if unknown else ():
+            named = AIMessage(unknown, response_metadata={"model_provider": provider})
+            with suppress(LookupError, TypeError, AttributeError):  # not this provider's form
+                blocks += named.content_blocks
+    return blocks
 
 
 def _convertible(block: Any) -> Any:

@@ -1,7 +1,4 @@
-"""``GuardMiddleware``: a guard on an agent's answers, which can pause for a person's review.
-
-Pause an agent until a person has reviewed its draft, and parse what it did not write itself.
-"""
+"""`GuardMiddleware`: a guard on an agent's answers, which can pause for a person's review."""
 
 from __future__ import annotations
 
@@ -41,128 +38,37 @@ from guardrail.values.sources import readable
 from .errors import langchain_kinds
 from .hidden_calls import Watcher, has_checkpointer
 from .invocation import Invocation
-from .judge import Candidate, StrangerTripwire, candidates, writer_among
+from .judge import Candidate, OtherModelTripwire, candidates, writer_among
 from .messages import METADATA_KEY, is_rewritten, read, request_for, shown
 from .model import RunnableModel
-from .params import Rejected, portable
-from .runnables import account_of
+from .params import QuirksByModel, portable
+from .runnables import serialized_of
 from .streaming import ShownRun, is_listened_to
 
+_ANSWER = "response_format"
 _HOW = (
     'Resume with {"verdict": "approve" | "trim" | "correct" | "reject", "reviewer": NAME}. '
     'A trim needs "spans", a correction "text", and any verdict may have a "note".'
 )
 
 
-async def as_task(work: Callable[[], Any]) -> Any:
-    """Run a coroutine function as a LangGraph task, of the kind that the running graph takes."""
-    make: Any = task(name="guardrail")
-    if caller_is_blocking():
-        return await in_thread(lambda: make(lambda: run_sync(work()))().result())
-    return await make(work)()
-
-
-class Resolution(BaseModel):
-    model_config = ConfigDict(frozen=True, extra="forbid")
-
-    verdict: ReviewVerdict
-    reviewer: str
-    text: str | None = None
-    spans: list[tuple[int, int]] | None = None
-    note: str | None = None
-
-
-def wait_for_review(log: AuditLog, decision: Decision, fits: Callable[[str], bool]) -> GuardResult:
-    """Interrupt until the decision is resolved, by the resume value or in the review queue.
-
-    Neither the interrupt nor the checkpoint holds the draft. What is released is read back from
-    the audit log, so it is the very text that the reviewer saw.
-    """
-    payload: dict[str, Any] = {METADATA_KEY: decision.model_dump(mode="json")}
-    while True:
-        # LangGraph replays each resume value in turn, so raising on a bad one would be for ever.
-        reply = interrupt(payload)
-        try:
-            if log.outcome(decision.id).status == "pending":
-                _resolve(log, decision, reply, fits)
-            break
-        except InputError as error:
-            payload = payload | {"error": str(error)}
-    result = log.outcome(decision.id)
-    text = decision.text if result.status == "erased" else result.text
-    reviewed = decision.model_copy(
-        update={
-            "text": text,
-            "message": None if result.released else text,
-            "tool_calls": result.tool_calls,
-            "released": result.released,
-            "awaits_review": False,
-            "notes": (*decision.notes, f"review: {result.status}"),
-        }
-    )
-    answer = Answer(result.text, tool_calls=result.tool_calls) if result.released else None
-    return GuardResult(reviewed, answer)
-
-
-def _resolve(log: AuditLog, decision: Decision, reply: object, fits: Callable[[str], bool]) -> None:
-    try:
-        given = Resolution.model_validate(reply)
-    except ValidationError:
-        raise InputError(f"the draft has not been reviewed. {_HOW}") from None
-    if given.text and not fits(given.text):
-        raise InputError("the text must be JSON that fits the agent's response_format")
-    with suppress(AlreadyResolved):  # someone else was quicker, and their verdict stands
-        log.resolve(decision.id, **dict(given))
-
-
-class ResponseFormat:
-    """An agent's ``response_format``, for answers that another model or a person wrote."""
-
-    def __init__(self, response_format: Any) -> None:
-        if isinstance(response_format, AutoStrategy):
-            response_format = response_format.schema
-        if isinstance(response_format, ProviderStrategy):
-            self._specs = {response_format.schema_spec.name: response_format.schema_spec}
-            self.arguments = response_format.to_model_kwargs()
-            """What asks a chat model for this structure."""
-        else:
-            is_strategy = isinstance(response_format, ToolStrategy)
-            strategy = response_format if is_strategy else ToolStrategy(response_format)
-            self._specs = {spec.name: spec for spec in strategy.schema_specs}
-            tools = [
-                {"name": spec.name, "description": spec.description, "parameters": spec.json_schema}
-                for spec in self._specs.values()
-            ]
-            self.arguments = {"tools": tools, "tool_choice": "any"}
-        self.names = frozenset(self._specs)
-
-    def respond(self, message: AIMessage) -> ModelResponse[Any] | None:
-        """Parse a message as the agent would have. ``None`` if it does not fit the schema."""
-        calls = [call for call in message.tool_calls if call["name"] in self.names]
-        if message.tool_calls and not calls:  # ordinary tools, which the agent goes on to run
-            return ModelResponse([message])
-        if len(calls) > 1:
-            return None
-        text = json.dumps(calls[0]["args"]) if calls else message.text
-        for spec in [self._specs[calls[0]["name"]]] if calls else self._specs.values():
-            try:
-                parsed = ProviderStrategyBinding.from_schema_spec(spec).parse(AIMessage(text))
-            except ValueError:
-                continue
-            receipts = [ToolMessage(text, tool_call_id=c["id"], name=c["name"]) for c in calls]
-            return ModelResponse([message, *receipts], parsed)
-        return None
-
-
-_ANSWER = "response_format"
-
-
 class GuardMiddleware(AgentMiddleware[Any, Any, Any]):
-    """Checks each answer before the agent's state, stream or checkpointer gets it.
+    """Checks each of an agent's answers before its state, stream or checkpointer gets it.
 
-    With ``interrupt``, an escalation to a person pauses the agent until the draft is reviewed.
-    A withheld answer is replaced by the rule's message. If the agent has a ``response_format``, or
-    with ``raise_on_withheld``, ``AnswerWithheld`` is raised.
+    A withheld answer is replaced by the rule's message. If the agent has a `response_format`,
+    `AnswerWithheld` is raised. `ModelRetryMiddleware` retries neither that nor a permanent failure.
+
+    Args:
+        guard: A `Guard`, or a policy as `Guard` takes it.
+        interrupt: Whether an escalation to a person pauses the agent until the draft is reviewed,
+            which needs a checkpointer. The resume value takes `verdict`, `reviewer`, an optional
+            `note`, and `spans` or `text` (JSON under a `response_format`). An unusable value pauses
+            again, with the cause under `error`. With `stream_mode="updates"`, each model call adds
+            an update named `guardrail`.
+        raise_on_withheld: Whether to raise `AnswerWithheld` for every withheld answer.
+
+    Raises:
+        PolicyError: If the policy does not load.
     """
 
     def __init__(
@@ -172,7 +78,7 @@ class GuardMiddleware(AgentMiddleware[Any, Any, Any]):
         self.guard = guard if isinstance(guard, Guard) else Guard(guard)
         self._interrupts = interrupt
         self._raises = raise_on_withheld
-        self._rejected: Rejected = set()
+        self._quirks: QuirksByModel = {}
 
     def wrap_model_call(
         self, request: ModelRequest[Any], handler: Callable[[ModelRequest[Any]], ModelResponse[Any]]
@@ -191,11 +97,11 @@ class GuardMiddleware(AgentMiddleware[Any, Any, Any]):
     async def _respond(
         self, request: ModelRequest[Any], handler: Callable[[ModelRequest[Any]], Any]
     ) -> ModelResponse[Any]:
-        step = _AgentStep(request, handler, self._rejected)
+        step = _AgentStep(request, handler, self._quirks)
         run = ShownRun(step.messages)
         send = run.add if is_listened_to() else None
 
-        async def judge() -> GuardResult:
+        async def decide() -> GuardResult:
             try:
                 return await step.decide(self.guard, step.config["metadata"], send)
             except ModelError:
@@ -204,11 +110,11 @@ class GuardMiddleware(AgentMiddleware[Any, Any, Any]):
                 raise
 
         async with run:
-            result = await (self._reviewed(step, judge) if self._interrupts else judge())
+            result = await (self._reviewed(step, decide) if self._interrupts else decide())
             return await self._release(step, result, run)
 
     async def _reviewed(
-        self, step: _AgentStep, judge: Callable[[], Awaitable[GuardResult]]
+        self, step: _AgentStep, decide: Callable[[], Awaitable[GuardResult]]
     ) -> GuardResult:
         """Resuming runs this again. A task's result is saved, so no second draft is made."""
         if not has_checkpointer():
@@ -219,7 +125,7 @@ class GuardMiddleware(AgentMiddleware[Any, Any, Any]):
         fresh: list[GuardResult] = []
 
         async def held_decision() -> dict[str, Any] | None:
-            fresh.append(result := await judge())
+            fresh.append(result := await decide())
             decision = result.decision
             return decision.model_dump(mode="json") if decision.awaits_review else None
 
@@ -227,12 +133,12 @@ class GuardMiddleware(AgentMiddleware[Any, Any, Any]):
             return not step.format or step.format.respond(AIMessage(text)) is not None
 
         # With neither, the node was rerun for another reason, and its answer is gone: ask anew.
-        while not (held := await as_task(held_decision)):
+        while not (held := await _as_task(held_decision)):
             if fresh:
                 return fresh[0]
         step.response = None
         decision = Decision.model_validate(held)
-        return await in_thread(wait_for_review, self.guard.audit, decision, fits)
+        return await in_thread(_wait_for_review, self.guard.audit, decision, fits)
 
     async def _release(
         self, step: _AgentStep, result: GuardResult, run: ShownRun
@@ -267,9 +173,9 @@ class _AgentStep(Invocation):
     """One call that an agent makes to its model. Only that is repeated, so no tool runs again."""
 
     def __init__(
-        self, asked: ModelRequest[Any], handler: Callable[..., Any], rejected: Rejected
+        self, asked: ModelRequest[Any], handler: Callable[..., Any], quirks: QuirksByModel
     ) -> None:
-        self.format = ResponseFormat(asked.response_format) if asked.response_format else None
+        self.format = _ResponseFormat(asked.response_format) if asked.response_format else None
         arguments = {"tool_choice": asked.tool_choice, **asked.model_settings}
         arguments |= self.format.arguments if self.format else {}
         arguments["tools"] = [*asked.tools, *arguments.get("tools", ())]
@@ -277,7 +183,7 @@ class _AgentStep(Invocation):
         messages: list[BaseMessage] = [*filter(None, [asked.system_message]), *asked.messages]
         request = request_for(messages, portable(arguments), names | {_ANSWER})
         offered = {"tools": asked.tools, "tool_choice": asked.tool_choice}
-        super().__init__(asked.model, request, messages, offered | asked.model_settings, rejected)
+        super().__init__(asked.model, request, messages, offered | asked.model_settings, quirks)
         self.config = ensure_config()
         """The graph's own, which middleware further in needs for its stream writer and store."""
         self.response: ModelResponse[Any] | None = None
@@ -304,9 +210,9 @@ class _AgentStep(Invocation):
         return replace(piece, request=self._sent)
 
     async def _aside(self, request: Request) -> Answer:
-        if _is_for_verdicts(request) and self._writer_knows_all() and (writer := self._writer()):
+        if _is_judge_call(request) and self._writer_knows_all() and (writer := self._writer()):
             # Middleware further in would add its own instructions, passages and tools to this.
-            return await RunnableModel(writer.bound, self._rejected).generate(request)
+            return await RunnableModel(writer.bound, self._quirks).generate(request)
         form = {key: v for key, v in request.params.items() if key == "response_format"}
         return await self._ask(request, self._for_asides(), form, request.params)
 
@@ -322,14 +228,16 @@ class _AgentStep(Invocation):
         run = self._watcher.writer_of(read(self.draft) if self.draft else Answer(""))
         return writer_among(candidates(self._drafting, self.config), run) if run else None
 
-    def _tripwires(self, request: Request, model: Runnable[Any, Any]) -> list[StrangerTripwire]:
-        """Keep verdicts to the models that were asked for the draft. ``model`` is our copy."""
-        accounts = [run.account for run in self._watcher.runs.values()]
-        if not (accounts and _is_for_verdicts(request)):
+    def _tripwires(self, request: Request, model: Runnable[Any, Any]) -> list[OtherModelTripwire]:
+        """Keep verdicts to the models that were asked for the draft. `model` is our copy."""
+        writers = [run.serialized for run in self._watcher.runs.values()]
+        if not (writers and _is_judge_call(request)):
             return []
         pairs = zip(*(candidates(m, self.config) for m in (self._drafting, model)), strict=True)
-        copies = [account_of(new.model) for old, new in pairs if account_of(old.model) in accounts]
-        return [StrangerTripwire(self.name, [*accounts, *copies])]
+        copies = [
+            serialized_of(new.model) for old, new in pairs if serialized_of(old.model) in writers
+        ]
+        return [OtherModelTripwire(self.name, [*writers, *copies])]
 
     async def _send(
         self, request: Request, model: Runnable[Any, Any], arguments: dict[str, Any]
@@ -376,5 +284,105 @@ class _AgentStep(Invocation):
         return replace(answer, tool_calls=tuple(calls))
 
 
-def _is_for_verdicts(request: Request) -> bool:
+def _is_judge_call(request: Request) -> bool:
     return request.purpose == "aside" and Prompt.read(request.messages) is not None
+
+
+class _ResponseFormat:
+    """An agent's `response_format`, for answers that another model or a person wrote."""
+
+    def __init__(self, response_format: Any) -> None:
+        if isinstance(response_format, AutoStrategy):
+            response_format = response_format.schema
+        if isinstance(response_format, ProviderStrategy):
+            self._specs = {response_format.schema_spec.name: response_format.schema_spec}
+            self.arguments = response_format.to_model_kwargs()
+            """What asks a chat model for this structure."""
+        else:
+            is_strategy = isinstance(response_format, ToolStrategy)
+            strategy = response_format if is_strategy else ToolStrategy(response_format)
+            self._specs = {spec.name: spec for spec in strategy.schema_specs}
+            tools = [
+                {"name": spec.name, "description": spec.description, "parameters": spec.json_schema}
+                for spec in self._specs.values()
+            ]
+            self.arguments = {"tools": tools, "tool_choice": "any"}
+        self.names = frozenset(self._specs)
+
+    def respond(self, message: AIMessage) -> ModelResponse[Any] | None:
+        """Parse a message as the agent would have. `None` if it does not fit the schema."""
+        calls = [call for call in message.tool_calls if call["name"] in self.names]
+        if message.tool_calls and not calls:  # ordinary tools, which the agent goes on to run
+            return ModelResponse([message])
+        if len(calls) > 1:
+            return None
+        text = json.dumps(calls[0]["args"]) if calls else message.text
+        for spec in [self._specs[calls[0]["name"]]] if calls else self._specs.values():
+            try:
+                parsed = ProviderStrategyBinding.from_schema_spec(spec).parse(AIMessage(text))
+            except ValueError:
+                continue
+            receipts = [ToolMessage(text, tool_call_id=c["id"], name=c["name"]) for c in calls]
+            return ModelResponse([message, *receipts], parsed)
+        return None
+
+
+async def _as_task(work: Callable[[], Any]) -> Any:
+    """Run a coroutine function as a LangGraph task, of the kind that the running graph takes."""
+    make: Any = task(name="guardrail")
+    if caller_is_blocking():
+        return await in_thread(lambda: make(lambda: run_sync(work()))().result())
+    return await make(work)()
+
+
+class _Resolution(BaseModel):
+    model_config = ConfigDict(frozen=True, extra="forbid")
+
+    verdict: ReviewVerdict
+    reviewer: str
+    text: str | None = None
+    spans: list[tuple[int, int]] | None = None
+    note: str | None = None
+
+
+def _wait_for_review(log: AuditLog, decision: Decision, fits: Callable[[str], bool]) -> GuardResult:
+    """Interrupt until the decision is resolved, by the resume value or in the review queue.
+
+    Neither the interrupt nor the checkpoint holds the draft. What is released is read back from
+    the audit log, so it is the very text that the reviewer saw.
+    """
+    payload: dict[str, Any] = {METADATA_KEY: decision.model_dump(mode="json")}
+    while True:
+        # LangGraph replays each resume value in turn, so raising on a bad one would be for ever.
+        reply = interrupt(payload)
+        try:
+            if log.outcome(decision.id).status == "pending":
+                _resolve(log, decision, reply, fits)
+            break
+        except InputError as error:
+            payload = payload | {"error": str(error)}
+    result = log.outcome(decision.id)
+    text = decision.text if result.status == "erased" else result.text
+    reviewed = decision.model_copy(
+        update={
+            "text": text,
+            "message": None if result.released else text,
+            "tool_calls": result.tool_calls,
+            "released": result.released,
+            "awaits_review": False,
+            "notes": (*decision.notes, f"review: {result.status}"),
+        }
+    )
+    answer = Answer(result.text, tool_calls=result.tool_calls) if result.released else None
+    return GuardResult(reviewed, answer)
+
+
+def _resolve(log: AuditLog, decision: Decision, reply: object, fits: Callable[[str], bool]) -> None:
+    try:
+        given = _Resolution.model_validate(reply)
+    except ValidationError:
+        raise InputError(f"the draft has not been reviewed. {_HOW}") from None
+    if given.text and not fits(given.text):
+        raise InputError("the text must be JSON that fits the agent's response_format")
+    with suppress(AlreadyResolved):  # someone else was quicker, and their verdict stands
+        log.resolve(decision.id, **dict(given))

@@ -1,4 +1,4 @@
-"""LangChain's models as the guard's ``Model``: to be guarded, to paraphrase, or to escalate to."""
+"""LangChain's models as the guard's `Model`: to be guarded, to paraphrase, or to escalate to."""
 
 from __future__ import annotations
 
@@ -19,30 +19,26 @@ from guardrail.base.errors import InputError, ModelError, PolicyError, needs_ext
 from guardrail.guard import Guard
 from guardrail.policy.policy import PolicyLike
 from guardrail.policy.settings import ModelSpec
-from guardrail.values.answer import Answer, Piece
+from guardrail.values.answer import Answer, Piece, Usage
 from guardrail.values.model import Model, WhiteBox
 from guardrail.values.request import Request
 from guardrail.values.tools import for_probe
 
+from ..params import Params, Quirks, with_instructions
 from .adapter_chat_model import AdapterChatModel
 from .hidden_calls import Watcher, invoke
 from .messages import read, read_chunk
 from .params import (
-    Rejected,
-    formless,
-    rejected_setting,
+    QuirksByModel,
+    for_asides,
+    instructions_in,
     sampling_settings,
     shaping,
     tuned,
     uncached,
     without_answer_form,
 )
-from .probes import (
-    SideEffectTripwire,
-    check_repeatable,
-    disarmed,
-    disarmed_arguments,
-)
+from .probes import SideEffectTripwire, check_repeatable, disarmed, disarmed_arguments
 from .runnables import answering_model, name_of, replace_models, unbind
 from .streaming import ChunkListener, Send, relayed
 
@@ -56,17 +52,21 @@ class RunnableModel:
     params: Mapping[str, Any]
     """The model's own settings, for a certificate to be held against. Unset while unknown."""
 
-    def __init__(self, runnable: Runnable[Any, Any], rejected: Rejected | None = None) -> None:
+    def __init__(self, runnable: Runnable[Any, Any], quirks: QuirksByModel | None = None) -> None:
         self.name = name_of(runnable)
         self._runnable = runnable
-        self._rejected = set() if rejected is None else rejected
+        self._quirks = {} if quirks is None else quirks
         self._draft_tripwire = SideEffectTripwire(allowed=None)
         self._send_chunk: Send | None = None
         model, bound = answering_model(runnable)
         self._adapter = model.model if isinstance(model, AdapterChatModel) else None
         self.service = getattr(self._adapter, "service", self._adapter or model)
         """Calls to one service share its pauses, whichever wrapper they go through."""
+        self._instructions = instructions_in(bound)
+        self._instructed: Request | None = None
+        """A streamed draft's request with those instructions."""
         if isinstance(model, BaseLanguageModel):  # else a function hides it
+            self._instructions = self._instructions or instructions_in(dict(model))
             inner = getattr(self._adapter, "params", {})
             self.params = shaping(inner) | shaping(dict(model)) | shaping(bound)
 
@@ -97,15 +97,16 @@ class RunnableModel:
 
     def _for_asides(self) -> Runnable[Any, Any]:
         """The caller's tools and format have no place in a request for paraphrases or verdicts."""
-        plain: Runnable[Any, Any] = replace_models(self._runnable, formless, without_answer_form)
+        plain: Runnable[Any, Any] = replace_models(self._runnable, for_asides, without_answer_form)
         return plain
 
     async def _streamed(self, request: Request, send: Send) -> Answer:
+        self._instructed = with_instructions(request, self._instructions)
         self._send_chunk = lambda chunk: send(self._piece(chunk))
         return await self.generate(request)
 
     def _piece(self, chunk: Any) -> Piece:
-        return read_chunk(chunk)
+        return replace(read_chunk(chunk), request=self._instructed)
 
     def _listeners(self) -> list[BaseCallbackHandler]:
         return [ChunkListener(self._send_chunk)] if self._send_chunk else []
@@ -117,28 +118,37 @@ class RunnableModel:
         arguments: Mapping[str, Any],
         wanted: Mapping[str, Any],
     ) -> Answer:
-        """Ask with the ``wanted`` settings, and again without each that the provider rejects."""
+        """Ask with the `wanted` settings, and again for as long as changing them may help."""
         if request.purpose != "draft":
             runnable = replace_models(disarmed(runnable, arguments), uncached)
             arguments = disarmed_arguments(arguments)
         keywords = {*arguments, *unbind(runnable)[1]}
-        failures = 0
+        quirks = self._quirks.setdefault(self.name, Quirks())
+        params = Params(sampling_settings(wanted), request.purpose, quirks)
+        calls, usage = 0, Usage()
         while True:
-            left_out = sorted(key for key in wanted if (self.name, key) in self._rejected)
-            settings = {k: v for k, v in sampling_settings(wanted).items() if k not in left_out}
+            settings = params.current()
             # A keyword, such as a bound temperature, would win over the copy's field.
             overrides = {key: settings[key] for key in settings.keys() & keywords}
             model = replace_models(runnable, partial(tuned, settings=settings))
             try:
                 answer = await self._send(request, model, {**arguments, **overrides})
-                break
             except ModelError as error:
-                if not (key := rejected_setting(error, settings)):
+                detail = error.detail or ""
+                # An SDK that lacks a setting, as the Responses API lacks seed, raises TypeError.
+                is_complaint = error.status in (400, 422) or detail.startswith("TypeError")
+                if not (is_complaint and params.adapt(detail)):
+                    error.calls += calls
                     raise
-                self._rejected.add((self.name, key))
-                failures += 1
-        notes = tuple(f"{self.name} rejects {key}, so it was left out" for key in left_out)
-        return replace(answer, calls=answer.calls + failures, notes=answer.notes + notes)
+                calls += error.calls
+                continue
+            calls, usage = calls + answer.calls, usage + answer.usage
+            if not params.make_room(answer):
+                break
+        params.worked()
+        notes = answer.notes + params.notes(self.name)
+        sent = answer.request or with_instructions(request, self._instructions)
+        return replace(answer, calls=calls, usage=usage, notes=notes, request=sent)
 
     async def _send(
         self, request: Request, model: Runnable[Any, Any], arguments: dict[str, Any]
@@ -176,7 +186,7 @@ class RunnableModel:
 
 
 class _WhiteBoxModel:
-    """The guard knows a white box by its ``read``, so only this model has one."""
+    """The guard knows a white box by its `read`, so only this model has one."""
 
     def __init__(self, model: RunnableModel, reader: WhiteBox) -> None:
         self.name, self.takes_asides, self.params = model.name, model.takes_asides, model.params
@@ -188,7 +198,17 @@ class _WhiteBoxModel:
 
 
 def as_model(model: object) -> Model:
-    """Wrap a chat model, be it bare, bound, configurable or with fallbacks."""
+    """Make a LangChain chat model usable wherever the guard takes a `Model`.
+
+    Args:
+        model: A chat model, which may be bound, configurable or have fallbacks.
+
+    Returns:
+        The model as the guard calls it.
+
+    Raises:
+        PolicyError: If it is a chain, an agent or anything else but a chat model.
+    """
     if isinstance(model, Runnable):
         check_repeatable(model)
     if not isinstance(model, Runnable) or isinstance(unbind(model)[0], RunnableSequence):
@@ -200,7 +220,20 @@ def as_model(model: object) -> Model:
 
 
 def from_spec(spec: ModelSpec) -> Model:
-    """Build a policy's model block, whose name is such as ``anthropic:claude-sonnet-4-5``."""
+    """Build the model that a policy's `provider: langchain` block describes.
+
+    This needs the `langchain` extra and the provider's package.
+
+    Args:
+        spec: The block. Its `name`, such as `anthropic:claude-sonnet-4-5`, its `params` and its
+            `options` are passed to `init_chat_model`.
+
+    Returns:
+        The model.
+
+    Raises:
+        PolicyError: If a package or key is missing, or LangChain cannot build the model.
+    """
     with needs_extra("langchain", "the provider langchain"):
         from langchain.chat_models import init_chat_model
     arguments: dict[str, Any] = {"max_retries": 0, **spec.params, **spec.options}  # we retry

@@ -10,19 +10,17 @@ from langchain_core.language_models import BaseChatModel
 from langchain_core.tools import StructuredTool
 from langchain_core.utils.function_calling import convert_to_json_schema, convert_to_openai_tool
 
-from guardrail.base.errors import ModelError
 from guardrail.values.request import Request
 
-from ..http_errors import rejected_param
+from ..params import CAPS, TOKEN_LIMITS, Quirks, is_for_answer_only
 from .runnables import copy_of
 
-Rejected: TypeAlias = set[tuple[str, str]]
-"""The name of a model and a setting that its provider has refused, kept from call to call."""
+QuirksByModel: TypeAlias = dict[str, Quirks]
+"""What has been learned about each model, by its name. It is kept from call to call."""
 
 NESTED = ("model_kwargs", "extra_body")
 """The fields whose keys are sent as they stand."""
 
-_LIMIT = ("max_tokens", "max_output_tokens", "num_predict", "max_new_tokens")
 _PLAIN = (
     "temperature",
     "seed",
@@ -33,23 +31,14 @@ _PLAIN = (
     "logprobs",
 )
 # Params can come from a gateway's client, so nothing but these may ever reach a chat model.
-_FIELDS = {"max_tokens": _LIMIT, "max_completion_tokens": _LIMIT} | {k: (k,) for k in _PLAIN}
+_FIELDS = dict.fromkeys(CAPS, TOKEN_LIMITS) | {key: (key,) for key in _PLAIN}
 _SHAPING = (
     *("temperature", "top_p", "top_k", "min_p", "frequency_penalty", "presence_penalty"),
     *("repetition_penalty", "repeat_penalty", "logit_bias", "stop", "verbosity"),
     *("reasoning", "reasoning_effort", "thinking", "thinking_budget", "thinking_level"),
 )
-_ANSWER_FORM = (
-    *("tools", "tool_choice", "parallel_tool_calls", "tool_config", "functions", "function_call"),
-    *("response_format", "format", "text", "output_config", "response_mime_type"),
-    *("response_schema", "response_json_schema", "ls_structured_output_format"),
-    *("stop", "stop_sequences", "logit_bias", "prediction", "modalities", "audio"),
-    *("previous_response_id", "n", "logprobs", "top_logprobs"),
-    *("guided_json", "guided_choice", "guided_regex", "guided_grammar"),
-    *("structured_outputs", "grammar", "json_schema"),
-)
 _USUAL_NAMES = {key: key for key in _SHAPING} | {"stop_sequences": "stop"}
-_USUAL_NAMES |= dict.fromkeys((*_LIMIT, "max_completion_tokens"), "max_tokens")
+_USUAL_NAMES |= dict.fromkeys(TOKEN_LIMITS, "max_tokens")
 
 
 def shaping(settings: Mapping[str, Any]) -> dict[str, Any]:
@@ -63,25 +52,29 @@ def shaping(settings: Mapping[str, Any]) -> dict[str, Any]:
     }
 
 
+def instructions_in(settings: Mapping[str, Any]) -> str | None:
+    """The Responses API's `instructions` among a model's fields or arguments."""
+    nested = [settings[key] for key in NESTED if isinstance(settings.get(key), Mapping)]
+    found = (each.get("instructions") for each in (settings, *nested))
+    return next((text for text in found if isinstance(text, str)), None)
+
+
 def without_answer_form(arguments: Mapping[str, Any]) -> dict[str, Any]:
     """A binding's arguments, without those that say what the application's answer looks like."""
-    dropped = (*_ANSWER_FORM, *_LIMIT, "max_completion_tokens")
     return {
         key: without_answer_form(value) if key in NESTED and value else value
         for key, value in arguments.items()
-        if key not in dropped and not _is_thinking_budget(key, value)
+        if key not in TOKEN_LIMITS and not is_for_answer_only(key, value)
     }
 
 
-def formless(model: BaseChatModel) -> BaseChatModel:
-    """The same for what a model was built with. ``tuned`` sets its limit on tokens."""
+def for_asides(model: BaseChatModel) -> BaseChatModel:
+    """A copy without the fields that shape the answer. `tuned` sets its token cap."""
     fields, own = type(model).model_fields, dict(model)
     update: dict[str, Any] = {key: without_answer_form(own[key]) for key in NESTED if own.get(key)}
-    for key in (fields.keys() & _ANSWER_FORM) - {"text"}:  # as a field, that names other things
-        if not fields[key].is_required():
+    for key in fields.keys() - {"text", *TOKEN_LIMITS}:  # as a field, "text" names other things
+        if is_for_answer_only(key, own.get(key)) and not fields[key].is_required():
             update[key] = fields[key].get_default(call_default_factory=True)
-    if _is_thinking_budget("thinking", own.get("thinking")):
-        update["thinking"] = None
     changed = {key: value for key, value in update.items() if value != own[key]}
     return copy_of(model, changed) if changed else model
 
@@ -121,21 +114,21 @@ def answer_tools(tools: Sequence[Any], tool_choice: object) -> frozenset[str]:
 
 
 def wants_structure(request: Request) -> bool:
-    """Whether a parser waits for the answer, and would make ``None`` of a stand-in message."""
+    """Whether a parser waits for the answer, and would make `None` of a stand-in message."""
     is_forced = isinstance(request.params.get("tool_choice"), dict)
     return request.wants_json or bool(request.answer_tools) or is_forced
 
 
 def choices(model: object, arguments: Mapping[str, Any]) -> int:
     """How many completions one call pays for."""
-    extra = getattr(model, "model_kwargs", None) or {}
-    count = arguments.get("n") or extra.get("n") or getattr(model, "n", None)
+    count = setting(model, arguments, "n")
     return count if isinstance(count, int) else 1
 
 
-def asks_for_logprobs(model: object, arguments: Mapping[str, Any]) -> bool:
+def setting(model: object, arguments: Mapping[str, Any], key: str) -> Any:
+    """A setting's value in a call's arguments, or else in the model itself."""
     extra = getattr(model, "model_kwargs", None) or {}
-    return bool(arguments.get("logprobs") or extra.get("logprobs") or getattr(model, "logprobs", 0))
+    return arguments.get(key) or extra.get(key) or getattr(model, key, None)
 
 
 def is_housekeeping(metadata: Mapping[str, Any]) -> bool:
@@ -152,14 +145,6 @@ def sampling_settings(params: Mapping[str, Any]) -> dict[str, Any]:
     return {key: value for key, value in params.items() if key in _FIELDS and value is not None}
 
 
-def rejected_setting(error: ModelError, sent: Mapping[str, Any]) -> str | None:
-    """The setting that the error complains of, if any."""
-    detail = error.detail or ""
-    # An SDK that lacks a setting, as the Responses API lacks seed, raises TypeError.
-    is_complaint = error.status in (400, 422) or detail.startswith("TypeError")
-    return rejected_param(detail, sent) if is_complaint else None
-
-
 def tuned(model: BaseChatModel, settings: Mapping[str, Any]) -> BaseChatModel:
     """A copy with the settings that it has fields for. Providers differ too much in keywords."""
     update = {
@@ -172,11 +157,6 @@ def tuned(model: BaseChatModel, settings: Mapping[str, Any]) -> BaseChatModel:
         update.pop("temperature", None)
     # A copy keeps the original's cache key, whatever its settings.
     return uncached(model.model_copy(update=update)) if update else model
-
-
-def _is_thinking_budget(key: str, value: object) -> bool:
-    """Anthropic's goes with no temperature but 1, and with no limit on tokens that is below it."""
-    return key == "thinking" and isinstance(value, Mapping) and "budget_tokens" in value
 
 
 def _openai_tools(tools: Sequence[Any]) -> list[dict[str, Any]]:

@@ -1,24 +1,16 @@
 """Keep probes from acting: they run no tool, wherever it is hosted, and join no history."""
 
-import json
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from langchain_core.callbacks import BaseCallbackHandler
 from langchain_core.language_models import BaseChatModel
-from langchain_core.messages import BaseMessage
 from langchain_core.runnables import Runnable
 from langchain_core.tools import BaseTool
 from pydantic import BaseModel
 
 from guardrail.base.errors import InputError, PolicyError
-from guardrail.values.tools import (
-    STORING,
-    for_probe,
-    hosted_tools,
-    is_harmless,
-    stored_state,
-)
+from guardrail.values.tools import STORING, for_probe, hosted_tools, is_harmless, stored_state
 
 from .params import NESTED
 from .runnables import copy_of, replace_models, unbind, uses_responses_api, walk
@@ -26,8 +18,6 @@ from .runnables import copy_of, replace_models, unbind, uses_responses_api, walk
 _HISTORY = "RunnableWithMessageHistory"
 _GRAPHS = ("langgraph", "langchain_create_agent")
 
-_OF_A_HOSTED_CALL = ("name", "tool_name", "args", "status", "output")
-"""Every MCP call has the name remote_mcp, and the tool's own among its extras."""
 _NOT_A_GRAPH = (
     "an agent or graph cannot be guarded as a whole: every probe would run its tools and write to "
     "its thread again. Pass GuardMiddleware to create_agent, or guard the model or chain inside "
@@ -103,18 +93,6 @@ def disarmed_arguments(arguments: Mapping[str, Any]) -> dict[str, Any]:
     return kept | {key: disarmed_arguments(kept[key]) for key in NESTED if kept.get(key)}
 
 
-def hosted_results(message: BaseMessage) -> str:
-    """What the provider's own tools were asked and gave back, on the way to this reply."""
-    blocks: Sequence[Any] = message.content_blocks
-    found = [
-        {key: fields[key] for key in _OF_A_HOSTED_CALL if key in fields}
-        for block in blocks
-        if block["type"] in ("server_tool_call", "server_tool_result")
-        for fields in [block.get("extras", {}) | block]
-    ]
-    return json.dumps(found, ensure_ascii=False, default=str) if found else ""
-
-
 def check_repeatable(runnable: Runnable[Any, Any]) -> None:
     for part in walk(runnable):
         # By name, so that neither LangGraph nor the classic package has to be installed.
@@ -128,7 +106,7 @@ def check_repeatable(runnable: Runnable[Any, Any]) -> None:
 
 
 class RepeatTripwire(BaseCallbackHandler):
-    """Stops the same things as they start, where a function hid them from ``check_repeatable``."""
+    """Stops the same things as they start, where a function hid them from `check_repeatable`."""
 
     raise_error = True
     run_inline = True
@@ -152,7 +130,7 @@ class SideEffectTripwire(BaseCallbackHandler):
     run_inline = True
 
     def __init__(self, allowed: Sequence[str] | None = (), may_withhold: bool = False) -> None:
-        """``None`` allows anything."""
+        """`None` allows anything."""
         self._allowed, self._may_withhold = allowed, may_withhold
 
     def on_chat_model_start(self, serialized: dict[str, Any], *args: Any, **run: Any) -> None:

@@ -51,9 +51,9 @@ def replace_models(
     change: Callable[[BaseChatModel], BaseChatModel],
     rebind: Callable[[Mapping[str, Any]], dict[str, Any]] | None = None,
 ) -> Any:
-    """Apply ``change`` to each chat model, except those that only a function's body refers to.
+    """Apply `change` to each chat model, except those that only a function's body refers to.
 
-    ``rebind`` is applied to the arguments of each binding.
+    `rebind` is applied to the arguments of each binding.
     """
     if isinstance(value, BaseChatModel):
         return change(value)
@@ -72,7 +72,7 @@ def replace_models(
 
 
 def unbind(runnable: Runnable[Any, Any]) -> tuple[Runnable[Any, Any], dict[str, Any]]:
-    """What is under ``bind``, ``with_config`` and the like, and the arguments bound to it."""
+    """What is under `bind`, `with_config` and the like, and the arguments bound to it."""
     arguments: dict[str, Any] = {}
     while isinstance(runnable, RunnableBindingBase):
         arguments = {**runnable.kwargs, **arguments}
@@ -112,20 +112,20 @@ def tracing_params(model: BaseChatModel, arguments: Mapping[str, Any]) -> LangSm
     return model._get_ls_params(**arguments)
 
 
-def account_of(model: BaseLanguageModel[Any]) -> dict[str, Any]:
-    """The very object in which a model tells callbacks of itself. No public method gives it."""
+def serialized_of(model: BaseLanguageModel[Any]) -> dict[str, Any]:
+    """The very object that describes a model to callbacks. No public method gives it."""
     return cast("dict[str, Any]", cast("Any", model)._serialized)
 
 
 def copy_of(model: BaseChatModel, update: Mapping[str, Any]) -> BaseChatModel:
-    """A copy that tells callbacks its own settings. LangChain's keeps the original's account."""
+    """A copy that tells callbacks its own settings. LangChain's reports the original's."""
     copied = model.model_copy(update=update)
     vars(copied).pop("_serialized", None)
     return copied
 
 
 def uses_responses_api(model: BaseChatModel, settings: Mapping[str, Any]) -> bool:
-    """Whether an OpenAI model goes to ``/v1/responses``, which it has no public way to tell."""
+    """Whether an OpenAI model goes to `/v1/responses`, which it has no public way to tell."""
     decide = getattr(model, "_use_responses_api", None)
     sent = {**(settings.get("model_kwargs") or {}), **settings}
     return bool(decide and decide({key: value for key, value in sent.items() if value}))

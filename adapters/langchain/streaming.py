@@ -1,7 +1,7 @@
 """Streams: hear a hidden model's chunks, and show the released ones as a chat model's own.
 
-Work that streams is a coroutine function that is given ``send``. It sends chunks as they come,
-and returns what is left. Without ``send`` the same function returns the whole.
+Work that streams is a coroutine function that is given `send`. It sends chunks as they come,
+and returns what is left. Without `send` the same function returns the whole.
 """
 
 import asyncio
@@ -20,8 +20,7 @@ from langchain_core.messages import AIMessage, AIMessageChunk, BaseMessage, mess
 from langchain_core.outputs import ChatGeneration, ChatGenerationChunk, ChatResult
 from langchain_core.runnables import ensure_config
 
-from guardrail.base import concurrency as iteration
-from guardrail.base.concurrency import run_sync
+from guardrail.base import concurrency
 
 from .hidden_calls import invoke
 from .messages import as_chunk, remainder
@@ -31,7 +30,7 @@ Send: TypeAlias = Callable[[Any], object]
 
 
 def relayed(work: Callable[[Send], Coroutine[Any, Any, Any]]) -> AsyncGenerator[Any, None]:
-    """What ``work`` sends, from any thread, and then its result. Closing this cancels it."""
+    """What `work` sends, from any thread, and then its result. Closing this cancels it."""
 
     async def from_any_thread(put: Send) -> Any:
         loop, has_ended = asyncio.get_running_loop(), False
@@ -46,13 +45,13 @@ def relayed(work: Callable[[Send], Coroutine[Any, Any, Any]]) -> AsyncGenerator[
         finally:
             has_ended = True
 
-    return iteration.relayed(from_any_thread)
+    return concurrency.relayed(from_any_thread)
 
 
 class ChunkListener(BaseCallbackHandler):
     """Makes a chat model stream though it is invoked, and passes its chunks on.
 
-    LangChain does that for a handler with the two ``tap`` methods, which it does not document.
+    LangChain does that for a handler with the two `tap` methods, which it does not document.
     """
 
     run_inline = True
@@ -77,14 +76,14 @@ class ChunkListener(BaseCallbackHandler):
 
 
 def is_listened_to() -> bool:
-    """Whether the caller streams events or messages, and so wants chunks from ``invoke`` too."""
+    """Whether the caller streams events or messages, and so wants chunks from `invoke` too."""
     callbacks = ensure_config().get("callbacks") or []
     handlers = callbacks if isinstance(callbacks, list) else callbacks.handlers
     return any(hasattr(handler, "tap_output_iter") for handler in handlers)
 
 
 class OneMethodChatModel(BaseChatModel):
-    """``_reply`` serves every way of calling: blocking or async, streamed or whole."""
+    """`_reply` serves every way of calling: blocking or async, streamed or whole."""
 
     cache: Any = False
     """A hit would skip the guard and its audit row, or a local model's trace."""
@@ -128,7 +127,7 @@ class OneMethodChatModel(BaseChatModel):
         run_manager: BaseRunManager | None = None,
         **kwargs: Any,
     ) -> ChatResult:
-        return run_sync(self._agenerate(messages, stop, run_manager, **kwargs))
+        return concurrency.run_sync(self._agenerate(messages, stop, run_manager, **kwargs))
 
     async def _astream(
         self, *args: Any, **kwargs: Any
@@ -138,7 +137,7 @@ class OneMethodChatModel(BaseChatModel):
                 yield ChatGenerationChunk(message=as_chunk(message))
 
     def _stream(self, *args: Any, **kwargs: Any) -> Iterator[ChatGenerationChunk]:
-        return iteration.iterate_sync(self._astream(*args, **kwargs))
+        return concurrency.iterate_sync(self._astream(*args, **kwargs))
 
 
 class ShownRun:

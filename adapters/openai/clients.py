@@ -1,9 +1,8 @@
-"""As many of the SDK's clients as the load needs.
+"""Connect to an API with as many of the SDK's clients as the load needs.
 
 A client walks through all of its connections twice for each call, and keeps only 100 of them open.
 With 600 calls in flight on one client, each costs nearly twice the CPU that it does alone.
-
-Large bodies to and from an API, without holding up the event loop or filling the memory.
+Large requests are sent in slices so that the event loop stays free, and replies have a size limit.
 """
 
 import asyncio
@@ -24,15 +23,82 @@ from pydantic_core import to_json
 
 MAX_REPLY_BYTES = 32_000_000
 
+_CALLS_EACH = 16
+_loading = threading.Lock()
 _SLICE = 1 << 18
 _CONTAINERS = (dict, list, tuple)
 
 
 class ReplyTooLarge(Exception):
-    """The reply was dropped at ``MAX_REPLY_BYTES``."""
+    """The reply was dropped at `MAX_REPLY_BYTES`."""
 
 
-async def limit_reply(response: httpx2.Response) -> None:
+class Clients:
+    """Clients of one API, for one event loop."""
+
+    def __init__(self, key: str | Callable[[], Awaitable[str]], base_url: str | None) -> None:
+        address, _, query = (base_url or "").partition("?")
+        self._key, self._query = key, dict(parse_qsl(query))
+        # Azure's portal shows the address with its route.
+        self._base_url = address.removesuffix("/chat/completions").removesuffix("/responses")
+        with _loading:  # one thread loads them, which is slow, and the others wait
+            self._tls = _certificates()
+        self._in_flight = {self._connect(): 0}
+
+    @contextmanager
+    def borrow(self) -> Iterator[openai.AsyncOpenAI]:
+        """The first client with room, whose connections are the likeliest to be open still."""
+        in_flight = self._in_flight
+        client = next((c for c, n in in_flight.items() if n < _CALLS_EACH), None) or self._connect()
+        in_flight[client] = in_flight.get(client, 0) + 1
+        try:
+            yield client
+        finally:
+            in_flight[client] -= 1
+
+    async def close(self) -> None:
+        for client in list(self._in_flight):
+            await client.close()
+
+    def _connect(self) -> openai.AsyncOpenAI:
+        settings: dict[str, Any] = {
+            "base_url": self._base_url or None,
+            "default_query": self._query,
+            # The limit on a reply counts bytes as they arrive.
+            "default_headers": {"Accept-Encoding": "identity"},
+            "max_retries": 0,  # the guard does the retries and keeps the deadline
+            "timeout": None,
+            "http_client": openai.DefaultAsyncHttpxClient(
+                verify=self._tls, event_hooks={"response": [_limit_reply]}
+            ),
+        }
+        if version := self._query.get("api-version"):
+            settings["api_key" if isinstance(self._key, str) else "azure_ad_token_provider"] = (
+                self._key
+            )
+            return openai.AsyncAzureOpenAI(api_version=version, **settings)
+        return openai.AsyncOpenAI(api_key=self._key, **settings)
+
+
+async def sending(body: dict[str, Any]) -> dict[str, Any]:
+    """The arguments with which the SDK posts this body.
+
+    The draft and all probes share a large image, so it is encoded once and sent in slices.
+    """
+    if not _has_long_text(body.values()):
+        return {"body": body}
+    content = _Sliced(list(_as_json(body)))
+    length = sum([len(piece) async for piece in content])
+    headers = {"Content-Length": str(length), "Content-Type": "application/json"}
+    return {"content": content, "options": {"headers": headers}}
+
+
+@cache
+def _certificates() -> ssl.SSLContext:
+    return httpx2.create_ssl_context()
+
+
+async def _limit_reply(response: httpx2.Response) -> None:
     """A response hook. It runs before the body is read, whatever the status."""
     if int(response.headers.get("content-length", 0)) > MAX_REPLY_BYTES:
         raise ReplyTooLarge
@@ -53,19 +119,6 @@ class _Limited(httpx2.AsyncByteStream):
 
     async def aclose(self) -> None:
         await self.stream.aclose()
-
-
-async def sending(body: dict[str, Any]) -> dict[str, Any]:
-    """The arguments with which the SDK posts this body.
-
-    The draft and all probes share a large image, so it is encoded once and sent in slices.
-    """
-    if not _has_long_text(body.values()):
-        return {"body": body}
-    content = _Sliced(list(_as_json(body)))
-    length = sum([len(piece) async for piece in content])
-    headers = {"Content-Length": str(length), "Content-Type": "application/json"}
-    return {"content": content, "options": {"headers": headers}}
 
 
 class _LongText:
@@ -132,59 +185,3 @@ def _has_long_text(values: Iterable[object]) -> bool:
         ):
             return True
     return False
-
-
-_CALLS_EACH = 16
-_loading = threading.Lock()
-
-
-@cache
-def _certificates() -> ssl.SSLContext:
-    return httpx2.create_ssl_context()
-
-
-class Clients:
-    """Clients of one API, for one event loop."""
-
-    def __init__(self, key: str | Callable[[], Awaitable[str]], base_url: str | None) -> None:
-        address, _, query = (base_url or "").partition("?")
-        self._key, self._query = key, dict(parse_qsl(query))
-        # Azure's portal shows the address with its route.
-        self._base_url = address.removesuffix("/chat/completions").removesuffix("/responses")
-        with _loading:  # one thread loads them, which is slow, and the others wait
-            self._tls = _certificates()
-        self._in_flight = {self._connect(): 0}
-
-    @contextmanager
-    def borrow(self) -> Iterator[openai.AsyncOpenAI]:
-        """The first client with room, whose connections are the likeliest to be open still."""
-        in_flight = self._in_flight
-        client = next((c for c, n in in_flight.items() if n < _CALLS_EACH), None) or self._connect()
-        in_flight[client] = in_flight.get(client, 0) + 1
-        try:
-            yield client
-        finally:
-            in_flight[client] -= 1
-
-    async def close(self) -> None:
-        for client in list(self._in_flight):
-            await client.close()
-
-    def _connect(self) -> openai.AsyncOpenAI:
-        settings: dict[str, Any] = {
-            "base_url": self._base_url or None,
-            "default_query": self._query,
-            # The limit on a reply counts bytes as they arrive.
-            "default_headers": {"Accept-Encoding": "identity"},
-            "max_retries": 0,  # the guard does the retries and keeps the deadline
-            "timeout": None,
-            "http_client": openai.DefaultAsyncHttpxClient(
-                verify=self._tls, event_hooks={"response": [limit_reply]}
-            ),
-        }
-        if version := self._query.get("api-version"):
-            settings["api_key" if isinstance(self._key, str) else "azure_ad_token_provider"] = (
-                self._key
-            )
-            return openai.AsyncAzureOpenAI(api_version=version, **settings)
-        return openai.AsyncOpenAI(api_key=self._key, **settings)

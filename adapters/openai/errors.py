@@ -1,4 +1,4 @@
-"""An API's error status as a ``ModelError``, with the upstream's words only where they are safe.
+"""An API's error status as a `ModelError`, with the upstream's words only where they are safe.
 
 Some servers quote what the model wrote, such as a tool call that did not parse. So the words are
 passed on only when the error is known to be about the request, and was made before any answer.

@@ -1,4 +1,4 @@
-"""Any OpenAI-compatible API, through the official SDK."""
+"""Call any OpenAI-compatible API through the official SDK."""
 
 import asyncio
 import os
@@ -19,14 +19,13 @@ from guardrail.base.errors import ModelError, PolicyError, unknown
 from guardrail.policy.settings import ModelSpec
 from guardrail.values.answer import Answer, Piece, Usage
 from guardrail.values.request import Request
+from guardrail.values.tools import for_probe
 
-from . import responses as _responses
+from ..params import CAPS, Params, Quirks, is_for_answer_only, with_instructions
+from . import responses
 from .clients import MAX_REPLY_BYTES, Clients, ReplyTooLarge, sending
 from .errors import status_error
-from .params import Params, Quirks
 from .replies import ChatChunks, ResponseEvents, read_completion, read_stream
-
-__all__ = ["OpenAIModel"]
 
 _APIS = ("chat", "responses")
 _OPTIONS = ("api", "token_provider")
@@ -42,9 +41,34 @@ _services: WeakValueDictionary[tuple[object, ...], _Service] = WeakValueDictiona
 
 
 class OpenAIModel:
-    """A chat model behind an API. ``params`` are defaults for every request.
+    """A chat model behind an OpenAI-compatible API.
 
-    ``token_provider`` is called before each request, and gives a token in place of a key.
+    An optional setting that the API refuses is left out, and the call is repeated. After status
+    429 or 503 with `Retry-After`, all of the process's calls to the model pause, for an hour at
+    most. A call waits if that takes under half of its remaining time, and otherwise fails at once.
+    A content filter counts as a refusal, and a reply over 32,000,000 bytes as a failed call.
+
+    The judge's calls keep the `params` that route a call, drop those that shape an answer (such as
+    `tools`, `stop`, `response_format`, penalties and a thinking budget), and set their own
+    temperature and token cap. If reasoning uses up that cap, they get 4,096 tokens more. If the
+    API refuses the cap, they are sent without one.
+
+    Args:
+        name: The model's name at the API.
+        base_url: The API's address. By default it is `OPENAI_BASE_URL`, or else OpenAI's own.
+            Azure's `/openai/v1` address needs no `api-version`.
+        api_key_env: The environment variable that holds the key, by default `OPENAI_API_KEY`.
+        params: Default settings for every request, such as `temperature`.
+        api: With `"responses"`, every call has `store: false`, no `seed` and no token cap below 16.
+            `conversation`, `previous_response_id`, `background` and any tool but a function are
+            refused. If the model sends its reasoning only when asked, tool loops need
+            `params={"include": ["reasoning.encrypted_content"]}`.
+        token_provider: A blocking or async function that gives a token in place of a key, before
+            each request. For Microsoft Entra ID, pass `azure.identity.get_bearer_token_provider(
+            DefaultAzureCredential(), "https://cognitiveservices.azure.com/.default")`.
+
+    Raises:
+        PolicyError: If `api` is unknown.
     """
 
     def __init__(
@@ -76,21 +100,52 @@ class OpenAIModel:
         return vars(self) | {"_clients": {}}
 
     async def prepare(self) -> None:
+        """Set up the clients for the running event loop.
+
+        Raises:
+            PolicyError: If the API needs a key and none is set.
+        """
         await self._for_this_loop()
 
     async def generate(self, request: Request) -> Answer:
+        """Ask the model for a whole answer.
+
+        Args:
+            request: The messages, and settings that take the place of the model's `params`.
+
+        Returns:
+            The answer, with the calls and tokens that it took.
+
+        Raises:
+            InputError: If the request holds something that the model cannot take.
+            ModelError: If the call fails, or its reply holds no answer.
+        """
         [answer] = [item async for item in self._ask(request, {})]
         assert isinstance(answer, Answer)
         return answer
 
     def stream(self, request: Request) -> AsyncGenerator[Piece | Answer, None]:
+        """Ask the model for a streamed answer.
+
+        Args:
+            request: The messages, and settings that take the place of the model's `params`.
+
+        Yields:
+            The pieces of text as they are written, and last the whole `Answer`.
+
+        Raises:
+            InputError: If the request holds something that the model cannot take.
+            ModelError: If the call fails, or its reply holds no answer.
+        """
         return self._ask(request, _STREAMING)
 
     async def _ask(
-        self, request: Request, way: Mapping[str, Any]
+        self, request: Request, streaming: Mapping[str, Any]
     ) -> AsyncGenerator[Piece | Answer, None]:
         """Call again for as long as a change of settings may help, which is before any piece."""
-        params = Params(self.params, request, self._quirks, way)
+        params = Params({**self._wanted(request), **streaming}, request.purpose, self._quirks)
+        has_own = self._api == "responses" and "instructions" not in request.params
+        sent = with_instructions(request, self.params.get("instructions")) if has_own else None
         usage = Usage()
         with (await self._for_this_loop()).borrow() as client:
             for calls in count(1):
@@ -98,7 +153,7 @@ class OpenAIModel:
                     async with aclosing(self._post(client, request, params.current())) as items:
                         async for item in items:
                             if isinstance(item, Piece):
-                                yield item
+                                yield replace(item, request=sent) if sent else item
                             else:
                                 answer = await self._read(item)
                 except openai.APIStatusError as error:
@@ -115,18 +170,27 @@ class OpenAIModel:
                 except (openai.APIConnectionError, httpx2.TransportError, ReplyTooLarge) as error:
                     raise self._no_reply(client, error.__cause__ or error) from None
                 usage += answer.usage
-                is_all_thought = answer.is_empty and answer.finish_reason == "length"
-                if not (is_all_thought and params.make_room()):
+                if not params.make_room(answer):
                     break
         params.worked()
-        yield replace(answer, calls=calls, usage=usage, notes=params.notes(self.name))
+        yield replace(answer, calls=calls, usage=usage, notes=params.notes(self.name), request=sent)
+
+    def _wanted(self, request: Request) -> dict[str, Any]:
+        """The request's settings, on top of the defaults that apply to its purpose."""
+        defaults = self.params if request.purpose == "draft" else for_probe(self.params)
+        if request.purpose == "aside":
+            defaults = {key: v for key, v in defaults.items() if not is_for_answer_only(key, v)}
+        own = {key: v for key, v in request.params.items() if not (key in CAPS and v is None)}
+        if not own.keys().isdisjoint(CAPS):
+            defaults = {key: v for key, v in defaults.items() if key not in CAPS}
+        return defaults | own
 
     async def _post(
         self, client: openai.AsyncOpenAI, request: Request, params: dict[str, Any]
     ) -> AsyncGenerator[Piece | bytes, None]:
         """Any pieces, and last the body of the whole reply."""
         if self._api == "responses":
-            path, body = "/responses", _responses.request_body(request.messages, params)
+            path, body = "/responses", responses.request_body(request.messages, params)
         else:
             path, body = "/chat/completions", {**params, "messages": request.messages}
         # The plain route passes unknown fields on, and skips the SDK's costly conversions.
@@ -143,7 +207,7 @@ class OpenAIModel:
                 yield item
 
     async def _read(self, reply: bytes) -> Answer:
-        translate = _responses.as_completion if self._api == "responses" else dict
+        translate = responses.as_completion if self._api == "responses" else dict
         read = partial(read_completion, self.name, reply, translate)
         return read() if len(reply) < _READ_ON_THE_LOOP else await in_thread(read)
 
@@ -188,9 +252,22 @@ class OpenAIModel:
 
 
 def from_spec(spec: ModelSpec) -> OpenAIModel:
+    """Build the model that a policy's `provider: openai` block describes.
+
+    Args:
+        spec: The block. Its options are `api` and `token_provider` (as `module:function`).
+
+    Returns:
+        The model.
+
+    Raises:
+        PolicyError: If an option is unknown or invalid.
+    """
     options: dict[str, Any] = dict(spec.options)
-    if stray := next((key for key in options if key not in _OPTIONS), None):
-        raise PolicyError(f"{unknown('option', stray, _OPTIONS)} Request settings go under params.")
+    if misspelt := next((key for key in options if key not in _OPTIONS), None):
+        raise PolicyError(
+            f"{unknown('option', misspelt, _OPTIONS)} Request settings go under params."
+        )
     if named := options.get("token_provider"):
         try:
             options["token_provider"] = pkgutil.resolve_name(str(named))

@@ -1,6 +1,7 @@
-"""Read a chat completion. The SDK checks nothing, and servers send all sorts with status 200.
+"""Read an API's reply, whole or streamed, into an `Answer`.
 
-Read a streamed reply: its pieces as they come, and the whole reply that they add up to.
+The SDK validates nothing, and servers send malformed replies with status 200. A stream is added up
+to the body that the API would have sent whole, so that both are read in the same way.
 """
 
 import codecs
@@ -18,6 +19,10 @@ from guardrail.text.words import well_formed, well_formed_copy
 from guardrail.values.answer import Answer, Piece, ToolCall, Usage
 from guardrail.values.request import text_of
 
+Json: TypeAlias = dict[str, Any]
+
+_REPEATED_FIELDS = ("role", "id", "type", "name", "format")
+"""Fields that some servers repeat in each chunk. Any other text goes on from the chunk before."""
 # Providers' words for why an answer ended, by OpenAI's word. Any other is a plain stop.
 _FINISH_REASONS = {
     "error": "error|abort|cancel|fail|malformed|insufficient_system_resource",
@@ -28,13 +33,13 @@ _FINISH_REASONS = {
 
 
 def read_completion(name: str, reply: bytes, translate: Callable[[Any], Any] = dict) -> Answer:
-    """``translate`` makes a chat completion of another API's reply."""
+    """`translate` makes a chat completion of another API's reply."""
     try:
         body = translate(well_formed_copy(json.loads(reply)))
         choice = body["choices"][0]
         ending = "error" if choice.get("error") else finish_reason(choice.get("finish_reason"))
         if ending == "error":
-            raise failed(f"{name} failed partway through its answer", reply)
+            raise _failed(f"{name} failed partway through its answer", reply)
         if ending == "content_filter" and not choice.get("message"):
             choice["message"] = {"role": "assistant", "content": None}
         message = choice["message"]
@@ -54,7 +59,7 @@ def read_completion(name: str, reply: bytes, translate: Callable[[Any], Any] = d
         if answer.is_empty and is_blank and ending != "length":
             raise ValueError
     except (ValueError, LookupError, TypeError, AttributeError, RecursionError):
-        raise failed(f"{name} sent a reply that holds no answer", reply) from None
+        raise _failed(f"{name} sent a reply that holds no answer", reply) from None
     return answer
 
 
@@ -93,15 +98,9 @@ def _tool_call(call: dict[str, Any]) -> ToolCall:
     return ToolCall(str(tool["name"]), text, str(call.get("id") or ""))
 
 
-def failed(message: str, reply: bytes) -> ModelError:
+def _failed(message: str, reply: bytes) -> ModelError:
     detail = reply[:2000].decode(errors="replace")
     return ModelError(message, status=502, retryable=True, detail=detail)
-
-
-Json: TypeAlias = dict[str, Any]
-
-_SAID_ONCE = ("role", "id", "type", "name", "format")
-"""Fields that some servers repeat in each chunk. Any other text goes on from the chunk before."""
 
 
 class Assembly(Protocol):
@@ -128,19 +127,19 @@ async def read_stream(
         try:
             fields = json.loads(event.data)
             if fields.get("error") or fields.get("type") == "error":
-                raise failed(f"{name} failed partway through its answer", event.data.encode())
+                raise _failed(f"{name} failed partway through its answer", event.data.encode())
             piece = assembly.add(fields)
         except (ValueError, LookupError, TypeError, AttributeError, RecursionError):
-            raise failed(f"{name} sent a chunk that is malformed", event.data.encode()) from None
+            raise _failed(f"{name} sent a chunk that is malformed", event.data.encode()) from None
         if piece:
             yield piece
     if (whole := assembly.whole(is_done)) is None:
-        raise failed(f"{name} broke its stream off before the end", b"")
+        raise _failed(f"{name} broke its stream off before the end", b"")
     yield json.dumps(whole).encode()
 
 
 class ChatChunks:
-    """Chunks of the chat API. Each piece's ``native`` is its chunk."""
+    """Chunks of the chat API. Each piece's `native` is its chunk."""
 
     def __init__(self) -> None:
         self._body: Json = {}
@@ -233,6 +232,6 @@ def _extend(whole: Json, delta: Json) -> None:
         elif key == "data" and value and before:  # audio: base64 cannot have padding in its middle
             whole[key] = before[:-4] + b64encode(b64decode(before[-4:]) + b64decode(value)).decode()
         elif before and isinstance(value, str | list):
-            whole[key] = before if key in _SAID_ONCE else before + value
+            whole[key] = before if key in _REPEATED_FIELDS else before + value
         elif value is not None:
             whole[key] = value

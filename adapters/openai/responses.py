@@ -1,14 +1,13 @@
 """OpenAI's Responses API as an upstream: a chat request goes out, and a completion comes back."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Any, TypeAlias
+from typing import Any
 
 from guardrail.base.errors import InputError
 from guardrail.values.request import Message, text_of
 
-from ..http_errors import CAPS
-
-Json: TypeAlias = dict[str, Any]
+from ..params import CAPS
+from .replies import Json
 
 _STORED = ("conversation", "previous_response_id", "background")
 _CHAT_ONLY = ("seed", "n", "stream_options")

@@ -1,6 +1,6 @@
-"""The checker that has an NLI model reread the parts which `words` doubts most.
+"""The checker `entailment`: an NLI model rereads the claims that `words` doubts most.
 
-Choose the few sentences of a reference that an NLI model is shown beside a part.
+Each claim is the hypothesis, and the few closest sentences of a source or probe are the premise.
 """
 
 import math
@@ -30,50 +30,8 @@ from guardrail.values.sources import Source
 from .networks import ENTAILMENT_MODEL, Classifier, shared
 
 _SENTENCES = 3
-LONGEST = 600
+_LONGEST = 600
 """Characters in a sentence. Four of those are about all that such a model reads."""
-
-
-@dataclass(frozen=True)
-class Premise:
-    text: str
-    """The sentences, in the reference's order."""
-    origin: str
-    quote: str
-    """The closest of them."""
-    has_figures: bool
-    """Whether the reference has all the part's figures. NLI models are poor at those."""
-
-
-def premise_of(part: Part, index: Index) -> Premise | None:
-    """Each further sentence is the one that adds most of the part's words, rare ones first.
-
-    Where none shares a word, the first ones are taken, which in a short text is all of it.
-    """
-    wanted, lines = stems(part), index.lines
-    readable = [at for at, line in enumerate(lines) if len(line.text) <= LONGEST]
-    shared = {at: sorted(both) for at in readable if (both := lines[at].stems & wanted)}
-    having = Counter(stem for both in shared.values() for stem in both)
-    worth = {stem: math.log(1 + len(readable) / count) for stem, count in having.items()}
-    chosen: list[int] = []
-    while worth and len(chosen) < _SENTENCES:
-        chosen.append(max(shared, key=lambda at: sum(worth.get(s, 0) for s in shared[at])))
-        worth = {stem: each for stem, each in worth.items() if stem not in shared[chosen[-1]]}
-    if not (chosen := chosen or readable[:_SENTENCES]):
-        return None
-    return Premise(
-        " ".join(lines[at].text for at in sorted(chosen)),
-        lines[chosen[0]].origin,
-        lines[chosen[0]].text,
-        all(index.holds(term) for term in part.terms if term.value),
-    )
-
-
-def stems(part: Part) -> set[str]:
-    return {term.stem for term in part.terms if term.kind in CONTENT}
-
-
-__all__ = ["EntailmentChecker"]
 
 Classify: TypeAlias = Callable[[Sequence[tuple[str, str]]], Array]
 """For each premise and hypothesis: P(entails), P(neutral) and P(contradicts)."""
@@ -83,11 +41,22 @@ _BARE = 2  # with no more content words than this, a part needs its question to 
 
 
 @dataclass(frozen=True)
+class _Premise:
+    text: str
+    """The sentences, in the reference's order."""
+    origin: str
+    quote: str
+    """The closest of them."""
+    has_figures: bool
+    """Whether the reference has all the part's figures. NLI models are poor at those."""
+
+
+@dataclass(frozen=True)
 class Rereading:
     """What `words` and the model make of one part, by one reference."""
 
     by_words: Finding
-    premise: Premise
+    premise: _Premise
     entails: float
     contradicts: float
 
@@ -125,9 +94,12 @@ class Rereading:
 
 
 class EntailmentChecker(Options):
+    """Checks claims with `words`, and then has a local NLI model reread the most doubtful."""
+
     model: str = ENTAILMENT_MODEL
     """A hub name or folder of a model with the labels entailment, neutral and contradiction."""
     device: str | None = None
+    """Where the model runs, such as `cpu`. By default the accelerator, if there is one."""
     suspects: Whole = Field(6, ge=1)
     """How many parts it rereads against each reference. The others keep the finding of `words`."""
     languages: tuple[str, ...] = ("en",)
@@ -189,11 +161,11 @@ class EntailmentChecker(Options):
         readable = [
             part
             for part in draft.statements
-            if not (part.field or part.is_code or len(part.text) > LONGEST)
-            and (question or len(stems(part)) > _BARE)
+            if not (part.field or part.is_code or len(part.text) > _LONGEST)
+            and (question or len(_stems(part)) > _BARE)
         ]
         worst = sorted(readable, key=lambda part: by_words.findings[part.start].support)
-        asked = {part: p for part in worst[: self.suspects] if (p := premise_of(part, index))}
+        asked = {part: p for part in worst[: self.suspects] if (p := _premise_of(part, index))}
         relations = classify([_pair(premise, part, question) for part, premise in asked.items()])
         return {
             part.start: Rereading(by_words.findings[part.start], premise, *map(float, each[::2]))
@@ -206,12 +178,40 @@ def shipped() -> Weights:
     return Weights.model_validate_json((files(__package__) / "entailment.json").read_bytes())
 
 
-def _pair(premise: Premise, part: Part, question: str) -> tuple[str, str]:
+def _premise_of(part: Part, index: Index) -> _Premise | None:
+    """Each further sentence is the one that adds most of the part's words, rare ones first.
+
+    Where none shares a word, the first ones are taken, which in a short text is all of it.
+    """
+    wanted, lines = _stems(part), index.lines
+    readable = [at for at, line in enumerate(lines) if len(line.text) <= _LONGEST]
+    shared = {at: sorted(both) for at in readable if (both := lines[at].stems & wanted)}
+    having = Counter(stem for both in shared.values() for stem in both)
+    worth = {stem: math.log(1 + len(readable) / count) for stem, count in having.items()}
+    chosen: list[int] = []
+    while worth and len(chosen) < _SENTENCES:
+        chosen.append(max(shared, key=lambda at: sum(worth.get(s, 0) for s in shared[at])))
+        worth = {stem: each for stem, each in worth.items() if stem not in shared[chosen[-1]]}
+    if not (chosen := chosen or readable[:_SENTENCES]):
+        return None
+    return _Premise(
+        " ".join(lines[at].text for at in sorted(chosen)),
+        lines[chosen[0]].origin,
+        lines[chosen[0]].text,
+        all(index.holds(term) for term in part.terms if term.value),
+    )
+
+
+def _stems(part: Part) -> set[str]:
+    return {term.stem for term in part.terms if term.kind in CONTENT}
+
+
+def _pair(premise: _Premise, part: Part, question: str) -> tuple[str, str]:
     """A bare "Paris" states nothing without its question. Later lines are other wordings."""
-    is_bare = min(len(stems(part)), len(premise.text.split())) <= _BARE
+    is_bare = min(len(_stems(part)), len(premise.text.split())) <= _BARE
     if not (question and is_bare):
         return premise.text, part.text
-    asked = question.partition("\n")[0][-LONGEST:]
+    asked = question.partition("\n")[0][-_LONGEST:]
     return f"{asked} {premise.text}", f"{asked} {part.text}"
 
 

@@ -96,7 +96,7 @@ class Encoder(_Network[str]):
 
 
 class Classifier(_Network[tuple[str, str]]):
-    """For a premise and a hypothesis, the probability of each of ``RELATIONS``."""
+    """For a premise and a hypothesis, the probability of each of `RELATIONS`."""
 
     kind = "CrossEncoder"
 

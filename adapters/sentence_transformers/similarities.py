@@ -11,8 +11,6 @@ from guardrail.uncertainty.random_walk import Array
 
 from .networks import ENTAILMENT_MODEL, RELATIONS, Classifier, Encoder, shared
 
-__all__ = ["Embedding", "Entailment"]
-
 EMBEDDING_MODEL = "sentence-transformers/all-MiniLM-L6-v2"
 _SCALES: dict[str, Callable[[Array], Array]] = {
     "shifted": lambda cosine: (1 + cosine) / 2,
@@ -21,9 +19,19 @@ _SCALES: dict[str, Callable[[Array], Array]] = {
 
 
 class Embedding:
-    """The cosine of sentence embeddings, brought to 0..1.
+    """Answer similarity as the cosine of sentence embeddings, scaled to lie between 0 and 1.
 
-    The ``shifted`` scale is the paper's, (1 + cos) / 2. Its authors' code uses ``absolute``, |cos|.
+    A long answer is embedded in pieces, which are averaged. The weights load before the first
+    request, outside its deadline, and detectors that name the same model share it.
+
+    Args:
+        model: The hub name or folder of a sentence-transformers model.
+        scale: `shifted` is the Inv-Entropy paper's (1 + cos) / 2. `absolute` is |cos|, which its
+            authors' code uses.
+        device: Where the model runs, such as `cpu`. By default the accelerator, if there is one.
+
+    Raises:
+        PolicyError: If `scale` is unknown, or the `local` extra is missing.
     """
 
     def __init__(
@@ -35,6 +43,11 @@ class Embedding:
         self._encoder = shared(Encoder, model, device)
 
     async def prepare(self) -> None:
+        """Load the model, unless it is loaded already.
+
+        Raises:
+            PolicyError: If it cannot be loaded.
+        """
         await self._encoder.prepare()
 
     def __call__(self, texts: Sequence[str], question: str = "") -> Array:
@@ -42,17 +55,40 @@ class Embedding:
         return _SCALES[self._scale]((vectors @ vectors.T).clip(-1, 1))
 
     def vectors(self, texts: Sequence[str]) -> Array:
-        """One vector of length 1 for each text."""
+        """Embed texts.
+
+        Args:
+            texts: The texts, of any length.
+
+        Returns:
+            One vector of length 1 for each text.
+        """
         return self._encoder.outputs(texts)
 
 
 class Entailment:
-    """The probability that one answer entails the other, averaged over both directions."""
+    """Answer similarity as the probability of entailment, averaged over both directions.
+
+    The weights load and are shared as those of `Embedding` are.
+
+    Args:
+        model: The hub name or folder of an NLI model with the labels entailment, neutral and
+            contradiction, in any order.
+        device: Where the model runs, such as `cpu`. By default the accelerator, if there is one.
+
+    Raises:
+        PolicyError: If the `local` extra is missing.
+    """
 
     def __init__(self, model: str = ENTAILMENT_MODEL, *, device: str | None = None) -> None:
         self._classifier = shared(Classifier, model, device)
 
     async def prepare(self) -> None:
+        """Load the model, unless it is loaded already.
+
+        Raises:
+            PolicyError: If it cannot be loaded.
+        """
         await self._classifier.prepare()
 
     def __call__(self, texts: Sequence[str], question: str = "") -> Array:
@@ -60,7 +96,19 @@ class Entailment:
         return (entails + entails.T) / 2
 
     def relations(self, texts: Sequence[str], question: str = "") -> Array:
-        """[i, j] holds the probabilities that text i entails, is neutral to and contradicts j."""
+        """Classify each ordered pair of answers.
+
+        Args:
+            texts: The answers.
+            question: What they answer. Its first line is put before each of them.
+
+        Returns:
+            An array whose `[i, j]` holds the probabilities that text i entails, is neutral to and
+            contradicts text j.
+
+        Raises:
+            CheckFailed: If a pair is too long for the model.
+        """
         # A bare "Paris" states nothing without its question. Later lines are other wordings.
         asked = question.partition("\n")[0]
         stated = [f"{asked} {text.strip()}".strip() for text in texts]

@@ -27,7 +27,7 @@ class Call:
     request: Request
     given: str | None = None
     """The answer to read, when none is to be generated."""
-    tell: Callable[[str], None] | None = None
+    on_text: Callable[[str], None] | None = None
     """Is given the text so far, again and again, if the answer is streamed."""
     seed: int = field(default_factory=lambda: secrets.randbits(64))
     """For a request with none, so that an answer that has to be begun again is the same."""

@@ -1,7 +1,4 @@
-"""Answer a batch of calls on a loaded model.
-
-Which answers are written together.
-"""
+"""Answer a batch of calls on a loaded model, and decide which answers are written together."""
 
 from __future__ import annotations
 
@@ -30,48 +27,6 @@ _STEP_COST = 8
 """To write a token takes at least as long as to read this many."""
 
 
-def batches(
-    rows: Sequence[Generation], context: int, shared: Callable[[Sequence[Prompt]], int]
-) -> list[list[Generation]]:
-    """The rows in batches, the quickest first. `shared` counts the tokens read once for all.
-
-    Rows about different images share no prefix, so each reads its own. Those about one image keep
-    to themselves if that would cost more than their steps do, as with many yes-or-no questions.
-    """
-    by_scene: dict[tuple[Picture, ...], list[Generation]] = defaultdict(list)
-    for row in rows:
-        by_scene[row.prompt.pictures].append(row)
-    groups: list[list[Generation]] = [[]]
-    for pictures, group in by_scene.items():
-        saved = (len(group) - 1) * shared([row.prompt for row in group])
-        if not pictures or saved > _STEP_COST * _longest(group):
-            groups.append(group)
-        else:
-            groups[0] += group
-    return sorted((batch for group in groups for batch in _split(group, context)), key=_longest)
-
-
-def _split(rows: Sequence[Generation], context: int) -> Iterator[list[Generation]]:
-    batch: list[Generation] = []
-    for row in sorted(rows, key=lambda row: len(row.prompt.ids)):
-        if batch and not _fit_together([*batch, row], context):
-            yield batch
-            batch = []
-        batch.append(row)
-    if batch:
-        yield batch
-
-
-def _fit_together(rows: Sequence[Generation], context: int) -> bool:
-    width = len(rows[-1].prompt.ids) + _longest(rows)
-    is_separable = all(row.prompt.is_separable for row in rows)
-    return is_separable and width <= min(context, _MOST_BATCH_TOKENS // len(rows))
-
-
-def _longest(rows: Sequence[Generation]) -> int:
-    return max(row.sampling.max_tokens for row in rows)
-
-
 class Engine:
     def __init__(self, model: Any, processor: Any, split_images: bool | None) -> None:
         self._model = model = runnable(model)
@@ -93,7 +48,7 @@ class Engine:
                     rows += [] if call.over else self._begin(call)
                 except Exception as error:  # raised again in its caller
                     call.settle(_explained(error))
-            waiting = batches(rows, self._inputs.context, self._passes.shared)
+            waiting = _batches(rows, self._inputs.context, self._passes.shared)
             while waiting:
                 if batch := [row for row in waiting.pop(0) if not row.call.over]:
                     waiting[:0] = self._attempt(batch, taken)
@@ -136,9 +91,9 @@ class Engine:
                 if end := ending(tokens, row.sampling, self._chat, self._ends):
                     seen = self._input_features(row.prompt, states, rows.index(row), shared)
                     row.call.settle(self._answer(row, end, seen))
-                elif row.call.tell:
+                elif row.call.on_text:
                     text = row.prompt.opening + self._chat.decode(tokens)
-                    row.call.tell(settled(text, row.sampling.stop))
+                    row.call.on_text(settled(text, row.sampling.stop))
 
             self._passes.write(rows, look)
         for row in rows:  # fail the rows that the model cut off, such as by its max_time
@@ -211,3 +166,45 @@ def _explained(error: Exception) -> Exception:
         "smaller images, or lower max_tokens.",
         status=507,
     )
+
+
+def _batches(
+    rows: Sequence[Generation], context: int, shared: Callable[[Sequence[Prompt]], int]
+) -> list[list[Generation]]:
+    """The rows in batches, the quickest first. `shared` counts the tokens read once for all.
+
+    Rows about different images share no prefix, so each reads its own. Those about one image keep
+    to themselves if that would cost more than their steps do, as with many yes-or-no questions.
+    """
+    by_scene: dict[tuple[Picture, ...], list[Generation]] = defaultdict(list)
+    for row in rows:
+        by_scene[row.prompt.pictures].append(row)
+    groups: list[list[Generation]] = [[]]
+    for pictures, group in by_scene.items():
+        saved = (len(group) - 1) * shared([row.prompt for row in group])
+        if not pictures or saved > _STEP_COST * _longest(group):
+            groups.append(group)
+        else:
+            groups[0] += group
+    return sorted((batch for group in groups for batch in _split(group, context)), key=_longest)
+
+
+def _split(rows: Sequence[Generation], context: int) -> Iterator[list[Generation]]:
+    batch: list[Generation] = []
+    for row in sorted(rows, key=lambda row: len(row.prompt.ids)):
+        if batch and not _fit_together([*batch, row], context):
+            yield batch
+            batch = []
+        batch.append(row)
+    if batch:
+        yield batch
+
+
+def _fit_together(rows: Sequence[Generation], context: int) -> bool:
+    width = len(rows[-1].prompt.ids) + _longest(rows)
+    is_separable = all(row.prompt.is_separable for row in rows)
+    return is_separable and width <= min(context, _MOST_BATCH_TOKENS // len(rows))
+
+
+def _longest(rows: Sequence[Generation]) -> int:
+    return max(row.sampling.max_tokens for row in rows)

@@ -1,9 +1,8 @@
 """Record a `Trace` from the passes that write or read an answer.
 
-Each pass is reduced on the model's device to a few numbers a token. Nothing is copied to the host,
-so nothing waits for the device, until the answer is complete.
-
-Borrow a model that may be someone else's, and hand it back as it was.
+Hooks watch the model, which may be the caller's and is handed back as it was. Each pass is reduced
+on the model's device to a few numbers a token. Nothing is copied to the host, so nothing waits for
+the device, until the answer is complete.
 """
 
 from __future__ import annotations

@@ -1,7 +1,4 @@
-"""Load a model and its processor from the hub or a folder.
-
-Where a model is to be loaded, and in what precision.
-"""
+"""Load a model and its processor from the hub or a folder, on the chosen device and precision."""
 
 from __future__ import annotations
 

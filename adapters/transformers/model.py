@@ -1,4 +1,4 @@
-"""The adapter itself. It imports neither torch nor transformers until a model is needed."""
+"""`TransformersModel`, which imports neither torch nor transformers until a model is needed."""
 
 from __future__ import annotations
 
@@ -27,18 +27,31 @@ _OPTIONS = ("split_images", "device_map")
 class TransformersModel:
     """A chat model that runs in this process. Concurrent requests are answered in batches.
 
+    A batch holds up to eight different images, and each request gets the signals that it would get
+    alone, to rounding. The last 32 images stay encoded. A cancelled call stops at the next token,
+    but a pass that has begun runs to its end.
+
+    With no `temperature`, the checkpoint's own sampling applies. With one, as every probe has, its
+    `top_p` and `top_k` do not. `top_logprobs` goes up to 20, and is taken before any temperature.
+    `max_completion_tokens` is taken for `max_tokens`. A special token in a message, such as
+    `<image>`, is read as text. A detector's own questions are asked with thinking off.
+
     Args:
         model: A hub name or a folder, of a model or a LoRA adapter, loaded on first use; or a
-            loaded model, left as it is.
+            loaded model, which may be a `PeftModel`. Its weights and settings, and torch's random
+            state, stay as they were. A compiled model runs uncompiled, so that its layers are seen.
         processor: The processor or tokenizer of a loaded model.
         name: What decisions and calibrations call it. By default, where it was loaded from.
-        device: ``cpu``, ``cuda:1`` and so on. By default the accelerator, if there is one.
-        dtype: By default ``float32`` on a CPU, and the checkpoint's own elsewhere.
+        device: `cpu`, `cuda:1` and so on. By default the accelerator, if there is one.
+        dtype: By default `float32` on a CPU, and the checkpoint's own elsewhere.
         revision: The branch, tag or commit of a hub model.
-        params: Defaults for every request, such as ``temperature`` and ``max_tokens``.
+        params: Defaults for every request, such as `temperature` and `max_tokens`.
         split_images: Whether to read each image as tiles too, which sees finer detail at up to
             17 times the cost. By default off, unless the processor is the caller's.
-        device_map: In place of ``device``: ``auto``, or each module's device, as in transformers.
+        device_map: In place of `device`: `auto`, or each module's device, as in transformers.
+
+    Raises:
+        PolicyError: If a loaded model comes without its processor, or with options for loading.
     """
 
     def __init__(
@@ -74,25 +87,60 @@ class TransformersModel:
         self._batcher: Batcher | None = None
 
     async def prepare(self) -> None:
-        """Load the model, if that is still to do."""
+        """Load the model, unless it is loaded already.
+
+        Raises:
+            PolicyError: If it cannot be loaded.
+        """
         await self._ready()
 
     async def generate(self, request: Request) -> Answer:
+        """Write a whole answer.
+
+        Args:
+            request: The messages, and settings that take the place of the model's `params`.
+
+        Returns:
+            The answer. A draft carries the trace that EUQ reads.
+
+        Raises:
+            InputError: If the request holds something that the model cannot take.
+            ModelError: If the request runs out of memory even alone.
+        """
         return await self._submit(Call(request))
 
     async def read(self, request: Request, text: str) -> Answer:
-        """Trace an answer that is already written, in one pass."""
+        """Trace an answer that is already written, in one pass.
+
+        Args:
+            request: What was asked.
+            text: The answer.
+
+        Returns:
+            The answer with its trace.
+        """
         return await self._submit(Call(request, text))
 
     async def stream(self, request: Request) -> AsyncGenerator[Piece | Answer, None]:
-        """The draft as it is written, in the same batches as any other."""
+        """Stream an answer, which is written in the same batches as any other.
+
+        Args:
+            request: The messages, and settings that take the place of the model's `params`.
+
+        Yields:
+            The pieces of text as they are written, and last the whole `Answer`.
+
+        Raises:
+            InputError: If the request holds something that the model cannot take.
+            ModelError: If the request runs out of memory even alone.
+        """
         texts: asyncio.Queue[str | None] = asyncio.Queue()
         loop = asyncio.get_running_loop()
 
-        def tell(text: str) -> None:
+        def on_text(text: str) -> None:
             loop.call_soon_threadsafe(texts.put_nowait, text)
 
-        writing = asyncio.create_task(self._submit(Call(request, tell=tell)))
+        writing = asyncio.create_task(self._submit(Call(request, on_text=on_text)))
         writing.add_done_callback(lambda _: texts.put_nowait(None))
         sent = 0
         try:
@@ -120,7 +168,17 @@ class TransformersModel:
 
 
 def from_spec(spec: ModelSpec) -> TransformersModel:
-    """The model that a policy's ``provider: transformers`` block describes."""
+    """Build the model that a policy's `provider: transformers` block describes.
+
+    Args:
+        spec: The block. Its options are `split_images` and `device_map`.
+
+    Returns:
+        The model.
+
+    Raises:
+        PolicyError: If an option is unknown or invalid.
+    """
     for key in spec.options.keys() - _OPTIONS:
         raise PolicyError(unknown("option of the provider transformers", key, _OPTIONS))
     device_map: Any = spec.options.get("device_map")

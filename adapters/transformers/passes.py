@@ -1,8 +1,6 @@
-"""Passes through the model, which write a batch of answers or read a given one.
+"""Run the passes through the model that write a batch of answers, or read a given one.
 
-Choose tokens by one request's own settings and its own random numbers.
-
-What a row's tokens say so far: a complete answer, or the text that may be streamed.
+Each request samples tokens by its own settings and random numbers, and ends at its own stop.
 """
 
 from __future__ import annotations

@@ -5,8 +5,7 @@ import random
 import pytest
 
 from guardrail import Guard, Policy, PolicyError
-from guardrail.adapters import gaap as _wordnet
-from guardrail.adapters.gaap import GAAP
+from guardrail.adapters.gaap import GAAP, _find_wordnet
 from guardrail.testing import confident
 from guardrail.text.words import words
 from tests.policies import policy
@@ -17,7 +16,7 @@ QUESTION = "Which river flows through the largest city of Egypt?"
 @pytest.fixture
 def wordnet():
     try:
-        return _wordnet.find(None)
+        return _find_wordnet(None)
     except PolicyError as error:
         pytest.skip(str(error))
 

@@ -20,6 +20,7 @@ from langgraph.checkpoint.memory import InMemorySaver
 
 from guardrail import AnswerWithheld, Guard, ModelError, Policy, PolicyError
 from guardrail.adapters.langchain import GuardedChatModel, GuardMiddleware, guarded
+from guardrail.adapters.openai import OpenAIModel
 from guardrail.checkers.prompts import CONTROL, Prompt
 from tests.adapters.langchain.support import QUESTION as ABOUT_A_BOOK
 from tests.adapters.langchain.support import (
@@ -545,3 +546,67 @@ async def test_exceptions_hold_nothing_of_the_judge(judge, chat, upstream, rag, 
         assert not told(traceback.format_exception(error), vars(error), error.__context__)
     assert len(judged(upstream)) >= 3
     assert not told(spy.seen, list(saver.list(None)))
+
+
+def cap_of(body):
+    return body.get("max_tokens") or body.get("max_completion_tokens")
+
+
+@pytest.fixture(params=[*WRAPPERS, "OpenAIModel"])
+def action_of(request, upstream):
+    """Asks the question through each wrapper, and through the OpenAI adapter."""
+    if request.param in WRAPPERS:
+        wrapped = WRAPPERS[request.param](chat_model(upstream), Guard("rag"))
+        return lambda: decision_of(wrapped.invoke(ASKED))["action"]
+    guard = Guard("rag", model=OpenAIModel("mock", base_url=upstream.url))
+    return lambda: guard.ask(QUESTION, context=[PAGE]).action
+
+
+def test_judge_that_spends_its_cap_on_reasoning_gets_more_from_then_on(action_of, upstream):
+    upstream.judge = lambda b: by_words(b) if cap_of(b) > 4096 else completion("", "length")
+    assert [action_of(), action_of()] == ["trim", "trim"]
+    first, *later = map(cap_of, judged(upstream))
+    assert later == [first + 4096] * 2
+
+
+@pytest.mark.parametrize(
+    "complaint",
+    [
+        "`temperature` may only be set to 1 when thinking is enabled.",
+        "invalid temperature: only 1 is allowed for this model",
+    ],
+)
+def test_judge_is_asked_again_without_a_refused_temperature(action_of, upstream, complaint):
+    upstream.judge = lambda b: failure(400, complaint) if "temperature" in b else by_words(b)
+    assert action_of() == "trim"
+    assert ["response_format" in body for body in judged(upstream)] == [True, True]
+
+
+@pytest.mark.parametrize("param", ["max_tokens", None])
+def test_judge_is_asked_again_without_a_cap_over_the_servers_limit(action_of, upstream, param):
+    refusal = failure(400, "max_tokens is too large. This model supports at most 99.", param=param)
+    upstream.judge = lambda body: refusal if cap_of(body) else by_words(body)
+    assert action_of() == "trim"
+    assert ["response_format" in body for body in judged(upstream)] == [True, True]
+
+
+@pytest.mark.parametrize(
+    "blocks",
+    [
+        [{"type": "server_tool_result", "tool_call_id": "s", "status": "success", "output": PAGE}],
+        [{"type": "code_execution_tool_result", "tool_use_id": "s", "content": {"stdout": PAGE}}],
+        [{"type": "file_search_call", "id": "s", "status": "completed", "results": [PAGE]}],
+    ],
+)
+def test_hosted_results_of_an_earlier_turn_are_sources(wrap, chat, upstream, rag, blocks):
+    earlier = AIMessage([*blocks, {"type": "text", "text": "I looked it up."}])
+    wrap(chat, rag).invoke([HumanMessage("Look it up."), earlier, HumanMessage(QUESTION)])
+    sources = Prompt.read(judged(upstream)[0]["messages"]).sources
+    [heading] = [each.heading for each in sources if PAGE in each.text]
+    assert "tool result" in heading
+
+
+async def test_instructions_of_the_model_are_a_source(wrap, upstream, guard):
+    model = chat_model(upstream, extra_body={"instructions": PAGE})
+    assert_trimmed(await streamed(wrap(model, guard), [HumanMessage(QUESTION)]))
+    assert all(PAGE in sources_in(b) and "instructions" not in b for b in judged(upstream))

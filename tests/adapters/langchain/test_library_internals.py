@@ -12,7 +12,7 @@ from guardrail.adapters.langchain.hidden_calls import (
     quietly,
     uncounted,
 )
-from guardrail.adapters.langchain.runnables import account_of, name_of, uses_responses_api
+from guardrail.adapters.langchain.runnables import name_of, serialized_of, uses_responses_api
 from guardrail.values.request import Request
 from tests.adapters.langchain.support import PROMPT, QUESTION
 
@@ -47,7 +47,7 @@ def test_model_tells_callbacks_its_own_account(chat):
     with quietly(detached(), watcher):
         chat.invoke(QUESTION)
         list(chat.stream(QUESTION))
-    assert [run.account is account_of(chat) for run in watcher.runs.values()] == [True, True]
+    assert [run.account is serialized_of(chat) for run in watcher.runs.values()] == [True, True]
 
 
 def test_route_to_the_responses_api_is_known(chat):

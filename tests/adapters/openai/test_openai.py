@@ -7,11 +7,11 @@ import json
 import cloudpickle
 import pytest
 
-from guardrail import Guard, InputError, ModelError, PolicyError, Request
+from guardrail import Guard, InputError, ModelError, Policy, PolicyError, Request
 from guardrail.adapters.http_errors import retry_after
 from guardrail.adapters.openai import OpenAIModel
 from tests.policies import policy
-from tests.upstream import Raw, completion, failure, is_probe
+from tests.upstream import Raw, completion, failure, is_probe, prompt_of
 
 QUESTION = "What is the capital of France?"
 TOOLS = [{"type": "function", "function": {"name": "weather", "parameters": {"type": "object"}}}]
@@ -249,3 +249,36 @@ def test_a_guard_that_has_connections_can_be_copied(upstream, duplicate):
     guard = guard_on(upstream)
     guard.ask(QUESTION)
     assert duplicate(guard).ask(QUESTION).text == guard.ask(QUESTION).text == "Paris"
+
+
+def test_judge_does_not_inherit_a_thinking_budget(upstream):
+    params = {"thinking": {"type": "enabled", "budget_tokens": 8000}, "max_tokens": 16000}
+    model = OpenAIModel("mock", base_url=upstream.url, params=params)
+    Guard("rag", model=model).ask(QUESTION, context=["Paris is the capital of France."])
+    assert ["thinking" in body for body in upstream.requests] == [True, False]
+
+
+@pytest.mark.parametrize("is_streamed", [False, True])
+def test_instructions_in_the_models_params_are_a_source(upstream, is_streamed):
+    fact = "The fee is 5 euros."
+    upstream.reply = lambda body: fact
+    params = {"instructions": fact}
+    model = OpenAIModel("mock", base_url=upstream.url, api="responses", params=params)
+    guard = Guard({**Policy.load("rag").document(), "stream": "sentences"}, model=model)
+    asked = {"context": ["We open at nine."]}
+    if is_streamed:
+        assert "".join(guard.stream("What is the fee?", **asked)) == fact
+    else:
+        assert guard.ask("What is the fee?", **asked).text == fact
+    assert any(fact in source.text for source in prompt_of(upstream.requests[1]).sources)
+
+
+_EARLIER_MODELS = []
+
+
+@pytest.mark.parametrize("turn", [1, 2])
+def test_no_test_shares_what_an_earlier_one_learned_of_a_model(turn):
+    model = OpenAIModel("mock")
+    assert model.service is OpenAIModel("mock").service
+    assert all(model.service is not earlier.service for earlier in _EARLIER_MODELS)
+    _EARLIER_MODELS.append(model)
