@@ -11,7 +11,7 @@ export HF_HUB_DISABLE_TELEMETRY ?= 1
 # Nothing is compiled when it is installed, so what is imported must keep its bytecode.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test lint layers test-lowest test-vision pin
+.PHONY: demo test lint layers docs build/package test-lowest test-vision pin
 
 demo: .venv/local.installed
 	$(BIN)/python examples/demo.py
@@ -20,16 +20,21 @@ demo: .venv/local.installed
 test: .venv/dev.installed
 	OMP_NUM_THREADS=1 $(BIN)/pytest $(PARALLEL)
 
-lint: .venv/dev.installed layers
+lint: .venv/dev.installed layers docs
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 
-# import-linter reads folders, so it gets a copy in which they lie as they do once installed.
-layers: .venv/dev.installed
-	rm -rf build/layers && mkdir -p build/layers
-	cp -R guardrail build/layers && cp -R adapters migrations build/layers/guardrail
-	cd build/layers && ../../$(BIN)/lint-imports --no-cache --no-logo ../../pyproject.toml
+# import-linter and MkDocs read folders, so they get a copy in which those lie as they do once installed.
+build/package:
+	rm -rf $@ && mkdir -p $@
+	cp -R guardrail $@ && cp -R adapters migrations $@/guardrail
+
+layers: .venv/dev.installed build/package
+	cd build/package && ../../$(BIN)/lint-imports --no-cache --no-logo ../../pyproject.toml
+
+docs: .venv/dev.installed build/package
+	$(BIN)/mkdocs build
 
 # The tests that need neither a model nor Ray, on the lowest versions that pyproject.toml allows.
 # The agent frameworks are left out, as they need a newer openai than the guard does.

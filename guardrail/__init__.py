@@ -1,4 +1,4 @@
-"""Stop an LLM application from serving answers that its model is probably making up."""
+"""Middleware that stops an LLM application from serving hallucinations."""
 
 from importlib import import_module
 from typing import TYPE_CHECKING, Any

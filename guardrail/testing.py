@@ -1,7 +1,4 @@
-"""Scripted models, for testing a policy or an application without a real one.
-
-Answer a judge's prompt with the verdicts of `words`, so that tests need no model.
-"""
+"""Scripted models, for testing a policy or an application without a real one."""
 
 import asyncio
 import re
@@ -30,12 +27,95 @@ from guardrail.values.answer import Answer, Piece
 from guardrail.values.request import Request
 from guardrail.values.sources import ASSISTANT, INSTRUCTIONS, USER, Source
 
+__all__ = ["ScriptedModel", "confident", "guessing"]
+
+Reply: TypeAlias = str | Answer | Exception
+
 _CONTROL = Verdict(part=0, kind="side", grade=99)
 _NO_CLAIM = Finding(1, 0, claims=False)
 
 
+class ScriptedModel:
+    """A model whose replies you write. A reply is text, an `Answer`, or an exception to raise.
+
+    Args:
+        draft: The reply to every request for a draft.
+        probes: The replies to probes, in turn. By default they equal the draft.
+        aside: The reply to any other call, and to the judge's too if there is no other call. By
+            default the call for paraphrases gets nothing, so that `reframe` steps in.
+        judge: The replies to the judge's calls, in turn. By default they are the verdicts of the
+            checker `words`, which does not read meaning.
+        delay: The seconds that each call takes.
+        name: The model's name in decisions.
+        pause: The seconds between the words of a stream.
+
+    Attributes:
+        requests: Every request that it has been sent.
+    """
+
+    def __init__(
+        self,
+        draft: Reply,
+        probes: Sequence[Reply] = (),
+        *,
+        aside: Reply = "",
+        judge: Sequence[Reply] = (),
+        delay: float = 0,
+        name: str = "scripted",
+        pause: float = 0,
+    ) -> None:
+        self.name = name
+        self.requests: list[Request] = []
+        self._delay, self._pause = delay, pause
+        self._judge = cycle(judge) if judge else None
+        self._spare_aside = aside
+        self._replies = {
+            "draft": cycle([draft]),
+            "probe": cycle(probes or [draft]),
+            "aside": cycle([aside]),
+        }
+
+    async def generate(self, request: Request) -> Answer:
+        """Return the next scripted reply for the request's purpose, or raise it."""
+        self.requests.append(request)
+        reply = self._reply_to(request)
+        await asyncio.sleep(self._delay)
+        if isinstance(reply, Exception):
+            raise reply
+        return Answer(reply) if isinstance(reply, str) else reply
+
+    async def stream(self, request: Request) -> AsyncGenerator[Piece | Answer, None]:
+        """Yield that reply word by word, and then whole."""
+        answer = await self.generate(request)
+        for word in re.findall(r"\s*\S+|\s+", answer.text):
+            yield Piece(word)
+            await asyncio.sleep(self._pause)
+        yield answer
+
+    def _reply_to(self, request: Request) -> Reply:
+        prompt = Prompt.read(request.messages) if request.purpose == "aside" else None
+        if prompt and self._judge:
+            return next(self._judge)
+        if prompt:
+            return self._spare_aside or reply_by_words(prompt)
+        if request.purpose == "aside":
+            self._spare_aside = ""
+        return next(self._replies[request.purpose])
+
+
+def confident(answer: str) -> ScriptedModel:
+    """Return a model that gives `answer`, however it is asked."""
+    return ScriptedModel(answer)
+
+
+def guessing(draft: str) -> ScriptedModel:
+    """Return a model that first gives `draft`, and then another answer to every probe."""
+    others = ("Quartz", "Marigold", "Lantern", "Walnut", "Harbour", "Falcon", "Velvet", "Juniper")
+    return ScriptedModel(draft, others)
+
+
 def reply_by_words(prompt: Prompt) -> str | ModelError:
-    """The reply; or an error, where `words` cannot read the text."""
+    """Answer a judge's prompt with the verdicts of `words`, or an error if that cannot read it."""
     asked = next((each.text for each in reversed(prompt.sources) if each.heading == USER), "")
     question = asked[locate(asked)]
     parts = {
@@ -113,78 +193,3 @@ def _by_line(check: Check, parts: Mapping[int, str]) -> dict[int, Finding]:
         if finding.claims:
             found[next(part for end, part in ends if start < end)] = finding
     return found
-
-
-__all__ = ["ScriptedModel", "confident", "guessing"]
-
-Reply: TypeAlias = str | Answer | Exception
-
-
-class ScriptedModel:
-    """Gives ``draft`` for every draft and ``probes`` in turn for probes; by default they agree.
-
-    A call to the judge gets the verdicts of the checker `words`, unless ``judge`` lists replies to
-    give in turn. ``aside`` answers any other call, and the judge's too if there is no other.
-    By default the call for paraphrases gets nothing, so that ``reframe`` steps in.
-
-    A reply that is an exception is raised. ``requests`` lists what was asked. A stream gives the
-    draft word by word, with ``pause`` seconds between the words.
-    """
-
-    def __init__(
-        self,
-        draft: Reply,
-        probes: Sequence[Reply] = (),
-        *,
-        aside: Reply = "",
-        judge: Sequence[Reply] = (),
-        delay: float = 0,
-        name: str = "scripted",
-        pause: float = 0,
-    ) -> None:
-        self.name = name
-        self.requests: list[Request] = []
-        self._delay, self._pause = delay, pause
-        self._judge = cycle(judge) if judge else None
-        self._spare_aside = aside
-        self._replies = {
-            "draft": cycle([draft]),
-            "probe": cycle(probes or [draft]),
-            "aside": cycle([aside]),
-        }
-
-    async def generate(self, request: Request) -> Answer:
-        self.requests.append(request)
-        reply = self._reply_to(request)
-        await asyncio.sleep(self._delay)
-        if isinstance(reply, Exception):
-            raise reply
-        return Answer(reply) if isinstance(reply, str) else reply
-
-    async def stream(self, request: Request) -> AsyncGenerator[Piece | Answer, None]:
-        answer = await self.generate(request)
-        for word in re.findall(r"\s*\S+|\s+", answer.text):
-            yield Piece(word)
-            await asyncio.sleep(self._pause)
-        yield answer
-
-    def _reply_to(self, request: Request) -> Reply:
-        prompt = Prompt.read(request.messages) if request.purpose == "aside" else None
-        if prompt and self._judge:
-            return next(self._judge)
-        if prompt:
-            return self._spare_aside or reply_by_words(prompt)
-        if request.purpose == "aside":
-            self._spare_aside = ""
-        return next(self._replies[request.purpose])
-
-
-def confident(answer: str) -> ScriptedModel:
-    """A model that gives the same answer however it is asked."""
-    return ScriptedModel(answer)
-
-
-def guessing(draft: str) -> ScriptedModel:
-    """A model whose every probe gives another answer than the draft."""
-    others = ("Quartz", "Marigold", "Lantern", "Walnut", "Harbour", "Falcon", "Velvet", "Juniper")
-    return ScriptedModel(draft, others)

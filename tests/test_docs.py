@@ -1,24 +1,25 @@
 """The manual's examples work.
 
 A page's blocks run in order, in one namespace and an empty folder, against a loopback API that
-answers "George Eliot". A yaml or json block whose fence names a file (```yaml policy.yaml) is
-written there, and every yaml block with `detectors:` at its top level must load. A python block
-whose fence says `fragment` needs something that the page does not have, and is only compiled.
-A block whose fence says `output` is exactly what the block before it prints.
+answers "George Eliot". A block whose title names a file (```yaml title="policy.yaml") is written
+there, and every yaml block with `detectors:` at its top level must load. A python block with the
+title "fragment" needs something that the page does not have, and is only compiled. A block with the
+title "output" is exactly what the block before it prints.
 """
 
 import re
 import shlex
 import sys
 import types
+from importlib import import_module
 from pathlib import Path
 
 import pytest
 import typer
 
-import guardrail
 from guardrail import Policy
 from guardrail.cli.app import app
+from tests.released.surface import MODULES
 
 ROOT = Path(__file__).parents[1]
 each_page = pytest.mark.parametrize(
@@ -29,7 +30,7 @@ each_page = pytest.mark.parametrize(
 
 
 def blocks(page):
-    return re.findall(r"^```(\w+) ?(\S*)\n(.*?)^```$", page.read_text(), re.DOTALL | re.MULTILINE)
+    return re.findall(r'(?ms)^```(\w+)(?: title="(\S+)")?\n(.*?)^```$', page.read_text())
 
 
 @each_page
@@ -83,6 +84,9 @@ def test_links_lead_somewhere(page):
         assert (page.parent / target).exists(), target
 
 
-def test_reference_lists_every_public_name():
-    reference = (ROOT / "docs/api.md").read_text()
-    assert [name for name in guardrail.__all__ if f"`{name}" not in reference] == []
+@pytest.mark.parametrize("module", MODULES)
+def test_reference_has_every_public_name_with_a_docstring(module):
+    assert f"::: {module}" in (ROOT / "docs/reference/python.md").read_text()
+    found = import_module(module)
+    public = [getattr(found, name) for name in MODULES[module] or found.__all__]
+    assert [each for each in public if not vars(each).get("__doc__", each.__doc__)] == []

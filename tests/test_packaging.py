@@ -49,6 +49,9 @@ def base_install(unpacked, tmp_path):
         "fastapi",
         "langchain",
         "nltk",
+        "textblob",
+        "openpyxl",
+        "matplotlib",
     ]
     program = f"import sys; sys.modules |= dict.fromkeys({extras}); " + (
         "from guardrail.cli.app import main; main()"

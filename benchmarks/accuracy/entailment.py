@@ -20,9 +20,10 @@ from guardrail.adapters.sentence_transformers import checker as entailment
 from guardrail.adapters.sentence_transformers.checker import EntailmentChecker, Rereading
 from guardrail.adapters.sentence_transformers.networks import ENTAILMENT_MODEL, Classifier, shared
 from guardrail.base.errors import CheckFailed
+from guardrail.calibration.fitting import fit_weights
 from guardrail.checkers.index import index_of
 from guardrail.checkers.protocol import Finding
-from guardrail.checkers.weights import Example, Weights, fit, shipped
+from guardrail.checkers.weights import Example, Weights, shipped
 from guardrail.checkers.words import Words
 from guardrail.evaluation.datasets.reader import Rows
 from guardrail.evaluation.datasets.rows import overlaps
@@ -83,7 +84,7 @@ def reread(checker, of_words, row, scores):
 
 def fitted(answers):
     parts = [(f.features, wrong) for each in answers for f, wrong in each if type(f) is Rereading]
-    return fit([Example(*zip(*parts, strict=True))], Weights())
+    return fit_weights([Example(*zip(*parts, strict=True))], Weights())
 
 
 def doubts(answer, weights):
@@ -102,7 +103,7 @@ def cross_validated(checker, rows, for_words, scores):
     held_out = {}
     for fold in range(FOLDS):
         training = [at for at, own in enumerate(folds) if own != fold]
-        of_words = fit([each for f, each in examples if f != fold], Weights())
+        of_words = fit_weights([each for f, each in examples if f != fold], Weights())
         answers = [reread(checker, of_words, row, scores) for row in rows]
         weights = fitted(answers[at] for at in training)
         held_out |= {at: doubts(answers[at], weights) for at, f in enumerate(folds) if f == fold}

@@ -16,6 +16,7 @@ from statistics import fmean
 from benchmarks.scoring import head
 from guardrail import Policy
 from guardrail.calibration import Calibration, NotCertified
+from guardrail.calibration.fitting import fit_weights
 from guardrail.calibration.learning import Goal, learn
 from guardrail.calibration.samples import Sample, from_rows
 from guardrail.checkers import weights
@@ -82,7 +83,7 @@ async def show(name: str, policy: Policy, samples: list[Sample], made: dict[int,
 
 async def report(folder: Path, max_error: float, seed: int) -> None:
     others = [await samples_of(folder / f"ragtruth_{kind}.jsonl") for kind in ("summary", "data")]
-    prior = weights.fit([sample.example for each in others for sample in each], weights.Weights())
+    prior = fit_weights([sample.example for each in others for sample in each], weights.Weights())
     samples = await samples_of(folder / "ragtruth_qa.jsonl")
     kept = "Right characters kept", "Right sentences kept"
     head("Rule", "Folds", "Wrong, unguarded", "Served", "Wrong, served", *kept)

@@ -28,8 +28,9 @@ from benchmarks.scoring import (
 )
 from guardrail import checkers
 from guardrail.base.errors import CheckFailed
+from guardrail.calibration.fitting import fit_weights
 from guardrail.checkers.index import index_of
-from guardrail.checkers.weights import Example, Weights, fit, shipped
+from guardrail.checkers.weights import Example, Weights, shipped
 from guardrail.checkers.words import Words, example_of
 from guardrail.evaluation.datasets.reader import Rows
 from guardrail.evaluation.datasets.rows import Row
@@ -66,7 +67,9 @@ def scored(row: Row, weights: Weights) -> Judged:
 def every_set(folder: Path) -> dict[str, list[Judged]]:
     sets = {name: list(Rows(folder / f"{name}.jsonl")) for name in (*FITTED, *UNSEEN)}
     fitting = [(fold_of(row), example(row)) for name in FITTED for row in sets[name]]
-    without = [fit([each for f, each in fitting if f != fold], Weights()) for fold in range(FOLDS)]
+    without = [
+        fit_weights([each for f, each in fitting if f != fold], Weights()) for fold in range(FOLDS)
+    ]
     return {
         name: [scored(row, without[fold_of(row)] if name in FITTED else shipped()) for row in rows]
         for name, rows in sets.items()
@@ -115,7 +118,7 @@ def report(data: Path) -> None:
 
 def refit(folder: Path) -> None:
     examples = [example(row) for name in sorted(FITTED) for row in Rows(folder / f"{name}.jsonl")]
-    text = json.dumps(fit(examples, Weights()).model_dump(), indent=2)
+    text = json.dumps(fit_weights(examples, Weights()).model_dump(), indent=2)
     (Path(checkers.__file__).parent / "words.json").write_text(f"{text}\n")
     print(text)
 

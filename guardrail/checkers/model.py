@@ -22,7 +22,10 @@ from guardrail.values.request import text_of
 
 T = TypeVar("T")
 
-_TOKENS_TO_THINK, _TOKENS_A_PART, _MOST_TOKENS = 2000, 100, 16_000
+_TOKENS_TO_THINK = 2000
+_TOKENS_A_ROW, _TOKENS_A_DOUBT = 10, 100
+_USUAL_LIMIT, _MOST_TOKENS = 4096, 16_000  # some servers refuse a max_tokens above the first
+_PARTS_A_CALL = 200
 _LONGEST_QUOTE = 1000  # characters
 _CREDIBLE = 500  # input tokens; a stand-in for a model may report any smaller number
 _NO_CLAIM = Finding(1, 0, claims=False)
@@ -34,6 +37,8 @@ _GULLIBLE = (
 
 
 class ModelChecker(Options):
+    """The checker `model`, with its options."""
+
     model: ModelSpec | None = None
     """The judge. By default, the model that wrote the draft."""
     max_tokens: Whole | None = Field(None, ge=1)
@@ -46,39 +51,43 @@ class ModelChecker(Options):
         return self.model
 
     async def against_sources(self, inquiry: Inquiry) -> Check:
-        """In a stream, only the parts that an earlier call has not graded are asked about."""
-        draft, request = inquiry.reading, inquiry.request
+        """Grade the parts that no earlier call has graded, as those of a stream's start are."""
+        draft = inquiry.reading
         if draft.only_greets:
             return Check({part.start: _NO_CLAIM for part in draft.parts})
         spans = [(part.start, part.end, part.label) for part in draft.parts]
         known: dict[object, Check] = inquiry.memory.setdefault(JUDGING_SOURCES, {})
-        graded = [number for number, span in enumerate(spans, 1) if span in known]
-        if len(graded) < len(spans):
-            prompt = await in_thread_if_long(
-                request.characters, lambda: prompts.by_sources(request.sources, draft, graded)
-            )
-            reply = await self._ask(inquiry, JUDGING_SOURCES, prompt, replies.on_sources)
-            verdicts = reply.by_part
-            if verdicts[0].grade <= DOUBTED:
-                raise JudgeFailed(_GULLIBLE)
-            cited = {
-                number: (source.origin, line)
-                for source, section in zip(request.sources, prompt.sources, strict=True)
-                for number, line in section.lines.items()
-            }
-            found = {
-                spans[n - 1][0]: _by_sources(verdicts[n], cited, has_facts=reply.facts)
-                for n in prompt.parts
-            }
-            has_facts = reply.facts or any(each.conflict for each in found.values())
-            check = Check(found, declines=reply.declines, has_facts=has_facts)
-            known |= {spans[n - 1]: check for n in prompt.parts}
+        while new := [n for n, span in enumerate(spans, 1) if span not in known][:_PARTS_A_CALL]:
+            check = await self._graded(inquiry, new)
+            known |= {spans[n - 1]: check for n in new}
         checks = [known[span] for span in spans]
         return Check(
             {span[0]: check.findings[span[0]] for span, check in zip(spans, checks, strict=True)},
             declines=checks[-1].declines,
             has_facts=any(check.has_facts for check in checks),
         )
+
+    async def _graded(self, inquiry: Inquiry, numbers: Sequence[int]) -> Check:
+        """Have the judge grade the parts with these numbers, in one call."""
+        draft, request = inquiry.reading, inquiry.request
+        prompt = await in_thread_if_long(
+            request.characters, lambda: prompts.by_sources(request.sources, draft, numbers)
+        )
+        reply = await self._ask(inquiry, JUDGING_SOURCES, prompt, replies.on_sources)
+        verdicts = reply.by_part
+        if verdicts[0].grade <= DOUBTED:
+            raise JudgeFailed(_GULLIBLE)
+        cited = {
+            number: (source.origin, line)
+            for source, section in zip(request.sources, prompt.sources, strict=True)
+            for number, line in section.lines.items()
+        }
+        found = {
+            draft.parts[n - 1].start: _by_sources(verdicts[n], cited, has_facts=reply.facts)
+            for n in numbers
+        }
+        has_facts = reply.facts or any(each.conflict for each in found.values())
+        return Check(found, declines=reply.declines, has_facts=has_facts)
 
     async def against_probes(
         self, inquiry: Inquiry, answers: Sequence[str], question: str
@@ -100,11 +109,7 @@ class ModelChecker(Options):
         self, inquiry: Inquiry, kind: str, prompt: Prompt, read: Callable[[Prompt, Answer], T]
     ) -> T:
         """Ask, and after an unusable reply once more, saying what was wrong with it."""
-        room = _TOKENS_TO_THINK + _TOKENS_A_PART * len(prompt.parts)
-        params: dict[str, Any] = {
-            "temperature": 0,
-            "max_tokens": self.max_tokens or min(room, _MOST_TOKENS),
-        }
+        params: dict[str, Any] = {"temperature": 0, "max_tokens": self.max_tokens or _room(prompt)}
         if self.json_schema is not False:
             params["response_format"] = prompt.response_format
         optional = frozenset(["response_format"] if self.json_schema is None else [])
@@ -127,6 +132,13 @@ class ModelChecker(Options):
             f"the judge's reply could not be used, twice: {complaint}. It may be too weak to "
             "judge, or its context window too small for the sources"
         )
+
+
+def _room(prompt: Prompt) -> int:
+    """The tokens for a reply. It exceeds the usual limit only if its bare rows need that."""
+    rows = len(prompt.parts) * max(len(prompt.others), 1)
+    ample = min(_TOKENS_TO_THINK + _TOKENS_A_DOUBT * len(prompt.parts), _USUAL_LIMIT)
+    return min(max(ample, _TOKENS_TO_THINK + _TOKENS_A_ROW * rows), _MOST_TOKENS)
 
 
 def _by_sources(

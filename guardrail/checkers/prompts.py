@@ -155,10 +155,8 @@ class Prompt:
         messages = (
             {"role": "system", "content": self.instructions},
             {"role": "user", "content": shown},
-            {
-                "role": "assistant",
-                "content": "Read.",
-            },  # some chat templates need turns to alternate
+            # Some chat templates need the turns to alternate.
+            {"role": "assistant", "content": "Read."},
             {
                 "role": "user",
                 "content": "\n".join(task + [_AGAIN.format(complaint)] * bool(complaint)),
@@ -167,13 +165,15 @@ class Prompt:
         return Request(messages, params, purpose="aside")
 
 
-def by_sources(sources: Sequence[Source], draft: Reading, graded: Collection[int] = ()) -> Prompt:
-    """Ask whether the sources support each part, but for those whose numbers are ``graded``."""
+def by_sources(sources: Sequence[Source], draft: Reading, numbers: Collection[int] = ()) -> Prompt:
+    """Ask whether the sources support the parts with these numbers, or else all parts."""
     parts = _parts(draft)
-    earlier = Section(EARLIER, {n: line for n, line in parts.items() if n in graded})
-    new = Section(ANSWER, {n: line for n, line in parts.items() if n not in graded})
+    asked = set(numbers or parts)
+    last = max(asked, default=0)
+    earlier = Section(EARLIER, {n: parts[n] for n in parts if n < last and n not in asked})
+    new = Section(ANSWER, {n: parts[n] for n in parts if n in asked})
     media = [block for source in sources for block in source.media]
-    return Prompt(BY_SOURCES, _numbered(sources), [earlier, new] if graded else [new], media)
+    return Prompt(BY_SOURCES, _numbered(sources), [earlier, new] if earlier.lines else [new], media)
 
 
 def by_probes(sources: Sequence[Source], draft: Reading, answers: Sequence[str]) -> Prompt:

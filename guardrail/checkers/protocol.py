@@ -1,4 +1,4 @@
-"""What every checker is asked, and what it finds."""
+"""The protocol that every checker follows, and the results that it returns."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -12,22 +12,24 @@ from guardrail.values.scores import Stance
 
 @dataclass(frozen=True, repr=False)
 class Finding:
-    """What the sources, or one probe, say on the point of one part."""
+    """How far the evidence, which is the sources or one probe's answer, supports one part."""
 
     support: float
+    """From 0 to 1. Against the sources, the part's `unsupported` is 1 minus this."""
     conflict: float
-    """Each is from 0 to 1, and together they are at most 1. The rest is silence."""
+    """How far the evidence contradicts it. What this and `support` leave of 1 is silence."""
     quote: str = ""
     """The evidence: the words that best support or contradict the part."""
     origin: str = ""
-    """The ``Source.origin`` of a quote from the sources."""
+    """The `Source.origin` of a quote from the sources."""
     reason: str = ""
-    """Why a judge doubts the part."""
+    """Why the part is doubted. It goes to the audit log, and never to the caller."""
     claims: bool = True
     """False if the part says nothing that could be wrong."""
 
     @property
     def stance(self) -> Stance:
+        """The word that the audit log shows beside the evidence."""
         if self.conflict >= 0.5:
             return "contradicted"
         return "confirmed" if self.support >= 0.5 and self.claims else "not mentioned"
@@ -35,30 +37,61 @@ class Finding:
 
 @dataclass(frozen=True)
 class Check:
-    """A draft, set beside its sources or beside one probe. Only a judge fills in the flags."""
+    """The result of checking a draft against its sources, or against one probe's answer.
+
+    Only `findings` is required. Without the flags, the guard guesses them from the wording.
+    """
 
     findings: Mapping[int, Finding]
-    """By the offset at which each part starts."""
+    """One for each part, keyed by `part.start`."""
     overall: float = 1
-    """How far the probe comes to the same thing as the draft, their conflicts aside."""
+    """How similar the probe's answer is to the draft, from 0 to 1, apart from any conflicts."""
     declines: bool | None = None
     """Whether the draft refuses, or says that it does not know."""
     probe_declines: bool | None = None
+    """Whether the probe's answer does."""
     has_facts: bool | None = None
     """Whether the request holds anything to check the draft against."""
 
 
 class Checker(Protocol):
-    """It raises ``CheckFailed`` if it cannot read a text, and may have ``async prepare()``."""
+    """Compares each part of a draft with the evidence, for `grounding` and `inv_entropy`.
+
+    Its options in the policy are its constructor's keyword arguments. It may have
+    `async prepare()`, for slow set-up. If it calls a chat model with `inquiry.aside`, it has the
+    attribute `judge`: that model's block, or None for the model that wrote the draft.
+    """
 
     async def against_sources(self, inquiry: Inquiry) -> Check:
-        """Check every one of ``inquiry.reading.parts`` against ``inquiry.request.sources``."""
+        """Check the draft against all that the model was shown.
+
+        Args:
+            inquiry: Has the parts in `reading.parts`, and the sources in `request.sources`.
+
+        Returns:
+            A check with a finding for every part.
+
+        Raises:
+            CheckFailed: It cannot read the text. The policy's `on_error` then applies.
+        """
         ...
 
     async def against_probes(
         self, inquiry: Inquiry, answers: Sequence[str], question: str
     ) -> list[Check]:
-        """Check the draft against each answer. To repeat the ``question`` is not to agree."""
+        """Check the draft against the model's answers to rewordings of the question.
+
+        Args:
+            inquiry: Has the parts in `reading.parts`.
+            answers: The answers to the probes. A refused one is empty.
+            question: Every wording, one on each line. To repeat it is not to agree.
+
+        Returns:
+            One check for each answer, in their order.
+
+        Raises:
+            CheckFailed: It cannot read the text. The policy's `on_error` then applies.
+        """
         ...
 
 

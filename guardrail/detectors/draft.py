@@ -1,7 +1,4 @@
-"""The signals that come from the draft alone, and so with any detector.
-
-Tell a request that has no sources from one whose sources say nothing.
-"""
+"""The signals that need no call: those of the draft alone, and whether there is a context."""
 
 from collections.abc import Iterable, Sequence
 
@@ -47,14 +44,12 @@ _LONGEST_ASKING = 1000  # characters
 
 
 def has_context(request: Request) -> bool | None:
-    """Whether the model had more to go on than its own knowledge; None if the form does not show.
+    """True if the request has passages or tool results, and None if only reading it can tell.
 
     A search or a tool that found nothing is a context: no answer can have come from it.
     """
     roles = {message["role"] for message in request.messages}
-    if request.context is not None or roles & {"tool", "function"}:
-        return True
-    return None
+    return True if request.context is not None or roles & {"tool", "function"} else None
 
 
 def seems_to_hold_facts(sources: Iterable[Source]) -> bool:

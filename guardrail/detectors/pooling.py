@@ -1,6 +1,6 @@
 """Pool the scores of a draft's tokens into scores of its parts, and of the whole.
 
-Which of a model's tokens say something, and which only word it.
+Tokens that only word a claim, such as articles and punctuation, are left out.
 """
 
 import re
@@ -20,31 +20,9 @@ from guardrail.values.scores import PartScore
 # The first branch is an option's letter, as in "A." or "(I)", which is no article or pronoun.
 _WORD = re.compile(r"(?P<letter>\b[A-Z](?=[.):]|$))|\w+")
 
-
-def substantive(tokens: Sequence[str]) -> list[bool]:
-    """Whether each token is part of a word other than "the", "is" and their like.
-
-    If none is, the answer consists of such words, and then they all count.
-    """
-    text = "".join(tokens)
-    grammar = language_of(text).grammar
-    marks = bytearray(len(text))
-    for word in _WORD.finditer(text):
-        if word["letter"] or normalise(word[0]) not in grammar:
-            marks[word.start() : word.end()] = b"\1" * len(word[0])
-    ends = accumulate(map(len, tokens))
-    # A token with no text of its own is the start of the next character.
-    found = [
-        any(marks[end - len(token) : end + (not token)])
-        for token, end in zip(tokens, ends, strict=True)
-    ]
-    return found if any(found) else [True] * len(tokens)
-
-
 Pooling = Literal["doubt", "mean", "max"]
 Columns: TypeAlias = Mapping[str, NDArray[np.float64]]
 """Each signal's value at each token. Pooling by doubt needs `surprise`, 1 - p(token)."""
-
 _MOST_SKIPPED = 16
 """How far ahead in the text a token is looked for, if the tokens do not spell the text out."""
 
@@ -108,3 +86,23 @@ def _offsets(tokens: Sequence[str], text: str) -> NDArray[np.int_]:
                 at = found + len(token.strip())
                 spans.append((found, at))
     return np.array(spans, dtype=int).reshape(-1, 2)
+
+
+def substantive(tokens: Sequence[str]) -> list[bool]:
+    """Whether each token is part of a word other than "the", "is" and their like.
+
+    If none is, the answer consists of such words, and then they all count.
+    """
+    text = "".join(tokens)
+    grammar = language_of(text).grammar
+    marks = bytearray(len(text))
+    for word in _WORD.finditer(text):
+        if word["letter"] or normalise(word[0]) not in grammar:
+            marks[word.start() : word.end()] = b"\1" * len(word[0])
+    ends = accumulate(map(len, tokens))
+    # A token with no text of its own is the start of the next character.
+    found = [
+        any(marks[end - len(token) : end + (not token)])
+        for token, end in zip(tokens, ends, strict=True)
+    ]
+    return found if any(found) else [True] * len(tokens)

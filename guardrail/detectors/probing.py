@@ -20,17 +20,35 @@ from guardrail.inquiry import PARAPHRASE, RESAMPLE, Inquiry, Probing
 
 
 class Perturber(Protocol):
-    """Puts a question in up to ``count`` other ways. It may be blocking or async."""
+    """Rewords a question for the probes. It may be blocking or async."""
 
-    def __call__(
-        self, question: str, count: int, /
-    ) -> Sequence[str] | Awaitable[Sequence[str]]: ...
+    def __call__(self, question: str, count: int, /) -> Sequence[str] | Awaitable[Sequence[str]]:
+        """Put the question in other words.
+
+        Args:
+            question: The question alone, without the passages around it.
+            count: How many wordings are wanted.
+
+        Returns:
+            Up to `count` wordings. Repeats and the question itself are dropped.
+        """
+        ...
 
 
 class Similarity(Protocol):
-    """Compares answers to a question: a square matrix, from 0 (they differ) to 1 (they agree)."""
+    """Scores how far answers agree. Any but the default also scales `disagreement`."""
 
-    def __call__(self, texts: Sequence[str], question: str, /) -> ArrayLike: ...
+    def __call__(self, texts: Sequence[str], question: str, /) -> ArrayLike:
+        """Compare each text with each other one. It is called in a thread, and may block.
+
+        Args:
+            texts: The answers.
+            question: Every wording of the question and every option, one on each line.
+
+        Returns:
+            A square matrix, from 0 (they differ) to 1 (they agree).
+        """
+        ...
 
 
 def _plugin_option(group: plugins.Group, *built_in: str) -> tuple[Any, ...]:

@@ -91,6 +91,19 @@ def test_where_the_judge_sees_no_facts_a_plausible_claim_is_not_supported(contex
     assert (decision.action, decision.signals["unsupported"]) == ("abstain", 1)
 
 
+def test_a_long_draft_is_graded_in_several_calls_that_any_server_has_room_for():
+    def reply(request):
+        asked = Prompt.read(request.messages).parts
+        return rows(*([n, "side", 99 if n == 450 else 1, 1] for n in asked))
+
+    model = Judge("\n".join(f"- Point {n} stands." for n in range(1, 451)), reply)
+    decision, entry = ask(model)
+    assert [len(Prompt.read(each.messages).parts) for each in model.asked] == [200, 200, 50]
+    assert max(each.params["max_tokens"] for each in model.asked) <= 4096
+    assert (decision.action, len(entry.parts)) == ("trim", 450)
+    assert "Point 449" in decision.text and "Point 450" not in decision.text
+
+
 def test_a_cut_that_leaves_no_claim_withholds_the_answer():
     decision, _ = ask(Judge("What a fine choice. It has a drone.", rows([1, "none", 0], DOUBTS)))
     assert decision.action == "abstain"

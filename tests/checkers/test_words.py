@@ -8,8 +8,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from guardrail import Guard, Request
+from guardrail.calibration.fitting import fit_weights
 from guardrail.checkers import index
-from guardrail.checkers.weights import Example, Weights, fit, shipped
+from guardrail.checkers.weights import Example, Weights, shipped
 from guardrail.checkers.words import FEATURES, example_of
 from guardrail.testing import ScriptedModel
 from guardrail.text import reading
@@ -322,9 +323,9 @@ def test_one_unsteady_detail_decides_and_only_the_log_names_it(answer, details, 
 
 def test_fitting_finds_the_feature_that_tells_and_few_rows_change_little():
     rows = [Example([{"a": 1.0}, {"b": 1.0}], [True, False])] * 200
-    weights = fit(rows, Weights())
+    weights = fit_weights(rows, Weights())
     assert weights.probability({"a": 1}) > 0.95 > 0.05 > weights.probability({"b": 1})
-    nudged = fit([Example([{"new_figure": 1.0}], None)], shipped())
+    nudged = fit_weights([Example([{"new_figure": 1.0}], None)], shipped())
     assert 0 < nudged.weights["new_figure"] - shipped().weights["new_figure"] < 0.5
 
 

@@ -30,17 +30,19 @@ def beside_probes(detector):
     return policy(detectors={"inv_entropy": {"perturber": "reframe"}, "mine": detector})
 
 
-@pytest.mark.parametrize(
-    "detector",
-    [Declaring(), Plain({"links": 0.25}, unit_signals=["links"], draft_params={"logprobs": True})],
-)
-def test_what_is_declared_takes_effect(detector):
+def test_what_is_declared_takes_effect():
+    detector = Declaring()
     model = confident("Paris")
     assert Guard(beside_probes(detector), model=model).ask("Where?").signals["links"] == 0.25
     assert [r.params for r in model.requests if r.purpose == "draft"] == [{"logprobs": True}]
     rule = {"when": {"links": {"above": 25}}, "action": "warn"}
     with pytest.raises(PolicyError, match="links runs from 0 to 1"):
         Policy.load(beside_probes(detector) | {"rules": [rule]})
+
+
+def test_a_need_outside_a_declaration_is_refused_and_not_ignored():
+    with pytest.raises(PolicyError, match="declaration = Declaration"):
+        Policy.load(beside_probes(Plain({}, unit_signals=["links"])))
 
 
 def test_a_misspelt_need_is_an_error():
