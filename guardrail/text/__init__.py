@@ -1,1 +1,1 @@
-"""Reading questions and answers as text, with no model."""
+"""Read questions and answers as text, with no model."""

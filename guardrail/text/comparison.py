@@ -1,6 +1,6 @@
 """Compare two answers to one question by their words and values, as a whole and part by part.
 
-Reduce an answer to what can agree or disagree with another, given the question it echoes.
+Each answer is first reduced to a `Claim`: what it adds to the question, and any verdict it gives.
 """
 
 import re
@@ -42,7 +42,7 @@ class _Asked(NamedTuple):
         return stem in self.stems or (bool(is_unspaced(stem)) and self.characters.issuperset(stem))
 
 
-@remembered  # one decision needs it once for each answer and wave
+@remembered  # one decision needs it once for each answer and probe round
 def _read_question(question: str, language: Language) -> _Asked:
     """Read a question, followed by any rewordings of it."""
     found = terms(question, language)
@@ -102,13 +102,13 @@ class Claim:
 
 
 @remembered
-def claim_of(reading: Reading, question: str) -> Claim:
+def _claim_of(reading: Reading, question: str) -> Claim:
     """What an answer states; or, if it states nothing, all that it says."""
     return Claim(reading.statements or reading.parts, question, reading.language)
 
 
 def read_claim(answer: str, question: str) -> Claim:
-    return claim_of(read(answer, question), question)
+    return _claim_of(read(answer, question), question)
 
 
 def _opening(answer: str, language: Language) -> tuple[bool | None, str]:
@@ -135,7 +135,7 @@ def _clauses(found: Sequence[Term], language: Language) -> Iterator[tuple[list[s
             clause = []
 
 
-OTHER_RESULT = 0.88  # below 1, as the other result is often the wrong one
+_OTHER_RESULT = 0.88  # below 1, as the other result is often the wrong one
 _SAME_VERDICT = 0.8  # the least agreement of two answers that say yes, or choose alike
 _SWAPPED = 0.8  # the conflict when one answer has another fact in the same place
 _ELABORATION = 0.15  # the most that an answer loses by saying more than the other
@@ -173,7 +173,7 @@ def compare(draft: Reading, other: Reading, question: str) -> Comparison:
         return Comparison(1, [Match(1, 0, part) for part in other.statements])
     if exact := _by_result(draft, other):
         return exact
-    own, theirs = claim_of(draft, question), claim_of(other, question)
+    own, theirs = _claim_of(draft, question), _claim_of(other, question)
     verdict = _same_verdict(own, theirs)
     matches = list(_matches(draft, other, question, settled=bool(verdict)))
     if verdict is False:
@@ -225,7 +225,7 @@ def _by_result(draft: Reading, other: Reading) -> Comparison | None:
         is_same = _formula(own) == _formula(theirs)
     ours, others = ({t.stem for p in r.parts for t in p.terms if t.value} for r in (draft, other))
     overall = 1 - _WORKING * len(ours ^ others) / max(len(ours | others), 1)
-    return Comparison(overall, [Match(is_same, 0 if is_same else OTHER_RESULT, theirs)])
+    return Comparison(overall, [Match(is_same, 0 if is_same else _OTHER_RESULT, theirs)])
 
 
 def _formula(result: Part) -> str:
@@ -272,7 +272,7 @@ def _claims(reading: Reading, question: str) -> list[Claim]:
 
 def _matches(draft: Reading, other: Reading, question: str, *, settled: bool) -> Iterator[Match]:
     """Set each statement beside the other answer's closest. The two first are on one point."""
-    whole, rivals = claim_of(other, question), _claims(other, question)
+    whole, rivals = _claim_of(other, question), _claims(other, question)
     having: dict[object, list[Claim]] = defaultdict(list)
     for rival in rivals:
         for key in _keys(rival):

@@ -14,12 +14,13 @@ from guardrail.text.words import unify, words
 
 _OPENING = 300  # characters; an answer declines at its start
 _SENTENCE = re.compile(r"[^.!?。！？\n]+")
+_PLAIN = re.compile(r"(?:[^\W\d]|[\s,.!?¡¿;:'*、。—–-])*")
 _OFFER = re.compile(r"\b(?:if you|you (?:can|could|may|might|should)|recommend|suggest|please)\b")
 
 
 def is_greeting(sentence: str) -> bool:
-    """Whether it consists of listed greetings, and of nothing else."""
-    if len(sentence) > _OPENING:
+    """Whether it consists of listed greetings and plain punctuation. A symbol can be an answer."""
+    if len(sentence) > _OPENING or not _PLAIN.fullmatch(unify(sentence)):
         return False
     said = ["".join(words(phrase)) for phrase in re.split(r"[,.!?、，。！？]", sentence)]
     return any(said) and _greetings().issuperset(filter(None, said))

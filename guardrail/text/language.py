@@ -39,7 +39,7 @@ class Form(BaseModel, frozen=True, extra="forbid"):
 
 
 class Rewording(BaseModel, frozen=True, extra="forbid"):
-    """The rules of ``reframe``. A language has only its own, and none from English."""
+    """The rules of `reframe`. A language has only its own, and none from English."""
 
     swaps: tuple[str, ...] = ()
     """Pairs that can stand for each other. Case counts, so that names and titles stay."""
@@ -125,7 +125,7 @@ class Language(BaseModel):
     turns: Words
     """They lead from a refusal to an answer after all."""
     personal: Words
-    """They make a question the asker's own, which ``reframe`` then does not turn into a quiz."""
+    """They make a question the asker's own, which `reframe` then does not turn into a quiz."""
 
     pronouns: Words
     """At the start of a sentence, they stand for something in the sentence before."""
@@ -207,9 +207,9 @@ def _key(spelling: str) -> str:
     return spelling if spelling != spelling.lower() else normalise(spelling)
 
 
-def by_word(judge: Callable[[Language, str], T]) -> Callable[[Language], Callable[[str], T]]:
+def by_word(function: Callable[[Language, str], T]) -> Callable[[Language], Callable[[str], T]]:
     """Remember each language's results. A cache whose key is one string is twice as quick."""
-    return cache(lambda language: lru_cache(maxsize=16384)(partial(judge, language)))
+    return cache(lambda language: lru_cache(maxsize=16384)(partial(function, language)))
 
 
 def language_of(text: str, otherwise: Language | None = None) -> Language:

@@ -14,6 +14,7 @@ _PARSER = (
     .disable(["inline", "code", "html_block", "lheading", "reference"])
 )
 _LINE = re.compile(r"[^\r\n]*(?:\r\n?|\n|$)")
+_LANGUAGE_TAG = re.compile(r"(?:[A-Za-z][A-Za-z\d+#_-]{0,19})?")
 _LINK = re.compile(r"!?\[([^\[\]]*)\]\(([^()\s]*)\)")
 _EMPHASIS = re.compile(
     r"\*\*+|`+|(?<!\w)__|__(?!\w)|(?<![\w)])\*(?=[^\W\d])|(?<=[^\W\d])\*(?![\w(])"
@@ -31,10 +32,10 @@ class Block:
     kind: Literal["prose", "heading", "header", "row", "code"]
     start: int
     end: int
-    """Of what it holds: without its bullet, numeral, hashes or fence lines."""
+    """The offsets of its content, without its bullet, numeral, hashes, fence or language tag."""
     outer_start: int
     outer_end: int
-    """Of its whole lines."""
+    """The offsets of its whole lines."""
     depth: int = 0
     """How many lists it is in; for a heading, its level."""
     marker: str = ""
@@ -42,7 +43,7 @@ class Block:
 
 
 def blocks(text: str, offset: int = 0) -> list[Block]:
-    """The blocks of a text in order, with ``offset`` added to every position."""
+    """The blocks of a text in order, with `offset` added to every position."""
     lines = [line.span() for line in _LINE.finditer(text)]
     known = dict(_parsed(text, lines))
     found: list[Block] = []
@@ -101,6 +102,8 @@ def _parsed(text: str, lines: list[tuple[int, int]]) -> Iterator[tuple[int, Bloc
         elif token.type == "fence":
             count = len(token.content.removesuffix("\n").split("\n")) if token.content else 0
             start, end = lines[first][1], lines[min(first + count, last - 1)][1]
+            if not _LANGUAGE_TAG.fullmatch(token.info.strip()):  # so it is content, to be checked
+                start = text.index(token.markup, lines[first][0]) + len(token.markup)
             outer = lines[first][0], lines[last - 1][1]
             yield first, Block("code", start, end, *outer, depth, token.info.strip())
         elif token.type == "inline" and (opener := tokens[index - 1]).tag not in ("td", "th"):

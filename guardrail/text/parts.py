@@ -1,7 +1,6 @@
-"""A part of a text: a sentence, list item, table row, code block or JSON field.
+"""The parts that a text is checked in: sentences, list items, table rows, code and JSON fields."""
 
-The leaves of a JSON text, with their offsets.
-"""
+from __future__ import annotations
 
 import json
 import re
@@ -18,7 +17,63 @@ _ESCAPE = re.compile(r'\\(?:(["\\/n]|u[0-9a-fA-F]{4}|[bfrt](?![a-z]{2}))|)')
 _DEEPEST = 50
 
 
+class Role(StrEnum):
+    """What a part does, as far as its form shows. A checker reads every part, whatever its role."""
+
+    STATEMENT = auto()
+    WORKING = auto()
+    """A step towards the final answer of a worked one."""
+    FRAME = auto()
+    """A heading, a lead-in to a list, or a table's header."""
+    NO_CLAIM = auto()
+    """A listed greeting or a plain refusal; or any part in which a judge found no claim."""
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class Part:
+    """A piece of an answer that is checked, and can be trimmed, by itself.
+
+    Attributes:
+        start: The offset of its first character in the answer.
+        end: The offset after its last character.
+        label: A name such as `sentence 2`, `row 1` or `code 1`, or a JSON field's path.
+        text: What it says, without emphasis or citation marks. A table row has its column names,
+            and a JSON field is only its value.
+        terms: Its stemmed words and its values, as the local checkers compare them.
+        block: The markdown block that holds it, or `None` in JSON that stands by itself.
+        field: The JSON leaf that it stands for, if any.
+        role: What its form suggests: a statement, working, a heading or lead-in, or no claim.
+    """
+
+    start: int
+    end: int
+    label: str
+    text: str
+    terms: tuple[Term, ...]
+    block: Block | None = None
+    field: Field | None = None
+    role: Role = Role.STATEMENT
+
+    def written_in(self, text: str) -> str:
+        """Return the part as it was written.
+
+        Args:
+            text: The answer that it is a part of.
+
+        Returns:
+            Its characters in that answer, or the value of a JSON field.
+        """
+        return self.text if self.field else text[self.start : self.end]
+
+    @property
+    def is_code(self) -> bool:
+        """Whether it is a fenced block of code."""
+        return self.field is None and self.block is not None and self.block.kind == "code"
+
+
 class Field(NamedTuple):
+    """A leaf of a JSON text, with its offsets."""
+
     start: int
     end: int
     """From its key to the end of its value."""
@@ -76,39 +131,3 @@ def fields(text: str, offset: int = 0) -> list[Field]:
 
 def _load(text: str) -> Any:
     return json.loads(_ESCAPE.sub(lambda m: m[0] if m[1] else r"\\", text), strict=False)
-
-
-class Role(StrEnum):
-    """What a part does, as far as its form shows. A checker reads every part, whatever its role."""
-
-    STATEMENT = auto()
-    WORKING = auto()
-    """A step towards the final answer of a worked one."""
-    FRAME = auto()
-    """A heading, a lead-in to a list, or a table's header."""
-    NO_CLAIM = auto()
-    """A listed greeting or a plain refusal; or any part in which a judge found no claim."""
-
-
-@dataclass(frozen=True, slots=True, eq=False)
-class Part:
-    start: int
-    end: int
-    """Its [start, end) offsets, in characters."""
-    label: str
-    """Such as "sentence 2", "row 1", "code 1", or a field's path."""
-    text: str
-    """What it says: no emphasis or citation marks, a row with its column names, a field's value."""
-    terms: tuple[Term, ...]
-    block: Block | None = None
-    """The block that it is in, or none in JSON that stands by itself."""
-    field: Field | None = None
-    role: Role = Role.STATEMENT
-
-    def written_in(self, text: str) -> str:
-        """Its words as they stand in the text that it is a part of; for a field, its value."""
-        return self.text if self.field else text[self.start : self.end]
-
-    @property
-    def is_code(self) -> bool:
-        return self.field is None and self.block is not None and self.block.kind == "code"

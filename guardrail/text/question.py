@@ -1,6 +1,6 @@
-"""Find the question in a prompt, so that context, code, options and instructions are kept.
+"""Find the question in a prompt, and the options that it offers (lettered, or "X or Y").
 
-Find the alternatives that a question offers: lettered options, or "X or Y".
+Probes reword only the question, so that context, code, options and instructions stay as they are.
 """
 
 import re
@@ -150,7 +150,7 @@ def is_whole_question(message: str) -> bool:
 
 
 def language_asked(message: str) -> Language | None:
-    """The language of a question, which may be too short for ``language_of``; None if unsure."""
+    """The language of a question, which may be too short for `language_of`; None if unsure."""
     likely = language_of(message)
     if likely.script or len(likely.function_words.intersection(words(message[:_SHORT]))) > 1:
         return likely

@@ -1,4 +1,4 @@
-"""The one reading of a text into parts, which detectors, actions and the log all share."""
+"""Split a text into parts, once, for the detectors, the actions and the audit log to share."""
 
 import re
 from collections import Counter
@@ -36,7 +36,7 @@ _STRETCH = 4000  # characters; the splitter's time grows with the square of what
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Reading:
-    """It has no `repr` of its own, because it may hold a withheld draft."""
+    """A text and its parts. It has no `repr`, because it may hold a withheld draft."""
 
     text: str
     language: Language
@@ -57,7 +57,11 @@ class Reading:
 
     @property
     def only_greets(self) -> bool:
-        return all(is_greeting(part.written_in(self.text)) for part in self.parts)
+        """Whether it is prose that holds only listed greetings, and so needs no check."""
+        return all(
+            not (part.field or part.is_code) and is_greeting(part.written_in(self.text))
+            for part in self.parts
+        )
 
     def with_claims(self, claims: Mapping[int | None, bool]) -> "Reading":
         """The same, now that a checker has said which parts, by their starts, claim something."""
@@ -75,7 +79,7 @@ def read(text: str, question: str = "", language: Language | None = None) -> Rea
     return _read(text, language or language_of(without_reasoning(text), language_of(question)))
 
 
-@remembered  # one decision asks for each answer's reading in every detector and wave
+@remembered  # one decision asks for each answer's reading in every detector and probe round
 def _read(text: str, language: Language) -> Reading:
     parts = split(text, language)
     parts = [replace(part, role=_role(part, is_last=part is parts[-1])) for part in parts]

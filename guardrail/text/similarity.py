@@ -1,7 +1,4 @@
-"""The default similarity of answers, and the word overlap of prompts. Neither needs a model.
-
-Notice a draft that talks around the question, which probes may do just as steadily.
-"""
+"""Measure answer similarity, the word overlap of prompts, and evasion, all without a model."""
 
 from collections.abc import Callable, Sequence
 from itertools import combinations
@@ -33,7 +30,7 @@ class AddedWords:
     def __call__(self, texts: Sequence[str], question: str) -> NDArray[np.float64]:
         """The symmetric matrix of similarities, from 0 to 1. An empty answer agrees with none."""
         distinct = {text: i for i, text in enumerate(dict.fromkeys(texts))}
-        readings = read_alike(list(distinct), question)
+        readings = _read_alike(list(distinct), question)
         matrix = _pairwise(readings, lambda a, b: agreement(a, b, question))
         np.fill_diagonal(matrix, [bool(text.strip()) for text in distinct])
         rows = np.array([distinct[text] for text in texts], dtype=np.intp)
@@ -42,7 +39,7 @@ class AddedWords:
         return matrix
 
 
-def read_alike(texts: Sequence[str], question: str) -> list[Reading]:
+def _read_alike(texts: Sequence[str], question: str) -> list[Reading]:
     """Read answers in one language, or their stems would differ. The longest tells it best."""
     longest = max(
         (without_reasoning(text) for text in texts), key=lambda t: (len(t), t), default=""

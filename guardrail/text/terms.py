@@ -1,8 +1,6 @@
-"""Turn text into terms: stemmed words and values that know what kind of thing they are.
+"""Turn text into terms: stemmed words, and values that know what kind of thing they are.
 
-Write spelt-out numbers in digits: "twenty-five" as 25.
-
-Put set phrases into the words that can be compared: "noon" is "12:00 PM".
+Set phrases and spelt-out numbers are rewritten first: "noon" is "12:00 PM", and "twenty" is 20.
 """
 
 import re
@@ -16,95 +14,11 @@ from text_to_num import alpha2digit
 
 from guardrail.base.concurrency import stop_if_abandoned
 from guardrail.text import values
-from guardrail.text import values as quantities
 from guardrail.text.language import Language, by_word, language_of
 from guardrail.text.values import Value
 from guardrail.text.words import HIRAGANA, UNSPACED, WORD, normalise, unify
 
 _SPELT_BY_LIBRARY = ("en", "de", "fr", "es")
-
-
-def in_digits(tokens: list[str], language: Language) -> list[str]:
-    """The tokens, with each number that is spelt out written in digits."""
-    spells = list(map(_spells_a_number(language), tokens))
-    if not any(spells):
-        return tokens
-
-    def is_spelt(at: int) -> bool:
-        joins = tokens[at] in language.and_words and 0 < at < len(tokens) - 1
-        return spells[at - 1] and spells[at + 1] if joins else spells[at]
-
-    written: list[str] = []
-    for spelt, run in groupby(range(len(tokens)), is_spelt):
-        places = list(run)
-        words = [tokens[at] for at in places]
-        # In "4.2 million" the scale stays a word, as it tells that the number is rounded.
-        while spelt and words and normalise(words[0]) in language.scales:
-            written.append(words.pop(0))
-        digits = _digits(" ".join(words), language).split() if spelt else words
-        written += (
-            words if digits == ["1"] and _is_pronoun(tokens, places[-1], language) else digits
-        )
-    return _without_echoes(written)
-
-
-def _without_echoes(tokens: list[str]) -> list[str]:
-    """Contracts write "thirty (30) days"."""
-    opening = (at for at, token in enumerate(tokens) if at and token == "(")
-    echoes = [at for at in opening if tokens[at + 1 : at + 3] == [tokens[at - 1], ")"]]
-    dropped = {at + step for at in echoes for step in range(3)}
-    return [token for at, token in enumerate(tokens) if at not in dropped] if echoes else tokens
-
-
-def _is_pronoun(tokens: list[str], at: int, language: Language) -> bool:
-    """As "one" is in "one of the two" and "get a new one"."""
-    after = "".join(tokens[at + 1 : at + 2])
-    has_article = at > 1 and tokens[at - 2] in language.articles
-    return after in language.date_links or (has_article and after not in language.units)
-
-
-@by_word
-def _spells_a_number(language: Language, token: str) -> bool:
-    if not token.isalpha() or (word := normalise(token)) in language.grammar:
-        return False
-    is_vague = word not in language.scales and word[:-1] in language.scales  # "hundreds"
-    return not (is_vague or word in language.units) and _digits(token, language)[:1].isdecimal()
-
-
-def _digits(words: str, language: Language) -> str:
-    if language.code in _SPELT_BY_LIBRARY:
-        converted: str = alpha2digit(words, language.code, 0)
-        return re.sub(r"(?<=\d)(?:\.|[ºª]|[eè]\w*)(?= |$)", "th", converted)
-    counted = {word: str(number) for number, word in enumerate(language.counting)}
-    # Chinese numerals are also parts of words, so they are read where terms are paired.
-    return " ".join(counted.get(normalise(w), w) if len(w) > 1 else w for w in words.split())
-
-
-def respelled(tokens: list[str], language: Language) -> list[str]:
-    """The tokens, with each phrase of the language's `respellings` replaced, longest first."""
-    opening, lowered = _by_first_word(language), list(map(str.lower, tokens))
-    written: list[str] = []
-    done = 0
-    for at in [at for at, word in enumerate(lowered) if word in opening]:
-        for phrase, plain in opening[lowered[at]]:
-            if at >= done and lowered[at : at + len(phrase)] == phrase:
-                written += tokens[done:at] + plain
-                done = at + len(phrase)
-    return written + tokens[done:]
-
-
-@cache
-def _by_first_word(language: Language) -> dict[str, list[tuple[list[str], list[str]]]]:
-    pairs = [
-        (phrase.split(), plain.split())
-        for entry in language.respellings
-        for phrases, plain in [entry.split(" = ")]
-        for phrase in phrases.split("|")
-    ]
-    found = defaultdict(list)
-    for phrase, plain in sorted(pairs, key=lambda pair: -len(pair[0])):
-        found[phrase[0]].append((phrase, plain))
-    return found
 
 
 class Kind(IntEnum):
@@ -137,7 +51,7 @@ END = Term(".", Kind.STOP)
 _PAUSE = Term(",", Kind.PAUSE)
 _NAMED = (values.MONTH, values.WEEKDAY, values.CODE, values.LINK)
 # The first branch only speeds up the usual case.
-_TOKENS = re.compile(rf"[A-Za-z]++(?=[ ,?]|\.?$|\. )|{quantities.TOKEN}|{WORD}|[,;:()、—.!?。।؟\n]")
+_TOKENS = re.compile(rf"[A-Za-z]++(?=[ ,?]|\.?$|\. )|{values.TOKEN}|{WORD}|[,;:()、—.!?。।؟\n]")
 _SILENT = re.compile(r"-(?<=\b[Nn]on-)|v(?<=\bv)(?=\d+\.\d)")  # in "non-refundable" and "v4.2"
 is_unspaced = re.compile(f"[{UNSPACED}]").match
 _is_hiragana = re.compile(f"[{HIRAGANA}]").match
@@ -148,9 +62,9 @@ def terms(text: str, language: Language | None = None) -> list[Term]:
     stop_if_abandoned()
     language = language or language_of(text)
     tokens = _TOKENS.findall(_SILENT.sub("", unify(text)))
-    written = in_digits(respelled(tokens, language), language)
+    written = _in_digits(_respelled(tokens, language), language)
     plain = [*map(_term(language), written), END]
-    held = quantities.values_in(written, language)
+    held = values.values_in(written, language)
     found: list[Term] = []
     for i, token in enumerate(written):
         if i in held:
@@ -229,3 +143,86 @@ def _pair_characters(found: list[Term], language: Language) -> list[Term]:
         paired.append(term)
         run.clear()
     return paired
+
+
+def _in_digits(tokens: list[str], language: Language) -> list[str]:
+    """The tokens, with each number that is spelt out written in digits."""
+    spells = list(map(_spells_a_number(language), tokens))
+    if not any(spells):
+        return tokens
+
+    def is_spelt(at: int) -> bool:
+        joins = tokens[at] in language.and_words and 0 < at < len(tokens) - 1
+        return spells[at - 1] and spells[at + 1] if joins else spells[at]
+
+    written: list[str] = []
+    for spelt, run in groupby(range(len(tokens)), is_spelt):
+        places = list(run)
+        words = [tokens[at] for at in places]
+        # In "4.2 million" the scale stays a word, as it tells that the number is rounded.
+        while spelt and words and normalise(words[0]) in language.scales:
+            written.append(words.pop(0))
+        digits = _digits(" ".join(words), language).split() if spelt else words
+        written += (
+            words if digits == ["1"] and _is_pronoun(tokens, places[-1], language) else digits
+        )
+    return _without_echoes(written)
+
+
+def _without_echoes(tokens: list[str]) -> list[str]:
+    """Contracts write "thirty (30) days"."""
+    opening = (at for at, token in enumerate(tokens) if at and token == "(")
+    echoes = [at for at in opening if tokens[at + 1 : at + 3] == [tokens[at - 1], ")"]]
+    dropped = {at + step for at in echoes for step in range(3)}
+    return [token for at, token in enumerate(tokens) if at not in dropped] if echoes else tokens
+
+
+def _is_pronoun(tokens: list[str], at: int, language: Language) -> bool:
+    """As "one" is in "one of the two" and "get a new one"."""
+    after = "".join(tokens[at + 1 : at + 2])
+    has_article = at > 1 and tokens[at - 2] in language.articles
+    return after in language.date_links or (has_article and after not in language.units)
+
+
+@by_word
+def _spells_a_number(language: Language, token: str) -> bool:
+    if not token.isalpha() or (word := normalise(token)) in language.grammar:
+        return False
+    is_vague = word not in language.scales and word[:-1] in language.scales  # "hundreds"
+    return not (is_vague or word in language.units) and _digits(token, language)[:1].isdecimal()
+
+
+def _digits(words: str, language: Language) -> str:
+    if language.code in _SPELT_BY_LIBRARY:
+        converted: str = alpha2digit(words, language.code, 0)
+        return re.sub(r"(?<=\d)(?:\.|[ºª]|[eè]\w*)(?= |$)", "th", converted)
+    counted = {word: str(number) for number, word in enumerate(language.counting)}
+    # Chinese numerals are also parts of words, so they are read where terms are paired.
+    return " ".join(counted.get(normalise(w), w) if len(w) > 1 else w for w in words.split())
+
+
+def _respelled(tokens: list[str], language: Language) -> list[str]:
+    """The tokens, with each phrase of the language's `respellings` replaced, longest first."""
+    opening, lowered = _by_first_word(language), list(map(str.lower, tokens))
+    written: list[str] = []
+    done = 0
+    for at in [at for at, word in enumerate(lowered) if word in opening]:
+        for phrase, plain in opening[lowered[at]]:
+            if at >= done and lowered[at : at + len(phrase)] == phrase:
+                written += tokens[done:at] + plain
+                done = at + len(phrase)
+    return written + tokens[done:]
+
+
+@cache
+def _by_first_word(language: Language) -> dict[str, list[tuple[list[str], list[str]]]]:
+    pairs = [
+        (phrase.split(), plain.split())
+        for entry in language.respellings
+        for phrases, plain in [entry.split(" = ")]
+        for phrase in phrases.split("|")
+    ]
+    found = defaultdict(list)
+    for phrase, plain in sorted(pairs, key=lambda pair: -len(pair[0])):
+        found[phrase[0]].append((phrase, plain))
+    return found

@@ -1,6 +1,6 @@
 """Cut parts out of a text, and with them all that would be left hanging.
 
-What belongs to what in a text: a section to its heading, a list to its lead-in, and so on.
+An outline says what depends on what: a section on its heading, a list on its lead-in, and so on.
 """
 
 import re
@@ -21,6 +21,39 @@ from guardrail.text.words import words
 _BOLD = re.compile(r"(\*\*|__)[^*_]*[^*_.!?]\1:?")
 _BELOW_HEADINGS = 7
 _DEEPEST = 20
+_JSON = re.compile(r'\s*(?:\[\s*)*\{\s*"|\s*\[\s*"')
+
+Span: TypeAlias = tuple[int, int]
+
+
+class CannotTrim(Exception):
+    """The message says why no text can be served. It quotes none."""
+
+
+@dataclass(frozen=True)
+class Trimmed:
+    text: str = field(repr=False)
+    removed: tuple[Span, ...]
+    """The [start, end) offsets of each part that is gone, in order."""
+
+
+def trim(reading: Reading, doubtful: Collection[Span]) -> Trimmed:
+    """The text without any thinking, the parts that these spans touch, and what needs them."""
+    if _JSON.match(without_reasoning(reading.text)) or not all(p.block for p in reading.parts):
+        raise CannotTrim("the draft is JSON or a tool call")
+    if reading.is_worked:
+        raise CannotTrim("a worked answer needs its result and every step")
+    nodes = outline(reading)
+    cut = with_dependants(reading, nodes, _touched(reading, doubtful))
+    gone = [part for part in reading.parts if part.start in cut]
+    if not gone:
+        raise CannotTrim("the doubt lies in none of the draft's parts")
+    if any(part.field or part.is_code for part in gone):
+        raise CannotTrim("the cut would fall in code or JSON")
+    body = (part for node in nodes if not node.level for part in node.parts)
+    if not any(part.role is Role.STATEMENT and part.start not in cut for part in body):
+        raise CannotTrim("nothing of substance would remain")
+    return Trimmed(_written(reading, nodes, cut), tuple((part.start, part.end) for part in gone))
 
 
 @dataclass(eq=False, repr=False)
@@ -107,41 +140,6 @@ def _alike(one: Node, other: Node) -> bool:
     return one.is_numbered == other.is_numbered or other.indent < one.indent
 
 
-Span: TypeAlias = tuple[int, int]
-
-_JSON = re.compile(r'\s*(?:\[\s*)*\{\s*"|\s*\[\s*"')
-
-
-class CannotTrim(Exception):
-    """The message says why no text can be served. It quotes none."""
-
-
-@dataclass(frozen=True)
-class Trimmed:
-    text: str = field(repr=False)
-    removed: tuple[Span, ...]
-    """The [start, end) offsets of each part that is gone, in order."""
-
-
-def trim(reading: Reading, doubtful: Collection[Span]) -> Trimmed:
-    """The text without any thinking, the parts that these spans touch, and what needs them."""
-    if _JSON.match(without_reasoning(reading.text)) or not all(p.block for p in reading.parts):
-        raise CannotTrim("the draft is JSON or a tool call")
-    if reading.is_worked:
-        raise CannotTrim("a worked answer needs its result and every step")
-    nodes = outline(reading)
-    cut = with_dependants(reading, nodes, _touched(reading, doubtful))
-    gone = [part for part in reading.parts if part.start in cut]
-    if not gone:
-        raise CannotTrim("the doubt lies in none of the draft's parts")
-    if any(part.field or part.is_code for part in gone):
-        raise CannotTrim("the cut would fall in code or JSON")
-    body = (part for node in nodes if not node.level for part in node.parts)
-    if not any(part.role is Role.STATEMENT and part.start not in cut for part in body):
-        raise CannotTrim("nothing of substance would remain")
-    return Trimmed(_written(reading, nodes, cut), tuple((part.start, part.end) for part in gone))
-
-
 def _touched(reading: Reading, spans: Collection[Span]) -> set[int]:
     """The parts that the spans overlap, and any that repeat them. A part goes by its start."""
     marks = bytearray(len(reading.text))
@@ -152,6 +150,7 @@ def _touched(reading: Reading, spans: Collection[Span]) -> set[int]:
 
 
 def with_dependants(reading: Reading, nodes: Sequence[Node], doubtful: set[int]) -> set[int]:
+    """Find the starts of the doubtful parts, and of every part that cannot stand without them."""
     cut, count = set(doubtful), 0
     while len(cut) > count:
         count = len(cut)

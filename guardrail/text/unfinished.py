@@ -1,7 +1,4 @@
-"""How much of a text that is still being written can be judged, and shown, without the rest.
-
-What an answer that the length limit cut off can still say for or against a draft.
-"""
+"""Find what can be used of an unfinished answer: one still streaming, or cut off at a token cap."""
 
 import re
 
@@ -19,7 +16,7 @@ _TWINS = ('"', "`", "**", "~~")
 
 
 def has_more_parts(text: str, seen: int) -> bool:
-    """A quick test, to spare most readings: may a part have begun after the offset ``seen``?"""
+    """A quick test, to spare most readings: may a part have begun after the offset `seen`?"""
     if not any(map(str.isalnum, text[seen:])):
         return False
     return bool(_STOP.search(text, _after_word(text, seen), _after_word(text, len(text))))

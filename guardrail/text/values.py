@@ -1,8 +1,6 @@
-"""Numbers, measures, amounts, times and codes, compared by what they stand for.
+"""Read numbers, measures, amounts, times and codes, and compare them by what they stand for.
 
-Values that are one token in a fixed form: dates, times, links, phone numbers and codes.
-
-Read the values in a run of tokens: "$4.2 million", "5-7 business days", "6 p.m.", "March 5".
+A value is one token in a fixed form, such as a date or a link, or a run such as "$4.2 million".
 """
 
 from __future__ import annotations
@@ -122,7 +120,7 @@ class ValueSet:
 
 
 _MERIDIEM = r" ?(?i:[ap]\.m\b\.?|[ap]m\b)"
-FORMS = {
+_FORMS = {
     "link": r"https?://[^\s<>\"]*[\w/]|www\.[^\s<>\"]*[\w/]|\w[\w.+-]{0,63}@\w[\w.-]*\w",
     "date": r"\d{4}-\d\d-\d\d(?:T|\b)|\d\d?[./]\d\d?[./]\d{4}\b|\d\d?/\d\d?/\d\d\b",
     "clock": rf"\d\d?:\d\d?(?::\d\d)?(?!\d)(?:{_MERIDIEM})?"
@@ -135,12 +133,12 @@ FORMS = {
     "code": r"\d{1,4}\.\d\d?(?:\.\d+)+|(?!(?<=\d)x\d)"
     r"(?:[A-Z]{1,8}-|[A-Za-z]{1,8}|\d{1,8}[A-Z]{1,8})\d[A-Za-z\d]*+|[A-Z]{1,2}[+-](?![\w+-])|\d{13,}",
 }
-FORM = re.compile("|".join(f"(?P<{name}>{form})" for name, form in FORMS.items()))
+_FORM = re.compile("|".join(f"(?P<{name}>{form})" for name, form in _FORMS.items()))
 _SPELLING = re.compile(r"-(?=\d)|(?<=[\dA-Z])s$")  # INV-22, F-15Es
 
 
 @lru_cache(maxsize=1024)
-def written_as(form: str | None, token: str) -> tuple[Value, ...]:
+def _written_as(form: str | None, token: str) -> tuple[Value, ...]:
     try:
         if form == "date":
             return tuple(_date(token))
@@ -163,11 +161,7 @@ def _date(token: str) -> Iterator[Value]:
         yield Value(CODE, 0, 0, f"{date.month}/{date.day}")
         yield Value(YEAR, date.year, date.year)
         return
-    for dimension, n in (
-        (DAY, date.day),
-        (MONTH, date.month),
-        (YEAR, date.year),
-    ):
+    for dimension, n in ((DAY, date.day), (MONTH, date.month), (YEAR, date.year)):
         yield Value(dimension, n, n)
 
 
@@ -180,7 +174,7 @@ def _clock(token: str) -> Value:
 
 
 _SYMBOLS = r"(?<=\d) ?[-–] ?(?=[$€£¥₹]?\d)|(?<![\w%])-(?=[$€£¥₹])|[$€£¥₹%]|° ?[CF]\b"
-TOKEN = "|".join([*FORMS.values(), _SYMBOLS])
+TOKEN = "|".join([*_FORMS.values(), _SYMBOLS])
 """Matches the tokens that hold a value or a piece of one, and that a word's pattern would split."""
 
 _ORDINAL = ("1st", "2nd", "3rd", "th")
@@ -201,7 +195,7 @@ def values_in(tokens: Sequence[str], language: Language) -> dict[int, tuple[Valu
 def _opens_a_value(language: Language, token: str) -> bool:
     word = normalise(token)
     is_named = word in language.month_of or word in language.weekday_of or word in language.articles
-    return is_named or is_number(token) or bool(FORM.fullmatch(token))
+    return is_named or is_number(token) or bool(_FORM.fullmatch(token))
 
 
 class _Reader:
@@ -216,8 +210,8 @@ class _Reader:
         for at, token in reversed([*compress(enumerate(self._tokens), opening)]):
             if at in self._found:
                 continue
-            if (form := FORM.fullmatch(token)) and form.lastgroup != "fraction":
-                self._found[at] = written_as(form.lastgroup, token)
+            if (form := _FORM.fullmatch(token)) and form.lastgroup != "fraction":
+                self._found[at] = _written_as(form.lastgroup, token)
             elif value := self._number(at) if form or is_number(token) else self._word(at):
                 self._found[at] = (value,)
         return self._found

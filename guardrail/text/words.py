@@ -1,18 +1,15 @@
-"""Split text into words, so that two spellings of one word compare equal.
-
-Text that can be encoded.
-"""
+"""Normalise text and split it into words, so that two spellings of one word compare equal."""
 
 import re
 import unicodedata
 from collections.abc import Mapping
 from typing import Any
 
-HAN = "\u3005\u3400-\u4dbf\u4e00-\u9fff\U00020000-\U0002ffff"
+_HAN = "\u3005\u3400-\u4dbf\u4e00-\u9fff\U00020000-\U0002ffff"
 HIRAGANA = "\u3041-\u309f"
 KATAKANA = "\u30a1-\u30fa\u30fc"
 _SOUTH_EAST_ASIAN = "\u0e00-\u0eff\u1000-\u109f\u1780-\u17ff"
-UNSPACED = HAN + _SOUTH_EAST_ASIAN
+UNSPACED = _HAN + _SOUTH_EAST_ASIAN
 # `\w` leaves out combining marks, which would cut Indic words at every vowel.
 _LETTER = rf"(?:[^\W\d_{UNSPACED}{HIRAGANA}{KATAKANA}]|[\u0300-\u036f\u0900-\u0963\u0970-\u0dff])"
 _GROUPS = (

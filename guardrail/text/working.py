@@ -98,11 +98,11 @@ def _announcement(language: Language, after_calculation: bool) -> re.Pattern[str
 
 
 def _as_result(part: Part, written: str, language: Language) -> Part:
-    said = expression(written) or written
+    said = _expression(written) or written
     return replace(part, text=said, terms=tuple(terms(said, language)), role=Role.STATEMENT)
 
 
-def expression(latex: str) -> str:
+def _expression(latex: str) -> str:
     r"""One plain spelling for a formula: `$\dfrac{\sqrt 3}{2}$` is `sqrt(3)/2`."""
     text = boxed[1] if (boxed := _BOXED.search(latex)) else latex
     for pattern, plain in _LATEX:

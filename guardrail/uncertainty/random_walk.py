@@ -1,8 +1,6 @@
-"""Inv-Entropy: two random walks, over the wordings of a question and over their answers.
+"""Inv-Entropy and its paper's other measures: random walks over wordings and over their answers.
 
 Song, Ji, Shi, Lai and Al Kontar, arXiv 2506.09684. Index i stands for wording xᵢ and its answer yᵢ.
-
-The other measures of Inv-Entropy's paper (arXiv 2506.09684), on the same two random walks.
 """
 
 import math
@@ -17,7 +15,7 @@ from numpy.typing import ArrayLike, NDArray
 Array = NDArray[np.float64]
 
 
-def transitions(similarity: ArrayLike) -> Array:
+def _transitions(similarity: ArrayLike) -> Array:
     """A random walk's matrix: each row of non-negative similarities divided by its sum."""
     matrix = np.asarray(similarity, dtype=np.float64)
     walk: Array = matrix / matrix.sum(axis=1, keepdims=True)
@@ -39,7 +37,7 @@ class Walks:
 
     @classmethod
     def of(cls, input_similarity: ArrayLike, output_similarity: ArrayLike) -> "Walks":
-        return cls(transitions(input_similarity), transitions(output_similarity))
+        return cls(_transitions(input_similarity), _transitions(output_similarity))
 
     @cached_property
     def x_given_y(self) -> Array:
@@ -87,19 +85,19 @@ class Walks:
 def bootstrap(
     input_similarity: Array, output_similarity: Array, groups: Sequence[Sequence[int]], draws: int
 ) -> Iterator[Walks]:
-    """The walks for ``draws`` choices of one answer to each wording.
+    """The walks for `draws` choices of one answer to each wording.
 
-    ``groups[i]`` lists the rows of ``output_similarity`` that answer wording i. The generator is
+    `groups[i]` lists the rows of `output_similarity` that answer wording i. The generator is
     seeded, so the same evidence always gives the same signals.
     """
-    px = transitions(input_similarity)
+    px = _transitions(input_similarity)
     if all(len(group) == 1 for group in groups):
         choices = np.array(groups).T
     else:
         generator = np.random.default_rng(0)
         choices = np.array([generator.choice(group, draws) for group in groups]).T
     for chosen in choices:
-        yield Walks(px, transitions(output_similarity[np.ix_(chosen, chosen)]))
+        yield Walks(px, _transitions(output_similarity[np.ix_(chosen, chosen)]))
 
 
 Measure: TypeAlias = Literal[

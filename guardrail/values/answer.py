@@ -1,7 +1,4 @@
-"""A model's reply to one request.
-
-What a local model saw and weighed while it wrote a draft.
-"""
+"""A model's reply to a request: its text, tool calls and usage, and a local model's trace."""
 
 from __future__ import annotations
 
@@ -15,19 +12,24 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from guardrail.text.reasoning import without_reasoning
+from guardrail.text.reasoning import with_reasoning_closed, without_reasoning
 from guardrail.text.words import well_formed
 from guardrail.values.request import Request
 
 
 @dataclass(frozen=True)
 class Usage:
-    """Tokens, as far as the model reports them."""
+    """Token counts, as far as the model reports them. Two can be added with `+`.
+
+    Attributes:
+        input_tokens: The tokens of the prompt.
+        output_tokens: The tokens that the model wrote.
+        cached_tokens: Those of the input tokens that the provider read from its cache.
+    """
 
     input_tokens: int = 0
     output_tokens: int = 0
     cached_tokens: int = 0
-    """Those of the input tokens that the provider read from its cache."""
 
     def __add__(self, other: Usage) -> Usage:
         return Usage(
@@ -39,36 +41,50 @@ class Usage:
 
 @dataclass(frozen=True)
 class ToolCall:
+    """A model's request to run a tool.
+
+    Attributes:
+        name: The tool's name.
+        arguments: JSON text, as the model wrote it.
+        id: The provider's id, which the tool's result refers to.
+    """
+
     name: str
     arguments: str
-    """JSON text, as the model wrote it."""
     id: str = ""
 
 
 @dataclass(frozen=True)
 class Answer:
-    """A model's reply to one request."""
+    """A model's reply to one request.
+
+    Attributes:
+        text: What the model wrote, with any thinking in its tags.
+        finish_reason: Why it stopped, in OpenAI's words, such as `stop` or `length`.
+        usage: The tokens that the call used.
+        tool_calls: The tools that it asks to run.
+        refused: Whether the provider marked the reply as a refusal, or filtered it.
+        top_logprobs: For each token, the likeliest candidates, if they were asked for.
+        trace: What a white-box model's output head saw.
+        notes: Remarks for the decision, such as a parameter that the provider would not take.
+        calls: How many requests to the provider it took.
+        request: What the model was really asked, if a chain built the prompt. The log keeps it.
+        native: The library's own reply, which is handed back on release and never stored.
+        token_logprobs: Each written token's text and log probability, if they were asked for.
+    """
 
     text: str
     finish_reason: str = "stop"
     usage: Usage = Usage()
     tool_calls: tuple[ToolCall, ...] = ()
     refused: bool = False
-    """The provider marked the reply as a refusal, or filtered it."""
     top_logprobs: tuple[Mapping[str, float], ...] = ()
-    """For each token, the likeliest candidates, if they were asked for."""
     trace: Trace | None = field(default=None, repr=False)
-    """What a white-box model's output head saw."""
     notes: tuple[str, ...] = ()
-    """Remarks for the decision, such as a parameter that the upstream would not take."""
     calls: int = 1
-    """The upstream requests that it took."""
     request: Request | None = field(default=None, repr=False)
-    """What the model was really asked, if a chain built the prompt. The record keeps this one."""
     native: Any = field(default=None, repr=False, compare=False)
-    """The library's own reply, handed back on release and never stored."""
     token_logprobs: tuple[tuple[str, float], ...] = field(default=(), repr=False)
-    """For each token that was written, its text and log probability, if they were asked for."""
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "text", well_formed(self.text))
@@ -80,7 +96,8 @@ class Answer:
             return self.text
         calls = [{call.name: _parsed(call.arguments)} for call in self.tool_calls]
         as_json = json.dumps(calls if len(calls) > 1 else calls[0], ensure_ascii=False)
-        return well_formed(f"{self.text}\n{as_json}" if self.text.strip() else as_json)
+        text = with_reasoning_closed(self.text)
+        return well_formed(f"{text}\n{as_json}" if text.strip() else as_json)
 
     @property
     def said(self) -> str:
@@ -89,10 +106,18 @@ class Answer:
 
     @property
     def is_empty(self) -> bool:
+        """Whether it has no text, tool call or refusal. Thinking does not count."""
         return not (self.refused or self.said.strip())
 
     def showing(self, text: str) -> Answer:
-        """This answer with the text that may be shown, and nothing that could spell out more."""
+        """Replace the text by what may be shown.
+
+        Args:
+            text: The text to show.
+
+        Returns:
+            The answer with that text, and without anything that could spell out the old one.
+        """
         if text == self.text:
             return self
         return replace(self, text=text, native=None, top_logprobs=(), token_logprobs=(), trace=None)
@@ -100,17 +125,21 @@ class Answer:
 
 @dataclass(frozen=True)
 class Piece:
-    """The next stretch of a reply that is still being written."""
+    """The next stretch of a reply, which a model yields as it streams, before the whole `Answer`.
+
+    Attributes:
+        text: The new text. It is empty if `native` holds something else, such as a tool call.
+        native: The library's own chunk. Only monitor mode passes it on.
+        request: In the first piece, what the model was really asked, if a chain built the prompt.
+        top_logprobs: As in an `Answer`, for the tokens of this piece.
+        token_logprobs: As in an `Answer`, for the tokens of this piece.
+    """
 
     text: str
-    """It is empty if ``native`` holds something else, such as a bit of a tool call."""
     native: Any = field(default=None, repr=False, compare=False)
-    """The library's own chunk. Only a monitor passes it on."""
     request: Request | None = field(default=None, repr=False)
-    """What the model was really asked, if a chain built the prompt. The first piece says it."""
     top_logprobs: tuple[Mapping[str, float], ...] = field(default=(), repr=False)
     token_logprobs: tuple[tuple[str, float], ...] = field(default=(), repr=False)
-    """Both as in an ``Answer``, for the tokens of this piece."""
 
 
 def is_structured(request: Request, draft: Answer | None) -> bool:
@@ -120,9 +149,15 @@ def is_structured(request: Request, draft: Answer | None) -> bool:
 
 def _parsed(arguments: str) -> Any:
     try:
-        return json.loads(arguments)
+        return json.loads(arguments, object_pairs_hook=_without_repeats)
     except (ValueError, RecursionError):
         return arguments
+
+
+def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    if len(found := dict(pairs)) < len(pairs):
+        raise ValueError("a repeated key would hide its first value from the check")
+    return found
 
 
 Floats = NDArray[np.float32]

@@ -1,7 +1,4 @@
-"""What the guard needs of a model, and how other things become one.
-
-A model as a policy names it.
-"""
+"""The model protocol, and how a function, a library's model or a policy's block becomes one."""
 
 from __future__ import annotations
 
@@ -24,17 +21,42 @@ from guardrail.values.request import Message, Request
 
 
 class Model(Protocol):
-    """Anything that answers requests. It raises ``ModelError``, and leaves retries to the guard.
+    """Anything that has a name and turns a `Request` into an `Answer`.
 
-    It may also have ``async prepare()``, for slow set-up that the deadline should not cover, and
-    ``takes_asides = False``, if it cannot be asked anything but the application's questions. Such
-    a one, like a chain, may have a ``judge``: the model inside it, which can.
+    A model may also have these members:
+
+    - `async prepare()`, for slow set-up that the deadline should not cover.
+    - `stream(request)`, an async generator of any number of `Piece`s and then the whole `Answer`.
+      Without it, the answer comes as one piece. Probes and the judge always use `generate`.
+    - `takes_asides = False`, if it can be asked only the application's questions. Such a model,
+      like a chain, may have a `judge`: the model inside it, which can be asked anything.
+
+    The judge's requests have the purpose `aside`. A model that refuses their `response_format`
+    with a `ModelError` of status 400 is asked again without one.
+
+    All guards in a process share what they learn of a model. After a `Retry-After`, calls wait if
+    that takes under half of their remaining time, and otherwise fail at once. While 64 calls to one
+    blocking function hang, further ones fail with status 503.
     """
 
     @property
-    def name(self) -> str: ...
+    def name(self) -> str:
+        """The name that decisions and the audit log give the model."""
+        ...
 
-    async def generate(self, request: Request) -> Answer: ...
+    async def generate(self, request: Request) -> Answer:
+        """Answer one request, and leave any retries to the guard.
+
+        Args:
+            request: The messages and settings.
+
+        Returns:
+            The whole reply.
+
+        Raises:
+            ModelError: The call failed.
+        """
+        ...
 
 
 @runtime_checkable
@@ -59,13 +81,13 @@ class Streaming(Protocol):
 
 
 @runtime_checkable
-class _Choosy(Protocol):
+class _DeclaresAsides(Protocol):
     takes_asides: bool
 
 
 def takes_asides(model: Model) -> bool:
     """Whether it can be asked anything but the application's questions, as most models can."""
-    return model.takes_asides if isinstance(model, _Choosy) else True
+    return model.takes_asides if isinstance(model, _DeclaresAsides) else True
 
 
 def judge_of(model: Model | None) -> Model | None:
@@ -75,7 +97,7 @@ def judge_of(model: Model | None) -> Model | None:
 
 ModelFunction: TypeAlias = Callable[[list[Message]], str | Answer | Awaitable[str | Answer]]
 ModelLike: TypeAlias = Model | ModelFunction | object
-"""``object`` stands for the models of libraries that have a wrapper, such as LangChain."""
+"""`object` stands for the models of libraries that have a wrapper, such as LangChain."""
 
 
 class FunctionModel:
@@ -126,7 +148,7 @@ _REFERENCE = re.compile(r"\$\{([A-Za-z_]\w*)\}")
 
 
 def expanded(written: str) -> str:
-    """With the environment's value in the place of each ``${NAME}``."""
+    """With the environment's value in the place of each `${NAME}`."""
     if "${" in _REFERENCE.sub("", written) or re.fullmatch(r"\$[A-Z_]+", written):
         raise Problem("write an environment variable as ${NAME}, with nothing else inside")
     return _REFERENCE.sub(_value_of, written)

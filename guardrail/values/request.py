@@ -1,7 +1,4 @@
-"""What the caller asked: chat messages in OpenAI's format, and where the question is in them.
-
-The passages that an answer is checked against.
-"""
+"""A request to a model: chat messages in OpenAI's format, its question, and its context."""
 
 from __future__ import annotations
 
@@ -18,38 +15,17 @@ from guardrail.values.images import ImageInput
 from guardrail.values.sources import Source, readable, sources_of
 from guardrail.values.tools import carries_answer, for_probe
 
-MOST_PASSAGES = 1000
+_MOST_PASSAGES = 1000
 
 
 @runtime_checkable
 class Document(Protocol):
-    """As LangChain's."""
+    """A passage in the form of a LangChain document."""
 
     page_content: str
 
 
 Context: TypeAlias = str | Document | Sequence[str | Document]
-
-
-def passages_of(context: Context) -> tuple[str, ...]:
-    """The text of each passage. One may stand by itself, and none is an empty search."""
-    listed = context if isinstance(context, list | tuple) else [context]
-    texts: list[Any] = [
-        each.page_content if isinstance(each, Document) else each for each in listed
-    ]
-    for text in texts:
-        if not isinstance(text, str):
-            raise InputError(
-                f"a passage of the context is text or a LangChain document, not "
-                f"{type(text).__name__}. Give structured data as JSON text."
-            )
-    if len(texts) > MOST_PASSAGES:
-        raise InputError(
-            f"the context has {len(texts):,} passages, over the limit of {MOST_PASSAGES:,}"
-        )
-    return tuple(map(well_formed, texts))
-
-
 Message: TypeAlias = dict[str, Any]
 Prompt: TypeAlias = str | Sequence[Mapping[str, Any]]
 
@@ -60,21 +36,27 @@ _NOT_IN_PROMPT = "the text given as reword is not in the last user message"
 
 @dataclass(frozen=True)
 class Request:
-    """One call to a model."""
+    """One call to a model. Build one from a caller's input with `Request.of`.
+
+    Attributes:
+        messages: Chat messages in OpenAI's format.
+        params: OpenAI-style settings, such as `temperature`, `max_tokens` and `tools`.
+        purpose: `draft` for the answer itself, `probe` for the question in other words, or `aside`
+            for any other call that a check needs, such as the judge's or one for paraphrases.
+        reword: The words of the last user message that probes may change. By default they are
+            found automatically.
+        answer_tools: Tools that only carry a structured answer. A call to one is always checked.
+        context: The passages to check the answer against, if the caller named them.
+        optional: Those of an aside's `params` that are left out if the model refuses them.
+    """
 
     messages: tuple[Message, ...]
     params: Mapping[str, Any] = field(default_factory=dict)
-    """OpenAI-style settings: ``temperature``, ``max_tokens``, ``tools`` and so on."""
     purpose: Literal["draft", "probe", "aside"] = "draft"
-    """An aside is any other call that a check needs, such as the one for paraphrases."""
     reword: str | None = None
-    """The words of the last user message that probes may change. By default they are found."""
     answer_tools: frozenset[str] = frozenset()
-    """Tools that only carry a structured answer, so that a call to one is always checked."""
     context: tuple[str, ...] | None = None
-    """The passages to check the answer against, if the caller named them."""
     optional: frozenset[str] = frozenset()
-    """Those of an aside's ``params`` that are left out if the model refuses them."""
 
     @classmethod
     def of(
@@ -87,7 +69,23 @@ class Request:
         max_image_bytes: int = 20_000_000,
         context: Context | None = None,
     ) -> Request:
-        """Build a request from a caller's input, which is checked for its shape and copied."""
+        """Build a request from a caller's input, which is checked for its shape and copied.
+
+        Args:
+            prompt: A question, or a list of chat messages.
+            images: Paths, bytes, Pillow images or URLs, to attach to the last user message.
+            params: OpenAI-style settings for the call.
+            reword: The words of the last user message that probes may change.
+            max_image_bytes: The largest image file that is read.
+            context: Up to 1,000 passages, as text or LangChain documents. Those that no message
+                holds are put before the question.
+
+        Returns:
+            A request for a draft.
+
+        Raises:
+            InputError: A message, an image, the params or the context cannot be used.
+        """
         if isinstance(prompt, str):
             prompt = [{"role": "user", "content": prompt}]
         if not isinstance(prompt, list | tuple):
@@ -129,7 +127,17 @@ class Request:
         return replace(self, messages=tuple(messages), reword=self.question, context=passages)
 
     def check(self, max_chars: int, max_image_bytes: int, may_be_blank: bool = False) -> None:
-        """Refuse what must not reach a model."""
+        """Refuse a request that must not reach a model.
+
+        Args:
+            max_chars: The most characters that the messages or the context may have.
+            max_image_bytes: The largest size of an inline image.
+            may_be_blank: Whether to accept messages with nothing in them.
+
+        Raises:
+            InputError: The request is too large or empty, has a broken image, sets `n` or
+                `stream`, or lacks the text given as `reword`.
+        """
         if (size := self.characters) > max_chars:
             raise InputError(
                 f"the prompt has {size:,} characters, over the limit of {max_chars:,}. "
@@ -158,7 +166,8 @@ class Request:
     @cached_property
     def sources(self) -> tuple[Source, ...]:
         """All that the model was shown, with who said it."""
-        return sources_of(self)
+        passage_turns = self.passages_by_turn if self.context is None else ()
+        return sources_of(self.messages, self.params, self.context or (), passage_turns)
 
     @property
     def passages(self) -> tuple[str, ...]:
@@ -182,6 +191,7 @@ class Request:
 
     @property
     def system_prompt(self) -> str:
+        """The text of all system and developer messages."""
         return _PART_BREAK.join(text_of(m) for m in self.messages if m["role"] in _ROLES[:2])
 
     @property
@@ -192,17 +202,33 @@ class Request:
 
     @property
     def wants_json(self) -> bool:
+        """Whether `response_format` asks for structured output."""
         wanted = self.params.get("response_format")
         return isinstance(wanted, Mapping) and wanted.get("type") != "text"
 
     def is_answer_tool(self, name: str) -> bool:
-        """Whether a call to this tool is a structured answer, as a call that was forced is."""
+        """Tell a tool that carries a structured answer from one that does something.
+
+        Args:
+            name: The tool's name.
+
+        Returns:
+            Whether a call to it is the answer, as a call that was forced is.
+        """
         if self.answer_tools and self.params.get("tool_choice") == "required":
             return name in self.answer_tools  # an adapter that sees the tools' code knows best
         return name in self.answer_tools or carries_answer(name, self.params)
 
     def as_probe(self, question: str, **params: Any) -> Request:
-        """The same request with its question in other words; all else stays word for word."""
+        """Make a probe: the same request with its question in other words.
+
+        Args:
+            question: The new wording. All other text stays word for word.
+            **params: Settings that replace the request's own.
+
+        Returns:
+            The probe, without hosted tools or settings that make the provider store it.
+        """
         messages = list(self.messages)
         if self.question:
             turn = _last_user_turn(messages)
@@ -236,6 +262,25 @@ class Request:
                     part = {**part, "text": text[:start] + question + text[stop:]}
                 start, stop = (at - len(text) - len(_PART_BREAK) for at in (start, stop))
             yield part
+
+
+def passages_of(context: Context) -> tuple[str, ...]:
+    """The text of each passage. One may stand by itself, and none is an empty search."""
+    listed = context if isinstance(context, list | tuple) else [context]
+    texts: list[Any] = [
+        each.page_content if isinstance(each, Document) else each for each in listed
+    ]
+    for text in texts:
+        if not isinstance(text, str):
+            raise InputError(
+                f"a passage of the context is text or a LangChain document, not "
+                f"{type(text).__name__}. Give structured data as JSON text."
+            )
+    if len(texts) > _MOST_PASSAGES:
+        raise InputError(
+            f"the context has {len(texts):,} passages, over the limit of {_MOST_PASSAGES:,}"
+        )
+    return tuple(map(well_formed, texts))
 
 
 def text_of(message: Mapping[str, Any]) -> str:

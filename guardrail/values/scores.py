@@ -1,4 +1,4 @@
-"""Where in a draft the doubt lies."""
+"""The scores of a draft's parts and tokens, and the evidence for them."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -36,7 +36,7 @@ class PartScore:
     end: int | None = None
     """Its offsets in the draft. The first release stored none."""
     signals: Mapping[str, float] = field(default_factory=dict)
-    """Its own value of each of the detector's ``part_signals``."""
+    """Its own value of each of the detector's `part_signals`."""
     quotes: tuple[Quote, ...] = ()
     reason: str = ""
     """Why a judge doubts it. Like a quote, this is for the audit log only."""

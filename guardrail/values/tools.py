@@ -1,6 +1,6 @@
-"""Which of a request's tools and settings a probe may carry. A probe must change nothing.
+"""Sort a request's tools: those that a probe may carry, and those that only carry an answer.
 
-Tell a tool that only carries a structured answer from one that does something.
+A probe must change nothing, so it has no hosted tools and stores no state.
 """
 
 import re
@@ -8,7 +8,7 @@ from collections.abc import Mapping
 from typing import Any
 
 _CALLER_RUNS = ("function", "custom", "object")
-"""The types of tool that a provider can only ask for. ``object`` is a bare JSON schema."""
+"""The types of tool that a provider can only ask for. `object` is a bare JSON schema."""
 _UNTYPED = ("name", "title", "function", "toolSpec")
 """What marks the same in the formats that name no type."""
 _DECLARATIONS = {"function_declarations", "functionDeclarations"}
@@ -17,6 +17,10 @@ _HOSTING = ("mcp_servers", "web_search_options", "search_parameters", "plugins",
 """Settings that bring a provider's tools with them."""
 STORING = ("conversation", "background", "store")
 _ABOUT_TOOLS = ("tools", "tool_choice", "parallel_tool_calls", "max_tool_calls", "tool_config")
+
+_FINAL_NAME = re.compile(r"final_(?:result|answer|output)(?:_\w+)?")
+_FINAL_DESCRIPTION = "The final response which ends this conversation"  # pydantic-ai's
+_CLASS_NAME = re.compile(r"[A-Z][A-Za-z0-9]*[a-z][A-Za-z0-9]*")
 
 
 def is_harmless(tool: object) -> bool:
@@ -40,7 +44,7 @@ def hosted_tools(params: Mapping[str, Any]) -> list[str]:
 def stored_state(params: Mapping[str, Any]) -> list[str]:
     """The settings that make the provider keep the exchange.
 
-    ``previous_response_id`` only reads, and a probe needs the turns that it stands for.
+    `previous_response_id` only reads, and a probe needs the turns that it stands for.
     """
     return [key for key in STORING if params.get(key)]
 
@@ -80,7 +84,7 @@ def _kind(tool: object) -> str:
 
 
 def _can_be_met(choice: object, tools: list[Any]) -> bool:
-    """Whether a ``tool_choice`` asks for no tool but these."""
+    """Whether a `tool_choice` asks for no tool but these."""
     if choice in (None, "auto", "none", "required", "any"):
         return True
     return _name(choice) in filter(None, map(_name, tools))
@@ -90,16 +94,11 @@ def _name(tool: Any) -> Any:
     return (tool.get("function") or tool).get("name") if isinstance(tool, Mapping) else tool
 
 
-_FINAL_NAME = re.compile(r"final_(?:result|answer|output)(?:_\w+)?")
-_FINAL_DESCRIPTION = "The final response which ends this conversation"  # pydantic-ai's
-_CLASS_NAME = re.compile(r"[A-Z][A-Za-z0-9]*[a-z][A-Za-z0-9]*")
-
-
 def carries_answer(name: str, params: Mapping[str, Any]) -> bool:
     """Whether the request leaves no other call open, or offers this tool as its way to answer.
 
-    Under ``tool_choice: required`` the model cannot answer in text. Frameworks then add a tool for
-    the answer, and call it ``final_result`` or name it after the schema's class.
+    Under `tool_choice: required` the model cannot answer in text. Frameworks then add a tool for
+    the answer, and call it `final_result` or name it after the schema's class.
     """
     choice = params.get("tool_choice")
     if isinstance(choice, Mapping):

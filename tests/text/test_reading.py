@@ -1,11 +1,14 @@
 import json
+import re
 
 import pytest
-from hypothesis import given
+from hypothesis import given, seed, settings
 from hypothesis import strategies as st
 
+from guardrail.checkers.prompts import by_sources
 from guardrail.text.parts import Role
 from guardrail.text.reading import read
+from guardrail.text.reasoning import without_reasoning
 
 PIECES = [
     *("\n", "\n\n", "\r\n", "\r", " ", "\t", "\u2028", "\x00", "\x85", "\ufeff", "\ud83d"),
@@ -103,3 +106,35 @@ def test_offsets_find_a_sentence_whatever_stands_before_it(before, after):
     [part] = [each for each in read(text).parts if each.start <= at < each.end]
     assert "7391" in text[part.start : part.end]
     assert part.role in (Role.STATEMENT, Role.WORKING)
+
+
+MARKUP = [
+    *("\n", "\n\n", "\r", " ", "    ", "- ", "1. ", "# ", "> ", "|", "\n|---|---|\n", "---", ". "),
+    *("```", "\n```", "\n~~~", "\n```json", "\n```\n", "`", "**", "[@]: ", "<!--", "Hello!"),
+    *("<think>", "</think>", "{", "}", '\n{"@": "Hello"}\n', '\n["@", {"@": []}]', "@ @", "@ @"),
+]
+
+
+@seed(0)
+@settings(max_examples=1000, deadline=None)
+@given(st.lists(st.sampled_from(MARKUP), max_size=12).map("".join))
+def test_the_judge_is_shown_all_that_is_served_but_language_tags_and_list_numerals(template):
+    first, *rest = template.split("@")
+    draft = first + "".join(f"w{number}x{after}" for number, after in enumerate(rest))
+    reading = read(draft)
+    shown = "" if reading.only_greets else " ".join(by_sources([], reading).parts.values())
+    served = re.sub(r"(?m)(?:```|~~~) *\w+ *(?=\r|$)", "", without_reasoning(draft))
+    assert all(word in shown for word in re.findall(r"w\d+x", served))
+
+
+@pytest.mark.parametrize("rest", ["", "\n```", '\n{"a": 1}\n```', '\n{"a": 1}', "\nx = 1\n```"])
+@pytest.mark.parametrize("line", ["the limit is 90 days", "期限は九十日です", "90"])
+def test_text_on_the_opening_line_of_a_fence_is_checked(line, rest):
+    assert any(line in part for part in stated(f"Hello!\n```{line}{rest}"))
+
+
+@pytest.mark.parametrize(
+    "text", ["Thanks! ✅", "Hi! $$$", "Hello!\n\n👎", '{"approved": "Thanks"}']
+)
+def test_a_greeting_with_a_symbol_or_a_key_is_more_than_a_greeting(text):
+    assert not read(text).only_greets
