@@ -1,4 +1,4 @@
-"""`calibrate`: the way in, for Python and the command line alike."""
+"""Calibrate a policy from a data set or from the labels in an audit log."""
 
 from __future__ import annotations
 
@@ -43,17 +43,53 @@ def calibrate(
     sheet: str | None = None,
     progress: Callable[[int, int], None] = lambda done, total: None,
 ) -> Calibration:
-    """Fit a calibration to a file of rows, a list of them, or the labels in an audit log.
+    """Fit a calibration, and certify an error rate if one is asked for.
 
-    Unlabelled rows give percentiles and a stopping rule, and labels add ``risk``. With
-    ``max_error``, a threshold is certified or ``NotCertified`` is raised. ``record`` is a file
-    that keeps the model's answers, so that a second run does not pay for them again.
-    No certified threshold lies above ``max_risk``. ``where`` chooses among the log's decisions.
-    The calibration that the policy names need not exist yet.
+    Unlabelled rows give percentiles and a stopping rule, and labels add `risk`. With the checker
+    `words` or `entailment`, ten labelled rows of both kinds also fit the weights of `words`, which
+    changes `unsupported` in every rule. Under `trim`, `risk` is fitted to single parts, so an
+    answer's is near its worst part's, and such drafts never stop early. Under `measure: as_needed`
+    every signal is still measured, except that of a detector other than `grounding` that makes
+    calls and whose rules all depend on `has_context` or a tag; `risk` does not read that one.
+
+    In an audit log, a repeated question counts once, and erased or unfinished decisions and
+    passed-on tool calls do not count. A spot check that went to a stronger model counts as wrong,
+    as does what was cut from an answer that is labelled without spans. Redacted text is what is
+    measured, and drafts whose stored probes are incomplete are probed again. Rows made under other
+    model settings are left out, and a `response` that does not state its settings is trusted.
+
+    Args:
+        data: A file or a list of rows, as for `evaluate`, or an `AuditLog`.
+        policy: A `Policy`, a mapping, a file or a preset's name. The calibration that it names
+            need not exist yet. With no `certified` rule, it is tested as it stands.
+        max_error: The share of released answers that may be wrong. None certifies nothing.
+        confidence: The probability with which the certificate must hold.
+        model: The model to use in place of the policy's.
+        paraphraser: The model that rewords questions, in place of the policy's.
+        system: The system prompt of live rows that have none of their own.
+        limit: How many of the first rows to use.
+        record: A file that keeps the model's answers, so that a second run does not pay again.
+        concurrency: How many rows are run at once.
+        seed: Draws the rows that certify. Choose it once, since trying several voids the guarantee.
+        max_risk: The highest threshold that may be certified.
+        where: Chooses among the decisions of an audit log.
+        encoding: The file's encoding, if it is not UTF-8.
+        columns: The column that holds a field, as in `{"question": "inputs.text"}`.
+        sheet: The workbook's sheet, if several have questions.
+        progress: A function that is called with the number of rows done and their total.
+
+    Returns:
+        The calibration, which `save` writes to a file.
+
+    Raises:
+        NotCertified: The rows do not support `max_error`. The error says what they do support.
+        InputError: A row or an argument is not valid, or there are too few rows or labels.
+        PolicyError: The policy is not valid, or a model or the `eval` extra is missing.
+        ModelError: Five drafts failed in a row.
     """
     with needs_extra("eval", "calibrating"):
         from guardrail.audit import AuditLog
-        from guardrail.calibration.choosing import Choice, decisions_in
+        from guardrail.calibration.choosing import RowSelection, decisions_in
         from guardrail.calibration.learning import Goal, learn
         from guardrail.calibration.samples import from_rows
         from guardrail.evaluation.datasets.reader import Rows
@@ -80,30 +116,30 @@ def calibrate(
     rows = data
     if out := Path(record) if record else None:
         check_out(out, rows.path)
-    judge = judge_for(measuring(loaded), rows, model, paraphraser)
-    chat = judge.model or (None if model is None else as_model(model))
+    pipeline = judge_for(measuring(loaded), rows, model, paraphraser)
+    chat = pipeline.model or (None if model is None else as_model(model))
     name = chat.name if chat else loaded.model.name if loaded.model else None
-    choice = Choice(list(rows))
-    choice.keep_own(loaded, name)
+    selection = RowSelection(list(rows))
+    selection.keep_own(loaded, name)
     if max_error or uses_risk(loaded):
-        _check_labelled(choice.rows)
+        _check_labelled(selection.rows)
     if max_error:
-        choice.keep_certifying(loaded, chat)
-    choice.check_measurable(judge)
-    samples = run_sync(from_rows(judge, rows, out, concurrency, progress, choice.rows))
+        selection.keep_certifying(loaded, chat)
+    selection.check_measurable(pipeline)
+    samples = run_sync(from_rows(pipeline, rows, out, concurrency, progress, selection.rows))
     goal = Goal(max_error, confidence, seed, max_risk=max_risk)
-    with choice.explaining():
+    with selection.explaining():
         made = run_sync(
             learn(
                 loaded,
                 samples,
                 goal,
                 _model_of(samples) or name,
-                recorded=judge.model is None,
-                settings=choice.settings,
+                recorded=pipeline.model is None,
+                settings=selection.settings,
             )
         )
-    return made.model_copy(update={"remarks": (*made.remarks, *choice.remarks, *rows.notes)})
+    return made.model_copy(update={"remarks": (*made.remarks, *selection.remarks, *rows.notes)})
 
 
 def _check_goal(

@@ -29,9 +29,9 @@ def certified(
     confidence: float,
     max_risk: float,
 ) -> Calibration:
-    """Add the loosest threshold that passes, or raise ``NotCertified``.
+    """Add the loosest threshold that passes, or raise `NotCertified`.
 
-    Each candidate is tried as the guard would use it: with the other rules, ``on_error`` and the
+    Each candidate is tried as the guard would use it: with the other rules, `on_error` and the
     early stops that it leads to. A policy without the certified rule is tested as it stands.
     """
     has_rule = ("risk", CERTIFIED) in thresholds_of(policy)

@@ -1,4 +1,4 @@
-"""Which rows a calibration may use. All this is settled before any call is paid for."""
+"""Select the rows that a calibration may use, before any model call is paid for."""
 
 from collections import Counter
 from collections.abc import Iterable, Iterator
@@ -31,7 +31,7 @@ def decisions_in(log: AuditLog, policy: Policy, where: Filter | None) -> list[di
 
 
 @dataclass
-class Choice:
+class RowSelection:
     """The rows that are left, and what was left out."""
 
     rows: list[Row]
@@ -75,9 +75,9 @@ class Choice:
         self._check_unstated()
         self._check_tags(policy)
 
-    def check_measurable(self, judge: Pipeline) -> None:
+    def check_measurable(self, pipeline: Pipeline) -> None:
         recordings = (row for row in self.rows if row.is_recorded)
-        if judge.model is None and any(needs_calls(judge, row) for row in recordings):
+        if pipeline.model is None and any(needs_calls(pipeline, row) for row in recordings):
             raise InputError(
                 "the log does not hold every probe that this policy measures with, so the drafts "
                 "must be probed again. Give the policy a model block, or pass a model."

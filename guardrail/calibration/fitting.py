@@ -10,7 +10,7 @@ from scipy.special import expit
 from sklearn.model_selection import GroupKFold
 
 from guardrail.calibration.samples import Sample
-from guardrail.calibration.simulation import Observation, Reading
+from guardrail.calibration.simulation import Observation, RoundSignals
 from guardrail.checkers.protocol import Weighing
 from guardrail.checkers.weights import Example, Weights, shipped
 from guardrail.detectors.contract import Fittable
@@ -26,7 +26,7 @@ Array = NDArray[np.float64]
 
 WAVES = (1, 3, 9)
 _DRIFT_PERCENTS = (2.5, 97.5)
-_USUALLY = 0.9  # a signal or wave that is missing more often than this allows is not relied on
+_USUALLY = 0.9  # a signal or round that is missing more often than this allows is not relied on
 
 
 class _Penalty(NamedTuple):
@@ -58,9 +58,9 @@ def fit(
 ) -> Calibration:
     """Fill in a calibration from rows whose check succeeded.
 
-    With ``by_part``, risk is fitted to single parts, if the rows say which are wrong. Whole answers
+    With `by_part`, risk is fitted to single parts, if the rows say which are wrong. Whole answers
     would teach it that long ones are wrong more often, and so to cut every part of them.
-    Risk does not read the signals in ``ignoring``, which not every request is to pay for.
+    Risk does not read the signals in `ignoring`, which not every request is to pay for.
     """
     stops = [stop for stop in rows[0].readings if stop and _is_tried(stop, rows)]
     parts = [part for row in rows for part in _parts(row)] if by_part else []
@@ -87,7 +87,7 @@ def fit(
 def baselines(
     policy: Policy, samples: Sequence[Sample], prior: Weights | None = None
 ) -> dict[str, dict[str, Any]]:
-    """Each detector's part of the calibration. ``prior`` stands in for the shipped weights."""
+    """Each detector's part of the calibration. `prior` stands in for the shipped weights."""
     checked = [sample for sample in samples if sample.record.decision.checked]
     drafts = [s.record.draft for s in checked if s.is_random and s.record.draft]
     labelled = [sample for sample in checked if sample.row.correct is not None]
@@ -106,10 +106,10 @@ def baselines(
 def fit_risk(
     names: Sequence[str], signals: Array, wrong: Array, units: Sequence[str]
 ) -> list[RiskModel]:
-    """One model for each wave, from `signals[wave, row, name]`.
+    """Fit one risk model for each probe round, from `signals[wave, row, name]`.
 
-    The waves share one weight per signal, from a ridge logistic regression whose penalty is
-    chosen by cross-validation over the units. Each wave adds a slope and an intercept (Platt,
+    The rounds share one weight per signal, from a ridge logistic regression whose penalty is
+    chosen by cross-validation over the units. Each round adds a slope and an intercept (Platt,
     1999), which undo the shrinkage and allow for the noise of fewer probes.
     """
     features = np.arcsinh(signals)
@@ -162,7 +162,7 @@ def _parts(row: Observation) -> Iterator[Observation]:
         return
     for span in row.readings[None].by_part:
         readings = {
-            wave: Reading(each.by_part.get(span) if each.signals else None, 0, 0)
+            wave: RoundSignals(each.by_part.get(span) if each.signals else None, 0, 0)
             for wave, each in row.readings.items()
         }
         yield Observation(readings, not overlaps(span, row.draft.spans), row.unit)
@@ -240,7 +240,7 @@ def _choose_penalty(features: Array, wrong: Array, units: Sequence[str]) -> _Pen
 
 
 def _direction(features: Array, wrong: Array, penalty: _Penalty) -> Array:
-    """Weights over all waves together, scaled so that the score has unit variance."""
+    """Weights over all rounds together, scaled so that the score has unit variance."""
     waves = len(features)
     stacked = np.concatenate(list(features))
     weights = _logistic(

@@ -99,9 +99,9 @@ def conclude(
 async def _with_calls_counted(
     policy: Policy, calibration: Calibration, samples: Sequence[Sample]
 ) -> Calibration:
-    """Only the judge knows which detectors a row needs, so it plays the rows back."""
-    judge = Pipeline(policy, calibration=calibration)
-    made = [(await score(judge, sample.row)).decision for sample in samples]
+    """Only the pipeline knows which detectors a row needs, so it plays the rows back."""
+    pipeline = Pipeline(policy, calibration=calibration)
+    made = [(await score(pipeline, sample.row)).decision for sample in samples]
     probes = fmean(decision.probes_used for decision in made)
     unpaid = fmean(sample.is_draft_free for sample in samples)
     spent = {"probes": probes, "calls": fmean(decision.calls for decision in made) + unpaid}
@@ -197,8 +197,10 @@ async def _observe_out_of_fold(
 async def _observe(
     policy: Policy, calibration: Calibration, samples: Sequence[Sample]
 ) -> list[Observation]:
-    judge = Pipeline(measuring(policy), calibration=calibration if calibration.baselines else None)
-    return [await observe(judge, sample, waves_of(policy)) for sample in samples]
+    pipeline = Pipeline(
+        measuring(policy), calibration=calibration if calibration.baselines else None
+    )
+    return [await observe(pipeline, sample, waves_of(policy)) for sample in samples]
 
 
 def _with_baselines(

@@ -7,7 +7,7 @@ from functools import cached_property
 from pathlib import Path
 
 from guardrail.base.plugins import Plugin
-from guardrail.calibration.simulation import Draft, Observation, Reading
+from guardrail.calibration.simulation import LabelledDraft, Observation, RoundSignals
 from guardrail.calibration.status import unit_of
 from guardrail.checkers.weights import Example
 from guardrail.checkers.words import example_of
@@ -26,7 +26,7 @@ Progress = Callable[[int, int], None]
 
 @dataclass(frozen=True)
 class Sample:
-    """A row that can be scored again with no model call, and its first judging."""
+    """A row that can be scored again with no model call, and the record of its first run."""
 
     row: Row
     record: Record
@@ -69,17 +69,17 @@ class Sample:
 
 
 async def from_rows(
-    judge: Pipeline,
+    pipeline: Pipeline,
     rows: Rows,
     out: Path | None,
     concurrency: int,
     progress: Progress,
     chosen: Sequence[Row] | None = None,
 ) -> list[Sample]:
-    """Measure the ``chosen`` rows; by default, all."""
+    """Measure the `chosen` rows; by default, all."""
     samples: list[Sample] = []
     taken = rows if chosen is None else chosen
-    async with aclosing(run(judge, taken, out=out, concurrency=concurrency)) as results:
+    async with aclosing(run(pipeline, taken, out=out, concurrency=concurrency)) as results:
         async for result in results:
             row, record, source = result.row, result.record, rows.source_of(result.row)
             made = row.made_under
@@ -92,24 +92,24 @@ async def from_rows(
     return samples
 
 
-async def observe(judge: Pipeline, sample: Sample, waves: Sequence[int]) -> Observation:
-    """Score a sample after each wave and with all its probes, by the same code as live traffic."""
+async def observe(pipeline: Pipeline, sample: Sample, waves: Sequence[int]) -> Observation:
+    """Score a sample after each probe round and with all probes, as live traffic is scored."""
     request, row = sample.record.request, sample.row
-    readings: dict[int | None, Reading] = {}
+    readings: dict[int | None, RoundSignals] = {}
     for wave in (*(waves if sample.record.probes else ()), None):
         record = sample.record
-        if wave or judge.calibration:
-            record = await judge.run(request, source=_FirstProbes(row, wave), tags=row.tags)
+        if wave or pipeline.calibration:
+            record = await pipeline.run(request, source=_FirstProbes(row, wave), tags=row.tags)
         decision = record.decision
         signals = decision.signals if decision.checked else None
         # Count a call for a given draft, as it will cost one when the policy is in use.
         unpaid = sample.is_draft_free and (row.is_recorded or record is sample.record)
-        readings[wave] = Reading(
+        readings[wave] = RoundSignals(
             signals, decision.probes_used, decision.calls + unpaid, record.parts, decision.signals
         )
     readings = {wave: readings.get(wave, readings[None]) for wave in (*waves, None)}
     answer = sample.record.draft or Answer("")
-    draft = Draft(
+    draft = LabelledDraft(
         answer.content,
         request.question,
         () if sample.is_waiting else row.spans or (),

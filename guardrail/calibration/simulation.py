@@ -1,4 +1,4 @@
-"""Measured rows, and what a calibrated policy would do with them."""
+"""Simulate what a calibrated policy would do with rows that have been measured."""
 
 from bisect import bisect
 from collections import Counter
@@ -15,14 +15,14 @@ from guardrail.policy.calibration import Calibration, Forecast, Signals
 from guardrail.policy.decide import Tags, Verdict, decide, skips
 from guardrail.policy.rules import CERTIFIED
 from guardrail.policy.trimming import decide_by_part
-from guardrail.text import reading as text
+from guardrail.text.reading import Reading, read
 from guardrail.text.trimming import Span
 from guardrail.values.decision import RELEASING
 from guardrail.values.scores import PartScore
 
 
 @dataclass(frozen=True)
-class Reading:
+class RoundSignals:
     """A row's signals after some of its probes; None if the check failed there."""
 
     signals: Signals | None
@@ -54,7 +54,7 @@ class Reading:
 
 
 @dataclass(frozen=True)
-class Draft:
+class LabelledDraft:
     """What it takes to trim a row's draft, and to tell whether the rest is wrong."""
 
     content: str = ""
@@ -63,21 +63,21 @@ class Draft:
     is_structured: bool = False
 
     @cached_property
-    def reading(self) -> text.Reading:
-        return text.read(self.content, self.question)
+    def reading(self) -> Reading:
+        return read(self.content, self.question)
 
 
 @dataclass(frozen=True)
 class Observation:
-    """One row, read after each wave and, under the key None, with all probes in."""
+    """One row, read after each probe round and, under the key None, with all probes in."""
 
-    readings: Mapping[int | None, Reading]
+    readings: Mapping[int | None, RoundSignals]
     correct: bool | None
     unit: str
     """Rows of one unit, such as the questions about one image, are not independent."""
     is_random: bool = True
     """False if the row got its label because of how it scored."""
-    draft: Draft = Draft()
+    draft: LabelledDraft = LabelledDraft()
     tags: Tags = field(default_factory=dict)
 
     @property
@@ -88,7 +88,7 @@ class Observation:
 @dataclass(frozen=True)
 class Simulated:
     verdict: Verdict
-    reading: Reading
+    reading: RoundSignals
     is_wrong: bool | None
     """Of the answer as it is served. None if the row has no label."""
     risk: float | None = None
@@ -99,10 +99,10 @@ class Simulated:
 
 
 def simulate(policy: Policy, calibration: Calibration, row: Observation) -> Simulated:
-    """Go through a row's waves as the guard would."""
+    """Go through a row's probe rounds as the guard would."""
     is_wrong = None if row.correct is None else not row.correct
     if skipped := skips(policy, row.tags):
-        return Simulated(skipped, Reading(None, 0, 1), is_wrong)
+        return Simulated(skipped, RoundSignals(None, 0, 1), is_wrong)
     for wave in (*(calibration.waves if policy.early_stopping else ()), None):
         reading = row.readings[wave.probes if wave else None]
         if (measured := reading.signals if wave else reading.under(policy)) is None:

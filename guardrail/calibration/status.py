@@ -1,7 +1,4 @@
-"""Whether a policy's certificate is in force, and how many more labels one needs.
-
-Which rows are not independent of each other, and so count once.
-"""
+"""Say whether a policy's certificate is in force, and how many more labels one needs."""
 
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -16,21 +13,12 @@ from guardrail.text.words import words
 from guardrail.values.decision import RELEASING
 from guardrail.values.request import Request
 
-
-def unit_of(request: Request, image: str | None = None) -> str:
-    """Questions about one image are one unit, and so is a question that is there twice."""
-    if not (image := image or next(iter(request.images), None)):
-        return digest(" ".join(words(request.prompt)))
-    # Use only a path's folder and name, so that the split is the same on every machine.
-    return digest(image if ":" in image[:6] else "/".join(Path(image).parts[-2:]))
-
-
 _USUAL_TARGET = 0.1
 
 
 @dataclass(frozen=True)
 class CertificateStatus:
-    """``str`` gives the state of the certificate in a sentence."""
+    """The state of a policy's certificate, which `str` gives in a sentence."""
 
     certificate: Certificate | None
     why_not: str | None
@@ -55,7 +43,7 @@ class CertificateStatus:
 def certificate_status(
     policy: Policy, calibration: Calibration | None, log: AuditLog, max_error: float | None = None
 ) -> CertificateStatus:
-    """``max_error`` is by default the certificate's, or else 10%."""
+    """Return the policy's status. `max_error` is by default the certificate's, or else 10%."""
     proof = calibration.certificate if calibration else None
     if max_error is None:
         max_error = proof.max_error if proof else _USUAL_TARGET
@@ -86,6 +74,14 @@ def labels_needed(
         wrong=sum(map(_is_wrong_as_served, released)),
         waiting=waiting,
     )
+
+
+def unit_of(request: Request, image: str | None = None) -> str:
+    """Questions about one image are one unit, and so is a question that is there twice."""
+    if not (image := image or next(iter(request.images), None)):
+        return digest(" ".join(words(request.prompt)))
+    # Use only a path's folder and name, so that the split is the same on every machine.
+    return digest(image if ":" in image[:6] else "/".join(Path(image).parts[-2:]))
 
 
 def _is_wrong_as_served(entry: Entry) -> bool:

@@ -1,1 +1,1 @@
-"""The ``guardrail`` command. Heavy imports stay inside the commands, so that help is quick."""
+"""The `guardrail` command. Heavy imports stay inside the commands, so that help is quick."""

@@ -1,4 +1,4 @@
-"""``guardrail ask``."""
+"""`guardrail ask`."""
 
 from pathlib import Path
 from typing import Annotated

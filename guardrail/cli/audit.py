@@ -1,4 +1,4 @@
-"""``guardrail audit``."""
+"""`guardrail audit`."""
 
 from __future__ import annotations
 
@@ -54,7 +54,7 @@ def list_decisions(
         log_output.print_table(
             ["id", "time (UTC)", "action", "rule", "question → draft"],
             (
-                [s.id[:12], f"{s.created_at:%Y-%m-%d %H:%M}", s.action, rule, log_output.gist(s)]
+                [s.id[:12], f"{s.created_at:%Y-%m-%d %H:%M}", s.action, rule, log_output.preview(s)]
                 for s in page
                 for rule in [
                     s.rule or ("(error)" if s.failed else s.unchecked and f"({s.unchecked})")

@@ -1,4 +1,4 @@
-"""``guardrail calibrate``."""
+"""`guardrail calibrate`."""
 
 from __future__ import annotations
 

@@ -1,14 +1,11 @@
-"""Options and output that the commands share.
-
-Progress on stderr: a bar on a terminal, and a line for each tenth in a log.
-"""
+"""The options, policy loading and terminal output that most commands share."""
 
 from __future__ import annotations
 
 import json
 import re
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -17,8 +14,6 @@ import typer
 from guardrail.base.errors import InputError, PolicyError
 
 if TYPE_CHECKING:
-    from collections.abc import Iterable
-
     from guardrail.policy import Policy
 
 PolicyOption = Annotated[
@@ -39,7 +34,7 @@ _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\u
 
 
 def load_policy(source: str, model: str | None = None, base_url: str | None = None) -> Policy:
-    """Load a policy, with ``--model`` and ``--base-url`` applied."""
+    """Load a policy, with `--model` and `--base-url` applied."""
     from guardrail.policy import Policy
 
     policy = Policy.load(source)
@@ -83,7 +78,7 @@ def print_fields(fields: Iterable[tuple[str, object]]) -> None:
 
 @contextmanager
 def progress_bar() -> Iterator[Callable[[int, int], None]]:
-    """Gives a function to call with the rows done and their total."""
+    """Show progress on stderr: a bar on a terminal, and a line for each tenth in a log."""
     if not sys.stderr.isatty():
         yield _log
         return

@@ -38,7 +38,7 @@ def shorten(text: str, length: int) -> str:
     return text if len(text) <= length else text[: length - 1] + "…"
 
 
-def gist(summary: Summary) -> str:
+def preview(summary: Summary) -> str:
     if summary.erased:
         return "(erased)"
     if not summary.question:
@@ -69,7 +69,7 @@ def print_entry(entry: Entry) -> None:
             ("notes", "\n".join(decision.notes)),
             ("cost", f"{cost}, {decision.timings.total_ms / 1000:.1f} s"),
             ("money", decision.cost and _cost(decision.cost)),
-            *_judgements(entry),
+            *_reviews(entry),
         ]
     )
     if entry.escalation:
@@ -137,7 +137,7 @@ def _least_certain(evidence: Evidence) -> Iterator[str]:
         yield f"{place:>3} {token.text!r:<16} {scores}"
 
 
-def _judgements(entry: Entry) -> Iterator[tuple[str, object]]:
+def _reviews(entry: Entry) -> Iterator[tuple[str, object]]:
     yield "waiting", entry.waiting and f"for review ({entry.waiting.replace('_', ' ')})"
     for label in entry.labels:
         said = "right" if label.correct else "wrong"

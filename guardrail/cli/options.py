@@ -1,7 +1,4 @@
-"""Options that say which audit log a command works on, and on which of its decisions.
-
-The options by which `eval` and `calibrate` read a file of rows.
-"""
+"""The options that choose a command's input: decisions in an audit log, or rows in a file."""
 
 from __future__ import annotations
 
@@ -35,6 +32,19 @@ UrlOption = Annotated[
 IdArgument = Annotated[str, typer.Argument(metavar="ID", help="A decision's id, or its start.")]
 LimitOption = Annotated[int, typer.Option("--limit", "-n", help="How many to show.")]
 
+ColumnOption = Annotated[
+    list[str] | None,
+    typer.Option(
+        "--column",
+        metavar="FIELD=NAME",
+        help="The column that holds a field, as in question=inputs.text. Repeat it for others.",
+    ),
+]
+SheetOption = Annotated[str | None, typer.Option(help="The workbook's sheet, if it has several.")]
+EncodingOption = Annotated[
+    str | None, typer.Option(help="The data's encoding, such as cp1252, if it is not UTF-8.")
+]
+
 
 def open_log(policy: str | None, url: str | None) -> AuditLog:
     """Open a log that exists. A command never creates one."""
@@ -45,7 +55,7 @@ def open_log(policy: str | None, url: str | None) -> AuditLog:
     return AuditLog.for_policy(policy, url, create=False)
 
 
-def _filter(
+def _filter_options(
     since: Annotated[str | None, typer.Option(help="A date in UTC, or an age such as 7d.")] = None,
     until: Annotated[str | None, typer.Option(help="The same; exclusive.")] = None,
     action: Annotated[str | None, typer.Option(help="Only this action.")] = None,
@@ -61,34 +71,28 @@ def _filter(
         str | None, typer.Option(help="Only those skipped, not_sampled, dropped or cancelled.")
     ] = None,
     search: Annotated[str | None, typer.Option(help="Words in the message or draft.")] = None,
-) -> Filter:
+) -> None:
+    """Declare the options of a filter, which `filtered` adds to a command."""
+
+
+def _filter(policy_name: str | None, tag: list[str] | None, **options: Any) -> Filter:
     from guardrail.audit import Filter
 
-    return Filter(
-        since=since,
-        until=until,
-        action=action,
-        rule=rule,
-        policy=policy_name,
-        revision=revision,
-        model=model,
-        user=user,
-        tags=parse_tags(tag),
-        failed=failed or None,
-        sampled=sampled or None,
-        unchecked=unchecked and unchecked.lower().replace("-", "_"),
-        search=search,
-    )
+    if unchecked := options["unchecked"]:
+        options["unchecked"] = unchecked.lower().replace("-", "_")
+    # A flag that is not given chooses all decisions, and not those for which it is false.
+    given = {name: value for name, value in options.items() if value is not False}
+    return Filter(policy=policy_name, tags=parse_tags(tag), **given)
 
 
 def filtered(command: Callable[..., None]) -> Callable[..., None]:
-    """Give a command the options of a filter, in place of its parameter ``where``.
+    """Give a command the options of a filter, in place of its parameter `where`.
 
     An option that the command has already keeps its own meaning.
     """
     later = {"Filter": Any}  # a stand-in, as importing the real one would slow --help down
     own = inspect.signature(command, eval_str=True, locals=later).parameters
-    offered = inspect.signature(_filter, eval_str=True, locals=later).parameters
+    offered = inspect.signature(_filter_options, eval_str=True, locals=later).parameters
     added = {name: parameter for name, parameter in offered.items() if name not in own}
 
     @functools.wraps(command)
@@ -118,20 +122,6 @@ def counting(work: str) -> Iterator[Callable[[int], None]]:
     ) as progress:
         task = progress.add_task(work, total=None)
         yield lambda count: progress.update(task, completed=count)
-
-
-ColumnOption = Annotated[
-    list[str] | None,
-    typer.Option(
-        "--column",
-        metavar="FIELD=NAME",
-        help="The column that holds a field, as in question=inputs.text. Repeat it for others.",
-    ),
-]
-SheetOption = Annotated[str | None, typer.Option(help="The workbook's sheet, if it has several.")]
-EncodingOption = Annotated[
-    str | None, typer.Option(help="The data's encoding, such as cp1252, if it is not UTF-8.")
-]
 
 
 def read_rows(

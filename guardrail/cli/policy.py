@@ -1,7 +1,4 @@
-"""``guardrail init``, ``policy check`` and ``policy schema``.
-
-``guardrail policy replay``.
-"""
+"""The commands `init`, `policy check`, `policy schema` and `policy replay`."""
 
 from __future__ import annotations
 
@@ -13,7 +10,7 @@ import typer
 
 from guardrail.base.errors import InputError, unknown
 from guardrail.cli.common import JsonOption, print_fields, print_json
-from guardrail.cli.log_output import gist, one_line, print_table, shorten
+from guardrail.cli.log_output import one_line, preview, print_table, shorten
 from guardrail.cli.options import UrlOption, counting, filtered, open_log
 
 if TYPE_CHECKING:
@@ -56,22 +53,22 @@ def check(
     from guardrail.policy import Policy
     from guardrail.policy.remarks import remarks
 
-    judge = Pipeline.of(Policy.load(policy))
-    Escalations(judge, None)
-    loaded = judge.policy
-    outdated = judge.calibration.outdated(loaded, policy) if judge.calibration else None
+    pipeline = Pipeline.of(Policy.load(policy))
+    Escalations(pipeline, None)
+    loaded = pipeline.policy
+    outdated = pipeline.calibration.outdated(loaded, policy) if pipeline.calibration else None
     notes = [*([outdated] if outdated else []), *remarks(loaded)]
     judges = _judges(loaded)
     if as_json:
-        found = {"revision": judge.revision.id, "signals": loaded.signals, "notes": notes}
+        found = {"revision": pipeline.revision.id, "signals": loaded.signals, "notes": notes}
         print_json({"valid": True, **found, "judges": judges, "policy": loaded.document()})
         return
     typer.echo(f"{policy} is valid.\n")
     print_fields(
         [
             ("name", loaded.name),
-            ("revision", judge.revision.id),
-            ("model", judge.model.name if judge.model else "none: the code must pass one"),
+            ("revision", pipeline.revision.id),
+            ("model", pipeline.model.name if pipeline.model else "none: the code must pass one"),
             ("judge", "\n".join(f"{name}: {who}" for name, who in judges.items()) or "none"),
             ("signals", ", ".join(loaded.signals)),
             ("rules", "\n".join(f"{rule.name}: {rule.action}" for rule in loaded.rules)),
@@ -84,15 +81,6 @@ def check(
             *(("note", note) for note in notes),
         ]
     )
-
-
-def _judges(policy: Policy) -> dict[str, str]:
-    """Who is sent the answer and its sources, for each detector that calls a judge."""
-    drafting = "the model that answers" + (f" ({policy.model.name})" if policy.model else "")
-    return {
-        name: ", ".join(spec.name for spec in policy.declarations[name].other_models) or drafting
-        for name in policy.judged
-    }
 
 
 def schema(as_json: JsonOption = True) -> None:
@@ -118,17 +106,26 @@ def replay(
     if as_json:
         print_json(result.model_dump(mode="json"))
     elif result.decisions:
-        _print(result)
+        _print_replay(result)
     else:
         typer.echo("No decisions match.")
 
 
-def _print(result: Replay) -> None:
+def _judges(policy: Policy) -> dict[str, str]:
+    """Who is sent the answer and its sources, for each detector that calls a judge."""
+    drafting = "the model that answers" + (f" ({policy.model.name})" if policy.model else "")
+    return {
+        name: ", ".join(spec.name for spec in policy.declarations[name].other_models) or drafting
+        for name in policy.judged
+    }
+
+
+def _print_replay(result: Replay) -> None:
     changed = sum(change.count for change in result.changes)
-    untold = sum(group.count for group in result.unknown)
+    undecided = sum(group.count for group in result.unknown)
     typer.echo(
         f"Of {result.decisions:,} decisions, {changed:,} would change and {result.unchanged:,} "
-        "would not." + (f" For {untold:,}, the stored signals cannot tell." if untold else "")
+        "would not." + (f" For {undecided:,}, the stored signals cannot tell." if undecided else "")
     )
     if actions := dict.fromkeys([*result.before, *result.after]):
         typer.echo()
@@ -148,4 +145,4 @@ def _print(result: Replay) -> None:
 
 def _print_examples(examples: Iterable[Summary]) -> None:
     for example in examples:
-        typer.echo(f"  {one_line(example.id[:12])}  {shorten(gist(example), 100)}")
+        typer.echo(f"  {one_line(example.id[:12])}  {shorten(preview(example), 100)}")

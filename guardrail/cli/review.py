@@ -1,4 +1,4 @@
-"""``guardrail review``."""
+"""`guardrail review`."""
 
 from __future__ import annotations
 
@@ -53,7 +53,13 @@ def list_waiting(
         log_output.print_table(
             ["id", "time (UTC)", "kind", "rule", "question → draft"],
             (
-                [s.id[:12], f"{s.created_at:%Y-%m-%d %H:%M}", s.waiting, s.rule, log_output.gist(s)]
+                [
+                    s.id[:12],
+                    f"{s.created_at:%Y-%m-%d %H:%M}",
+                    s.waiting,
+                    s.rule,
+                    log_output.preview(s),
+                ]
                 for s in page
             ),
         )

@@ -1,4 +1,4 @@
-"""``guardrail serve``."""
+"""`guardrail serve`."""
 
 from functools import partial
 from typing import Annotated
@@ -18,7 +18,12 @@ def serve(
     ] = "127.0.0.1",
     port: Annotated[int, typer.Option(min=0, max=65535, help="0 takes any free port.")] = 8000,
     max_body_bytes: Annotated[
-        int, typer.Option(min=1, help="A larger request gets 413.")
+        int,
+        typer.Option(
+            min=1,
+            help="A larger request gets 413. Lower it if you take no large images: a request "
+            "takes up to 7.5 times its size in memory, and parsing it delays the others.",
+        ),
     ] = 32_000_000,
     max_in_flight: Annotated[int, typer.Option(min=1, help="Further requests get 429.")] = 256,
     root_path: Annotated[
@@ -27,7 +32,13 @@ def serve(
     model: ModelOption = None,
     base_url: BaseUrlOption = None,
 ) -> None:
-    """Run the OpenAI-compatible gateway and the console."""
+    """Run the OpenAI-compatible gateway and the console.
+
+    Each policy file is reloaded when it, its calibration or a policy that its rules name changes.
+    Requests in flight end under the policy that they began with, and one that is killed after its
+    text began to leave is logged as unfinished. With a key, /healthz lists the policies and their
+    errors. An address that is locked out for wrong keys can still use a key that it used before.
+    """
     from guardrail.server.admission import Keys
     from guardrail.server.app import Gateway
     from guardrail.server.listener import listen

@@ -1,9 +1,9 @@
-"""``evaluate``: read, judge, grade, measure and report."""
+"""Evaluate a policy on a data set: run its rows, grade them, compute metrics and report."""
 
 from __future__ import annotations
 
 import os
-from collections.abc import AsyncGenerator, Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import aclosing
 from importlib import import_module
 from pathlib import Path
@@ -20,12 +20,11 @@ from guardrail.evaluation.grading import ModelGrader
 from guardrail.evaluation.metrics.collector import Collector, Columns
 from guardrail.evaluation.metrics.summary import Measurer, summarise
 from guardrail.evaluation.results import Evaluation, Metrics
-from guardrail.evaluation.runner import Result, judge_for, run
+from guardrail.evaluation.runner import judge_for, run
 from guardrail.pipeline.pipeline import Pipeline
 from guardrail.policy.policy import Policy, PolicyLike
 from guardrail.values.model import ModelLike, as_model
 
-Progress = Callable[[int, int], None]
 _MOST_GROUPS = 100
 
 
@@ -46,21 +45,61 @@ def evaluate(
     encoding: str | None = None,
     columns: Mapping[str, str] | None = None,
     sheet: str | None = None,
-    progress: Progress | None = None,
+    progress: Callable[[int, int], None] | None = None,
 ) -> Evaluation:
-    """Measure a policy on ``data``: a file, or rows as dicts. The audit log is not touched.
+    """Measure a policy on your own data. Nothing is written to the audit log.
 
-    ``model`` and ``paraphraser`` take the place of the policy's. ``judge`` is a model that grades
-    in place of matching, and ``regrade`` sets the rows' own labels aside. ``temperatures`` asks for
-    TSU. ``out`` gets each row with its recording, and lets an interrupted run resume; ``report``
-    gets an HTML page. ``progress`` is called with the rows done and their total. ``columns`` names
-    the column that holds a field, as in ``{"question": "inputs.text"}``.
+    A row with a recording is scored from it, and any other row is run live. A live run asks an
+    OpenAI-compatible model for log probabilities, unless the policy has `params: {logprobs:
+    false}`. Measure a calibrated policy on other rows than it was fitted to.
+
+    An open answer is right if it holds most of the words that an accepted answer adds to the
+    question, with every number and list item, and puts no other in their place. Case, accents,
+    order, endings and the spelling of numbers are ignored. Yes/no rows compare the verdict, rows
+    with `choices` the letter, and an unanswerable row is right if the model declines.
+
+    Args:
+        data: A JSON Lines, JSON, CSV, TSV or .xlsx file, or rows as dicts, with field names in any
+            case. A cell of `answers` or `choices` is split at `|`, else at line breaks, else at
+            `;`. Titles, blank rows, repeated headers and a last row of totals are skipped. A
+            workbook's formulas are read as their saved values, and its errors as blank. Beside
+            `messages`, `question` is the words that probes may change, and a last assistant turn
+            is the `response` if the row has `answers`. For the audit log, pass `(entry.document()
+            for entry in log.entries(where))`; rows that a redactor changed need a live judge.
+        policy: A `Policy`, a mapping, a file or a preset's name.
+        model: The model to use in place of the policy's.
+        paraphraser: The model that rewords questions, in place of the policy's.
+        judge: A model that grades the answers. Where it says neither yes nor no, matching decides.
+        regrade: Whether to grade rows that have a label of their own, too.
+        system: The system prompt of live rows that have neither their own nor `messages`.
+        temperatures: Two or more rising temperatures, at each of which the probes are sent again
+            to measure `Metrics.tsu`. The signals are named like `disagreement@0.3`.
+        out: A JSON Lines file for each row with its recording, from which an interrupted run
+            resumes. It gets `id`, `correct`, `action`, `text`, `removed`, `signals`, `probes_used`
+            and `calls`, and where they apply `rule`, `error`, `notes`, `judge`, `cost` and
+            `not_needed`. Other columns are carried along. Of a recording's `variants`, one whose
+            prompt is the question holds resamples, one with `kind` and `temperature` serves only a
+            detector that asks for the same, and the judge's have the kinds `judge of sources` and
+            `judge of probes`. With `out`, the policy's own figures need no `eval` extra.
+        report: A file for an HTML report.
+        limit: How many of the first rows to use.
+        concurrency: How many rows are run at once.
+        encoding: The file's encoding, if it is not UTF-8.
+        columns: The column that holds a field, as in `{"question": "inputs.text"}`.
+        sheet: The workbook's sheet, if several have questions.
+        progress: A function that is called with the number of rows done and their total.
+
+    Returns:
+        The metrics for all rows and for each group.
+
+    Raises:
+        InputError: A row or an argument is not valid. Rows are checked before any call is made.
+        PolicyError: The policy is not valid, or a model or the `eval` extra is missing.
+        ModelError: No row got a draft, five drafts failed in a row, or the grading model failed.
     """
     policy = Policy.load(policy)
-    rows = (
-        data
-        if isinstance(data, Rows)
-        else Rows(
+    if not isinstance(data, Rows):
+        data = Rows(
             data,
             limit=limit,
             system=system,
@@ -69,7 +108,7 @@ def evaluate(
             sheet=sheet,
             limits=policy.limits,
         )
-    )
+    rows = data
     out, report = (Path(path).expanduser() if path else None for path in (out, report))
     lacking = _lacking_extra(report, is_kept=out is not None)
     if report:
@@ -77,7 +116,7 @@ def evaluate(
     if temperatures:
         policy = extra_signals.for_sweep(policy, temperatures)
         _check_recorded_at(temperatures, rows)
-    judging = extra_signals.added_to(
+    pipeline = extra_signals.added_to(
         judge_for(policy, rows, model, paraphraser),
         temperatures,
         ask_for_logprobs=model is None and _may_give_logprobs(policy),
@@ -87,16 +126,24 @@ def evaluate(
 
     leading = ("risk", "unsupported", "disagreement", *policy.signals)
     collector = Collector(next(signal for signal in leading if signal in policy.signals))
-    results = run(
-        judging,
-        rows,
-        out=out,
-        concurrency=concurrency,
-        grader=grader,
-        regrade=regrade,
-        in_full=bool(out),
-    )
-    run_sync(_collect(results, collector, rows, progress))
+
+    async def collect() -> None:
+        results = run(
+            pipeline,
+            rows,
+            out=out,
+            concurrency=concurrency,
+            grader=grader,
+            regrade=regrade,
+            in_full=bool(out),
+        )
+        async with aclosing(results):
+            async for result in results:
+                collector.add(result, rows.source_of(result.row))
+                if progress:
+                    progress(len(collector), len(rows))
+
+    run_sync(collect())
     measured = collector.columns()
     if not measured.facts["drafted"].any():
         raise ModelError(f"no row got a draft: {collector.notes.most_common(1)[0][0]}")
@@ -108,12 +155,12 @@ def evaluate(
     notes = [
         *lacking,
         *rows.notes,
-        *_notes(overall, measured, collector, judging, grader, temperatures),
+        *_notes(overall, measured, collector, pipeline, grader, temperatures),
     ]
     evaluation = Evaluation(
         data=rows.path.name if rows.path else None,
         policy=policy.name,
-        revision=judging.revision.id,
+        revision=pipeline.revision.id,
         models=tuple(collector.models),
         temperatures=tuple(temperatures),
         overall=overall,
@@ -125,16 +172,6 @@ def evaluate(
 
         report.write_text(render(evaluation, collector), encoding="utf-8")
     return evaluation
-
-
-async def _collect(
-    results: AsyncGenerator[Result], collector: Collector, rows: Rows, progress: Progress | None
-) -> None:
-    async with aclosing(results):
-        async for result in results:
-            collector.add(result, rows.source_of(result.row))
-            if progress:
-                progress(len(collector), len(rows))
 
 
 def _measure(
@@ -155,7 +192,7 @@ def _notes(
     overall: Metrics,
     columns: Columns,
     collector: Collector,
-    judge: Pipeline,
+    pipeline: Pipeline,
     grader: ModelGrader | None,
     temperatures: Sequence[float],
 ) -> Iterator[str]:
@@ -168,15 +205,15 @@ def _notes(
     if overall.error_allowed and overall.error_allowed.high == 0:
         yield "no allowed answer was wrong, which gives no interval: see calibrate --max-error"
     if "token_entropy" not in columns.signals:
-        yield "token entropy is not to be had: the drafts came with no log probabilities"
+        yield "token entropy is not available: the drafts came with no log probabilities"
     if grader and (others := overall.labelled - int(columns.facts["judged"].sum())):
         yield (
             f"{_count(others)} not graded by {grader.model.name}: it said neither yes nor no, or "
             "the row has its own label (--regrade sets that aside)"
         )
-    if judge.calibration and set(collector.models) - {judge.calibration.valid_for.model}:
-        yield f'the calibration is for "{judge.calibration.valid_for.model}", unlike some rows'
-    if any(rule.target for rule in judge.policy.rules):
+    if pipeline.calibration and set(collector.models) - {pipeline.calibration.valid_for.model}:
+        yield f'the calibration is for "{pipeline.calibration.valid_for.model}", unlike some rows'
+    if any(rule.target for rule in pipeline.policy.rules):
         yield "escalations to a model are not followed, and count as withheld"
     if spared := int(columns.facts["spared"].sum()):
         yield (

@@ -18,20 +18,8 @@ _AT = "@"
 
 
 @dataclass(frozen=True)
-class _Entropy:
-    """Token entropy wherever the draft shows it: in its trace, or in its log probabilities."""
-
-    declaration: Declaration
-
-    async def measure(self, inquiry: Inquiry) -> Measurement:
-        if (trace := inquiry.draft.trace) and trace.tokens:
-            return Measurement({"token_entropy": fmean(trace.entropy)})
-        return await TokenEntropy().measure(inquiry)
-
-
-@dataclass(frozen=True)
 class AtTemperature:
-    """A detector's signals at another temperature, named like ``disagreement@0.3``."""
+    """A detector's signals at another temperature, named like `disagreement@0.3`."""
 
     detector: ProbingDetector
 
@@ -69,19 +57,33 @@ def for_sweep(policy: Policy, temperatures: Sequence[float]) -> Policy:
     return policy.replace(deadline_seconds=deadline, early_stopping=False, measure="all")
 
 
-def added_to(judge: Pipeline, temperatures: Sequence[float], *, ask_for_logprobs: bool) -> Pipeline:
-    """The judge, also measuring token entropy, and each probing detector at each temperature."""
-    wider = copy.copy(judge)
-    wider.detectors = list(judge.detectors)
-    if "token_entropy" not in judge.policy.signals:
+def added_to(
+    pipeline: Pipeline, temperatures: Sequence[float], *, ask_for_logprobs: bool
+) -> Pipeline:
+    """Copy the pipeline, adding token entropy and each probing detector at each temperature."""
+    wider = copy.copy(pipeline)
+    wider.detectors = list(pipeline.detectors)
+    if "token_entropy" not in pipeline.policy.signals:
         unasked = Declaration(signals=("token_entropy",))
         wider.detectors.append(
             _Entropy(TokenEntropy().declaration if ask_for_logprobs else unasked)
         )
     wider.detectors += [
         AtTemperature(detector.model_copy(update={"temperature": temperature}))
-        for detector in judge.detectors
+        for detector in pipeline.detectors
         if isinstance(detector, ProbingDetector)
         for temperature in temperatures
     ]
     return wider
+
+
+@dataclass(frozen=True)
+class _Entropy:
+    """Token entropy wherever the draft shows it: in its trace, or in its log probabilities."""
+
+    declaration: Declaration
+
+    async def measure(self, inquiry: Inquiry) -> Measurement:
+        if (trace := inquiry.draft.trace) and trace.tokens:
+            return Measurement({"token_entropy": fmean(trace.entropy)})
+        return await TokenEntropy().measure(inquiry)

@@ -12,9 +12,9 @@ from guardrail.base.errors import InputError
 
 
 class Journal:
-    """JSON Lines, in which each row that was paid for has a ``resume_key``.
+    """JSON Lines, in which each row that was paid for has a `resume_key`.
 
-    The key begins with ``setup``, which stands for the model and detectors that were used.
+    The key begins with `setup`, which stands for the model and detectors that were used.
     """
 
     def __init__(self, path: Path, setup: str) -> None:
@@ -51,7 +51,7 @@ class Journal:
         return offset
 
     def place(self, offset: int) -> None:
-        """Make the row at ``offset`` the next of the finished file."""
+        """Make the row at `offset` the next of the finished file."""
         self._offsets.append(offset)
 
     def finish(self) -> None:

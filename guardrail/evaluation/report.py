@@ -1,6 +1,6 @@
-"""The HTML report: one file, with no script, that fetches nothing.
+"""Render the HTML report: one file, with no script, that fetches nothing.
 
-The report's charts, as SVG. They are drawn without pyplot, whose state is global.
+Its charts are SVG, drawn without pyplot, whose state is global.
 """
 
 import base64
@@ -27,13 +27,36 @@ from guardrail.values import images
 # Okabe and Ito's palette, which stays distinct under colour blindness.
 _COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9")
 _RIGHT, _WRONG, _INK, _FAINT = _COLOURS[0], _COLOURS[1], "#333a44", "#d9dde3"
+_THUMBNAIL = (320, 240)
 _BINS = 20
 
-Styles = Mapping[str, dict[str, Any]]
+_Styles = Mapping[str, dict[str, Any]]
 
 
-def styles(metrics: Metrics, lead: str) -> Styles:
-    """The line of each signal that is charted: ``lead``, the best of the rest, and baselines."""
+def render(evaluation: Evaluation, collector: Collector) -> str:
+    overall, columns = evaluation.overall, collector.columns()
+    lines = _styles(overall, collector.lead)
+    measured = [name for name in overall.signals if name in columns.signals]
+    environment = jinja2.Environment(
+        autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True, lstrip_blocks=True
+    )
+    environment.filters |= {"cell": cell, "svg": _data_url, "thumbnail": _thumbnail}
+    template = files("guardrail.evaluation").joinpath("report.html").read_text(encoding="utf-8")
+    return environment.from_string(template).render(
+        evaluation=evaluation,
+        overall=overall,
+        collector=collector,
+        tables=list(tables(evaluation)),
+        other_thresholds=list(thresholds(overall))[1:],
+        banded=next(iter(lines), None),
+        risk_coverage=_risk_coverage(overall, lines) if lines else None,
+        roc=_roc(columns, lines) if lines else None,
+        distributions={name: _distribution(columns, name) for name in measured},
+    )
+
+
+def _styles(metrics: Metrics, lead: str) -> _Styles:
+    """The line of each signal that is charted: `lead`, the best of the rest, and baselines."""
     ranked = {name: m.auroc.value for name, m in metrics.signals.items() if m.auroc}
     own = sorted(ranked.keys() - set(BASELINES), key=lambda s: (s != lead, -ranked[s], s))
     lines: dict[str, dict[str, Any]] = {
@@ -46,7 +69,7 @@ def styles(metrics: Metrics, lead: str) -> Styles:
     return lines
 
 
-def risk_coverage(metrics: Metrics, lines: Styles) -> bytes:
+def _risk_coverage(metrics: Metrics, lines: _Styles) -> bytes:
     axes = _axes("Coverage: share of answers kept", "Wrong among those kept")
     for position, (name, line) in enumerate(lines.items()):
         curve = metrics.signals[name].risk_coverage
@@ -62,7 +85,7 @@ def risk_coverage(metrics: Metrics, lines: Styles) -> bytes:
     return _with_legend(axes)
 
 
-def roc(columns: Columns, lines: Styles) -> bytes:
+def _roc(columns: Columns, lines: _Styles) -> bytes:
     axes = _axes("Right answers withheld", "Wrong answers caught")
     axes.plot((0, 1), (0, 1), color=_FAINT)
     for name, line in lines.items():
@@ -73,7 +96,7 @@ def roc(columns: Columns, lines: Styles) -> bytes:
     return _with_legend(axes)
 
 
-def distribution(columns: Columns, signal: str) -> bytes:
+def _distribution(columns: Columns, signal: str) -> bytes:
     """A signal's histograms for right and wrong answers, or for all if none has a label."""
     axes = Figure((3.3, 2.1), layout="constrained").subplots()
     values, wrong = _labelled(columns, signal)
@@ -125,35 +148,6 @@ def _svg(axes: Axes) -> bytes:
     return svg.getvalue()
 
 
-_THUMBNAIL = (320, 240)
-
-
-def render(evaluation: Evaluation, collector: Collector) -> str:
-    overall, columns = evaluation.overall, collector.columns()
-    lines = styles(overall, collector.lead)
-    measured = [name for name in overall.signals if name in columns.signals]
-    environment = jinja2.Environment(
-        autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True, lstrip_blocks=True
-    )
-    environment.filters |= {"cell": cell, "svg": _svg_url, "thumbnail": _thumbnail}
-    template = files("guardrail.evaluation").joinpath("report.html").read_text(encoding="utf-8")
-    return environment.from_string(template).render(
-        evaluation=evaluation,
-        overall=overall,
-        collector=collector,
-        tables=list(tables(evaluation)),
-        other_thresholds=list(thresholds(overall))[1:],
-        banded=next(iter(lines), None),
-        risk_coverage=risk_coverage(overall, lines) if lines else None,
-        roc=roc(columns, lines) if lines else None,
-        distributions={name: distribution(columns, name) for name in measured},
-    )
-
-
-def _svg_url(svg: bytes) -> str:
-    return "data:image/svg+xml;base64," + base64.b64encode(svg).decode()
-
-
 def _thumbnail(image: str) -> str | None:
     """A small copy of a row's image, unless it is remote or has gone."""
     try:
@@ -162,4 +156,8 @@ def _thumbnail(image: str) -> str | None:
         return None
     picture.thumbnail(_THUMBNAIL)
     picture.save(jpeg := io.BytesIO(), "JPEG")
-    return "data:image/jpeg;base64," + base64.b64encode(jpeg.getvalue()).decode()
+    return _data_url(jpeg.getvalue(), "jpeg")
+
+
+def _data_url(image: bytes, kind: str = "svg+xml") -> str:
+    return f"data:image/{kind};base64,{base64.b64encode(image).decode()}"

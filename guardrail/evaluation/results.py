@@ -1,7 +1,4 @@
-"""What an evaluation found. Its JSON is what ``guardrail eval --json`` prints.
-
-An evaluation as tables of text, which the terminal and the report both show.
-"""
+"""The results of an evaluation, and the tables that the terminal and the report show of them."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -14,7 +11,15 @@ BASELINES = ("answer_length", "token_entropy")
 
 
 class Estimate(BaseModel, frozen=True):
-    """A value and its 95% bootstrap interval."""
+    """A value with its 95% interval, from 1,000 seeded bootstrap resamples.
+
+    Rows that share a source, an image or a prompt are drawn together.
+
+    Attributes:
+        value: The value on the rows themselves.
+        low: The lower end of the interval.
+        high: The upper end of the interval.
+    """
 
     value: float
     low: float
@@ -26,7 +31,7 @@ class Estimate(BaseModel, frozen=True):
 
 
 class CurvePoint(BaseModel, frozen=True):
-    """What a rule that withholds answers above ``threshold`` gives, on the labelled rows."""
+    """What a rule that withholds answers above `threshold` gives, on the labelled rows."""
 
     coverage: float
     threshold: float
@@ -36,45 +41,84 @@ class CurvePoint(BaseModel, frozen=True):
 
 
 class SignalMetrics(BaseModel, frozen=True):
-    """How well one signal finds wrong answers. What the rows leave undefined is None."""
+    """How well one signal finds wrong answers. A metric that the rows leave undefined is None.
+
+    Attributes:
+        rows: The number of rows that have a label and on which the signal was measured.
+        auroc: The chance that a wrong answer scores above a right one.
+        prr_precision: The average precision of the right answers, which is the Inv-Entropy paper's
+            PRR. Chance is the accuracy.
+        prr_rejection: The area under the rejection curve, from random (0) to perfect (1), which is
+            LM-Polygraph's PRR.
+        brier: The squared error of P(wrong), from an isotonic fit on other rows in five folds.
+            `risk` is taken as it is.
+        auroc_gain: The paired difference from each baseline's AUROC.
+        risk_coverage: Thresholds about 5% of coverage apart, each with its `threshold`,
+            `coverage`, `error`, `right_lost` and `wrong_served`.
+    """
 
     rows: int = 0
-    """Those that have both the signal and a label."""
     auroc: Estimate | None = None
     prr_precision: Estimate | None = None
     prr_rejection: Estimate | None = None
     brier: Estimate | None = None
     auroc_gain: dict[str, Estimate] = {}
-    """The paired difference from each baseline's AUROC."""
     risk_coverage: tuple[CurvePoint, ...] = ()
 
 
 class Metrics(BaseModel, frozen=True):
-    """The policy's figures and each signal's, on all rows or on one group."""
+    """The policy's metrics and each signal's, on all rows or on one group.
+
+    Attributes:
+        rows: The number of rows.
+        labelled: How many are known to be right or wrong.
+        failed: How many got no draft, or could not be checked.
+        actions: How many got each action.
+        coverage: The share of drafts that were released, by allow, warn or trim.
+        error_unguarded: The share of drafts that are wrong.
+        error_allowed: The share of released answers that are wrong. A trimmed one is wrong if any
+            character of a span is left, apart from white space and list markers.
+        right_text_kept: The share of the characters known to be right that reached the caller.
+        calls: Model calls per answer, the judge's included.
+        probes: Probes per answer.
+        cost_draft: The cost of a draft, if the policy has prices. It is unknown for a logged
+            decision that called a judge or a probe.
+        cost_checks: The cost of checking a draft, if the policy has prices.
+        signals: Each signal's metrics.
+        tsu: Temperature sensitivity of uncertainty, which needs no labels: for each signal, the
+            share of rows where it rises strictly from each temperature to the next.
+    """
 
     rows: int
     labelled: int
     failed: int
-    """Rows that got no draft, or whose check could not be made."""
     actions: dict[str, int]
     coverage: Estimate | None
-    """The share of rows whose draft was released, by allow, warn or trim."""
     error_unguarded: Estimate | None
     error_allowed: Estimate | None
-    """The share of wrong answers among those released, as they stand after trimming."""
     right_text_kept: Estimate | None = None
-    """The share of the characters known to be right that reached the caller."""
     calls: Estimate | None
     probes: Estimate | None
     cost_draft: Estimate | None = None
-    """For an answer, at the policy's prices, over the rows whose cost is known."""
     cost_checks: Estimate | None = None
     signals: dict[str, SignalMetrics]
     tsu: dict[str, Estimate] = {}
-    """For each signal, the share of rows where it rises strictly with the temperature."""
 
 
 class Evaluation(BaseModel, frozen=True):
+    """The result of `evaluate`. Its JSON is what `guardrail eval --json` prints.
+
+    Attributes:
+        data: The data file's name, if there was a file.
+        policy: The policy's name.
+        revision: The id of the policy's revision.
+        models: The models that wrote the drafts.
+        temperatures: The temperatures over which TSU was measured.
+        overall: The metrics of all rows.
+        groups: The metrics for each value of `group`, if there are at most 100.
+        notes: What a reader needs to know in order to trust the figures.
+    """
+
     data: str | None
     policy: str
     revision: str
@@ -83,9 +127,6 @@ class Evaluation(BaseModel, frozen=True):
     overall: Metrics
     groups: dict[str, Metrics]
     notes: tuple[str, ...]
-
-
-ABSENT = "–"
 
 
 @dataclass(frozen=True)
@@ -150,7 +191,7 @@ def thresholds(metrics: Metrics) -> Iterator[Table]:
 
 def cell(estimate: Estimate | None, spec: str = ".3f") -> Cell:
     if estimate is None:
-        return Cell(ABSENT)
+        return Cell("–")
     if estimate.low == estimate.high:
         return Cell(format(estimate.value, spec))
     low, high = format(estimate.low, spec).rstrip("%"), format(estimate.high, spec)

@@ -1,6 +1,6 @@
-"""Judge and grade rows, several at a time. Nothing here touches the audit log.
+"""Run rows through a pipeline and grade them, live or from their recordings.
 
-What it takes to measure a row in full, and which rows are scored as they stand.
+Nothing here writes to the audit log.
 """
 
 from __future__ import annotations
@@ -37,100 +37,6 @@ from guardrail.policy.validity import settings_in_force, settings_mismatch
 from guardrail.values.model import ModelLike, as_model
 from guardrail.values.request import Request
 
-
-def measuring(policy: Policy) -> Policy:
-    """The policy without all that needs a calibration, or could leave a signal or a probe out.
-
-    Only a fallback keeps its rules, so that it sees none but its own requests, as it does in use.
-    """
-    return policy.replace(
-        rules=[Rule(when=rule.when, action="allow") for rule in _fallback_rules(policy)],
-        measure="all",
-        calibration=None,
-        mode="enforce",
-        sample=1,
-        stream="whole",
-        budget=Budget(request=policy.budget.request),
-    )
-
-
-def fallback_signals(policy: Policy) -> set[str]:
-    """Those of the detectors that make calls, and whose rules are only for some requests."""
-    found: set[str] = set()
-    for name, declared in policy.declarations.items():
-        own = tuple(rule for rule in policy.rules if _read(rule) & set(declared.signals))
-        if declared.makes_calls and not declared.reads_context and all(map(_is_fixed, own)):
-            alone = policy.model_copy(update={"rules": own})
-            if any(name in spared(alone, NO_TAGS, has_context) for has_context in (0, 1)):
-                found.update(declared.signals)
-    return found
-
-
-def needs_calls(judge: Pipeline, row: Row) -> bool:
-    if not row.is_recorded:
-        return row.response is None or bool(_calling(judge.policy, row))
-    return row.made_under.policy is not None and _lacks_evidence(judge, row)
-
-
-def needs_a_chosen_model(policy: Policy, row: Row) -> bool:
-    """Whether the policy's model is to check a response that it did not write against sources."""
-    if row.response is None or skips(policy, row.tags):
-        return False
-    return any(d.asks_drafting_model_to_judge and not d.probing for d in _calling(policy, row))
-
-
-def _calling(policy: Policy, row: Row) -> list[Declaration]:
-    """The detectors that may make a call about this row."""
-    calling = {n: d for n, d in policy.declarations.items() if d.makes_calls or d.needs_trace}
-    idle: set[str] = set()
-    if calling and (rules := _fallback_rules(policy)):
-        request = row.model_copy(update={"image": None}).request(policy.limits)
-        narrowed, known = policy.model_copy(update={"rules": rules}), has_context(request)
-        if known is None and not policy.asks_a_judge:
-            known = seems_to_hold_facts(request.sources)
-        possible = (0, 1) if known is None else (known,)
-        idle = set.intersection(*(spared(narrowed, row.tags, each) for each in possible))
-    return [declared for name, declared in calling.items() if name not in idle]
-
-
-def _lacks_evidence(judge: Pipeline, row: Row) -> bool:
-    """Whether a decision from the log was measured otherwise than this judge would measure it."""
-    made, calling = row.made_under, _calling(judge.policy, row)
-    if any(each.needs_trace for each in calling):  # the log keeps no trace
-        return not (row.recording and row.recording.trace)
-    if made.revision == judge.revision.id:
-        return False
-    is_fair = made.all_probes and made.paraphraser == paraphraser_of(judge.revision.policy)
-    # A verdict that the row lacks is asked for as it is played back.
-    probing = [each.probing for each in calling if each.probing]
-    return any(map(_asks, calling)) or not all(is_fair and _has(row, each) for each in probing)
-
-
-def _has(row: Row, probing: Probing) -> bool:
-    wanted = probing.perturber.name, probing.temperature
-    found = (each.responses for each in row.variants if (each.kind, each.temperature) == wanted)
-    return sum(map(len, found)) >= probing.probes * probing.replications
-
-
-def _asks(declared: Declaration) -> bool:
-    return declared.asks_aside or bool(declared.other_models and not declared.judged_signals)
-
-
-def _fallback_rules(policy: Policy) -> tuple[Rule, ...]:
-    signals = fallback_signals(policy)
-    return tuple(rule for rule in policy.rules if signals & _read(rule))
-
-
-def _read(rule: Rule) -> set[str]:
-    return {signal for _, signal, _ in rule.when.walk()}
-
-
-def _is_fixed(rule: Rule) -> bool:
-    """Whether it needs no calibration."""
-    limits = (limit for _, _, bound in rule.when.walk() for limit in bound.limits.values())
-    return "risk" not in _read(rule) and not any(isinstance(limit, str) for limit in limits)
-
-
 _LOOKAHEAD = 8  # rows that each worker may be ahead of the slowest
 _FAILURES_IN_A_ROW = 5
 
@@ -142,10 +48,10 @@ class Result:
     row: Row
     record: Record
     grader: str | None = None
-    """The judge model that gave the label, if one did."""
+    """The grading model that gave the label, if one did."""
 
     def document(self, folder: Path) -> dict[str, Any]:
-        """The output row, for a file in ``folder``."""
+        """The output row, for a file in `folder`."""
         row, decision = self.row.document(), self.record.decision
         if self.row.image and Path(self.row.image).is_absolute():
             row["image"] = Path(os.path.relpath(self.row.image, folder)).as_posix()
@@ -174,80 +80,19 @@ class Result:
 def judge_for(
     policy: Policy, rows: Rows, model: ModelLike | None = None, paraphraser: ModelLike | None = None
 ) -> Pipeline:
-    """The policy's judge. It builds a model only if some row needs one."""
-    judge = Pipeline(policy, calibration=load_calibration(policy))
+    """Build the policy's pipeline, with a model only if some row needs one."""
+    pipeline = Pipeline(policy, calibration=load_calibration(policy))
     may_call = rows.live or next(iter(rows)).made_under.policy
-    if may_call and any(needs_calls(judge, row) for row in rows):
-        judge = Pipeline.of(policy, model, paraphraser)
-        _check_judge(judge, rows)
+    if may_call and any(needs_calls(pipeline, row) for row in rows):
+        pipeline = Pipeline.of(policy, model, paraphraser)
+        _check_judge(pipeline, rows)
     if policy.asks_a_judge:
-        judge.standby = Standby(measuring(policy), None if model is None else as_model(model))
-    return judge
-
-
-def _check_judge(judge: Pipeline, rows: Rows) -> None:
-    """Find out before any row is paid for that a later one has nothing to judge it."""
-    if not judge.policy.asks_a_judge or (judge.model and judge.is_model_chosen):
-        return
-    if any(needs_a_chosen_model(judge.policy, row) and not _is_free(judge, row) for row in rows):
-        whose = "the only model is the preset's, which you did not choose"
-        raise PolicyError(NO_JUDGE.format(why=whose if judge.model else "there is no model"))
-
-
-def _is_free(judge: Pipeline, row: Row) -> bool:
-    """Whether the row is scored as it stands. With no model to ask, a recording must do."""
-    return (row.is_recorded and judge.model is None) or not needs_calls(judge, row)
-
-
-async def score(judge: Pipeline, row: Row) -> Record:
-    """Judge one row: from its recording if it has one, else live."""
-    limits, is_free = judge.policy.limits, _is_free(judge, row)
-    if row.is_recorded and is_free:
-        return (await _played(judge, row))[1]
-    try:
-        request = await in_thread(row.request, limits)
-        await in_thread(request.check, limits.prompt_chars, limits.image_bytes)
-    except InputError as error:
-        raise InputError(f"row {row.id}: {error}") from None
-    if is_free:
-        return await judge.run(request, source=Unaided(row), tags=row.tags)
-    given = None if row.response is None else (row.recording or CallDetails()).answer(row.response)
-    return await judge.run(request, given=given, tags=row.tags)
-
-
-async def _played(judge: Pipeline, row: Row) -> tuple[Row, Record]:
-    """Play a recording back. The row that is returned has the verdicts that it lacked, too."""
-    request = row.request(judge.policy.limits)
-    source = Recorded(row, partial(_live, judge.standby, row, request) if judge.standby else None)
-    record = await judge.run(request, source=source, tags=row.tags)
-    if source.no_judge:
-        raise PolicyError(f"row {row.id} has no recorded verdicts: {source.no_judge}")
-    return _with(row, source.added), record
-
-
-async def _live(standby: Standby, row: Row, request: Request) -> Source:
-    if row.image and standby.policy.reads_context:
-        raise PolicyError("a recording's image is not opened, so no judge can see it")
-    return await standby.judge.for_judging(request)
-
-
-def _with(row: Row, verdicts: Iterable[Variant]) -> Row:
-    new = [variant for variant in verdicts if variant not in row.variants]
-    changes = {"variants": (*row.variants, *new), "reword": row.reword or row.reworded}
-    return row.model_copy(update=changes) if new else row
-
-
-def _recorder(judge: Pipeline) -> Pipeline:
-    """A recording serves other rules too, so it has the probes that these could do without."""
-    if judge.policy.measure == "all":
-        return judge
-    full = Pipeline(measuring(judge.policy), judge.model, judge.paraphraser)
-    full.detectors, full.is_model_chosen = judge.detectors, judge.is_model_chosen
-    return full
+        pipeline.standby = Standby(measuring(policy), None if model is None else as_model(model))
+    return pipeline
 
 
 async def run(
-    judge: Pipeline,
+    pipeline: Pipeline,
     rows: Iterable[Row],
     *,
     out: Path | None = None,
@@ -258,15 +103,15 @@ async def run(
 ) -> AsyncGenerator[Result]:
     """Yield each row's result, in order.
 
-    ``out`` gets every row as it finishes. Rows that it already holds are scored from there, and
-    those that had failed are tried again. A row's own label stands, unless ``regrade`` is set.
-    ``in_full`` records every signal's calls, and then plays back those that the policy needs.
+    `out` gets every row as it finishes. Rows that it already holds are scored from there, and
+    those that had failed are tried again. A row's own label stands, unless `regrade` is set.
+    `in_full` records every signal's calls, and then plays back those that the policy needs.
     """
     if concurrency < 1:
         raise InputError("concurrency must be at least 1")
-    journal = _journal(out, judge, rows) if out else None
-    recorder = _recorder(judge) if in_full else judge
-    work = _Work(judge, recorder, journal, grader, regrade, asyncio.Semaphore(concurrency))
+    journal = _journal(out, pipeline, rows) if out else None
+    recorder = _recorder(pipeline) if in_full else pipeline
+    work = _RowRunner(pipeline, recorder, journal, grader, regrade, asyncio.Semaphore(concurrency))
     pending: deque[asyncio.Task[tuple[Result, int]]] = deque()
     try:
         for row in rows:
@@ -285,9 +130,114 @@ async def run(
             journal.close()
 
 
+async def score(pipeline: Pipeline, row: Row) -> Record:
+    """Check one row: from its recording if it has one, and otherwise live."""
+    limits, is_free = pipeline.policy.limits, _is_free(pipeline, row)
+    if row.is_recorded and is_free:
+        return (await _played(pipeline, row))[1]
+    try:
+        request = await in_thread(row.request, limits)
+        await in_thread(request.check, limits.prompt_chars, limits.image_bytes)
+    except InputError as error:
+        raise InputError(f"row {row.id}: {error}") from None
+    if is_free:
+        return await pipeline.run(request, source=Unaided(row), tags=row.tags)
+    given = None if row.response is None else (row.recording or CallDetails()).answer(row.response)
+    return await pipeline.run(request, given=given, tags=row.tags)
+
+
+def measuring(policy: Policy) -> Policy:
+    """Return the policy without what needs a calibration or could skip a signal or a probe.
+
+    Only a fallback detector keeps its rules, so that it sees the same requests as it does in use.
+    """
+    return policy.replace(
+        rules=[Rule(when=rule.when, action="allow") for rule in _fallback_rules(policy)],
+        measure="all",
+        calibration=None,
+        mode="enforce",
+        sample=1,
+        stream="whole",
+        budget=Budget(request=policy.budget.request),
+    )
+
+
+def fallback_signals(policy: Policy) -> set[str]:
+    """Return the signals of detectors that make calls and whose rules are for some requests."""
+    found: set[str] = set()
+    for name, declared in policy.declarations.items():
+        own = tuple(rule for rule in policy.rules if _signals_of(rule) & set(declared.signals))
+        if declared.makes_calls and not declared.reads_context and all(map(_is_fixed, own)):
+            alone = policy.model_copy(update={"rules": own})
+            if any(name in spared(alone, NO_TAGS, has_context) for has_context in (0, 1)):
+                found.update(declared.signals)
+    return found
+
+
+def needs_calls(pipeline: Pipeline, row: Row) -> bool:
+    """Whether the row cannot be scored without calling a model."""
+    if not row.is_recorded:
+        return row.response is None or bool(_calling(pipeline.policy, row))
+    return row.made_under.policy is not None and _lacks_evidence(pipeline, row)
+
+
+def check_out(out: Path, data: Path | None) -> None:
+    if data and out.exists() and out.samefile(data):
+        raise InputError(f"{out} is the data itself. Choose another --out.")
+
+
+def _check_judge(pipeline: Pipeline, rows: Rows) -> None:
+    """Find out before any row is paid for that a later one has nothing to judge it."""
+    if not pipeline.policy.asks_a_judge or (pipeline.model and pipeline.is_model_chosen):
+        return
+    if any(
+        _needs_a_chosen_model(pipeline.policy, row) and not _is_free(pipeline, row) for row in rows
+    ):
+        whose = "the only model is the preset's, which you did not choose"
+        raise PolicyError(NO_JUDGE.format(why=whose if pipeline.model else "there is no model"))
+
+
+def _is_free(pipeline: Pipeline, row: Row) -> bool:
+    """Whether the row is scored as it stands. With no model to ask, a recording must do."""
+    return (row.is_recorded and pipeline.model is None) or not needs_calls(pipeline, row)
+
+
+async def _played(pipeline: Pipeline, row: Row) -> tuple[Row, Record]:
+    """Play a recording back. The row that is returned has the verdicts that it lacked, too."""
+    request = row.request(pipeline.policy.limits)
+    source = Recorded(
+        row, partial(_live, pipeline.standby, row, request) if pipeline.standby else None
+    )
+    record = await pipeline.run(request, source=source, tags=row.tags)
+    if source.no_judge:
+        raise PolicyError(f"row {row.id} has no recorded verdicts: {source.no_judge}")
+    return _with_verdicts(row, source.added), record
+
+
+async def _live(standby: Standby, row: Row, request: Request) -> Source:
+    if row.image and standby.policy.reads_context:
+        raise PolicyError("a recording's image is not opened, so no judge can see it")
+    return await standby.judge.for_judging(request)
+
+
+def _with_verdicts(row: Row, verdicts: Iterable[Variant]) -> Row:
+    new = [variant for variant in verdicts if variant not in row.variants]
+    changes = {"variants": (*row.variants, *new), "reword": row.reword or row.reworded}
+    return row.model_copy(update=changes) if new else row
+
+
+def _recorder(pipeline: Pipeline) -> Pipeline:
+    """A recording serves other rules too, so it has the probes that these could do without."""
+    if pipeline.policy.measure == "all":
+        return pipeline
+    full = Pipeline(measuring(pipeline.policy), pipeline.model, pipeline.paraphraser)
+    full.detectors, full.is_model_chosen = pipeline.detectors, pipeline.is_model_chosen
+    return full
+
+
 @dataclass
-class _Work:
-    judge: Pipeline
+class _RowRunner:
+    pipeline: Pipeline
     recorder: Pipeline
     journal: Journal | None
     grader: ModelGrader | None
@@ -300,7 +250,7 @@ class _Work:
 
     def key(self, row: Row) -> str | None:
         """What names a row that costs calls, wherever it stands in the data."""
-        may_ask = self.grader or self.judge.standby or not _is_free(self.judge, row)
+        may_ask = self.grader or self.pipeline.standby or not _is_free(self.pipeline, row)
         if self.journal is None or not may_ask:
             return None
         image = row.image and Path(row.image).name
@@ -312,15 +262,15 @@ class _Work:
     async def do(self, row: Row, key: str | None) -> tuple[Result, int]:
         async with self.slots:
             saved = self.journal.saved(key) if self.journal and key else {}
-            is_free, given = _is_free(self.judge, row), row
+            is_free, given = _is_free(self.pipeline, row), row
             if saved and not is_free and not saved.get("error"):
-                row, record = await _played(self.judge, self._resumed(row, parse(saved, 0)))
+                row, record = await _played(self.pipeline, self._resumed(row, parse(saved, 0)))
             elif is_free and row.is_recorded:
                 kept = parse(saved, 0).variants if saved and not saved.get("error") else ()
-                row = _with(row, (variant for variant in kept if variant.kind in JUDGING))
-                row, record = await _played(self.judge, row)
+                row = _with_verdicts(row, (variant for variant in kept if variant.kind in JUDGING))
+                row, record = await _played(self.pipeline, row)
             elif is_free:
-                record = await score(self.judge, row)
+                record = await score(self.pipeline, row)
             else:
                 row, record = await self._paid_for(row)
             if row is given and not (saved or self.grader):
@@ -340,16 +290,16 @@ class _Work:
 
     async def _paid_for(self, row: Row) -> tuple[Row, Record]:
         record = await score(self.recorder, row)
-        self._stop_if_hopeless(row, record)
+        self._stop_after_failures(row, record)
         row = recorded(row, record)
-        if self.recorder is self.judge or record.draft is None:
+        if self.recorder is self.pipeline or record.draft is None:
             return row, record
-        return await _played(self.judge, row)
+        return await _played(self.pipeline, row)
 
     def _resumed(self, row: Row, saved: Row) -> Row:
         """Today's row, whose accepted answers may have been edited, with an earlier run's calls."""
         then = saved.made_under.settings if row.response is None else None
-        now = settings_in_force(self.judge.policy, self.judge.model)
+        now = settings_in_force(self.pipeline.policy, self.pipeline.model)
         if then is not None and (mismatch := settings_mismatch(then, now)):
             raise InputError(
                 f"the calls that were kept are for {mismatch}. Keep these in another file."
@@ -363,7 +313,7 @@ class _Work:
             return 0
         return self.journal.append(result.document(self.journal.path.parent), key)
 
-    def _stop_if_hopeless(self, row: Row, record: Record) -> None:
+    def _stop_after_failures(self, row: Row, record: Record) -> None:
         """Stop a run that cannot succeed, instead of failing on every row."""
         error = record.draft_error
         if isinstance(error, PolicyError):
@@ -394,28 +344,84 @@ def _is_same_case(row: Row, saved: Row) -> bool:
     return (row.response, row.answers, row.letter) == (saved.response, saved.answers, saved.letter)
 
 
-def check_out(out: Path, data: Path | None) -> None:
-    if data and out.exists() and out.samefile(data):
-        raise InputError(f"{out} is the data itself. Choose another --out.")
-
-
-def _journal(out: Path, judge: Pipeline, rows: Iterable[Row]) -> Journal:
+def _journal(out: Path, pipeline: Pipeline, rows: Iterable[Row]) -> Journal:
     check_out(out, rows.path if isinstance(rows, Rows) else None)
     if out.exists() and not out.is_file():
         raise InputError(f"{out} is not a plain file, so a run could not resume from it")
-    return Journal(out.resolve(), _setup(judge))
+    return Journal(out.resolve(), _setup(pipeline))
 
 
-def _setup(judge: Pipeline) -> str:
+def _setup(pipeline: Pipeline) -> str:
     """A digest of all that decides which calls are made. Rules and deadlines may change freely."""
-    policy = judge.revision.policy
+    policy = pipeline.revision.policy
     params = [policy.get(block, {}).get("params") for block in ("model", "paraphraser")]
-    names = [model and model.name for model in (judge.model, judge.paraphraser)]
-    names += [judge.standby.name] if judge.standby else []
-    stopping = judge.policy.early_stopping and judge.revision.calibration
-    swept = [d.detector.temperature for d in judge.detectors if isinstance(d, AtTemperature)]
+    names = [model and model.name for model in (pipeline.model, pipeline.paraphraser)]
+    names += [pipeline.standby.name] if pipeline.standby else []
+    stopping = pipeline.policy.early_stopping and pipeline.revision.calibration
+    swept = [d.detector.temperature for d in pipeline.detectors if isinstance(d, AtTemperature)]
     return _digest([names, params, policy["detectors"], stopping or None, *swept])
 
 
 def _digest(value: object) -> str:
     return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()[:12]
+
+
+def _needs_a_chosen_model(policy: Policy, row: Row) -> bool:
+    """Whether the policy's model is to check a response that it did not write against sources."""
+    if row.response is None or skips(policy, row.tags):
+        return False
+    return any(d.asks_drafting_model_to_judge and not d.probing for d in _calling(policy, row))
+
+
+def _calling(policy: Policy, row: Row) -> list[Declaration]:
+    """The detectors that may make a call about this row."""
+    calling = {n: d for n, d in policy.declarations.items() if d.makes_calls or d.needs_trace}
+    idle: set[str] = set()
+    if calling and (rules := _fallback_rules(policy)):
+        request = row.model_copy(update={"image": None}).request(policy.limits)
+        narrowed, known = policy.model_copy(update={"rules": rules}), has_context(request)
+        if known is None and not policy.asks_a_judge:  # a judge may say either
+            known = seems_to_hold_facts(request.sources)
+        possible = (0, 1) if known is None else (known,)
+        idle = set.intersection(*(spared(narrowed, row.tags, each) for each in possible))
+    return [declared for name, declared in calling.items() if name not in idle]
+
+
+def _lacks_evidence(pipeline: Pipeline, row: Row) -> bool:
+    """Whether a decision from the log was measured otherwise than this pipeline would do it."""
+    made, calling = row.made_under, _calling(pipeline.policy, row)
+    if any(each.needs_trace for each in calling):  # the log keeps no trace
+        return not (row.recording and row.recording.trace)
+    if made.revision == pipeline.revision.id:
+        return False
+    is_fair = made.all_probes and made.paraphraser == paraphraser_of(pipeline.revision.policy)
+    # A verdict that the row lacks is asked for as it is played back.
+    probing = [each.probing for each in calling if each.probing]
+    return any(map(_asks, calling)) or not all(
+        is_fair and _has_probes(row, each) for each in probing
+    )
+
+
+def _has_probes(row: Row, probing: Probing) -> bool:
+    wanted = probing.perturber.name, probing.temperature
+    found = (each.responses for each in row.variants if (each.kind, each.temperature) == wanted)
+    return sum(map(len, found)) >= probing.probes * probing.replications
+
+
+def _asks(declared: Declaration) -> bool:
+    return declared.asks_aside or bool(declared.other_models and not declared.judged_signals)
+
+
+def _fallback_rules(policy: Policy) -> tuple[Rule, ...]:
+    signals = fallback_signals(policy)
+    return tuple(rule for rule in policy.rules if signals & _signals_of(rule))
+
+
+def _signals_of(rule: Rule) -> set[str]:
+    return {signal for _, signal, _ in rule.when.walk()}
+
+
+def _is_fixed(rule: Rule) -> bool:
+    """Whether it needs no calibration."""
+    limits = (limit for _, _, bound in rule.when.walk() for limit in bound.limits.values())
+    return "risk" not in _signals_of(rule) and not any(isinstance(limit, str) for limit in limits)

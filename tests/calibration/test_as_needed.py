@@ -5,7 +5,7 @@ from collections import Counter
 
 import pytest
 
-from guardrail import Guard, Policy
+from guardrail import Declaration, Guard, Policy
 from guardrail.calibration import calibrate
 from guardrail.detectors.contract import Measurement
 from guardrail.evaluation import evaluate
@@ -40,7 +40,7 @@ def test_the_guard_releases_and_spends_what_the_calibration_expects(tmp_path):
 
 
 class Broken:
-    signals = ("broken",)
+    declaration = Declaration(signals=("broken",))
 
     async def measure(self, inquiry):
         if "Hello" in inquiry.draft.text:

@@ -1,6 +1,6 @@
 import pytest
 
-from guardrail import InputError, Policy
+from guardrail import Declaration, InputError, Policy
 from guardrail.calibration import NotCertified, calibrate
 from guardrail.calibration.samples import from_rows, observe
 from guardrail.calibration.simulation import simulate
@@ -86,7 +86,7 @@ def test_rows_about_one_image_or_question_count_once(field):
 class Novelty:
     """1 for a draft that it was not fitted to."""
 
-    signals = ("novelty",)
+    declaration = Declaration(signals=("novelty",))
 
     def __init__(self, seen=()):
         self.seen = seen

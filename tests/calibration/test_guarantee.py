@@ -11,7 +11,7 @@ from guardrail import Policy
 from guardrail.calibration import Calibration, NotCertified
 from guardrail.calibration.learn_then_test import Counts, certify, growth_needed, p_values
 from guardrail.calibration.learning import Goal, conclude
-from guardrail.calibration.simulation import Observation, Reading, simulate, sweep
+from guardrail.calibration.simulation import Observation, RoundSignals, simulate, sweep
 from guardrail.policy.validity import ValidFor
 from tests.calibration.rows import RISKY, certifying
 
@@ -30,13 +30,13 @@ class World:
 
     def __init__(self, floor, slope):
         doubt = np.linspace(0, 1, 101)
-        failed = dict.fromkeys((1, 3, None), Reading(None, 5, 6))
+        failed = dict.fromkeys((1, 3, None), RoundSignals(None, 5, 6))
         kinds = [(failed, 0.02, 0.5)]
         for a, b, c, length in product(range(2), range(3), range(3), range(1, 11)):
             odds = binom.pmf([[a], [b], [c]], [[1], [2], [2]], doubt).prod(axis=0)
             seen = {1: (a, 1), 3: (a + b, 3), None: (a + b + c, 5)}
             readings = {
-                wave: Reading({"disagreement": k / n, "answer_length": length}, n, n + 1)
+                wave: RoundSignals({"disagreement": k / n, "answer_length": length}, n, n + 1)
                 for wave, (k, n) in seen.items()
             }
             chance = np.average(floor + slope * doubt**2, weights=odds)

@@ -1,7 +1,8 @@
 import numpy as np
 import pytest
 
-from guardrail.calibration.fitting import fit_risk
+from guardrail.calibration.fitting import fit_risk, fit_weights
+from guardrail.checkers.weights import Example, Weights
 from guardrail.policy.risk import probability
 
 
@@ -32,3 +33,11 @@ def test_rows_that_are_all_right_give_a_low_constant_risk():
 
 def test_extreme_log_odds_do_not_overflow():
     assert (probability(-1e6), probability(0), probability(1e6)) == (0, 0.5, 1)
+
+
+def test_a_checkers_weights_stay_near_the_prior_until_many_rows_say_otherwise():
+    prior = Weights(intercept=-2, weights={"a": 4, "unseen": 1})
+    reversed_labels = [Example([{"a": 1}, {"a": 0}], [False, True])]
+    few, many = (fit_weights(reversed_labels * count, prior) for count in (1, 500))
+    assert many.weights["a"] < 0 < 3 < few.weights["a"] < 4
+    assert few.weights["unseen"] == many.weights["unseen"] == 1

@@ -10,7 +10,13 @@ from guardrail import Policy
 from guardrail.calibration import Calibration
 from guardrail.calibration.learn_then_test import Counts, certify
 from guardrail.calibration.learning import Goal, conclude
-from guardrail.calibration.simulation import Draft, Observation, Reading, simulate, sweep
+from guardrail.calibration.simulation import (
+    LabelledDraft,
+    Observation,
+    RoundSignals,
+    simulate,
+    sweep,
+)
 from guardrail.policy.validity import ValidFor
 from guardrail.values.scores import PartScore
 from tests.calibration.rows import RISKY, certifying
@@ -30,11 +36,11 @@ def kind(scores, wrong):
         for score, span in zip(scores, SPANS, strict=True)
     ]
     spans = [span for span, is_wrong in zip(SPANS, wrong, strict=True) if is_wrong]
-    reading = Reading({"worst_part": max(scores)}, 5, 6, parts)
+    reading = RoundSignals({"worst_part": max(scores)}, 5, 6, parts)
     share = np.prod(
         [SHARE[s] * (CHANCE[s] if w else 1 - CHANCE[s]) for s, w in zip(scores, wrong, strict=True)]
     )
-    return Observation({None: reading}, not spans, "", draft=Draft(TEXT, "", spans)), share
+    return Observation({None: reading}, not spans, "", draft=LabelledDraft(TEXT, "", spans)), share
 
 
 @pytest.fixture(scope="module")

@@ -87,6 +87,15 @@ def test_with_no_model_nothing_is_sent_to_the_presets(rows, is_kept, out, provid
     assert provider.requests == []
 
 
+def test_a_lone_question_is_shown_to_the_judge_and_then_plays_back(out):
+    model = ScriptedModel(WITHOUT_CONTEXT["response"], name="judge")
+    live = evaluate([WITHOUT_CONTEXT], "rag", model=model, out=out).overall
+    assert model.requests[0].purpose == "aside"
+    assert written(out)[0]["signals"]["has_context"] == 0
+    played = evaluate(out, "rag").overall
+    assert (played.actions, played.calls, played.failed) == (live.actions, live.calls, 0)
+
+
 def test_the_command_names_the_two_ways_out(guardrail, provider):
     status, _, error = guardrail("eval", as_file(ROWS), "--policy", "rag")
     error = " ".join(error.split())

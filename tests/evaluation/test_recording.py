@@ -22,8 +22,8 @@ REPLIES = ["Lima", "Cusco", "It is Lima.", Answer("", refused=True), "Quito", "L
 
 async def results(rows, settings, model=None, out=None):
     rows = Rows(rows)
-    judge = judge_for(Policy.load(settings), rows, model)
-    return [result async for result in run(judge, rows, out=out)]
+    pipeline = judge_for(Policy.load(settings), rows, model)
+    return [result async for result in run(pipeline, rows, out=out)]
 
 
 async def live_then_replayed(tmp_path, row, settings, model):
@@ -136,8 +136,8 @@ async def test_probes_made_another_way_are_not_passed_off(made_with, cause):
 async def test_a_recorded_row_asks_no_model_even_if_there_is_one():
     numbers = count()
     rows = Rows([recording(*REWORDED), {"question": QUESTION}])
-    judge = judge_for(Policy.load(policy()), rows, lambda messages: str(next(numbers)))
-    await score(judge, next(iter(rows)))
+    pipeline = judge_for(Policy.load(policy()), rows, lambda messages: str(next(numbers)))
+    await score(pipeline, next(iter(rows)))
     assert next(numbers) == 0
 
 

@@ -1,11 +1,12 @@
+import sys
 import zipfile
 from datetime import date
 
 import openpyxl
 import pytest
 
-from guardrail import InputError
-from guardrail.evaluation.datasets import files as sheets
+from guardrail import InputError, PolicyError
+from guardrail.evaluation.datasets import files
 from guardrail.evaluation.datasets.reader import Rows
 
 TABLE = [["Question", "Answers", "Response", "Correct"], ["Who?", "Hugo|V. Hugo", "Hugo", True]]
@@ -91,7 +92,7 @@ def test_a_fault_names_its_sheet_and_row(saved):
 
 
 def test_what_unpacks_to_too_much_is_refused_unread(saved, monkeypatch):
-    monkeypatch.setattr(sheets, "MOST_UNPACKED", 1_000_000)
+    monkeypatch.setattr(files, "MOST_UNPACKED", 1_000_000)
     with pytest.raises(InputError, match=r"unpacks to 2,0\d\d,\d+ bytes, over the limit"):
         Rows(rewritten(saved(Data=TABLE), lambda xml: b"not even XML" + b" " * 2_000_000))
 
@@ -109,6 +110,13 @@ LAUGHS = b"".join(b'<!ENTITY e%d "%s">' % (n + 1, b"&e%d;" % n * 10) for n in ra
     ids=["cut short", "a row far away", "entities that multiply"],
 )
 def test_a_damaged_sheet_is_refused(saved, change, monkeypatch):
-    monkeypatch.setattr(sheets, "_MOST_SHEET_ROWS", 1000)
+    monkeypatch.setattr(files, "_MOST_SHEET_ROWS", 1000)
     with pytest.raises(InputError, match=r"no sound \.xlsx workbook"):
         Rows(rewritten(saved(Data=TABLE), change))
+
+
+def test_without_the_extra_a_workbook_gets_the_install_command(saved, monkeypatch):
+    path = saved(Questions=TABLE)
+    monkeypatch.setitem(sys.modules, "openpyxl", None)
+    with pytest.raises(PolicyError, match=r"workbook needs openpyxl.*\[eval\]"):
+        Rows(path)

@@ -1,7 +1,4 @@
-"""The types of a row's fields, which read the spellings that people and their tools write.
-
-Read the messages in a row, as OpenAI, LangChain or Ragas write them.
-"""
+"""Parse the values in a row, as people, spreadsheets, OpenAI, LangChain and Ragas write them."""
 
 import ast
 import json
@@ -20,23 +17,19 @@ from guardrail.values.request import Message, Request, text_of
 
 _ROLES = {"human": "user", "ai": "assistant", "system": "system", "tool": "tool"}
 
+# After English, what a spreadsheet writes for TRUE and FALSE in its user's language.
+_RIGHT = "TRUE YES Y T 1 1.0 CORRECT RIGHT PASS JA OUI SÍ WAHR VRAI VERDADERO VERDADEIRO VERO WAAR"
+_RIGHT += " SANT SAND SANN TOSI PRAWDA PRAVDA IGAZ DOĞRU ИСТИНА"
+_WRONG = "FALSE NO N F 0 0.0 INCORRECT WRONG FAIL NEIN NON FALSCH FAUX FALSO ONWAAR"
+_WRONG += " FALSKT FALSK USANN EPÄTOSI FAŁSZ NEPRAVDA HAMIS YANLIŞ ЛОЖЬ"
+_LABELS = dict.fromkeys(_RIGHT.split(), True) | dict.fromkeys(_WRONG.split(), False)
 
-def as_message(value: object) -> object:
-    """In OpenAI's format, if it is a message in LangChain's or Ragas's. Else as it is."""
-    match value:
-        case {"role": _}:
-            return value
-        case {"kwargs": {"content": _} as inner}:
-            return as_message(inner)
-        case {"type": kind, "data": {"content": content}}:
-            return as_message({"type": kind, "content": content})
-        case {"type": str(kind), "content": content} if kind in _ROLES:
-            return {"role": _ROLES[kind], "content": content}
-    return value
+_STRING = re.compile(r"""'(?:[^'\\\n]|\\.)*+'|"(?:[^"\\\n]|\\.)*+\"""")
+_STRINGS = re.compile(rf"\[(?:\s*+(?:{_STRING.pattern}|\.\.\.)\s*+,?)++\s*+\]")
 
 
 def is_message(value: object) -> bool:
-    return isinstance(message := as_message(value), Mapping) and "role" in message
+    return isinstance(message := _as_message(value), Mapping) and "role" in message
 
 
 def is_conversation(value: object) -> bool:
@@ -44,9 +37,10 @@ def is_conversation(value: object) -> bool:
 
 
 def checked(turns: object) -> list[Message]:
+    """Convert a list of messages to OpenAI's format, or raise `ValueError`."""
     if not isinstance(turns, list | tuple):
         raise ValueError('write a list of messages, as in [{"role": "user", "content": "..."}]')
-    messages: list[Any] = [*map(as_message, turns)]
+    messages: list[Any] = [*map(_as_message, turns)]
     try:
         return [*Request.of(messages).messages] if messages else []
     except InputError as error:
@@ -64,17 +58,6 @@ def prompt_of(messages: Sequence[Message]) -> str:
     """The last user message; or, as some evaluations have none, the last message."""
     asked = [message for message in messages if message["role"] == "user"] or messages
     return text_of(asked[-1])
-
-
-# After English, what a spreadsheet writes for TRUE and FALSE in its user's language.
-_RIGHT = "TRUE YES Y T 1 1.0 CORRECT RIGHT PASS JA OUI SÍ WAHR VRAI VERDADERO VERDADEIRO VERO WAAR"
-_RIGHT += " SANT SAND SANN TOSI PRAWDA PRAVDA IGAZ DOĞRU ИСТИНА"
-_WRONG = "FALSE NO N F 0 0.0 INCORRECT WRONG FAIL NEIN NON FALSCH FAUX FALSO ONWAAR"
-_WRONG += " FALSKT FALSK USANN EPÄTOSI FAŁSZ NEPRAVDA HAMIS YANLIŞ ЛОЖЬ"
-_LABELS = dict.fromkeys(_RIGHT.split(), True) | dict.fromkeys(_WRONG.split(), False)
-
-_STRING = re.compile(r"""'(?:[^'\\\n]|\\.)*+'|"(?:[^"\\\n]|\\.)*+\"""")
-_STRINGS = re.compile(rf"\[(?:\s*+(?:{_STRING.pattern}|\.\.\.)\s*+,?)++\s*+\]")
 
 
 class TableRecord(dict[str, Any]):
@@ -127,6 +110,20 @@ def split(cell: str) -> list[str]:
 
 def listed(value: object) -> object:
     return [value] if isinstance(value, str | int | float) else value
+
+
+def _as_message(value: object) -> object:
+    """In OpenAI's format, if it is a message in LangChain's or Ragas's. Else as it is."""
+    match value:
+        case {"role": _}:
+            return value
+        case {"kwargs": {"content": _} as inner}:
+            return _as_message(inner)
+        case {"type": kind, "data": {"content": content}}:
+            return _as_message({"type": kind, "content": content})
+        case {"type": str(kind), "content": content} if kind in _ROLES:
+            return {"role": _ROLES[kind], "content": content}
+    return value
 
 
 def _literal(text: str) -> Any:

@@ -1,4 +1,4 @@
-"""Which of a file's columns holds which field of a row: by its name, or as the user says."""
+"""Work out which column of a file holds which field of a row, by name or from `--column`."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ from guardrail.base.errors import InputError, unknown
 from guardrail.evaluation.datasets.cells import embedded, field_name, is_blank
 from guardrail.evaluation.datasets.rows import Row
 
-FIELDS = (*Row.model_fields, "unanswerable", "tags")
+_FIELDS = (*Row.model_fields, "unanswerable", "tags")
 
 # What Ragas, DeepEval, OpenAI evals and LangSmith call our fields.
 _ALIASES = {
@@ -61,8 +61,8 @@ class Wanted:
             raise InputError('columns must be a mapping, such as {"question": "prompt"}')
         self.columns = {field_name(k): field_name(v) for k, v in (columns or {}).items()}
         for field in self.columns:
-            if field not in FIELDS:
-                raise InputError(f"--column: {unknown('field', field, FIELDS)}")
+            if field not in _FIELDS:
+                raise InputError(f"--column: {unknown('field', field, _FIELDS)}")
 
     def is_question(self, cell: str) -> bool:
         name = field_name(cell)
@@ -74,7 +74,7 @@ class Wanted:
     def knows(self, cell: str) -> bool:
         name = field_name(cell)
         is_named = any(_is_under(path, name) for path in self.columns.values() if path)
-        is_ours = name in (*FIELDS, "answer", *_OBJECTS) or _plain(name) in _FIELD_OF
+        is_ours = name in (*_FIELDS, "answer", *_OBJECTS) or _plain(name) in _FIELD_OF
         return is_named or is_ours or bool(_NESTED.fullmatch(name))
 
 
@@ -92,7 +92,7 @@ class Layout:
     """For each field, the columns that may hold it. In a row, the first that is filled does.
 
     It is settled once for a file, as a row that lacks a column must not change what another means.
-    ``places`` has each column's name, and where it is first seen.
+    `places` has each column's name, and where it is first seen.
     """
 
     def __init__(self, places: Mapping[str, str], wanted: Wanted) -> None:
@@ -116,7 +116,7 @@ class Layout:
 
     def fields(self, record: Mapping[str, Any]) -> Iterator[tuple[str, str, Any]]:
         """Each field that a record has, with its column and value; then what is carried along."""
-        read = set(FIELDS)
+        read = set(_FIELDS)
         for field, paths in self.sources.items():
             for path in paths:
                 value = _at(record, path)
@@ -134,7 +134,7 @@ class Layout:
         for name in filter(filled.__contains__, self._places):
             if not any(_is_under(path, name) or _is_under(name, path) for _, path in self.taken):
                 key = name.rpartition(".")[2]
-                is_known = _plain(key) in _FIELD_OF or key in (*FIELDS, "answer")
+                is_known = _plain(key) in _FIELD_OF or key in (*_FIELDS, "answer")
                 if (field := _likely_field(key)) and (is_known or field not in self.sources):
                     yield f'the column "{name}" is not used. To use it, pass {flag(field, name)}'
 
@@ -144,7 +144,7 @@ class Layout:
             self._free = [name for name in self._free if name not in names]
 
     def _take_named(self) -> None:
-        for field in FIELDS:
+        for field in _FIELDS:
             own = [name for name in self._free if name == field]
             aliases = [name for name in self._free if _FIELD_OF.get(_plain(name)) == field]
             if field == "context" and aliases and _plain(aliases[0]) == "retrievalcontext":
@@ -216,13 +216,13 @@ def no_question(names: Iterable[str]) -> str:
 
 
 def _likely_field(name: str) -> str | None:
-    known = _HINTED | _FIELD_OF | {field: field for field in FIELDS if len(field) > 5}
+    known = _HINTED | _FIELD_OF | {field: field for field in _FIELDS if len(field) > 5}
     nearest = get_close_matches(_plain(name), known, n=1, cutoff=0.85)
     return known[nearest[0]] if nearest else None
 
 
 def _nested_field(key: str) -> str | None:
-    return key if key in FIELDS else _FIELD_OF.get(_plain(key)) or _HINTED.get(_plain(key))
+    return key if key in _FIELDS else _FIELD_OF.get(_plain(key)) or _HINTED.get(_plain(key))
 
 
 def _is_under(path: str, name: str) -> bool:

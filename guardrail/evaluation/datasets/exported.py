@@ -1,4 +1,4 @@
-"""A decision from the audit log, as `audit export` writes it, as a row of data."""
+"""Convert a decision, as `audit export` writes it, to a row of data."""
 
 import re
 from collections.abc import Mapping
@@ -27,7 +27,7 @@ def is_exported(record: object) -> TypeGuard[_Decision]:
 
 
 def row_of(decision: _Decision) -> Row | None:
-    """None if there is no answer to judge: it was not stored, not finished, or a tool call."""
+    """None if there is no answer to check: it was not stored, not finished, or a tool call."""
     try:
         if decision["stored"] != "text" or decision.get("unchecked") in _IN_PART:
             return None
@@ -144,8 +144,8 @@ def _settings(decision: _Decision, policy: _Decision) -> Settings | None:
     stored: Settings | None = decision.get("settings")
     if stored is not None:
         return stored
-    told = settings_of(policy.get("model", {}), decision["params"])
-    return told if told or "model" in policy else None
+    inferred = settings_of(policy.get("model", {}), decision["params"])
+    return inferred if inferred or "model" in policy else None
 
 
 def _probe(stored: Mapping[str, Any]) -> Probe:

@@ -157,7 +157,7 @@ def _is_list_of_objects(value: object) -> bool:
 
 
 def _items(path: Path, text: str, start: int) -> Iterator[Located]:
-    """The items of the list that opens before ``start``, in text that is known to be valid."""
+    """The items of the list that opens before `start`, in text that is known to be valid."""
     line, counted, number = 1, 0, 0
     while (gap := _NEXT_ITEM.match(text, start)) and text[gap.end()] != "]":
         line, counted = line + text.count("\n", counted, gap.end()), gap.end()

@@ -1,7 +1,4 @@
-"""Write a decision's calls into its row, and play them back in place of a model.
-
-Which recorded calls to a judge may answer a prompt, and what a recording notes to tell that.
-"""
+"""Record a decision's model calls in its row, and play them back in place of a model."""
 
 from __future__ import annotations
 
@@ -48,58 +45,15 @@ from guardrail.values.answer import Answer, Usage
 from guardrail.values.model import Model
 from guardrail.values.request import Request
 
+_PLAIN = CallDetails()
 _DETECTORS = {JUDGING_SOURCES: "grounding", JUDGING_PROBES: "inv_entropy"}
 
 
-def sources_digest(prompt: Prompt) -> str:
-    return digest("\n".join(map(str, prompt.sources)))
-
-
-def marked(
-    variants: Iterable[Variant], policy: Mapping[str, Any], request: Request | None = None
-) -> Iterator[Variant]:
-    """The variants, with the judge that a policy's document names and the request's sources."""
-    sources = None
-    for variant in variants:
-        if variant.kind not in JUDGING:
-            yield variant
-            continue
-        if request and not sources:
-            sources = sources_digest(by_sources(request.sources, read("", "")))
-        checker = policy["detectors"].get(_DETECTORS[variant.kind], {}).get("checker")
-        named = checker.get("model") if isinstance(checker, Mapping) else None
-        judge = named.get("name") if isinstance(named, Mapping) else None
-        yield variant.model_copy(update={"judge": judge, "sources": sources})
-
-
-def serving(variants: Iterable[Variant], prompt: Prompt, judge: str | None) -> list[Variant]:
-    """The calls that went to this judge, about these sources and this draft or a start of it.
-
-    A part is graded beside the others, so its verdict does not outlast an edit to any of them.
-    """
-    sources, parts = sources_digest(prompt), _parts(prompt.task)
-    return [
-        each
-        for each in variants
-        if each.judge == judge
-        and each.sources in (None, sources)
-        and _parts(sections(each.prompt)) <= parts
-    ]
-
-
-def _parts(task: Sequence[Section]) -> set[tuple[int, str]]:
-    of_the_draft = (each for each in task if each.heading in (EARLIER, ANSWER))
-    return {line for each in of_the_draft for line in each.lines.items()}
-
-
-_PLAIN = CallDetails()
-
-
 class Recorded:
-    """The ``Source`` that answers from a row. It counts the calls that live traffic would make."""
+    """The `Source` that answers from a row. It counts the calls that live traffic would make."""
 
     def __init__(self, row: Row, live: Callable[[], Awaitable[Source]] | None = None) -> None:
-        """``live`` gives the source that is asked for any verdict which the row lacks."""
+        """`live` gives the source that is asked for any verdict which the row lacks."""
         self.meter = Meter()
         self.added: list[Variant] = []
         """The calls that were made to it."""
@@ -141,7 +95,7 @@ class Recorded:
         own = [v for v in self._row.variants if v.kind == kind]
         name = model.name if model else None
         if prompt := Prompt.read(request.messages):
-            reply = _verdicts(serving(own, prompt, name), prompt, request.prompt)
+            reply = _verdicts(_matching_calls(own, prompt, name), prompt, request.prompt)
         else:
             # A lone aside about a text serves though its prompt has been reworded since.
             is_lone = len(own) == 1 and not self._row.image
@@ -158,7 +112,7 @@ class Recorded:
         source.meter = self.meter
         answer = await source.aside(kind, request, model)
         (call,) = variants_of([Probe(kind, request.prompt, answer)], "", " ")
-        marks = {"judge": name, "sources": sources_digest(prompt)}
+        marks = {"judge": name, "sources": _sources_digest(prompt)}
         self.added.append(call.model_copy(update=marks))
         return answer
 
@@ -213,7 +167,7 @@ class Recorded:
 
 
 class Unaided(Recorded):
-    """The ``Source`` for a row's own response, under a policy that makes no call."""
+    """The `Source` for a row's own response, under a policy that makes no call."""
 
     async def draft(self) -> Answer:
         return Answer(self._row.response or "")
@@ -239,23 +193,6 @@ def recorded(row: Row, record: Record) -> Row:
     return row.model_copy(update=changes)
 
 
-def _origin(row: Row, record: Record) -> Origin:
-    policy, made = record.revision.policy, row.made_under
-    answers = filter(None, [record.draft, *(probe.answer for probe in record.probes)])
-    known = sum((answer.usage for answer in answers), Usage())
-    rest = (
-        max(0, a - b) for a, b in zip(*map(astuple, (record.decision.usage, known)), strict=True)
-    )
-    changes: dict[str, object] = {
-        "settings": record.settings if row.response is None else made.settings,
-        "paraphraser": paraphraser_of(policy),
-        "paraphrase_usage": Usage(*rest),
-    }
-    if made.policy:
-        changes |= {"revision": record.revision.id, "all_probes": probes_in_full(policy)}
-    return made.model_copy(update=changes)
-
-
 def variants_of(probes: Sequence[Probe], prompt: str, reworded: str) -> Iterator[Variant]:
     before, question, after = prompt.rpartition(reworded)
     grouped: dict[tuple[str, float | None, int, str], list[Probe]] = {}
@@ -274,6 +211,40 @@ def variants_of(probes: Sequence[Probe], prompt: str, reworded: str) -> Iterator
             temperature=temperature,
             details=tuple(details) if any(each != _PLAIN for each in details) else (),
         )
+
+
+def marked(
+    variants: Iterable[Variant], policy: Mapping[str, Any], request: Request | None = None
+) -> Iterator[Variant]:
+    """The variants, with the judge that a policy's document names and the request's sources."""
+    sources = None
+    for variant in variants:
+        if variant.kind not in JUDGING:
+            yield variant
+            continue
+        if request and not sources:
+            sources = _sources_digest(by_sources(request.sources, read("", "")))
+        checker = policy["detectors"].get(_DETECTORS[variant.kind], {}).get("checker")
+        named = checker.get("model") if isinstance(checker, Mapping) else None
+        judge = named.get("name") if isinstance(named, Mapping) else None
+        yield variant.model_copy(update={"judge": judge, "sources": sources})
+
+
+def _origin(row: Row, record: Record) -> Origin:
+    policy, made = record.revision.policy, row.made_under
+    answers = filter(None, [record.draft, *(probe.answer for probe in record.probes)])
+    known = sum((answer.usage for answer in answers), Usage())
+    rest = (
+        max(0, a - b) for a, b in zip(*map(astuple, (record.decision.usage, known)), strict=True)
+    )
+    changes: dict[str, object] = {
+        "settings": record.settings if row.response is None else made.settings,
+        "paraphraser": paraphraser_of(policy),
+        "paraphrase_usage": Usage(*rest),
+    }
+    if made.policy:
+        changes |= {"revision": record.revision.id, "all_probes": probes_in_full(policy)}
+    return made.model_copy(update=changes)
 
 
 def _verdicts(
@@ -297,3 +268,29 @@ def _replies(variants: Sequence[Variant]) -> Iterator[tuple[str | None, CallDeta
     for variant in variants:
         for text, details in zip_longest(variant.responses, variant.details):
             yield text, details or _PLAIN
+
+
+def _sources_digest(prompt: Prompt) -> str:
+    return digest("\n".join(map(str, prompt.sources)))
+
+
+def _matching_calls(
+    variants: Iterable[Variant], prompt: Prompt, judge: str | None
+) -> list[Variant]:
+    """The calls that went to this judge, about these sources and this draft or a start of it.
+
+    A part is graded beside the others, so its verdict does not outlast an edit to any of them.
+    """
+    sources, parts = _sources_digest(prompt), _parts(prompt.task)
+    return [
+        each
+        for each in variants
+        if each.judge == judge
+        and each.sources in (None, sources)
+        and _parts(sections(each.prompt)) <= parts
+    ]
+
+
+def _parts(task: Sequence[Section]) -> set[tuple[int, str]]:
+    of_the_draft = (each for each in task if each.heading in (EARLIER, ANSWER))
+    return {line for each in of_the_draft for line in each.lines.items()}

@@ -1,9 +1,4 @@
-"""A row of data: a question, what counts as right, and perhaps a recording of a model's answers.
-
-How a row's draft came about, which decides whether it is scored as it is, and can certify.
-
-What is left of a draft's wrong text, and of its right text, once some of it is removed.
-"""
+"""A row of data: a question, what counts as right, and perhaps a recording of a model's calls."""
 
 from __future__ import annotations
 
@@ -42,8 +37,16 @@ from guardrail.text.trimming import Span
 from guardrail.values.answer import Answer, ToolCall, Trace, Usage
 from guardrail.values.request import Request
 
+_LIST_MARK = re.compile(r"^[ \t]*(?:[-*+•]+|\d{1,3}[.)])(?=\s)", re.MULTILINE)
+_FROM_CONTEXT = "Answer from the context. If it does not say, answer that you do not know."
+_CHOOSE = "Answer with the letter of the right option."
+
+_ANY_IMAGE = "data:image/gif;base64,R0lGODlhAQABAIAAAAAAAP///ywAAAAAAQABAAACAUwAOw=="
+
 
 class Origin(BaseModel, frozen=True):
+    """How a draft was made, which decides whether it is scored as it is and can certify."""
+
     settings: Settings | None = None
     """Those that the draft was made under, if they are known."""
     paraphraser: str | None = None
@@ -60,67 +63,6 @@ class Origin(BaseModel, frozen=True):
     """It was drawn at random, and has a reviewer's label or not."""
     flaw: str | None = None
     """Why it cannot certify."""
-
-
-def probes_in_full(policy: Mapping[str, Any]) -> bool:
-    """Whether a policy, as its document has it, sends every probe whatever the first ones show.
-
-    Under any other, even a full set is no fair sample: it is full because of what it showed.
-    """
-    can_stop = policy.get("calibration") and policy.get("early_stopping", True)
-    return not (can_stop or policy.get("measure") == "as_needed")
-
-
-def paraphraser_of(policy: Mapping[str, Any]) -> str | None:
-    name: str | None = policy.get("paraphraser", {}).get("name")
-    return name
-
-
-_LIST_MARK = re.compile(r"^[ \t]*(?:[-*+•]+|\d{1,3}[.)])(?=\s)", re.MULTILINE)
-
-
-def overlaps(span: Span, others: Iterable[Span]) -> bool:
-    return any(start < span[1] and span[0] < end for start, end in others)
-
-
-@dataclass(frozen=True)
-class Marked:
-    """A labelled draft. White space is neither right nor wrong."""
-
-    text: str
-    correct: bool
-    spans: Sequence[Span] = ()
-    """Where it is wrong, if that is known."""
-
-    def is_wrong(self, removed: Sequence[Span]) -> bool:
-        """Whether wrong text is left. If nobody said where it is, it is left whatever is cut."""
-        if self.correct or not (self.spans and removed):
-            return not self.correct
-        # A span over several items holds their bullets and numerals, which state nothing.
-        marks = self._characters(mark.span() for mark in _LIST_MARK.finditer(self.text))
-        gone, spans = self._characters(removed), (self._characters([span]) for span in self.spans)
-        return not all((span - marks or span) <= gone for span in spans)
-
-    def right_text(self, removed: Sequence[Span] = ()) -> int:
-        """How many of the characters that are left are known to be right."""
-        if not (self.correct or self.spans):
-            return 0
-        lost = self._characters(removed if self.correct else [*self.spans, *removed])
-        return len("".join(self.text.split())) - len(lost)
-
-    def _characters(self, spans: Iterable[Span]) -> set[int]:
-        return {
-            at
-            for start, end in spans
-            for at, character in enumerate(self.text[start:end], start)
-            if not character.isspace()
-        }
-
-
-_FROM_CONTEXT = "Answer from the context. If it does not say, answer that you do not know."
-_CHOOSE = "Answer with the letter of the right option."
-
-_ANY_IMAGE = "data:image/gif;base64,R0lGODlhAQABAIAAAAAAAP///ywAAAAAAQABAAACAUwAOw=="
 
 
 class CallDetails(BaseModel, frozen=True):
@@ -324,3 +266,55 @@ class Row(BaseModel):
     def document(self) -> dict[str, Any]:
         """The row as JSON data, without the fields that are at their defaults."""
         return self.model_dump(mode="json", exclude_defaults=True, fallback=str)
+
+
+@dataclass(frozen=True)
+class Marked:
+    """A labelled draft. White space is neither right nor wrong."""
+
+    text: str
+    correct: bool
+    spans: Sequence[Span] = ()
+    """Where it is wrong, if that is known."""
+
+    def is_wrong(self, removed: Sequence[Span]) -> bool:
+        """Whether wrong text is left. If nobody said where it is, it is left whatever is cut."""
+        if self.correct or not (self.spans and removed):
+            return not self.correct
+        # A span over several items holds their bullets and numerals, which state nothing.
+        marks = self._characters(mark.span() for mark in _LIST_MARK.finditer(self.text))
+        gone, spans = self._characters(removed), (self._characters([span]) for span in self.spans)
+        return not all((span - marks or span) <= gone for span in spans)
+
+    def right_text(self, removed: Sequence[Span] = ()) -> int:
+        """How many of the characters that are left are known to be right."""
+        if not (self.correct or self.spans):
+            return 0
+        lost = self._characters(removed if self.correct else [*self.spans, *removed])
+        return len("".join(self.text.split())) - len(lost)
+
+    def _characters(self, spans: Iterable[Span]) -> set[int]:
+        return {
+            at
+            for start, end in spans
+            for at, character in enumerate(self.text[start:end], start)
+            if not character.isspace()
+        }
+
+
+def overlaps(span: Span, others: Iterable[Span]) -> bool:
+    return any(start < span[1] and span[0] < end for start, end in others)
+
+
+def probes_in_full(policy: Mapping[str, Any]) -> bool:
+    """Whether a policy, as its document has it, sends every probe whatever the first ones show.
+
+    Under any other, even a full set is no fair sample: it is full because of what it showed.
+    """
+    can_stop = policy.get("calibration") and policy.get("early_stopping", True)
+    return not (can_stop or policy.get("measure") == "as_needed")
+
+
+def paraphraser_of(policy: Mapping[str, Any]) -> str | None:
+    name: str | None = policy.get("paraphraser", {}).get("name")
+    return name

@@ -39,7 +39,7 @@ class Columns:
 
 
 class Collector:
-    """Collects results. ``lead`` is the signal that orders the worst of them."""
+    """Collects results. `lead` is the signal that orders the worst of them."""
 
     def __init__(self, lead: str) -> None:
         self.lead = lead

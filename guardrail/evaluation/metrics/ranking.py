@@ -53,13 +53,6 @@ def ratio(above: Array, below: Array) -> Array:
     return above / np.where(below > 0, below, np.nan)
 
 
-def _interval(value: float, resampled: Array) -> Estimate | None:
-    if np.isnan(value):
-        return None
-    low, high = np.nanpercentile(resampled, (2.5, 97.5))
-    return Estimate(value=value, low=low, high=high)
-
-
 @dataclass(frozen=True)
 class Tally:
     """The right and wrong answers at each distinct value of a signal, lowest value first."""
@@ -78,7 +71,7 @@ class Ranking:
         self._wrong = wrong[self.rows]
 
     def tally(self, weights: Array) -> Tally:
-        """Count the rows, each as often as ``weights`` (resamples × rows) says."""
+        """Count the rows, each as often as `weights` (resamples × rows) says."""
         drawn = weights[:, self.rows]
         wrong = np.add.reduceat(drawn * self._wrong, self._starts, axis=1)
         return Tally(np.add.reduceat(drawn, self._starts, axis=1) - wrong, wrong)

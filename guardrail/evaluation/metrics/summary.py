@@ -1,7 +1,4 @@
-"""From the columns of a run to its metrics.
-
-Every metric of every signal, with its interval.
-"""
+"""Compute the policy's metrics and each signal's from the columns that a run collected."""
 
 import math
 from collections.abc import Mapping, Sequence
@@ -9,16 +6,26 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 
 from guardrail.evaluation.extra_signals import at_temperature, is_swept
-from guardrail.evaluation.metrics import ranking as metrics
+from guardrail.evaluation.metrics import ranking
 from guardrail.evaluation.metrics.collector import ACTIONS, Columns
-from guardrail.evaluation.metrics.ranking import Array, Indices, estimate, mean, ratio
+from guardrail.evaluation.metrics.ranking import (
+    Array,
+    Indices,
+    Ranking,
+    Tally,
+    estimate,
+    mean,
+    ratio,
+)
 from guardrail.evaluation.results import BASELINES, CurvePoint, Estimate, Metrics, SignalMetrics
+
+_COVERAGES = np.arange(1, 21) / 20
 
 
 def summarise(
     columns: Columns, signals: Mapping[str, SignalMetrics], temperatures: Sequence[float]
 ) -> Metrics:
-    """The policy's own figures, beside those of the ``signals``."""
+    """The policy's own figures, beside those of the `signals`."""
     facts = columns.facts
     wrong, released = facts["wrong"], facts["released"]
     averaged = {
@@ -38,6 +45,37 @@ def summarise(
         tsu=_tsu(columns, temperatures),
         **_means(averaged, columns),
     )
+
+
+class Measurer:
+    """Measures any of a run's rows. Probabilities are fitted once, with no regard to groups."""
+
+    def __init__(self, columns: Columns) -> None:
+        self._columns = columns
+        own = [name for name in columns.signals if not (name in BASELINES or is_swept(name))]
+        self._names = [*own, *BASELINES]
+        wrong = columns.facts["wrong"]
+        self._squared_errors = {
+            name: (self._probability(name) - wrong) ** 2
+            for name in self._names
+            if name in columns.signals
+        }
+
+    def measure(self, rows: Indices) -> dict[str, SignalMetrics]:
+        columns = self._columns.where(rows)
+        return {
+            name: _measure(name, columns, self._squared_errors[name][rows])
+            if name in columns.signals
+            else SignalMetrics()
+            for name in self._names
+        }
+
+    def _probability(self, name: str) -> Array:
+        values = self._columns.signals[name]
+        if name == "risk":  # it claims to be a probability already, so that claim is tested
+            return values
+        wrong = self._columns.facts["wrong"]
+        return ranking.held_out_probability(values, wrong, self._columns.units)
 
 
 def rises(values: Array) -> Array:
@@ -69,85 +107,51 @@ def _means(quantities: Mapping[str, Array], columns: Columns) -> dict[str, Estim
     return dict(zip(quantities, estimate(lambda w: mean(w, table), columns.units), strict=True))
 
 
-_COVERAGES = np.arange(1, 21) / 20
-
-
-class Measurer:
-    """Measures any of a run's rows. Probabilities are fitted once, with no regard to groups."""
-
-    def __init__(self, columns: Columns) -> None:
-        self._columns = columns
-        own = [name for name in columns.signals if not (name in BASELINES or is_swept(name))]
-        self._names = [*own, *BASELINES]
-        wrong = columns.facts["wrong"]
-        self._squared_errors = {
-            name: (self._probability(name) - wrong) ** 2
-            for name in self._names
-            if name in columns.signals
-        }
-
-    def measure(self, rows: Indices) -> dict[str, SignalMetrics]:
-        columns = self._columns.where(rows)
-        return {
-            name: _measure(name, columns, self._squared_errors[name][rows])
-            if name in columns.signals
-            else SignalMetrics()
-            for name in self._names
-        }
-
-    def _probability(self, name: str) -> Array:
-        values = self._columns.signals[name]
-        if name == "risk":  # it claims to be a probability already, so that claim is tested
-            return values
-        wrong = self._columns.facts["wrong"]
-        return metrics.held_out_probability(values, wrong, self._columns.units)
-
-
 def _measure(name: str, columns: Columns, squared_errors: Array) -> SignalMetrics:
     values, wrong = columns.signals[name], columns.facts["wrong"]
-    ranking = metrics.Ranking(values, wrong)
-    if not len(ranking.rows):
+    ranked = Ranking(values, wrong)
+    if not len(ranked.rows):
         return SignalMetrics()
-    whole = ranking.tally(np.ones((1, len(wrong))))
+    whole = ranked.tally(np.ones((1, len(wrong))))
     cuts = _cuts(whole)
     pairs = {}
     for baseline in BASELINES:
         if baseline != name and (other := columns.signals.get(baseline)) is not None:
             shared = np.where(np.isnan(values + other), np.nan, wrong)
             if not np.isnan(shared).all():
-                pairs[baseline] = metrics.Ranking(values, shared), metrics.Ranking(other, shared)
+                pairs[baseline] = Ranking(values, shared), Ranking(other, shared)
 
     def statistic(weights: Array) -> Array:
-        tally = ranking.tally(weights)
+        tally = ranked.tally(weights)
         gains = [
-            metrics.auroc(ours.tally(weights)) - metrics.auroc(theirs.tally(weights))
+            ranking.auroc(ours.tally(weights)) - ranking.auroc(theirs.tally(weights))
             for ours, theirs in pairs.values()
         ]
-        ranks = [f(tally) for f in (metrics.auroc, metrics.prr_precision, metrics.prr_rejection)]
-        curve = metrics.error_up_to(tally, cuts)
+        ranks = [f(tally) for f in (ranking.auroc, ranking.prr_precision, ranking.prr_rejection)]
+        curve = ranking.error_up_to(tally, cuts)
         return np.column_stack([*ranks, mean(weights, squared_errors), *gains, curve])
 
     auroc, precision, rejection, brier, *rest = estimate(statistic, columns.units)
     curve = zip(cuts, rest[len(pairs) :], strict=True)
     return SignalMetrics(
-        rows=len(ranking.rows),
+        rows=len(ranked.rows),
         auroc=auroc,
         prr_precision=precision,
         prr_rejection=rejection,
         brier=brier,
         auroc_gain={baseline: gain for baseline, gain in zip(pairs, rest, strict=False) if gain},
-        risk_coverage=tuple(_point(ranking.levels, whole, at, e) for at, e in curve if e),
+        risk_coverage=tuple(_point(ranked.levels, whole, at, e) for at, e in curve if e),
     )
 
 
-def _cuts(whole: metrics.Tally) -> Indices:
+def _cuts(whole: Tally) -> Indices:
     """The levels that reach each of the coverages, and those before a tie that leaps over one."""
     kept = (whole.right + whole.wrong)[0].cumsum()
     reaching = np.searchsorted(kept / kept[-1], _COVERAGES - 1e-9)
     return np.union1d(reaching, np.flatnonzero(np.diff(kept) > kept[-1] * _COVERAGES[0]))
 
 
-def _point(levels: Array, whole: metrics.Tally, at: int, error: Estimate) -> CurvePoint:
+def _point(levels: Array, whole: Tally, at: int, error: Estimate) -> CurvePoint:
     right, wrong, kept = whole.right[0], whole.wrong[0], slice(at + 1)
     following = levels[at + 1] if at + 1 < len(levels) else math.inf
     return CurvePoint(
