@@ -1,12 +1,4 @@
-"""Bridges between blocking and async code, so that both share one async implementation.
-
-Under gevent, keep the private event loop out of the application's sight.
-
-There a thread is a greenlet, and asyncio remembers the running loop for each real thread. A real
-thread would not do instead: the application's sockets work only in the one that made them.
-
-Bridges for streams: from work that sends items to a generator, and on to blocking code.
-"""
+"""Bridges between blocking and async code, so that both share one async implementation."""
 
 import asyncio
 import contextvars
@@ -20,34 +12,10 @@ from contextlib import contextmanager, nullcontext, suppress
 from functools import cache
 from typing import Any, TypeVar
 
-
-def isolate_this_greenlet() -> None:
-    """Give the caller a running loop of its own, by swapping it in and out at each switch."""
-    greenlet = sys.modules.get("greenlet")
-    if greenlet is None or (own := greenlet.getcurrent()).parent is None:
-        return  # a real thread
-    earlier = greenlet.gettrace()
-    parked: tuple[asyncio.AbstractEventLoop | None, Any] = None, (None, None)
-
-    def swap() -> None:
-        nonlocal parked
-        loop, hooks = parked
-        parked = asyncio._get_running_loop(), sys.get_asyncgen_hooks()
-        asyncio._set_running_loop(loop)
-        sys.set_asyncgen_hooks(*hooks)
-
-    def trace(event: str, origin_and_target: tuple[object, object]) -> None:
-        if origin_and_target.count(own) == 1:
-            swap()
-        if earlier:
-            earlier(event, origin_and_target)
-
-    swap()
-    greenlet.settrace(trace)
-
-
 T = TypeVar("T")
+_Item = TypeVar("_Item")
 
+_END: Any = object()
 _LONG = 30_000  # characters
 _turn = cache(threading.Lock)
 
@@ -110,14 +78,14 @@ async def in_turn(characters: int, function: Callable[[], T]) -> T:
 
 
 def stop_if_abandoned() -> None:
-    """End long work under ``in_thread`` that nobody waits for any more, as after the deadline."""
+    """End long work under `in_thread` that nobody waits for any more, as after the deadline."""
     if (waiter := _waiter.get()) and waiter.cancelled():
         raise asyncio.CancelledError
 
 
 @contextmanager
 def threads_started() -> Iterator[list[Future[Any]]]:
-    """Collect the results to come of all that the block gives to ``in_thread``."""
+    """Collect the results to come of all that the block gives to `in_thread`."""
     started: list[Future[Any]] = []
     token = _started.set(started)
     try:
@@ -131,6 +99,47 @@ async def call(function: Callable[..., Any], *args: Any) -> Any:
     is_async = any(map(inspect.iscoroutinefunction, (function, type(function).__call__)))
     result = function(*args) if is_async else await in_thread(function, *args)
     return await result if inspect.isawaitable(result) else result
+
+
+async def relayed(
+    work: Callable[[Callable[[_Item], None]], Coroutine[Any, Any, T]],
+) -> AsyncGenerator[_Item | T, None]:
+    """Yield what `work` sends, then its result. Closing this cancels it and waits for its end."""
+    items: asyncio.Queue[_Item] = asyncio.Queue()
+    task = asyncio.create_task(work(items.put_nowait))
+    task.add_done_callback(lambda _: items.put_nowait(_END))
+    try:
+        while (item := await items.get()) is not _END:
+            yield item
+        yield task.result()
+    finally:
+        task.cancel()
+        await asyncio.shield(asyncio.gather(task, return_exceptions=True))
+
+
+def iterate_sync(items: AsyncGenerator[_Item, None]) -> Generator[_Item, None, None]:
+    """Iterate from blocking code, in the caller's context. Closing this closes `items`."""
+
+    async def step() -> Any:
+        return await anext(items, _END)
+
+    async def close() -> None:
+        with suppress(RuntimeError):  # Ctrl-C has cancelled a step, which is still ending
+            await items.aclose()
+
+    try:
+        while (item := run_sync(step())) is not _END:
+            yield item
+    finally:
+        if not sys.is_finalizing():  # at exit, the private loop would never answer
+            run_sync(close())
+
+
+@cache
+def private_loop() -> asyncio.AbstractEventLoop:
+    loop = asyncio.new_event_loop()
+    _LoopThread(target=loop.run_forever, name="guardrail", daemon=True).start()
+    return loop
 
 
 def _spawn(function: Callable[[], T], future: Future[T]) -> Future[T]:
@@ -153,57 +162,40 @@ class _LoopThread(threading.Thread):
     """Runs the private loop."""
 
     def run(self) -> None:
-        isolate_this_greenlet()
+        _isolate_this_greenlet()
         super().run()
 
 
-@cache
-def private_loop() -> asyncio.AbstractEventLoop:
-    loop = asyncio.new_event_loop()
-    _LoopThread(target=loop.run_forever, name="guardrail", daemon=True).start()
-    return loop
+def _isolate_this_greenlet() -> None:
+    """Give the caller a running loop of its own, by swapping it in and out at each switch.
+
+    Under gevent a thread is a greenlet, but asyncio remembers one running loop for each real
+    thread, so the application would see the private loop. A real thread would not do instead:
+    the application's sockets work only in the thread that made them.
+    """
+    greenlet = sys.modules.get("greenlet")
+    if greenlet is None or (own := greenlet.getcurrent()).parent is None:
+        return  # a real thread
+    earlier = greenlet.gettrace()
+    parked: tuple[asyncio.AbstractEventLoop | None, Any] = None, (None, None)
+
+    def swap() -> None:
+        nonlocal parked
+        loop, hooks = parked
+        parked = asyncio._get_running_loop(), sys.get_asyncgen_hooks()
+        asyncio._set_running_loop(loop)
+        sys.set_asyncgen_hooks(*hooks)
+
+    def trace(event: str, origin_and_target: tuple[object, object]) -> None:
+        if origin_and_target.count(own) == 1:
+            swap()
+        if earlier:
+            earlier(event, origin_and_target)
+
+    swap()
+    greenlet.settrace(trace)
 
 
 if hasattr(os, "register_at_fork"):  # a forked child has the loop but not its thread
     os.register_at_fork(after_in_child=private_loop.cache_clear)
     os.register_at_fork(after_in_child=_turn.cache_clear)
-
-
-Item = TypeVar("Item")
-Result = TypeVar("Result")
-
-_END: Any = object()
-
-
-async def relayed(
-    work: Callable[[Callable[[Item], None]], Coroutine[Any, Any, Result]],
-) -> AsyncGenerator[Item | Result, None]:
-    """What ``work`` sends, and then its result. Closing this cancels it, and waits for its end."""
-    items: asyncio.Queue[Item] = asyncio.Queue()
-    task = asyncio.create_task(work(items.put_nowait))
-    task.add_done_callback(lambda _: items.put_nowait(_END))
-    try:
-        while (item := await items.get()) is not _END:
-            yield item
-        yield task.result()
-    finally:
-        task.cancel()
-        await asyncio.shield(asyncio.gather(task, return_exceptions=True))
-
-
-def iterate_sync(items: AsyncGenerator[Item, None]) -> Generator[Item, None, None]:
-    """Iterate from blocking code, in the caller's context. Closing this closes ``items``."""
-
-    async def step() -> Any:
-        return await anext(items, _END)
-
-    async def close() -> None:
-        with suppress(RuntimeError):  # Ctrl-C has cancelled a step, which is still ending
-            await items.aclose()
-
-    try:
-        while (item := run_sync(step())) is not _END:
-            yield item
-    finally:
-        if not sys.is_finalizing():  # at exit, the private loop would never answer
-            run_sync(close())

@@ -6,15 +6,18 @@ from difflib import get_close_matches
 
 
 class GuardrailError(Exception):
-    """The base of all errors here."""
+    """The base class of every error that this package raises."""
 
 
 class PolicyError(GuardrailError):
-    """The policy, or something that it needs, cannot work as written."""
+    """The policy cannot work as written, or something that it needs is missing.
+
+    That may be an API key, an extra that is not installed, or a model to act as the judge.
+    """
 
 
 class InputError(GuardrailError):
-    """The caller's question, image or file cannot be used."""
+    """The caller's question, passages, image or file cannot be used."""
 
 
 class AuditError(GuardrailError):
@@ -22,18 +25,29 @@ class AuditError(GuardrailError):
 
 
 class CheckFailed(GuardrailError):
-    """Raised by a detector that cannot measure. The decision gets the policy's ``on_error``.
+    """Raise this in a custom detector or checker that cannot measure an answer.
 
-    The message reaches the caller, so it must not quote the model.
+    The guard catches it and takes the policy's `on_error` action. The message reaches the caller
+    in `Decision.error`, so it must not quote the model.
     """
 
 
 class ModelError(GuardrailError):
-    """A call to a model failed.
+    """A call to a model failed. A guard raises it when there is no draft to check.
 
-    ``status`` is the upstream's HTTP status, if there was one. ``detail`` may quote the model, so
-    it goes to the audit log only, under ``decision_id``. ``code`` and ``param`` are the upstream's
-    own, where it refused the request itself. ``calls`` are the upstream requests that it took.
+    A custom `Model` raises it to report a failure. If the `prepare()` of a model or a detector
+    fails, the status is 503, no call is made, and the next request tries again.
+
+    Args:
+        message: What the caller is told. It must not quote the model.
+        status: The provider's HTTP status, if there was one.
+        retryable: Whether the guard should try the call again.
+        retry_after: The seconds that the provider asked the caller to wait.
+        detail: The provider's own words. They may quote the model, so only the audit log has them.
+        decision_id: The decision under which the audit log has the failure.
+        code: The provider's error code, if it refused the request itself.
+        param: The parameter that the provider refused.
+        calls: How many requests to the provider the failed call took.
     """
 
     def __init__(
@@ -61,10 +75,13 @@ class ModelError(GuardrailError):
 
 
 class NotCertified(GuardrailError):
-    """The rows do not show that the policy keeps to the target.
+    """The labelled rows do not show that the policy keeps to the target error rate.
 
-    ``max_error`` is the lowest target that they do support, at ``coverage``. ``more_rows`` is about
-    how many more would reach the one asked for. Each is None if there is no such thing.
+    Args:
+        message: What fell short, and what to do about it.
+        max_error: The lowest target that the rows do support, or None if they support none.
+        coverage: The share of answers that would be served at `max_error`.
+        more_rows: About how many more rows would reach the target, or None if none would.
     """
 
     def __init__(
@@ -93,7 +110,7 @@ def needs_extra(extra: str, purpose: str) -> Iterator[None]:
 
 
 def unknown(kind: str, name: object, valid: Iterable[str]) -> str:
-    """Say that ``name`` is no known ``kind``, with the nearest valid name or else all of them."""
+    """Say that `name` is no known `kind`, with the nearest valid name or else all of them."""
     names = list(valid)
     nearest = get_close_matches(str(name).lower(), names, n=1)
     hint = f'Did you mean "{nearest[0]}"?' if nearest else f"Choose from: {', '.join(names)}."

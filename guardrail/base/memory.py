@@ -1,7 +1,7 @@
 """Caches that belong to one request, and are freed with it.
 
-A request's steps ask for the same readings again and again. In one cache for all, other requests
-would push them out in between, and large texts would stay in memory long after their requests.
+A request's steps parse the same texts again and again. In one cache for all, other requests
+would push the results out, and large texts would stay in memory long after their requests.
 """
 
 import threading
@@ -13,7 +13,7 @@ from typing import Any, NamedTuple, ParamSpec, TypeAlias, TypeVar, cast
 P = ParamSpec("P")
 T = TypeVar("T")
 F = TypeVar("F", bound=Callable[..., Any])
-Step: TypeAlias = Callable[P, Coroutine[Any, Any, T]]
+_Step: TypeAlias = Callable[P, Coroutine[Any, Any, T]]
 
 
 class _Memory(NamedTuple):
@@ -25,7 +25,7 @@ _own: ContextVar[_Memory | None] = ContextVar("memory", default=None)
 
 
 def once(load: F) -> F:
-    """Like ``cache``, but threads that come together wait for the first, and do not all load."""
+    """Like `cache`, but threads that come together wait for the first, and do not all load."""
     loaded, lock = cache(load), threading.RLock()
 
     @cache
@@ -38,7 +38,7 @@ def once(load: F) -> F:
 
 
 def remembered(function: F) -> F:
-    """Like ``lru_cache``, within the present request. Outside one, nothing is kept."""
+    """Like `lru_cache`, within the present request. Outside one, nothing is kept."""
 
     @wraps(function)
     def recall(*args: Any) -> Any:
@@ -51,10 +51,10 @@ def remembered(function: F) -> F:
     return cast(F, recall)
 
 
-def with_memory(size: int) -> Callable[[Callable[P, Awaitable[T]]], Step[P, T]]:
+def with_memory(size: int) -> Callable[[Callable[P, Awaitable[T]]], _Step[P, T]]:
     """Keep this many results of each function during a call, unless its caller keeps them."""
 
-    def decorate(function: Callable[P, Awaitable[T]]) -> Step[P, T]:
+    def decorate(function: Callable[P, Awaitable[T]]) -> _Step[P, T]:
         @wraps(function)
         async def run(*args: P.args, **kwargs: P.kwargs) -> T:
             if _own.get():

@@ -1,4 +1,4 @@
-"""The base of everything that is configured in a policy: frozen, strict and quick to explain."""
+"""The base class of a policy's settings, which are frozen and strict, and its number types."""
 
 import math
 import re
@@ -36,7 +36,7 @@ class Options(BaseModel):
 
 
 def number(value: object) -> float:
-    """Read a finite number, quoted or not. pydantic alone would take ``true`` and ``.nan``."""
+    """Read a finite number, quoted or not. pydantic alone would take `true` and `.nan`."""
     if isinstance(value, str) and re.fullmatch(r"\s*-?\d+,\d+\s*", value):
         raise Problem(f'"{value}" has a comma. Write decimals with a point, and no separators.')
     try:
@@ -51,7 +51,7 @@ def number(value: object) -> float:
 
 
 def one_of(kind: str, literal: Any) -> BeforeValidator:
-    """Accept a ``Literal``'s values in any letter case, and suggest the nearest otherwise."""
+    """Accept a `Literal`'s values in any letter case, and suggest the nearest otherwise."""
 
     def choose(value: object) -> str:
         name = str(value).strip().lower()
@@ -62,6 +62,6 @@ def one_of(kind: str, literal: Any) -> BeforeValidator:
     return BeforeValidator(choose)
 
 
-NUMERIC = BeforeValidator(number)
-Number = Annotated[float, NUMERIC]
-Whole = Annotated[int, NUMERIC]
+_NUMERIC = BeforeValidator(number)
+Number = Annotated[float, _NUMERIC]
+Whole = Annotated[int, _NUMERIC]

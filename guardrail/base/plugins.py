@@ -1,4 +1,4 @@
-"""Find providers, detectors and their parts by name, whichever package has them."""
+"""Find providers, detectors, checkers and other plug-ins by entry point or import path."""
 
 from __future__ import annotations
 
@@ -17,22 +17,17 @@ Group: TypeAlias = Literal[
     "providers", "wrappers", "detectors", "perturbers", "similarities", "checkers"
 ]
 
-
-@cache
-def _installed() -> EntryPoints:
-    everything = entry_points()
-    ours = (group for group in everything.groups if group.startswith("guardrail."))
-    return EntryPoints(point for group in ours for point in everything.select(group=group))
+_CHECKER = "a checker is a class or an object with `against_sources` or `against_probes`"
 
 
 @cache
 def names(group: Group) -> tuple[str, ...]:
-    """The names that installed packages offer under the entry point ``guardrail.<group>``."""
+    """The names that installed packages offer under the entry point `guardrail.<group>`."""
     return tuple(sorted(_installed().select(group=f"guardrail.{group}").names))
 
 
 def find(group: Group, name: str, *, also: Iterable[str] = ()) -> Any:
-    """Load a registered name, or an import path such as ``my_app.checks:Citations``."""
+    """Load a registered name, or an import path such as `my_app.checks:Citations`."""
     if ":" in name:
         try:
             return pkgutil.resolve_name(name)
@@ -42,12 +37,6 @@ def find(group: Group, name: str, *, also: Iterable[str] = ()) -> Any:
         kind = "similarity" if group == "similarities" else group.removesuffix("s")
         raise PolicyError(unknown(kind, name, [*also, *names(group)]))
     return _installed().select(group=f"guardrail.{group}")[name].load()
-
-
-def import_path(thing: object) -> str:
-    """The name under which a policy records an object that was passed in code."""
-    named: Any = thing if hasattr(thing, "__qualname__") else type(thing)
-    return f"{named.__module__}:{named.__qualname__}"
 
 
 async def prepare(*things: object) -> None:
@@ -67,20 +56,21 @@ class Plugin:
 
     @classmethod
     def of(cls, group: Group, value: object, *, built_in: Iterable[str] = ()) -> Plugin:
-        """Read a name, a map of ``name`` and options, or the object itself."""
-        match value:
-            case Plugin():
-                return value
-            case str():
-                name, options = value, {}
-            case {"name": str(name), **rest}:
-                options = {str(key): option for key, option in rest.items()}
-            case _ if callable(value):
-                return cls(import_path(value), target=value)
-            case _:
-                raise PolicyError("expected a name, or a map of name and options")
-        name = name if ":" in name else name.strip().lower()
-        target = None if name in built_in else find(group, name, also=built_in)
+        """Read a name, a class or an object, alone or as the `name` in a map of options."""
+        if isinstance(value, Plugin):
+            return value
+        options: dict[str, Any] = {}
+        if isinstance(value, Mapping) and "name" in value:
+            options = {str(key): option for key, option in value.items()}
+            value = options.pop("name")
+        if isinstance(value, str):
+            name = value if ":" in value else value.strip().lower()
+            target = None if name in built_in else find(group, name, also=built_in)
+        elif callable(value) or (group == "checkers" and _is_checker(value)):
+            name, target = _import_path(value), value
+        else:
+            hint = f". In code, {_CHECKER}" if group == "checkers" else ""
+            raise PolicyError(f"expected a name, or a map of name and options{hint}")
         if isinstance(target, type):
             try:
                 target = target(**options)
@@ -90,7 +80,26 @@ class Plugin:
                 raise PolicyError(f"{name}: {error}") from None
         elif options:
             raise PolicyError(f"{name} takes no options")
+        if group == "checkers" and not _is_checker(target):
+            raise PolicyError(f"{name} is not a checker: {_CHECKER}")
         return cls(name, options, target)
 
     def document(self) -> str | dict[str, Any]:
         return {"name": self.name, **self.options} if self.options else self.name
+
+
+def _import_path(thing: object) -> str:
+    """The name under which a policy records an object that was passed in code."""
+    named: Any = thing if hasattr(thing, "__qualname__") else type(thing)
+    return f"{named.__module__}:{named.__qualname__}"
+
+
+@cache
+def _installed() -> EntryPoints:
+    everything = entry_points()
+    ours = (group for group in everything.groups if group.startswith("guardrail."))
+    return EntryPoints(point for group in ours for point in everything.select(group=group))
+
+
+def _is_checker(thing: object) -> bool:
+    return hasattr(thing, "against_sources") or hasattr(thing, "against_probes")

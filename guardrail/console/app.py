@@ -1,4 +1,4 @@
-"""The console put together: its pages, the headers on all of them, and what a failure shows."""
+"""Assemble the console: its pages, their security headers, and the page that shows an error."""
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
@@ -18,11 +18,9 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from guardrail.audit.review.verdicts import outcome
 from guardrail.base.errors import AuditError, GuardrailError
-from guardrail.console import decisions, formats, overview, review, what_if
-from guardrail.console import session as login
+from guardrail.console import decisions, formats, overview, review, session, what_if
 from guardrail.console.charts import PERIODS, SAMPLE
 from guardrail.console.evidence import asked, assessed, shaded
-from guardrail.console.formats import outcome_in_words
 from guardrail.console.overview import NOT_CHECKED
 from guardrail.console.rendering import rendered
 from guardrail.console.session import Access, SignInFirst, Site, Visit
@@ -48,15 +46,31 @@ def create_console(
     admin_key: str | None,
     refused_edits: Callable[[], Mapping[str, str]] = dict,
 ) -> FastAPI:
-    """The console as an ASGI application, to be mounted at any path.
+    """Create the web console as an ASGI application, to be mounted at any path.
 
-    ``policies`` gives the guards by name, and is called for every request. With an ``admin_key``
-    of None there is no login: whoever can reach the console reads every draft. ``refused_edits``
-    gives, by a policy's name, why the latest edit of its file is not in force.
+    It needs the `server` extra. Its pages load nothing from other hosts, show HTML as text, and
+    never fetch an image given by address. From 20,000 decisions, totals are cached briefly.
+
+    ```python
+    app.mount("/guard", create_console(lambda: {guard.policy.name: guard}, admin_key=key))
+    ```
+
+    Args:
+        policies: Returns the guards by their policies' names. It is called for every request.
+        admin_key: The key that people sign in with, the same on every replica. Ten wrong keys in
+            a minute block an address for that minute. With None there is no login, and whoever
+            can reach the console reads every draft.
+        refused_edits: Returns, by a policy's name, why the latest edit of its file is not in force.
+
+    Returns:
+        The application.
+
+    Raises:
+        ValueError: `admin_key` is empty.
     """
     app = FastAPI(openapi_url=None)
     app.state.site = Site(policies, Access(admin_key), _templates(), refused_edits)
-    for module in (login, overview, decisions, review, what_if):
+    for module in (session, overview, decisions, review, what_if):
         app.include_router(module.router)
     app.mount("/static", StaticFiles(packages=[("guardrail.console", "static")]))
     app.add_exception_handler(SignInFirst, _to_login)
@@ -75,7 +89,7 @@ def _templates() -> Environment:
         trim_blocks=True,
         lstrip_blocks=True,
     )
-    templates.filters |= formats.FILTERS | _by_name(asked, outcome, outcome_in_words, shaded)
+    templates.filters |= formats.FILTERS | _by_name(asked, outcome, shaded)
     templates.globals |= _by_name(assessed, read, rendered)
     templates.globals |= {
         "ACTIONS": formats.ACTIONS,
@@ -95,7 +109,7 @@ def _to_login(request: Request, _: Exception) -> Response:
     visit = Visit(request)
     wanted = f"{visit.path}?{urlencode(visit.query)}".removesuffix("?")
     if visit.typed and not visit.has_own_form:
-        return login.ask_for_key(visit, wanted, 403)
+        return session.ask_for_key(visit, wanted, 403)
     is_worth_keeping = request.method == "GET" and wanted != "/"
     return visit.redirect(visit.url("/login", next=wanted if is_worth_keeping else None))
 

@@ -1,9 +1,7 @@
-"""What the charts show. All are columns, and templates/charts.html draws them as inline SVG.
+"""The data of the console's column charts, and the periods of time that they cover.
 
-They are drawn there, and not by a plotting library, so that the style sheet colours them in light
-and dark, and so that they need none of the inline styles that the console's pages forbid.
-
-The stretches of time that a page can be about, cut into the columns of its charts.
+templates/charts.html draws them as inline SVG. A plotting library would need the inline styles
+that the console's pages forbid, and the style sheet could not colour its charts light and dark.
 """
 
 import math
@@ -19,8 +17,10 @@ from guardrail.console import formats
 from guardrail.console.thresholds import Threshold
 
 PeriodName = Literal["1h", "24h", "7d", "30d", "90d"]
-Unit = Literal["minute", "hour", "day"]
 
+SAMPLE = 5000
+"""Histograms and replays take this many of the latest decisions, to stay quick on any log."""
+_BINS = 20
 _STEPS = {"minute": timedelta(minutes=1), "hour": timedelta(hours=1), "day": timedelta(days=1)}
 _EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
 
@@ -28,7 +28,7 @@ _EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
 @dataclass(frozen=True)
 class Period:
     label: str
-    unit: Unit
+    unit: Literal["minute", "hour", "day"]
     length: int
     """In units."""
     ticks_every: int
@@ -60,11 +60,6 @@ PERIODS: dict[PeriodName, Period] = {
     "30d": Period("30 days", "day", 30, 7, "%d %b"),
     "90d": Period("90 days", "day", 90, 21, "%d %b"),
 }
-
-
-SAMPLE = 5000
-"""Histograms and replays take this many of the latest decisions, to stay quick on any log."""
-_BINS = 20
 
 
 @dataclass(frozen=True)
@@ -104,7 +99,7 @@ class Distribution:
 
 
 def ceiling(value: float) -> float:
-    """The least round number from ``value`` up. Half of it is round too."""
+    """The least round number from `value` up. Half of it is round too."""
     if value <= 0:
         return 1
     decade = 10.0 ** math.floor(math.log10(value))

@@ -1,7 +1,4 @@
-"""The list of decisions, and the page of one.
-
-What a reviewer sends: a verdict from the queue, or a label from a decision's page.
-"""
+"""The list of decisions, the page of one, and the forms in which a reviewer judges it."""
 
 import io
 import json
@@ -21,7 +18,13 @@ from guardrail.values import images
 from guardrail.values.answer import Answer
 from guardrail.values.decision import Action
 
-Marked = Annotated[tuple[int, int], BeforeValidator(lambda text: str(text).split("-"))]
+router = APIRouter(prefix="/decisions")
+
+_PAGE = 50
+_SIGNAL_COLUMNS = 3
+_LARGEST_IMAGE = (2048, 2048)
+
+_MarkedSpan = Annotated[tuple[int, int], BeforeValidator(lambda text: str(text).split("-"))]
 """The offsets of a part that is marked as wrong, sent as "12-40"."""
 
 
@@ -30,9 +33,11 @@ def _as_typed(text: str) -> str:
     return text.replace("\r\n", "\n").replace("\r", "\n").replace("\0", "\ufffd")
 
 
-class Remarks(BaseModel, frozen=True):
+class MarksForm(BaseModel, frozen=True):
+    """What verdicts and labels have in common: a note, and the parts marked as wrong."""
+
     note: Annotated[str, AfterValidator(str.strip)] = ""
-    wrong: list[Marked] = []
+    wrong: list[_MarkedSpan] = []
 
     def _was_stored(self, entry: Entry, reviewer: str, source: str) -> bool:
         return any(
@@ -42,7 +47,7 @@ class Remarks(BaseModel, frozen=True):
         )
 
 
-class VerdictForm(Remarks, frozen=True):
+class VerdictForm(MarksForm, frozen=True):
     verdict: ReviewVerdict
     text: Annotated[str, AfterValidator(_as_typed)] = ""
     discard: bool = False
@@ -71,38 +76,20 @@ class VerdictForm(Remarks, frozen=True):
         if not (review and review.verdict == self.verdict):
             return False
         if self.verdict == "correct":
-            is_text_spent = _spells(self.text, review)
+            is_text_saved = _is_stored_correction(self.text, review)
         else:
-            is_text_spent = self.discard or not self.is_edited(entry)
-        return is_text_spent and self._was_stored(entry, reviewer, "review")
+            is_text_saved = self.discard or not self.is_edited(entry)
+        return is_text_saved and self._was_stored(entry, reviewer, "review")
 
 
-class LabelForm(Remarks, frozen=True):
+class _LabelForm(MarksForm, frozen=True):
     correct: bool
 
     def is_repeat(self, entry: Entry, reviewer: str) -> bool:
         return entry.correct == self.correct and self._was_stored(entry, reviewer, "label")
 
 
-def _spells(text: str, review: Review) -> bool:
-    if not review.tool_calls:
-        return text == review.text
-    try:
-        return bool(
-            json.loads(text) == json.loads(Answer("", tool_calls=review.tool_calls).content)
-        )
-    except (ValueError, RecursionError):
-        return False
-
-
-router = APIRouter(prefix="/decisions")
-
-_PAGE = 50
-_SIGNAL_COLUMNS = 3
-_LARGEST_IMAGE = (2048, 2048)
-
-
-class Search(BaseModel, frozen=True):
+class _SearchForm(BaseModel, frozen=True):
     """The form above the list."""
 
     q: str | None = None
@@ -146,7 +133,7 @@ class Search(BaseModel, frozen=True):
 
 
 @router.get("")
-def decisions(visit: Admitted, search: Annotated[Search, Query()]) -> Response:
+def decisions(visit: Admitted, search: Annotated[_SearchForm, Query()]) -> Response:
     guard = visit.guard
     if search.q and len(search.q) == 32 and search.q.isalnum():
         with suppress(HTTPException):
@@ -187,7 +174,7 @@ def image(visit: Admitted, id: str, index: int) -> Response:
 
 
 @router.post("/{id}/label", dependencies=OWN_FORM)
-def label(visit: Admitted, id: str, form: Annotated[LabelForm, Form()]) -> Response:
+def label(visit: Admitted, id: str, form: Annotated[_LabelForm, Form()]) -> Response:
     (log, entry), name = find(visit, id, turn=True), visit.visitor.name
     visit.path = f"/decisions/{id}"  # for the page's own links, should it come back
     try:
@@ -203,7 +190,7 @@ def label(visit: Admitted, id: str, form: Annotated[LabelForm, Form()]) -> Respo
 def find(visit: Visit, id: str, *, turn: bool = False) -> tuple[AuditLog, Entry]:
     """A decision from any policy's log, since a link or a header gives nothing but its id.
 
-    With ``turn``, the rest of the page is about the decision's policy, or one with the same log.
+    With `turn`, the rest of the page is about the decision's policy, or one with the same log.
     """
     for name, guard in {visit.policy: visit.guard, **visit.guards}.items():
         with suppress(UnknownDecision):
@@ -220,3 +207,14 @@ def _owner(visit: Visit, entry: Entry) -> str | None:
         visit.guards[entry.decision.policy].audit.complete_id(entry.decision.id)
         return entry.decision.policy
     return None
+
+
+def _is_stored_correction(text: str, review: Review) -> bool:
+    if not review.tool_calls:
+        return text == review.text
+    try:
+        return bool(
+            json.loads(text) == json.loads(Answer("", tool_calls=review.tool_calls).content)
+        )
+    except (ValueError, RecursionError):
+        return False

@@ -1,9 +1,4 @@
-"""A stored draft's parts, each with all that the detectors and the reviewers found about it.
-
-A draft's tokens, each shaded by how uncertain the model was of it.
-
-A stored request, taken apart so that its question can come first.
-"""
+"""Prepare a logged decision for its page: its scored parts, shaded tokens and request."""
 
 from bisect import bisect_right
 from collections.abc import Iterable, Iterator, Sequence
@@ -20,10 +15,12 @@ from guardrail.values.request import Message
 from guardrail.values.scores import PartScore, Quote
 
 _STANCES = ("contradicted", "confirmed", "not mentioned")
+_BY_PART = "parts"
+_DARKEST = 5
 
 
 @dataclass
-class Assessed:
+class _AssessedPart:
     number: int
     part: Part
     scores: list[PartScore] = field(default_factory=list)
@@ -61,15 +58,15 @@ class Assessed:
 
 
 @dataclass(frozen=True)
-class Draft:
+class _AssessedDraft:
     reading: Reading
-    parts: Sequence[Assessed]
+    parts: Sequence[_AssessedPart]
 
     @property
     def spans(self) -> list[Span]:
         return [(each.part.start, each.part.end) for each in self.parts]
 
-    def touched_by(self, spans: Iterable[Span]) -> list[Assessed]:
+    def touched_by(self, spans: Iterable[Span]) -> list[_AssessedPart]:
         found = []
         for start, end in spans:
             index = bisect_right(self.parts, start, key=lambda each: each.part.end)
@@ -79,16 +76,18 @@ class Draft:
         return found
 
 
-def assessed(evidence: Evidence, entry: Entry, *, is_blind: bool = False) -> Draft:
-    """One of an entry's drafts. A blind one has its cuts, and none of the scores."""
+def assessed(evidence: Evidence, entry: Entry, *, is_blind: bool = False) -> _AssessedDraft:
+    """Match a draft's parts with their scores. For a blind review, show only what was cut."""
     reading = read(evidence.answer.content if evidence.answer else "", entry.question)
-    draft = Draft(reading, [Assessed(n, part) for n, part in enumerate(reading.parts, 1)])
+    draft = _AssessedDraft(
+        reading, [_AssessedPart(n, part) for n, part in enumerate(reading.parts, 1)]
+    )
     is_final = evidence is entry.final
     removed = evidence.decision.removed if is_final else ()
     named = {part.label: part for part in reading.parts}
     for score in evidence.parts:
         if score.start is None or score.end is None or evidence.filtered:
-            place = _looked_up(score, reading.text, named.get(score.label))
+            place = _locate(score, reading.text, named.get(score.label))
         else:
             place = [(score.start, score.end)]
         for each in draft.touched_by(place):
@@ -105,21 +104,8 @@ def assessed(evidence: Evidence, entry: Entry, *, is_blind: bool = False) -> Dra
     return draft
 
 
-def _looked_up(score: PartScore, text: str, namesake: Part | None) -> list[Span]:
-    """The first release stored no offsets, and a redactor moves them."""
-    if namesake and (namesake.field or score.text in namesake.written_in(text)):
-        return [(namesake.start, namesake.end)]
-    if score.text and (start := text.find(score.text)) >= 0:
-        return [(start, start + len(score.text))]
-    return [(namesake.start, namesake.end)] if namesake else []
-
-
-_BY_PART = "parts"
-_DARKEST = 5
-
-
 @dataclass(frozen=True)
-class Shade:
+class _ShadedToken:
     text: str
     start: int
     score: float
@@ -131,16 +117,16 @@ class Shade:
 
 
 @dataclass(frozen=True)
-class Shading:
+class _Shading:
     by: str = _BY_PART
     choices: Sequence[str] = ()
-    tokens: Sequence[Shade] = ()
+    tokens: Sequence[_ShadedToken] = ()
     top: float = 1
     """The score that gets the darkest shade."""
 
 
-def shaded(evidence: Evidence, wanted: str | None = None) -> Shading:
-    """Shade by the ``wanted`` score, else by one that the decision rests on, else by any."""
+def shaded(evidence: Evidence, wanted: str | None = None) -> _Shading:
+    """Shade by the `wanted` score, else by one that the decision rests on, else by any."""
     tokens = evidence.tokens
     signals = [*dict.fromkeys(name for token in tokens if token.text for name in token.scores)]
     choices = [_BY_PART, *signals] if evidence.parts or not signals else [*signals, _BY_PART]
@@ -148,21 +134,11 @@ def shaded(evidence: Evidence, wanted: str | None = None) -> Shading:
     cited = (name for name in evidence.decision.reason.split() if name not in of_parts)
     by = next(name for name in (wanted, *cited, *choices) if name in choices)
     top = max([1, *(token.scores.get(by, 0) for token in tokens)])
-    return Shading(by, choices, tuple(_laid_over(evidence, by, top)), top)
-
-
-def _laid_over(evidence: Evidence, by: str, top: float) -> Iterator[Shade]:
-    """Tokens need not spell the draft to the letter, and it is the draft that a reviewer judges."""
-    draft, done = evidence.draft or "", 0
-    for token in evidence.tokens:
-        text = token.text.strip()
-        if text and by in token.scores and (start := draft.find(text, done)) >= 0:
-            score, done = token.scores[by], start + len(text)
-            yield Shade(text, start, score, round(max(score, 0) / top * _DARKEST))
+    return _Shading(by, choices, tuple(_shade_tokens(evidence, by, top)), top)
 
 
 @dataclass(frozen=True)
-class Asked:
+class _RequestView:
     question: str
     message: str
     """The last user message without its passages, if that is more than the question."""
@@ -174,7 +150,8 @@ class Asked:
     """Tool calls, and their results."""
 
 
-def asked(entry: Entry) -> Asked:
+def asked(entry: Entry) -> _RequestView:
+    """Take a stored request apart, so that the page can show its question first."""
     request, messages = entry.request, entry.messages
     message = request.prompt
     for passage in entry.context or ():
@@ -186,7 +163,7 @@ def asked(entry: Entry) -> Asked:
     turn = max(
         (n for n, each in enumerate(messages) if each["role"] == "user"), default=len(messages)
     )
-    return Asked(
+    return _RequestView(
         question,
         "" if message.strip() == question else message.strip(),
         request.passages if has_passages else None,
@@ -194,3 +171,22 @@ def asked(entry: Entry) -> Asked:
         [each for each in messages[:turn] if each["role"] not in ("system", "developer")],
         messages[turn + 1 :],
     )
+
+
+def _locate(score: PartScore, text: str, same_label: Part | None) -> list[Span]:
+    """Find a part whose offsets were not stored, or were moved by a redactor."""
+    if same_label and (same_label.field or score.text in same_label.written_in(text)):
+        return [(same_label.start, same_label.end)]
+    if score.text and (start := text.find(score.text)) >= 0:
+        return [(start, start + len(score.text))]
+    return [(same_label.start, same_label.end)] if same_label else []
+
+
+def _shade_tokens(evidence: Evidence, by: str, top: float) -> Iterator[_ShadedToken]:
+    """Tokens need not spell the draft to the letter, and it is the draft that a reviewer judges."""
+    draft, done = evidence.draft or "", 0
+    for token in evidence.tokens:
+        text = token.text.strip()
+        if text and by in token.scores and (start := draft.find(text, done)) >= 0:
+            score, done = token.scores[by], start + len(text)
+            yield _ShadedToken(text, start, score, round(max(score, 0) / top * _DARKEST))

@@ -1,7 +1,4 @@
-"""How numbers, times and data are written.
-
-What the caller got, and how that differs from the draft.
-"""
+"""The templates' filters, which write numbers, times, data and outcomes for people."""
 
 import json
 import math
@@ -16,11 +13,19 @@ from guardrail.audit.review.verdicts import outcome
 from guardrail.values.decision import Action
 
 ACTIONS: tuple[Action, ...] = get_args(Action)
-MISSING = "–"
+_MISSING = "–"
+_AFTER_REVIEW = {
+    "pending": "a holding message, until a reviewer decides",
+    "approved": "the draft, once a reviewer had approved it",
+    "trimmed": "the draft, without the parts that a reviewer marked",
+    "corrected": "a reviewer's correction",
+    "rejected": "a reviewer rejected the draft",
+    "unfinished": "not known: the request is still running, or its process died",
+}
 
 
 def whole(value: float | None) -> str:
-    return MISSING if value is None else f"{value:,.0f}"
+    return _MISSING if value is None else f"{value:,.0f}"
 
 
 def compact(value: float) -> str:
@@ -33,7 +38,7 @@ def compact(value: float) -> str:
 def number(value: float | None) -> str:
     """A signal's value. A tiny one is not rounded to zero."""
     if value is None:
-        return MISSING
+        return _MISSING
     if abs(value) >= 100 or (abs(value) > 1 and value == round(value)):
         return whole(value)
     return f"{value:.1g}" if 0 < abs(value) < 0.005 else f"{value:.2f}"
@@ -42,7 +47,7 @@ def number(value: float | None) -> str:
 def percent(share: float | None) -> str:
     """Only none is 0%, and only all is 100%."""
     if share is None:
-        return MISSING
+        return _MISSING
     if 0 < share < 0.001:
         return "<0.1%"
     if 0.999 < share < 1:
@@ -57,14 +62,14 @@ def share(part: float, total: float) -> str:
 def money(value: float | None) -> str:
     """In the currency of the policy's prices. A small sum keeps three digits."""
     if value is None:
-        return MISSING
+        return _MISSING
     decimals = 2 - math.floor(math.log10(value)) if 0 < value < 0.1 else 2
     return f"{value:,.{decimals}f}"
 
 
 def duration(ms: float | None) -> str:
     if ms is None:
-        return MISSING
+        return _MISSING
     return f"{ms:.0f} ms" if ms < 1000 else f"{ms / 1000:,.1f} s"
 
 
@@ -112,22 +117,8 @@ def message_text(message: Mapping[str, Any]) -> str:
     return f"{content}\n{pretty(calls)}".strip() if calls else content
 
 
-_OF_NUMBERS = (whole, compact, number, percent, share, money, duration, plural)
-_OF_TEXTS = (sentence, spaced, with_code, pretty, message_text)
-FILTERS = {each.__name__: each for each in (*_OF_NUMBERS, *_OF_TEXTS, moment, age)}
-
-
-_AFTER_REVIEW = {
-    "pending": "a holding message, until a reviewer decides",
-    "approved": "the draft, once a reviewer had approved it",
-    "trimmed": "the draft, without the parts that a reviewer marked",
-    "corrected": "a reviewer's correction",
-    "rejected": "a reviewer rejected the draft",
-    "unfinished": "not known: the request is still running, or its process died",
-}
-
-
 def outcome_in_words(entry: Entry) -> str:
+    """Say what the caller got, and how that differs from the draft."""
     decision, got, answer = entry.decision, outcome(entry), entry.final.answer
     if got.status in _AFTER_REVIEW:
         return _AFTER_REVIEW[got.status]
@@ -144,3 +135,8 @@ def outcome_in_words(entry: Entry) -> str:
     if decision.removed:
         return f"{draft} without {plural(len(decision.removed), 'part')}"
     return f"{draft}, with a caveat" if decision.message else draft
+
+
+_OF_NUMBERS = (whole, compact, number, percent, share, money, duration, plural)
+_OF_TEXTS = (sentence, spaced, with_code, pretty, message_text, outcome_in_words)
+FILTERS = {each.__name__: each for each in (*_OF_NUMBERS, *_OF_TEXTS, moment, age)}

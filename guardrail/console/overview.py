@@ -1,7 +1,4 @@
-"""The first page: is the guard still working, and what does it cost?
-
-What became of the requests in a period, in an owner's words. Each request counts once.
-"""
+"""The first page: what became of a period's requests, whether the guard works, and its cost."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -20,6 +17,10 @@ from guardrail.console.session import Admitted, Visit
 from guardrail.console.thresholds import thresholds
 from guardrail.values.decision import RELEASING, Action
 
+router = APIRouter()
+
+_LARGE = 20_000
+"""Decisions in a period. The figures of fewer are read afresh for every request."""
 NOT_CHECKED = {
     "error": "there was no draft, or the check could not be made",
     "skipped": "a rule on the request's tags decided",
@@ -32,8 +33,8 @@ NOT_CHECKED = {
 
 
 @dataclass(frozen=True)
-class Shares:
-    """How some requests ended for their callers."""
+class _Shares:
+    """How some requests ended for their callers. Each request counts once."""
 
     whole: int
     trimmed: int
@@ -48,8 +49,8 @@ class Shares:
     @classmethod
     def served(cls, log: AuditLog, chosen: Filter, total: Stats) -> Self:
         """What callers got at once. Before a review, an escalation to a person is withheld."""
-        mishaps = (replace(chosen, result=result) for result in ("error", "cancelled"))
-        lost = sum(each.decisions - each.served for some in mishaps for each in log.stats(some))
+        failures = (replace(chosen, result=result) for result in ("error", "cancelled"))
+        lost = sum(each.decisions - each.served for some in failures for each in log.stats(some))
         trimmed = total.actions["trim"] - total.unenforced["trim"]
         withheld = total.decisions - total.served - lost
         return cls(total.served - trimmed, trimmed, withheld, lost + total.unfinished)
@@ -60,19 +61,13 @@ class Shares:
         return cls(released - actions["trim"], actions["trim"], sum(actions.values()) - released)
 
 
-router = APIRouter()
-
-_LARGE = 20_000
-"""Decisions in a period. The figures of fewer are read afresh for every request."""
-
-
 @dataclass(frozen=True)
-class Figures:
+class _Figures:
     read_at: datetime
     period: Period
     since: datetime
     total: Stats
-    served: Shares
+    served: _Shares
     series: Mapping[datetime, Stats]
     signals: Mapping[str, Sequence[float]]
     drifts: Sequence[Drift]
@@ -88,7 +83,7 @@ class Figures:
             period,
             since,
             totals[0],
-            Shares.served(log, chosen, totals[0]),
+            _Shares.served(log, chosen, totals[0]),
             {_start(stats): stats for stats in log.stats(chosen, by=period.unit)},
             log.signals(chosen, limit=charts.SAMPLE),
             log.drift(chosen),
@@ -99,7 +94,7 @@ class Figures:
 def overview(visit: Admitted, period: PeriodName = "24h") -> Response:
     guard, revision = visit.guard, visit.query.get("revision")
     subject = guard.audit, visit.policy, revision, PERIODS[period]
-    figures = visit.site.recent.get(subject, lambda: Figures.read(*subject), keep=_is_large)
+    figures = visit.site.recent.get(subject, lambda: _Figures.read(*subject), keep=_is_large)
     latest = guard.audit.list(Filter(policy=visit.policy), limit=1)
     calibration = guard.calibration
     context = {
@@ -118,7 +113,7 @@ def overview(visit: Admitted, period: PeriodName = "24h") -> Response:
         "overview.html",
         figures=figures,
         since=_typed(figures.since),
-        if_enforced=Shares.if_enforced(figures.total.unenforced),
+        if_enforced=_Shares.if_enforced(figures.total.unenforced),
         over_time=_results(visit, figures),
         distributions=charts.distributions(figures.signals, thresholds(guard.policy, calibration)),
         coverage=_coverage(figures, expected),
@@ -138,7 +133,7 @@ def _standing(visit: Visit) -> CertificateStatus:
     )
 
 
-def _is_large(figures: Figures | None) -> bool:
+def _is_large(figures: _Figures | None) -> bool:
     return figures is not None and figures.total.decisions >= _LARGE
 
 
@@ -150,7 +145,7 @@ def _typed(time: datetime) -> str:
     return f"{time:%Y-%m-%d %H:%M:%S}".removesuffix(":00")
 
 
-def _results(visit: Visit, figures: Figures) -> Chart:
+def _results(visit: Visit, figures: _Figures) -> Chart:
     period, revision = figures.period, visit.query.get("revision")
 
     def column(start: datetime, stats: Stats) -> Column:
@@ -164,7 +159,7 @@ def _results(visit: Visit, figures: Figures) -> Chart:
     return charts.over_time(period, figures.since, columns)
 
 
-def _coverage(figures: Figures, expected: float | None) -> Chart:
+def _coverage(figures: _Figures, expected: float | None) -> Chart:
     period = figures.period
     columns = {
         start: Column(
@@ -178,7 +173,7 @@ def _coverage(figures: Figures, expected: float | None) -> Chart:
     return charts.over_time(period, figures.since, columns, top=1, write=percent, lines=lines)
 
 
-def _calls(figures: Figures) -> Chart:
+def _calls(figures: _Figures) -> Chart:
     columns = {
         start: Column(
             f"{figures.period.name(start)}: {plural(s.calls, 'call')}, "

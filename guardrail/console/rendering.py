@@ -35,7 +35,7 @@ _LINE = re.compile(r"([^\r\n]*)(?:\r\n?|\n|$)")
 
 
 def rendered(reading: Reading, spans: Sequence[Span] = (), caller: Wrap | None = None) -> Markup:
-    """``spans`` are in order, and do not overlap. A template's call block is the ``caller``."""
+    """`spans` are in order, and do not overlap. A template's call block is the `caller`."""
     text = reading.text
     writer = _Writer(text.replace("\0", "\ufffd"), spans, caller)
     is_json = any(part.block is None for part in reading.parts)

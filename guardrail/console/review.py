@@ -11,10 +11,9 @@ from starlette.responses import Response
 
 from guardrail.audit import Entry, Summary
 from guardrail.audit.entry import Waiting
-from guardrail.audit.review import spans
-from guardrail.audit.review import verdicts as corrections
+from guardrail.audit.review import spans, verdicts
 from guardrail.base.errors import InputError
-from guardrail.console.decisions import Remarks, VerdictForm, find
+from guardrail.console.decisions import MarksForm, VerdictForm, find
 from guardrail.console.session import OWN_FORM, Admitted
 
 router = APIRouter(prefix="/review")
@@ -22,8 +21,8 @@ router = APIRouter(prefix="/review")
 _PAGE = 50
 
 
-class Queue:
-    """The drafts that a reviewer has chosen to work on. The list starts ``after`` an id."""
+class _Queue:
+    """The drafts that a reviewer has chosen to work on. The list starts `after` an id."""
 
     def __init__(
         self,
@@ -85,12 +84,12 @@ class Queue:
         )
 
 
-Chosen = Annotated[Queue, Depends()]
+_ChosenQueue = Annotated[_Queue, Depends()]
 
 
 @router.get("")
 def draft(
-    queue: Chosen, id: str | None = None, past: str | None = None, done: str | None = None
+    queue: _ChosenQueue, id: str | None = None, past: str | None = None, done: str | None = None
 ) -> Response:
     if id:
         return queue.page(find(queue.visit, id, turn=True)[1])
@@ -98,7 +97,7 @@ def draft(
 
 
 @router.post("", dependencies=OWN_FORM)
-def resolve(queue: Chosen, id: str, form: Annotated[VerdictForm, Form()]) -> Response:
+def resolve(queue: _ChosenQueue, id: str, form: Annotated[VerdictForm, Form()]) -> Response:
     visit, name = queue.visit, queue.visit.visitor.name
     log, entry = find(visit, id, turn=True)
     try:
@@ -114,13 +113,13 @@ def resolve(queue: Chosen, id: str, form: Annotated[VerdictForm, Form()]) -> Res
 
 
 @router.get("/{id}/rest")
-def rest(visit: Admitted, id: str, marks: Annotated[Remarks, Query()]) -> Response:
-    """What the caller would get without the marked parts. A cut takes what leans on it too."""
+def rest(visit: Admitted, id: str, marks: Annotated[MarksForm, Query()]) -> Response:
+    """What the caller would get without the marked parts. Parts that depend on them go too."""
     _, entry = find(visit, id)
     try:
         if not marks.wrong:
             raise InputError("mark the parts that are wrong")
-        text = corrections.trimmed(entry, spans.in_draft(entry, marks.wrong))
+        text = verdicts.trimmed(entry, spans.in_draft(entry, marks.wrong))
     except InputError as error:
         return visit.page("rest.html", problem=str(error))
     return visit.page("rest.html", problem=None, text=text)

@@ -1,11 +1,6 @@
-"""One request to the console: whose it is, which policy it is about, and how it is answered.
+"""A visit to the console: who is signed in, which policy it is about, and how it is answered.
 
-Who is asking, and whether a form is really theirs. It all lives in one signed cookie, so any
-replica that has the admin key can serve any request.
-
-Reuse what was slow to read, so that people watching a large log do not load the gateway.
-
-Signing in and out.
+A session lives in one signed cookie, so any replica that has the admin key can serve any request.
 """
 
 import hmac
@@ -31,15 +26,24 @@ from guardrail.base.attempts import Attempts
 from guardrail.base.errors import AuditError, InputError, unknown
 from guardrail.guard import Guard
 
+T = TypeVar("T")
+
 COOKIE = "guardrail_console"
 SESSION_SECONDS = 12 * 3600
-UNNAMED = "console"
+_UNNAMED = "console"
+_LOGIN_FIELDS = ("token", "name", "key", "resend")
+_LONGEST_NAME = 80
+_OWN_PAGE = re.compile(r"/(\w[\w/]*)?(\?[\w%+=&.~-]*)?", re.ASCII)
+_REUSE = 20
+"""A result is good for this many times as long as it took, which caps the load at a twentieth."""
+
+router = APIRouter()
 
 
 @dataclass(frozen=True)
-class Visitor:
+class _Visitor:
     admitted: bool
-    name: str = UNNAMED
+    name: str = _UNNAMED
     token: str = field(default_factory=secrets.token_urlsafe, repr=False)
     """What this visitor's forms must carry."""
     is_new: bool = True
@@ -47,10 +51,12 @@ class Visitor:
 
     def sent(self, request: Request, token: str) -> bool:
         """Whether a form comes from a page that this console gave to this visitor."""
-        return is_same_origin(request) and _equal(token, self.token)
+        return _is_same_origin(request) and _equal(token, self.token)
 
 
 class Access:
+    """Checks the admin key, and reads and writes the session cookie."""
+
     def __init__(self, admin_key: str | None) -> None:
         if admin_key is not None and not admin_key.strip():
             raise ValueError("admin_key is empty. Give a key, or None for a console open to all.")
@@ -63,7 +69,7 @@ class Access:
     def needs_key(self) -> bool:
         return self._key is not None
 
-    def visitor(self, request: Request) -> Visitor:
+    def visitor(self, request: Request) -> _Visitor:
         for signer in (self._admin, self._stranger):
             try:
                 content = signer.loads(request.cookies.get(COOKIE, ""), max_age=SESSION_SECONDS)
@@ -71,15 +77,15 @@ class Access:
                 continue
             match content:
                 case [str(name), str(token)] if token:
-                    return Visitor(signer is self._admin, name, token, is_new=False)
-        return Visitor(admitted=not self.needs_key)
+                    return _Visitor(signer is self._admin, name, token, is_new=False)
+        return _Visitor(admitted=not self.needs_key)
 
-    def sign_in(self, name: str, key: str) -> Visitor | None:
+    def sign_in(self, name: str, key: str) -> _Visitor | None:
         if self._key is not None and not _equal(key.strip(), self._key.strip()):
             return None
-        return Visitor(admitted=True, name=name or UNNAMED)
+        return _Visitor(admitted=True, name=name or _UNNAMED)
 
-    def remember(self, visitor: Visitor, request: Request, response: Response) -> None:
+    def remember(self, visitor: _Visitor, request: Request, response: Response) -> None:
         signer = self._admin if visitor.admitted else self._stranger
         response.set_cookie(
             COOKIE,
@@ -93,33 +99,6 @@ class Access:
         )
 
 
-def _signer(secret: str) -> URLSafeTimedSerializer:
-    options = {"key_derivation": "hmac", "digest_method": "sha256"}
-    return URLSafeTimedSerializer(_bytes(secret), salt=COOKIE, signer_kwargs=options)
-
-
-def is_same_origin(request: Request) -> bool:
-    """Cookies are shared between the ports of a host, so a token alone would not be enough."""
-    if site := request.headers.get("sec-fetch-site"):
-        return site in ("same-origin", "none")
-    origin = request.headers.get("origin")
-    return origin is None or origin.partition("://")[2] == request.headers.get("host")
-
-
-def _equal(given: str, expected: str) -> bool:
-    return hmac.compare_digest(_bytes(given), _bytes(expected))
-
-
-def _bytes(text: str) -> bytes:
-    return text.encode(errors="backslashreplace")
-
-
-T = TypeVar("T")
-
-_REUSE = 20
-"""A result is good for this many times as long as it took, which caps the load at a twentieth."""
-
-
 @dataclass
 class _Slot:
     lock: Lock = field(default_factory=Lock)
@@ -128,6 +107,8 @@ class _Slot:
 
 
 class Recent:
+    """Reuses what was slow to read, so that watching a large log does not slow the gateway."""
+
     def __init__(self, clock: Callable[[], float] = time.monotonic) -> None:
         self._clock = clock
         self._slots: dict[Hashable, _Slot] = defaultdict(_Slot)
@@ -135,7 +116,7 @@ class Recent:
     def get(
         self, key: Hashable, read: Callable[[], T], keep: Callable[[T], bool] | None = None
     ) -> T:
-        """``keep`` says which results are reused. By default, those that took over a second."""
+        """`keep` says which results are reused. By default, those that took over a second."""
         slot = self._slots[key]
         with slot.lock:  # those who ask meanwhile wait for the one reading
             if (started := self._clock()) >= slot.good_until:
@@ -145,9 +126,6 @@ class Recent:
                     slot.good_until = started + seconds * _REUSE
             value: T = slot.value
         return value
-
-
-_OF_THE_LOGIN = ("token", "name", "key", "resend")
 
 
 @dataclass(frozen=True)
@@ -161,14 +139,16 @@ class Site:
 
 
 class SignInFirst(Exception):
-    """The page is not for strangers."""
+    """The visitor must sign in to see this page."""
 
 
 class Visit:
+    """One request to the console, with the links and responses that its page needs."""
+
     def __init__(self, request: Request) -> None:
         self.request = request
         self.site: Site = request.app.state.site
-        self.visitor: Visitor = self.site.access.visitor(request)
+        self.visitor: _Visitor = self.site.access.visitor(request)
         self.root: str = request.scope.get("root_path", "")
         self.path = request.url.path.removeprefix(self.root)
         self.query = {key: value for key, value in request.query_params.items() if value}
@@ -206,7 +186,7 @@ class Visit:
     def typed(self) -> list[tuple[str, str]]:
         """The fields of the form that was sent, which must outlast a failure or a new login."""
         fields = self.form.multi_items()
-        return [(name, str(value)) for name, value in fields if name not in _OF_THE_LOGIN]
+        return [(name, str(value)) for name, value in fields if name not in _LOGIN_FIELDS]
 
     @property
     def has_own_form(self) -> bool:
@@ -238,7 +218,7 @@ class Visit:
             self.site.access.remember(self.visitor, self.request, response)
         return response
 
-    def redirect(self, url: str, as_visitor: Visitor | None = None, status: int = 303) -> Response:
+    def redirect(self, url: str, as_visitor: _Visitor | None = None, status: int = 303) -> Response:
         response = RedirectResponse(url, status)
         if as_visitor or self.visitor.is_new:
             self.site.access.remember(as_visitor or self.visitor, self.request, response)
@@ -251,10 +231,10 @@ async def _anyone(request: Request) -> Visit:
     return Visit(request)
 
 
-Anyone = Annotated[Visit, Depends(_anyone)]
+_Anyone = Annotated[Visit, Depends(_anyone)]
 
 
-async def _admitted(visit: Anyone) -> Visit:
+async def _admitted(visit: _Anyone) -> Visit:
     if not visit.visitor.admitted:
         raise SignInFirst
     return visit
@@ -263,8 +243,8 @@ async def _admitted(visit: Anyone) -> Visit:
 Admitted = Annotated[Visit, Depends(_admitted)]
 
 
-async def _from_here(visit: Anyone) -> None:
-    if not is_same_origin(visit.request):
+async def _from_here(visit: _Anyone) -> None:
+    if not _is_same_origin(visit.request):
         raise HTTPException(403, "This form did not come from the console. Nothing was changed.")
 
 
@@ -273,20 +253,14 @@ OWN_FORM = [Depends(_from_here)]
 so that it can hand back what was typed in a session that has ended."""
 
 
-router = APIRouter()
-
-_LONGEST_NAME = 80
-_OWN_PAGE = re.compile(r"/(\w[\w/]*)?(\?[\w%+=&.~-]*)?", re.ASCII)
-
-
 @router.get("/login")
-def login_form(visit: Anyone, next: str | None = None) -> Response:
+def login_form(visit: _Anyone, next: str | None = None) -> Response:
     return ask_for_key(visit, next)
 
 
 @router.post("/login", dependencies=OWN_FORM)
 def login(
-    visit: Anyone,
+    visit: _Anyone,
     name: Annotated[str, Form(max_length=_LONGEST_NAME)] = "",
     key: Annotated[str, Form()] = "",
     resend: Annotated[bool, Form()] = False,
@@ -310,13 +284,34 @@ def login(
 
 
 @router.post("/logout", dependencies=OWN_FORM)
-def logout(visit: Anyone) -> Response:
+def logout(visit: _Anyone) -> Response:
     if visit.visitor.admitted and not visit.has_own_form:
         raise HTTPException(403, "This page was from an earlier session. Sign out again.")
-    return visit.redirect(visit.url("/login"), Visitor(admitted=False))
+    return visit.redirect(visit.url("/login"), _Visitor(admitted=False))
 
 
 def ask_for_key(
     visit: Visit, next: str | None, status: int = 200, problem: str | None = None
 ) -> Response:
     return visit.page("login.html", status, next=next, problem=problem)
+
+
+def _signer(secret: str) -> URLSafeTimedSerializer:
+    options = {"key_derivation": "hmac", "digest_method": "sha256"}
+    return URLSafeTimedSerializer(_bytes(secret), salt=COOKIE, signer_kwargs=options)
+
+
+def _is_same_origin(request: Request) -> bool:
+    """Cookies are shared between the ports of a host, so a token alone would not be enough."""
+    if site := request.headers.get("sec-fetch-site"):
+        return site in ("same-origin", "none")
+    origin = request.headers.get("origin")
+    return origin is None or origin.partition("://")[2] == request.headers.get("host")
+
+
+def _equal(given: str, expected: str) -> bool:
+    return hmac.compare_digest(_bytes(given), _bytes(expected))
+
+
+def _bytes(text: str) -> bytes:
+    return text.encode(errors="backslashreplace")

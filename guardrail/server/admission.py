@@ -1,6 +1,6 @@
-"""What every API request goes through: its key, the limits, and its client's staying connected.
+"""Admit an API request: check its key, enforce the limits, and cancel it if its client leaves.
 
-Who may use the gateway: the holder of a key or, with no keys, a program on this machine.
+A gateway without keys serves only programs on the same machine.
 """
 
 import asyncio
@@ -26,12 +26,17 @@ from guardrail.server.errors import Rejected, as_rejected, error_response
 from guardrail.server.monitoring import GatewayMetrics
 from guardrail.server.streams import EventStream
 
-API_KEYS = "GUARDRAIL_API_KEYS"
+T = TypeVar("T")
+Endpoint: TypeAlias = Callable[[Request, bytes], Awaitable[Response]]
+
+_API_KEYS = "GUARDRAIL_API_KEYS"
 ADMIN_KEY = "GUARDRAIL_ADMIN_KEY"
 
 _SHORTEST_EXPOSED_KEY = 16
 _WRONG_KEYS_A_MINUTE = 30
-_MOST_PROVEN = 10_000
+_MOST_ACCEPTED = 10_000
+_CLIENT_CLOSED = 499  # nginx's status for it. Only the metrics and the log see it.
+_BODY_SECONDS = 60
 
 
 @dataclass(frozen=True)
@@ -41,15 +46,15 @@ class Keys:
 
     @classmethod
     def from_environment(cls) -> Self:
-        applications = tuple(os.environ.get(API_KEYS, "").replace(",", " ").split())
+        applications = tuple(os.environ.get(_API_KEYS, "").replace(",", " ").split())
         admin = os.environ.get(ADMIN_KEY, "").strip() or None
-        if API_KEYS in os.environ and not applications:  # such as a secret that failed to expand
-            raise InputError(f"{API_KEYS} is set but holds no key. Give it one, or unset it.")
+        if _API_KEYS in os.environ and not applications:  # such as a secret that failed to expand
+            raise InputError(f"{_API_KEYS} is set but holds no key. Give it one, or unset it.")
         if not all(key.isascii() for key in applications):
-            raise InputError(f"{API_KEYS} holds a key that is not ASCII, which no client can send")
+            raise InputError(f"{_API_KEYS} holds a key that is not ASCII, which no client can send")
         if admin in applications:
             raise InputError(
-                f"{ADMIN_KEY} is also in {API_KEYS}, so an application could read drafts. "
+                f"{ADMIN_KEY} is also in {_API_KEYS}, so an application could read drafts. "
                 "Give the console a key of its own."
             )
         return cls(applications, admin)
@@ -61,12 +66,12 @@ class Keys:
 
     def check_host(self, host: str) -> None:
         """Refuse to listen where other machines could use the gateway freely."""
-        if is_loopback(host):
+        if _is_loopback(host):
             return
         if not self.applications:
             raise InputError(
                 f'"{host}" can be reached from other machines, so the gateway needs keys. '
-                f"Set {API_KEYS}, and {ADMIN_KEY} for the console."
+                f"Set {_API_KEYS}, and {ADMIN_KEY} for the console."
             )
         if min(map(len, filter(None, (*self.applications, self.admin)))) < _SHORTEST_EXPOSED_KEY:
             raise InputError(
@@ -86,7 +91,7 @@ class Gate:
     keys: Keys
     attempts: Attempts = field(default_factory=lambda: Attempts(_WRONG_KEYS_A_MINUTE))
     # An application keeps working while a neighbour behind the same address is locked out.
-    _proven: set[tuple[str, str]] = field(default_factory=set, repr=False)
+    _accepted: set[tuple[str, str]] = field(default_factory=set, repr=False)
 
     def admit(self, request: Request) -> bool:
         """Whether this request may use the API."""
@@ -98,11 +103,11 @@ class Gate:
             return False
         is_right = self.keys.holds(shown)
         if self.attempts.wait(address):
-            return is_right and (address, shown) in self._proven
+            return is_right and (address, shown) in self._accepted
         if not is_right:
             self.attempts.failed(address)
-        elif len(self._proven) < _MOST_PROVEN:
-            self._proven.add((address, shown))
+        elif len(self._accepted) < _MOST_ACCEPTED:
+            self._accepted.add((address, shown))
         return is_right
 
     def require(self, request: Request) -> None:
@@ -134,38 +139,15 @@ class LocalOnly:
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         app = self.app
         if scope["type"] == "http" and not _is_local(scope):
-            message = f"without keys, only localhost is served. Set {API_KEYS} for other names."
+            message = f"without keys, only localhost is served. Set {_API_KEYS} for other names."
             app = error_response(Rejected(403, "host_not_allowed", message))
         await app(scope, receive, send)
 
 
-def is_loopback(host: str) -> bool:
-    """No name is looked up: what it stands for could change after the check."""
-    try:
-        return ip_address(host).is_loopback
-    except ValueError:
-        return host.lower() == "localhost"
-
-
-def _address(request: Request) -> str:
-    return request.client.host if request.client else ""
-
-
-def _is_local(scope: Scope) -> bool:
-    named = re.sub(r":\d*$", "", Headers(scope=scope).get("host", "")).strip("[]")
-    address, port = scope.get("server") or ("", None)  # a Unix socket has no port
-    return is_loopback(named) and (port is None or is_loopback(address))
-
-
-T = TypeVar("T")
-Endpoint: TypeAlias = Callable[[Request, bytes], Awaitable[Response]]
-
-_CLIENT_CLOSED = 499  # nginx's status for it. Only the metrics and the log see it.
-_BODY_SECONDS = 60
-
-
 @dataclass
 class Admission:
+    """Wraps each endpoint in the key check and the limits, and turns errors into responses."""
+
     gate: Gate
     metrics: GatewayMetrics
     max_body_bytes: int
@@ -226,7 +208,7 @@ class Admission:
         except TimeoutError:
             message = f"the body did not arrive within {_BODY_SECONDS} s"
             raise Rejected(408, "request_timeout", message) from None
-        # Joining megabytes lets go of the interpreter, so a thread does it for nothing.
+        # A large join releases the GIL, so in a thread it does not hold up the loop.
         return b"".join(chunks) if size < 1 << 20 else await in_thread(b"".join, chunks)
 
     def _check_size(self, size: int) -> None:
@@ -246,7 +228,7 @@ class _Application:
 
 
 async def _while_connected(request: Request, work: Awaitable[T]) -> T:
-    """Cancel the work if the client leaves. After the body, that is the only news to come."""
+    """Cancel the work if the client leaves. After the body, no other message can arrive."""
     working, leaving = asyncio.ensure_future(work), asyncio.ensure_future(request.receive())
     try:
         await asyncio.wait((working, leaving), return_when=asyncio.FIRST_COMPLETED)
@@ -258,3 +240,21 @@ async def _while_connected(request: Request, work: Awaitable[T]) -> T:
     if working.cancelled():
         raise ClientDisconnect
     return working.result()
+
+
+def _is_loopback(host: str) -> bool:
+    """No name is looked up: what it stands for could change after the check."""
+    try:
+        return ip_address(host).is_loopback
+    except ValueError:
+        return host.lower() == "localhost"
+
+
+def _address(request: Request) -> str:
+    return request.client.host if request.client else ""
+
+
+def _is_local(scope: Scope) -> bool:
+    named = re.sub(r":\d*$", "", Headers(scope=scope).get("host", "")).strip("[]")
+    address, port = scope.get("server") or ("", None)  # a Unix socket has no port
+    return _is_loopback(named) and (port is None or _is_loopback(address))

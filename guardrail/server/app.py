@@ -1,4 +1,4 @@
-"""The gateway put together: the API, the console, health, metrics and background work."""
+"""Assemble the gateway: the API, the console, health, metrics and background work."""
 
 import asyncio
 from collections.abc import AsyncIterator, Iterable
@@ -22,22 +22,40 @@ from guardrail.server.errors import Rejected, error_response, log, loggable
 from guardrail.server.monitoring import GatewayMetrics, RequestLog
 from guardrail.server.policies import Policies, Servable
 
-MAX_BODY_BYTES = 32_000_000
-MAX_IN_FLIGHT = 256
-
 _CONSOLE_BODY_BYTES = 1_000_000
 _WEBHOOK_SECONDS = 2
 _HEALTH_SECONDS = 5
 
 
 def create_app(
-    *policies: Servable,
-    max_body_bytes: int = MAX_BODY_BYTES,
-    max_in_flight: int = MAX_IN_FLIGHT,
+    *policies: Servable, max_body_bytes: int = 32_000_000, max_in_flight: int = 256
 ) -> FastAPI:
-    """The gateway as an ASGI application. Its keys come from the environment.
+    """Create the OpenAI-compatible gateway, with its console, as an ASGI application.
 
-    Each policy is a file or a preset, which is reloaded when edited, or a ready ``Guard``.
+    It needs the `server` extra. Applications' keys are read from `GUARDRAIL_API_KEYS`, and the
+    console's from `GUARDRAIL_ADMIN_KEY`. Without the former, only localhost is served. Each
+    request is logged at INFO to the logger `guardrail.server.requests`, with its method, route,
+    status, ms, client, decision_id and action.
+
+    Media that a request does not hold inline are refused, in shadow and monitor mode too. On
+    `/v1/responses`, an id is `resp_` plus the decision's id, and `store`, `metadata`,
+    `truncation`, `max_tool_calls`, `stream_options`, `reasoning.summary` and `include` (except
+    for log-probabilities) are accepted with no effect.
+
+    Args:
+        *policies: Policy files or presets, which are reloaded when edited, or ready guards,
+            which are not. Give a preset's guard a `model`, or `/v1/check` has no judge and
+            answers 501.
+        max_body_bytes: The largest request body. A larger one gets status 413.
+        max_in_flight: The most API requests served at once. Further ones get status 429.
+
+    Returns:
+        The application, for an ASGI server such as uvicorn.
+
+    Raises:
+        PolicyError: There is no policy, one does not load, a file names no model, or two
+            policies have the same name.
+        InputError: The keys in the environment cannot be used.
     """
     keys = Keys.from_environment()
     return Gateway(Policies(policies), keys, max_body_bytes, max_in_flight).app()
@@ -89,12 +107,12 @@ class Gateway:
     async def _lifespan(self, _: FastAPI) -> AsyncIterator[None]:
         await self.policies.prepare()
         await self._logs_are_up()  # migrates, or says early what is wrong
-        chores = [asyncio.create_task(c) for c in (self.policies.watch(), self._send_webhooks())]
+        tasks = [asyncio.create_task(c) for c in (self.policies.watch(), self._send_webhooks())]
         try:
             yield
         finally:
-            for chore in chores:
-                chore.cancel()
+            for task in tasks:
+                task.cancel()
             await self.policies.finish_checks()
 
     async def _health(self, request: Request) -> Response:

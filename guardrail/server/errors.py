@@ -19,7 +19,7 @@ log = logging.getLogger("guardrail.server")
 
 
 class Rejected(HTTPException):
-    """A request that the gateway turns down. ``code`` is for programs, the message for people."""
+    """A request that the gateway turns down. `code` is for programs, the message for people."""
 
     def __init__(
         self,

@@ -1,4 +1,4 @@
-"""Run the gateway under uvicorn, as ``guardrail serve`` does."""
+"""Run the gateway under uvicorn, as `guardrail serve` does."""
 
 import asyncio
 import gc
@@ -11,9 +11,9 @@ from contextlib import suppress
 import uvicorn
 
 from guardrail.base.errors import GuardrailError, InputError
-from guardrail.server import monitoring as request_log
 from guardrail.server.app import Gateway
 from guardrail.server.errors import log
+from guardrail.server.monitoring import request_log
 
 _KEEP_ALIVE_SECONDS = 75  # longer than clients and load balancers keep theirs, so they close first
 
@@ -38,8 +38,8 @@ def listen(gateway: Gateway, host: str, port: int, root_path: str = "") -> None:
         tune_process()
         logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s")
         log.setLevel(logging.INFO)
-        request_log.lines.addHandler(logging.StreamHandler(sys.stdout))
-        request_log.lines.propagate = False
+        request_log.addHandler(logging.StreamHandler(sys.stdout))
+        request_log.propagate = False
         _log_addresses(gateway, bound)
         loop.run(server.serve([bound]))
 

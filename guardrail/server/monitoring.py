@@ -1,6 +1,6 @@
-"""Prometheus metrics. Each gateway has its own registry, and no label comes from a request.
+"""What an operator sees of the gateway: Prometheus metrics, and a line of JSON for each request.
 
-One line of JSON for each request. It holds no text: not even the path, which a client wrote.
+Neither holds text that a client wrote, not even the path. Each gateway has its own registry.
 """
 
 import logging
@@ -18,6 +18,14 @@ from guardrail.values.decision import Decision
 
 _SECONDS = (0.01, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 120)
 _FAILED_DRAFT = ("There is no draft", "The draft broke off")
+
+request_log = logging.getLogger("guardrail.server.requests")
+
+_logger = structlog.wrap_logger(
+    request_log,
+    processors=[structlog.processors.TimeStamper("iso"), structlog.processors.JSONRenderer()],
+    wrapper_class=structlog.stdlib.BoundLogger,
+).bind()
 
 
 class GatewayMetrics:
@@ -81,21 +89,12 @@ class GatewayMetrics:
             self._cost.labels(policy, "checks").inc(max(cost.checks, 0))
 
 
-lines = logging.getLogger("guardrail.server.requests")
-
-_logger = structlog.wrap_logger(
-    lines,
-    processors=[structlog.processors.TimeStamper("iso"), structlog.processors.JSONRenderer()],
-    wrapper_class=structlog.stdlib.BoundLogger,
-).bind()
-
-
 @dataclass
 class RequestLog:
     app: ASGIApp
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        if scope["type"] != "http" or not lines.isEnabledFor(logging.INFO):
+        if scope["type"] != "http" or not request_log.isEnabledFor(logging.INFO):
             return await self.app(scope, receive, send)
         began, route = time.perf_counter(), _route(scope)
         start: Message = {"status": 500, "headers": []}

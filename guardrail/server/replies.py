@@ -1,11 +1,7 @@
-"""A result as a chat completion. Every protocol's reply is made from that, and from nothing else.
+"""Turn a guard's result into a chat completion, from which every protocol's reply is made.
 
-It is built up from what the policy released. It is never the upstream's body with parts taken out,
-since that can hold text which nobody checked: reasoning, further choices, debugging fields.
-
-The reasoning behind a tool call, which some upstreams want back on the loop's next turn.
-
-Nobody has checked it, so the gateway keeps it from the caller, and puts it back itself.
+A completion is built from what the policy released. It is never the upstream's body with parts
+taken out, since that can hold unchecked text: reasoning, further choices, debugging fields.
 """
 
 import hashlib
@@ -25,7 +21,11 @@ from guardrail.values.answer import Piece, ToolCall
 from guardrail.values.decision import Decision
 from guardrail.values.request import Message, Request, text_of
 
-FIELDS = (
+Json: TypeAlias = dict[str, Any]
+
+METADATA = ("id", "created", "model", "system_fingerprint", "service_tier", "usage")
+SOURCES = ("citations", "search_results")
+REASONING_FIELDS = (
     "reasoning_content",
     "reasoning",
     "reasoning_details",
@@ -34,84 +34,9 @@ FIELDS = (
 )
 
 
-def of(message: Mapping[str, Any]) -> dict[str, Any]:
-    """A message's reasoning, under whichever names its provider uses."""
-    fields = {key: message[key] for key in FIELDS if message.get(key) is not None}
-    if isinstance(content := message.get("content"), list):
-        blocks = [part for part in content if "thinking" in str(part.get("type"))]
-        return fields | ({"thinking_parts": blocks} if blocks else {})
-    return fields
-
-
-class ReasoningMemory:
-    """The latest turns' reasoning and signatures, up to ``most_bytes`` of them."""
-
-    def __init__(self, most_bytes: int = 64_000_000) -> None:
-        self._room = most_bytes
-        self._turns: OrderedDict[bytes, bytes] = OrderedDict()
-
-    def keep(self, scope: str, request: Request, result: GuardResult) -> None:
-        match result.answer and result.answer.native:
-            case {"choices": [{"message": {"tool_calls": [_, *_] as calls} as message}, *_]}:
-                signatures = [call.get("extra_content") for call in calls]
-                if (fields := of(message)) or any(signatures):
-                    key = _keys(scope, [*request.messages, {**message, "role": "assistant"}])
-                    self._store(key[len(request.messages)], to_json([fields, signatures]))
-
-    def restore(self, scope: str, request: Request) -> Request:
-        if not (self._turns and any("tool_calls" in message for message in request.messages)):
-            return request
-        messages = list(request.messages)
-        for turn, key in _keys(scope, messages).items():
-            if key in self._turns:
-                self._turns.move_to_end(key)
-                messages[turn] = _restored(messages[turn], *from_json(self._turns[key]))
-        return replace(request, messages=tuple(messages))
-
-    def _store(self, key: bytes, held: bytes) -> None:
-        self._room += len(self._turns.pop(key, b"")) - len(held)
-        self._turns[key] = held
-        while self._room < 0:
-            self._room += len(self._turns.popitem(last=False)[1])
-
-
-def _restored(message: Message, fields: dict[str, Any], signatures: list[Any]) -> Message:
-    calls = [
-        {"extra_content": signature, **call} if signature else call
-        for call, signature in zip(message["tool_calls"], signatures, strict=True)
-    ]
-    restored = {**message, "tool_calls": calls}
-    if blocks := fields.pop("thinking_parts", None):
-        text = text_of(message)
-        restored["content"] = [*blocks, *([{"type": "text", "text": text}] if text else [])]
-    return restored | {key: value for key, value in fields.items() if not message.get(key)}
-
-
-def _keys(scope: str, messages: Sequence[Message]) -> dict[int, bytes]:
-    """A key for each turn with tool calls, which covers the conversation that led to it.
-
-    Some servers number their calls from 0, so an id alone would give one caller another's thoughts.
-    """
-    digest, keys = hashlib.sha256(to_json(scope)), {}
-    for turn, message in enumerate(messages):
-        calls = message.get("tool_calls")
-        if message["role"] != "assistant":
-            digest.update(to_json(text_of(message)))
-        elif isinstance(calls, list) and all(isinstance(call, dict) for call in calls):
-            digest.update(to_json([call.get("id") for call in calls]))
-            keys[turn] = digest.digest()
-    return keys
-
-
-Json: TypeAlias = dict[str, Any]
-
-METADATA = ("id", "created", "model", "system_fingerprint", "service_tier", "usage")
-SOURCES = ("citations", "search_results")
-
-
 @dataclass(frozen=True)
-class Head:
-    """What a stream must say before its first text."""
+class ReplyHead:
+    """The fields that a stream must send before its first text."""
 
     id: str
     created: int
@@ -125,7 +50,7 @@ class Head:
 
     @classmethod
     def early(cls, decision_id: str, model: str, first: Piece) -> Self:
-        """Before there is a completion. A monitor keeps the upstream's own names."""
+        """Make a head before there is a completion. Monitor mode keeps the upstream's fields."""
         ours: Json = {"id": f"chatcmpl-{decision_id}", "created": int(time.time()), "model": model}
         theirs = first.native if isinstance(first.native, dict) else {}
         return cls(**ours | pick(theirs, *ours), decision_id=decision_id)
@@ -133,7 +58,7 @@ class Head:
 
 @dataclass(frozen=True)
 class Presenter:
-    """Says what the caller of one request may see."""
+    """Builds the completion that the caller of one request may see."""
 
     request: Request
     policy: Policy
@@ -149,7 +74,7 @@ class Presenter:
         else:
             kept, choice = pick(upstream, *METADATA, *SOURCES), _choice(result, given)
             if self.policy.reasoning == "pass":
-                choice["message"] |= pick(given.get("message", {}), *FIELDS)
+                choice["message"] |= pick(given.get("message", {}), *REASONING_FIELDS)
         if choice.get("logprobs"):
             choice = choice | {"logprobs": self.as_asked(choice["logprobs"])}
         if answer is None and _is_structured(self.request):
@@ -170,7 +95,7 @@ class Presenter:
         }
 
     def as_asked(self, logprobs: Json | None) -> Json | None:
-        """Without the log-probabilities that only a detector asked for."""
+        """Leave out the log-probabilities that only a detector asked for."""
         declarations = self.policy.declarations.values()
         if not (logprobs and any("logprobs" in each.draft_params for each in declarations)):
             return logprobs
@@ -182,8 +107,62 @@ class Presenter:
         return logprobs | {"content": kept}
 
 
+class ReasoningMemory:
+    """Keeps the reasoning and signatures behind the latest tool calls, up to `most_bytes`.
+
+    Some upstreams want them back on the next turn. Nobody has checked the reasoning, so the
+    gateway withholds it from the caller and puts it back into the request itself.
+    """
+
+    def __init__(self, most_bytes: int = 64_000_000) -> None:
+        self._room = most_bytes
+        self._turns: OrderedDict[bytes, bytes] = OrderedDict()
+
+    def keep(self, scope: str, request: Request, result: GuardResult) -> None:
+        match result.answer and result.answer.native:
+            case {"choices": [{"message": {"tool_calls": [_, *_] as calls} as message}, *_]}:
+                signatures = [call.get("extra_content") for call in calls]
+                if (fields := reasoning_of(message)) or any(signatures):
+                    key = _keys(scope, [*request.messages, {**message, "role": "assistant"}])
+                    self._store(key[len(request.messages)], to_json([fields, signatures]))
+
+    def restore(self, scope: str, request: Request) -> Request:
+        if not (self._turns and any("tool_calls" in message for message in request.messages)):
+            return request
+        messages = list(request.messages)
+        for turn, key in _keys(scope, messages).items():
+            if key in self._turns:
+                self._turns.move_to_end(key)
+                messages[turn] = _restored(messages[turn], *from_json(self._turns[key]))
+        return replace(request, messages=tuple(messages))
+
+    def _store(self, key: bytes, held: bytes) -> None:
+        self._room += len(self._turns.pop(key, b"")) - len(held)
+        self._turns[key] = held
+        while self._room < 0:
+            self._room += len(self._turns.popitem(last=False)[1])
+
+
 def as_json(body: object, decision: Decision | None = None) -> Response:
     return Response(encode(body), headers=headers_of(decision), media_type="application/json")
+
+
+def reasoning_of(message: Mapping[str, Any]) -> dict[str, Any]:
+    """A message's reasoning, under whichever names its provider uses."""
+    fields = {key: message[key] for key in REASONING_FIELDS if message.get(key) is not None}
+    if isinstance(content := message.get("content"), list):
+        blocks = [part for part in content if "thinking" in str(part.get("type"))]
+        return fields | ({"thinking_parts": blocks} if blocks else {})
+    return fields
+
+
+def headers_of(decision: Decision | None) -> dict[str, str]:
+    if decision is None:
+        return {}
+    headers = {ACTION_HEADER: decision.action, DECISION_HEADER: decision.id}
+    if decision.removed:
+        headers["x-guardrail-removed"] = str(sum(end - start for start, end in decision.removed))
+    return headers
 
 
 def pick(source: Mapping[str, Any], *keys: str) -> Json:
@@ -238,10 +217,29 @@ def _is_structured(request: Request) -> bool:
     return request.wants_json or request.params.get("tool_choice") not in (None, "auto", "none")
 
 
-def headers_of(decision: Decision | None) -> dict[str, str]:
-    if decision is None:
-        return {}
-    headers = {ACTION_HEADER: decision.action, DECISION_HEADER: decision.id}
-    if decision.removed:
-        headers["x-guardrail-removed"] = str(sum(end - start for start, end in decision.removed))
-    return headers
+def _restored(message: Message, fields: dict[str, Any], signatures: list[Any]) -> Message:
+    calls = [
+        {"extra_content": signature, **call} if signature else call
+        for call, signature in zip(message["tool_calls"], signatures, strict=True)
+    ]
+    restored = {**message, "tool_calls": calls}
+    if blocks := fields.pop("thinking_parts", None):
+        text = text_of(message)
+        restored["content"] = [*blocks, *([{"type": "text", "text": text}] if text else [])]
+    return restored | {key: value for key, value in fields.items() if not message.get(key)}
+
+
+def _keys(scope: str, messages: Sequence[Message]) -> dict[int, bytes]:
+    """A key for each turn with tool calls, which covers the conversation that led to it.
+
+    Some servers number their calls from 0, so an id alone would give one caller another's thoughts.
+    """
+    digest, keys = hashlib.sha256(to_json(scope)), {}
+    for turn, message in enumerate(messages):
+        calls = message.get("tool_calls")
+        if message["role"] != "assistant":
+            digest.update(to_json(text_of(message)))
+        elif isinstance(calls, list) and all(isinstance(call, dict) for call in calls):
+            digest.update(to_json([call.get("id") for call in calls]))
+            keys[turn] = digest.digest()
+    return keys

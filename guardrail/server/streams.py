@@ -24,7 +24,7 @@ _HEADERS = {
 
 
 class EventStream(Response):
-    """``first`` is the item that the status waited for. ``rest`` is closed however this ends."""
+    """`first` is the item that the status waited for. `rest` is closed however this ends."""
 
     def __init__(
         self,

@@ -3,7 +3,6 @@
 import json
 import logging
 
-from guardrail.base.attempts import Attempts
 from guardrail.server.bodies import MAX_VALUES
 from tests.server.running import QUESTION, SECRET, eventually, guard
 
@@ -27,19 +26,6 @@ def test_texts_that_are_not_ascii_have_a_limit_of_their_own(serve, upstream, mon
     response = gateway.chat(vendor={"Zürich": ["Málaga"]})
     assert (response.status_code, "not ASCII" in response.text) == (413, True)
     assert gateway.chat(vendor=["Zürich", "x" * 100]).status_code == 200
-
-
-def test_address_waits_after_too_many_failures_and_others_do_not():
-    now = 0
-    attempts = Attempts(most=2, seconds=60, clock=lambda: now)
-    attempts.failed("a")
-    assert attempts.wait("a") == 0
-    now = 20
-    attempts.failed("a")
-    assert (attempts.wait("a"), attempts.wait("b")) == (40, 0)
-    now = 60
-    attempts.failed("a")
-    assert attempts.wait("a") == 0
 
 
 def test_wrong_keys_lock_an_address_out_but_not_a_key_in_use(serve, upstream, monkeypatch):

@@ -1,4 +1,4 @@
-"""``POST /v1/chat/completions``. The core speaks this protocol, so only its stream takes work."""
+"""`POST /v1/chat/completions`. The core speaks this protocol, so only its stream takes work."""
 
 from collections.abc import AsyncIterator, Iterator
 from typing import Any
@@ -7,22 +7,22 @@ from guardrail.guard import GuardResult
 from guardrail.server.bodies import Body, MessagesBody
 from guardrail.server.errors import Rejected
 from guardrail.server.protocols.contract import Conversation, Pieces
-from guardrail.server.replies import METADATA, SOURCES, Head, Json, Presenter, encode, pick
+from guardrail.server.replies import METADATA, SOURCES, Json, Presenter, ReplyHead, encode, pick
 from guardrail.values.answer import Piece
 
 
-class StreamOptions(Body, extra="ignore"):
+class _StreamOptions(Body, extra="ignore"):
     include_usage: bool | None = None
 
 
-class Chat(MessagesBody, Conversation):
-    stream_options: StreamOptions | None = None
+class ChatBody(MessagesBody, Conversation):
+    stream_options: _StreamOptions | None = None
 
     def whole(self, completion: Json) -> Json:
         return completion
 
     async def events(
-        self, head: Head, pieces: Pieces, presenter: Presenter
+        self, head: ReplyHead, pieces: Pieces, presenter: Presenter
     ) -> AsyncIterator[bytes]:
         # Clients add chunks up, so each thing is said once: the role, the answer, the decision.
         yield _event(_chunk(head, {"role": "assistant"}))
@@ -40,11 +40,11 @@ class Chat(MessagesBody, Conversation):
                     yield _event({"error": piece.fields})
                 case GuardResult():
                     completion = presenter.completion(piece)
-                    unsaid = () if is_relayed else _unsaid(head, completion["choices"][0], sent)
-                    closing = (*unsaid, *self._closing(head, completion))
+                    unsent = () if is_relayed else _unsent(head, completion["choices"][0], sent)
+                    closing = (*unsent, *self._closing(head, completion))
                     yield b"".join(map(_event, closing)) + b"data: [DONE]\n\n"
 
-    def _closing(self, head: Head, completion: Json) -> Iterator[Json]:
+    def _closing(self, head: ReplyHead, completion: Json) -> Iterator[Json]:
         choice, metadata = completion["choices"][0], pick(completion, *METADATA)
         last = metadata | _chunk(head, {}, finish_reason=choice.get("finish_reason") or "stop")
         yield last | pick(completion, *SOURCES, "guardrail")
@@ -52,7 +52,7 @@ class Chat(MessagesBody, Conversation):
             yield last | {"choices": [], "usage": completion["usage"]}
 
 
-def _unsaid(head: Head, choice: Json, sent: int) -> Iterator[Json]:
+def _unsent(head: ReplyHead, choice: Json, sent: int) -> Iterator[Json]:
     delta = _delta(choice["message"])
     if sent and (rest := delta.pop("content", "")[sent:]):
         delta["content"] = rest
@@ -66,7 +66,7 @@ def _delta(message: Json) -> Json:
     return {key: value for key, value in message.items() if value is not None and key != "role"}
 
 
-def _chunk(head: Head, delta: Json, **fields: Any) -> Json:
+def _chunk(head: ReplyHead, delta: Json, **fields: Any) -> Json:
     choice = {"index": 0, "delta": delta, "logprobs": None, "finish_reason": None, **fields}
     named = {"id": head.id, "created": head.created, "model": head.model}
     return {**named, "object": "chat.completion.chunk", "choices": [choice], "usage": None}

@@ -7,7 +7,7 @@ from typing import TypeAlias
 from guardrail.guard import GuardResult
 from guardrail.server.bodies import QuestionBody
 from guardrail.server.errors import Rejected
-from guardrail.server.replies import Head, Json, Presenter
+from guardrail.server.replies import Json, Presenter, ReplyHead
 from guardrail.values.answer import Piece
 
 Pieces: TypeAlias = AsyncIterator[Piece | GuardResult | Rejected]
@@ -24,5 +24,5 @@ class Conversation(QuestionBody):
         """The body of a reply that is not streamed."""
 
     @abstractmethod
-    def events(self, head: Head, pieces: Pieces, presenter: Presenter) -> AsyncIterator[bytes]:
-        """The server-sent events of a streamed reply. What the pieces left unsaid comes last."""
+    def events(self, head: ReplyHead, pieces: Pieces, presenter: Presenter) -> AsyncIterator[bytes]:
+        """The server-sent events of a streamed reply. Text not yet sent as a piece comes last."""

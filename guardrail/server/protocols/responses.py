@@ -1,15 +1,14 @@
-"""``POST /v1/responses``: a completion as a response, whole or as a stream of events."""
+"""`POST /v1/responses`: a completion as a response, whole or as a stream of events."""
 
 from collections.abc import AsyncIterator, Iterator
 from itertools import count
 from typing import Any, TypeAlias
 
 from guardrail.guard import GuardResult
-from guardrail.server import replies as reasoning
 from guardrail.server.errors import Rejected
 from guardrail.server.protocols.contract import Conversation, Pieces
 from guardrail.server.protocols.responses_input import messages_of, params_of
-from guardrail.server.replies import Head, Json, Presenter, encode, pick
+from guardrail.server.replies import Json, Presenter, ReplyHead, encode, pick, reasoning_of
 from guardrail.values.answer import Piece
 from guardrail.values.request import Message, text_of
 
@@ -31,7 +30,7 @@ _ECHOED: Json = {
 }
 
 
-class Responses(Conversation):
+class ResponsesBody(Conversation):
     input: Any
     instructions: str | None = None
 
@@ -42,10 +41,10 @@ class Responses(Conversation):
         return params_of(self.model_extra or {})
 
     def whole(self, completion: Json) -> Json:
-        return self._finished(Head.of(completion), completion)
+        return self._finished(ReplyHead.of(completion), completion)
 
     async def events(
-        self, head: Head, pieces: Pieces, presenter: Presenter
+        self, head: ReplyHead, pieces: Pieces, presenter: Presenter
     ) -> AsyncIterator[bytes]:
         numbers = count()
 
@@ -62,15 +61,15 @@ class Responses(Conversation):
                     sent += text
                 case Rejected(fields=error):
                     # The SDK raises at the nested form alone, and other clients read the flat one.
-                    told = {**error, "type": "error", "error": error}
+                    event = {**error, "type": "error", "error": error}
                     failed = self._response(head) | {"status": "failed", "error": error}
-                    yield framed(("error", told), ("failed", {"response": failed}))
+                    yield framed(("error", event), ("failed", {"response": failed}))
                 case GuardResult():
                     response = self._finished(head, presenter.completion(piece), sent)
                     ending = (response["status"], {"response": response})
                     yield framed(*_closing(response["output"], sent), ending)
 
-    def _response(self, head: Head) -> Json:
+    def _response(self, head: ReplyHead) -> Json:
         return {
             "id": f"resp_{head.decision_id}",
             "object": "response",
@@ -85,7 +84,7 @@ class Responses(Conversation):
             **pick(self.model_extra or {}, *_ECHOED),
         }
 
-    def _finished(self, head: Head, completion: Json, sent: str = "") -> Json:
+    def _finished(self, head: ReplyHead, completion: Json, sent: str = "") -> Json:
         choice, key = completion["choices"][0], head.decision_id
         output = list(_output(choice, key))
         if sent:  # that item has its place already
@@ -104,7 +103,7 @@ class Responses(Conversation):
 
 def _output(choice: Json, key: str) -> Iterator[Json]:
     message = choice["message"]
-    if fields := reasoning.of(message):
+    if fields := reasoning_of(message):
         # Clients send this field back as it is, whatever it holds.
         held = {"encrypted_content": encode(fields).decode()}
         text = fields.get("reasoning_content") or fields.get("reasoning")

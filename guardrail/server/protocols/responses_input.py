@@ -1,11 +1,10 @@
-"""A request to the Responses API, in the chat API's terms, which are the core's."""
+"""Translate a request to the Responses API into the chat API's messages and parameters."""
 
 from typing import Any
 
 from guardrail.base.errors import InputError
-from guardrail.server import replies as reasoning
 from guardrail.server.bodies import json_object
-from guardrail.server.replies import Json, pick
+from guardrail.server.replies import REASONING_FIELDS, Json, pick
 from guardrail.values.request import Message
 
 _WHOLE = "so send the whole conversation as input"
@@ -82,7 +81,7 @@ def _add(messages: list[Message], item: Any) -> None:
         case {"type": "function_call_output", "call_id": str(id), "output": output}:
             messages.append({"role": "tool", "tool_call_id": id, "content": _content(output)})
         case {"type": "reasoning", "encrypted_content": str(held)} if held.startswith("{"):
-            _assistant_turn(messages).update(pick(json_object(held.encode()), *reasoning.FIELDS))
+            _assistant_turn(messages).update(pick(json_object(held.encode()), *REASONING_FIELDS))
         case {"type": "reasoning"}:
             pass  # another provider's, which this upstream could not read
         case {"type": "item_reference"} | {"id": str()} if item.keys() <= {"type", "id"}:

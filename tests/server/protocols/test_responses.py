@@ -7,9 +7,9 @@ from openai.types.responses import Response, ResponseStreamEvent
 from pydantic import BaseModel, TypeAdapter
 
 from guardrail import InputError, Request
-from guardrail.server.protocols.chat import Chat
-from guardrail.server.protocols.responses import Responses
-from guardrail.server.replies import Head, Presenter
+from guardrail.server.protocols.chat import ChatBody
+from guardrail.server.protocols.responses import ResponsesBody
+from guardrail.server.replies import Presenter, ReplyHead
 from guardrail.testing import confident
 from guardrail.values.answer import Piece
 from tests.server.running import CALL, PIXEL, QUESTION, SECRET, UNSURE, guard, unstable
@@ -137,8 +137,8 @@ def test_what_needs_state_or_is_malformed_gets_its_cause_and_makes_no_call(serve
 @pytest.mark.parametrize(
     "body, text_of",
     [
-        (Chat(messages=QUESTION), lambda event: event["choices"][0]["delta"].get("content")),
-        (Responses(input=QUESTION), lambda event: event.get("delta")),
+        (ChatBody(messages=QUESTION), lambda event: event["choices"][0]["delta"].get("content")),
+        (ResponsesBody(input=QUESTION), lambda event: event.get("delta")),
     ],
 )
 async def test_encoder_sends_each_piece_as_it_comes_and_then_the_rest(body, text_of):
@@ -153,7 +153,7 @@ async def test_encoder_sends_each_piece_as_it_comes_and_then_the_rest(body, text
         yield result
 
     async for events in body.events(
-        Head("id", 1, "m", "d"), pieces(), Presenter(request, bot.policy)
+        ReplyHead("id", 1, "m", "d"), pieces(), Presenter(request, bot.policy)
     ):
         sent += filter(None, map(text_of, events_of(events.decode())))
     assert sent == ["It ", "is ", "Paris."]
@@ -192,7 +192,7 @@ ITEMS = st.sampled_from(
 def test_any_body_is_read_or_refused_as_input(top, item, changes):
     body = {"input": [*QUESTION, item | changes], **top}
     try:
-        request = Responses.read(json.dumps(body).encode()).request()
+        request = ResponsesBody.read(json.dumps(body).encode()).request()
     except InputError as error:
         assert str(error)
     else:

@@ -6,8 +6,8 @@ from hypothesis import strategies as st
 from PIL import Image
 
 from guardrail import InputError
-from guardrail.server.bodies import Check
-from guardrail.server.protocols.chat import Chat
+from guardrail.server.bodies import CheckBody
+from guardrail.server.protocols.chat import ChatBody
 from tests.server.running import PIXEL, QUESTION, guard
 
 JSON = {"content-type": "application/json"}
@@ -107,10 +107,18 @@ def test_bad_input_gets_its_cause_and_makes_no_call(serve, upstream):
     assert upstream.requests == []
 
 
-@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "utf-16-be"])
-def test_body_may_be_saved_by_windows(encoding):
-    text = json.dumps({"messages": [{"role": "user", "content": "Größe?"}]}, ensure_ascii=False)
-    assert Chat.read(text.encode(encoding)).request().prompt == "Größe?"
+GERMAN = json.dumps({"messages": [{"role": "user", "content": "Größe?"}]}, ensure_ascii=False)
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig"])
+def test_body_is_utf_8_with_or_without_a_byte_order_mark(encoding):
+    assert ChatBody.read(GERMAN.encode(encoding)).request().prompt == "Größe?"
+
+
+@pytest.mark.parametrize("encoding", ["utf-16", "utf-16-be", "utf-32", "cp1252"])
+def test_body_in_another_encoding_is_refused_with_the_one_to_use(encoding):
+    with pytest.raises(InputError, match="not valid JSON in UTF-8"):
+        ChatBody.read(GERMAN.encode(encoding))
 
 
 @pytest.mark.parametrize("stream", [False, True])
@@ -147,7 +155,7 @@ VALUES = st.recursive(
 FIELDS = st.dictionaries(WORDS, VALUES, max_size=2)
 
 
-@given(st.sampled_from([Chat, Check]), FIELDS, FIELDS, FIELDS)
+@given(st.sampled_from([ChatBody, CheckBody]), FIELDS, FIELDS, FIELDS)
 def test_any_body_is_read_or_refused_as_input(kind, top, message, part):
     content = [{"type": "text", "text": "Why?", **part}]
     body = {"messages": [{"role": "user", "content": content, **message}], "answer": "a", **top}
