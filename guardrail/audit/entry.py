@@ -1,8 +1,6 @@
-"""What is read from the log. All but ``Outcome`` hold drafts, and are for operators only.
+"""The values that go into and come out of the audit log, and its errors.
 
-A request whose text leaves before its decision, and which therefore needs its row first.
-
-Mistakes that a caller may want to tell apart.
+All but `Outcome` can hold a withheld draft, and so are for operators only.
 """
 
 from __future__ import annotations
@@ -39,6 +37,8 @@ class Unfinished(Decision):
 
 
 class StoredProbe(BaseModel, frozen=True):
+    """A call that a detector made, to reword a question, sample an answer or ask the judge."""
+
     kind: str
     prompt: str
     answer: str | None
@@ -49,6 +49,8 @@ class StoredProbe(BaseModel, frozen=True):
 
 
 class Review(BaseModel, frozen=True):
+    """A reviewer's verdict on a draft that was waiting."""
+
     verdict: ReviewVerdict
     reviewer: str | None = None
     text: str | None = None
@@ -73,21 +75,34 @@ class Label(BaseModel, frozen=True):
 
 
 class Evidence(BaseModel, frozen=True):
-    """One model's draft, and how it was judged."""
+    """One model's draft, with the decision on it and what the detectors found."""
 
     decision: SerializeAsAny[Decision]
+    """The decision, as it was stored."""
     revision: InstanceOf[Revision] = Field(repr=False, exclude=True)
+    """The policy and calibration that were in force."""
     draft: str | None = None
+    """The model's whole answer with any reasoning, or `None` if there is none or it was erased."""
     draft_tool_calls: tuple[ToolCall, ...] = ()
+    """The tool calls in the draft."""
     finish_reason: str | None = None
+    """Why the model stopped."""
     refused: bool = False
+    """Whether the provider marked the draft as a refusal."""
     filtered: bool = False
-    """The draft is not stored as it was written, so offsets into it no longer fit."""
+    """Whether the stored draft differs from the written one, so that offsets no longer fit it."""
     probes: tuple[StoredProbe, ...] = ()
+    """The detectors' calls and their answers, including the judge's."""
     parts: tuple[PartScore, ...] = ()
+    """The scores and evidence of each part, such as a sentence, once for each detector.
+
+    Offsets are into the draft as it was written. A `reason` can repeat withheld text. Entries of
+    signal version 1 have only `label`, `text` and `score`.
+    """
     tokens: tuple[TokenScore, ...] = ()
+    """The scores of each token, from a detector that gives them."""
     failure: str | None = None
-    """The full account of ``decision.error``."""
+    """The full description of `decision.error`."""
 
     @property
     def answer(self) -> Answer | None:
@@ -105,7 +120,7 @@ class Evidence(BaseModel, frozen=True):
         return without_reasoning(self.draft or "")
 
     def document(self, *, calibration: bool = False) -> dict[str, Any]:
-        """JSON data, with the decision's fields at the top. A calibration can be large."""
+        """Return JSON data with the decision's fields at the top, and the `calibration` if true."""
         revision = {"policy": self.revision.policy, "signal_version": self.revision.signal_version}
         if calibration:
             revision["calibration"] = self.revision.calibration
@@ -114,31 +129,42 @@ class Evidence(BaseModel, frozen=True):
 
 
 class Entry(Evidence, frozen=True):
-    """A decision with its request, its evidence, and what people made of it."""
+    """A stored decision with its request, its evidence, and any review and labels."""
 
     seq: int
-    """Its place in the chain."""
+    """Its row number in the hash chain."""
     stored: Literal["text", "digests", "erased"]
+    """The form in which its texts are kept."""
     sampled: bool
-    """It was drawn at random for a spot check."""
+    """Whether it was drawn at random for a spot check."""
     waiting: Waiting | None
+    """Why it is in the review queue, if it is."""
     question: str = ""
+    """The part of the last user message that probes reword."""
     messages: tuple[dict[str, Any], ...] = ()
+    """The request's chat messages."""
     context: tuple[str, ...] | None = None
     """The passages that the caller named."""
     params: dict[str, Any] = {}
+    """The request's own model parameters."""
     settings: dict[str, Any] | None = None
     """The sampling settings that were in force, if they are known."""
     user: str | None = None
+    """The user that the caller passed."""
     tags: dict[str, str] = {}
+    """The tags that the caller passed."""
     trace_id: str | None = None
+    """The OpenTelemetry trace of the request."""
     escalation: Evidence | None = None
+    """The stronger model's draft and its evidence, if one was asked."""
     review: Review | None = None
+    """The reviewer's verdict, if there is one."""
     labels: tuple[Label, ...] = ()
+    """All labels, oldest first."""
     correct: bool | None = None
     """The latest label from a reviewer or, without one, from the application."""
     spans: tuple[tuple[int, int], ...] | None = None
-    """Those of that label."""
+    """Where that label says that the draft is wrong."""
     salt: str | None = Field(None, repr=False)
     """What its digests were salted with, if it stores digests."""
 
@@ -154,6 +180,7 @@ class Entry(Evidence, frozen=True):
 
     @property
     def request(self) -> Request:
+        """The request, rebuilt from what is stored."""
         asked = [text_of(message) for message in self.messages if message["role"] == "user"]
         is_found = asked and self.question in asked[-1]
         reword = self.question if is_found else None
@@ -165,7 +192,10 @@ class Entry(Evidence, frozen=True):
         return Request(self.messages).images
 
     def digest(self, text: str) -> str | None:
-        """What ``text`` would be stored as here, under ``store: digests``."""
+        """Return what `text` would be stored as under `store: digests`, or else `None`.
+
+        `entry.digest(text) == entry.draft` proves what a draft was.
+        """
         return self.salt and text_digest(self.salt, text)
 
     def document(self, *, calibration: bool = False) -> dict[str, Any]:
@@ -174,7 +204,10 @@ class Entry(Evidence, frozen=True):
 
 
 class Summary(BaseModel, frozen=True):
-    """A line in a list. Its texts are cut to their first 500 characters."""
+    """One line in a list of decisions, with its texts cut to their first 500 characters.
+
+    The fields that are not described here mean the same as in `Decision` and `Entry`.
+    """
 
     id: str
     created_at: datetime
@@ -187,16 +220,18 @@ class Summary(BaseModel, frozen=True):
     released: bool
     checked: bool
     failed: bool
+    """Whether the decision has an error."""
     sampled: bool
     signals: dict[str, float]
     unchecked: Unchecked | None = None
     question: str
     message: str = ""
-    """The last user message, of which ``question`` is the part that probes reword."""
+    """The last user message, of which `question` is the part that probes reword."""
     draft: str
     user: str | None = None
     tags: dict[str, str]
     erased: bool
+    """Whether its texts were erased."""
     correct: bool | None
     waiting: Waiting | None
     claimed_by: str | None = None
@@ -207,18 +242,30 @@ class Outcome(BaseModel, frozen=True):
     """What an application may show for a decision now. It holds no draft that is withheld."""
 
     decision_id: str
+    """The decision's id."""
     action: StoredAction
+    """The action that the policy took."""
     status: Status
+    """`final` if no person was asked, `pending` while one is awaited, and then the review's result.
+
+    It is `erased` after an erasure, and `unfinished` while no decision is recorded.
+    """
     released: bool
-    """Whether ``text`` and ``tool_calls`` hold an answer."""
+    """Whether `text` and `tool_calls` hold an answer."""
     text: str
+    """The answer, or the message that stands in for it, such as the holding message.
+
+    It is empty if the status is `erased` or `unfinished`. Under `store: digests` it has no answer.
+    """
     tool_calls: tuple[ToolCall, ...] = ()
+    """The tool calls that are released."""
     resolved_at: datetime | None = None
+    """When a reviewer gave the verdict."""
 
 
 @dataclass(frozen=True, kw_only=True)
 class Start:
-    """All that is known of a request before its first text."""
+    """A request whose text leaves before its decision, and which therefore needs its row first."""
 
     revision: Revision
     request: Request

@@ -1,7 +1,4 @@
-"""The audit log's public face. The work is done in the modules beside it.
-
-Open a log, and commit to it: the part of ``AuditLog`` that a guard uses.
-"""
+"""`AuditLog`: the one entry point for writing, reading, reviewing and maintaining the log."""
 
 from __future__ import annotations
 
@@ -21,9 +18,8 @@ from guardrail.audit.analytics.stats import Stats, stats
 from guardrail.audit.entry import Entry, Outcome, ReviewVerdict, Start, Summary, Waiting
 from guardrail.audit.integrity.chain import Chain, SigningKeys
 from guardrail.audit.integrity.verify import Verification, verify
-from guardrail.audit.review import verdicts as queueing
-from guardrail.audit.review import verdicts as review
-from guardrail.audit.review import webhooks
+from guardrail.audit.review import verdicts, webhooks
+from guardrail.audit.review.queue import ReviewQueue
 from guardrail.audit.review.spans import Spans
 from guardrail.audit.storage import decode, query, schema
 from guardrail.audit.storage.content import user_link
@@ -37,10 +33,38 @@ from guardrail.policy.policy import Policy, PolicyLike
 from guardrail.policy.settings import AuditSettings
 from guardrail.values.request import Request
 
+Progress: TypeAlias = Callable[[int], None] | None
+"""A callback that is called now and then with the number of rows done."""
 _URL_VARIABLE = "GUARDRAIL_AUDIT_URL"
 
 
-class OpenLog:
+class AuditLog:
+    """A tamper-evident log of decisions in SQLite or PostgreSQL, safe across threads and processes.
+
+    The log holds withheld drafts, so it is for operators: pass only an `Outcome` on to a user.
+    Nothing is opened until first use, which also runs any migration. Its tables start with
+    `guardrail_`, and several policies can share them. SQLite needs FTS5. Every method raises
+    `AuditError` if the database fails, and `UnknownDecision` for an id that it does not hold.
+
+    A page of decisions takes about the same time at any size of log. `stats`, `export` and `replay`
+    read every decision that their filter chooses, in constant memory.
+
+    The database's URL is never stored. The values of `OPENAI_API_KEY` and of settings such as
+    `api_key` and `default_headers` are stored as `[key]`. Under a redactor, a part, quote or reason
+    with hidden words is stored empty, as are the judge's prompt and reply if the redactor changed
+    the draft, a source or a probe's answer.
+
+    Args:
+        url: The database. By default `GUARDRAIL_AUDIT_URL`, or else `sqlite:///guardrail.db`.
+        key: The secret that signs the hash chain. By default `GUARDRAIL_AUDIT_KEY`.
+        timeout: How many seconds a decision waits for its row. A row that timed out may still
+            arrive, so a row can lack its answer, but an answer never lacks its row.
+        create: Whether to create a log that does not exist. If not, using one is an `InputError`.
+
+    Raises:
+        PolicyError: The URL names neither SQLite nor PostgreSQL, or the driver is missing.
+    """
+
     def __init__(
         self,
         url: str | None = None,
@@ -52,7 +76,7 @@ class OpenLog:
         if not isinstance(url, str | None):
             raise PolicyError('an audit log is given by its URL, such as "sqlite:///guardrail.db"')
         url = url or os.environ.get(_URL_VARIABLE) or AuditSettings().url
-        self._is_environments = url == os.environ.get(_URL_VARIABLE)
+        self._is_from_environment = url == os.environ.get(_URL_VARIABLE)
         self._options = {"key": key, "timeout": timeout, "create": create}
         self._database = Database(url, timeout=timeout, create=create)
         self._chain = Chain(self._database, SigningKeys.of(key))
@@ -63,10 +87,19 @@ class OpenLog:
     def for_policy(
         cls, policy: PolicyLike, audit: Self | str | None = None, *, create: bool = True
     ) -> Self:
-        """The log that a guard would use: ``audit``, else the environment's, else the policy's."""
+        """Open the log that a guard with this policy would use, and load the policy's redactor.
+
+        Args:
+            policy: A policy, or anything that `Policy.load` takes.
+            audit: A log or a URL, in place of `GUARDRAIL_AUDIT_URL` and the policy's `audit.url`.
+            create: Whether to create a log that does not exist.
+
+        Raises:
+            PolicyError: The policy or its redactor does not load.
+        """
         settings = Policy.load(policy).audit
         privacy.load_redactor(settings.redactor)
-        if isinstance(audit, OpenLog):
+        if isinstance(audit, AuditLog):
             return audit
         return cls(audit or os.environ.get(_URL_VARIABLE) or settings.url, create=create)
 
@@ -76,90 +109,85 @@ class OpenLog:
     def __reduce__(self) -> tuple[Any, ...]:
         """A pickle holds no secret from the environment: that is read again where it is loaded."""
         database = self._database
-        is_secret = self._is_environments and not database.is_sqlite
+        is_secret = self._is_from_environment and not database.is_sqlite
         return _reopen, (type(self), None if is_secret else database.address, self._options)
 
     def __deepcopy__(self, memo: object) -> Self:
         return self
 
     async def commit(self, record: Record) -> None:
-        """Return once the decision is on disk, or raise ``AuditError``."""
+        """Write a decision's `record`, and return once it is on disk. A guard calls this."""
         await self._writer_for(record.request).commit(record)
 
     async def begin(self, start: Start) -> None:
-        """Commit a request's row before its decision. It is unfinished until `commit`."""
+        """Write a request's `start` before its decision. It is unfinished until `commit`."""
         await self._writer_for(start.request).commit(start.unfinished())
 
     def _writer_for(self, request: Request) -> Writer:
         return self._writer_of_large if is_large(request) else self._writer
 
     async def ready(self, *, fresh: bool = False) -> None:
-        """Raise ``AuditError`` if the log cannot be written: it is full, locked or read-only.
+        """Raise `AuditError` if the log cannot be written because it is full, locked or read-only.
 
-        This costs nothing while decisions are being written, and else one trial write. ``fresh``
-        is for a health check: it trusts only the last second's writes, and waits only 2 seconds.
+        This costs nothing while decisions are being written, and otherwise one trial write.
+
+        Args:
+            fresh: For a health check: trust only the last second's writes, and wait only 2 seconds.
         """
         timeout = self._database.timeout
         await (self._writer.ready(1, min(2, timeout)) if fresh else self._writer.ready(10, timeout))
 
     def ping(self) -> None:
-        """Raise ``AuditError`` unless the log can be reached, with the right schema and key."""
+        """Raise `AuditError` unless the log can be reached, with the right schema and key."""
         self._chain.check()
 
     def close(self) -> None:
         """Close idle connections. Further use opens new ones."""
         self._database.close()
 
-
-def _reopen(kind: type[OpenLog], url: str | None, options: dict[str, Any]) -> OpenLog:
-    if not (url or os.environ.get(_URL_VARIABLE)):
-        raise PolicyError(f"this copy's audit log was named by {_URL_VARIABLE}. Set it here too.")
-    return kind(url, **options)
-
-
-Progress: TypeAlias = Callable[[int], None] | None
-"""Is told now and then how many rows are done."""
-
-
-class AuditLog(OpenLog):
-    """A log in SQLite or PostgreSQL, for any number of threads and processes.
-
-    Nothing is opened until first use. ``url`` and ``key`` default to ``GUARDRAIL_AUDIT_URL`` and
-    ``GUARDRAIL_AUDIT_KEY``. ``timeout`` is how many seconds a decision waits for its row. With
-    ``create=False``, a log that does not exist yet is an error.
-    """
-
     def get(self, decision_id: str) -> Entry:
-        """A decision with all its evidence, or ``UnknownDecision``."""
+        """Return the decision with this `decision_id`, with its request, evidence and labels."""
         with self._database.reading() as connection:
             return self._entry(connection, decision_id)
 
     def complete_id(self, start: str) -> str:
-        """The one id that starts like this. It is for operators: a short id can be guessed."""
+        """Return the one id that begins with `start`. Only operators should use short ids.
+
+        Raises:
+            InputError: No id or several begin that way, or `start` has fewer than 4 characters.
+        """
         with self._database.reading() as connection:
             return query.complete_id(connection, start)
 
     def list(
         self, where: Filter | None = None, limit: int = 50, before: str | None = None
     ) -> builtins.list[Summary]:
-        """A page of decisions, newest first. For the next, give the last one's id as ``before``."""
+        """Return a page of decisions, newest first.
+
+        Args:
+            where: Which decisions to use. By default all.
+            limit: The size of the page, up to 10,000.
+            before: The id of the last decision on the previous page.
+        """
         with self._database.reading() as connection:
             last = query.decision_row(connection, before) if before else None
             page = self._select(where).newest(connection, _limit(limit), last)
             return decode.summaries(connection, page)
 
     def entries(self, where: Filter | None = None) -> Iterator[Entry]:
-        """Stream whole entries, oldest first."""
+        """Yield the whole entries that `where` chooses, oldest first."""
         return self._reader.stream(self._database, self._select(where))
 
     def labelled(self, where: Filter | None = None) -> Iterator[Entry]:
-        """Stream the entries that have a label and their text, for calibration.
+        """Yield the entries that `where` chooses and that have a label and text, for calibration.
 
-        Here ``sampled`` holds only for a spot check that a reviewer labelled. Feedback is never
+        Here `sampled` is true only for a spot check that a reviewer labelled. Feedback is never
         a random sample, since users choose when to give it.
         """
-        judged = sa.select(schema.events.c.decision_seq).where(schema.events.c.correct.isnot(None))
-        selection = self._select(where, schema.decisions.c.seq.in_(judged))
+        labelled = sa.select(schema.events.c.decision_seq).where(
+            schema.events.c.correct.isnot(None)
+        )
+        selection = self._select(where, schema.decisions.c.seq.in_(labelled))
         for entry in self._reader.stream(self._database, selection):
             is_whole = entry.final.draft is not None and entry.decision.unchecked != "cancelled"
             if entry.stored == "text" and is_whole:
@@ -174,7 +202,20 @@ class AuditLog(OpenLog):
         format: Literal["jsonl", "csv"] = "jsonl",
         progress: Progress = None,
     ) -> int:
-        """Write entries to an open file, oldest first, and return their number."""
+        """Write entries to a file, oldest first.
+
+        Args:
+            out: An open text file.
+            where: Which decisions to use. By default all.
+            format: `jsonl` gives the decision's fields with `messages`, `context`, `params`,
+                `settings`, `draft`, `probes`, `parts`, `tokens`, `review`, `labels`, `spans` and
+                `policy_revision`. `csv` gives a column for each signal, and no probes, parts or
+                images. A cell that looks like a formula gets a leading apostrophe.
+            progress: Called now and then with the number of rows done.
+
+        Returns:
+            The number of entries written.
+        """
         if format not in ("jsonl", "csv"):
             raise InputError(unknown("format", format, ("jsonl", "csv")))
         entries = export.counted(self.entries(where), progress)
@@ -192,15 +233,23 @@ class AuditLog(OpenLog):
         *,
         policy: str | None = None,
     ) -> builtins.list[Summary]:
-        """A page of the drafts that wait for a reviewer, oldest first."""
-        line = queueing.Line(kind, policy)
+        """Return a page of the drafts that wait for a reviewer, oldest first.
+
+        Args:
+            kind: `escalation` or `spot_check`. By default both.
+            limit: The size of the page, up to 10,000.
+            after: The id of the last decision on the previous page.
+            policy: The name of one policy. By default all.
+        """
+        queue = ReviewQueue(kind, policy)
         with self._database.reading() as connection:
             later = schema.queue.c.seq > (_place(connection, after) or 0)
-            return decode.summaries(connection, line.page(connection, _limit(limit), later))
+            return decode.summaries(connection, queue.page(connection, _limit(limit), later))
 
     def queue_size(self, *, policy: str | None = None) -> dict[str, int]:
+        """Count the waiting escalations and spot checks, of the named `policy` or of all."""
         with self._database.reading() as connection:
-            return queueing.Line(policy=policy).sizes(connection)
+            return ReviewQueue(policy=policy).sizes(connection)
 
     def claim(
         self,
@@ -212,15 +261,24 @@ class AuditLog(OpenLog):
         policy: str | None = None,
         after: str | None = None,
     ) -> str | None:
-        """Hold a waiting draft for ten minutes, so that others are given another. Return its id.
+        """Reserve a waiting draft for ten minutes, so that other reviewers are given another.
 
-        That is ``decision_id``, or the first free one ``after`` an id, or the one held already, or
-        the oldest free one. ``session`` tells apart reviewers of one name.
+        Args:
+            reviewer: The reviewer's name.
+            decision_id: The draft to reserve. By default the one that this reviewer holds already,
+                or else the oldest free one.
+            session: Tells apart reviewers who have the same name.
+            kind: `escalation` or `spot_check`. By default both.
+            policy: The name of one policy. By default all.
+            after: Reserve the first free draft after this id.
+
+        Returns:
+            The id of the reserved decision, or `None` if none is free.
         """
-        line = queueing.Line(kind, policy)
+        queue = ReviewQueue(kind, policy)
         with self._chain.appending() as end:
             places = (_place(end.connection, one) for one in (decision_id, after))
-            seq = queueing.claim(end.connection, line, reviewer, session or reviewer, *places)
+            seq = queue.claim(end.connection, reviewer, session or reviewer, *places)
             ids = sa.select(schema.decisions.c.id).where(schema.decisions.c.seq == seq)
             claimed: str | None = end.connection.scalar(ids)
             return claimed
@@ -236,21 +294,36 @@ class AuditLog(OpenLog):
         note: str | None = None,
         deliver: bool = True,
     ) -> Outcome:
-        """Approve, trim, correct or reject a waiting draft, or raise ``AlreadyResolved``.
+        """Record a reviewer's verdict on a waiting draft.
 
-        ``spans`` mark what is wrong in it, and `trim` releases the rest. The webhook is tried once,
-        unless ``deliver`` is false. Retries are the job of `deliver`.
+        Args:
+            decision_id: The decision's id.
+            verdict: `approve`, `trim`, `correct` or `reject`.
+            reviewer: The reviewer's name.
+            text: The correction. To correct a tool call, edit `entry.final.editable`, which has the
+                form `{"name": {arguments}}`. A correction in words replaces the call.
+            spans: What is wrong in the draft, as for `label`. `trim` releases the rest.
+            note: A comment for other operators.
+            deliver: Whether to try the webhook once now. The method `deliver` makes the retries.
+
+        Returns:
+            What the application may now show.
+
+        Raises:
+            AlreadyResolved: Someone else reviewed the draft first.
+            InputError: The draft is not waiting, `text` or `spans` do not fit the verdict, or a
+                trim would leave nothing or cut into code or JSON.
         """
         with self._chain.appending() as end:
             entry = self._entry(end.connection, decision_id)
-            review.resolve(end, entry, verdict, text, review.Remarks(reviewer, note, spans))
+            verdicts.resolve(end, entry, verdict, text, verdicts.Annotation(reviewer, note, spans))
         if deliver and entry.waiting == "escalation":
             webhooks.deliver(self._database, self._to_deliver, only=entry.seq)
         return self.outcome(decision_id)
 
     def outcome(self, decision_id: str) -> Outcome:
-        """What the application may show now."""
-        return review.outcome(self.get(decision_id))
+        """Return what the application may show now for the decision with this `decision_id`."""
+        return verdicts.outcome(self.get(decision_id))
 
     def label(
         self,
@@ -261,8 +334,22 @@ class AuditLog(OpenLog):
         reviewer: str | None = None,
         note: str | None = None,
     ) -> None:
-        """Say whether a draft was right and, with ``spans``, where not. The latest label counts."""
-        self._label(decision_id, "label", correct, review.Remarks(reviewer, note, spans))
+        """Record whether a draft was right. The latest label counts.
+
+        After an escalation to a model, the label is about that model's answer. After a trim, a
+        label without spans is about the text that was left.
+
+        Args:
+            decision_id: The decision's id.
+            correct: Whether the draft was right.
+            spans: Up to 1,000 `[start, end)` offsets of all that is wrong in the stored draft.
+            reviewer: The reviewer's name.
+            note: A comment for other operators.
+
+        Raises:
+            InputError: The decision has no draft, or the spans do not fit it.
+        """
+        self._label(decision_id, "label", correct, verdicts.Annotation(reviewer, note, spans))
 
     def feedback(
         self,
@@ -272,21 +359,41 @@ class AuditLog(OpenLog):
         spans: Spans | None = None,
         note: str | None = None,
     ) -> None:
-        """A user's label, with ``spans`` into the text they got. It is never a spot check."""
-        self._label(decision_id, "feedback", correct, review.Remarks(None, note, spans))
+        """Record a user's label. It counts only where no reviewer gave one, never as a spot check.
+
+        Args:
+            decision_id: The decision's id.
+            correct: Whether the answer was right.
+            spans: `[start, end)` offsets of what is wrong in the text that the user got.
+            note: The user's comment.
+
+        Raises:
+            InputError: The decision has no draft, or the spans do not fit the answer.
+        """
+        self._label(decision_id, "feedback", correct, verdicts.Annotation(None, note, spans))
 
     def deliver(self, *, force: bool = False) -> webhooks.Deliveries:
-        """Send the webhooks that are due or, with ``force``, all that are undelivered."""
+        """Send the webhooks that are due or, with `force`, all that are undelivered.
+
+        Returns:
+            The numbers `delivered`, `failed` and still `pending`, and the `errors`.
+        """
         return webhooks.deliver(self._database, self._to_deliver, force=force)
 
     def stats(self, where: Filter | None = None, by: str | None = None) -> builtins.list[Stats]:
-        """Totals, as a whole or by a period such as "day", a column such as "model", or tag:KEY."""
+        """Return totals of the decisions, one `Stats` for each group.
+
+        Args:
+            where: Which decisions to use. By default all.
+            by: `minute`, `hour`, `day` or `month` in UTC; `policy`, `revision`, `model`, `rule`,
+                `action` or `mode`; or `tag:KEY`. By default there is one group.
+        """
         return stats(self._database, where, by)
 
     def signals(
         self, where: Filter | None = None, limit: int = 5000
     ) -> dict[str, builtins.list[float]]:
-        """Each signal's values in the latest decisions, newest first."""
+        """Return each signal's values in the latest `limit` decisions of `where`, newest first."""
         values = defaultdict(list)
         for row in query.scan(self._database, where, ["signals"], limit=limit):
             for name, value in json.loads(row["signals"]).items():
@@ -296,7 +403,13 @@ class AuditLog(OpenLog):
     def drift(
         self, where: Filter | None = None, *, window: int = 1000, false_alarm_rate: float = 0.01
     ) -> builtins.list[Drift]:
-        """Test each policy's latest ``window`` decisions against its calibration."""
+        """Test recent traffic against its calibration, and return one `Drift` for each policy.
+
+        Args:
+            where: Which decisions to use. By default all.
+            window: How many checked decisions, and how many spot checks, to test for each policy.
+            false_alarm_rate: The chance of an alarm for a policy whose traffic has not changed.
+        """
         return drift(self._database, where or Filter(), window, false_alarm_rate)
 
     def replay(
@@ -309,19 +422,46 @@ class AuditLog(OpenLog):
         calibration: Calibration | None = None,
         progress: Progress = None,
     ) -> Replay:
-        """What ``policy`` would have changed in all, or the latest ``limit``, decisions.
+        """Report what another policy would have done with past traffic, without calling a model.
 
-        ``calibration`` takes the place of the policy's file.
+        Args:
+            policy: The policy to try.
+            where: Which decisions to use. By default all.
+            examples: How many decisions to give as examples of each change.
+            limit: Use only this many of the latest decisions.
+            calibration: Replaces the policy's calibration file.
+            progress: Called now and then with the number of rows done.
+
+        Raises:
+            PolicyError: The policy does not load, or the calibration was made for another.
         """
         tried = Policy.load(policy)
         return replay(self._database, tried, calibration, where, _limit(examples), limit, progress)
 
     def verify(self, head: str | None = None, *, progress: Progress = None) -> Verification:
-        """Check the whole chain, and that it passes through a ``head`` from an earlier check."""
+        """Read the whole hash chain, and report the first row that is not as it was written.
+
+        Args:
+            head: The `head` of an earlier verification, which the chain must pass through.
+            progress: Called now and then with the number of rows done.
+        """
         return verify(self._chain, head, progress)
 
     def erase(self, decision_id: str | None = None, *, user: str | None = None) -> int:
-        """Remove all that is textual or personal of a decision, or of a user's. Say of how many."""
+        """Remove the texts, images, user and tags of one decision, or of all of a user's.
+
+        Actions, signals, costs and labels stay. On SQLite this rewrites the search index.
+
+        Args:
+            decision_id: The decision to erase.
+            user: The user whose decisions to erase. Give either this or `decision_id`.
+
+        Returns:
+            The number of decisions erased.
+
+        Raises:
+            CopiesRemain: A reader kept SQLite from overwriting the text on disk.
+        """
         if (decision_id is None) == (user is None):
             raise InputError("say what to erase: either a decision's id or a user")
         seq, links = schema.decisions.c.seq, schema.links.c
@@ -333,7 +473,17 @@ class AuditLog(OpenLog):
         return retention.erase(self._chain, seq == row["seq"])
 
     def prune(self, older_than: Time) -> retention.Pruned:
-        """Remove the decisions from before a moment, or older than an age such as "90d"."""
+        """Remove old decisions altogether, even those that wait for review.
+
+        On SQLite this rewrites the search index.
+
+        Args:
+            older_than: A time, or an age such as `90d`.
+
+        Returns:
+            How many `decisions` went, how many of them were `unreviewed`, how many more could only
+            be `erased`, and whether `copies_remain` on disk.
+        """
         return retention.prune(self._chain, query.moment(older_than))
 
     def _select(self, where: Filter | None, *conditions: Any) -> Selection:
@@ -342,13 +492,15 @@ class AuditLog(OpenLog):
     def _entry(self, connection: sa.Connection, decision_id: str) -> Entry:
         return self._reader.entries(connection, [query.decision_row(connection, decision_id)])[0]
 
-    def _label(self, decision_id: str, kind: str, correct: bool, remarks: review.Remarks) -> None:
+    def _label(
+        self, decision_id: str, kind: str, correct: bool, annotation: verdicts.Annotation
+    ) -> None:
         with self._chain.appending() as end:
-            review.label(end, self._entry(end.connection, decision_id), kind, correct, remarks)
+            verdicts.label(end, self._entry(end.connection, decision_id), kind, correct, annotation)
 
     def _to_deliver(self, decision_id: str) -> tuple[Outcome, Revision]:
         entry = self.get(decision_id)
-        return review.outcome(entry), entry.revision
+        return verdicts.outcome(entry), entry.revision
 
 
 def _place(connection: sa.Connection, decision_id: str | None) -> int | None:
@@ -359,3 +511,9 @@ def _limit(limit: int) -> int:
     if not 0 <= limit <= 10_000:
         raise InputError(f"a page holds 0 to 10,000 decisions, not {limit:,}. For more, export.")
     return limit
+
+
+def _reopen(kind: type[AuditLog], url: str | None, options: dict[str, Any]) -> AuditLog:
+    if not (url or os.environ.get(_URL_VARIABLE)):
+        raise PolicyError(f"this copy's audit log was named by {_URL_VARIABLE}. Set it here too.")
+    return kind(url, **options)

@@ -1,4 +1,4 @@
-"""What may be stored of a text: all of it but keys, what a redactor leaves, or only a digest."""
+"""Filter text before it is stored: hide API keys, apply a redactor, or keep only a digest."""
 
 from __future__ import annotations
 
@@ -20,7 +20,7 @@ from guardrail.base.errors import AuditError, InputError, PolicyError
 from guardrail.text.words import well_formed
 from guardrail.values.sources import readable
 
-HIDDEN = "[key]"
+_HIDDEN = "[key]"
 _KEY_VARIABLES = ("OPENAI_API_KEY", "GUARDRAIL_AUDIT_KEY", "GUARDRAIL_WEBHOOK_SECRET")
 _SHORTEST_KEY = 12
 """Shorter values are stand-ins, such as "ollama", and occur in ordinary text."""
@@ -76,7 +76,7 @@ def without_keys(value: Any) -> Any:
 
 def _setting(name: str, value: Any) -> Any:
     if _NAMES_A_KEY.search(name) and (isinstance(value, str) or name.endswith("headers")):
-        return HIDDEN
+        return _HIDDEN
     if name == "base_url" and isinstance(value, str):
         return re.sub(r"(?<=//)[^/]*@|\?.*", "", value)
     return without_keys(value)
@@ -110,11 +110,11 @@ class TextFilter:
         return text and self.text(text)
 
     def readable(self, text: str) -> str:
-        """For the little that stays text even when digests are stored: tags and errors."""
+        """Hide keys and redact. Tags and errors get only this, even where digests are stored."""
         for key in self._keys:
-            text = text.replace(key, HIDDEN)
+            text = text.replace(key, _HIDDEN)
         if "sk-" in text or "Bearer " in text:  # far quicker than the pattern, on megabytes
-            text = _LOOKS_LIKE_A_KEY.sub(HIDDEN, text)
+            text = _LOOKS_LIKE_A_KEY.sub(_HIDDEN, text)
         return self._redact(text) if self._redactor and text else text
 
     def pieces(self, *wholes: str) -> Callable[[str], str]:

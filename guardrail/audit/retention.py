@@ -1,4 +1,4 @@
-"""Erase and prune. Each says in the chain what it removed, so that ``verify`` still passes."""
+"""Erase and prune decisions. Both record what they removed, so that `verify` still passes."""
 
 from __future__ import annotations
 
@@ -12,7 +12,6 @@ from guardrail.audit.entry import CopiesRemain
 from guardrail.audit.integrity.chain import Appender, Chain
 from guardrail.audit.review import webhooks
 from guardrail.audit.storage import search
-from guardrail.audit.storage import search as terms
 from guardrail.audit.storage.content import is_blob
 from guardrail.audit.storage.database import Database
 from guardrail.audit.storage.decode import Reader
@@ -68,7 +67,7 @@ def _erase(chain: Chain, chosen: sa.ColumnElement[bool]) -> int:
             found = rows(end.connection, query)
             _forget(end.connection, [row["seq"] for row in found])
             search.remove(end.connection, found)
-            search.add(end.connection, [(row, terms.of_row(row)) for row in found])
+            search.add(end.connection, [(row, search.of_row(row)) for row in found])
             for row in found:
                 end.event("erase", row["seq"], {})
                 if row["kind"] == "escalation":  # tell the application, which is waiting for it
@@ -85,7 +84,7 @@ def _overwrite(database: Database) -> bool:
 
 
 def prune(chain: Chain, before: datetime) -> Pruned:
-    """Remove the chain's oldest rows, up to the first that is not older than ``before``."""
+    """Remove the chain's oldest rows, up to the first that is not older than `before`."""
     removed = unreviewed = 0
     with chain.database.reading() as connection:
         last = _last_old_row(connection, before)

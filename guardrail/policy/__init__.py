@@ -1,4 +1,4 @@
-"""From YAML to a validated ``Policy``, and from signals to an action."""
+"""Policies: from YAML to a validated `Policy`, and from signals to an action."""
 
 from guardrail.policy.policy import Policy
 

@@ -32,7 +32,7 @@ Signals = Mapping[str, float]
 
 
 class Wave(Stored):
-    """A point at which probing may stop."""
+    """A round of probes after which probing may stop early."""
 
     probes: int = Field(ge=1)
     risk: RiskModel | None = None
@@ -51,7 +51,7 @@ class Wave(Stored):
 
 
 class Certificate(Stored):
-    """With this confidence, at most ``max_error`` of the answers released are wrong."""
+    """With this confidence, at most `max_error` of the answers released are wrong."""
 
     max_error: Share
     confidence: Share
@@ -77,20 +77,36 @@ class Forecast(Stored):
 
 
 class Calibration(Stored):
-    """What `calibrate` learned about one model under one policy."""
+    """What `calibrate` learned about one model under one policy.
+
+    A detector that names no checker takes its calibration's, and a file that names none stands for
+    `words`. To move to the judge, write `checker: model` and calibrate again. A file whose
+    `valid_for` has no `instructions` notes any change of the system prompt and may have a threshold
+    above 0.5; calibrate again to renew it.
+
+    The instructions are the lines that the rows' system prompts share. Text next to the passages is
+    treated as context, unless the passages are passed as `context=`. A function or chain has no
+    model name to compare, so it may use any file that was made from recordings.
+    """
 
     version: Literal[1]
+    """The version of the file format."""
     valid_for: ValidFor
+    """The model, detectors, rules and instructions that it was made for."""
     rows: int = 0
     """The rows that the percentiles come from."""
     certificate: Certificate | None = None
+    """The certified error rate and its threshold, if one was asked for."""
     expected: Forecast | None = None
+    """The coverage, error and calls that the policy had on the rows."""
     remarks: tuple[str, ...] = ()
+    """Warnings from the calibration run."""
     risk_model: RiskModel | None = None
-    """For when all probes are in."""
+    """The model that gives `risk` once all probes are in."""
     waves: tuple[Wave, ...] = ()
+    """The rounds of probes after which probing may stop."""
     percentiles: dict[str, Percentiles] = Field({})
-    """Each signal's 0th to 100th, with all probes in."""
+    """Each signal's 0th to 100th percentile, with all probes in."""
     baselines: dict[str, dict[str, JsonValue]] = Field({})
     """What each detector learned of ordinary traffic."""
 
@@ -108,6 +124,11 @@ class Calibration(Stored):
 
     @classmethod
     def load(cls, path: str | os.PathLike[str]) -> Calibration:
+        """Read the calibration file at `path`.
+
+        Raises:
+            PolicyError: The file is missing, invalid or from a newer release.
+        """
         again = f"Write it with `guardrail calibrate DATA --policy POLICY --out {path}`."
         try:
             data = json.loads(Path(path).read_bytes())
@@ -131,7 +152,7 @@ class Calibration(Stored):
         return calibration
 
     def save(self, path: str | os.PathLike[str]) -> None:
-        """Write the file in one step, so that a guard that is starting never reads half of it."""
+        """Write the file at `path` atomically, so that a starting guard never reads half of it."""
         target = Path(path)
         target.parent.mkdir(parents=True, exist_ok=True)
         entries = (f'  "{key}": {json.dumps(value)}' for key, value in self.document().items())
@@ -143,10 +164,11 @@ class Calibration(Stored):
             partial.unlink(missing_ok=True)
 
     def document(self) -> dict[str, Any]:
+        """Return the file's contents as JSON data."""
         return self.model_dump(mode="json")
 
     def verify(self, policy: Policy) -> None:
-        """Refuse a policy that this was not made for, or that needs something that it lacks."""
+        """Raise `PolicyError` if this was not made for `policy`, or lacks what its rules need."""
         if self.certificate and (why := uncertifiable(policy)):
             raise PolicyError(f"{self._source} cannot certify this policy: {why}.")
         self._refuse(self.valid_for.policy_mismatch(policy))
@@ -162,12 +184,13 @@ class Calibration(Stored):
             raise PolicyError(f"{self._source} has {lack}, or change the rule on {signal}.")
 
     def verify_model(self, model: Model) -> None:
+        """Raise `PolicyError` if this was made for another `model`."""
         self._refuse(self.valid_for.model_mismatch(model))
 
     def outdated(self, policy: Policy, source: str = "POLICY") -> str | None:
         """A warning, if this rests on signals whose scoring has changed since it was made.
 
-        ``source`` is the policy's path, for the command that renews the calibration.
+        `source` is the policy's path, for the command that renews the calibration.
         """
         if not (rescored := self.valid_for.rescored(self._rests_on(policy))):
             return None
@@ -203,7 +226,7 @@ class Calibration(Stored):
         return tuple(notes)
 
     def length_notes(self, policy: Policy, signals: Signals) -> tuple[str, ...]:
-        """Thresholds from one-word answers must not judge a paragraph in silence."""
+        """Return a note if the answer is far longer than any that the thresholds come from."""
         longest = self.percentiles.get("answer_length", (math.inf,))[-1]
         length = signals.get("answer_length", 0)
         if length <= max(2 * longest, longest + 10):
@@ -217,7 +240,7 @@ class Calibration(Stored):
         )
 
     def threshold(self, signal: str, level: str) -> float:
-        """The number behind ``certified``, or behind a percentile such as ``p95``."""
+        """The number behind `certified`, or behind a percentile such as `p95`."""
         if level == CERTIFIED and self.certificate:
             return self.certificate.threshold
         if level == CERTIFIED or signal not in self.percentiles:
@@ -225,7 +248,7 @@ class Calibration(Stored):
         return float(np.interp(float(level[1:]), PERCENTS, self.percentiles[signal]))
 
     def with_risk(self, signals: Signals, wave: Wave | None = None) -> dict[str, float]:
-        """The signals at a wave, or with all probes in, and ``risk`` if they allow it."""
+        """The signals at a wave, or with all probes in, and `risk` if they allow it."""
         model = wave.risk if wave else self.risk_model
         if model is None or not model.reads(signals):
             return dict(signals)
@@ -262,4 +285,4 @@ def thresholds_of(policy: Policy) -> list[tuple[str, float | str]]:
 
 
 def uses_risk(policy: Policy) -> bool:
-    return any(signal == "risk" for signal, _ in thresholds_of(policy))
+    return "risk" in policy.signals_read

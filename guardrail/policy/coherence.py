@@ -1,48 +1,93 @@
-"""Checks across a policy's blocks: each is valid, but can they work together?
-
-Whether a policy can decide on the start of a draft, as `stream: sentences` needs.
-"""
+"""Check that a policy's rules and detectors, each valid alone, can work together."""
 
 from __future__ import annotations
 
-from collections.abc import Iterator
-from typing import TYPE_CHECKING
+from collections.abc import Iterator, Mapping, Sequence
 
 from guardrail.base.errors import unknown
 from guardrail.base.options import Problem
+from guardrail.detectors.contract import Declaration
 from guardrail.detectors.draft import HAS_CONTEXT, OF_THE_DRAFT
 from guardrail.policy.detectors import giver_of
 from guardrail.policy.rules import CERTIFIED, Bound, Path, Rule, When
 from guardrail.values.decision import RELEASING
 
-if TYPE_CHECKING:
-    from guardrail.policy.policy import Policy
-
+_OF_THE_REQUEST = {HAS_CONTEXT, "context_length"}
+_CALIBRATE = (
+    "Add `calibration: FILE` to the policy, and write that file with `guardrail calibrate`."
+)
 _OR_WHOLE = "or use `stream: whole`."
 
 
-def _check_streaming(policy: Policy) -> None:
-    """Probes may serve the requests that have no context, which are then answered whole."""
-    if policy.stream != "sentences":
-        return
-    probing = {name: each.signals for name, each in policy.declarations.items() if each.probing}
-    grounds = HAS_CONTEXT in policy.signals
+def signals_of(declarations: Mapping[str, Declaration], is_calibrated: bool) -> tuple[str, ...]:
+    """Return the signals that rules may use."""
+    signals = [signal for each in (*declarations.values(), OF_THE_DRAFT) for signal in each.signals]
+    if any(each.reads_context for each in declarations.values()):
+        signals.append(HAS_CONTEXT)
+    if is_calibrated:
+        signals.append("risk")
+    return tuple(dict.fromkeys(signals))
+
+
+def check_signals(declarations: Mapping[str, Declaration], is_calibrated: bool) -> None:
+    """Refuse a signal that has two sources, since a rule must know which one it reads."""
+    givers = {"answer_length": "the guard"} | ({"risk": "the calibration"} if is_calibrated else {})
+    for name, declaration in declarations.items():
+        for signal in declaration.signals:
+            giver = givers.setdefault(signal, name)
+            if giver != name and (giver, name) != ("euq", "token_entropy"):
+                raise Problem(
+                    f'{giver} already gives the signal "{signal}". Rename it in {name}, or take '
+                    "that detector out.",
+                    *("detectors", name),
+                )
+
+
+def check_rules(
+    rules: Sequence[Rule], declarations: Mapping[str, Declaration], is_calibrated: bool
+) -> None:
+    """Refuse a rule that these detectors cannot serve, or that cannot do what it says."""
+    names, signals = [rule.name for rule in rules], signals_of(declarations, is_calibrated)
+    unit_signals = {"risk", HAS_CONTEXT}.union(
+        *(each.unit_signals for each in (OF_THE_DRAFT, *declarations.values()))
+    )
+    for index, rule in enumerate(rules):
+        if rule.name in names[:index]:
+            raise Problem(f'another rule is already named "{rule.name}"', "rules", index, "name")
+        for path, signal, bound in rule.when.walk("rules", index, "when"):
+            if signal not in signals:
+                raise Problem(_why_not_given(signal, signals, declarations), *path)
+            _check_bound(signal, bound, path, signal in unit_signals, is_calibrated)
+    by_part = _part_signals(declarations)
+    _check_trimming(rules, [*by_part, "risk"] if by_part and is_calibrated else by_part)
+    _check_escalations(rules)
+
+
+def check_streaming(
+    rules: Sequence[Rule], declarations: Mapping[str, Declaration], is_as_needed: bool
+) -> None:
+    """Refuse what cannot decide on the start of a draft, as `stream: sentences` must.
+
+    Probes may still serve the requests that have no context, which are then answered whole.
+    """
+    probing = {name: each.signals for name, each in declarations.items() if each.probing}
+    grounds = any(each.reads_context for each in declarations.values())
     conditions = [
         (rule, *condition)
-        for index, rule in enumerate(policy.rules)
+        for index, rule in enumerate(rules)
         for condition in _conditions(rule.when, ("rules", index, "when"), bool(probing) and grounds)
     ]
     read = {signal for _, _, signal, _ in conditions}
     for name, signals in probing.items():
-        if not (grounds and policy.measure == "as_needed" and read.isdisjoint(signals)):
+        if not (grounds and is_as_needed and read.isdisjoint(signals)):
             raise Problem(
                 f"{name} compares whole answers, so it cannot pass one sentence at a time. "
                 f"Take it out, {_OR_WHOLE}",
                 "stream",
             )
     for rule, path, signal, bound in conditions:
-        _check_condition(policy, rule, signal, bound, path)
-    for index, rule in enumerate(policy.rules):
+        _check_streamed_bound(rule, signal, bound, path, _part_signals(declarations))
+    for index, rule in enumerate(rules):
         if rule.target:
             raise Problem(
                 f"{rule.target.name} cannot take over an answer that has begun to stream. "
@@ -51,8 +96,12 @@ def _check_streaming(policy: Policy) -> None:
             )
 
 
+def _part_signals(declarations: Mapping[str, Declaration]) -> list[str]:
+    return [name for each in declarations.values() for name in each.part_signals]
+
+
 def _conditions(when: When, path: Path, has_context: bool) -> Iterator[tuple[Path, str, Bound]]:
-    """Every bound; or with ``has_context``, those that can matter to a request that has one."""
+    """Every bound; or with `has_context`, those that can matter to a request that has one."""
     if has_context and _holds_with_context(when) is False:
         return
     yield from (((*path, signal), signal, bound) for signal, bound in when.bounds.items())
@@ -63,7 +112,7 @@ def _conditions(when: When, path: Path, has_context: bool) -> Iterator[tuple[Pat
 
 
 def _holds_with_context(when: When) -> bool | None:
-    """None if that turns on more than the context."""
+    """Tell whether the conditions hold given a context, or `None` if more is needed to say."""
     if (bound := when.bounds.get(HAS_CONTEXT)) is None:
         return None
     if isinstance(bound.below, int | float) and bound.below <= 1:
@@ -72,8 +121,9 @@ def _holds_with_context(when: When) -> bool | None:
     return (is_alone and isinstance(bound.above, int | float) and bound.above < 1) or None
 
 
-def _check_condition(policy: Policy, rule: Rule, signal: str, bound: Bound, path: Path) -> None:
-    by_part = [name for each in policy.declarations.values() for name in each.part_signals]
+def _check_streamed_bound(
+    rule: Rule, signal: str, bound: Bound, path: Path, by_part: list[str]
+) -> None:
     is_nothing_to_check = (signal, bound.limits) == ("checkable", {"below": 1})
     if signal in ("context_length", HAS_CONTEXT, "refusal") or is_nothing_to_check:
         return
@@ -92,45 +142,8 @@ def _check_condition(policy: Policy, rule: Rule, signal: str, bound: Bound, path
         )
 
 
-_OF_THE_REQUEST = {HAS_CONTEXT, "context_length"}
-_CALIBRATE = (
-    "Add `calibration: FILE` to the policy, and write that file with `guardrail calibrate`."
-)
-
-
-def check(policy: Policy) -> None:
-    _check_signals(policy)
-    _check_models(policy)
-    _check_review(policy)
-    if policy.sample < 1 and policy.mode != "monitor":
-        raise Problem(
-            f"sample goes with `mode: monitor`; {policy.mode} checks every request", "sample"
-        )
-    names = [rule.name for rule in policy.rules]
-    for index, rule in enumerate(policy.rules):
-        if rule.name in names[:index]:
-            raise Problem(f'another rule is already named "{rule.name}"', "rules", index, "name")
-        for path, signal, bound in rule.when.walk("rules", index, "when"):
-            if signal not in policy.signals:
-                raise Problem(_why_not_given(policy, signal), *path)
-            _check_bound(policy, signal, bound, path)
-    _check_trimming(policy)
-    _check_escalations(policy)
-    _check_streaming(policy)
-
-
-def _check_trimming(policy: Policy) -> None:
-    for key in ("default", "on_error"):
-        if getattr(policy, key) == "trim":
-            raise Problem(
-                f"trim needs a rule to say which parts to cut, so it cannot be the {key} action. "
-                "Use abstain or warn.",
-                key,
-            )
-    by_part = [name for each in policy.declarations.values() for name in each.part_signals]
-    if by_part and policy.calibration:
-        by_part.append("risk")
-    for index, rule in enumerate(policy.rules):
+def _check_trimming(rules: Sequence[Rule], by_part: list[str]) -> None:
+    for index, rule in enumerate(rules):
         if rule.action == "trim" and not _picks_parts(rule.when, by_part):
             fix = (
                 f"Give it a condition with `above` on one of: {', '.join(by_part)}."
@@ -151,9 +164,9 @@ def _picks_parts(when: When, by_part: list[str]) -> bool:
     return when.any is not None and all(_picks_parts(option, by_part) for option in when.any)
 
 
-def _check_escalations(policy: Policy) -> None:
+def _check_escalations(rules: Sequence[Rule]) -> None:
     """The stronger model gets the same request, and one that escalates again is withheld."""
-    for index, rule in enumerate(policy.rules):
+    for index, rule in enumerate(rules):
         read = {signal for _, signal, _ in rule.when.walk()}
         if rule.action in RELEASING and not read <= _OF_THE_REQUEST:
             return  # this rule may pass the second answer
@@ -166,79 +179,23 @@ def _check_escalations(policy: Policy) -> None:
             )
 
 
-def _check_signals(policy: Policy) -> None:
-    """A rule must know whose signal it reads."""
-    givers = {"answer_length": "the guard"} | (
-        {"risk": "the calibration"} if policy.calibration else {}
-    )
-    for name, declaration in policy.declarations.items():
-        for signal in declaration.signals:
-            giver = givers.setdefault(signal, name)
-            if giver != name and (giver, name) != ("euq", "token_entropy"):
-                raise Problem(
-                    f'{giver} already gives the signal "{signal}". Rename it in {name}, or take '
-                    "that detector out.",
-                    *("detectors", name),
-                )
-
-
-def _check_models(policy: Policy) -> None:
-    if not policy.needs_trace:
-        return
-    if policy.model and policy.model.is_black_box:
-        raise Problem(
-            f"euq reads the model's output head, which the provider {policy.model.provider} does "
-            "not show. Use `provider: transformers`, or the detector inv_entropy.",
-            *("detectors", "euq"),
-        )
-    for index, rule in enumerate(policy.rules):
-        if rule.target and rule.target.is_black_box and not rule.policy:
-            raise Problem(
-                f"euq cannot guard the answer of {rule.target.name}. Give this rule a policy for "
-                "that model, as in `policy: openai`.",
-                *("rules", index, "to"),
-            )
-
-
-def _check_review(policy: Policy) -> None:
-    if policy.audit.store == "text":
-        return
-    for_people: list[Path] = [
-        ("rules", index, "action")
-        for index, rule in enumerate(policy.rules)
-        if rule.action == "escalate" and not rule.target
-    ]
-    for_people += [(key,) for key in ("default", "on_error") if getattr(policy, key) == "escalate"]
-    if policy.review.spot_check:
-        for_people.append(("review", "spot_check"))
-    if for_people:
-        raise Problem(
-            "a person cannot review a draft that is not stored. Set `audit: {store: text}`, "
-            "with a redactor if need be.",
-            *for_people[0],
-        )
-
-
-def _why_not_given(policy: Policy, signal: str) -> str:
+def _why_not_given(signal: str, signals: Sequence[str], detectors: Mapping[str, object]) -> str:
     if signal == "risk":
         return f"risk comes from a calibration. {_CALIBRATE}"
-    given = f"This policy's detectors give: {', '.join(policy.signals)}."
+    given = f"This policy's detectors give: {', '.join(signals)}."
     giver = "grounding" if signal == HAS_CONTEXT else giver_of(signal)
-    if giver in policy.detectors:
+    if giver in detectors:
         return f'{giver} does not give "{signal}" with these options (see its perturber). {given}'
     if giver:
         return f'no detector here gives "{signal}". Add `{giver}: {{}}` under detectors. {given}'
-    message = unknown("signal", signal, policy.signals)
+    message = unknown("signal", signal, signals)
     return f"{message} {given}" if message.endswith("?") else message
 
 
-def _check_bound(policy: Policy, signal: str, bound: Bound, path: Path) -> None:
-    is_unit = signal in ("risk", HAS_CONTEXT) or any(
-        signal in each.unit_signals for each in (OF_THE_DRAFT, *policy.declarations.values())
-    )
+def _check_bound(signal: str, bound: Bound, path: Path, is_unit: bool, is_calibrated: bool) -> None:
     for side, threshold in bound.limits.items():
         if isinstance(threshold, str):
-            if not policy.calibration:
+            if not is_calibrated:
                 raise Problem(f"{threshold} comes from a calibration. {_CALIBRATE}", *path, side)
             if threshold == CERTIFIED and (signal, side) != ("risk", "above"):
                 raise Problem("certified is used as `risk: {above: certified}` only", *path, side)

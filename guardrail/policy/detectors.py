@@ -1,4 +1,4 @@
-"""The ``detectors`` block: names and options in, detectors out, and back."""
+"""Build the detectors that a policy's `detectors` block names, and keep their options."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ from pydantic_core import to_jsonable_python
 from guardrail.base import plugins
 from guardrail.base.errors import PolicyError
 from guardrail.base.options import Problem
-from guardrail.detectors.contract import AnyDetector, Declaration, declaration_of
+from guardrail.detectors.contract import Declaration, Detector, declaration_of
 from guardrail.detectors.probing import ProbingDetector
 from guardrail.policy.yaml import first_problem
 
@@ -27,13 +27,13 @@ _FIRST_CHECKER = "words"
 class Configured:
     """A detector, with what it declares and the options that it was built from."""
 
-    detector: AnyDetector
+    detector: Detector
     declaration: Declaration
     options: Mapping[str, Any]
 
     @property
     def defaults(self) -> dict[str, Any]:
-        """As JSON data. They stand for the options that are newer than a stored file or row."""
+        """The default options as JSON data, for those that are newer than a stored file or row."""
         fields = type(self.detector).model_fields if isinstance(self.detector, BaseModel) else {}
         return {
             name: to_jsonable_python(field.default, serialize_unknown=True)
@@ -47,7 +47,7 @@ class Configured:
         return isinstance(getattr(self.detector, "checker", None), plugins.Plugin)
 
 
-def build(block: object) -> dict[str, Configured]:
+def build_detectors(block: object) -> dict[str, Configured]:
     if not isinstance(block, Mapping) or not block:
         raise Problem("name at least one detector, as in {inv_entropy: {}} or {euq: {}}")
     built: dict[str, Configured] = {}
@@ -64,19 +64,19 @@ def build(block: object) -> dict[str, Configured]:
     return built
 
 
-def document(block: Mapping[str, Configured]) -> dict[str, Any]:
+def options_of(block: Mapping[str, Configured]) -> dict[str, Any]:
     return {name: dict(configured.options) for name, configured in block.items()}
 
 
-def calibrated(path: Path) -> Mapping[str, Any]:
-    """The detectors' options in a calibration file. What is wrong with one is said as it loads."""
+def calibrated_options(path: Path) -> Mapping[str, Any]:
+    """Read the detectors' options from a calibration. `Calibration.load` reports a bad file."""
     try:
         return dict(json.loads(path.read_bytes())["valid_for"]["detectors"])
     except (OSError, ValueError, LookupError, TypeError, RecursionError):
         return {}
 
 
-def with_checkers(block: Mapping[str, Configured], stored: Mapping[str, Any]) -> dict[str, Any]:
+def adopt_checkers(block: Mapping[str, Configured], stored: Mapping[str, Any]) -> dict[str, Any]:
     """The options, with the stored checker, of each detector that has a checker and names none."""
     return {
         name: {**dict(detector), "checker": stored[name].get("checker", _FIRST_CHECKER)}
@@ -86,26 +86,6 @@ def with_checkers(block: Mapping[str, Configured], stored: Mapping[str, Any]) ->
         and "checker" not in detector.model_fields_set
         and isinstance(stored.get(name), dict)
     }
-
-
-def _build_one(name: str, value: object, leader: ProbingDetector | None) -> Configured:
-    if isinstance(value, Configured):
-        return value
-    options: dict[str, Any] = {}
-    if isinstance(value, AnyDetector):
-        detector = value
-    elif isinstance(value, Mapping | None):
-        factory, options = plugins.find("detectors", name), dict(value or {})
-        if leader and isinstance(factory, type) and issubclass(factory, ProbingDetector):
-            options = {key: getattr(leader, key) for key in _SHARED} | options
-        detector = factory(**options) if callable(factory) else factory
-    else:
-        raise PolicyError(f"expected a map of options, as in {name}: {{}}")
-    if not isinstance(detector, AnyDetector):
-        raise PolicyError(f"{name} is no detector: it needs signals and measure()")
-    if isinstance(detector, BaseModel):
-        options = detector.model_dump(mode="json", exclude_none=True)
-    return Configured(detector, declaration_of(detector), options)
 
 
 def installed() -> Iterator[tuple[str, Any]]:
@@ -127,3 +107,22 @@ def giver_of(signal: str) -> str | None:
             if signal == name:
                 return name
     return None
+
+
+def _build_one(name: str, value: object, leader: ProbingDetector | None) -> Configured:
+    if isinstance(value, Configured):
+        return value
+    options: dict[str, Any] = {}
+    detector: Any = value
+    if isinstance(value, Mapping | None):
+        factory, options = plugins.find("detectors", name), dict(value or {})
+        if leader and isinstance(factory, type) and issubclass(factory, ProbingDetector):
+            options = {key: getattr(leader, key) for key in _SHARED} | options
+        detector = factory(**options) if callable(factory) else factory
+    elif not hasattr(value, "measure"):
+        raise PolicyError(f"expected a map of options, as in {name}: {{}}")
+    if not callable(getattr(detector, "measure", None)):
+        raise PolicyError(f"{name} is no detector: it needs a declaration and measure()")
+    if isinstance(detector, BaseModel):
+        options = detector.model_dump(mode="json", exclude_none=True)
+    return Configured(detector, declaration_of(detector), options)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 from collections.abc import Mapping
+from functools import cached_property
 from importlib.resources import files
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self, TypeAlias
@@ -23,13 +24,17 @@ from pydantic import (
 
 from guardrail.base.errors import PolicyError, unknown
 from guardrail.base.options import Number, Options, Problem, number, one_of
-from guardrail.detectors.contract import AnyDetector, Declaration
-from guardrail.detectors.draft import HAS_CONTEXT, OF_THE_DRAFT
+from guardrail.detectors.contract import Declaration, Detector
 from guardrail.policy import coherence, yaml
-from guardrail.policy import detectors as detector_block
+from guardrail.policy.detectors import (
+    Configured,
+    adopt_checkers,
+    build_detectors,
+    calibrated_options,
+    options_of,
+)
 from guardrail.policy.rules import ActionOption, Rule
 from guardrail.policy.settings import AuditSettings, Budget, Limits, Price, ReviewSettings
-from guardrail.policy.yaml import first_problem
 from guardrail.values.decision import Mode
 from guardrail.values.model import ModelSpec, expanded
 
@@ -47,27 +52,40 @@ def _version(value: object) -> int:
 
 
 class Policy(Options):
-    """A guardrail policy."""
+    """What a guard measures in an answer, and which action follows from the result.
+
+    The fields are the keys of a policy file. A policy is immutable: make one with `Policy.load`,
+    and a variant with `replace`.
+    """
 
     version: Annotated[Literal[1], BeforeValidator(_version)] = 1
+    """The version of the file format."""
     name: str = Field("policy", min_length=1)
+    """The name that decisions are logged under. By default the file's name."""
     model: ModelSpec | None = None
     """The model that answers. Optional when the code passes one."""
     paraphraser: ModelSpec | None = None
     """The model that rewords questions. By default the one that answers."""
     detectors: Annotated[
-        dict[str, detector_block.Configured],
-        PlainValidator(detector_block.build),
-        PlainSerializer(detector_block.document),
+        dict[str, Configured],
+        PlainValidator(build_detectors),
+        PlainSerializer(options_of),
         WithJsonSchema({"type": "object", "minProperties": 1}),
     ]
     """What is measured: each detector's name and its options."""
     measure: Annotated[Measure, one_of("way to measure", Measure)] = "all"
     """With as_needed, a detector runs only when a rule that is reached needs its signal."""
     calibration: str | None = Field(None, min_length=1)
-    """The file that `guardrail calibrate` wrote, relative to this one."""
+    """The file that `guardrail calibrate` wrote, relative to this one.
+
+    A detector that names no `checker` takes the one that this file was made with.
+    """
     rules: tuple[Rule, ...] = ()
-    """The first that matches decides."""
+    """Conditions and their actions. The first rule that matches decides.
+
+    Quote a tag value that YAML would read as another number, such as "007". An absent tag does not
+    match. A rule on tags alone that escalates to a model needs its own `policy`.
+    """
     default: ActionOption = "allow"
     """The action when no rule matches."""
     on_error: ActionOption = "abstain"
@@ -77,7 +95,11 @@ class Policy(Options):
     reasoning: Annotated[Reasoning, one_of("choice", Reasoning)] = "withhold"
     """Whether a model's reasoning, which is never checked, goes out with an untrimmed answer."""
     deadline_seconds: Number = Field(30, gt=0)
-    """Over the draft, the probes and retries together."""
+    """The time allowed for the draft, the probes and retries together.
+
+    Probes are cut off at 75% of it if a judge is to read them, and otherwise a tenth early (2 s at
+    most). At the deadline built-in scoring stops, but a plug-in's thread runs to its end.
+    """
     wait_for_draft: bool = False
     """Send no probe until the draft is there: slower, but a failed draft wastes no calls."""
     early_stopping: bool = True
@@ -89,11 +111,20 @@ class Policy(Options):
     stream: Annotated[Stream, one_of("way to stream", Stream)] = "whole"
     """sentences releases each part of a streamed answer as soon as it has passed."""
     prices: dict[Annotated[str, AfterValidator(expanded)], Price] = Field(default_factory=dict)
-    """By the model's name. With them, each decision has a cost."""
+    """Prices by the model's name. With them, each decision has a cost."""
     budget: Budget = Budget()
+    """Caps on the calls and tokens that checks may spend.
+
+    Calls pass their cap only where an adapter repeats one without a parameter that the API refused.
+    Tokens are estimated at four characters each until usage is known. An escalation is a request of
+    its own, and shares the period's count unless its rule names another policy.
+    """
     limits: Limits = Limits()
+    """Limits on concurrency, retries and the size of a request."""
     audit: AuditSettings = AuditSettings()
+    """Where decisions are logged, and how much of their text is kept."""
     review: ReviewSettings = ReviewSettings()
+    """Spot checks by people, and the webhook for their verdicts."""
 
     _folder: Path = PrivateAttr(default_factory=Path)
     _has_preset_model: bool = PrivateAttr(False)
@@ -108,12 +139,37 @@ class Policy(Options):
 
     @model_validator(mode="after")
     def _is_coherent(self) -> Self:
-        coherence.check(self)
+        is_calibrated = self.calibration is not None
+        coherence.check_signals(self.declarations, is_calibrated)
+        _check_models(self)
+        _check_review(self)
+        if self.sample < 1 and self.mode != "monitor":
+            raise Problem(
+                f"sample goes with `mode: monitor`; {self.mode} checks every request", "sample"
+            )
+        for key in ("default", "on_error"):
+            if getattr(self, key) == "trim":
+                raise Problem(
+                    f"trim needs a rule to say which parts to cut, so it cannot be the {key} "
+                    "action. Use abstain or warn.",
+                    key,
+                )
+        coherence.check_rules(self.rules, self.declarations, is_calibrated)
+        if self.stream == "sentences":
+            coherence.check_streaming(self.rules, self.declarations, self.measure == "as_needed")
         return self
 
     @classmethod
     def load(cls, source: PolicyLike) -> Policy:
-        """Read a YAML file, a preset's name, or a mapping with the same keys."""
+        """Load and validate a policy.
+
+        Args:
+            source: The path of a UTF-8 YAML file, a preset's name, a `Policy`, or a mapping with a
+                file's keys. In a mapping, detectors, perturbers and similarities may be objects.
+
+        Raises:
+            PolicyError: The policy cannot be read or cannot work. The message names the line.
+        """
         if isinstance(source, Policy):
             return source
         if isinstance(source, Mapping):
@@ -130,14 +186,22 @@ class Policy(Options):
         return policy
 
     def replace(self, **changes: Any) -> Policy:
-        """A validated copy with some top-level keys changed."""
-        policy = self._validated(dict(self) | changes, self._folder)
+        """Return a validated copy.
+
+        Args:
+            **changes: Top-level keys and their new values.
+
+        Raises:
+            PolicyError: The changed policy cannot work.
+        """
+        keys = {name: getattr(self, name) for name in type(self).model_fields}
+        policy = self._validated(keys | changes, self._folder)
         policy._has_preset_model = self._has_preset_model and "model" not in changes
         return policy
 
     def with_checkers(self, calibrated: Mapping[str, Any]) -> Policy:
-        """A copy in which each detector that names no checker has that of a calibration."""
-        adopted = detector_block.with_checkers(self.detectors, calibrated)
+        """Return a copy in which detectors that name no checker take the `calibrated` one."""
+        adopted = adopt_checkers(self.detectors, calibrated)
         return self.replace(detectors=self.detectors | adopted) if adopted else self
 
     @classmethod
@@ -145,39 +209,38 @@ class Policy(Options):
         try:
             policy = cls.model_validate(data)
         except ValidationError as error:
-            problem = first_problem(error)
+            problem = yaml.first_problem(error)
             place = ".".join(map(str, ("policy", *problem.path)))
             where = f"{file.name}:{file.line_of(problem.path)}" if file else place
             raise PolicyError(f"{where}: {problem}") from None
         policy._folder = folder
         if policy.calibration is None:
             return policy
-        return policy.with_checkers(detector_block.calibrated(policy.beside(policy.calibration)))
+        return policy.with_checkers(calibrated_options(policy.beside(policy.calibration)))
 
     @property
-    def measuring(self) -> dict[str, AnyDetector]:
+    def measuring(self) -> dict[str, Detector]:
         """The detectors, by name."""
         return {name: configured.detector for name, configured in self.detectors.items()}
 
-    @property
-    def declarations(self) -> dict[str, Declaration]:
+    @cached_property
+    def declarations(self) -> Mapping[str, Declaration]:
+        """What each detector needs and gives, by the detector's name."""
         return {name: configured.declaration for name, configured in self.detectors.items()}
 
     @property
     def signals(self) -> tuple[str, ...]:
         """The signals that rules may use."""
-        measured = (signal for each in self.declarations.values() for signal in each.signals)
-        further = [HAS_CONTEXT] * self.reads_context + ["risk"] * bool(self.calibration)
-        return tuple(dict.fromkeys([*measured, *OF_THE_DRAFT.signals, *further]))
+        return coherence.signals_of(self.declarations, self.calibration is not None)
 
     @property
     def signals_read(self) -> set[str]:
-        """The signals that rules do use."""
+        """The signals that the rules use."""
         return {signal for rule in self.rules for _, signal, _ in rule.when.walk()}
 
     @property
     def signals_needed(self) -> set[str] | None:
-        """Those that are worth a call to a judge. None stands for all: `risk` may read any."""
+        """The signals that are worth a call to a judge. `None` means all: `risk` may read any."""
         return self.signals_read if self.rules and "risk" not in self.signals_read else None
 
     @property
@@ -193,6 +256,7 @@ class Policy(Options):
 
     @property
     def asks_a_judge(self) -> bool:
+        """Whether any detector has signals that come from a judge."""
         return any(each.judged_signals for each in self.declarations.values())
 
     @property
@@ -202,22 +266,25 @@ class Policy(Options):
 
     @property
     def reads_context(self) -> bool:
+        """Whether any detector checks the answer against the context that the model was shown."""
         return any(each.reads_context for each in self.declarations.values())
 
     @property
     def needs_trace(self) -> bool:
+        """Whether any detector reads the model's output head, and so needs a white-box model."""
         return any(each.needs_trace for each in self.declarations.values())
 
     def beside(self, name: str) -> Path:
-        """A path that the policy names, relative to the policy's own file."""
+        """Resolve the path `name` relative to the policy's own file."""
         return self._folder / Path(name).expanduser()
 
     def document(self) -> dict[str, Any]:
-        """Every setting, defaults included, as JSON data. The database's URL is left out."""
+        """Return every setting but the database's URL as JSON data, defaults included."""
         return self.model_dump(mode="json", exclude_none=True, exclude={"audit": {"url"}})
 
 
 def presets() -> dict[str, Path]:
+    """Return the files of the policies that ship with the package, by name."""
     folder = Path(str(files("guardrail.policies")))
     return {path.stem: path for path in sorted(folder.glob("*.yaml"))}
 
@@ -230,3 +297,40 @@ def find(source: str | os.PathLike[str]) -> Path:
     if str(source) not in presets():
         raise PolicyError(f"no such file, and {unknown('preset', source, presets())}")
     return presets()[str(source)]
+
+
+def _check_models(policy: Policy) -> None:
+    if not policy.needs_trace:
+        return
+    if policy.model and policy.model.is_black_box:
+        raise Problem(
+            f"euq reads the model's output head, which the provider {policy.model.provider} does "
+            "not show. Use `provider: transformers`, or the detector inv_entropy.",
+            *("detectors", "euq"),
+        )
+    for index, rule in enumerate(policy.rules):
+        if rule.target and rule.target.is_black_box and not rule.policy:
+            raise Problem(
+                f"euq cannot guard the answer of {rule.target.name}. Give this rule a policy for "
+                "that model, as in `policy: openai`.",
+                *("rules", index, "to"),
+            )
+
+
+def _check_review(policy: Policy) -> None:
+    if policy.audit.store == "text":
+        return
+    for_people: list[tuple[str | int, ...]] = [
+        ("rules", index, "action")
+        for index, rule in enumerate(policy.rules)
+        if rule.action == "escalate" and not rule.target
+    ]
+    for_people += [(key,) for key in ("default", "on_error") if getattr(policy, key) == "escalate"]
+    if policy.review.spot_check:
+        for_people.append(("review", "spot_check"))
+    if for_people:
+        raise Problem(
+            "a person cannot review a draft that is not stored. Set `audit: {store: text}`, "
+            "with a redactor if need be.",
+            *for_people[0],
+        )

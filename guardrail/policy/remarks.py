@@ -1,7 +1,4 @@
-"""What is valid in a policy, but probably not what its author is after.
-
-The JSON Schema of a policy file, for editors.
-"""
+"""Help for a policy's author: warnings about likely mistakes, and a JSON Schema for editors."""
 
 from collections.abc import Iterator
 from typing import Any
@@ -15,7 +12,24 @@ from guardrail.policy.policy import Policy
 
 
 def remarks(policy: Policy) -> list[str]:
+    """List what is valid in a policy but probably not what its author wants."""
     return [*_idle_detectors(policy), *_unpriced_models(policy), *_tight_budget(policy)]
+
+
+def json_schema() -> dict[str, Any]:
+    schema = Policy.model_json_schema()
+    options = {}
+    for name, factory in installed():
+        is_described = isinstance(factory, type) and issubclass(factory, BaseModel)
+        described = factory.model_json_schema() if is_described else {"type": "object"}
+        schema["$defs"].update(described.pop("$defs", {}))
+        options[name] = {"anyOf": [described, {"type": "null"}]}
+    schema["properties"]["detectors"] |= {
+        "properties": options,
+        "patternProperties": {":": {"type": ["object", "null"]}},
+        "additionalProperties": False,
+    }
+    return {"$schema": "https://json-schema.org/draft/2020-12/schema", **schema}
 
 
 def _idle_detectors(policy: Policy) -> Iterator[str]:
@@ -49,19 +63,3 @@ def _tight_budget(policy: Policy) -> Iterator[str]:
         fewest += name in policy.judged
         if most < fewest:
             yield f"{name} needs at least {fewest} calls, and the budget allows a request {most}"
-
-
-def json_schema() -> dict[str, Any]:
-    schema = Policy.model_json_schema()
-    options = {}
-    for name, factory in installed():
-        is_described = isinstance(factory, type) and issubclass(factory, BaseModel)
-        described = factory.model_json_schema() if is_described else {"type": "object"}
-        schema["$defs"].update(described.pop("$defs", {}))
-        options[name] = {"anyOf": [described, {"type": "null"}]}
-    schema["properties"]["detectors"] |= {
-        "properties": options,
-        "patternProperties": {":": {"type": ["object", "null"]}},
-        "additionalProperties": False,
-    }
-    return {"$schema": "https://json-schema.org/draft/2020-12/schema", **schema}

@@ -45,7 +45,7 @@ Threshold = Annotated[
 
 
 def tag_value(written: str) -> str:
-    """In the form in which it is compared."""
+    """Normalise a tag's value for comparison."""
     return unicodedata.normalize("NFKC", written.strip().casefold())
 
 
@@ -148,7 +148,10 @@ class Rule(Options):
     message: str | None = Field(None, min_length=1)
     """The caveat of warn, the note of trim, or what the caller gets for a withheld answer."""
     pass_on: bool = False
-    """With abstain: if the draft is itself a refusal, its own words take the message's place."""
+    """With abstain: if the draft is itself a refusal, its own words take the message's place.
+
+    A tool call, or an answer that the provider's filter broke off, still gets the message.
+    """
     to: Literal["human"] | ModelSpec | None = None
     """Who gets an escalation: a person (the default), or a stronger model."""
     policy: str | None = None

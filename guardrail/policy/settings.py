@@ -1,7 +1,4 @@
-"""The blocks of a policy that are not rules or detectors.
-
-The blocks ``prices`` and ``budget``.
-"""
+"""The settings blocks of a policy: `limits`, `audit`, `review`, `prices` and `budget`."""
 
 from collections.abc import Iterable, Mapping
 from typing import Annotated, Literal, Self

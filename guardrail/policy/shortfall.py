@@ -1,4 +1,4 @@
-"""How many more labels a certificate needs. It is an estimate, and needs no extra."""
+"""Estimate how many more labels a certificate needs. This needs no extra."""
 
 import math
 from dataclasses import dataclass
@@ -13,7 +13,7 @@ _POWER = 0.8  # the chance of success that the estimate aims for
 
 @dataclass(frozen=True)
 class Shortfall:
-    """How far some spot checks are from a certificate. ``str`` gives it as advice."""
+    """How far some spot checks are from a certificate. `str` gives it as advice."""
 
     max_error: float
     confidence: float
@@ -50,7 +50,7 @@ def shortfall(
     wrong: int,
     waiting: int = 0,
 ) -> Shortfall:
-    """Of ``labelled`` spot checks, the rules ``released`` some, of which ``wrong`` were wrong."""
+    """Of `labelled` spot checks, the rules `released` some, of which `wrong` were wrong."""
     check_target(max_error, confidence)
     needed = released_needed(released, wrong, max_error, confidence)
     if math.isinf(needed):

@@ -1,6 +1,6 @@
-"""What a calibration is valid for: the one definition behind certifying, loading and deciding.
+"""What a calibration is valid for: a model, its settings, detectors, rules and system prompts.
 
-The settings that shape a draft, in a form in which two sets of them can be compared.
+Certifying, loading and deciding all use this one definition.
 """
 
 import hashlib
@@ -26,7 +26,7 @@ _ALIASES = dict.fromkeys(
     ("max_completion_tokens", "max_output_tokens", "max_new_tokens"), "max_tokens"
 )
 _NEUTRAL = {"top_p": 1, "frequency_penalty": 0, "presence_penalty": 0, "n": 1}
-_NO_BEARING = frozenset(
+_IRRELEVANT = frozenset(
     (
         # Transport, bookkeeping, and what is reported beside the text.
         *("stream", "stream_options", "timeout", "request_timeout", "max_retries", "headers"),
@@ -40,60 +40,23 @@ _NO_BEARING = frozenset(
 )
 
 
-@runtime_checkable
-class _Tuned(Protocol):
-    @property
-    def params(self) -> Mapping[str, Any]: ...
-
-
-def settings_in_force(
-    policy: Policy, model: Model | None = None, request: Request | None = None
-) -> Settings:
-    """The model block's. A model's own ``params`` replace the block's, and a request's add."""
-    block = policy.model.model_dump() if policy.model else {}
-    if isinstance(model, _Tuned):
-        block["params"] = model.params
-    return settings_of(block, request.params if request else {})
-
-
-def settings_of(block: Mapping[str, Any], params: Mapping[str, Any]) -> Settings:
-    """Those of a model block, as a policy's document has it, under a request's ``params``."""
-    loading = {key: block.get(key) for key in ("dtype", "revision")}
-    loading["options"] = _bearing(block.get("options") or {})
-    sampling = _bearing(block.get("params") or {}) | _bearing(params)
-    found = {key: value for key, value in sampling.items() if _NEUTRAL.get(key) != value}
-    found |= {key: value for key, value in loading.items() if value}
-    return found
-
-
-def says_settings(policy: Policy, model: Model | None) -> bool:
-    """Whether they are known. A function, with no model block, keeps its settings to itself."""
-    return policy.model is not None or isinstance(model, _Tuned)
-
-
-def _bearing(params: Mapping[str, Any]) -> dict[str, Any]:
-    """As JSON data. A number of another library's becomes its text."""
-    bearing = {_ALIASES.get(key, key): v for key, v in params.items() if key not in _NO_BEARING}
-    return {
-        key: [value] if key == "stop" and isinstance(value, str) else value
-        for key, value in to_jsonable_python(bearing, fallback=_named, bytes_mode="hex").items()
-        if value not in (None, [], {})
-    }
-
-
-def _named(value: object) -> str:
-    return str(value) if isinstance(value, Number) else type(value).__name__
-
-
 _NO_MODEL = "given"
 """A file may have this for its model, if its answers were only checked and not drafted."""
-_OF_THE_TRACE = ("conflict", "ignorance", "habit", "surprise", "token_entropy")
-_OF_THE_SECOND = ("released_ignorance", "unseen", "things_named", "answer_length", "context_length")
-_SCORED_ALIKE_SINCE = dict.fromkeys(_OF_THE_TRACE, 1) | dict.fromkeys(_OF_THE_SECOND, 2)
+_SINCE_VERSION_1 = ("conflict", "ignorance", "habit", "surprise", "token_entropy")
+_SINCE_VERSION_2 = (
+    "released_ignorance",
+    "unseen",
+    "things_named",
+    "answer_length",
+    "context_length",
+)
+_SCORED_ALIKE_SINCE = dict.fromkeys(_SINCE_VERSION_1, 1) | dict.fromkeys(_SINCE_VERSION_2, 2)
 """The signal version of each signal's last change. Any other counts as changed in the newest."""
 
 
 class ValidFor(Stored):
+    """The conditions under which a calibration was made, and so under which it holds."""
+
     model: str | None = None
     recorded: bool = False
     """The model's name comes from recorded rows, so a function or chain may stand for it."""
@@ -170,6 +133,34 @@ class ValidFor(Stored):
             yield name, {key: value for key, value in options.items() if key not in idle}
 
 
+def settings_in_force(
+    policy: Policy, model: Model | None = None, request: Request | None = None
+) -> Settings:
+    """Return the settings that shape a draft, in a form that can be compared.
+
+    A model's own `params` replace those of the policy's model block, and a request's add to them.
+    """
+    block = policy.model.model_dump() if policy.model else {}
+    if isinstance(model, _HasParams):
+        block["params"] = model.params
+    return settings_of(block, request.params if request else {})
+
+
+def settings_of(block: Mapping[str, Any], params: Mapping[str, Any]) -> Settings:
+    """Return the settings of a model block from a policy's document, plus a request's `params`."""
+    loading = {key: block.get(key) for key in ("dtype", "revision")}
+    loading["options"] = _relevant(block.get("options") or {})
+    sampling = _relevant(block.get("params") or {}) | _relevant(params)
+    found = {key: value for key, value in sampling.items() if _NEUTRAL.get(key) != value}
+    found |= {key: value for key, value in loading.items() if value}
+    return found
+
+
+def says_settings(policy: Policy, model: Model | None) -> bool:
+    """Tell whether the settings are known. Those of a function with no model block are not."""
+    return policy.model is not None or isinstance(model, _HasParams)
+
+
 def deciding_settings(policy: Policy) -> dict[str, Any]:
     """What a certificate depends on. Names and messages may change freely."""
     document = policy.document()
@@ -187,7 +178,7 @@ def deciding_settings(policy: Policy) -> dict[str, Any]:
 
 
 def uncertifiable(policy: Policy) -> str | None:
-    """Why no rows could vouch for this policy, and what to change."""
+    """Say why no data could certify this policy and what to change, or return `None`."""
     if policy.stream == "sentences":
         return (
             "a certificate is about whole answers, and under `stream: sentences` text leaves "
@@ -233,3 +224,23 @@ def _differences(then: object, now: object, path: str = "") -> Iterator[tuple[st
 
 def _shown(value: object) -> str:
     return "unset" if value is None else json.dumps(value)
+
+
+@runtime_checkable
+class _HasParams(Protocol):
+    @property
+    def params(self) -> Mapping[str, Any]: ...
+
+
+def _relevant(params: Mapping[str, Any]) -> dict[str, Any]:
+    """Return the parameters that affect the text as JSON data, with unusual numbers as text."""
+    relevant = {_ALIASES.get(key, key): v for key, v in params.items() if key not in _IRRELEVANT}
+    return {
+        key: [value] if key == "stop" and isinstance(value, str) else value
+        for key, value in to_jsonable_python(relevant, fallback=_named, bytes_mode="hex").items()
+        if value not in (None, [], {})
+    }
+
+
+def _named(value: object) -> str:
+    return str(value) if isinstance(value, Number) else type(value).__name__

@@ -1,9 +1,5 @@
-"""Read a policy's YAML with its line numbers, refusing what would not mean what it seems to.
+"""Read a policy's UTF-8 YAML file, and explain its faults by line, in the terms of YAML."""
 
-pydantic's findings, in the words of someone who is editing YAML.
-"""
-
-import json
 import re
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -21,6 +17,15 @@ _MAX_BYTES = 200_000
 _MAX_DEPTH = 20
 
 
+_EXPECTED = {
+    "model_type": "a map of keys and values",
+    "dict_type": "a map of keys and values",
+    "tuple_type": "a list, with a dash before each item",
+    "string_type": "text; put it in quotes",
+    "int_from_float": "a whole number",
+}
+
+
 @dataclass(frozen=True)
 class YamlFile:
     name: str
@@ -28,7 +33,7 @@ class YamlFile:
     root: nodes.Node
 
     def line_of(self, path: Iterable[object]) -> int:
-        """The line of the deepest step of ``path`` that the file has."""
+        """The line of the deepest step of `path` that the file has."""
         node, line = self.root, self.root.start_mark.line
         for step in path:
             if isinstance(node, nodes.MappingNode):
@@ -43,6 +48,7 @@ class YamlFile:
 
 
 def read(path: Path) -> YamlFile:
+    """Parse a file, refusing YAML that would not mean what it seems to."""
     text = _decode(path)
     lines = [*text.split("\n"), ""]
     try:
@@ -64,6 +70,23 @@ def read(path: Path) -> YamlFile:
     return YamlFile(str(path), data, root)
 
 
+def first_problem(error: ValidationError) -> Problem:
+    """Put pydantic's first error in the words of someone who is editing YAML."""
+    finding = error.errors()[0]
+    path = finding["loc"]
+    cause = finding.get("ctx", {}).get("error")
+    if isinstance(cause, Problem):
+        return Problem(str(cause), *path, *cause.path)
+    key = next((step for step in reversed(path) if isinstance(step, str)), "the policy")
+    if finding["type"] == "missing":
+        return Problem(f'"{key}" is missing', *path)
+    if finding["input"] is None:
+        return Problem(f'"{key}" has no value. Give it one, or take the key out.', *path)
+    if finding["type"] in _EXPECTED:
+        return Problem(f"{key} must be {_EXPECTED[finding['type']]}", *path)
+    return Problem(f"{key}: {cause or finding['msg'].removeprefix('Input ')}", *path)
+
+
 def _parser() -> YAML:
     return YAML(typ="safe", pure=True)
 
@@ -72,14 +95,17 @@ def _decode(path: Path) -> str:
     try:
         with path.open("rb") as file:
             raw = file.read(_MAX_BYTES + 1)
-        if len(raw) > _MAX_BYTES:
-            raise PolicyError(f"{path}: a policy has at most {_MAX_BYTES:,} bytes")
-        return re.sub(r"\r\n?", "\n", raw.decode(json.detect_encoding(raw)))
     except OSError as error:
         raise PolicyError(f"{path}: {error.strerror}") from None
+    if len(raw) > _MAX_BYTES:
+        raise PolicyError(f"{path}: a policy has at most {_MAX_BYTES:,} bytes")
+    if b"\0" in raw:  # valid in UTF-8, so decoding would not fail on it
+        raise PolicyError(f"{path}: not valid: it has NUL bytes, as UTF-16 does. Save it as UTF-8.")
+    try:
+        return re.sub(r"\r\n?", "\n", raw.decode("utf-8-sig"))
     except UnicodeDecodeError as error:
-        line = raw.count(b"\n", 0, error.start) + 1
-        raise PolicyError(f"{path}:{line}: this is not Unicode text. Save it as UTF-8.") from None
+        line = error.object.count(b"\n", 0, error.start) + 1
+        raise PolicyError(f"{path}:{line}: this is not UTF-8 text. Save it as UTF-8.") from None
 
 
 def _screen(stream: Iterable[events.Event], lines: list[str]) -> None:
@@ -123,28 +149,3 @@ def _explain(error: MarkedYAMLError, line: str) -> str:
     if "mapping values are not allowed" in problem:
         return "a colon is out of place. Check the indentation, and quote text that has a colon."
     return problem
-
-
-_EXPECTED = {
-    "model_type": "a map of keys and values",
-    "dict_type": "a map of keys and values",
-    "tuple_type": "a list, with a dash before each item",
-    "string_type": "text; put it in quotes",
-    "int_from_float": "a whole number",
-}
-
-
-def first_problem(error: ValidationError) -> Problem:
-    finding = error.errors()[0]
-    path = finding["loc"]
-    cause = finding.get("ctx", {}).get("error")
-    if isinstance(cause, Problem):
-        return Problem(str(cause), *path, *cause.path)
-    key = next((step for step in reversed(path) if isinstance(step, str)), "the policy")
-    if finding["type"] == "missing":
-        return Problem(f'"{key}" is missing', *path)
-    if finding["input"] is None:
-        return Problem(f'"{key}" has no value. Give it one, or take the key out.', *path)
-    if finding["type"] in _EXPECTED:
-        return Problem(f"{key} must be {_EXPECTED[finding['type']]}", *path)
-    return Problem(f"{key}: {cause or finding['msg'].removeprefix('Input ')}", *path)

@@ -5,7 +5,7 @@ import pytest
 
 from guardrail.audit import AuditLog
 from guardrail.testing import confident, guessing
-from tests.audit.test_monitoring import above, traffic
+from tests.audit.analytics.test_monitoring import above, traffic
 from tests.audit.traffic import QUESTION, escalating, guard, sql
 from tests.policies import policy
 

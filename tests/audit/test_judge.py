@@ -131,6 +131,17 @@ def test_a_judge_does_not_bring_back_a_secret_of_the_sources(place, audit):
 
 
 @pytest.mark.parametrize("audit", FILTERS, ids=["digests", "redactor"])
+@pytest.mark.parametrize(
+    "params", [{"instructions": NOTE}, {"documents": [NOTE]}, {"documents": [{"text": NOTE}]}]
+)
+def test_a_judge_does_not_bring_back_a_secret_of_the_params(params, audit):
+    model = Telling("It opens at nine. It has no lock.", f"It is locked with {SECRET}.")
+    decision = Guard(grounded(audit=audit), model=model).ask([ASKING], params=params)
+    assert (decision.action, SECRET in model.shown) == ("trim", True)
+    assert SECRET.encode() not in everything_stored()
+
+
+@pytest.mark.parametrize("audit", FILTERS, ids=["digests", "redactor"])
 @pytest.mark.parametrize("draft, probe", [(NOTE, "It never opens."), ("It never opens.", NOTE)])
 def test_a_secret_that_the_prompt_splits_over_lines_stays_hidden(draft, probe, audit):
     model = Telling(draft.replace(f"\n{SECRET}", f"\n\n{SECRET}"), "", probe)

@@ -2,7 +2,7 @@ import jsonschema
 import pytest
 from ruamel.yaml import YAML
 
-from guardrail import CheckFailed, Guard, Policy, PolicyError
+from guardrail import CheckFailed, Declaration, Guard, Policy, PolicyError
 from guardrail.policy.decide import decide
 from guardrail.policy.policy import presets
 from guardrail.policy.remarks import json_schema
@@ -114,8 +114,6 @@ def test_file_that_is_no_policy_gets_a_message(load, text, cause):
     "text, encoding",
     [
         (CLEAN, "utf-8-sig"),
-        (CLEAN, "utf-16"),
-        (CLEAN, "utf-16-be"),
         (CLEAN.replace("\n", "\r\n"), "utf-8"),
         (CLEAN.replace("0.001", "1e-3"), "utf-8"),
         (CLEAN.replace("0.001", '"0.001"').replace("4", "'4'"), "utf-8"),
@@ -129,6 +127,48 @@ def test_other_spellings_load_as_the_clean_file_does(load, text, encoding):
 def test_legacy_encoding_is_not_guessed(load):
     with pytest.raises(PolicyError, match=r"policy\.yaml:10: .*UTF-8"):
         load(CLEAN, "cp1252")
+
+
+@pytest.mark.parametrize("encoding", ["utf-16", "utf-16-be", "utf-32"])
+def test_wide_encoding_is_refused_with_its_cause(load, encoding):
+    with pytest.raises(PolicyError, match=r"policy\.yaml: .*UTF-16.*Save it as UTF-8"):
+        load(CLEAN, encoding)
+
+
+class Undeclared:
+    async def measure(self, inquiry):
+        raise NotImplementedError
+
+
+class DeclaredAsMapping(Undeclared):
+    @property
+    def declaration(self):
+        return {"signals": ("doubt",)}
+
+
+class Counting(Undeclared):
+    reads = 0
+
+    @property
+    def declaration(self):
+        self.reads += 1
+        return Declaration(signals=("doubt",))
+
+
+@pytest.mark.parametrize("kind", [Undeclared, DeclaredAsMapping])
+def test_detector_without_a_declaration_is_refused(kind):
+    for detectors in ({"mine": kind()}, {f"{__name__}:{kind.__name__}": {}}):
+        with pytest.raises(PolicyError, match=r"declaration = Declaration\("):
+            Policy.load({"detectors": detectors})
+
+
+def test_declarations_are_computed_once_and_follow_a_change_of_detectors():
+    detector = Counting()
+    loaded = Policy.load({"detectors": {"mine": detector}})
+    assert loaded.declarations is loaded.declarations
+    assert "doubt" in loaded.replace(default="warn").signals
+    assert detector.reads == 1
+    assert list(loaded.replace(detectors={"logprobs": {}}).declarations) == ["logprobs"]
 
 
 def test_resampling_gives_no_instability():

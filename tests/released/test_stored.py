@@ -67,7 +67,7 @@ def test_the_second_policy_and_calibration_decide_with_no_model():
         assert decision.action == ("allow" if row["correct"] else "trim")
 
 
-@pytest.mark.parametrize("path", sorted(HERE.glob("*/policies/*.yaml")), ids=lambda p: p.stem)
+@pytest.mark.parametrize("path", sorted(HERE.glob("*/policies/**/*.yaml")), ids=lambda p: p.stem)
 def test_each_preset_and_checker_loads_with_its_calibration(path, guardrail):
     status, said, _ = guardrail("policy", "check", path)
     assert (status, "is valid" in said) == (0, True)

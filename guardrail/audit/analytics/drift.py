@@ -1,34 +1,30 @@
-"""Has recent traffic left the range of its calibration?
+"""The drift alarm: test whether recent traffic still resembles a policy's calibration.
 
-Each test's p-value is valid or conservative, and the alarm goes at ``rate / tests`` (Bonferroni).
-So on independent traffic like the calibration's, one look raises a false alarm with at most that
-chance.
+Each test's p-value is valid or conservative, and the alarm is raised at `rate / tests`
+(Bonferroni). On independent traffic like the calibration's, one look therefore raises a false alarm
+with at most that chance. The tests are written out, since the base install has no SciPy.
 """
 
 from __future__ import annotations
 
 import json
-from collections.abc import Iterator
+import math
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from statistics import median
 from typing import TypeAlias
 
+import numpy as np
 import sqlalchemy as sa
 from pydantic import BaseModel
 
-from guardrail.audit.analytics import stats as formulas
 from guardrail.audit.analytics.stats import LET_THROUGH
 from guardrail.audit.storage.database import Database
-from guardrail.audit.storage.decode import (
-    REST_IS_RIGHT,
-    Reader,
-    behaviour,
-    calibration_of,
-    signals_cut_short,
-)
+from guardrail.audit.storage.decode import REST_IS_RIGHT, Reader, calibration_of
 from guardrail.audit.storage.query import Filter, StoredRow, scan
 from guardrail.audit.storage.schema import decisions
 from guardrail.base.errors import InputError
+from guardrail.detectors.draft import OF_THE_DRAFT
 from guardrail.pipeline.record import Revision
 from guardrail.policy.calibration import Calibration
 from guardrail.values.decision import RELEASING
@@ -38,7 +34,7 @@ _COLUMNS = ("action", "checked", "signals", "not_needed", "details", "revision_d
 
 
 class DriftCheck(BaseModel, frozen=True):
-    """``expected`` and ``observed`` are a signal's medians, or else shares."""
+    """One test. `expected` and `observed` are medians for a signal, and otherwise shares."""
 
     name: str
     expected: float
@@ -49,29 +45,82 @@ class DriftCheck(BaseModel, frozen=True):
 
 
 class Drift(BaseModel, frozen=True):
+    """The result of testing one policy's recent traffic against its calibration.
+
+    Each signal gets a Kolmogorov-Smirnov test, and coverage gets Fisher's exact test. The error on
+    spot checks gets a binomial test against the certified limit, or Fisher's test without one.
+    A signal is left out if early stopping changes it or some decision did not need it.
+    """
+
     policy: str
+    """The policy's name."""
     revision: str
+    """Its latest revision, whose calibration is the reference."""
     decisions: int
+    """How many checked decisions were tested."""
     alarm: bool
+    """Whether any test raised the alarm."""
     false_alarm_rate: float
+    """The rate that the tests share. It assumes independent requests."""
     checks: tuple[DriftCheck, ...]
+    """Each test's `name`, `expected` and `observed` value, `n`, `p_value` and `alarm`."""
     note: str | None
+    """What could not be tested, and why."""
 
 
 def drift(database: Database, where: Filter, window: int, rate: float) -> list[Drift]:
-    """Test each policy among the latest ``window`` decisions, as it behaves in its latest one."""
+    """Test each policy among the latest `window` decisions, as it behaves in its latest one."""
     if not 0 < rate < 1:
         raise InputError(f"a false-alarm rate lies between 0 and 1, as 0.01 does; {rate} does not")
     latest: dict[str, StoredRow] = {}
     for row in scan(database, where, ("policy", "revision", "revision_digest"), limit=window):
         latest.setdefault(row["policy"], row)
     return [
-        _report(_Traffic(database, replace(where, policy=name), window, row), rate)
+        _report(_RecentDecisions(database, replace(where, policy=name), window, row), rate)
         for name, row in sorted(latest.items())
     ]
 
 
-class _Traffic:
+def excess_p_value(count: int, n: int, limit: float) -> float:
+    """The chance of `count` or more in `n`, at a rate of `limit`: Σ C(n, k) pᵏ (1 − p)ⁿ⁻ᵏ."""
+    if count == 0 or limit in (0, 1):
+        return float(count == 0 or limit == 1)
+    terms = [
+        _log_choose(n, k) + k * math.log(limit) + (n - k) * math.log1p(-limit)
+        for k in range(count, n + 1)
+    ]
+    return min(1.0, math.fsum(map(math.exp, terms)))
+
+
+def higher_p_value(count: int, n: int, reference: int, m: int) -> float:
+    """Fisher's exact test that `count` in `n` is no higher a rate than `reference` in `m`.
+
+    With t = count + reference, it is Σ over k ≥ count of C(n, k) C(m, t − k) / C(n + m, t).
+    """
+    total = count + reference
+    terms = [
+        _log_choose(n, k) + _log_choose(m, total - k) - _log_choose(n + m, total)
+        for k in range(count, min(n, total) + 1)
+    ]
+    return min(1.0, math.fsum(map(math.exp, terms)))
+
+
+def shift_p_value(values: Sequence[float], percentiles: Sequence[float], m: int) -> float:
+    """A two-sample Kolmogorov-Smirnov test, against the 0th to 100th percentile of `m` values.
+
+    At its k-th percentile, the reference's distribution function passes k/100, give or take 1/m.
+    That bounds the distance D from below, ties included, and p = 2 exp(−2 D² nm / (n + m)).
+    """
+    ordered, marks, n = np.sort(values), np.asarray(percentiles), len(values)
+    slack = 1e-5 * np.maximum(abs(marks), 1)  # the percentiles may have been rounded
+    levels = np.linspace(0, 1, len(marks))
+    under = np.searchsorted(ordered, marks - slack) / n
+    up_to = np.searchsorted(ordered, marks + slack, side="right") / n
+    distance = max(0.0, float(np.maximum(levels - up_to, under - levels).max()) - 1 / m)
+    return min(1.0, 2 * math.exp(-2 * distance**2 * n * m / (n + m)))
+
+
+class _RecentDecisions:
     """A policy's recent decisions, from the revisions that behave as its latest does."""
 
     def __init__(self, database: Database, where: Filter, window: int, latest: StoredRow) -> None:
@@ -94,7 +143,7 @@ class _Traffic:
 
     def _alike(self, rows: list[StoredRow]) -> list[StoredRow]:
         digests = {row["revision_digest"] for row in rows}
-        alike = {d for d in digests if behaviour(self._revision(d)) == behaviour(self.revision)}
+        alike = {d for d in digests if _behaviour(self._revision(d)) == _behaviour(self.revision)}
         return [row for row in rows if row["revision_digest"] in alike]
 
     def _revision(self, digest: str) -> Revision:
@@ -102,7 +151,7 @@ class _Traffic:
             return self._reader.revision(connection, digest)
 
 
-def _report(traffic: _Traffic, rate: float) -> Drift:
+def _report(traffic: _RecentDecisions, rate: float) -> Drift:
     recent = traffic.checked()
     tests: list[_Test] = []
     note: str | None = "the policy has no calibration to compare with"
@@ -131,7 +180,7 @@ def _report(traffic: _Traffic, rate: float) -> Drift:
 def _incomparable(revision: Revision, calibration: Calibration, rows: list[StoredRow]) -> set[str]:
     """The drafts for which a signal was needed are no fair sample, nor is a probing cut short."""
     has_stopped = any(json.loads(row["details"]).get("wave") for row in rows)
-    names = signals_cut_short(revision, calibration, has_stopped)
+    names = _signals_cut_short(revision, calibration, has_stopped)
     for row in rows:
         if not_needed := json.loads(row["not_needed"] or "[]"):
             names.update(not_needed, {"risk"} - json.loads(row["signals"]).keys())
@@ -145,7 +194,7 @@ def _signal_tests(
     for signal, marks in calibration.percentiles.items():
         values = [signals[signal] for signals in measured if signal in signals]
         if values and calibration.rows and signal not in skip:
-            p_value = formulas.shift_p_value(values, marks, calibration.rows)
+            p_value = shift_p_value(values, marks, calibration.rows)
             yield signal, marks[50], median(values), len(values), p_value
 
 
@@ -153,8 +202,8 @@ def _coverage_test(calibration: Calibration, recent: list[StoredRow]) -> Iterato
     if recent and (expected := calibration.expected):
         n, m = len(recent), expected.rows
         now, then = sum(row["action"] in RELEASING for row in recent), round(expected.coverage * m)
-        higher = formulas.higher_p_value(now, n, then, m)
-        lower = formulas.higher_p_value(n - now, n, m - then, m)
+        higher = higher_p_value(now, n, then, m)
+        lower = higher_p_value(n - now, n, m - then, m)
         yield "coverage", expected.coverage, now / n, n, min(1, 2 * min(higher, lower))
 
 
@@ -162,8 +211,29 @@ def _error_test(calibration: Calibration, labels: list[bool]) -> Iterator[_Test]
     n, wrong, expected = len(labels), labels.count(False), calibration.expected
     if n and calibration.certificate:
         limit = calibration.certificate.max_error
-        yield "error", limit, wrong / n, n, formulas.excess_p_value(wrong, n, limit)
+        yield "error", limit, wrong / n, n, excess_p_value(wrong, n, limit)
     elif n and expected and expected.error is not None:
         m = round(expected.rows * expected.coverage)
-        p_value = formulas.higher_p_value(wrong, n, round(expected.error * m), m)
+        p_value = higher_p_value(wrong, n, round(expected.error * m), m)
         yield "error", expected.error, wrong / n, n, p_value
+
+
+def _behaviour(revision: Revision) -> object:
+    """All that bears on signals and actions. Messages, names, the mode and the like do not."""
+    policy = revision.policy
+    rules = [(rule["when"], rule["action"]) for rule in policy["rules"]]
+    settings = [policy.get(key) for key in ("model", "paraphraser", "detectors", "default")]
+    return revision.calibration, revision.signal_version, rules, settings
+
+
+def _signals_cut_short(revision: Revision, calibration: Calibration, has_stopped: bool) -> set[str]:
+    """The signals whose stored values may come from fewer probes than the calibration's did."""
+    if calibration.waves and revision.policy["early_stopping"]:
+        moving = {"risk", *(name for wave in calibration.waves for name in wave.drift)}
+    else:
+        moving = set(calibration.percentiles if has_stopped else ())
+    return moving - set(OF_THE_DRAFT.signals) - {"evasive"}
+
+
+def _log_choose(n: int, k: int) -> float:
+    return math.lgamma(n + 1) - math.lgamma(k + 1) - math.lgamma(n - k + 1)

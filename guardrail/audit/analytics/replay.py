@@ -1,6 +1,6 @@
-"""What another policy would have done with past traffic, from what the log holds.
+"""Replay past decisions under another policy, from the signals that the log holds.
 
-Would a new policy have measured what an old one stored? If so, what would it have done?
+A stored signal is used only if the new policy would have measured it in the same way.
 """
 
 from __future__ import annotations
@@ -19,7 +19,7 @@ from pydantic import BaseModel
 from guardrail.audit.entry import Entry, Summary
 from guardrail.audit.privacy import without_keys
 from guardrail.audit.storage.database import Database
-from guardrail.audit.storage.decode import CORRECT, TAGS, Reader, calibration_of, summaries, wave_of
+from guardrail.audit.storage.decode import CORRECT, TAGS, Reader, calibration_of, summaries
 from guardrail.audit.storage.query import Filter, StoredRow, scan
 from guardrail.base.errors import CheckFailed
 from guardrail.detectors.contract import SIGNAL_VERSION
@@ -28,14 +28,18 @@ from guardrail.inquiry import Inquiry
 from guardrail.pipeline.pipeline import Given
 from guardrail.pipeline.record import Revision
 from guardrail.policy import Policy
-from guardrail.policy import decide as waves
-from guardrail.policy.calibration import Calibration, Signals, Wave, thresholds_of
-from guardrail.policy.decide import NO_TAGS, Tags, Unmeasured, decide, skips
+from guardrail.policy.calibration import Calibration, Signals, Wave
+from guardrail.policy.decide import NO_TAGS, Tags, Unmeasured, decide, settled, skips
 from guardrail.policy.settings import Budget
 from guardrail.policy.trimming import decide_by_part
 from guardrail.values.answer import is_structured
 from guardrail.values.decision import RELEASING, Action
 
+_COLUMNS = (
+    *("action", "rule", "model", "mode", "released", "checked", "unchecked", "not_needed"),
+    *("signals", "details", "revision_digest"),
+)
+_PAGE = 500
 _UNCHECKED = {
     "skipped": "its tags skipped the check, so it has no signals",
     "not_sampled": "it was not sampled, so it has no signals",
@@ -48,30 +52,118 @@ _LATER_KEYS = {"measure": "all", "budget": Budget().model_dump(exclude_none=True
 """What a revision means by leaving these out."""
 
 
-class CannotTell(Exception):
+class Change(BaseModel, frozen=True):
+    """The decisions whose action would go from `before` to `after`."""
+
+    before: Action
+    after: Action
+    count: int
+    right: int
+    """How many of these drafts are labelled as right."""
+    wrong: int
+    examples: tuple[Summary, ...]
+
+
+class Unknown(BaseModel, frozen=True):
+    """Decisions for which the stored signals cannot tell."""
+
+    reason: str
+    count: int
+    examples: tuple[Summary, ...]
+
+
+class Replay(BaseModel, frozen=True):
+    """What another policy would have done with past decisions.
+
+    Decisions of an older signal version are replayed from the values stored then, so today's
+    scoring may differ. `risk` and percentiles come from the new policy's calibration.
+    """
+
+    decisions: int
+    """How many decisions were replayed."""
+    unchanged: int
+    """How many would keep their action."""
+    changes: tuple[Change, ...]
+    """Each change's `before`, `after`, `count`, `examples`, and labels `right` and `wrong`."""
+    unknown: tuple[Unknown, ...]
+    """The decisions that the stored signals cannot settle: `reason`, `count` and `examples`."""
+    before: dict[Action, int]
+    """The actions that were taken, where the new one is known."""
+    after: dict[Action, int]
+    """The actions that the new policy would take on the same decisions."""
+    notes: tuple[str, ...]
+    """Caveats about the result."""
+
+
+def replay(
+    database: Database,
+    policy: Policy,
+    calibration: Calibration | None,
+    where: Filter | None,
+    examples: int,
+    limit: int | None,
+    progress: Callable[[int], None] | None,
+) -> Replay:
+    policy = policy.with_checkers(calibration.valid_for.detectors) if calibration else policy
+    calibration, notes = _calibration_for(policy, calibration)
+    known: dict[tuple[Action, Action], _Group] = defaultdict(_Group)
+    unknown: dict[str, _Group] = defaultdict(_Group)
+    rescored = recut = 0
+    chosen = scan(database, where, _COLUMNS, limit=limit, also=[CORRECT, TAGS.label("tags")])
+    for count, (row, result) in enumerate(_replayed(database, chosen, policy, calibration), 1):
+        details = row["details"]
+        if isinstance(result, _CannotTell):
+            group = unknown[str(result)]
+        else:
+            group = known[row["action"], result.action]
+            rescored += result.is_rescored
+            is_trimmed_again = row["action"] == result.action == "trim"
+            recut += is_trimmed_again and result.removed != _removed(details)
+        group.labels[_draft_is_right(row)] += 1
+        if len(group.examples) < examples:
+            group.examples.append(row["seq"])
+        if progress and count % 1000 == 0:
+            progress(count)
+    if recut:
+        notes += (f"{recut:,} of the answers that are still trimmed would lose other parts",)
+    if rescored:
+        notes += (
+            f"{rescored:,} of the decisions were measured by an older signal version, and are "
+            "replayed from the values stored then. Today's scoring may differ",
+        )
+    return _report(database, known, unknown, notes)
+
+
+class _CannotTell(Exception):
     """The message says why what is stored does not settle the new action."""
 
 
-class NeedsEntry(Exception):
+class _NeedsEntry(Exception):
     """The signals do not settle the new action, but the stored draft and its parts may."""
 
 
 @dataclass(frozen=True)
-class Replayed:
+class _Replayed:
     action: Action
     removed: tuple[tuple[int, int], ...] = ()
     is_rescored: bool = False
     """It rests on signals that an older version measured."""
 
 
-class Comparison:
-    """The new policy beside one past revision: which of the stored signals it would have got."""
+@dataclass
+class _Group:
+    labels: Counter[bool | None] = field(default_factory=Counter)
+    examples: list[int] = field(default_factory=list)
+
+
+class _RevisionReplayer:
+    """Replays the decisions of one past revision, with the signals that are still valid."""
 
     def __init__(self, past: Revision, policy: Policy, calibration: Calibration | None) -> None:
         self._past, self._past_calibration = past, calibration_of(past)
         self._policy, self._calibration = policy, calibration
         self._document = without_keys(policy.document())
-        self._read = {signal for signal, _ in thresholds_of(policy)}
+        self._read = policy.signals_read
         self._stale = {
             signal: why
             for name, declaration in policy.declarations.items()
@@ -80,36 +172,38 @@ class Comparison:
         }
         then, now = _judged_by(past.policy), _judged_by(self._document)
         is_judged_alike = then.items() & now.items() if now else not then
-        self._unalike = () if is_judged_alike else _OF_THE_JUDGE
+        self._judged_differently = () if is_judged_alike else _OF_THE_JUDGE
         """Signals that a judge gives in one of the policies, and not the same one in the other."""
 
-    def replayed(self, row: StoredRow, details: StoredRow, entry: Entry | None = None) -> Replayed:
+    def replayed(self, row: StoredRow, details: StoredRow, entry: Entry | None = None) -> _Replayed:
         policy, draft = self._policy, details["draft"]
         self._require_same_model(row["model"])
         if row["unchecked"] == "cancelled":
-            raise CannotTell(_UNCHECKED["cancelled"])
+            raise _CannotTell(_UNCHECKED["cancelled"])
         if draft is None:
-            return Replayed("abstain")
+            return _Replayed("abstain")
         tags = self._tags(row)
-        if settled := skips(policy, tags):
-            return Replayed(settled.action)
+        if skipped := skips(policy, tags):
+            return _Replayed(skipped.action)
         if draft == "tool_call" and policy.on_tool_call == "pass":
-            return Replayed("allow")
+            return _Replayed("allow")
         if row["unchecked"]:
-            raise CannotTell(_UNCHECKED[row["unchecked"]])
+            raise _CannotTell(_UNCHECKED[row["unchecked"]])
         if row["checked"]:
             result = self._decide(row, details.get("wave"), tags, entry)
             if result.action in RELEASING and _was_ended(row, details):
-                raise CannotTell("the stream was ended, so the rest of the draft was not checked")
+                raise _CannotTell("the stream was ended, so the rest of the draft was not checked")
             return result
         if draft == "tool_call" and self._past.policy["on_tool_call"] == "pass":
-            raise CannotTell("a tool call was passed on, so it has no signals")
+            raise _CannotTell("a tool call was passed on, so it has no signals")
         if not self._would_fail_alike():
-            raise CannotTell("the check failed, and might not with these detectors and limits")
+            raise _CannotTell("the check failed, and might not with these detectors and limits")
         # What a rule had cut or withheld before the failure stays so.
         is_salvaged = row["rule"] and policy.measure == "as_needed" and policy.on_error in RELEASING
         return (
-            Replayed(row["action"], removed(details)) if is_salvaged else Replayed(policy.on_error)
+            _Replayed(row["action"], _removed(details))
+            if is_salvaged
+            else _Replayed(policy.on_error)
         )
 
     def _would_fail_alike(self) -> bool:
@@ -124,50 +218,52 @@ class Comparison:
         if not any(rule.when.reads_tags for rule in self._policy.rules):
             return NO_TAGS
         if row["tags"] is None:
-            raise CannotTell("the rules need its tags, which were erased")
+            raise _CannotTell("the rules need its tags, which were erased")
         return dict(json.loads(row["tags"]))
 
     def _decide(
         self, row: StoredRow, stopped_at: int | None, tags: Tags, entry: Entry | None
-    ) -> Replayed:
+    ) -> _Replayed:
         policy, calibration, stored = self._policy, self._calibration, json.loads(row["signals"])
-        unusable = {*self._stale, *self._unalike, "risk"}
+        unusable = {*self._stale, *self._judged_differently, "risk"}
         signals = {n: v for n, v in stored.items() if n not in unusable}
         lacking = self._read.intersection(OF_THE_DRAFT.signals) - signals.keys()
         if lacking and not policy.asks_a_judge:  # the draft's form and wording tell them
             signals = draft_signals(_inquiry(entry, "the rules need a newer signal")) | signals
-        wave = wave_of(self._past_calibration, stopped_at)
+        wave = _wave_of(self._past_calibration, stopped_at)
         if calibration and wave:  # the old risk model must not stand in for the new one
-            wave = wave_of(calibration, stopped_at) or wave.model_copy(update={"risk": None})
+            wave = _wave_of(calibration, stopped_at) or wave.model_copy(update={"risk": None})
         if calibration:
             signals = calibration.with_risk(signals, wave)
         levels = calibration.threshold if calibration else None
         try:
             verdict = decide(policy, signals, levels, tags=tags)
             if stopped_at and not self._is_settled(signals, stopped_at, wave, tags):
-                raise CannotTell("probing stopped early, too near one of the new thresholds")
+                raise _CannotTell("probing stopped early, too near one of the new thresholds")
             is_trim = verdict.action == "trim"
-            result = self._trim(signals, wave, tags, entry) if is_trim else Replayed(verdict.action)
+            result = (
+                self._trim(signals, wave, tags, entry) if is_trim else _Replayed(verdict.action)
+            )
         except CheckFailed as error:
-            raise CannotTell(self._why_absent(error, row["not_needed"])) from None
+            raise _CannotTell(self._why_absent(error, row["not_needed"])) from None
         return replace(result, is_rescored=self._past.signal_version < SIGNAL_VERSION)
 
     def _is_settled(self, signals: Signals, probes: int, wave: Wave | None, tags: Tags) -> bool:
-        if wave and (judge := self._calibration or self._past_calibration):
-            return judge.settled(self._policy, signals, wave, tags)
-        return waves.settled(self._policy, signals, probes, tags)
+        if wave and (calibration := self._calibration or self._past_calibration):
+            return calibration.settled(self._policy, signals, wave, tags)
+        return settled(self._policy, signals, probes, tags)
 
     def _trim(
         self, signals: Signals, wave: Wave | None, tags: Tags, entry: Entry | None
-    ) -> Replayed:
+    ) -> _Replayed:
         if self._past.signal_version < _PARTS_SINCE:
-            raise CannotTell("trim needs the signals of each part, which were not stored then")
+            raise _CannotTell("trim needs the signals of each part, which were not stored then")
         if entry is None:
-            raise NeedsEntry
+            raise _NeedsEntry
         inquiry = _inquiry(entry, "trim needs the text")
         spans = {(part.start, part.end) for part in inquiry.reading.parts}
         if not all((part.start, part.end) in spans for part in entry.parts if part.signals):
-            raise CannotTell("trim needs the signals of each part, and the parts differ now")
+            raise _CannotTell("trim needs the signals of each part, and the parts differ now")
         parts = [
             replace(part, signals={n: v for n, v in part.signals.items() if n in signals})
             for part in entry.parts
@@ -183,11 +279,11 @@ class Comparison:
             tags=tags,
             pending=self._read - signals.keys(),
         )
-        return Replayed(verdict.action, verdict.trimmed.removed if verdict.trimmed else ())
+        return _Replayed(verdict.action, verdict.trimmed.removed if verdict.trimmed else ())
 
     def _why_absent(self, error: CheckFailed, not_needed: str | None) -> str:
         whys = dict.fromkeys(json.loads(not_needed or "[]"), "it was not needed then")
-        whys |= dict.fromkeys(self._unalike, "another checker measured it") | self._stale
+        whys |= dict.fromkeys(self._judged_differently, "another checker measured it") | self._stale
         absent = [*error.signals] if isinstance(error, Unmeasured) else []
         if "risk" in absent and self._calibration and self._calibration.risk_model:
             absent += self._calibration.risk_model.weights
@@ -219,9 +315,9 @@ class Comparison:
         if now is None or now == then:
             return
         if now["name"] != (then["name"] if then else name):
-            raise CannotTell(f'the drafts are from "{name}", not "{now["name"]}"')
+            raise _CannotTell(f'the drafts are from "{name}", not "{now["name"]}"')
         if then and any(now.get(key) != then.get(key) for key in ("params", "revision")):
-            raise CannotTell(f'the drafts are from "{name}" with other settings')
+            raise _CannotTell(f'the drafts are from "{name}" with other settings')
 
 
 def _judged_by(policy: Mapping[str, Any]) -> dict[str, str]:
@@ -234,7 +330,7 @@ def _judged_by(policy: Mapping[str, Any]) -> dict[str, str]:
     }
 
 
-def removed(details: StoredRow) -> tuple[tuple[int, int], ...]:
+def _removed(details: StoredRow) -> tuple[tuple[int, int], ...]:
     return tuple((start, end) for start, end in details.get("removed", ()))
 
 
@@ -247,96 +343,15 @@ def _was_ended(row: StoredRow, details: StoredRow) -> bool:
 def _inquiry(entry: Entry | None, need: str) -> Inquiry:
     """The stored draft, to be read again."""
     if entry is None:
-        raise NeedsEntry
+        raise _NeedsEntry
     if entry.stored != "text" or entry.filtered or not entry.answer:
-        raise CannotTell(f"{need}, and the draft is not stored as it was written")
+        raise _CannotTell(f"{need}, and the draft is not stored as it was written")
     request = entry.request
     if not any(message["role"] == "user" for message in request.messages):  # a chain's prompt
         request = replace(request, messages=({"role": "user", "content": entry.question},))
     inquiry = Inquiry(request, Given(entry.answer), (), math.inf)
     inquiry.draft = entry.answer
     return inquiry
-
-
-_COLUMNS = (
-    *("action", "rule", "model", "mode", "released", "checked", "unchecked", "not_needed"),
-    *("signals", "details", "revision_digest"),
-)
-_PAGE = 500
-
-
-class Change(BaseModel, frozen=True):
-    before: Action
-    after: Action
-    count: int
-    right: int
-    """How many of these drafts are labelled as right."""
-    wrong: int
-    examples: tuple[Summary, ...]
-
-
-class Unknown(BaseModel, frozen=True):
-    """Decisions for which the stored signals cannot tell."""
-
-    reason: str
-    count: int
-    examples: tuple[Summary, ...]
-
-
-class Replay(BaseModel, frozen=True):
-    decisions: int
-    unchanged: int
-    changes: tuple[Change, ...]
-    unknown: tuple[Unknown, ...]
-    before: dict[Action, int]
-    """The actions that were taken, where the new one is known."""
-    after: dict[Action, int]
-    notes: tuple[str, ...]
-
-
-@dataclass
-class _Group:
-    labels: Counter[bool | None] = field(default_factory=Counter)
-    examples: list[int] = field(default_factory=list)
-
-
-def replay(
-    database: Database,
-    policy: Policy,
-    calibration: Calibration | None,
-    where: Filter | None,
-    examples: int,
-    limit: int | None,
-    progress: Callable[[int], None] | None,
-) -> Replay:
-    policy = policy.with_checkers(calibration.valid_for.detectors) if calibration else policy
-    calibration, notes = _calibration_for(policy, calibration)
-    known: dict[tuple[Action, Action], _Group] = defaultdict(_Group)
-    unknown: dict[str, _Group] = defaultdict(_Group)
-    rescored = recut = 0
-    chosen = scan(database, where, _COLUMNS, limit=limit, also=[CORRECT, TAGS.label("tags")])
-    for count, (row, result) in enumerate(_replayed(database, chosen, policy, calibration), 1):
-        details = row["details"]
-        if isinstance(result, CannotTell):
-            group = unknown[str(result)]
-        else:
-            group = known[row["action"], result.action]
-            rescored += result.is_rescored
-            is_trimmed_again = row["action"] == result.action == "trim"
-            recut += is_trimmed_again and result.removed != removed(details)
-        group.labels[_draft_is_right(row)] += 1
-        if len(group.examples) < examples:
-            group.examples.append(row["seq"])
-        if progress and count % 1000 == 0:
-            progress(count)
-    if recut:
-        notes += (f"{recut:,} of the answers that are still trimmed would lose other parts",)
-    if rescored:
-        notes += (
-            f"{rescored:,} of the decisions were measured by an older signal version, and are "
-            "replayed from the values stored then. Today's scoring may differ",
-        )
-    return _report(database, known, unknown, notes)
 
 
 def _draft_is_right(row: StoredRow) -> bool | None:
@@ -348,19 +363,19 @@ def _draft_is_right(row: StoredRow) -> bool | None:
 
 def _replayed(
     database: Database, rows: Iterator[StoredRow], policy: Policy, calibration: Calibration | None
-) -> Iterator[tuple[StoredRow, Replayed | CannotTell]]:
+) -> Iterator[tuple[StoredRow, _Replayed | _CannotTell]]:
     """Each row with what becomes of it. Whole entries are read only where they are needed."""
     reader = Reader()
-    comparisons: dict[str, Comparison] = {}
+    replayers: dict[str, _RevisionReplayer] = {}
 
-    def attempt(row: StoredRow, entry: Entry | None) -> Replayed | CannotTell:
-        if (digest := row["revision_digest"]) not in comparisons:
+    def attempt(row: StoredRow, entry: Entry | None) -> _Replayed | _CannotTell:
+        if (digest := row["revision_digest"]) not in replayers:
             with database.reading() as connection:
                 past = reader.revision(connection, digest)
-            comparisons[digest] = Comparison(past, policy, calibration)
+            replayers[digest] = _RevisionReplayer(past, policy, calibration)
         try:
-            return comparisons[digest].replayed(row, row["details"], entry)
-        except CannotTell as why:
+            return replayers[digest].replayed(row, row["details"], entry)
+        except _CannotTell as why:
             return why
 
     while page := {
@@ -368,7 +383,7 @@ def _replayed(
     }:
         results = {}
         for seq, row in page.items():
-            with suppress(NeedsEntry):
+            with suppress(_NeedsEntry):
                 results[seq] = attempt(row, None)
         for entry in reader.by_seq(database, [seq for seq in page if seq not in results]):
             results[entry.seq] = attempt(page[entry.seq], entry)
@@ -399,7 +414,7 @@ def _report(
             for (old, new), group in known.items()
             if old != new
         ]
-        untold = [
+        unknowns = [
             Unknown(
                 reason=reason,
                 count=group.labels.total(),
@@ -408,10 +423,10 @@ def _report(
             for reason, group in unknown.items()
         ]
     return Replay(
-        decisions=before.total() + sum(group.count for group in untold),
+        decisions=before.total() + sum(group.count for group in unknowns),
         unchanged=before.total() - sum(change.count for change in changes),
         changes=tuple(sorted(changes, key=lambda change: -change.count)),
-        unknown=tuple(sorted(untold, key=lambda group: -group.count)),
+        unknown=tuple(sorted(unknowns, key=lambda group: -group.count)),
         before=before,
         after=after,
         notes=notes,
@@ -431,3 +446,8 @@ def _calibration_for(
     is_void = calibration.valid_for.policy_mismatch(policy)
     note = "the certificate is not for this policy; calibrate again before you use it"
     return calibration, (note,) if is_void else ()
+
+
+def _wave_of(calibration: Calibration | None, probes: int | None) -> Wave | None:
+    waves = calibration.waves if calibration else ()
+    return next((wave for wave in waves if wave.probes == probes), None)

@@ -1,7 +1,4 @@
-"""Counts, cost and live error, as a whole or in groups. The database does the adding.
-
-The closed forms behind the error estimate and the drift alarm. They work without SciPy.
-"""
+"""Counts, cost and the live error rate, as a whole or in groups, added up by the database."""
 
 from __future__ import annotations
 
@@ -23,65 +20,6 @@ from guardrail.audit.storage.query import RESULTS, Filter, Selection
 from guardrail.audit.storage.schema import UNFINISHED, decisions
 from guardrail.base.errors import InputError, unknown
 from guardrail.values.decision import RELEASING, Action, Cost, Unchecked
-
-
-def wilson_interval(wrong: int, n: int, confidence: float = 0.95) -> tuple[float, float]:
-    """(p + z²/2n ± z √(p(1 − p)/n + z²/4n²)) / (1 + z²/n), with p = wrong/n. Wilson (1927)."""
-    z, p = NormalDist().inv_cdf((1 + confidence) / 2), wrong / n
-    centre, half = p + z * z / (2 * n), z * math.sqrt(p * (1 - p) / n + z * z / (4 * n * n))
-    low, high = ((centre + side * half) / (1 + z * z / n) for side in (-1, 1))
-    return low if wrong else 0.0, high if wrong < n else 1.0
-
-
-def excess_p_value(count: int, n: int, limit: float) -> float:
-    """The chance of ``count`` or more in ``n``, at a rate of ``limit``: Σ C(n, k) pᵏ (1 − p)ⁿ⁻ᵏ."""
-    if count == 0 or limit in (0, 1):
-        return float(count == 0 or limit == 1)
-    terms = [
-        _log_choose(n, k) + k * math.log(limit) + (n - k) * math.log1p(-limit)
-        for k in range(count, n + 1)
-    ]
-    return min(1.0, math.fsum(map(math.exp, terms)))
-
-
-def higher_p_value(count: int, n: int, reference: int, m: int) -> float:
-    """Fisher's exact test that ``count`` in ``n`` is no higher a rate than ``reference`` in ``m``.
-
-    With t = count + reference, it is Σ over k ≥ count of C(n, k) C(m, t − k) / C(n + m, t).
-    """
-    total = count + reference
-    terms = [
-        _log_choose(n, k) + _log_choose(m, total - k) - _log_choose(n + m, total)
-        for k in range(count, min(n, total) + 1)
-    ]
-    return min(1.0, math.fsum(map(math.exp, terms)))
-
-
-def shift_p_value(values: Sequence[float], percentiles: Sequence[float], m: int) -> float:
-    """A two-sample Kolmogorov-Smirnov test, against the 0th to 100th percentile of ``m`` values.
-
-    At its k-th percentile, the reference's distribution function passes k/100, give or take 1/m.
-    That bounds the distance D from below, ties included, and p = 2 exp(−2 D² nm / (n + m)).
-    """
-    ordered, marks, n = np.sort(values), np.asarray(percentiles), len(values)
-    slack = 1e-5 * np.maximum(abs(marks), 1)  # the percentiles may have been rounded
-    levels = np.linspace(0, 1, len(marks))
-    under = np.searchsorted(ordered, marks - slack) / n
-    up_to = np.searchsorted(ordered, marks + slack, side="right") / n
-    distance = max(0.0, float(np.maximum(levels - up_to, under - levels).max()) - 1 / m)
-    return min(1.0, 2 * math.exp(-2 * distance**2 * n * m / (n + m)))
-
-
-def percentile(counts: Mapping[int, int], percent: float) -> int:
-    """The least value that at least ``percent`` of a histogram's values do not exceed."""
-    values = sorted(counts)
-    reached = np.cumsum([counts[value] for value in values])
-    return values[int(np.searchsorted(reached * 100, reached[-1] * percent))]
-
-
-def _log_choose(n: int, k: int) -> float:
-    return math.lgamma(n + 1) - math.lgamma(k + 1) - math.lgamma(n - k + 1)
-
 
 _PERIODS = {"minute": 16, "hour": 13, "day": 10, "month": 7}
 """How much of an ISO time names each."""
@@ -112,38 +50,84 @@ class ErrorRate(BaseModel, frozen=True):
 
 
 class Stats(BaseModel, frozen=True):
+    """Totals for a group of decisions.
+
+    Requests that were skipped, not sampled, dropped or cancelled count in neither `coverage` nor
+    `error`.
+    """
+
     group: str | None
+    """The value that this group shares, or `None`."""
     decisions: int
+    """The number of finished decisions."""
     unfinished: int
-    """Requests with a row and no outcome. They are in no other figure but ``results``."""
+    """Requests with a row and no outcome. They are in no other figure but `results`."""
     revisions: int
     """How many revisions of policies these decisions are from."""
     actions: dict[Action, int]
-    """Those of the decisions for which a check was tried, whether or not it failed."""
+    """The count of each action, among the decisions for which a check was tried."""
     unchecked: dict[str, int]
-    """The others, by why none was tried."""
+    """The count of the other decisions, by the reason why no check was tried."""
     results: dict[str, int]
     """Every request once: under "error", why it is unchecked, "unfinished", or else its action."""
     unenforced: dict[Action, int]
-    """Of ``actions``, those in shadow or monitor mode: what enforcing would have done."""
+    """Of `actions`, those in shadow or monitor mode: what enforcing would have done."""
     served: int
     """Callers who got some model's answer at once, for whatever reason."""
     checked: int
+    """How many drafts were checked."""
     coverage: float
-    """The share of the checked drafts that the policy let through, as in a calibration."""
+    """The share of checked drafts let through, whole or trimmed, or that would be if enforced."""
     failures: int
     """Decisions with an error: no draft, or a check that could not be made."""
     not_needed: dict[str, int]
     """For each signal, in how many decisions it did not have to be measured."""
     error: ErrorRate | None
+    """The share of those that are wrong, among labelled spot checks, with a 95% Wilson interval."""
     latency_ms: dict[str, int]
+    """The percentiles `p50`, `p95` and `p99`, to two digits."""
     calls: int
+    """All calls to models."""
     input_tokens: int
+    """The tokens that those calls read."""
     output_tokens: int
+    """The tokens that they wrote."""
     cached_tokens: int
+    """The input tokens that a provider read from its cache."""
     priced: int
-    """The decisions that have a cost."""
+    """How many decisions have a cost."""
     cost: Cost | None
+    """The total cost of those decisions."""
+
+
+def stats(database: Database, where: Filter | None, by: str | None) -> list[Stats]:
+    label = sa.case((sa.and_(decisions.c.sampled, LET_THROUGH), REST_IS_RIGHT))
+    each = Selection(where, is_sqlite=database.is_sqlite).select(
+        _group(by, database.is_sqlite).label("grouping"),
+        _rounded(decisions.c.latency_ms).label("latency"),
+        label.label("correct"),
+        *(decisions.c[name] for name in (*_KINDS, *_USAGE, *_MONEY)),
+    )
+    inner = each.subquery().c
+    keys = [inner[name] for name in ("grouping", "latency", "correct", *_KINDS)]
+    totals = [sa.func.sum(inner[name]).label(name) for name in (*_USAGE, *_MONEY)]
+    counts = sa.func.count().label("n"), sa.func.count(inner.draft_cost).label("priced")
+    query = sa.select(*keys, *totals, *counts).group_by(*keys)
+    tallies: dict[str | None, _Totals] = defaultdict(_Totals)
+    tag = by.removeprefix("tag:") if by and by.startswith("tag:") else None
+    with database.reading() as connection:
+        for row in connection.execute(query.execution_options(yield_per=2000)):
+            tallies[json.loads(row.grouping or "{}").get(tag) if tag else row.grouping].add(row)
+    groups = sorted(tallies, key=lambda group: (group is None, group))
+    return [tallies[group].stats(group) for group in groups]
+
+
+def wilson_interval(wrong: int, n: int, confidence: float = 0.95) -> tuple[float, float]:
+    """(p + z²/2n ± z √(p(1 − p)/n + z²/4n²)) / (1 + z²/n), with p = wrong/n. Wilson (1927)."""
+    z, p = NormalDist().inv_cdf((1 + confidence) / 2), wrong / n
+    centre, half = p + z * z / (2 * n), z * math.sqrt(p * (1 - p) / n + z * z / (4 * n * n))
+    low, high = ((centre + side * half) / (1 + z * z / n) for side in (-1, 1))
+    return low if wrong else 0.0, high if wrong < n else 1.0
 
 
 @dataclass
@@ -152,7 +136,7 @@ class _Totals:
     sums: Counter[str] = field(default_factory=Counter)
 
     def add(self, row: sa.Row[*tuple[Any, ...]]) -> None:
-        """Add ``row.n`` decisions that are alike."""
+        """Add `row.n` decisions that are alike."""
         counts, n = self.counts, row.n
         counts["results"]["error" if row.failed else row.unchecked or row.action] += n
         if row.action == UNFINISHED:
@@ -195,32 +179,10 @@ class _Totals:
             coverage=sums["passed"] / max(sums["checked"], 1),
             not_needed=each("not_needed", sorted(counts["not_needed"])),
             error=ErrorRate.of(sums["wrong"], sums["labelled"]) if sums["labelled"] else None,
-            latency_ms={f"p{p}": percentile(latency, p) if latency else 0 for p in (50, 95, 99)},
+            latency_ms={f"p{p}": _percentile(latency, p) if latency else 0 for p in (50, 95, 99)},
             cost=cost if sums["priced"] else None,
             **{name: int(sums[name]) for name in totals},
         )
-
-
-def stats(database: Database, where: Filter | None, by: str | None) -> list[Stats]:
-    label = sa.case((sa.and_(decisions.c.sampled, LET_THROUGH), REST_IS_RIGHT))
-    each = Selection(where, is_sqlite=database.is_sqlite).select(
-        _group(by, database.is_sqlite).label("grouping"),
-        _rounded(decisions.c.latency_ms).label("latency"),
-        label.label("correct"),
-        *(decisions.c[name] for name in (*_KINDS, *_USAGE, *_MONEY)),
-    )
-    inner = each.subquery().c
-    keys = [inner[name] for name in ("grouping", "latency", "correct", *_KINDS)]
-    totals = [sa.func.sum(inner[name]).label(name) for name in (*_USAGE, *_MONEY)]
-    counts = sa.func.count().label("n"), sa.func.count(inner.draft_cost).label("priced")
-    query = sa.select(*keys, *totals, *counts).group_by(*keys)
-    tallies: dict[str | None, _Totals] = defaultdict(_Totals)
-    tag = by.removeprefix("tag:") if by and by.startswith("tag:") else None
-    with database.reading() as connection:
-        for row in connection.execute(query.execution_options(yield_per=2000)):
-            tallies[json.loads(row.grouping or "{}").get(tag) if tag else row.grouping].add(row)
-    groups = sorted(tallies, key=lambda group: (group is None, group))
-    return [tallies[group].stats(group) for group in groups]
 
 
 def _group(by: str | None, is_sqlite: bool) -> sa.ColumnElement[Any]:
@@ -242,3 +204,10 @@ def _rounded(ms: sa.ColumnElement[int]) -> sa.ColumnElement[int]:
     """To two digits, which keeps the histogram small."""
     steps = [(ms >= step * 10, (ms + step // 2) // step * step) for step in (1000, 100, 10)]
     return sa.case(*steps, else_=ms)
+
+
+def _percentile(counts: Mapping[int, int], percent: float) -> int:
+    """The least value that at least `percent` of a histogram's values do not exceed."""
+    values = sorted(counts)
+    reached = np.cumsum([counts[value] for value in values])
+    return values[int(np.searchsorted(reached * 100, reached[-1] * percent))]

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import hashlib
 import hmac
 import json
 import os
@@ -16,10 +15,9 @@ from typing import Any
 import sqlalchemy as sa
 from sqlalchemy.dialects import postgresql, sqlite
 
-from guardrail.audit.storage import database as migrate
 from guardrail.audit.storage import schema
 from guardrail.audit.storage.content import Content, sha256, to_json
-from guardrail.audit.storage.database import Database
+from guardrail.audit.storage.database import Database, refuse_newer, stored_version
 from guardrail.base.errors import AuditError
 
 KEY = "GUARDRAIL_AUDIT_KEY"
@@ -31,7 +29,7 @@ _canonical = json.JSONEncoder(
     separators=(",", ":"),
     default=lambda value: schema.iso(value) if isinstance(value, datetime) else repr(value),
 ).encode
-_HEAD = sa.select(schema.head, migrate.stored_version.scalar_subquery().label("version"))
+_HEAD = sa.select(schema.head, stored_version.scalar_subquery().label("version"))
 _LOCK_HEAD = _HEAD.with_for_update(of=schema.head)
 _INSERTS: dict[str, dict[sa.Table, Any]] = {
     name: {
@@ -50,7 +48,7 @@ _TRIAL_BYTES = 32_000
 
 
 def row_digest(row: Mapping[str, Any]) -> str:
-    """NULLs are left out, so that a later release can add a column."""
+    """Hash a row. NULLs are left out, so that a later release can add a column."""
     return sha256(_canonical({name: v for name, v in row.items() if v is not None}).encode())
 
 
@@ -71,7 +69,7 @@ class SigningKeys:
     def sign(self, key_id: str | None, *values: object) -> str:
         message = _canonical(values).encode()
         if key_id is None:
-            return hashlib.sha256(message).hexdigest()
+            return sha256(message)
         return hmac.digest(self.known[key_id], message, "sha256").hex()
 
     def link(self, previous: str, table: sa.Table, row: Mapping[str, Any]) -> str:
@@ -121,7 +119,7 @@ class Appender:
         """Fill in an unfinished decision, and return its new row.
 
         The row keeps its place, time and hash. An outcome event holds the values that were
-        replaced, from which that hash follows, and vouches for the row as it is now.
+        replaced, from which that hash follows, and a digest of the row as it is now.
         """
         now = {**row, **values, "created_at": row["created_at"], "content_digest": content_digest}
         was = {name: value for name, value in row.items() if now[name] != value}
@@ -174,6 +172,8 @@ class Appender:
 
 @dataclass(frozen=True)
 class Chain:
+    """The hash chain in one database, with the keys that sign it."""
+
     database: Database
     keys: SigningKeys
 
@@ -202,7 +202,7 @@ def _checked_head(connection: sa.Connection, query: sa.Executable, keys: Signing
     head = connection.execute(query).first()
     if head is None:
         raise AuditError("the audit log has lost its head. Run: guardrail audit verify")
-    migrate.refuse_newer(head.version)
+    refuse_newer(head.version)
     keys.require(head.key_id)
     if head.key_id and not keys.current:
         raise AuditError(f"the audit log is keyed, so writing to it needs {KEY}")

@@ -1,4 +1,4 @@
-"""Where a label says that a draft is wrong: [start, end) offsets, in characters."""
+"""Spans: the `[start, end)` character offsets at which a label says that a draft is wrong."""
 
 from collections.abc import Iterable, Iterator, Sequence
 from typing import TypeAlias
@@ -86,7 +86,7 @@ def _merged(spans: Iterable[Span]) -> tuple[Span, ...]:
 
 
 def _copies(entry: Entry, draft: str, served: str) -> Iterator[tuple[int, int, int]]:
-    """Each stretch of the served text that is the draft's: its start, length, and distance."""
+    """Yield the start, length and shift of each piece of the served text found in the draft."""
     said = without_reasoning(draft)
     for whole in (draft, said):
         if served.startswith(whole) and whole in draft:

@@ -1,85 +1,24 @@
-"""Reviews and labels, which are later rows in the chain, and the outcome that follows from them.
-
-What a reviewer's verdict gives the caller, where that is not the draft itself.
-
-The review queue: what waits, and which reviewer is looking at what.
-"""
+"""Reviewers' verdicts and labels, stored as events in the chain, and the outcome they lead to."""
 
 from __future__ import annotations
 
-import heapq
 import json
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from datetime import UTC, datetime, timedelta
 from typing import Any, get_args
 
-import sqlalchemy as sa
-
-from guardrail.audit.entry import AlreadyResolved, Entry, Outcome, ReviewVerdict, Status, Waiting
+from guardrail.audit.entry import AlreadyResolved, Entry, Outcome, ReviewVerdict, Status
 from guardrail.audit.integrity.chain import Appender
 from guardrail.audit.privacy import TextFilter, key_variables
 from guardrail.audit.review import spans, webhooks
-from guardrail.audit.storage.content import Content, sha256, storable
-from guardrail.audit.storage.encode import short_name, stored_calls
+from guardrail.audit.storage.content import Content
+from guardrail.audit.storage.encode import stored_calls
 from guardrail.audit.storage.schema import queue
 from guardrail.base.errors import InputError, unknown
 from guardrail.policy.decide import Verdict
 from guardrail.text.reasoning import without_reasoning
 from guardrail.text.trimming import CannotTrim, Span, trim
 from guardrail.values.answer import ToolCall, is_structured
-
-
-def trimmed(entry: Entry, wrong: Sequence[Span]) -> str:
-    """The draft without its wrong parts and what hangs on them, with the usual note."""
-    try:
-        if is_structured(entry.request, entry.final.answer):
-            raise CannotTrim("the draft is JSON or a tool call")
-        rest = trim(spans.reading(entry), wrong).text
-    except CannotTrim as why:
-        raise InputError(f"the rest cannot be released: {why}. Correct or reject it.") from None
-    return f"{rest}\n\n{Verdict('trim', '').message}"
-
-
-def corrected_calls(entry: Entry, text: str) -> tuple[ToolCall, ...]:
-    """Check a correction. If it spells tool calls as `Evidence.editable` does, return them."""
-    final = entry.final
-    if text.split() == final.editable.split():
-        raise InputError("the correction is the same as the draft. Change it, or approve.")
-    looks_like_calls = bool(final.draft_tool_calls) and text.lstrip().startswith(("{", "["))
-    if not (looks_like_calls or entry.request.wants_json):
-        return ()
-    try:
-        data = json.loads(text, parse_constant=_refuse)
-    except (ValueError, RecursionError) as error:
-        raise InputError(f"a program reads this answer, and it is not JSON: {error}") from None
-    items = data if isinstance(data, list) else [data]
-    if not (looks_like_calls and all(map(_is_call, items))):
-        return ()
-    return _calls(entry, [next(iter(item.items())) for item in items])
-
-
-def _refuse(constant: str) -> None:
-    raise ValueError(f"{constant} is not a number")
-
-
-def _is_call(item: object) -> bool:
-    return isinstance(item, dict) and [type(value) for value in item.values()] == [dict]
-
-
-def _calls(entry: Entry, wanted: Sequence[tuple[str, Mapping[str, Any]]]) -> tuple[ToolCall, ...]:
-    """Each call takes the id of one of the draft's, which the caller may already be waiting for."""
-    unused, calls = list(entry.final.draft_tool_calls), []
-    for name, arguments in wanted:
-        if not (like := next((call for call in unused if call.name == name), None)):
-            raise InputError(
-                f'the draft has no such call to "{name}". A correction can change the arguments of '
-                "its calls, leave some out, or answer in words."
-            )
-        unused.remove(like)
-        calls.append(ToolCall(name, json.dumps(arguments, ensure_ascii=False), like.id))
-    return tuple(calls)
-
 
 _REJECTED = "I cannot answer that."
 _STATUS: dict[ReviewVerdict, Status] = {
@@ -91,15 +30,18 @@ _STATUS: dict[ReviewVerdict, Status] = {
 
 
 @dataclass(frozen=True)
-class Remarks:
-    """What may go with a verdict or a label."""
+class Annotation:
+    """The optional details of a verdict or a label."""
 
     reviewer: str | None
     note: str | None
     spans: spans.Spans | None
 
 
-def resolve(end: Appender, entry: Entry, verdict: str, text: str | None, remarks: Remarks) -> None:
+def resolve(
+    end: Appender, entry: Entry, verdict: str, text: str | None, annotation: Annotation
+) -> None:
+    """Validate a verdict, append it to the chain, and take the draft off the queue."""
     if verdict not in get_args(ReviewVerdict):
         raise InputError(unknown("verdict", verdict, get_args(ReviewVerdict)))
     _require_waiting(entry)
@@ -107,45 +49,46 @@ def resolve(end: Appender, entry: Entry, verdict: str, text: str | None, remarks
         raise InputError("a correction needs the right answer as its text")
     if verdict != "correct" and text:
         raise InputError(f"text goes with the verdict correct, not {verdict}. Use a note.")
-    if verdict == "trim" and not remarks.spans:
+    if verdict == "trim" and not annotation.spans:
         raise InputError("the verdict trim needs spans: mark the parts that are wrong")
-    if verdict == "approve" and remarks.spans:
+    if verdict == "approve" and annotation.spans:
         raise InputError("parts are marked as wrong. Unmark them, or release the rest with trim.")
-    wrong = spans.in_draft(entry, remarks.spans) if remarks.spans else ()
+    wrong = spans.in_draft(entry, annotation.spans) if annotation.spans else ()
     is_awaited = entry.waiting == "escalation"
-    calls = corrected_calls(entry, text) if text else ()
+    calls = _corrected_calls(entry, text) if text else ()
     if verdict == "trim" and is_awaited:
         text = trimmed(entry, wrong)
-    content = _content(entry, calls, text=None if calls else text, note=remarks.note)
-    details = {"verdict": verdict, "reviewer": remarks.reviewer}
+    content = _content(entry, calls, text=None if calls else text, note=annotation.note)
+    details = {"verdict": verdict, "reviewer": annotation.reviewer}
     _append(end, entry, "review", verdict == "approve", wrong, details, content)
     end.connection.execute(queue.delete().where(queue.c.seq == entry.seq))
     if is_awaited:
         webhooks.enqueue(end, entry.seq, entry.revision)
 
 
-def label(end: Appender, entry: Entry, kind: str, correct: bool, remarks: Remarks) -> None:
+def label(end: Appender, entry: Entry, kind: str, correct: bool, annotation: Annotation) -> None:
+    """Validate a reviewer's label or a user's feedback, and append it to the chain."""
     if not isinstance(correct, bool):
         raise InputError(f"a label is True or False, not {type(correct).__name__}")
-    # A user can judge a streamed answer before its check has ended.
+    # A user can rate a streamed answer before its check has ended.
     is_early_feedback = kind == "feedback" and entry.unfinished
     if entry.stored != "erased" and entry.final.draft is None and not is_early_feedback:
         raise InputError(f"decision {entry.decision.id} has no draft to be right or wrong")
     wrong: tuple[Span, ...] = ()
-    if remarks.spans and correct:
+    if annotation.spans and correct:
         raise InputError("spans mark what is wrong, so they do not go with a label of right")
-    if remarks.spans and kind == "feedback":
-        wrong = spans.from_served(entry, outcome(entry).text, remarks.spans)
-    elif remarks.spans:
-        wrong = spans.in_draft(entry, remarks.spans)
-    content = _content(entry, note=remarks.note)
-    _append(end, entry, kind, correct, wrong, {"reviewer": remarks.reviewer}, content)
+    if annotation.spans and kind == "feedback":
+        wrong = spans.from_served(entry, outcome(entry).text, annotation.spans)
+    elif annotation.spans:
+        wrong = spans.in_draft(entry, annotation.spans)
+    content = _content(entry, note=annotation.note)
+    _append(end, entry, kind, correct, wrong, {"reviewer": annotation.reviewer}, content)
     if kind == "label" and entry.waiting == "spot_check":
         end.connection.execute(queue.delete().where(queue.c.seq == entry.seq))
 
 
 def outcome(entry: Entry) -> Outcome:
-    """A spot check only measures: it changes nothing of what the caller got."""
+    """Return what the caller may be shown. Reviewing a spot check does not change that."""
     decision, review, answer = entry.decision, entry.review, entry.final.answer
     shown: dict[str, Any] = {"status": "final", "released": False, "text": ""}
     if entry.stored == "erased":
@@ -168,6 +111,17 @@ def outcome(entry: Entry) -> Outcome:
         else:
             shown |= {"released": review.text is not None, "text": review.text or _REJECTED}
     return Outcome(decision_id=decision.id, action=decision.action, **shown)
+
+
+def trimmed(entry: Entry, wrong: Sequence[Span]) -> str:
+    """Return the draft without its wrong parts and those that depend on them, plus a note."""
+    try:
+        if is_structured(entry.request, entry.final.answer):
+            raise CannotTrim("the draft is JSON or a tool call")
+        rest = trim(spans.reading(entry), wrong).text
+    except CannotTrim as why:
+        raise InputError(f"the rest cannot be released: {why}. Correct or reject it.") from None
+    return f"{rest}\n\n{Verdict('trim', '').message}"
 
 
 def _require_waiting(entry: Entry) -> None:
@@ -211,61 +165,41 @@ def _content(entry: Entry, calls: tuple[ToolCall, ...] = (), **texts: str | None
     return Content.of(stored.salt, body)
 
 
-_HOLD = timedelta(minutes=10)
-_FREE = {"reviewer": None, "session": None, "held_until": None}
+def _corrected_calls(entry: Entry, text: str) -> tuple[ToolCall, ...]:
+    """Check a correction. If it spells tool calls as `Evidence.editable` does, return them."""
+    final = entry.final
+    if text.split() == final.editable.split():
+        raise InputError("the correction is the same as the draft. Change it, or approve.")
+    looks_like_calls = bool(final.draft_tool_calls) and text.lstrip().startswith(("{", "["))
+    if not (looks_like_calls or entry.request.wants_json):
+        return ()
+    try:
+        data = json.loads(text, parse_constant=_refuse_constant)
+    except (ValueError, RecursionError) as error:
+        raise InputError(f"a program reads this answer, and it is not JSON: {error}") from None
+    items = data if isinstance(data, list) else [data]
+    if not (looks_like_calls and all(map(_is_call, items))):
+        return ()
+    return _calls(entry, [next(iter(item.items())) for item in items])
 
 
-@dataclass(frozen=True)
-class Line:
-    """The waiting drafts of one kind or both, and of one policy or all."""
-
-    kind: Waiting | None = None
-    policy: str | None = None
-
-    def __post_init__(self) -> None:
-        if self.kind and self.kind not in get_args(Waiting):
-            raise InputError(unknown("kind", self.kind, get_args(Waiting)))
-
-    def page(self, connection: sa.Connection, limit: int, *conditions: Any) -> list[int]:
-        """The oldest places. Each kind is read apart, as the indexes have them in order."""
-        query = sa.select(queue.c.seq).where(*self._scope, *conditions)
-        query = query.order_by(queue.c.seq).limit(limit)
-        kinds = [self.kind] if self.kind else get_args(Waiting)
-        pages = [connection.scalars(query.where(queue.c.kind == kind)).all() for kind in kinds]
-        return list(heapq.merge(*pages))[:limit]
-
-    def sizes(self, connection: sa.Connection) -> dict[str, int]:
-        query = sa.select(queue.c.kind, sa.func.count()).where(*self._scope).group_by(queue.c.kind)
-        counts = {row[0]: row[1] for row in connection.execute(query)}
-        return dict.fromkeys(get_args(Waiting), 0) | counts
-
-    @property
-    def _scope(self) -> list[sa.ColumnElement[bool]]:
-        return [] if self.policy is None else [queue.c.policy == short_name(self.policy)]
+def _refuse_constant(constant: str) -> None:
+    raise ValueError(f"{constant} is not a number")
 
 
-def claim(
-    connection: sa.Connection,
-    line: Line,
-    reviewer: str,
-    session: str,
-    wanted: int | None,
-    after: int | None,
-) -> int | None:
-    """Hold one place for a session, and give up its others. The chain's lock must be held."""
-    now, session = datetime.now(UTC), sha256(storable(session).encode())
-    is_mine = queue.c.session == session
-    is_free = sa.or_(queue.c.held_until.is_(None), queue.c.held_until < now, is_mine)
-    seq: int | None
-    if wanted is not None:
-        seq = connection.scalar(sa.select(queue.c.seq).where(queue.c.seq == wanted, is_free))
-    else:
-        held = connection.scalar(sa.select(queue.c.seq).where(is_mine)) or 0
-        first = queue.c.seq == held if after is None else queue.c.seq > after
-        found = line.page(connection, 1, first, is_free) or line.page(connection, 1, is_free)
-        seq = found[0] if found else None
-    if seq is not None:
-        hold = {"reviewer": short_name(reviewer), "session": session, "held_until": now + _HOLD}
-        connection.execute(queue.update().where(is_mine), _FREE)
-        connection.execute(queue.update().where(queue.c.seq == seq), hold)
-    return seq
+def _is_call(item: object) -> bool:
+    return isinstance(item, dict) and [type(value) for value in item.values()] == [dict]
+
+
+def _calls(entry: Entry, wanted: Sequence[tuple[str, Mapping[str, Any]]]) -> tuple[ToolCall, ...]:
+    """Each call takes the id of one of the draft's, which the caller may already be waiting for."""
+    unused, calls = list(entry.final.draft_tool_calls), []
+    for name, arguments in wanted:
+        if not (like := next((call for call in unused if call.name == name), None)):
+            raise InputError(
+                f'the draft has no such call to "{name}". A correction can change the arguments of '
+                "its calls, leave some out, or answer in words."
+            )
+        unused.remove(like)
+        calls.append(ToolCall(name, json.dumps(arguments, ensure_ascii=False), like.id))
+    return tuple(calls)

@@ -30,7 +30,7 @@ _ROUND = 100
 
 
 class Deliveries(BaseModel, frozen=True):
-    """One round of sending. ``pending`` is all that is still undelivered after it."""
+    """One round of sending. `pending` is all that is still undelivered after it."""
 
     delivered: int
     failed: int
@@ -39,6 +39,7 @@ class Deliveries(BaseModel, frozen=True):
 
 
 def enqueue(end: Appender, seq: int, revision: Revision) -> None:
+    """Queue the outcome of a decision for delivery, if its policy has a webhook."""
     if "webhook" in revision.policy.get("review", {}):
         end.add(deliveries, seq=seq, attempts=0, due_at=datetime.now(UTC), error=None)
 
@@ -68,7 +69,7 @@ def deliver(
         except UnknownDecision:  # pruned just now
             continue
         results.append(error := _send(outcome, unreachable, **revision.policy["review"]["webhook"]))
-        _settle(database, job, error)
+        _record_attempt(database, job, error)
     with database.reading() as connection:
         pending = connection.scalar(sa.select(sa.func.count()).select_from(deliveries))
     errors = [error for error in results if error]
@@ -99,7 +100,7 @@ def _claim(database: Database, job: StoredRow) -> bool:
         return connection.execute(deliveries.update().where(*is_unclaimed), claim).rowcount == 1
 
 
-def _settle(database: Database, job: StoredRow, error: str | None) -> None:
+def _record_attempt(database: Database, job: StoredRow, error: str | None) -> None:
     this = deliveries.c.seq == job["seq"]
     with database.writing() as connection:
         if error is None:

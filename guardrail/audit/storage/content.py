@@ -39,7 +39,7 @@ class Content:
         tags: Mapping[str, str] | None = None,
         links: Iterable[str] = (),
     ) -> Content:
-        """Take over ``body``, which must be JSON data that nothing else refers to."""
+        """Take over `body`, which must be JSON data that nothing else refers to."""
         blobs, places, seen = {}, [], {}
         for path, text in list(_take_long_texts(body, ())):
             if text not in seen:  # many parts may quote one long sentence

@@ -1,8 +1,8 @@
-"""Transactions on SQLite and PostgreSQL, whose failures become ``AuditError`` without any data.
+"""The connection to SQLite or PostgreSQL, and its transactions.
 
-Make ``fork`` safe: it waits for open transactions, and the child inherits no connection.
-
-Bring a database to this release's schema, however many processes try at once.
+A database is migrated on first use, however many processes try at once. Its failures become an
+`AuditError` that quotes no data. A `fork` waits for open transactions, and the child inherits no
+connection.
 """
 
 from __future__ import annotations
@@ -22,110 +22,13 @@ from tenacity import Retrying, retry_if_exception, retry_if_result, stop_after_d
 from guardrail.audit.storage.schema import VERSION, VERSION_TABLE
 from guardrail.base.errors import AuditError, InputError, PolicyError, needs_extra
 
-_PATIENCE_SECONDS = 5
-
-
-class Forkable(Protocol):
-    def before_fork(self) -> None: ...
-
-    def after_fork(self) -> None:
-        """Called in the child."""
-
-
-class _Gate:
-    def __init__(self) -> None:
-        self.changed = threading.Condition()
-        self.inside = 0
-        self.forks = 0
-
-
-_gate = _Gate()
-_watched: weakref.WeakSet[Forkable] = weakref.WeakSet()
-
-
-def watch(thing: Forkable) -> None:
-    with _gate.changed:
-        _watched.add(thing)
-
-
-@contextmanager
-def postponed() -> Iterator[None]:
-    """Hold up any fork while the block runs."""
-    gate = _gate
-    with gate.changed:
-        gate.changed.wait_for(lambda: not gate.forks)
-        gate.inside += 1
-    try:
-        yield
-    finally:
-        with gate.changed:
-            gate.inside -= 1
-            gate.changed.notify_all()
-
-
-def _before() -> None:
-    with _gate.changed:
-        _gate.forks += 1
-        _gate.changed.wait_for(lambda: not _gate.inside, _PATIENCE_SECONDS)
-        for thing in list(_watched):
-            thing.before_fork()
-
-
-def _in_parent() -> None:
-    with _gate.changed:
-        _gate.forks -= 1
-        _gate.changed.notify_all()
-
-
-def _in_child() -> None:
-    global _gate
-    _gate = _Gate()
-    for thing in list(_watched):
-        thing.after_fork()
-
-
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(before=_before, after_in_parent=_in_parent, after_in_child=_in_child)
-
-
-_POSTGRES_LOCK = int.from_bytes(b"guardrai")
-
 stored_version: sa.Select[str] = sa.select(sa.column("version_num")).select_from(
     sa.table(VERSION_TABLE)
 )
-
-
-def version(connection: sa.Connection) -> str | None:
-    """The schema's version, or ``None`` before the first migration."""
-    if not sa.inspect(connection).has_table(VERSION_TABLE):
-        return None
-    return refuse_newer(connection.scalar(stored_version))
-
-
-def refuse_newer(found: str | None) -> str | None:
-    if found is not None and found > VERSION:
-        raise AuditError(
-            f"the audit log has schema {found}, from a newer release; this one knows {VERSION}. "
-            "Nothing was changed. Run: pip install --upgrade uncertainty-guardrail"
-        )
-    return found
-
-
-def upgrade(connection: sa.Connection) -> None:
-    """Migrate inside a write transaction. Alembic is not thread-safe: callers take turns."""
-    from alembic import command
-    from alembic.config import Config
-
-    if connection.dialect.name == "postgresql":
-        connection.execute(sa.select(sa.func.pg_advisory_xact_lock(_POSTGRES_LOCK)))
-    if version(connection) != VERSION:
-        config = Config(attributes={"connection": connection})
-        config.set_main_option("script_location", "guardrail.migrations:.")
-        command.upgrade(config, "head")
-
-
+_POSTGRES_LOCK = int.from_bytes(b"guardrai")
 _EXAMPLES = "sqlite:///guardrail.db or postgresql://user@host/database"
 _FLUSH_SECONDS = 5
+_FORK_WAIT_SECONDS = 5
 
 
 class Refused(AuditError):
@@ -149,7 +52,7 @@ class Database:
             self._url = self._url.set(database=str(self._file))
         self._engine = self._sqlite() if self.is_sqlite else self._postgres()
         weakref.finalize(self, _dispose, self._engine, os.getpid())
-        watch(self)
+        watch_forks(self)
 
     @property
     def name(self) -> str:
@@ -209,7 +112,7 @@ class Database:
     @contextmanager
     def _ready_to(self, verb: str) -> Iterator[None]:
         try:
-            with postponed():
+            with _without_forks():
                 if not self._is_ready or (self._file and not self._file.exists()):
                     self._prepare()
                 yield
@@ -243,14 +146,14 @@ class Database:
         if self._file and not self._file.exists():
             self._create_file(self._file)
         with self._transaction(writes=False) as connection:
-            found = version(connection)
+            found = _version(connection)
         if found is None and not self._create:
             raise InputError(f"{self.name} holds no audit log yet")
         if found != VERSION:
             if self._file:
                 self._use_write_ahead_log()
             with self._migrating, self._transaction(writes=True) as connection:
-                upgrade(connection)
+                _upgrade(connection)
         self._is_ready = True
 
     def _create_file(self, file: Path) -> None:
@@ -334,12 +237,106 @@ def _parse(url: str) -> sa.URL:
 def _cause(error: Exception) -> str:
     """The driver's first line. The lines after it, and complaints about data, can quote a row."""
     cause = getattr(error, "orig", None) or error
-    if isinstance(error, sa.exc.StatementError) and not isinstance(error, sa.exc.DBAPIError):
-        return type(cause).__name__
-    if isinstance(error, sa.exc.DataError):
+    unsent = isinstance(error, sa.exc.StatementError) and not isinstance(error, sa.exc.DBAPIError)
+    if unsent or isinstance(error, sa.exc.DataError):
         return type(cause).__name__
     return str(cause).strip().partition("\n")[0]
 
 
 def _dispose(engine: sa.Engine, owner: int) -> None:
     engine.dispose(close=os.getpid() == owner)
+
+
+def refuse_newer(found: str | None) -> str | None:
+    if found is not None and found > VERSION:
+        raise AuditError(
+            f"the audit log has schema {found}, from a newer release; this one knows {VERSION}. "
+            "Nothing was changed. Run: pip install --upgrade uncertainty-guardrail"
+        )
+    return found
+
+
+def _version(connection: sa.Connection) -> str | None:
+    """The schema's version, or `None` before the first migration."""
+    if not sa.inspect(connection).has_table(VERSION_TABLE):
+        return None
+    return refuse_newer(connection.scalar(stored_version))
+
+
+def _upgrade(connection: sa.Connection) -> None:
+    """Migrate inside a write transaction. Alembic is not thread-safe: callers take turns."""
+    from alembic import command
+    from alembic.config import Config
+
+    if connection.dialect.name == "postgresql":
+        connection.execute(sa.select(sa.func.pg_advisory_xact_lock(_POSTGRES_LOCK)))
+    if _version(connection) != VERSION:
+        config = Config(attributes={"connection": connection})
+        config.set_main_option("script_location", "guardrail.migrations:.")
+        command.upgrade(config, "head")
+
+
+class _Forkable(Protocol):
+    def before_fork(self) -> None: ...
+
+    def after_fork(self) -> None:
+        """Called in the child."""
+
+
+class _ForkGate:
+    """Counts the open transactions and the waiting forks, which exclude each other."""
+
+    def __init__(self) -> None:
+        self.changed = threading.Condition()
+        self.inside = 0
+        self.forks = 0
+
+
+_gate = _ForkGate()
+_watched: weakref.WeakSet[_Forkable] = weakref.WeakSet()
+
+
+def watch_forks(thing: _Forkable) -> None:
+    """Call the object's hooks around every fork, for as long as it lives."""
+    with _gate.changed:
+        _watched.add(thing)
+
+
+@contextmanager
+def _without_forks() -> Iterator[None]:
+    """Hold up any fork while the block runs."""
+    gate = _gate
+    with gate.changed:
+        gate.changed.wait_for(lambda: not gate.forks)
+        gate.inside += 1
+    try:
+        yield
+    finally:
+        with gate.changed:
+            gate.inside -= 1
+            gate.changed.notify_all()
+
+
+def _before_fork() -> None:
+    with _gate.changed:
+        _gate.forks += 1
+        _gate.changed.wait_for(lambda: not _gate.inside, _FORK_WAIT_SECONDS)
+        for thing in list(_watched):
+            thing.before_fork()
+
+
+def _in_parent() -> None:
+    with _gate.changed:
+        _gate.forks -= 1
+        _gate.changed.notify_all()
+
+
+def _in_child() -> None:
+    global _gate
+    _gate = _ForkGate()
+    for thing in list(_watched):
+        thing.after_fork()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(before=_before_fork, after_in_parent=_in_parent, after_in_child=_in_child)

@@ -1,8 +1,6 @@
-"""From stored rows back to entries and summaries, with a few queries for a whole page.
+"""Decode stored rows into entries and summaries, with a few queries for a whole page.
 
-What drift and replay read from a stored revision.
-
-It stays plain data. To build a ``Policy`` from it would import names that the database supplies.
+A stored policy stays plain data: building a `Policy` would import names that the database supplies.
 """
 
 from __future__ import annotations
@@ -18,7 +16,6 @@ import sqlalchemy as sa
 from pydantic import ValidationError
 
 from guardrail.audit.entry import Entry, Summary, Unfinished
-from guardrail.audit.storage import encode as parts
 from guardrail.audit.storage.content import (
     EXCERPT,
     blob_digests,
@@ -38,16 +35,16 @@ from guardrail.audit.storage.schema import (
     revisions,
 )
 from guardrail.base.errors import AuditError
-from guardrail.detectors.draft import OF_THE_DRAFT
 from guardrail.pipeline.record import Revision
-from guardrail.policy.calibration import Calibration, Wave
+from guardrail.policy.calibration import Calibration
+from guardrail.values.scores import PartScore, Quote
 
 TOKENS = ("input_tokens", "output_tokens", "cached_tokens")
 _PAGE = 100
 _PAGE_BYTES = 16_000_000
 
 
-def label(*sources: str, says: Any = events.c.correct) -> sa.ScalarSelect[Any]:
+def _latest_label(*sources: str, says: Any = events.c.correct) -> sa.ScalarSelect[Any]:
     """A decision's latest label from these sources, as a column."""
     # `|| ''` keeps the planner off the index of kinds, under which it would read every label.
     mine = events.c.decision_seq == decisions.c.seq, (events.c.kind + "").in_(sources)
@@ -55,11 +52,13 @@ def label(*sources: str, says: Any = events.c.correct) -> sa.ScalarSelect[Any]:
     return query.limit(1).correlate(decisions).scalar_subquery()
 
 
-REST_IS_RIGHT = label(
+REST_IS_RIGHT = _latest_label(
     "review", "label", says=sa.func.coalesce(events.c.rest_correct, events.c.correct)
 )
 """Whether a reviewer found no fault in what the policy left of a draft."""
-CORRECT = sa.func.coalesce(label("review", "label"), label("feedback")).label("correct")
+CORRECT = sa.func.coalesce(_latest_label("review", "label"), _latest_label("feedback")).label(
+    "correct"
+)
 TAGS = sa.select(contents.c.tags).where(contents.c.seq == decisions.c.seq).scalar_subquery()
 _LATER = (
     sa.select(decisions.c.seq, CORRECT, queue.c.kind.label("waiting"))
@@ -70,34 +69,8 @@ _LATER = (
 )
 
 
-def summaries(connection: sa.Connection, seqs: Sequence[int]) -> list[Summary]:
-    query = _LATER.add_columns(*(column for column in decisions.c if column.name != "seq"))
-    found = _by_seq(connection, query, seqs)
-    page = [_with_body(found[seq]) for seq in seqs if seq in found]
-    start = sa.func.substr(blobs.c.data, 1, 4 * EXCERPT)  # a character has up to four bytes
-    texts = blob_data(connection, [keep_blobs(row["body"], "user") for row in page], start)
-    return [_summary(row, texts) for row in page]
-
-
-def _summary(row: StoredRow, texts: Mapping[str, bytes]) -> Summary:
-    with _readable(row):
-        restore_blobs(body := row["body"], texts)
-        is_held = row["held_until"] and row["held_until"] > datetime.now(UTC)
-        decoded = {
-            "message": message_of(body)[:EXCERPT] if body.get("store") == "text" else "",
-            "user": body.get("user"),
-            "claimed_by": row["reviewer"] if is_held else None,
-            "signals": json.loads(row["signals"]),
-            "question": row["question"] or "",
-            "draft": row["draft"] or "",
-            "tags": json.loads(row["tags"] or "{}"),
-            "erased": row["salt"] is None,
-        }
-        return Summary.model_validate(row | decoded)
-
-
 class Reader:
-    """Reads entries. It keeps the revisions that it has met."""
+    """Reads whole entries, and caches the policy revisions that they refer to."""
 
     def __init__(self) -> None:
         self._revisions: dict[str, Revision] = {}
@@ -195,10 +168,65 @@ class Reader:
             "refused": draft.get("refused", False),
             "filtered": body.get("filtered", False),
             "probes": body.get("probes", ()),
-            "parts": [parts.decoded(part) for part in body.get("parts", ())],
+            "parts": [_part(part) for part in body.get("parts", ())],
             "tokens": [{"text": text, "scores": scores} for text, scores in body.get("tokens", ())],
             "failure": body.get("failure"),
         }
+
+
+def summaries(connection: sa.Connection, seqs: Sequence[int]) -> list[Summary]:
+    query = _LATER.add_columns(*(column for column in decisions.c if column.name != "seq"))
+    found = _by_seq(connection, query, seqs)
+    page = [_with_body(found[seq]) for seq in seqs if seq in found]
+    start = sa.func.substr(blobs.c.data, 1, 4 * EXCERPT)  # a character has up to four bytes
+    texts = blob_data(connection, [keep_blobs(row["body"], "user") for row in page], start)
+    return [_summary(row, texts) for row in page]
+
+
+def calibration_of(revision: Revision) -> Calibration | None:
+    if revision.calibration is None:
+        return None
+    try:
+        return Calibration.model_validate(revision.calibration)
+    except ValidationError:
+        raise AuditError(
+            f'a stored calibration of "{revision.policy["name"]}" cannot be read. '
+            "If a newer release wrote it, upgrade; else run: guardrail audit verify"
+        ) from None
+
+
+def blob_data(
+    connection: sa.Connection, needs: Iterable[Iterable[str]], column: Any = blobs.c.data
+) -> Mapping[str, Any]:
+    digests = sorted({digest for need in needs for digest in need})
+    found: dict[str, Any] = {}
+    for start in range(0, len(digests), 5000):  # a statement takes only so many values
+        wanted = blobs.c.digest.in_(digests[start : start + 5000])
+        query = sa.select(blobs.c.digest, column).where(wanted)
+        found |= {row[0]: row[1] for row in connection.execute(query)}
+    return found
+
+
+def _summary(row: StoredRow, texts: Mapping[str, bytes]) -> Summary:
+    with _readable(row):
+        restore_blobs(body := row["body"], texts)
+        is_held = row["held_until"] and row["held_until"] > datetime.now(UTC)
+        decoded = {
+            "message": message_of(body)[:EXCERPT] if body.get("store") == "text" else "",
+            "user": body.get("user"),
+            "claimed_by": row["reviewer"] if is_held else None,
+            "signals": json.loads(row["signals"]),
+            "question": row["question"] or "",
+            "draft": row["draft"] or "",
+            "tags": json.loads(row["tags"] or "{}"),
+            "erased": row["salt"] is None,
+        }
+        return Summary.model_validate(row | decoded)
+
+
+def _part(stored: Sequence[Any]) -> PartScore:
+    quotes = [tuple(Quote(*quote) for quote in each) for each in stored[6:7]]
+    return PartScore(*stored[:6], *quotes, *stored[7:])
 
 
 def _unpacked(row: StoredRow) -> dict[str, Any]:
@@ -241,18 +269,6 @@ def _fill(connection: sa.Connection, bodies: Sequence[Sequence[StoredRow]]) -> i
     return count
 
 
-def blob_data(
-    connection: sa.Connection, needs: Iterable[Iterable[str]], column: Any = blobs.c.data
-) -> Mapping[str, Any]:
-    digests = sorted({digest for need in needs for digest in need})
-    found: dict[str, Any] = {}
-    for start in range(0, len(digests), 5000):  # a statement takes only so many values
-        wanted = blobs.c.digest.in_(digests[start : start + 5000])
-        query = sa.select(blobs.c.digest, column).where(wanted)
-        found |= {row[0]: row[1] for row in connection.execute(query)}
-    return found
-
-
 @contextmanager
 def _readable(row: StoredRow) -> Iterator[None]:
     try:
@@ -263,37 +279,3 @@ def _readable(row: StoredRow) -> Iterator[None]:
 
 def _damaged(what: str) -> str:
     return f"{what} in the audit log is damaged. Run: guardrail audit verify"
-
-
-def calibration_of(revision: Revision) -> Calibration | None:
-    if revision.calibration is None:
-        return None
-    try:
-        return Calibration.model_validate(revision.calibration)
-    except ValidationError:
-        raise AuditError(
-            f'a stored calibration of "{revision.policy["name"]}" cannot be read. '
-            "If a newer release wrote it, upgrade; else run: guardrail audit verify"
-        ) from None
-
-
-def behaviour(revision: Revision) -> object:
-    """All that bears on signals and actions. Messages, names, the mode and the like do not."""
-    policy = revision.policy
-    rules = [(rule["when"], rule["action"]) for rule in policy["rules"]]
-    settings = [policy.get(key) for key in ("model", "paraphraser", "detectors", "default")]
-    return revision.calibration, revision.signal_version, rules, settings
-
-
-def signals_cut_short(revision: Revision, calibration: Calibration, has_stopped: bool) -> set[str]:
-    """The signals whose stored values may come from fewer probes than the calibration's did."""
-    if calibration.waves and revision.policy["early_stopping"]:
-        moving = {"risk", *(name for wave in calibration.waves for name in wave.drift)}
-    else:
-        moving = set(calibration.percentiles if has_stopped else ())
-    return moving - set(OF_THE_DRAFT.signals) - {"evasive"}
-
-
-def wave_of(calibration: Calibration | None, probes: int | None) -> Wave | None:
-    waves = calibration.waves if calibration else ()
-    return next((wave for wave in waves if wave.probes == probes), None)

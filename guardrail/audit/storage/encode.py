@@ -1,6 +1,6 @@
-"""From a ``Record`` to what is stored: a decision row without any text, and its content.
+"""Encode a `Record` for storage, as a decision row without any text and its erasable content.
 
-A draft's parts in the log: how they are stored, and which of them an operator looks at first.
+`doubts` picks the stored parts of a draft that an operator should look at first.
 """
 
 from __future__ import annotations
@@ -14,7 +14,7 @@ from typing import Any
 
 from guardrail.audit import privacy
 from guardrail.audit.privacy import TextFilter
-from guardrail.audit.storage import search as terms
+from guardrail.audit.storage import search
 from guardrail.audit.storage.content import Content, sha256, storable, tag_link, to_json, user_link
 from guardrail.inquiry import JUDGING
 from guardrail.pipeline.record import Record, Revision
@@ -25,127 +25,28 @@ from guardrail.values.request import Request, text_of
 from guardrail.values.scores import PartScore, Quote
 from guardrail.values.sources import readable
 
-_DOUBTFUL = 0.5
-_OF_TOOLS = ("tools", "tool call")
-"""The speakers of the sources that are in no message's content."""
-
-
-def encoded(record: Record, stored: TextFilter) -> Iterator[list[Any]]:
-    """Each part as a list of its fields. The first release stored only the first three."""
-    whole = record.draft.content if record.draft else ""
-    is_unchanged = stored.text(whole) == whole
-    piece = stored.pieces(whole)
-    is_quoting = any(part.quotes or part.reason for part in record.parts)
-    quoting = stored.pieces(whole, *quotable(record)) if is_quoting else stored.text
-    for part in record.parts:
-        if not math.isfinite(part.score):
-            continue
-        label, text = part.label, part.text
-        if not is_unchanged:
-            label, text = stored.text(label), piece(text)
-        offsets = [None if at is None else int(at) for at in (part.start, part.end)]
-        quotes = [[q.stance, quoting(q.text), stored.readable(q.origin)] for q in part.quotes]
-        is_told = part.reason or part.claims is not None
-        checked = [quoting(part.reason), part.claims] if is_told else []
-        yield [label, text, float(part.score), *offsets, finite(part.signals), quotes, *checked]
-
-
-def decoded(stored: Sequence[Any]) -> PartScore:
-    quotes = [tuple(Quote(*quote) for quote in each) for each in stored[6:7]]
-    return PartScore(*stored[:6], *quotes, *stored[7:])
-
-
-def finite(scores: Mapping[str, float]) -> dict[str, float]:
-    """Plain floats, without NaN and the infinities, which JSON cannot spell."""
-    return {name: float(score) for name, score in scores.items() if math.isfinite(score)}
-
-
-def quotable(record: Record) -> Iterator[str]:
-    """The texts, beside the draft, that a part's evidence or a judge can quote."""
-    yield from (p.answer.content for p in record.probes if p.answer and p.kind not in JUDGING)
-    yield from map(readable, record.request.messages)
-    yield from record.request.context or ()
-    yield from (each.text for each in record.request.sources if each.speaker.startswith(_OF_TOOLS))
-
-
-@dataclass(frozen=True)
-class Doubt:
-    """A doubtful part, and the sentence that was set against it."""
-
-    part: PartScore
-    is_cut: bool
-    quote: Quote | None
-
-    @property
-    def relation(self) -> str:
-        """Such as "contradicted by probe 2"."""
-        if self.quote is None:
-            return ""
-        lead = {"contradicted": "contradicted by", "confirmed": "supported by"}
-        return f"{lead.get(self.quote.stance, 'nearest in')} {self.quote.origin}"
-
-
-def doubts(parts: Sequence[PartScore], removed: Sequence[tuple[int, int]]) -> list[Doubt]:
-    """The parts that were cut, contradicted or scored above a half, the worst first."""
-    found = [Doubt(part, is_cut(part, removed), _rival(part)) for part in parts]
-    doubtful = (d for d in found if d.is_cut or d.part.score > _DOUBTFUL or _against(d.part))
-    return sorted(doubtful, key=lambda d: (-d.is_cut, -_against(d.part), -d.part.score))
-
-
-def is_cut(part: PartScore, removed: Sequence[tuple[int, int]]) -> bool:
-    return part.start is not None and any(start <= part.start < end for start, end in removed)
-
-
-def _against(part: PartScore) -> int:
-    return sum(quote.stance == "contradicted" for quote in part.quotes)
-
-
-def _rival(part: PartScore) -> Quote | None:
-    order = ("contradicted", "not mentioned", "confirmed")
-    quotes = (q for stance in order for q in part.quotes if q.stance == stance and q.text)
-    return next(quotes, None)
-
-
 _LONGEST_NAME = 300
 """Characters. PostgreSQL cannot index a value of much more than 2,000 bytes."""
 _TEXTUAL = {"text", "message", "tool_calls", "error", "notes", "escalation"}
 _random = random.SystemRandom()  # the application's seed neither steers it nor is moved by it
-
-
-@dataclass(frozen=True)
-class StoredRevision:
-    id: str
-    document: str
-    digest: str
-    key_variables: frozenset[str]
-
-    @classmethod
-    def of(cls, revision: Revision) -> StoredRevision:
-        privacy.load_redactor(revision.policy.get("audit", {}).get("redactor"))
-        policy = privacy.without_keys(revision.policy)
-        document = to_json(
-            {
-                "policy": policy,
-                "calibration": revision.calibration,
-                "signal_version": revision.signal_version,
-            }
-        )
-        return cls(revision.id, document, sha256(document.encode()), privacy.key_variables(policy))
+_DOUBTFUL = 0.5
 
 
 @dataclass(frozen=True, repr=False)
 class Encoded:
+    """A decision that is ready to be written, with its words for the search index."""
+
     row: Mapping[str, Any]
     content: Content
-    revisions: tuple[StoredRevision, ...]
+    revisions: tuple[_StoredRevision, ...]
     words: Sequence[str]
 
 
 class Encoder:
-    """Keeps the revisions that it has seen, which can hold a large calibration."""
+    """Encodes records. It caches policy revisions, which can hold a large calibration."""
 
     def __init__(self) -> None:
-        self._revisions: dict[str, StoredRevision] = {}
+        self._revisions: dict[str, _StoredRevision] = {}
 
     def encode(self, record: Record) -> Encoded:
         stages = [record, record.escalation] if record.escalation else [record]
@@ -162,26 +63,82 @@ class Encoder:
                 "revision_digest": revisions[1].digest,
             }
         share = record.revision.policy.get("review", {}).get("spot_check", 0)
-        is_judged = _kind(record) is not None and record.decision.unchecked is None
+        is_checked = _kind(record) is not None and record.decision.unchecked is None
         row = _columns(record.decision) | {
-            "sampled": is_judged and _random.random() < share,
+            "sampled": is_checked and _random.random() < share,
             "details": to_json(details),
             "revision_digest": revisions[0].digest,
         }
         body = _body(record, stored)
-        words = terms.of_texts(body)
+        words = search.of_texts(body)
         return Encoded(row, _content(record, body, stored), revisions, words)
 
-    def _revision(self, revision: Revision) -> StoredRevision:
+    def _revision(self, revision: Revision) -> _StoredRevision:
         if revision.id not in self._revisions:
             if len(self._revisions) >= 64:
                 self._revisions.clear()
-            self._revisions[revision.id] = StoredRevision.of(revision)
+            self._revisions[revision.id] = _StoredRevision.of(revision)
         return self._revisions[revision.id]
 
 
 def short_name(name: str) -> str:
     return storable(name[:_LONGEST_NAME])
+
+
+def stored_calls(calls: tuple[ToolCall, ...], stored: TextFilter) -> list[dict[str, str]]:
+    return [
+        {"name": stored.text(call.name), "arguments": stored.text(call.arguments), "id": call.id}
+        for call in calls
+    ]
+
+
+@dataclass(frozen=True)
+class Doubt:
+    """A part of a draft that may be wrong, and the evidence that bears on it most."""
+
+    part: PartScore
+    is_cut: bool
+    quote: Quote | None
+
+    @property
+    def relation(self) -> str:
+        """Such as "contradicted by probe 2"."""
+        if self.quote is None:
+            return ""
+        lead = {"contradicted": "contradicted by", "confirmed": "supported by"}
+        return f"{lead.get(self.quote.stance, 'nearest in')} {self.quote.origin}"
+
+
+def doubts(parts: Sequence[PartScore], removed: Sequence[tuple[int, int]]) -> list[Doubt]:
+    """The parts that were cut, contradicted or scored above a half, the worst first."""
+    found = [Doubt(part, is_cut(part, removed), _strongest_quote(part)) for part in parts]
+    doubtful = (d for d in found if d.is_cut or d.part.score > _DOUBTFUL or _contradictions(d.part))
+    return sorted(doubtful, key=lambda d: (-d.is_cut, -_contradictions(d.part), -d.part.score))
+
+
+def is_cut(part: PartScore, removed: Sequence[tuple[int, int]]) -> bool:
+    return part.start is not None and any(start <= part.start < end for start, end in removed)
+
+
+@dataclass(frozen=True)
+class _StoredRevision:
+    id: str
+    document: str
+    digest: str
+    key_variables: frozenset[str]
+
+    @classmethod
+    def of(cls, revision: Revision) -> _StoredRevision:
+        privacy.load_redactor(revision.policy.get("audit", {}).get("redactor"))
+        policy = privacy.without_keys(revision.policy)
+        document = to_json(
+            {
+                "policy": policy,
+                "calibration": revision.calibration,
+                "signal_version": revision.signal_version,
+            }
+        )
+        return cls(revision.id, document, sha256(document.encode()), privacy.key_variables(policy))
 
 
 def _columns(decision: Decision) -> dict[str, Any]:
@@ -209,7 +166,7 @@ def _columns(decision: Decision) -> dict[str, Any]:
         "unchecked": decision.unchecked,
         "not_needed": to_json(decision.not_needed) if decision.not_needed else None,
         "latency_ms": round(decision.timings.total_ms),
-        "signals": to_json(finite(decision.signals)),
+        "signals": to_json(_finite(decision.signals)),
     }
 
 
@@ -224,7 +181,7 @@ def _details(decision: Decision) -> dict[str, Any]:
 
 
 def _kind(record: Record) -> str | None:
-    """What replay must know of a draft: whether there was one, and if ``on_tool_call`` applies."""
+    """What replay must know of a draft: whether there was one, and if `on_tool_call` applies."""
     if record.draft is None or record.draft_error:
         return None
     is_answer = [record.request.is_answer_tool(call.name) for call in record.draft.tool_calls]
@@ -285,7 +242,7 @@ def _evidence(record: Record, stored: TextFilter) -> dict[str, Any]:
     shows_tokens = is_unchanged and stored.text(spelt) == spelt
     # A judge is shown texts in pieces, and retells them, so a redactor might not know them again.
     is_judged = any(probe.kind in JUDGING for probe in record.probes)
-    retold = stored.pieces(whole, *quotable(record)) if is_judged else stored.text
+    retold = stored.pieces(whole, *_quotable(record)) if is_judged else stored.text
     texts = {
         "text": stored.text(decision.text),
         "message": _message(record, stored),
@@ -312,8 +269,8 @@ def _evidence(record: Record, stored: TextFilter) -> dict[str, Any]:
             for probe in record.probes
             for kept in [retold if probe.kind in JUDGING else stored.text]
         ],
-        "parts": list(encoded(record, stored)),
-        "tokens": [[t.text if shows_tokens else "", finite(t.scores)] for t in record.tokens],
+        "parts": list(_parts(record, stored)),
+        "tokens": [[t.text if shows_tokens else "", _finite(t.scores)] for t in record.tokens],
         "failure": stored.optional(record.failure),
     }
 
@@ -335,13 +292,49 @@ def _answer(answer: Answer, stored: TextFilter) -> dict[str, Any]:
     }
 
 
-def stored_calls(calls: tuple[ToolCall, ...], stored: TextFilter) -> list[dict[str, str]]:
-    return [
-        {"name": stored.text(call.name), "arguments": stored.text(call.arguments), "id": call.id}
-        for call in calls
-    ]
-
-
 def _count(tokens: int) -> int:
     """An upstream can report any number, and that must not cost the row."""
     return min(max(int(tokens), 0), 2**31)
+
+
+def _parts(record: Record, stored: TextFilter) -> Iterator[list[Any]]:
+    """Each part as a list of its fields. The first release stored only the first three."""
+    whole = record.draft.content if record.draft else ""
+    is_unchanged = stored.text(whole) == whole
+    piece = stored.pieces(whole)
+    is_quoting = any(part.quotes or part.reason for part in record.parts)
+    quoting = stored.pieces(whole, *_quotable(record)) if is_quoting else stored.text
+    for part in record.parts:
+        if not math.isfinite(part.score):
+            continue
+        label, text = part.label, part.text
+        if not is_unchanged:
+            label, text = stored.text(label), piece(text)
+        offsets = [None if at is None else int(at) for at in (part.start, part.end)]
+        quotes = [[q.stance, quoting(q.text), stored.readable(q.origin)] for q in part.quotes]
+        has_verdict = part.reason or part.claims is not None
+        checked = [quoting(part.reason), part.claims] if has_verdict else []
+        yield [label, text, float(part.score), *offsets, _finite(part.signals), quotes, *checked]
+
+
+def _finite(scores: Mapping[str, float]) -> dict[str, float]:
+    """Plain floats, without NaN and the infinities, which JSON cannot spell."""
+    return {name: float(score) for name, score in scores.items() if math.isfinite(score)}
+
+
+def _quotable(record: Record) -> Iterator[str]:
+    """The texts, beside the draft, that a part's evidence or a judge can quote."""
+    yield from (p.answer.content for p in record.probes if p.answer and p.kind not in JUDGING)
+    yield from map(readable, record.request.messages)
+    yield from record.request.context or ()
+    yield from (source.text for source in record.request.sources)
+
+
+def _contradictions(part: PartScore) -> int:
+    return sum(quote.stance == "contradicted" for quote in part.quotes)
+
+
+def _strongest_quote(part: PartScore) -> Quote | None:
+    order = ("contradicted", "not mentioned", "confirmed")
+    quotes = (q for stance in order for q in part.quotes if q.stance == stance and q.text)
+    return next(quotes, None)

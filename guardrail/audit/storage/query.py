@@ -13,7 +13,6 @@ import sqlalchemy as sa
 
 from guardrail.audit.entry import UnknownDecision
 from guardrail.audit.storage import search
-from guardrail.audit.storage import search as terms
 from guardrail.audit.storage.content import storable, tag_link, user_link
 from guardrail.audit.storage.database import Database
 from guardrail.audit.storage.encode import short_name
@@ -39,25 +38,47 @@ RESULTS: dict[str, dict[str, str | bool]] = {
 
 @dataclass(frozen=True, kw_only=True)
 class Filter:
-    """Which decisions are meant. All that is given must hold."""
+    """Chooses decisions from the log. All the conditions that are given must hold.
+
+    Raises:
+        InputError: A time cannot be read, an action, reason or result is unknown, or the search
+            has more than 1,000 characters.
+    """
 
     since: Time | None = None
+    """An age such as `30m`, `12h`, `90d` or `2w`, or a time, in UTC unless it has an offset."""
     until: Time | None = None
-    """Exclusive, except that the same date as ``since`` means that day."""
+    """The same, but exclusive. The same date as `since` means that whole day."""
     action: str | None = None
+    """The action taken, or `unfinished`."""
     rule: str | None = None
+    """The name of the rule that decided."""
     policy: str | None = None
+    """The policy's name."""
     revision: str | None = None
+    """The policy's revision."""
     model: str | None = None
+    """The model's name."""
     user: str | None = None
+    """The user that the caller passed, before any redaction."""
     tags: Mapping[str, str] = field(default_factory=dict)
+    """Tags that the request must have."""
     failed: bool | None = None
+    """Whether the decision has an error."""
     sampled: bool | None = None
+    """Whether it was drawn for a spot check."""
     unchecked: str | None = None
+    """Why no check was tried: `skipped`, `not_sampled`, `dropped` or `cancelled`."""
     result: str | None = None
-    """The requests that ``Stats.results`` counts under this name."""
+    """The requests that `Stats.results` counts under this name."""
     search: str | None = None
-    """Words that the last user message and the draft have between them, or the start of an id."""
+    """Whole words that must all be in the last user message or draft, or 8 or more of an id's
+    first characters.
+
+    Case and accents are ignored, and `refund*` matches a prefix. Chinese, Japanese, Korean and Thai
+    are matched by pairs of characters. Only stored text is indexed: the first 40 characters of a
+    word, and 900 KB of a decision's distinct words.
+    """
 
     def __post_init__(self) -> None:
         is_one_day = _is_date(self.until) and str(self.since).strip() == str(self.until).strip()
@@ -113,7 +134,7 @@ class Selection:
             digests.insert(0, user_link(where.user))
         self._source: sa.FromClause = decisions
         self._conditions = list(conditions)
-        self._facets = [terms.facet("link", digest) for digest in digests]
+        self._facets = [search.facet("link", digest) for digest in digests]
         aliases = [links.alias() for _ in digests]
         for link, digest in zip(aliases, digests, strict=True):
             self._source = self._source.join(link, link.c.seq == decisions.c.seq)
@@ -131,7 +152,7 @@ class Selection:
             if value is not None:
                 stored = short_name(value) if isinstance(value, str) else bool(value)
                 self._conditions.append(decisions.c[name] == stored)
-                self._facets.append(terms.facet(name, stored))
+                self._facets.append(search.facet(name, stored))
         self._sought = _sought(where.search or "")
 
     def select(self, *columns: Any) -> sa.Select[*tuple[Any, ...]]:
@@ -244,7 +265,7 @@ def complete_id(connection: sa.Connection, start: str) -> str:
 
 def _sought(text: str) -> list[list[str]]:
     """The terms that a decision needs, for each way of reading a search."""
-    options = [terms.of_query(text)]
+    options = [search.of_query(text)]
     if re.fullmatch("[0-9a-f]{8,32}", start := text.strip().lower()):
-        options.append([f"{terms.of_id(start)}*"])
+        options.append([f"{search.of_id(start)}*"])
     return [option for option in options if option]

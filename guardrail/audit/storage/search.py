@@ -1,12 +1,11 @@
-"""The full-text index: FTS5 on SQLite, and a tsvector under GIN on PostgreSQL.
+"""Full-text search: FTS5 on SQLite, and a tsvector under GIN on PostgreSQL.
 
-Each decision has one row of terms, whose key sorts as its time does. So the index gives matches in
+Each decision has one row of terms, whose key sorts by time. The index therefore gives matches in
 the order of the list, and a page costs the same however many more there are.
 
-What a decision is found by. Both databases get the same terms, so they find the same.
-
-A term is a word without its case and accents, or a facet: an underscore, and a short digest of
-something that a filter can ask for. With facets, one index serves any combination of filters.
+Both databases get the same terms. A term is a word without its case and accents, or a facet: an
+underscore and a short digest of a value that a filter can ask for. With facets, one index serves
+any combination of filters.
 """
 
 from __future__ import annotations
@@ -28,6 +27,8 @@ from guardrail.audit.storage.database import Database
 from guardrail.audit.storage.schema import INDEXED, decisions, search
 from guardrail.text.words import HIRAGANA, KATAKANA, UNSPACED
 
+Completer: TypeAlias = Callable[[str], list[str]]
+LAST_KEY = 2**63 - 1
 _LONGEST_WORD = 40
 _MOST_BYTES = 900_000
 """Of one decision's distinct words. PostgreSQL takes a megabyte."""
@@ -36,6 +37,20 @@ _JOINED = rf"{UNSPACED}{HIRAGANA}{KATAKANA}\uac00-\ud7a3"
 _MARKS = r"\u0300-\u036f\u0591-\u05c7\u064b-\u065f\u0900-\u0963\u0970-\u0dff"
 _TOKEN = re.compile(rf"([{_JOINED}]+)|((?:[^\W_{_JOINED}]|[{_MARKS}])+)(\*?)|(\S)")
 _ACCENT_OR_SIGN = re.compile(r"[\u0300-\u036f\u0591-\u05c7\u064b-\u065f]|[^a-z0-9\x80-\U0010ffff]")
+
+
+_EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
+_SEQ_BITS = 20
+_FIRST_WINDOW = 1000
+_MERGED_PAGES = 1000
+_MOST_COMPLETIONS = 32
+_INSERT = {
+    "sqlite": search.insert().values(words=sa.bindparam("terms")),
+    "postgresql": search.insert().values(
+        words=sa.func.array_to_tsvector(sa.func.string_to_array(sa.bindparam("terms"), " "))
+    ),
+}
+_DELETE = search.delete().where(search.c.rowid == sa.bindparam("key"))
 
 
 def of_texts(body: Mapping[str, Any]) -> list[str]:
@@ -74,63 +89,8 @@ def of_id(decision_id: str) -> str:
 
 
 def facet(name: str, value: object) -> str:
-    """Two can collide, so a query also tests the value itself."""
+    """Return the term for a filter's value. Terms can collide, so queries also test the value."""
     return f"_{zlib.crc32(f'{name}={value}'.encode(errors='replace')):08x}"
-
-
-def _texts(body: Mapping[str, Any]) -> Iterator[str]:
-    for evidence in (body.get("escalation"), body):
-        if draft := evidence and evidence["draft"]:
-            yield draft["text"]
-            yield from (f"{call['name']} {call['arguments']}" for call in draft["tool_calls"])
-    yield body["question"]
-    yield message_of(body)
-
-
-def _terms(text: str) -> Iterator[str]:
-    signs: set[str] = set()
-    for piece in dict.fromkeys(text.split()):
-        word = piece[:-1] if piece[-1] in signs else piece
-        if word.isascii() and word.isalnum():  # most are, and need no pattern
-            yield word[:_LONGEST_WORD].lower()
-            continue
-        for run, word, _, sign in _TOKEN.findall(piece):
-            if run:
-                yield from (*run, *_pairs(run))
-            elif word:
-                yield _plain(word)
-            elif sign not in signs:
-                signs.add(sign)
-                yield facet("sign", sign)
-
-
-def _pairs(run: str) -> list[str]:
-    return list(map("".join, pairwise(run)))
-
-
-def _plain(word: str) -> str:
-    word = word[:_LONGEST_WORD]
-    if word.isascii() and word.isalnum():
-        return word.lower()
-    return _ACCENT_OR_SIGN.sub("", unicodedata.normalize("NFKD", word).casefold())
-
-
-Completer: TypeAlias = Callable[[str], list[str]]
-
-_EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
-_SEQ_BITS = 20
-LAST_KEY = 2**63 - 1
-_FIRST_WINDOW = 1000
-_MERGED_PAGES = 1000
-_MOST_COMPLETIONS = 32
-
-_INSERT = {
-    "sqlite": search.insert().values(words=sa.bindparam("terms")),
-    "postgresql": search.insert().values(
-        words=sa.func.array_to_tsvector(sa.func.string_to_array(sa.bindparam("terms"), " "))
-    ),
-}
-_DELETE = search.delete().where(search.c.rowid == sa.bindparam("key"))
 
 
 def key(created_at: datetime, seq: int = 0) -> int:
@@ -232,3 +192,40 @@ def purge(database: Database) -> None:
             return
         pages = _MERGED_PAGES
         time.sleep(0.11)  # a writer that waits looks for its turn every 100 ms
+
+
+def _texts(body: Mapping[str, Any]) -> Iterator[str]:
+    for evidence in (body.get("escalation"), body):
+        if draft := evidence and evidence["draft"]:
+            yield draft["text"]
+            yield from (f"{call['name']} {call['arguments']}" for call in draft["tool_calls"])
+    yield body["question"]
+    yield message_of(body)
+
+
+def _terms(text: str) -> Iterator[str]:
+    signs: set[str] = set()
+    for piece in dict.fromkeys(text.split()):
+        word = piece[:-1] if piece[-1] in signs else piece
+        if word.isascii() and word.isalnum():  # most are, and need no pattern
+            yield word[:_LONGEST_WORD].lower()
+            continue
+        for run, word, _, sign in _TOKEN.findall(piece):
+            if run:
+                yield from (*run, *_pairs(run))
+            elif word:
+                yield _plain(word)
+            elif sign not in signs:
+                signs.add(sign)
+                yield facet("sign", sign)
+
+
+def _pairs(run: str) -> list[str]:
+    return list(map("".join, pairwise(run)))
+
+
+def _plain(word: str) -> str:
+    word = word[:_LONGEST_WORD]
+    if word.isascii() and word.isalnum():
+        return word.lower()
+    return _ACCENT_OR_SIGN.sub("", unicodedata.normalize("NFKD", word).casefold())

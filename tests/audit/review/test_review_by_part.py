@@ -8,7 +8,7 @@ import pytest
 
 from guardrail import InputError, Request
 from guardrail.audit import AlreadyResolved, AuditLog
-from guardrail.audit.review import verdicts as queueing
+from guardrail.audit.review import queue
 from guardrail.testing import confident
 from guardrail.values.answer import Answer, ToolCall
 from tests.audit.traffic import commit, judged, record, sql
@@ -134,7 +134,7 @@ def test_reviewers_get_different_drafts_and_keep_their_place(log, monkeypatch):
     log.resolve(third, "approve", reviewer="kim")
     assert log.claim("kim", after=third) is None
 
-    monkeypatch.setattr(queueing, "_HOLD", timedelta(0))
+    monkeypatch.setattr(queue, "_HOLD", timedelta(0))
     assert log.claim("lee") == log.claim("max") == second
     assert log.verify().ok
 

@@ -20,7 +20,7 @@ from guardrail.testing import confident
 from tests.audit.traffic import QUESTION, commit, connection, guard, record, sql
 from tests.policies import policy
 
-ROOT = Path(__file__).parents[2]
+ROOT = Path(__file__).parents[3]
 
 # Forked from one interpreter, which saves importing everything eight times. Nothing has touched
 # the database by then. The doomed ones die in the middle of a transaction that has all its rows.

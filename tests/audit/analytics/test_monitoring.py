@@ -8,7 +8,8 @@ import pytest
 
 from guardrail import Answer, InputError, ModelError, Policy, ToolCall, Usage
 from guardrail.audit import AuditLog, Filter
-from guardrail.audit.analytics import stats as formulas
+from guardrail.audit.analytics.drift import excess_p_value, higher_p_value, shift_p_value
+from guardrail.audit.analytics.stats import wilson_interval
 from guardrail.detectors.contract import SIGNAL_VERSION
 from guardrail.pipeline.record import Revision
 from guardrail.policy.calibration import Calibration
@@ -120,9 +121,9 @@ def test_the_closed_forms_agree_with_scipy(count, n):
     interval = stats.binomtest(count, n).proportion_ci(method="wilson")
     fisher = stats.fisher_exact([[count, n - count], [20, 180]], alternative="greater")
 
-    assert formulas.excess_p_value(count, n, 0.1) == pytest.approx(test.pvalue)
-    assert formulas.wilson_interval(count, n) == pytest.approx(tuple(interval))
-    assert formulas.higher_p_value(count, n, 20, 200) == pytest.approx(fisher.pvalue)
+    assert excess_p_value(count, n, 0.1) == pytest.approx(test.pvalue)
+    assert wilson_interval(count, n) == pytest.approx(tuple(interval))
+    assert higher_p_value(count, n, 20, 200) == pytest.approx(fisher.pvalue)
 
 
 @pytest.mark.parametrize(("m", "n"), [(30, 1000), (400, 20), (400, 1000)])
@@ -133,9 +134,7 @@ def test_false_alarms_stay_under_the_stated_rate(m, n, has_ties):
     def draw(size):
         return rng.binomial(5, 0.2, size) / 5 if has_ties else rng.beta(1, 3, size)
 
-    p_values = [
-        formulas.shift_p_value(draw(n), np.percentile(draw(m), range(101)), m) for _ in range(300)
-    ]
+    p_values = [shift_p_value(draw(n), np.percentile(draw(m), range(101)), m) for _ in range(300)]
 
     assert np.mean(np.array(p_values) <= 0.1) <= 0.1
 

@@ -16,7 +16,7 @@ from guardrail.audit.storage import schema
 from tests.audit.traffic import QUESTION, connection, everything_stored, guard, sql
 from tests.released.test_stored import as_far_as
 
-RELEASED = Path(__file__).parents[1] / "released" / "bb7c217"
+RELEASED = Path(__file__).parents[2] / "released" / "bb7c217"
 
 
 @pytest.fixture

@@ -14,7 +14,7 @@ from guardrail.pipeline.pipeline import Pipeline
 from guardrail.pipeline.record import Revision
 from guardrail.testing import confident
 from guardrail.values.decision import Cost
-from tests.audit.test_monitoring import above, calibration, traffic
+from tests.audit.analytics.test_monitoring import above, calibration, traffic
 from tests.audit.traffic import QUESTION, commit, judged, record
 from tests.policies import policy
 
