@@ -1,29 +1,39 @@
-"""The guard: draft, measure, decide, record, and only then release."""
+"""The guard. Start reading at `Guard._answer_whole`, which shows every step of a request.
+
+A request is drafted, split into parts, checked, decided and recorded, and only then released.
+`_answer_by_sentence` and `_answer_monitored` take the same steps, but release text earlier.
+"""
 
 from __future__ import annotations
 
+import asyncio
 import copy
+import logging
+import secrets
 import sys
-from collections.abc import AsyncGenerator, Callable, Mapping, Sequence
-from dataclasses import replace
+from collections.abc import AsyncGenerator, AsyncIterator, Callable, Mapping, Sequence
+from contextlib import aclosing, asynccontextmanager
+from dataclasses import dataclass, replace
 from functools import partial
-from typing import TYPE_CHECKING, Any, TypedDict, Unpack
+from typing import TYPE_CHECKING, Any, TypeAlias, TypedDict, Unpack
 
 from guardrail.audit import AuditLog
 from guardrail.audit.entry import Start
 from guardrail.base.concurrency import in_thread, relayed, run_sync
-from guardrail.base.errors import InputError
-from guardrail.exchange import Exchange, Send
-from guardrail.pipeline import backlog as shutdown
+from guardrail.base.errors import AuditError, InputError
+from guardrail.base.memory import with_memory
 from guardrail.pipeline import telemetry
-from guardrail.pipeline.backlog import Backlog, running_loop
+from guardrail.pipeline.backlog import Backlog, flush_on_sigterm, running_loop
+from guardrail.pipeline.drafting import LiveDraft
 from guardrail.pipeline.escalation import Escalations
 from guardrail.pipeline.pipeline import Pipeline
 from guardrail.pipeline.record import GuardResult as GuardResult
-from guardrail.pipeline.record import release
+from guardrail.pipeline.record import Record, release
+from guardrail.pipeline.sentences import SentenceReleaser
 from guardrail.policy.calibration import Calibration
 from guardrail.policy.policy import Policy, PolicyLike
 from guardrail.streams import AsyncStream, Stream
+from guardrail.text.unfinished import starts_in_thought
 from guardrail.text.words import well_formed
 from guardrail.values.answer import Answer, Piece
 from guardrail.values.decision import Decision
@@ -34,9 +44,13 @@ from guardrail.values.request import Context, Prompt, Request
 if TYPE_CHECKING:
     from structlog.typing import FilteringBoundLogger
 
+_Send: TypeAlias = Callable[[Piece], None]
+
+_log = logging.getLogger("guardrail")
+
 
 class Keywords(TypedDict, total=False):
-    """What may go with a question."""
+    """The keywords that may go with a question. `Guard.ask` explains them."""
 
     context: Context | None
     images: Sequence[ImageInput]
@@ -47,21 +61,43 @@ class Keywords(TypedDict, total=False):
 
 
 class RunKeywords(TypedDict, total=False):
-    """What an adapter may say of a request."""
+    """The keywords that an adapter may pass with a request. `Guard.run` explains them."""
 
     user: str | None
     tags: Mapping[str, str] | None
     decision_id: str | None
-    """From ``uuid4().hex``, if it must be known before the decision."""
     on_decided: Callable[[Decision], None] | None
-    """Is called once, in any thread, with the decision as it is logged: under a monitor, later."""
 
 
 class Guard:
-    """Guards a model with a policy. One guard serves any number of threads and event loops.
+    """Checks a model's answers for hallucinations, and releases only what a policy allows.
 
-    ``model``, ``paraphraser`` and ``escalate_to`` take the place of the policy's model blocks,
-    and ``audit`` of its database. ``logger`` is a structlog logger that gets an event per decision.
+    Make one guard and share it. It serves any number of threads and event loops, survives a fork,
+    and its blocking calls work under gevent.
+
+    With OpenTelemetry, each request is a span `guardrail.decision` with the attributes
+    `guardrail.policy`, `.revision`, `.decision.id`, `.action`, `.rule`, `.released`, `.checked`,
+    `.calls` and `.signal.NAME`. Its children have `gen_ai.request.model`, `gen_ai.usage.*` and
+    `guardrail.cancelled`; a failure shows as `error.type` alone. The audit row has the trace id.
+
+    Args:
+        policy: A preset's name, a path, a mapping or a `Policy`.
+        model: Takes the place of the policy's model: a `Model`, a LangChain chat model, or a
+            blocking or async function from chat messages to text. A function is called several
+            times at once, and keeps its own temperature. The model is also the judge, unless the
+            checker names another.
+        paraphraser: Takes the place of the policy's model for rewording questions.
+        escalate_to: Takes the place of the model that a rule escalates to.
+        audit: An `AuditLog` or a database URL, in place of `GUARDRAIL_AUDIT_URL` and the policy's.
+        logger: A structlog logger, which gets one `guardrail.decision` event for each decision,
+            without text. Otherwise decisions are not logged.
+
+    Attributes:
+        policy: The policy that is in force.
+        audit: The audit log, which has the evidence for each decision.
+
+    Raises:
+        PolicyError: The policy is invalid, or cannot work with these models or its calibration.
     """
 
     def __init__(
@@ -75,95 +111,151 @@ class Guard:
         logger: FilteringBoundLogger | None = None,
     ) -> None:
         self.policy = Policy.load(policy)
-        self._judge = Pipeline.of(self.policy, model, paraphraser)
-        self._escalations = Escalations(self._judge, escalate_to)
+        self._pipeline = Pipeline.of(self.policy, model, paraphraser)
+        self._escalations = Escalations(self._pipeline, escalate_to)
         self.audit = AuditLog.for_policy(self.policy, audit)
         self._logger = logger
         limits = self.policy.limits
         self._backlog = Backlog(limits.pending_checks, limits.concurrent_checks)
-        self._thinkers: set[str] = set()
+        self._thinkers: set[str] = set()  # models seen to start a draft with unmarked thinking
         if self.policy.mode == "monitor":
-            shutdown.also_on_sigterm()
-
-    async def run(
-        self,
-        request: Request,
-        *,
-        given: Answer | None = None,
-        user: str | None = None,
-        tags: Mapping[str, str] | None = None,
-        decision_id: str | None = None,
-        on_decided: Callable[[Decision], None] | None = None,
-    ) -> GuardResult:
-        """Take a request through every step. ``RunKeywords`` explains the arguments."""
-        return await self._run(request, given, None, user, tags, decision_id, on_decided)
-
-    def run_stream(
-        self, request: Request, **keywords: Unpack[RunKeywords]
-    ) -> AsyncGenerator[Piece | GuardResult, None]:
-        """The pieces that may go out early, and then the result, whose text starts with theirs."""
-        return relayed(partial(self._run, request, None, **keywords))
-
-    async def _run(
-        self,
-        request: Request,
-        given: Answer | None,
-        send: Send | None,
-        user: str | None = None,
-        tags: Mapping[str, str] | None = None,
-        decision_id: str | None = None,
-        on_decided: Callable[[Decision], None] | None = None,
-    ) -> GuardResult:
-        """All entry points end up here."""
-        await self._admit(request, given)
-        judge = self._judge
-        with telemetry.span("decision", {"guardrail.policy": self.policy.name}) as span:
-            start = self._start(request, user, tags, decision_id)
-            await self.audit.ready()
-            report = partial(self._report, on_decided)
-            exchange = Exchange(start, judge, self.audit, self._backlog, report)
-            if self.policy.mode == "monitor" and not given:
-                record = await exchange.monitored(send)
-            elif send and self.streams:
-                record = await exchange.by_sentence(send, self._thinkers)
-            else:
-                record = await exchange.whole(self._escalations, given)
-            span.update(telemetry.attributes(record.decision))
-        return release(record)
+            flush_on_sigterm()
 
     def ask(self, question: Prompt, **keywords: Unpack[Keywords]) -> Decision:
-        """Get a guarded answer to text or to OpenAI-style messages."""
+        """Get a guarded answer.
+
+        Args:
+            question: Text, or OpenAI-style messages.
+            **keywords: All are optional.
+
+                - `context`: up to 1,000 passages, as texts or LangChain documents.
+                - `images`: paths, bytes, Pillow images or `data:` URLs.
+                - `params`: OpenAI-style settings, such as `max_tokens` or `tools`.
+                - `reword`: the exact words that probes may change; by default, the sentence that
+                  asks. A question that cannot be reworded, such as "2", is asked again as it is.
+                - `user`, `tags`: stored with the decision. Rules can read `tags`.
+
+        Returns:
+            The decision. Its `text` is what may be shown, also if the check failed.
+
+        Raises:
+            InputError: The question, a passage or an image cannot be used, or the request is over
+                `limits.prompt_chars`. No call was made.
+            ModelError: The model gave no draft.
+            PolicyError: There is no model, or a key or an extra is missing.
+            AuditError: The decision could not be recorded, so nothing was released.
+        """
         return run_sync(self.aask(question, **keywords))
 
     async def aask(self, question: Prompt, **keywords: Unpack[Keywords]) -> Decision:
+        """The async form of `ask`, with the same arguments, result and errors."""
         return await self._decide(question, None, keywords)
 
     def stream(self, question: Prompt, **keywords: Unpack[Keywords]) -> Stream:
-        """Get the answer's text in pieces, each as early as the policy allows."""
+        """Get the answer's text in pieces, each as early as the policy allows.
+
+        Under `stream: sentences`, each sentence goes out once it has passed; after about twenty,
+        they are checked in small groups. An answer to a request that holds no facts is probed and
+        judged whole. If a rule stops the stream, the decision's `text` is what went out plus the
+        message, and `removed` covers the rest. If the request has tools, the stream waits instead,
+        as a tool call may follow. If the process dies meanwhile, the audit row stays `unfinished`.
+
+        Args:
+            question: Text, or OpenAI-style messages.
+            **keywords: Those of `ask`.
+
+        Returns:
+            An iterator and context manager of texts, which add up to its `decision.text`.
+
+        Raises:
+            GuardrailError: Any error of `ask`, here or while iterating.
+        """
         return Stream(self._items(question, keywords))
 
     def astream(self, question: Prompt, **keywords: Unpack[Keywords]) -> AsyncStream:
+        """The form of `stream` for `async for`, with the same arguments and errors."""
         return AsyncStream(self._items(question, keywords))
 
     def check(self, question: Prompt, answer: str, **keywords: Unpack[Keywords]) -> Decision:
-        """Judge an answer that you already have."""
+        """Check an answer that you already have.
+
+        Args:
+            question: The text or messages that were answered.
+            answer: The answer to check.
+            **keywords: Those of `ask`.
+
+        Returns:
+            The decision on that answer.
+
+        Raises:
+            InputError: The question or the answer cannot be used.
+            PolicyError: A judge is needed and you chose no model. A preset's own is not used.
+            AuditError: The decision could not be recorded.
+        """
         return run_sync(self.acheck(question, answer, **keywords))
 
     async def acheck(self, question: Prompt, answer: str, **keywords: Unpack[Keywords]) -> Decision:
+        """The async form of `check`, with the same arguments, result and errors."""
         if not isinstance(answer, str):
             raise InputError(f"the answer must be text, not {type(answer).__name__}")
         return await self._decide(question, Answer(answer), keywords)
 
+    async def run(
+        self, request: Request, *, given: Answer | None = None, **keywords: Unpack[RunKeywords]
+    ) -> GuardResult:
+        """Guard a ready-made `Request`. Adapters use this in place of `ask` and `check`.
+
+        Args:
+            request: What the model is asked.
+            given: An answer to check in place of a fresh draft.
+            **keywords: `user` and `tags`, as for `ask`; a `decision_id` from `uuid4().hex`, if it
+                must be known beforehand; and `on_decided`, which is called once, in any thread,
+                with the decision as it is logged. In monitor mode, that is after this returns.
+
+        Returns:
+            The `decision`, and the `answer` if one was released.
+
+        Raises:
+            GuardrailError: Any error of `ask`.
+        """
+        return await self._answer(request, given, keywords, None)
+
+    def run_stream(
+        self, request: Request, **keywords: Unpack[RunKeywords]
+    ) -> AsyncGenerator[Piece | GuardResult, None]:
+        """The streaming form of `run`, with the same keywords and errors.
+
+        Yields:
+            The pieces that may go out early, and then the result, whose text starts with theirs.
+        """
+        return relayed(partial(self._answer, request, None, keywords))
+
     async def prepare(self) -> None:
-        """Load weights and find keys now, and not on the first request."""
-        await self._judge.prepare()
+        """Load weights and find keys now, and not on the first request.
+
+        Raises:
+            PolicyError: A key or an extra is missing.
+        """
+        await self._pipeline.prepare()
         await self._escalations.prepare()
 
     def flush(self, timeout: float | None = None) -> bool:
-        """Wait until the checks that are pending are in the log. False if time ran out."""
+        """Wait until a monitor's pending checks are in the audit log.
+
+        The process also waits for them when it ends or gets SIGTERM; a second SIGTERM ends it at
+        once. Checks beyond `limits.pending_checks` are recorded as `dropped`, with a warning a
+        minute to the logger `guardrail`.
+
+        Args:
+            timeout: The most seconds to wait. By default there is no limit.
+
+        Returns:
+            Whether all were done in time.
+        """
         return self._backlog.flush(timeout, blocked=running_loop())
 
     async def aflush(self, timeout: float | None = None) -> bool:  # noqa: ASYNC109
+        """The async form of `flush`, with the same argument and result."""
         return await in_thread(self._backlog.flush, timeout)
 
     @property
@@ -180,13 +272,115 @@ class Guard:
     @property
     def calibration(self) -> Calibration | None:
         """The calibration that is in force."""
-        return self._judge.calibration
+        return self._pipeline.calibration
 
     def using(self, model: ModelLike) -> Guard:
-        """This guard, with its policy and audit log, around another model."""
+        """Put this guard's policy and audit log around another model.
+
+        Args:
+            model: Anything that the constructor takes as `model`.
+
+        Returns:
+            A new guard. This one stays as it is.
+
+        Raises:
+            PolicyError: The policy or its calibration does not fit the model.
+        """
         guard = copy.copy(self)
-        guard._judge = self._judge.using(as_model(model))
+        guard._pipeline = self._pipeline.using(as_model(model))
         return guard
+
+    async def _answer(
+        self, request: Request, given: Answer | None, keywords: RunKeywords, send: _Send | None
+    ) -> GuardResult:
+        """Choose when text is released. Every entry point ends up here."""
+        if self.policy.mode == "monitor" and not given:
+            return await self._answer_monitored(request, keywords, send)
+        if send and self.streams:
+            return await self._answer_by_sentence(request, keywords, send)
+        return await self._answer_whole(request, keywords, given)
+
+    @with_memory(32)
+    async def _answer_whole(
+        self, request: Request, keywords: RunKeywords, given: Answer | None
+    ) -> GuardResult:
+        """Take a request through every step. No text leaves before the last one."""
+        async with self._audit_row(request, given, **keywords) as row:
+            async with self._pipeline.running(request, given=given, tags=row.start.tags) as run:
+                row.if_cancelled = lambda: run.record
+                await run.get_draft()  # 1. Draft: ask the model, or take the given answer.
+                await run.split_into_parts()  # 2. Split it into sentences and list items.
+                await run.check_and_decide()  # 3. Check them, until 4. a rule decides.
+            record = await self._escalations.follow(run.record)  # A stronger model repeats 1 to 4.
+            record = await row.commit(record)  # 5. Record it in the audit log.
+        return release(record)  # 6. Release what the decision allows.
+
+    @with_memory(4)  # the sources' index, and the latest starts of the draft
+    async def _answer_by_sentence(
+        self, request: Request, keywords: RunKeywords, send: _Send
+    ) -> GuardResult:
+        """Vary `_answer_whole`: check each start of the draft, and release the parts that pass."""
+        async with self._audit_row(request, None, **keywords) as row:
+            draft = LiveDraft(self._pipeline, request, row.start.tags)
+            thinks = draft.model in self._thinkers
+            sentences = SentenceReleaser(draft, self.policy, opens_thinking=thinks)
+            row.if_cancelled = lambda: sentences.outcome(draft.unchecked("cancelled"))
+            async with aclosing(row.begin_beside(draft.pieces())) as pieces:
+                async for _ in pieces:  # 1. Draft, piece by piece.
+                    if text := await sentences.advance():  # 2 to 4, on the draft so far.
+                        send(Piece(text))  # 6, early.
+                    if sentences.ended:
+                        break
+            record = sentences.ended or await draft.check_whole()  # 2 to 4, on all of it.
+            if starts_in_thought(draft.text):
+                self._thinkers.add(draft.model)
+            record = await row.commit(sentences.outcome(record))  # 5. Record.
+        return release(record)  # 6. Release the rest.
+
+    async def _answer_monitored(
+        self, request: Request, keywords: RunKeywords, send: _Send | None
+    ) -> GuardResult:
+        """Vary `_answer_whole`: release the draft as it comes, and check it afterwards."""
+        async with self._audit_row(request, None, **keywords) as row:
+            draft = LiveDraft(self._pipeline, request, row.start.tags)
+            row.if_cancelled = lambda: draft.unchecked("cancelled")
+            async with aclosing(row.begin_beside(draft.pieces(streamed=bool(send)))) as pieces:
+                async for piece in pieces:  # 1. Draft, piece by piece.
+                    if send:
+                        send(piece)  # 6, early.
+            if draft.error:
+                record = await row.commit(await draft.check_whole())
+            elif secrets.SystemRandom().random() >= self.policy.sample:
+                record = await row.commit(draft.unchecked("not_sampled"))
+            else:
+                record = await row.check_later(draft)  # 2 to 5, in the backlog.
+        return release(record)
+
+    @asynccontextmanager
+    async def _audit_row(
+        self,
+        request: Request,
+        given: Answer | None,
+        /,
+        *,
+        user: str | None = None,
+        tags: Mapping[str, str] | None = None,
+        decision_id: str | None = None,
+        on_decided: Callable[[Decision], None] | None = None,
+    ) -> AsyncIterator[_AuditRow]:
+        """Admit and trace a request, and see that it is recorded even if its caller leaves."""
+        await self._admit(request, given)
+        with telemetry.span("decision", {"guardrail.policy": self.policy.name}) as span:
+            start = self._start(request, user, tags, decision_id)
+            await self.audit.ready()
+            row = _AuditRow(start, self.audit, self._backlog, partial(self._report, on_decided))
+            try:
+                yield row
+            except asyncio.CancelledError:
+                await row.commit_cancelled()
+                raise
+            if row.decision:
+                span.update(telemetry.attributes(row.decision))
 
     async def _decide(self, question: Prompt, given: Answer | None, keywords: Keywords) -> Decision:
         request, labels = self._request(question, **keywords)
@@ -236,9 +430,9 @@ class Guard:
         if not isinstance(tags, Mapping | None):
             raise InputError('tags must be a mapping, such as {"app": "helpdesk"}')
         start = Start(
-            revision=self._judge.revision,
+            revision=self._pipeline.revision,
             request=request,
-            model=self._judge.model.name if self._judge.model else "given",
+            model=self._pipeline.model.name if self._pipeline.model else "given",
             user=None if user is None else well_formed(str(user)),
             tags={well_formed(str(k)): well_formed(str(v)) for k, v in (tags or {}).items()},
             trace_id=telemetry.trace_id(),
@@ -250,3 +444,71 @@ class Guard:
             self._logger.info("guardrail.decision", **telemetry.event(decision))
         if on_decided:
             on_decided(decision)
+
+
+@dataclass
+class _AuditRow:
+    """Writes one request's row in the audit log."""
+
+    start: Start
+    audit: AuditLog
+    backlog: Backlog
+    report: Callable[[Decision], None]
+    """Gets the decision when it is in the log."""
+    if_cancelled: Callable[[], Record] | None = None
+    """Makes the record of what was done until the caller left."""
+    decision: Decision | None = None
+    """The decision that is being written, or that stands for a pending check."""
+
+    async def begin_beside(
+        self, pieces: AsyncGenerator[Piece, None]
+    ) -> AsyncGenerator[Piece, None]:
+        """Begin the row while the model is awaited, and let no piece through before that."""
+        begun = asyncio.create_task(self.audit.begin(self.start))
+        try:
+            async with aclosing(pieces):
+                async for piece in pieces:
+                    await begun
+                    yield piece
+            await begun
+        finally:
+            if not begun.cancel() and not begun.cancelled():
+                begun.exception()  # raised above, or no longer of interest
+
+    async def commit(self, record: Record) -> Record:
+        """Write the outcome, and return the record with the request's id, user and tags."""
+        record = self.start.finish(record)
+        self.decision = record.decision
+        try:
+            await self.audit.commit(record)
+        except asyncio.CancelledError:  # the log writes it all the same
+            self.report(record.decision)
+            raise
+        self.report(record.decision)
+        return record
+
+    async def check_later(self, draft: LiveDraft) -> Record:
+        """Leave the check and the outcome to the backlog, or record that it has no room."""
+        pending = self.start.finish(draft.unchecked("pending"))
+        self.decision = pending.decision
+
+        async def check() -> Record:
+            with telemetry.span("check", {"guardrail.policy": pending.decision.policy}) as span:
+                record = self.start.finish(await draft.check_whole())
+                span.update(telemetry.attributes(record.decision))
+            return record
+
+        if self.backlog.add(check, self._commit_late):
+            return pending
+        return await self.commit(draft.unchecked("dropped"))
+
+    async def commit_cancelled(self) -> None:
+        """Write from the backlog, as the caller's task may be cancelled again at every step."""
+        if self.if_cancelled and not self.decision:
+            await asyncio.wrap_future(self.backlog.store(self.if_cancelled(), self._commit_late))
+
+    async def _commit_late(self, record: Record) -> None:
+        try:
+            await self.commit(record)
+        except AuditError as error:  # nobody is there to catch it
+            _log.error("the outcome of the request %s was not recorded: %s", self.start.id, error)

@@ -1,6 +1,7 @@
-"""The evidence gathered for one decision. Detectors share it, so no call is made twice.
+"""The evidence that is gathered for one decision, and what it has cost.
 
-What one decision has spent. Every call passes through here, so a cap can refuse it.
+Detectors share one `Inquiry`, so no call is made twice. It gets its answers from a source, whose
+`Meter` counts every call, so that a budget can refuse one.
 """
 
 from __future__ import annotations
@@ -23,123 +24,10 @@ from guardrail.values.request import Request, text_of
 
 _CHARACTERS_PER_TOKEN = 4
 
-
-class BudgetSpent(CheckFailed):
-    """A call that a check needs would pass a cap."""
-
-
-class Allowance(Protocol):
-    """What is left of a budget."""
-
-    def take(self, calls: int, tokens: int) -> None:
-        """Raise ``BudgetSpent``, and take nothing, if there is not that much."""
-
-    def correct(self, calls: int, tokens: int) -> None:
-        """Add what a call turned out to cost beyond what was taken for it. It may be negative."""
-
-
-@dataclass(frozen=True)
-class Charge:
-    """The tokens of one answered call."""
-
-    model: str
-    usage: Usage
-    is_check: bool
-
-
-@dataclass
-class Meter:
-    """What a decision has cost so far, and what is worth saying about how it was made."""
-
-    calls: int = 0
-    usage: Usage = field(default_factory=Usage)
-    notes: list[str] = field(default_factory=list)
-    charges: list[Charge] = field(default_factory=list)
-    allowance: Allowance | None = None
-
-    def admit(self, request: Request) -> None:
-        """Count an attempt that is about to be sent. No budget ever refuses a draft."""
-        if self.allowance and request.purpose != "draft":
-            self.allowance.take(1, _estimate(request))
-        self.calls += 1
-
-    def count(self, model: str, request: Request, answer: Answer) -> None:
-        """Count what an admitted attempt came back with."""
-        is_check = request.purpose != "draft"
-        self.calls += answer.calls - 1
-        self.notes += answer.notes
-        self.charge(model, answer.usage, is_check=is_check)
-        if self.allowance and is_check:
-            reported = answer.usage.input_tokens + answer.usage.output_tokens
-            taken = _estimate(request)
-            spent = reported or taken + len(answer.content) // _CHARACTERS_PER_TOKEN
-            self.allowance.correct(answer.calls - 1, spent - taken)
-
-    def charge(self, model: str, usage: Usage, *, is_check: bool) -> None:
-        """Add tokens, to be priced as this model's."""
-        self.usage += usage
-        self.charges.append(Charge(model, usage, is_check))
-
-
-def _estimate(request: Request) -> int:
-    """Calls go out side by side, so each is reckoned at its prompt until its usage is known."""
-    return sum(len(text_of(message)) for message in request.messages) // _CHARACTERS_PER_TOKEN
-
-
 PARAPHRASE = "paraphrase"
 RESAMPLE = "resample"
 JUDGING_SOURCES, JUDGING_PROBES = JUDGING = ("judge of sources", "judge of probes")
 """The kinds of aside that go to the judge."""
-
-
-class JudgeFailed(CheckFailed):
-    """The judge gave no usable verdicts. Further probes would not make up for that."""
-
-
-@dataclass(frozen=True)
-class Probing:
-    """The probes that a detector wants."""
-
-    perturber: Plugin
-    probes: int
-    temperature: float
-    min_probes: int | None = None
-    replications: int = 1
-    """Answers to each wording. The draft is the first answer to the original."""
-
-
-@dataclass(frozen=True)
-class Probe:
-    """One extra call. It has an answer or an error."""
-
-    kind: str
-    """The perturber's name, or the kind of an aside."""
-    prompt: str
-    answer: Answer | None = None
-    error: str | None = None
-    wording: int = 0
-    """Which wording of the question was asked, from 1. The original is 0."""
-    temperature: float | None = None
-
-
-class Source(Protocol):
-    """Where answers come from: a live model, or a recording of one. It raises ``ModelError``."""
-
-    meter: Meter
-
-    async def draft(self) -> Answer: ...
-
-    async def rewordings(self, perturber: Plugin, count: int) -> list[str]:
-        """The question in ``count`` wordings. A recording may have fewer."""
-        ...
-
-    async def probe(self, probing: Probing, question: str) -> Answer:
-        """A fresh answer to the request, with its question in these words."""
-        ...
-
-    async def aside(self, kind: str, request: Request, model: Model | None = None) -> Answer:
-        """The answer of this model, or by default of the guarded one."""
-        ...
 
 
 _Slot: TypeAlias = tuple[Plugin, float, int, int]  # perturber, temperature, wording, replication
@@ -147,10 +35,13 @@ _Key: TypeAlias = _Slot | tuple[str, str]  # or an aside's kind and prompt
 
 
 class Inquiry:
-    """What a detector may look at and ask for."""
+    """What a detector or checker may look at and ask for: the request, the draft and more calls.
+
+    The guard makes one for each decision, and passes it to `Detector.measure`.
+    """
 
     draft: Answer
-    """Set before any detector measures."""
+    """The answer that is being checked."""
 
     def __init__(
         self,
@@ -164,7 +55,7 @@ class Inquiry:
         memory: dict[object, Any] | None = None,
         may_probe: bool = True,
     ) -> None:
-        """``needed`` are the signals that the policy reads; None stands for all."""
+        """`needed` are the signals that the policy reads; None stands for all."""
         self.memory = {} if memory is None else memory
         """What a checker keeps from one round of probes, or one start of a stream, to the next."""
         self._needed, self._may_probe = needed, may_probe
@@ -189,31 +80,49 @@ class Inquiry:
 
     @property
     def question(self) -> str:
+        """The words of the request that probes may reword."""
         return self._request.question
 
     @cached_property
     def reading(self) -> Reading:
-        """The draft's parts."""
+        """The draft, split into parts such as sentences and list items."""
         return read(self.draft.content, self.question)
 
     @property
     def all_answered(self) -> bool:
         """Whether every call so far gave evidence."""
-        told = (probe.answer and self._tells(probe) for probe in self._sent.values())
-        return all(told) and not self._some_fell_short
+        usable_calls = (probe.answer and self._is_evidence(probe) for probe in self._sent.values())
+        return all(usable_calls) and not self._some_fell_short
 
     def needs(self, signals: Iterable[str]) -> bool:
-        """Whether any of these signals is worth a call."""
+        """Say whether a call for some signals is worth making.
+
+        Args:
+            signals: The names of the signals that the call would give.
+
+        Returns:
+            Whether the policy needs any of them.
+        """
         return self._needed is None or any(signal in self._needed for signal in signals)
 
     async def probes(self, probing: Probing) -> list[Probe]:
-        """The probes that were answered in time. If too few were, the check fails."""
+        """Ask the model the question again, in other words.
+
+        Args:
+            probing: The probes that the detector declared.
+
+        Returns:
+            The probes that were answered in time, each with its `prompt` and `answer`.
+
+        Raises:
+            CheckFailed: Too few were answered, the budget is spent, or the draft is not yet whole.
+        """
         if not self._may_probe:
             raise CheckFailed("probes are compared with a whole draft only")
         asked = await asyncio.shield(asyncio.gather(*await self._send(probing)))
         if self._over_budget:
             raise self._over_budget
-        asked = [await self._as_evidence(probe) for probe in asked if self._tells(probe)]
+        asked = [await self._as_evidence(probe) for probe in asked if self._is_evidence(probe)]
         answered = [probe for probe in asked if probe.answer]
         wanted = len({probe.wording for probe in asked} - {0})
         got = len({probe.wording for probe in answered} - {0})
@@ -229,7 +138,16 @@ class Inquiry:
     async def aside(self, kind: str, request: Request, model: ModelSpec | None = None) -> Answer:
         """Put another request to the guarded model, or to one that the detector declared.
 
-        It is sent once for each ``kind`` and prompt.
+        Args:
+            kind: The call's name in the audit log. It is sent once for each kind and prompt.
+            request: What to ask.
+            model: One of the declaration's `other_models`. By default, the guarded model.
+
+        Returns:
+            The model's answer.
+
+        Raises:
+            CheckFailed: The call failed, or the model was not declared.
         """
         key = kind, request.prompt
         if key not in self._calls:
@@ -246,7 +164,7 @@ class Inquiry:
         return probe.answer
 
     def start(self, probings: Iterable[Probing]) -> None:
-        """Send the first wave of these probes without waiting for it."""
+        """Send the first round of these probes without waiting for it."""
         self._head_starts = [asyncio.create_task(self._send(p)) for p in probings]
 
     def start_rewording(self, probings: Iterable[Probing]) -> None:
@@ -262,7 +180,7 @@ class Inquiry:
                 task.exception()  # already reported, or no longer of interest
         return tuple(self._sent.values())
 
-    def _tells(self, probe: Probe) -> bool:
+    def _is_evidence(self, probe: Probe) -> bool:
         """To ask for a tool again says nothing against a draft that answers."""
         return bool(self.draft.tool_calls) or not (probe.answer and probe.answer.tool_calls)
 
@@ -322,6 +240,118 @@ class Inquiry:
 
         self._sent[key] = replace(probe, error="cancelled")
         self._calls[key] = asyncio.create_task(observe())
+
+
+class JudgeFailed(CheckFailed):
+    """The judge gave no usable verdicts. Further probes would not make up for that."""
+
+
+@dataclass(frozen=True)
+class Probing:
+    """The probes that a detector wants."""
+
+    perturber: Plugin
+    probes: int
+    temperature: float
+    min_probes: int | None = None
+    replications: int = 1
+    """Answers to each wording. The draft is the first answer to the original."""
+
+
+@dataclass(frozen=True)
+class Probe:
+    """One extra call. It has an answer or an error."""
+
+    kind: str
+    """The perturber's name, or the kind of an aside."""
+    prompt: str
+    answer: Answer | None = None
+    error: str | None = None
+    wording: int = 0
+    """Which wording of the question was asked, from 1. The original is 0."""
+    temperature: float | None = None
+
+
+class Source(Protocol):
+    """Where answers come from: a live model, or a recording of one. It raises `ModelError`."""
+
+    meter: Meter
+
+    async def draft(self) -> Answer: ...
+
+    async def rewordings(self, perturber: Plugin, count: int) -> list[str]:
+        """The question in `count` wordings. A recording may have fewer."""
+        ...
+
+    async def probe(self, probing: Probing, question: str) -> Answer:
+        """A fresh answer to the request, with its question in these words."""
+        ...
+
+    async def aside(self, kind: str, request: Request, model: Model | None = None) -> Answer:
+        """The answer of this model, or by default of the guarded one."""
+        ...
+
+
+class BudgetSpent(CheckFailed):
+    """A call that a check needs would pass a cap."""
+
+
+class Allowance(Protocol):
+    """What is left of a budget."""
+
+    def take(self, calls: int, tokens: int) -> None:
+        """Raise `BudgetSpent`, and take nothing, if there is not that much."""
+
+    def correct(self, calls: int, tokens: int) -> None:
+        """Add what a call turned out to cost beyond what was taken for it. It may be negative."""
+
+
+@dataclass(frozen=True)
+class Charge:
+    """The tokens of one answered call."""
+
+    model: str
+    usage: Usage
+    is_check: bool
+
+
+@dataclass
+class Meter:
+    """What a decision has cost so far, and what is worth saying about how it was made."""
+
+    calls: int = 0
+    usage: Usage = field(default_factory=Usage)
+    notes: list[str] = field(default_factory=list)
+    charges: list[Charge] = field(default_factory=list)
+    allowance: Allowance | None = None
+
+    def admit(self, request: Request) -> None:
+        """Count an attempt that is about to be sent. No budget ever refuses a draft."""
+        if self.allowance and request.purpose != "draft":
+            self.allowance.take(1, _estimate(request))
+        self.calls += 1
+
+    def count(self, model: str, request: Request, answer: Answer) -> None:
+        """Count what an admitted attempt came back with."""
+        is_check = request.purpose != "draft"
+        self.calls += answer.calls - 1
+        self.notes += answer.notes
+        self.charge(model, answer.usage, is_check=is_check)
+        if self.allowance and is_check:
+            reported = answer.usage.input_tokens + answer.usage.output_tokens
+            taken = _estimate(request)
+            spent = reported or taken + len(answer.content) // _CHARACTERS_PER_TOKEN
+            self.allowance.correct(answer.calls - 1, spent - taken)
+
+    def charge(self, model: str, usage: Usage, *, is_check: bool) -> None:
+        """Add tokens, to be priced as this model's."""
+        self.usage += usage
+        self.charges.append(Charge(model, usage, is_check))
+
+
+def _estimate(request: Request) -> int:
+    """Calls go out side by side, so each is reckoned at its prompt until its usage is known."""
+    return sum(len(text_of(message)) for message in request.messages) // _CHARACTERS_PER_TOKEN
 
 
 def _slots(probing: Probing, wordings: int) -> Iterator[_Slot]:

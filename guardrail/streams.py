@@ -1,4 +1,4 @@
-"""What `Guard.stream` and `Guard.astream` return."""
+"""The iterators of text that `Guard.stream` and `Guard.astream` return."""
 
 from collections.abc import AsyncGenerator
 from typing import Self
@@ -11,7 +11,7 @@ from guardrail.values.decision import Decision
 
 class _Texts:
     decision: Decision | None = None
-    """It is there when the stream has ended. Its ``text`` is all the texts together."""
+    """It is there when the stream has ended. Its `text` is all the texts together."""
 
     def __init__(self) -> None:
         self._given: list[str] = []
@@ -26,7 +26,11 @@ class _Texts:
 
 
 class Stream(_Texts):
-    """An iterator of the texts to show. To close it early cancels the call to the model."""
+    """An iterator and context manager of the texts to show. `Guard.stream` makes it.
+
+    Attributes:
+        decision: None until the stream has ended. Its `text` is all the texts together.
+    """
 
     def __init__(self, items: AsyncGenerator[Piece | GuardResult, None]) -> None:
         super().__init__()
@@ -41,6 +45,7 @@ class Stream(_Texts):
         return text
 
     def close(self) -> None:
+        """Cancel the call to the model. The request is logged as `unchecked: cancelled`."""
         self._items.close()
 
     def __enter__(self) -> Self:
@@ -51,7 +56,7 @@ class Stream(_Texts):
 
 
 class AsyncStream(_Texts):
-    """A `Stream` for ``async for`` and ``async with``."""
+    """A `Stream` for `async for` and `async with`."""
 
     def __init__(self, items: AsyncGenerator[Piece | GuardResult, None]) -> None:
         super().__init__()
@@ -66,6 +71,7 @@ class AsyncStream(_Texts):
         return text
 
     async def aclose(self) -> None:
+        """Cancel the call to the model. The request is logged as `unchecked: cancelled`."""
         await self._items.aclose()
 
     async def __aenter__(self) -> Self:

@@ -1,1 +1,1 @@
-"""Draft, measure and decide: everything before the audit log."""
+"""Draft, split into parts, check and decide: every step before the audit log."""

@@ -1,6 +1,6 @@
-"""Work that goes on after its caller has the answer: a monitor's checks, and late rows.
+"""Work that goes on after its caller has the answer: a monitor's checks, and late audit rows.
 
-Finish pending work before the process ends, be it by itself or on SIGTERM.
+It is finished before the process ends, whether that is by itself or on SIGTERM.
 """
 
 from __future__ import annotations
@@ -26,45 +26,6 @@ from typing import Any, TypeAlias
 from guardrail.base.concurrency import private_loop
 from guardrail.pipeline.record import Record
 
-_hooks: list[Callable[[], None]] = []
-_begun = threading.Event()
-
-
-def before_exit(finish: Callable[[], None]) -> None:
-    """`atexit` is too late for this: by then asyncio cannot even look up a host's address."""
-    _hooks.append(finish)
-    with suppress(RuntimeError):  # the process is ending already
-        threading._register_atexit(finish)  # type: ignore[attr-defined]
-    atexit.register(finish)  # for what other threads have added meanwhile
-
-
-def also_on_sigterm() -> None:
-    """Unless the application handles that signal, or this is not its main thread."""
-    if signal.getsignal(signal.SIGTERM) is signal.SIG_DFL:
-        with suppress(ValueError):
-            signal.signal(signal.SIGTERM, _terminate)
-
-
-def has_begun() -> bool:
-    """Whether SIGTERM has come, so that work which is added now would be lost."""
-    return _begun.is_set()
-
-
-def _terminate(number: int, frame: object) -> None:
-    """The wait is in another thread, since the checks may need this one's event loop."""
-    signal.signal(number, signal.SIG_DFL)  # a second signal ends the process at once
-    _begun.set()
-
-    def finish_and_die() -> None:
-        try:
-            for finish in _hooks:
-                finish()
-        finally:
-            os.kill(os.getpid(), number)
-
-    threading.Thread(target=finish_and_die, name="guardrail-exit", daemon=False).start()
-
-
 Check: TypeAlias = Callable[[], Coroutine[Any, Any, Record]]
 Store: TypeAlias = Callable[[Record], Coroutine[Any, Any, None]]
 
@@ -84,7 +45,7 @@ class _Job:
 
 
 class Backlog:
-    """Holds ``most`` checks, of which ``at_once`` run. Threads and event loops share it.
+    """Holds `most` checks, of which `at_once` run. Threads and event loops share it.
 
     A check runs on its caller's loop, as the model's client may work on no other. If that loop
     ends first, the check starts again on the private one. Rows are always stored from there.
@@ -103,7 +64,7 @@ class Backlog:
     def add(self, check: Check, store: Store) -> bool:
         """Run a check and store its record, unless there is no room."""
         with self._lock:
-            if len(self._jobs) >= self._most or has_begun():
+            if len(self._jobs) >= self._most or _terminating.is_set():
                 self._warn()
                 return False
             self._waiting.append((self._enter(store), check))
@@ -117,7 +78,7 @@ class Backlog:
         return job.done
 
     def flush(self, timeout: float | None = None, blocked: object = None) -> bool:
-        """Wait for all that is here now, and say if it is done. The loop ``blocked`` waits too."""
+        """Wait for all that is here now, and say if it is done. The loop `blocked` waits too."""
         with self._lock:
             left = {job.done for job in self._jobs}
         for seconds in _glances(timeout):
@@ -229,6 +190,28 @@ def _glances(timeout: float | None) -> Iterator[float]:
 
 
 _busy: set[Backlog] = set()
+_terminating = threading.Event()  # SIGTERM has come, so work that is added now would be lost
+
+
+def flush_on_sigterm() -> None:
+    """Finish pending work on SIGTERM, unless the application handles that signal itself."""
+    if signal.getsignal(signal.SIGTERM) is signal.SIG_DFL:
+        with suppress(ValueError):  # this is not the main thread
+            signal.signal(signal.SIGTERM, _terminate)
+
+
+def _terminate(number: int, frame: object) -> None:
+    """The wait is in another thread, since the checks may need this one's event loop."""
+    signal.signal(number, signal.SIG_DFL)  # a second signal ends the process at once
+    _terminating.set()
+
+    def finish_and_die() -> None:
+        try:
+            _flush_all()
+        finally:
+            os.kill(os.getpid(), number)
+
+    threading.Thread(target=finish_and_die, name="guardrail-exit", daemon=False).start()
 
 
 def _flush_all() -> None:
@@ -241,6 +224,9 @@ def _leave_all_to_the_parent() -> None:
         _busy.pop()._start_empty()
 
 
-before_exit(_flush_all)
+# `atexit` alone is too late: by then asyncio cannot even look up a host's address.
+with suppress(RuntimeError):  # the process is ending already
+    threading._register_atexit(_flush_all)  # type: ignore[attr-defined]
+atexit.register(_flush_all)  # for what other threads have added meanwhile
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_leave_all_to_the_parent)

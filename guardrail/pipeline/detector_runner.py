@@ -1,4 +1,9 @@
-"""From a draft to a verdict: which detectors run, and how many probes they get."""
+"""Check a draft and decide: which detectors run, and how many probes they get.
+
+Checking and deciding take turns. The rules are applied to the signals at hand, and if they need
+one more, the cheapest detector that gives it runs. Probes are sent in rounds ("waves"), until more
+of them could not change the action.
+"""
 
 import asyncio
 import math
@@ -8,7 +13,7 @@ from dataclasses import dataclass, field
 
 from guardrail.base.concurrency import in_thread
 from guardrail.base.errors import CheckFailed
-from guardrail.detectors.contract import AnyDetector, Declaration, Measurement, declaration_of
+from guardrail.detectors.contract import Declaration, Detector, Measurement, declaration_of
 from guardrail.detectors.draft import (
     HAS_CONTEXT,
     OF_THE_DRAFT,
@@ -17,31 +22,47 @@ from guardrail.detectors.draft import (
     seems_to_hold_facts,
 )
 from guardrail.inquiry import Inquiry, JudgeFailed
-from guardrail.pipeline.findings import Findings
 from guardrail.policy import Policy
-from guardrail.policy import decide as waves
 from guardrail.policy.calibration import Calibration, Wave
-from guardrail.policy.decide import Unmeasured, Verdict, open_questions, spared
+from guardrail.policy.decide import (
+    Tags,
+    Unmeasured,
+    Verdict,
+    open_questions,
+    settled,
+    spared,
+    waves_of,
+)
 from guardrail.policy.policy import Measure
 from guardrail.policy.trimming import decide_by_part
 from guardrail.text.declining import is_greeting
 from guardrail.values.answer import is_structured
+from guardrail.values.request import Request
+from guardrail.values.scores import PartScore
 
 _SHORT = 2000  # characters, which are read sooner than a thread is started
 
 
 @dataclass
 class DetectorRunner:
-    """One request's measurements. It writes what it finds to ``found`` as it goes."""
+    """Runs the detectors for one request. What it has measured is kept if a later step fails."""
 
     policy: Policy
-    detectors: Sequence[AnyDetector]
+    detectors: Sequence[Detector]
     """The policy's, and after them any that an evaluation adds. Those always run."""
     calibration: Calibration | None
     inquiry: Inquiry
-    found: Findings
+    request: Request
+    tags: Tags
+    signals: dict[str, float] = field(default_factory=dict)
+    measurements: list[Measurement] = field(default_factory=list)
+    not_needed: tuple[str, ...] = ()
+    checked: bool = False
+    """Whether the signals decided the action."""
+    stopped_at: int | None = None
+    """The number of wordings at which probing stopped early, if it did."""
     _results: dict[int, Measurement | BaseException] = field(default_factory=dict)
-    """By the detector's place among ``detectors``."""
+    """By the detector's place among `detectors`."""
     _free: dict[str, float] = field(default_factory=dict)
     """The signals that need no detector."""
     _guesses: dict[str, float] = field(default_factory=dict)
@@ -53,10 +74,14 @@ class DetectorRunner:
         self._declared = [declaration_of(detector) for detector in self.detectors]
         self._waves: dict[int, Wave | None] = {}
         if self.calibration is None:
-            self._waves = dict.fromkeys(waves.waves_of(self.policy))
+            self._waves = dict.fromkeys(waves_of(self.policy))
         elif self.policy.early_stopping:
             self._waves = {wave.probes: wave for wave in self.calibration.waves}
         self.inquiry.wave = next(iter(self._waves), None)
+
+    @property
+    def parts(self) -> tuple[PartScore, ...]:
+        return tuple(part for each in self.measurements for part in each.parts)
 
     def start(self) -> None:
         """Send beside the draft the probes that are sure to be needed.
@@ -68,7 +93,7 @@ class DetectorRunner:
             sure = (each for at, each in enumerate(self._declared) if at not in unsure)
             self.inquiry.start(each.probing for each in sure if each.probing)
             return
-        for place, signals in enumerate(open_questions(self.policy, {}, None, self.found.tags)):
+        for place, signals in enumerate(open_questions(self.policy, {}, None, self.tags)):
             givers = [self._declared[at] for at in self._givers(signals)]
             probings = [each.probing for each in givers if each.probing]
             if len(probings) < len(givers) or HAS_CONTEXT in signals:
@@ -81,10 +106,14 @@ class DetectorRunner:
                 self.inquiry.start_rewording(probings)
             return
 
-    async def verdict(self) -> Verdict:
+    async def read_draft(self) -> None:
+        """Split the draft into parts, and take the signals that need no detector."""
         is_short = len(self.inquiry.draft.content) < _SHORT
         self._read_draft() if is_short else await in_thread(self._read_draft)
-        self.found.signals = self._signals({})
+        self.signals = self._signals({})
+
+    async def check_and_decide(self) -> Verdict:
+        """Measure what the rules need, round by round, and return the action that they choose."""
         for probes in self._waves:
             try:
                 verdict = await self._after(probes)
@@ -92,16 +121,16 @@ class DetectorRunner:
                 raise
             except CheckFailed:
                 continue  # later probes may make up for those that failed
-            if not (self._has_probed or "risk" in self.found.signals):
+            if not (self._has_probed or "risk" in self.signals):
                 return self._concluded(verdict)
             if self._is_settled(probes):
-                self.found.wave = probes
+                self.stopped_at = probes
                 return self._concluded(verdict)
         return self._concluded(await self._after(None))
 
     def salvaged(self, failed: Verdict) -> Verdict:
-        """If a check fails after a rule has cut something, ``on_error`` must not bring it back."""
-        if self.policy.measure == "as_needed" and failed.releases and self.found.parts:
+        """If a check fails after a rule has cut something, `on_error` must not bring it back."""
+        if self.policy.measure == "as_needed" and failed.releases and self.parts:
             with suppress(CheckFailed):
                 if (verdict := self._decide(pending=())).trimmed or not verdict.releases:
                     return verdict
@@ -133,8 +162,8 @@ class DetectorRunner:
             self._guesses = {name: self._free.pop(name) for name in ("checkable", "refusal")}
         if not self.policy.reads_context:
             return
-        if (is_known := has_context(inquiry.request)) is not None:
-            self._free[HAS_CONTEXT] = float(is_known)
+        if has_context(inquiry.request):
+            self._free[HAS_CONTEXT] = 1.0
         else:
             self._guesses[HAS_CONTEXT] = float(seems_to_hold_facts(inquiry.request.sources))
 
@@ -148,49 +177,47 @@ class DetectorRunner:
         """The detectors that run before any rule asks for them."""
         if measure == "as_needed":
             return [at for at in self._unmeasured if at >= len(self.policy.detectors)]
-        if self.policy.reads_context and HAS_CONTEXT not in self.found.signals:
+        if self.policy.reads_context and HAS_CONTEXT not in self.signals:
             idle = (self._spared(0) | self._spared(1)).difference(self._givers([HAS_CONTEXT]))
         else:
-            idle = self._spared(self.found.signals.get(HAS_CONTEXT, 0))
+            idle = self._spared(self.signals.get(HAS_CONTEXT, 0))
         return [at for at in self._unmeasured if at not in idle]
 
     def _spared(self, has_context: float) -> set[int]:
-        names = spared(self.policy, self.found.tags, has_context)
+        names = spared(self.policy, self.tags, has_context)
         return {at for at, name in enumerate(self.policy.detectors) if name in names}
 
     def _decide(self, pending: Collection[str]) -> Verdict:
-        found = self.found
         return decide_by_part(
             self.policy,
-            found.signals,
-            found.parts,
+            self.signals,
+            self.parts,
             self.inquiry.reading,
             self.calibration,
             self._wave,
-            structured=is_structured(found.request, found.draft),
-            tags=found.tags,
+            structured=is_structured(self.request, self.inquiry.draft),
+            tags=self.tags,
             pending=pending,
         )
 
     async def _measure(self, places: Collection[int]) -> None:
-        found = self.found
         results = await asyncio.gather(*map(self._measured, places), return_exceptions=True)
         self._results.update(zip(places, results, strict=True))
         in_order = [self._results[at] for at in sorted(self._results)]
-        found.measurements = [each for each in in_order if isinstance(each, Measurement)]
+        self.measurements = [each for each in in_order if isinstance(each, Measurement)]
         signals: dict[str, float] = {}
-        for measurement in found.measurements:
+        for measurement in self.measurements:
             for name, value in measurement.signals.items():
                 signals.setdefault(name, float(value))
         finite = {name: value for name, value in signals.items() if math.isfinite(value)}
-        found.signals = self._signals(finite)
+        self.signals = self._signals(finite)
         for result in in_order:
             if isinstance(result, BaseException):
                 raise result
         if broken := sorted(signals.keys() - finite.keys()):
             raise CheckFailed(f"the signal {broken[0]} is not a finite number")
         if self.calibration:
-            found.signals = self.calibration.with_risk(found.signals, self._wave)
+            self.signals = self.calibration.with_risk(self.signals, self._wave)
 
     async def _measured(self, at: int) -> Measurement:
         detector = self.detectors[at]
@@ -202,17 +229,16 @@ class DetectorRunner:
         return measurement
 
     def _is_settled(self, probes: int) -> bool:
-        signals, tags = self.found.signals, self.found.tags
+        signals, tags = self.signals, self.tags
         if self.calibration and self._wave:
             return self.calibration.settled(self.policy, signals, self._wave, tags)
-        return self.inquiry.all_answered and waves.settled(self.policy, signals, probes, tags)
+        return self.inquiry.all_answered and settled(self.policy, signals, probes, tags)
 
     def _concluded(self, verdict: Verdict) -> Verdict:
-        found = self.found
-        found.checked = True
+        self.checked = True
         judged = {signal for each in self._declared for signal in each.judged_signals}
-        absent = (signal for signal in self.policy.signals if signal not in found.signals)
-        found.not_needed = tuple(name for name in absent if name in judged or self._givers([name]))
+        absent = (signal for signal in self.policy.signals if signal not in self.signals)
+        self.not_needed = tuple(name for name in absent if name in judged or self._givers([name]))
         return verdict
 
     def _givers(self, signals: Collection[str]) -> list[int]:

@@ -11,9 +11,8 @@ from typing import Any
 from guardrail.base.concurrency import relayed
 from guardrail.base.errors import GuardrailError, ModelError
 from guardrail.inquiry import Probe
-from guardrail.pipeline.findings import Findings
-from guardrail.pipeline.pipeline import Pipeline, abandoned
-from guardrail.pipeline.record import Record
+from guardrail.pipeline.pipeline import Pipeline
+from guardrail.pipeline.record import Record, amended
 from guardrail.policy.decide import Tags, Verdict
 from guardrail.text.words import well_formed
 from guardrail.values.answer import Answer, Piece
@@ -22,19 +21,19 @@ from guardrail.values.model import Model, Streaming
 from guardrail.values.request import Request
 
 
-class Drafting:
-    """One request's draft and checks, on one meter."""
+class LiveDraft:
+    """A draft while the model writes it. Its call and all checks of it share one meter."""
 
-    def __init__(self, judge: Pipeline, request: Request, tags: Tags) -> None:
+    def __init__(self, pipeline: Pipeline, request: Request, tags: Tags) -> None:
         self.request = request
         self.text = ""
         """What has arrived so far."""
         self.whole: Answer | None = None
         self.error: GuardrailError | None = None
         """Why there will be no whole draft."""
-        self._judge, self._tags = judge, tags
-        self._upstream = judge.upstream(request)
-        self._found = Findings(judge.policy, request, tags)
+        self._pipeline, self._tags = pipeline, tags
+        self._upstream = pipeline.upstream(request)
+        self._run = pipeline.new_run(request, self._upstream, tags)  # for an end without a check
         self._pieces: list[Piece] = []  # those that a check needs more of than the text
         self._memory: dict[object, Any] = {}
         self._asides: tuple[Probe, ...] = ()  # those of all the checks so far
@@ -46,7 +45,7 @@ class Drafting:
         return self._upstream.model.name
 
     async def pieces(self, *, streamed: bool = True) -> AsyncGenerator[Piece, None]:
-        """Ask for the draft. When this ends, there is ``whole`` or ``error``."""
+        """Ask for the draft. When this ends, there is `whole` or `error`."""
         items: AsyncGenerator[Piece | None, None] = relayed(partial(self._draft, streamed=streamed))
         async with aclosing(items):
             async for item in items:
@@ -63,8 +62,9 @@ class Drafting:
             token_logprobs=tuple(each for piece in pieces for each in piece.token_logprobs),
         )
 
-    async def judged(self, draft: Answer) -> Record:
-        record = await self._judge.run(
+    async def check(self, draft: Answer) -> Record:
+        """Run the pipeline on the whole draft, or on a start of it."""
+        record = await self._pipeline.run(
             self.request,
             given=draft,
             tags=self._tags,
@@ -76,31 +76,30 @@ class Drafting:
         self._keep_asides(record)
         return self._as_drafted(replace(record, probes=self._asides))
 
-    async def concluded(self) -> Record:
-        """Judge the whole draft. Half of one is no answer, whatever ``on_error`` says."""
+    async def check_whole(self) -> Record:
+        """Check the whole draft. Half of one is no answer, whatever `on_error` says."""
         if self.whole:
-            return await self.judged(self.whole)
+            return await self.check(self.whole)
         assert self.error
-        verdict = self._found.failed(self.error)
+        self._run.fail(self.error)
         if fragment := self._keep_draft():
-            self._found.draft = replace(fragment, finish_reason="error")
-            verdict = Verdict("abstain", f"The draft broke off: {str(self.error).rstrip('.')}.")
-        return replace(self._record(verdict), draft_error=self.error)
+            self._run.draft = replace(fragment, finish_reason="error")
+            cause = str(self.error).rstrip(".")
+            self._run.outcome = Verdict("abstain", f"The draft broke off: {cause}.")
+        return replace(self._as_drafted(self._run.finish(self._asides)), draft_error=self.error)
 
     def unchecked(self, why: Unchecked) -> Record:
+        """Make the record of a draft, or of as much as there is of it, that gets no check."""
         self._keep_draft()
-        return self._record(self._found.left_out(why))
-
-    def abandoned(self) -> Record:
-        self._keep_draft()
-        return self._record(abandoned(self._found))
+        self._run.leave_unchecked(why)
+        return self._as_drafted(self._run.finish(self._asides))
 
     async def _draft(self, send: Callable[[Piece], None], streamed: bool) -> None:
         """A stream may take any time, if it is never silent for as long as the deadline."""
-        policy, loop = self._judge.policy, asyncio.get_running_loop()
+        policy, loop = self._pipeline.policy, asyncio.get_running_loop()
         seconds = policy.deadline_seconds
 
-        def hear(piece: Piece) -> None:
+        def on_piece(piece: Piece) -> None:
             if not silence.expired():
                 silence.reschedule(loop.time() + seconds)
             self.text += piece.text
@@ -109,13 +108,13 @@ class Drafting:
             send(piece)
 
         is_enforced = policy.mode == "enforce"
-        self.error = await self._judge.unready(with_checks=is_enforced)
+        self.error = await self._pipeline.unready(with_checks=is_enforced)
         if self.error:
             return
         upstream = self._upstream
         upstream.deadline = loop.time() + seconds
         if streamed and isinstance(upstream.model, Streaming):
-            upstream.model = _Heard(upstream.model, upstream.model.stream, hear)
+            upstream.model = _StreamedModel(upstream.model, upstream.model.stream, on_piece)
         try:
             async with asyncio.timeout(seconds) as silence:
                 self.whole = await upstream.draft()
@@ -130,12 +129,8 @@ class Drafting:
         self._asides += record.probes
 
     def _keep_draft(self) -> Answer | None:
-        self._found.draft = self.whole or (self.so_far() if self.text else None)
-        return self._found.draft
-
-    def _record(self, verdict: Verdict) -> Record:
-        record = self._judge.record(self._found, verdict, self._asides, self._upstream.meter)
-        return self._as_drafted(record)
+        self._run.draft = self.whole or (self.so_far() if self.text else None)
+        return self._run.draft
 
     def _as_drafted(self, record: Record) -> Record:
         """With the request's own times. The tokens of a call that was cut short are not known."""
@@ -151,21 +146,16 @@ class Drafting:
         )
 
 
-def amended(record: Record, **changes: Any) -> Record:
-    """The record, with some fields of its decision changed."""
-    return replace(record, decision=record.decision.model_copy(update=changes))
-
-
-class _Heard:
-    """Stands for a model in ``Upstream``, which so retries, counts and traces a stream too."""
+class _StreamedModel:
+    """Stands for a model in `Upstream`, which so retries, counts and traces a stream too."""
 
     def __init__(
         self,
         model: Model,
         stream: Callable[[Request], AsyncGenerator[Piece | Answer, None]],
-        hear: Callable[[Piece], None],
+        on_piece: Callable[[Piece], None],
     ) -> None:
-        self._model, self._stream, self._hear = model, stream, hear
+        self._model, self._stream, self._on_piece = model, stream, on_piece
         self.service = getattr(model, "service", model)
 
     @property
@@ -180,7 +170,7 @@ class _Heard:
                     if isinstance(item, Answer):
                         return item
                     has_begun = True
-                    self._hear(replace(item, text=well_formed(item.text)))
+                    self._on_piece(replace(item, text=well_formed(item.text)))
         except ModelError as error:
             error.retryable &= not has_begun  # another attempt would say other things
             raise

@@ -1,4 +1,4 @@
-"""Escalation to a stronger model, whose answer is judged in its turn."""
+"""Escalation to a stronger model, whose answer is checked in its turn."""
 
 from dataclasses import replace
 
@@ -12,40 +12,42 @@ from guardrail.values.tools import for_probe, hosted_tools
 
 
 class Escalations:
-    """A judge for each rule that escalates to a model. There is one hop at most."""
+    """A pipeline for each rule that escalates to a model. There is one hop at most."""
 
     def __init__(self, first: Pipeline, stand_in: ModelLike | None) -> None:
-        self._judges = {
-            rule.name: _judge(first, rule, as_model(stand_in) if stand_in else rule.target.build())
+        self._pipelines = {
+            rule.name: _pipeline_for(
+                first, rule, as_model(stand_in) if stand_in else rule.target.build()
+            )
             for rule in first.policy.rules
             if rule.target
         }
-        if stand_in and not self._judges:
+        if stand_in and not self._pipelines:
             raise PolicyError(
                 "escalate_to replaces the model that a rule escalates to, and no rule has one. "
                 "Give a rule `action: escalate` and `to: {provider: ..., name: ...}`."
             )
 
     async def prepare(self) -> None:
-        for judge in self._judges.values():
-            await judge.prepare()
+        for pipeline in self._pipelines.values():
+            await pipeline.prepare()
 
     async def follow(self, record: Record) -> Record:
         """If the decision calls for a stronger model, add its outcome to the record."""
         first = record.decision
-        judge = self._judges.get(first.rule)
-        if judge is None or first.mode != "enforce":
+        pipeline = self._pipelines.get(first.rule)
+        if pipeline is None or first.mode != "enforce":
             return record
         request, notes = record.request, first.notes
         if hosted_tools(request.params):  # the first draft may have run them
             request = replace(request, params=for_probe(request.params))
             notes += ("the stronger model was asked without the provider's own tools",)
-        escalation = await judge.run(request, tags=record.tags)
+        escalation = await pipeline.run(request, tags=record.tags)
         if isinstance(error := escalation.draft_error, PolicyError):  # such as a missing key
             failed = first.model_copy(update={"error": f"the escalation failed: {error}"})
             return replace(record, decision=failed)
         second = escalation.decision
-        if judge.calibration and judge.revision == record.revision:
+        if pipeline.calibration and pipeline.revision == record.revision:
             notes += (
                 f"the calibration was not made for {second.model}, and certifies nothing of it",
             )
@@ -75,7 +77,7 @@ class Escalations:
         return replace(record, decision=decision, escalation=escalation)
 
 
-def _judge(first: Pipeline, rule: Rule, model: Model) -> Pipeline:
+def _pipeline_for(first: Pipeline, rule: Rule, model: Model) -> Pipeline:
     if rule.policy is None:
         return first.using(model, as_calibrated=False)
     source = rule.policy if rule.policy in presets() else first.policy.beside(rule.policy)

@@ -1,6 +1,6 @@
-"""Draft, measure and decide: everything before the audit log. Evaluation uses it on its own.
+"""A policy, bound to its models: it prepares them, and starts a `Run` for each request.
 
-The source for an answer that is already written, where there is no model to ask.
+The pipeline drafts, checks and decides. `Guard` adds the audit log; evaluation does without one.
 """
 
 from __future__ import annotations
@@ -8,27 +8,26 @@ from __future__ import annotations
 import asyncio
 import copy
 import math
-from collections.abc import Awaitable, Callable
-from contextlib import suppress
-from dataclasses import dataclass, field, replace
+from collections.abc import AsyncIterator, Awaitable, Callable
+from contextlib import asynccontextmanager, suppress
+from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Any
+from typing import Any, TypedDict, Unpack
 
 from guardrail.base import plugins
 from guardrail.base.errors import CheckFailed, GuardrailError, ModelError, PolicyError
 from guardrail.base.memory import with_memory
 from guardrail.base.plugins import Plugin
-from guardrail.detectors.contract import AnyDetector, Fitted, declaration_of
-from guardrail.detectors.draft import has_context
-from guardrail.inquiry import PARAPHRASE, Inquiry, Meter, Probe, Probing, Source
+from guardrail.detectors.contract import Detector, Fitted, declaration_of
+from guardrail.inquiry import PARAPHRASE, Inquiry, Meter, Probing, Source
 from guardrail.pipeline.budget import Ledger
 from guardrail.pipeline.detector_runner import DetectorRunner
-from guardrail.pipeline.findings import Findings
 from guardrail.pipeline.record import Record, Revision
+from guardrail.pipeline.run import Run
 from guardrail.pipeline.upstream import Upstream
 from guardrail.policy import Policy
 from guardrail.policy.calibration import Calibration
-from guardrail.policy.decide import NO_TAGS, Tags, Verdict, skips, spared
+from guardrail.policy.decide import NO_TAGS, Tags, skips
 from guardrail.policy.validity import settings_in_force
 from guardrail.values.answer import Answer
 from guardrail.values.model import (
@@ -43,41 +42,24 @@ from guardrail.values.model import (
 from guardrail.values.request import Request
 
 _NO_MODEL = "the policy names no model to ask"
-
-
-@dataclass
-class Given:
-    answer: Answer
-    meter: Meter = field(default_factory=Meter)
-
-    async def draft(self) -> Answer:
-        return self.answer
-
-    async def rewordings(self, perturber: Plugin, count: int) -> list[str]:
-        raise ModelError(_NO_MODEL)
-
-    async def probe(self, probing: Probing, question: str) -> Answer:
-        raise ModelError(_NO_MODEL)
-
-    async def aside(self, kind: str, request: Request, model: Model | None = None) -> Answer:
-        raise ModelError(_NO_MODEL)
-
-
-class NoModel:
-    """Stands for the guarded model where only a checker's own is there to ask."""
-
-    name = "given"
-
-    async def generate(self, request: Request) -> Answer:
-        raise ModelError(_NO_MODEL)
-
-
 NO_JUDGE = (
     "{why}, so nothing can judge the answer. Give a model (model=..., --model, or a `model` block "
     "in the policy or its checker), or choose a local checker (`checker: entailment` or `words`)."
 )
 _FOR_THE_JUDGE = 0.25
 """The share of the deadline that is kept from the probes, so that one that hangs fails no check."""
+
+
+class RunOptions(TypedDict, total=False):
+    """The keywords of `Pipeline.run`, which `Pipeline.running` explains."""
+
+    given: Answer | None
+    source: Source | None
+    tags: Tags
+    drafted_on: Meter | None
+    memory: dict[object, Any] | None
+    is_start: bool
+    on_cancel: Callable[[Record], None] | None
 
 
 class Pipeline:
@@ -115,27 +97,38 @@ class Pipeline:
         cls, policy: Policy, model: ModelLike | None = None, paraphraser: ModelLike | None = None
     ) -> Pipeline:
         """Build the models that were not passed, and load the policy's calibration."""
-        judge = cls(policy, None, _model(paraphraser, policy.paraphraser), load_calibration(policy))
+        pipeline = cls(
+            policy, None, _model(paraphraser, policy.paraphraser), load_calibration(policy)
+        )
         chosen = _model(model, policy.model)
-        judge = judge.using(chosen) if chosen else judge
-        judge.is_model_chosen = model is not None or not policy.has_preset_model
-        return judge
+        pipeline = pipeline.using(chosen) if chosen else pipeline
+        pipeline.is_model_chosen = model is not None or not policy.has_preset_model
+        return pipeline
 
     def using(self, model: Model, *, as_calibrated: bool = True) -> Pipeline:
-        """The same judge around another model, which the calibration must have been made for."""
+        """Copy the pipeline around another model, for which the calibration must be valid."""
         self._check_fit(model)
         if self.calibration and as_calibrated:
             self.calibration.verify_model(model)
-        judge = copy.copy(self)
-        judge.model, judge.is_model_chosen = model, True
-        return judge
+        pipeline = copy.copy(self)
+        pipeline.model, pipeline.is_model_chosen = model, True
+        return pipeline
 
     async def prepare(self) -> None:
         """Load weights and connect, outside any deadline."""
         await plugins.prepare(self.model, *self._helpers, *self._checks)
 
     @with_memory(32)
-    async def run(
+    async def run(self, request: Request, **options: Unpack[RunOptions]) -> Record:
+        """Take a request as far as its record: the steps of `Guard` before the audit log."""
+        async with self.running(request, **options) as run:
+            await run.get_draft()
+            await run.split_into_parts()
+            await run.check_and_decide()
+        return run.record
+
+    @asynccontextmanager
+    async def running(
         self,
         request: Request,
         *,
@@ -146,80 +139,83 @@ class Pipeline:
         memory: dict[object, Any] | None = None,
         is_start: bool = False,
         on_cancel: Callable[[Record], None] | None = None,
-    ) -> Record:
-        """Judge a fresh draft, a ``given`` answer, or what a recorded ``source`` holds.
+    ) -> AsyncIterator[Run]:
+        """Hold a run's steps to the deadline. A failure in the block ends up in `run.record`.
 
-        If the given answer is this request's own draft, ``drafted_on`` is the meter that counted
-        it. The checks of one stream share a ``memory``, and a mere start of a draft is not probed.
-        ``on_cancel`` gets the record of what was done until the caller left.
+        Args:
+            request: What the model is asked.
+            given: An answer to check in place of a fresh draft.
+            source: A recording that answers in place of the models.
+            tags: The request's tags, which rules may read.
+            drafted_on: The meter that counted `given`, if that is this request's own draft.
+            memory: What the checks of one stream share.
+            is_start: Whether `given` is only the start of a draft, which is never probed.
+            on_cancel: Gets the record of what was done until the caller left.
         """
         skipped = skips(self.policy, tags)
         unready = None
-        if given and not (drafted_on or skipped) and self._needs_judge(request, tags):
+        if given and not (drafted_on or skipped) and self._judges_sources:
             unready = await _failure_of(self._require_model())
             if isinstance(unready, PolicyError):
                 raise unready
         unready = unready or await self._prepared(given, is_skipped=skipped is not None)
         unready = unready or (None if skipped else self._too_long(request))
-        seconds = self.policy.deadline_seconds
-        deadline = asyncio.get_running_loop().time() + seconds
+        deadline = asyncio.get_running_loop().time() + self.policy.deadline_seconds
         source = source or self._source(request, given, deadline)
         source.meter = drafted_on or source.meter
+        run = self.new_run(request, source, tags, deadline, memory, may_probe=not is_start)
+        run.is_given, run.unready, run.outcome = given is not None, unready, skipped
+        try:
+            async with asyncio.timeout_at(deadline):
+                yield run
+        except Exception as error:
+            run.fail(error)
+        except asyncio.CancelledError:
+            run.leave_unchecked("cancelled")
+            record = run.finish(run.inquiry.close())
+            if on_cancel:
+                on_cancel(record)
+            raise
+        finally:
+            probes = run.inquiry.close()
+        if self.model and isinstance(source, Upstream) and (drafted_on or not given):
+            run.settings = settings_in_force(self.policy, self.model, run.sent)
+        if self.calibration and not skipped:
+            run.notes += self.calibration.notes(run.sent, run.settings)
+            run.notes += self.calibration.length_notes(self.policy, run.detectors.signals)
+        if self._outdated:
+            run.notes.append(self._outdated)
+        run.finish(probes)
+
+    def new_run(
+        self,
+        request: Request,
+        source: Source,
+        tags: Tags,
+        deadline: float = math.inf,
+        memory: dict[object, Any] | None = None,
+        *,
+        may_probe: bool = True,
+    ) -> Run:
+        """Make a run that has taken no step yet."""
+        policy = self.policy
         # Probes are cut off a little early, to leave time for scoring those that did arrive.
-        cutoff = deadline - min(seconds / 10, 2)
+        cutoff = deadline - min(policy.deadline_seconds / 10, 2)
         inquiry = Inquiry(
             request,
             source,
             self._probings,
             cutoff,
             self._other_models,
-            needed=self.policy.signals_needed,
+            needed=policy.signals_needed,
             memory=memory,
-            may_probe=not is_start,
+            may_probe=may_probe,
         )
-        found = Findings(self.policy, request, tags)
-        examination = DetectorRunner(self.policy, self.detectors, self.calibration, inquiry, found)
-        try:
-            if unready and self.policy.mode == "enforce":
-                raise unready
-            async with asyncio.timeout_at(deadline):
-                if not (given or skipped or unready):
-                    self._start_beside_draft(examination)
-                inquiry.draft = found.drafted(await source.draft())
-                if unready:
-                    raise unready
-                verdict = found.skipped(skipped) if skipped else await _examined(examination)
-        except Exception as error:
-            verdict = examination.salvaged(found.failed(error))
-        except asyncio.CancelledError:
-            if on_cancel:
-                on_cancel(self.record(found, abandoned(found), inquiry.close(), source.meter))
-            raise
-        finally:
-            probes = inquiry.close()
-        if self.model and isinstance(source, Upstream) and (drafted_on or not given):
-            found.settings = settings_in_force(self.policy, self.model, found.sent)
-        if self.calibration and not skipped:
-            found.notes += self.calibration.notes(found.sent, found.settings)
-            found.notes += self.calibration.length_notes(self.policy, found.signals)
-        if self._outdated:
-            found.notes.append(self._outdated)
-        return self.record(found, verdict, probes, source.meter, is_given=given is not None)
-
-    def record(
-        self,
-        found: Findings,
-        verdict: Verdict,
-        probes: tuple[Probe, ...],
-        meter: Meter,
-        *,
-        is_given: bool = True,
-    ) -> Record:
-        model = self.model.name if self.model else "given" if is_given else "recorded"
-        return found.record(verdict, probes, meter, model, self.revision)
+        detectors = DetectorRunner(policy, self.detectors, self.calibration, inquiry, request, tags)
+        return Run(policy, self.revision, self.model, request, tags, source, inquiry, detectors)
 
     def upstream(self, request: Request) -> Upstream:
-        """For a draft that is asked for apart from its check. It has no deadline yet."""
+        """Make the source for a draft that is asked for apart from its check, with no deadline."""
         return self._upstream(request, self.model, None, math.inf)
 
     async def unready(self, *, with_checks: bool) -> GuardrailError | None:
@@ -227,7 +223,7 @@ class Pipeline:
         return await self._prepared(None, is_skipped=not with_checks)
 
     async def for_judging(self, request: Request) -> Upstream:
-        """For the verdicts that a recording lacks."""
+        """Make the source for the judge's verdicts that a recording lacks."""
         if any(each.asks_drafting_model_to_judge for each in self.policy.declarations.values()):
             await self._require_model()
         await plugins.prepare(*self._checks)
@@ -243,13 +239,14 @@ class Pipeline:
         except PolicyError as error:
             raise PolicyError(f"{error} {NO_JUDGE.format(why='It is not ready')}") from None
 
-    def _needs_judge(self, request: Request, tags: Tags) -> bool:
-        """Probes go to the drafting model in any case, so only the sources' judge is at stake."""
-        idle = spared(self.policy, tags, 0) if has_context(request) is False else ()
-        return any(
-            declared.asks_drafting_model_to_judge and not (declared.probing or name in idle)
-            for name, declared in self.policy.declarations.items()
-        )
+    @property
+    def _judges_sources(self) -> bool:
+        """Whether the drafting model is the judge of the sources.
+
+        It is needed even for a lone question, since only the judge can say that it holds no facts.
+        """
+        declarations = self.policy.declarations.values()
+        return any(d.asks_drafting_model_to_judge and not d.probing for d in declarations)
 
     async def _prepared(self, given: Answer | None, *, is_skipped: bool) -> GuardrailError | None:
         """Prepare what this request can need, and return the error if that fails."""
@@ -270,10 +267,6 @@ class Pipeline:
         if self.policy.mode != "enforce" and request.characters > self.policy.limits.prompt_chars:
             return CheckFailed("the prompt is longer than limits.prompt_chars")
         return None
-
-    def _start_beside_draft(self, examination: DetectorRunner) -> None:
-        if not (self.policy.wait_for_draft or examination.found.request.params.get("tools")):
-            examination.start()
 
     @property
     def _helpers(self) -> list[Model]:
@@ -324,7 +317,7 @@ class Pipeline:
             upstream.probes_end = deadline - _FOR_THE_JUDGE * self.policy.deadline_seconds
         return upstream
 
-    def _fitted(self, name: str, detector: AnyDetector) -> AnyDetector:
+    def _fitted(self, name: str, detector: Detector) -> Detector:
         state = self.calibration.baselines.get(name) if self.calibration else None
         return detector.fitted(state) if state and isinstance(detector, Fitted) else detector
 
@@ -354,8 +347,37 @@ class Pipeline:
 
 
 @dataclass
+class Given:
+    """The source of an answer that is already written, where there is no model to ask."""
+
+    answer: Answer
+    meter: Meter = field(default_factory=Meter)
+
+    async def draft(self) -> Answer:
+        return self.answer
+
+    async def rewordings(self, perturber: Plugin, count: int) -> list[str]:
+        raise ModelError(_NO_MODEL)
+
+    async def probe(self, probing: Probing, question: str) -> Answer:
+        raise ModelError(_NO_MODEL)
+
+    async def aside(self, kind: str, request: Request, model: Model | None = None) -> Answer:
+        raise ModelError(_NO_MODEL)
+
+
+class NoModel:
+    """Stands for the guarded model where only a checker's own is there to ask."""
+
+    name = "given"
+
+    async def generate(self, request: Request) -> Answer:
+        raise ModelError(_NO_MODEL)
+
+
+@dataclass
 class Standby:
-    """Builds the policy's models only if a recording turns out to need them."""
+    """A pipeline whose models are built only if a recording turns out to need them."""
 
     policy: Policy
     model: Model | None
@@ -370,13 +392,6 @@ class Standby:
         return Pipeline.of(self.policy, self.model)
 
 
-def abandoned(found: Findings) -> Verdict:
-    """The caller has left, and only a monitor has let anything through."""
-    verdict = found.left_out("cancelled")
-    is_served = found.draft and found.policy.mode == "monitor"
-    return verdict if is_served else replace(verdict, action="abstain")
-
-
 async def _failure_of(preparing: Awaitable[None]) -> GuardrailError | None:
     try:
         await preparing
@@ -388,14 +403,6 @@ async def _failure_of(preparing: Awaitable[None]) -> GuardrailError | None:
     return None
 
 
-async def _examined(examination: DetectorRunner) -> Verdict:
-    if examination.found.passes_unchecked:
-        return Verdict("allow", "The draft is a tool call, and on_tool_call is pass.")
-    if examination.inquiry.draft.is_empty:
-        raise CheckFailed("the draft is empty")
-    return await examination.verdict()
-
-
 def _model(passed: ModelLike | None, spec: ModelSpec | None) -> Model | None:
     if passed is not None:
         return as_model(passed)
@@ -403,6 +410,7 @@ def _model(passed: ModelLike | None, spec: ModelSpec | None) -> Model | None:
 
 
 def load_calibration(policy: Policy) -> Calibration | None:
+    """Load the calibration that the policy names, and verify that it was made for it."""
     if policy.calibration is None:
         return None
     calibration = Calibration.load(policy.beside(policy.calibration))

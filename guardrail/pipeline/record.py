@@ -1,14 +1,11 @@
-"""A decision with all its evidence. This goes to the audit log, and never to the caller.
-
-What a caller gets of a record.
-"""
+"""The record of a request, which goes to the audit log, and the part of it that is released."""
 
 from __future__ import annotations
 
 import hashlib
 import json
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
 
@@ -38,6 +35,8 @@ class Revision:
 
 @dataclass(frozen=True)
 class Record:
+    """A decision with all its evidence. It may hold withheld text, so no caller gets it."""
+
     decision: Decision
     revision: Revision
     request: Request
@@ -50,7 +49,7 @@ class Record:
     replaced_message: str | None = None
     """The policy's own message, if the draft's refusal was passed on in its place."""
     failure: str | None = None
-    """The full account of ``decision.error``, which may quote the model."""
+    """The full account of `decision.error`, which may quote the model."""
     draft_error: GuardrailError | None = None
     """Why there is no draft."""
     wave: int | None = None
@@ -74,7 +73,13 @@ class GuardResult:
     answer: Answer | None
 
 
+def amended(record: Record, **changes: Any) -> Record:
+    """The record, with some fields of its decision changed."""
+    return replace(record, decision=record.decision.model_copy(update=changes))
+
+
 def release(record: Record) -> GuardResult:
+    """Return what the caller may see of a record, or raise the reason why there is no draft."""
     decision, error = record.decision, record.draft_error
     if isinstance(error, ModelError):
         # A fresh error: the first one's detail, context and frames may hold a model's text.

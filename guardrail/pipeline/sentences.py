@@ -1,15 +1,15 @@
-"""`stream: sentences`: judge each longer start of a draft, and release what is new in it.
+"""`stream: sentences`: check each longer start of a draft, and release what is new in it.
 
-Every start is judged just as a whole draft is. The one difference: what has gone out stays out,
-and what was skipped stays skipped, even if a later judgement would have it otherwise.
+Every start is checked just as a whole draft is. The one difference: what has gone out stays out,
+and what was skipped stays skipped, even if a later check would have it otherwise.
 """
 
 from dataclasses import replace
 
 from guardrail.base.concurrency import in_thread
-from guardrail.detectors.draft import has_context
-from guardrail.pipeline.drafting import Drafting, amended
-from guardrail.pipeline.record import Record
+from guardrail.detectors.draft import HAS_CONTEXT
+from guardrail.pipeline.drafting import LiveDraft
+from guardrail.pipeline.record import Record, amended
 from guardrail.policy import Policy
 from guardrail.policy.decide import Verdict
 from guardrail.text.reading import read
@@ -17,7 +17,6 @@ from guardrail.text.reasoning import reasoning_spans, without_reasoning
 from guardrail.text.trimming import Span
 from guardrail.text.unfinished import has_more_parts, settled
 from guardrail.text.words import words
-from guardrail.values.request import Request
 
 _GROWTH = 1.05  # from one start to the next at least, so that the work stays linear
 _READING_GROWTH = 1.01  # the same for readings, which in code every token would set off
@@ -26,35 +25,33 @@ _FEWEST_WORDS = 3  # of a first start: by itself, "Sure!" would be judged as the
 _TOO_LATE = "a part had passed and gone out, and was in doubt only beside the rest"
 
 
-class Sentences:
-    """What has gone out of one draft."""
+class SentenceReleaser:
+    """Releases the parts of one draft as they pass, and keeps track of what has gone out."""
 
-    def __init__(self, drafting: Drafting, policy: Policy, *, opens_thinking: bool) -> None:
-        """``opens_thinking``: this model's drafts start with thinking that has no opening tag."""
+    def __init__(self, draft: LiveDraft, policy: Policy, *, opens_thinking: bool) -> None:
+        """`opens_thinking`: this model's drafts start with thinking that has no opening tag."""
         self.text = ""
         self.ended: Record | None = None
-        """The judgement that withholds the rest, whatever that would have been."""
-        self._drafting, self._policy, self._opens_thinking = drafting, policy, opens_thinking
-        self._waits_for_the_end = drafting.request.wants_json
-        self._seen = self._read = self._judged = self._done = 0  # offsets in the draft
+        """The check that withholds the rest, whatever that would have been."""
+        self._draft, self._policy, self._opens_thinking = draft, policy, opens_thinking
+        self._waits_for_the_end = draft.request.wants_json
+        self._seen = self._read = self._checked = self._done = 0  # offsets in the draft
         self._removed: list[Span] = []
         self._trim: Record | None = None
-        self._shown, self._cut = "", tuple[Span, ...]()  # by the last judgement that released
+        self._shown, self._cut = "", tuple[Span, ...]()  # by the last check that released
 
     async def advance(self) -> str:
-        """Judge what has settled since the last call, and return the text that may go out."""
+        """Check what has settled since the last call, and return the text that may go out."""
         end = await self._next_end()
-        if end <= self._judged * _GROWTH:
+        if end <= self._checked * _GROWTH:
             return ""
-        start = self._drafting.so_far(end)
-        if not self._judged and len(words(start.said)) < _FEWEST_WORDS:
+        start = self._draft.so_far(end)
+        if not self._checked and len(words(start.said)) < _FEWEST_WORDS:
             return ""
-        self._judged = end
-        if self._needs_probes(start.request or self._drafting.request):
-            self._waits_for_the_end = True
-            return ""
-        record = await self._drafting.judged(start)
-        if record.decision.error:  # the whole draft may yet be checked
+        self._checked = end
+        record = await self._draft.check(start)
+        # After an error, the whole draft may yet be checked.
+        if record.decision.error or self._is_from_memory(record):
             self._waits_for_the_end = True
         elif record.answer:
             return self._take(record)
@@ -63,7 +60,7 @@ class Sentences:
         return ""
 
     def outcome(self, record: Record) -> Record:
-        """The last judgement, made true to what the caller has got by the end."""
+        """The last check, made true to what the caller has got by the end."""
         decision, draft = record.decision, record.draft
         if not (self.text and draft):
             return record
@@ -84,23 +81,32 @@ class Sentences:
         return amended(replace(record, answer=answer), text=text, released=True)
 
     async def _next_end(self) -> int:
-        text = self._drafting.text
-        is_soon = len(text) <= max(self._judged * _GROWTH, self._read * _READING_GROWTH)
+        text = self._draft.text
+        is_soon = len(text) <= max(self._checked * _GROWTH, self._read * _READING_GROWTH)
         # Once the draft is whole, one call to a judge can take all the rest.
-        is_over = self._drafting.whole and self._policy.asks_a_judge
+        is_over = self._draft.whole and self._policy.asks_a_judge
         if self._waits_for_the_end or is_soon or is_over:
             return 0
         seen, self._seen = self._seen, len(text)
         if not has_more_parts(text, seen) or (self._opens_thinking and not reasoning_spans(text)):
             return 0
-        self._read, question = len(text), self._drafting.request.question
+        self._read, question = len(text), self._draft.request.question
         if len(text) < _SHORT:
             return settled(text, question)
         return await in_thread(settled, text, question)
 
-    def _needs_probes(self, request: Request) -> bool:
-        can_probe = any(each.probing for each in self._policy.declarations.values())
-        return can_probe and has_context(request) is False
+    def _is_from_memory(self, record: Record) -> bool:
+        """Whether the check found no facts in the request, so that the draft is checked whole.
+
+        Probes are compared with a whole draft only, and a judge would be paid for each start to
+        say the same again. The signal is the judge's answer, or the guess of a local checker.
+        """
+        decision, declarations = record.decision, self._policy.declarations.values()
+        if decision.unchecked:
+            return False
+        if any(each.probing for each in declarations):
+            return not decision.signals.get(HAS_CONTEXT)
+        return self._policy.asks_a_judge and decision.signals.get(HAS_CONTEXT) == 0
 
     def _is_final(self, record: Record) -> bool:
         """Whether a withheld start means a withheld draft. A reviewer needs it whole, though.
@@ -108,7 +114,7 @@ class Sentences:
         "The handbook does not say." may yet go on, a cut may yet leave something to show, and the
         words may lead up to a tool call, which passes without them.
         """
-        decision, request, policy = record.decision, self._drafting.request, self._policy
+        decision, request, policy = record.decision, self._draft.request, self._policy
         may_call = request.params.get("tools") and policy.on_tool_call == "pass"
         is_cut = any(r.name == decision.rule and r.action == "trim" for r in policy.rules)
         answers = decision.signals.get("checkable") and not decision.signals.get("refusal")
@@ -126,7 +132,7 @@ class Sentences:
         if is_consistent and shown.startswith(self._shown):
             fresh = shown[len(self._shown) :]
         else:
-            fresh = _kept(draft, self._drafting.request.question, done, cut)
+            fresh = _kept(draft, self._draft.request.question, done, cut)
         if skipped := [(max(start, done), end) for start, end in cut if end > done]:
             self._removed += skipped
             self._trim = record
@@ -155,7 +161,7 @@ class Sentences:
 
 
 def _kept(draft: str, question: str, start: int, cut: tuple[Span, ...]) -> str:
-    """The parts from ``start`` on that are not cut, each with the space or bullet before it."""
+    """The parts from `start` on that are not cut, each with the space or bullet before it."""
     kept, before = [], start
     for part in read(draft, question).parts:
         if part.end > start and (part.start, part.end) not in cut:

@@ -1,6 +1,6 @@
-"""From signals to an action. No I/O: live traffic, evaluation and replay all come through here.
+"""From signals to an action, and whether more probes could still change that action.
 
-When probing may stop, for a policy that has no calibration to tell it.
+There is no I/O here: live traffic, evaluation and replay all decide through these functions.
 """
 
 import math
@@ -37,6 +37,8 @@ _MESSAGES: dict[Action, str] = {
 
 @dataclass(frozen=True)
 class Verdict:
+    """The action that a policy's rules chose, and why."""
+
     action: Action
     reason: str
     rule: Rule | None = None
@@ -109,14 +111,14 @@ def holds(
 
 
 def skips(policy: Policy, tags: Tags) -> Verdict | None:
-    """The verdict, if the request's tags settle it before anything is measured."""
+    """The outcome, if the request's tags settle it before anything is measured."""
     if not any(rule.when.reads_tags for rule in policy.rules):
         return None
     try:
-        verdict = decide(policy, {}, tags=tags)
+        outcome = decide(policy, {}, tags=tags)
     except Unmeasured:
         return None
-    return verdict if verdict.rule or policy.measure == "as_needed" else None
+    return outcome if outcome.rule or policy.measure == "as_needed" else None
 
 
 def open_questions(
@@ -193,7 +195,11 @@ def _resolve(signal: str, threshold: float | str, levels: Levels | None) -> tupl
 
 
 SPREAD = 0.5
-"""How far one probe's score plausibly lies from the others'. See docs/benchmarks/calls.md."""
+"""How far one probe's score plausibly lies from the others'.
+
+It is the largest standard deviation that values from 0 to 1 can have. On the development half of
+`gpt35_paraphrased` it gave the same action as all five probes for 97.8% of answers, with 2.86.
+"""
 _WAVES = (2, 3, 5, 10, 20, 40)
 
 
@@ -215,7 +221,7 @@ def settled(policy: Policy, signals: Mapping[str, float], asked: int, tags: Tags
     """Whether the caller gets the same, wherever within their margins the signals end up."""
     try:
         outcomes = {
-            _outcome(decide(policy, outlook, tags=tags))
+            _effect(decide(policy, outlook, tags=tags))
             for outlook in _outlooks(policy, signals, asked)
         }
     except Unmeasured:
@@ -242,5 +248,5 @@ def _outlooks(
         yield {"refusal": signals.get("refusal", 0), **dict(zip(ends, values, strict=True))}
 
 
-def _outcome(verdict: Verdict) -> tuple[object, ...]:
-    return verdict.action, verdict.passes_on, verdict.action == "escalate" and str(verdict.rule)
+def _effect(outcome: Verdict) -> tuple[object, ...]:
+    return outcome.action, outcome.passes_on, outcome.action == "escalate" and str(outcome.rule)

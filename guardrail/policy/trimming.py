@@ -30,14 +30,14 @@ def decide_by_part(
     tags: Tags = NO_TAGS,
     pending: Collection[str] = (),
 ) -> Verdict:
-    """Decide, and carry out a `trim`. ``structured`` says that a program reads the answer.
+    """Decide, and carry out a `trim`. `structured` says that a program reads the answer.
 
     What a rule leaves is judged as if it had been the draft, so trimming dodges no other rule.
     Each signal that is scored by part then has its highest value among the parts that are left.
-    If that needs a signal which is ``pending``, and so can still be had, ``Unmeasured`` is raised.
+    If that needs a signal which is `pending`, and so can still be had, `Unmeasured` is raised.
     """
     scale = _Scale(signals, calibration, wave)
-    first = verdict = decide(policy, signals, scale.levels, tags=tags)
+    first = outcome = decide(policy, signals, scale.levels, tags=tags)
     if first.action != "trim":
         return first
     scores = _by_span(parts)
@@ -45,32 +45,32 @@ def decide_by_part(
     doubtful: set[Span] = set()
     applied: list[Rule] = []
     reasons: list[str] = []
-    while verdict.action == "trim" and verdict.rule:
-        reasons.append(verdict.reason)
-        applied.append(verdict.rule)
-        doubtful |= _doubtful(verdict.rule, scores, scale, tags)
+    while outcome.action == "trim" and outcome.rule:
+        reasons.append(outcome.reason)
+        applied.append(outcome.rule)
+        doubtful |= _doubtful(outcome.rule, scores, scale, tags)
         try:
             if structured:
                 raise CannotTrim("the draft is JSON or a tool call")
             trimmed = trim(reading, doubtful)
         except CannotTrim as why:
             reason = " ".join([*reasons, f"It cannot be trimmed: {why}."])
-            return Verdict("abstain", reason, verdict.rule)
+            return Verdict("abstain", reason, outcome.rule)
         reasons.append(f"That leaves out {len(trimmed.removed)} of {len(reading.parts)} parts.")
         scores = _left(scores, trimmed)
         rest = scale.of(_highest(scores.values(), _names(parts)))
         try:
-            verdict = decide(policy, rest, scale.levels, tags=tags, skipping=applied)
+            outcome = decide(policy, rest, scale.levels, tags=tags, skipping=applied)
         except CheckFailed as error:  # `on_error: allow` must not bring back what was cut
             if isinstance(error, Unmeasured) and any(name in pending for name in error.signals):
                 raise
-            verdict = Verdict(policy.on_error, f"The check could not be made: {error}.")
-        if verdict.action != "allow":
+            outcome = Verdict(policy.on_error, f"The check could not be made: {error}.")
+        if outcome.action != "allow":
             reasons.append("The rest was judged again.")
-    reason = " ".join(reasons if verdict.action == "allow" else [*reasons, verdict.reason])
-    if verdict.action not in RELEASING:
-        return replace(verdict, reason=reason, passes_on=False)
-    return replace(first, reason=reason, trimmed=trimmed, caveat=verdict.message)
+    reason = " ".join(reasons if outcome.action == "allow" else [*reasons, outcome.reason])
+    if outcome.action not in RELEASING:
+        return replace(outcome, reason=reason, passes_on=False)
+    return replace(first, reason=reason, trimmed=trimmed, caveat=outcome.message)
 
 
 @dataclass(frozen=True)

@@ -19,7 +19,7 @@ RELEASING: frozenset[Action] = frozenset({"allow", "warn", "trim"})
 
 
 class Timings(BaseModel, frozen=True):
-    """Milliseconds. ``check_ms`` is the wait after the draft was ready."""
+    """Milliseconds. `check_ms` is the wait after the draft was ready."""
 
     draft_ms: float
     check_ms: float
@@ -41,23 +41,36 @@ class Cost(BaseModel, frozen=True):
 
 
 class Decision(BaseModel):
+    """What the guard decided about one answer, and the text that may be shown.
+
+    It is frozen, and safe to show: `model_dump_json()` holds no withheld text. The judge's reasons
+    may quote the draft, so they are in the audit log only.
+    """
+
     model_config = ConfigDict(frozen=True)
 
     id: str = Field(default_factory=lambda: uuid4().hex)
+    """The key to the decision's row in the audit log."""
     created_at: datetime = Field(default_factory=lambda: datetime.now(UTC))
+    """When the request came, in UTC."""
     action: Action
+    """What the policy chose. In shadow and monitor mode it is recorded, and not carried out."""
     text: str
     """What may be shown: the answer with any caveat or note, or the message in its place."""
     released: bool
-    """Whether ``text`` and ``tool_calls`` hold a model's answer."""
+    """Whether `text` and `tool_calls` hold a model's answer."""
     message: str | None = None
     """The caveat or stand-in message on its own."""
     tool_calls: tuple[ToolCall, ...] = ()
+    """The tool calls that were released."""
     removed: tuple[tuple[int, int], ...] = ()
     """The [start, end) offsets that `trim` cut from the draft, or in shadow mode would have."""
     rule: str | None
+    """The name of the rule that matched, if one did."""
     reason: str
+    """Why this action was chosen, with the values and thresholds."""
     signals: dict[str, float]
+    """The value of each signal that was measured."""
     not_needed: tuple[str, ...] = ()
     """The policy's signals that were not measured, because the decision did not turn on them."""
     checked: bool
@@ -66,20 +79,29 @@ class Decision(BaseModel):
     """Why there is no check, though none failed: the request's tags, a monitor's sampling, its
     full queue, a check that is yet to come, or a caller who left."""
     error: str | None = None
+    """Why the check failed, if it did. The action is then the policy's `on_error`."""
     truncated: bool = False
     """The length limit cut the draft off."""
     notes: tuple[str, ...] = ()
+    """Remarks on how the decision was made, such as a calibration that does not fit."""
     calls: int
-    """All upstream requests: draft, paraphrases, probes, retries and escalation."""
+    """All upstream requests: draft, paraphrases, probes, the judge, retries and escalation."""
     probes_used: int
+    """How many probes were answered. A probe asks the model the same question again."""
     usage: Usage
+    """The tokens of all calls."""
     cost: Cost | None = None
-    """None unless the policy has a price for every model that answered."""
+    """`draft`, `checks` and `total`; None unless every model that answered has a price."""
     timings: Timings
+    """`draft_ms`, `check_ms` (the wait after the draft) and `total_ms`."""
     model: str
+    """The name of the model that wrote the draft."""
     policy: str
+    """The policy's name."""
     revision: str
+    """A digest of the policy, its calibration and the version of the signals."""
     mode: Mode
+    """The policy's mode: `enforce`, `shadow` or `monitor`."""
     awaits_review: bool = False
     """A person has been asked to look at the draft."""
     escalation: Decision | None = None
@@ -87,7 +109,13 @@ class Decision(BaseModel):
 
 
 class AnswerWithheld(GuardrailError):
-    """The policy withheld the answer, in a place where a message cannot stand in for it."""
+    """The policy withheld the answer, in a place where a message cannot stand in for it.
+
+    Only the LangChain wrappers raise it.
+
+    Args:
+        decision: The decision that withheld the answer. It is kept as `decision`.
+    """
 
     def __init__(self, decision: Decision) -> None:
         super().__init__(decision)

@@ -49,7 +49,7 @@ def test_a_greeting_is_not_judged_against_a_context(measure):
     assert (decision.text, decision.rule, decision.calls) == ("Hello!", "nothing to check", 1)
 
 
-@pytest.mark.parametrize("preset", ["openai", "rag"])
+@pytest.mark.parametrize("preset, probes", [("openai", 2), ("rag", 0)])
 @pytest.mark.parametrize(
     "message, reply",
     [
@@ -57,10 +57,11 @@ def test_a_greeting_is_not_judged_against_a_context(measure):
         ("Suggest a name for my bakery.", "How about Crumb & Co?"),
     ],
 )
-def test_what_the_judge_finds_to_claim_nothing_passes_after_one_round(preset, message, reply):
+def test_what_the_judge_finds_to_claim_nothing_passes_at_once(preset, probes, message, reply):
     model = Judged(reply, [OTHER_WORDS], judge=lambda prompt: verdicts(prompt, claims=False))
     decision = Guard(preset, model=model).ask(message)
-    assert (decision.text, decision.rule, decision.probes_used) == (reply, "nothing to check", 2)
+    assert (decision.text, decision.rule) == (reply, "nothing to check")
+    assert decision.probes_used == probes
     assert len(model.prompts) == 1
 
 

@@ -146,3 +146,40 @@ def test_a_request_that_turns_out_to_hold_no_facts_is_probed_once_and_whole():
     assert list(model.prompts[-1].parts.values()) == FACTS
     assert sum(request.purpose == "probe" for request in model.requests) == 2
     assert (stream.decision.checked, stream.decision.signals["has_context"]) == (True, 0)
+
+
+def rag_by_sentence(checker):
+    probing = {"perturber": "reframe", "checker": checker}
+    detectors = {"grounding": {"checker": checker}, "inv_entropy": probing}
+    return Policy.load("rag").replace(stream="sentences", detectors=detectors)
+
+
+@pytest.mark.parametrize("checker", ["model", "words"])
+@pytest.mark.parametrize("opening", ["", "That is a good question to ask. "])
+def test_no_part_of_an_answer_from_memory_goes_out_before_it_is_probed(checker, opening):
+    def judge(prompt):
+        if prompt.instructions == BY_SOURCES:
+            return verdicts(prompt, facts=False, claims=len(prompt.parts) > 1 or not opening)
+        return verdicts(prompt, 95)
+
+    other = "The Pro plan costs $99 per month. It keeps 7 days of history. Exports are in XML."
+    model = Judged(opening + " ".join(FACTS), [other], judge=judge, pause=0.02)
+    stream = Guard(rag_by_sentence(checker), model=model).stream(QUESTION)
+    assert list(stream) == [stream.decision.text]
+    assert stream.decision.action != "allow" and stream.decision.probes_used
+    assert sum(prompt.instructions == BY_SOURCES for prompt in model.prompts) <= 2
+
+
+@pytest.mark.parametrize("checker", ["model", "words"])
+def test_a_lone_message_that_holds_facts_is_answered_sentence_by_sentence(checker):
+    model = Judged(" ".join(FACTS), judge=verdicts, pause=0.02)
+    stream = Guard(rag_by_sentence(checker), model=model).stream(f"{CONTEXT[0]} {QUESTION}")
+    texts = list(stream)
+    assert len(texts) > 1 and "".join(texts) == " ".join(FACTS)
+    assert (stream.decision.signals["has_context"], stream.decision.probes_used) == (1, 0)
+
+
+def test_without_probes_too_the_judge_is_not_asked_about_each_start_of_an_answer_from_memory():
+    model = Judged(" ".join(FACTS), judge=lambda prompt: verdicts(prompt, facts=False), pause=0.02)
+    list(Guard(grounded(stream="sentences"), model=model).stream(QUESTION))
+    assert [list(prompt.parts) for prompt in model.prompts] == [[1], [2, 3, 4]]

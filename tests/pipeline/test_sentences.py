@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 from guardrail import Guard, Measurement, ModelError, Policy, PolicyError, Request, ToolCall
 from guardrail.evaluation.datasets.exported import row_of
-from guardrail.pipeline.sentences import Sentences
+from guardrail.pipeline.sentences import SentenceReleaser
 from guardrail.testing import ScriptedModel
 from guardrail.values.answer import Piece, Usage
 from guardrail.values.scores import PartScore
@@ -50,7 +50,7 @@ async def _dealt_with():
 
 @pytest.fixture(autouse=True)
 def pacing(monkeypatch):
-    advance = Sentences.advance
+    advance = SentenceReleaser.advance
 
     async def announced(self):
         text = await advance(self)
@@ -58,7 +58,7 @@ def pacing(monkeypatch):
             _advanced.pop().set()
         return text
 
-    monkeypatch.setattr(Sentences, "advance", announced)
+    monkeypatch.setattr(SentenceReleaser, "advance", announced)
     yield
     _advanced.clear()
 

@@ -1,4 +1,4 @@
-"""What the judge has found out about one request, and the record that it comes to."""
+"""One request on its way through the pipeline: its steps, and the record that they come to."""
 
 from __future__ import annotations
 
@@ -6,8 +6,8 @@ import time
 from dataclasses import dataclass, field
 
 from guardrail.base.errors import CheckFailed, GuardrailError, ModelError
-from guardrail.detectors.contract import Measurement
-from guardrail.inquiry import JUDGING, Meter, Probe
+from guardrail.inquiry import JUDGING, Inquiry, Meter, Probe, Source
+from guardrail.pipeline.detector_runner import DetectorRunner
 from guardrail.pipeline.record import Record, Revision
 from guardrail.policy import Policy
 from guardrail.policy.decide import Tags, Verdict
@@ -17,8 +17,8 @@ from guardrail.text.declining import declines
 from guardrail.text.reasoning import without_reasoning
 from guardrail.values.answer import Answer, Usage, is_structured
 from guardrail.values.decision import Cost, Decision, Timings, Unchecked
+from guardrail.values.model import Model
 from guardrail.values.request import Request
-from guardrail.values.scores import PartScore
 
 _LEFT_OUT = {
     "not_sampled": "The request was not drawn for the sample.",
@@ -29,30 +29,61 @@ _LEFT_OUT = {
 
 
 @dataclass
-class Findings:
-    """Filled in step by step, so that whatever came before a failure is still recorded."""
+class Run:
+    """A request in progress. Whatever came before a failure is still recorded."""
 
     policy: Policy
+    revision: Revision
+    model: Model | None
     request: Request
     tags: Tags
+    source: Source
+    inquiry: Inquiry
+    detectors: DetectorRunner
+    is_given: bool = False
+    """Whether the draft was written before this run began."""
+    unready: GuardrailError | None = None
+    """Why no check can be made, such as a missing key. In shadow mode there is still a draft."""
+    outcome: Verdict | None = None
+    """What the policy chose. The request's tags may settle that before there is a draft."""
     draft: Answer | None = None
-    signals: dict[str, float] = field(default_factory=dict)
-    measurements: list[Measurement] = field(default_factory=list)
-    not_needed: tuple[str, ...] = ()
-    checked: bool = False
     unchecked: Unchecked | None = None
     error: GuardrailError | None = None
     failure: str | None = None
-    wave: int | None = None
     settings: Settings | None = None
     notes: list[str] = field(default_factory=list)
-    """On this judgement alone. The meter's are on the calls, which a stream's judgements share."""
+    """On this run alone. The meter's are on the calls, which the runs of one stream share."""
+    record: Record = field(init=False, repr=False)
+    """It is there once the run has finished."""
     _started_at: float = field(default_factory=time.perf_counter)
     _drafted_at: float | None = None
 
-    def drafted(self, draft: Answer) -> Answer:
-        self.draft, self._drafted_at = draft, time.perf_counter()
-        return draft
+    async def get_draft(self) -> None:
+        """Ask for the draft, and beside it for the probes that are sure to be needed."""
+        if self.unready and self.policy.mode == "enforce":
+            raise self.unready
+        waits = self.policy.wait_for_draft or self.request.params.get("tools")
+        if not (self.is_given or self.outcome or self.unready or waits):
+            self.detectors.start()
+        self.draft = self.inquiry.draft = await self.source.draft()
+        self._drafted_at = time.perf_counter()
+        if self.unready:
+            raise self.unready
+
+    async def split_into_parts(self) -> None:
+        """Split the draft into sentences, list items and the like, unless it needs no check."""
+        if self.outcome:
+            self.unchecked = "skipped"
+        elif self._passes_unchecked:
+            self.outcome = Verdict("allow", "The draft is a tool call, and on_tool_call is pass.")
+        elif self.inquiry.draft.is_empty:
+            raise CheckFailed("the draft is empty")
+        else:
+            await self.detectors.read_draft()
+
+    async def check_and_decide(self) -> None:
+        """Run the detectors that the rules need, and apply the first rule that matches."""
+        self.outcome = self.outcome or await self.detectors.check_and_decide()
 
     @property
     def sent(self) -> Request:
@@ -60,25 +91,20 @@ class Findings:
         return (self.draft and self.draft.request) or self.request
 
     @property
-    def parts(self) -> tuple[PartScore, ...]:
-        return tuple(part for each in self.measurements for part in each.parts)
-
-    @property
-    def passes_unchecked(self) -> bool:
+    def _passes_unchecked(self) -> bool:
         """Whether the draft is a tool call that the policy lets through."""
         calls = self.draft.tool_calls if self.draft else ()
         is_answer = any(self.request.is_answer_tool(call.name) for call in calls)
         return bool(calls) and not is_answer and self.policy.on_tool_call == "pass"
 
-    def skipped(self, verdict: Verdict) -> Verdict:
-        self.unchecked = "skipped"
-        return verdict
-
-    def left_out(self, why: Unchecked) -> Verdict:
+    def leave_unchecked(self, why: Unchecked) -> None:
+        """End without a check. If the caller has left, only a monitor has let anything through."""
+        is_served = why != "cancelled" or (self.draft and self.policy.mode == "monitor")
         self.unchecked = why
-        return Verdict("allow", _LEFT_OUT.get(why, "The request was skipped."))
+        self.outcome = Verdict("allow" if is_served else "abstain", _LEFT_OUT[why])
 
-    def failed(self, error: Exception) -> Verdict:
+    def fail(self, error: Exception) -> None:
+        """End with the policy's `on_error`, or with `abstain` if there is no draft."""
         if isinstance(error, GuardrailError):
             self.error, self.failure = error, getattr(error, "detail", None)
         elif isinstance(error, TimeoutError):
@@ -89,37 +115,35 @@ class Findings:
             self.failure = f"{type(error).__name__}: {error}"
         cause = str(self.error).rstrip(".")
         if self.draft is None:
-            return Verdict("abstain", f"There is no draft: {cause}.")
-        return Verdict(self.policy.on_error, f"The check could not be made: {cause}.")
+            self.outcome = Verdict("abstain", f"There is no draft: {cause}.")
+        else:
+            failed = Verdict(self.policy.on_error, f"The check could not be made: {cause}.")
+            self.outcome = self.detectors.salvaged(failed)
 
-    def record(
-        self,
-        verdict: Verdict,
-        probes: tuple[Probe, ...],
-        meter: Meter,
-        model: str,
-        revision: Revision,
-    ) -> Record:
+    def finish(self, probes: tuple[Probe, ...]) -> Record:
+        """Make the record, with the decision that the caller may see."""
+        assert self.outcome
+        outcome, meter, detectors = self.outcome, self.source.meter, self.detectors
         policy, draft = self.policy, self.draft
         enforced = policy.mode == "enforce"
-        refusal = self._own_refusal() if enforced and verdict.passes_on else None
-        message = (refusal or verdict.message) if enforced or not draft else None
-        answer = self._released(verdict) if enforced else draft
+        refusal = self._own_refusal() if enforced and outcome.passes_on else None
+        message = (refusal or outcome.message) if enforced or not draft else None
+        answer = self._released(outcome) if enforced else draft
         truncated = draft is not None and draft.finish_reason == "length"
         cost = self._cost(meter)
         cut_off = ["the draft was cut off by the length limit"] * truncated
         decision = Decision(
-            action=verdict.action,
+            action=outcome.action,
             text=self._text(answer, message) if answer else message or "",
             released=answer is not None,
             message=message,
             tool_calls=answer.tool_calls if answer else (),
-            removed=verdict.trimmed.removed if verdict.trimmed else (),
-            rule=verdict.rule.name if verdict.rule else None,
-            reason=verdict.reason,
-            signals=self.signals,
-            not_needed=self.not_needed,
-            checked=self.checked,
+            removed=outcome.trimmed.removed if outcome.trimmed else (),
+            rule=outcome.rule.name if outcome.rule else None,
+            reason=outcome.reason,
+            signals=detectors.signals,
+            not_needed=detectors.not_needed,
+            checked=detectors.checked,
             unchecked=self.unchecked,
             error=str(self.error) if self.error else None,
             truncated=truncated,
@@ -129,28 +153,29 @@ class Findings:
             usage=meter.usage,
             cost=cost,
             timings=self._timings(),
-            model=model,
+            model=self.model.name if self.model else "given" if self.is_given else "recorded",
             policy=policy.name,
-            revision=revision.id,
+            revision=self.revision.id,
             mode=policy.mode,
-            awaits_review=enforced and verdict.to_human,
+            awaits_review=enforced and outcome.to_human,
         )
-        return Record(
+        self.record = Record(
             decision,
-            revision,
+            self.revision,
             self.sent,
             draft,
             probes,
             answer=answer,
-            replaced_message=verdict.message if refusal else None,
-            parts=self.parts,
-            tokens=tuple(token for m in self.measurements for token in m.tokens),
+            replaced_message=outcome.message if refusal else None,
+            parts=detectors.parts,
+            tokens=tuple(token for m in detectors.measurements for token in m.tokens),
             failure=self.failure,
-            wave=self.wave,
+            wave=detectors.stopped_at,
             settings=self.settings,
             tags=self.tags,
             draft_error=None if draft else self.error,
         )
+        return self.record
 
     def _cost(self, meter: Meter) -> Cost | None:
         """A part of the cost would be taken for the whole, so then there is none."""
@@ -165,15 +190,17 @@ class Findings:
             return None
         return cost_of(meter.charges, prices)
 
-    def _released(self, verdict: Verdict) -> Answer | None:
-        if self.draft is None or not verdict.releases:
+    def _released(self, outcome: Verdict) -> Answer | None:
+        if self.draft is None or not outcome.releases:
             return None
-        if verdict.trimmed:
-            return self.draft.showing(verdict.trimmed.text)
-        if self.policy.reasoning == "pass" and not self.passes_unchecked:
+        if outcome.trimmed:
+            return self.draft.showing(outcome.trimmed.text)
+        if self.policy.reasoning == "pass" and not self._passes_unchecked:
             return self.draft
         said = without_reasoning(self.draft.text)
-        return self.draft.showing("" if self.passes_unchecked and said != self.draft.text else said)
+        return self.draft.showing(
+            "" if self._passes_unchecked and said != self.draft.text else said
+        )
 
     def _own_refusal(self) -> str | None:
         """What a provider's filter broke off counts as a refusal, but is the start of an answer."""
@@ -183,7 +210,7 @@ class Findings:
         return draft.said.strip()
 
     def _text(self, answer: Answer, caveat: str | None) -> str:
-        if self.policy.mode == "enforce" and self.passes_unchecked:
+        if self.policy.mode == "enforce" and self._passes_unchecked:
             return ""  # text beside an unchecked call was not checked either
         if caveat and not is_structured(self.request, self.draft):
             return f"{answer.text}\n\n{caveat}".strip()
