@@ -57,9 +57,10 @@ class Check:
 class Checker(Protocol):
     """Compares each part of a draft with the evidence, for `grounding` and `inv_entropy`.
 
-    Its options in the policy are its constructor's keyword arguments. It may have
-    `async prepare()`, for slow set-up. If it calls a chat model with `inquiry.aside`, it has the
-    attribute `judge`: that model's block, or None for the model that wrote the draft.
+    A policy names it by import path, or in Python gives its class or an instance. Its options are
+    its constructor's keyword arguments. It may have `async prepare()`, for slow set-up. If it calls
+    a chat model with `inquiry.aside`, it has the attribute `judge`: that model's block, or None
+    for the model that wrote the draft.
     """
 
     async def against_sources(self, inquiry: Inquiry) -> Check:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, Protocol, TypeAlias, runtime_checkable
+from typing import Any, Protocol, runtime_checkable
 
 from guardrail.base.options import Options
 from guardrail.inquiry import Inquiry, Probing
@@ -66,13 +66,17 @@ class Measurement:
     """Scores for the draft's parts, by which `trim` cuts."""
 
 
-@runtime_checkable
 class Detector(Protocol):
     """Measures a draft, and gives signals for a policy's rules to read.
 
     Its options in the policy are its constructor's keyword arguments. It may have
     `async prepare()`, for slow set-up that the deadline should not cover.
     """
+
+    @property
+    def signals(self) -> Sequence[str]:
+        """The names of its signals. One with more to declare has a `declaration` in its place."""
+        ...
 
     async def measure(self, inquiry: Inquiry) -> Measurement:
         """Measure one draft.
@@ -87,9 +91,6 @@ class Detector(Protocol):
             CheckFailed: It cannot measure this draft. The policy's `on_error` then applies.
         """
         ...
-
-
-AnyDetector: TypeAlias = Detector
 
 
 def declaration_of(detector: Any) -> Declaration:

@@ -55,7 +55,9 @@ def has_context(request: Request) -> bool | None:
 def seems_to_hold_facts(sources: Iterable[Source]) -> bool:
     """The guess of a checker that cannot read: is there more than a short persona and questions?"""
     for source in sources:
-        text = source.text.strip()
+        text = source.body.strip()
+        if source.speaker == "documents":
+            return True
         if source.speaker == INSTRUCTIONS:
             opening = text[:_LONGEST_ASKING]
             if len(words(opening)) > _LONGEST_PERSONA or any(map(str.isdigit, opening)):
