@@ -49,7 +49,7 @@ def test_the_figures_are_those_of_the_actions(mode, tmp_path):
     assert signal.auroc_gain["answer_length"].value == pytest.approx(0.3)
     assert [group.error_allowed.value for group in found.groups.values()] == [0, 1 / 3]
     assert overall.signals["token_entropy"].auroc is None
-    assert any("token entropy is not to be had" in note for note in found.notes)
+    assert any("token entropy is not available" in note for note in found.notes)
     assert not (tmp_path / "audit.db").exists()
 
 
