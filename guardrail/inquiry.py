@@ -46,7 +46,7 @@ class Inquiry:
     def __init__(
         self,
         request: Request,
-        source: Source,
+        source: AnswerSource,
         probings: Iterable[Probing],
         cutoff: float,
         other_models: Sequence[tuple[ModelSpec, Model]] = (),
@@ -272,7 +272,7 @@ class Probe:
     temperature: float | None = None
 
 
-class Source(Protocol):
+class AnswerSource(Protocol):
     """Where answers come from: a live model, or a recording of one. It raises `ModelError`."""
 
     meter: Meter

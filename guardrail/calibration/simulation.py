@@ -12,7 +12,7 @@ from guardrail.base.errors import CheckFailed
 from guardrail.evaluation.datasets.rows import Marked
 from guardrail.policy import Policy
 from guardrail.policy.calibration import Calibration, Forecast, Signals
-from guardrail.policy.decide import Tags, Verdict, decide, skips
+from guardrail.policy.decide import RuleOutcome, Tags, decide, skips
 from guardrail.policy.rules import CERTIFIED
 from guardrail.policy.trimming import decide_by_part
 from guardrail.text.reading import Reading, read
@@ -87,7 +87,7 @@ class Observation:
 
 @dataclass(frozen=True)
 class Simulated:
-    verdict: Verdict
+    verdict: RuleOutcome
     reading: RoundSignals
     is_wrong: bool | None
     """Of the answer as it is served. None if the row has no label."""
@@ -116,7 +116,7 @@ def simulate(policy: Policy, calibration: Calibration, row: Observation) -> Simu
             except CheckFailed:
                 break
             return Simulated(verdict, reading, is_wrong, signals.get("risk"))
-    return Simulated(Verdict(policy.on_error, "The check failed."), reading, is_wrong)
+    return Simulated(RuleOutcome(policy.on_error, "The check failed."), reading, is_wrong)
 
 
 def _trimmed(

@@ -26,8 +26,8 @@ from guardrail.evaluation.datasets.rows import CallDetails, Row, Variant, paraph
 from guardrail.evaluation.extra_signals import AtTemperature
 from guardrail.evaluation.grading import ModelGrader, grade
 from guardrail.evaluation.journal import Journal
-from guardrail.inquiry import JUDGING, Probing, Source
-from guardrail.pipeline.pipeline import NO_JUDGE, Pipeline, Standby, load_calibration
+from guardrail.inquiry import JUDGING, AnswerSource, Probing
+from guardrail.pipeline.pipeline import NO_JUDGE, LazyPipeline, Pipeline, load_calibration
 from guardrail.pipeline.record import Record
 from guardrail.policy import Policy
 from guardrail.policy.decide import NO_TAGS, skips, spared
@@ -87,7 +87,9 @@ def judge_for(
         pipeline = Pipeline.of(policy, model, paraphraser)
         _check_judge(pipeline, rows)
     if policy.asks_a_judge:
-        pipeline.standby = Standby(measuring(policy), None if model is None else as_model(model))
+        pipeline.standby = LazyPipeline(
+            measuring(policy), None if model is None else as_model(model)
+        )
     return pipeline
 
 
@@ -214,10 +216,10 @@ async def _played(pipeline: Pipeline, row: Row) -> tuple[Row, Record]:
     return _with_verdicts(row, source.added), record
 
 
-async def _live(standby: Standby, row: Row, request: Request) -> Source:
+async def _live(standby: LazyPipeline, row: Row, request: Request) -> AnswerSource:
     if row.image and standby.policy.reads_context:
         raise PolicyError("a recording's image is not opened, so no judge can see it")
-    return await standby.judge.for_judging(request)
+    return await standby.pipeline.for_judging(request)
 
 
 def _with_verdicts(row: Row, verdicts: Iterable[Variant]) -> Row:

@@ -25,9 +25,9 @@ from guardrail.inquiry import Inquiry, JudgeFailed
 from guardrail.policy import Policy
 from guardrail.policy.calibration import Calibration, Wave
 from guardrail.policy.decide import (
+    RuleOutcome,
     Tags,
     Unmeasured,
-    Verdict,
     open_questions,
     settled,
     spared,
@@ -112,7 +112,7 @@ class DetectorRunner:
         self._read_draft() if is_short else await in_thread(self._read_draft)
         self.signals = self._signals({})
 
-    async def check_and_decide(self) -> Verdict:
+    async def check_and_decide(self) -> RuleOutcome:
         """Measure what the rules need, round by round, and return the action that they choose."""
         for probes in self._waves:
             try:
@@ -128,7 +128,7 @@ class DetectorRunner:
                 return self._concluded(verdict)
         return self._concluded(await self._after(None))
 
-    def salvaged(self, failed: Verdict) -> Verdict:
+    def salvaged(self, failed: RuleOutcome) -> RuleOutcome:
         """If a check fails after a rule has cut something, `on_error` must not bring it back."""
         if self.policy.measure == "as_needed" and failed.releases and self.parts:
             with suppress(CheckFailed):
@@ -136,7 +136,7 @@ class DetectorRunner:
                     return verdict
         return failed
 
-    async def _after(self, probes: int | None) -> Verdict:
+    async def _after(self, probes: int | None) -> RuleOutcome:
         """Decide with this many probes, or with all, and measure whatever that takes."""
         self.inquiry.wave = probes
         self._results = {n: r for n, r in self._results.items() if not self._declared[n].probing}
@@ -187,7 +187,7 @@ class DetectorRunner:
         names = spared(self.policy, self.tags, has_context)
         return {at for at, name in enumerate(self.policy.detectors) if name in names}
 
-    def _decide(self, pending: Collection[str]) -> Verdict:
+    def _decide(self, pending: Collection[str]) -> RuleOutcome:
         return decide_by_part(
             self.policy,
             self.signals,
@@ -234,7 +234,7 @@ class DetectorRunner:
             return self.calibration.settled(self.policy, signals, self._wave, tags)
         return self.inquiry.all_answered and settled(self.policy, signals, probes, tags)
 
-    def _concluded(self, verdict: Verdict) -> Verdict:
+    def _concluded(self, verdict: RuleOutcome) -> RuleOutcome:
         self.checked = True
         judged = {signal for each in self._declared for signal in each.judged_signals}
         absent = (signal for signal in self.policy.signals if signal not in self.signals)

@@ -13,7 +13,7 @@ from guardrail.base.errors import GuardrailError, ModelError
 from guardrail.inquiry import Probe
 from guardrail.pipeline.pipeline import Pipeline
 from guardrail.pipeline.record import Record, amended
-from guardrail.policy.decide import Tags, Verdict
+from guardrail.policy.decide import RuleOutcome, Tags
 from guardrail.text.words import well_formed
 from guardrail.values.answer import Answer, Piece
 from guardrail.values.decision import Timings, Unchecked
@@ -85,7 +85,7 @@ class LiveDraft:
         if fragment := self._keep_draft():
             self._run.draft = replace(fragment, finish_reason="error")
             cause = str(self.error).rstrip(".")
-            self._run.outcome = Verdict("abstain", f"The draft broke off: {cause}.")
+            self._run.outcome = RuleOutcome("abstain", f"The draft broke off: {cause}.")
         return replace(self._as_drafted(self._run.finish(self._asides)), draft_error=self.error)
 
     def unchecked(self, why: Unchecked) -> Record:

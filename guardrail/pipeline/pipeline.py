@@ -19,7 +19,7 @@ from guardrail.base.errors import CheckFailed, GuardrailError, ModelError, Polic
 from guardrail.base.memory import with_memory
 from guardrail.base.plugins import Plugin
 from guardrail.detectors.contract import Detector, Fitted, declaration_of
-from guardrail.inquiry import PARAPHRASE, Inquiry, Meter, Probing, Source
+from guardrail.inquiry import PARAPHRASE, AnswerSource, Inquiry, Meter, Probing
 from guardrail.pipeline.budget import Ledger
 from guardrail.pipeline.detector_runner import DetectorRunner
 from guardrail.pipeline.record import Record, Revision
@@ -54,7 +54,7 @@ class RunOptions(TypedDict, total=False):
     """The keywords of `Pipeline.run`, which `Pipeline.running` explains."""
 
     given: Answer | None
-    source: Source | None
+    source: AnswerSource | None
     tags: Tags
     drafted_on: Meter | None
     memory: dict[object, Any] | None
@@ -86,7 +86,7 @@ class Pipeline:
         self._other_models = [(spec, spec.build()) for spec in specs]
         self.is_model_chosen = True
         """False for a preset's own model, which is sent no answer that it did not write."""
-        self.standby: Standby | None = None
+        self.standby: LazyPipeline | None = None
         """In an evaluation, what judges the recorded rows that have no verdicts."""
         self.ledger = Ledger(policy.budget)
         if model:
@@ -133,7 +133,7 @@ class Pipeline:
         request: Request,
         *,
         given: Answer | None = None,
-        source: Source | None = None,
+        source: AnswerSource | None = None,
         tags: Tags = NO_TAGS,
         drafted_on: Meter | None = None,
         memory: dict[object, Any] | None = None,
@@ -190,7 +190,7 @@ class Pipeline:
     def new_run(
         self,
         request: Request,
-        source: Source,
+        source: AnswerSource,
         tags: Tags,
         deadline: float = math.inf,
         memory: dict[object, Any] | None = None,
@@ -284,13 +284,13 @@ class Pipeline:
             for d in declarations
         )
 
-    def _source(self, request: Request, given: Answer | None, deadline: float) -> Source:
+    def _source(self, request: Request, given: Answer | None, deadline: float) -> AnswerSource:
         model = self.model
         if model is None and given:
             if self._other_models:
                 model = NoModel()
             elif self.policy.measure == "as_needed" or not self._asks_about_drafts:
-                return Given(given)
+                return GivenAnswerSource(given)
         return self._upstream(request, model, given, deadline)
 
     def _upstream(
@@ -347,7 +347,7 @@ class Pipeline:
 
 
 @dataclass
-class Given:
+class GivenAnswerSource:
     """The source of an answer that is already written, where there is no model to ask."""
 
     answer: Answer
@@ -376,7 +376,7 @@ class NoModel:
 
 
 @dataclass
-class Standby:
+class LazyPipeline:
     """A pipeline whose models are built only if a recording turns out to need them."""
 
     policy: Policy
@@ -388,7 +388,7 @@ class Standby:
         return named.name if named else None
 
     @cached_property
-    def judge(self) -> Pipeline:
+    def pipeline(self) -> Pipeline:
         return Pipeline.of(self.policy, self.model)
 
 

@@ -6,11 +6,11 @@ import time
 from dataclasses import dataclass, field
 
 from guardrail.base.errors import CheckFailed, GuardrailError, ModelError
-from guardrail.inquiry import JUDGING, Inquiry, Meter, Probe, Source
+from guardrail.inquiry import JUDGING, AnswerSource, Inquiry, Meter, Probe
 from guardrail.pipeline.detector_runner import DetectorRunner
 from guardrail.pipeline.record import Record, Revision
 from guardrail.policy import Policy
-from guardrail.policy.decide import Tags, Verdict
+from guardrail.policy.decide import RuleOutcome, Tags
 from guardrail.policy.settings import cost_of
 from guardrail.policy.validity import Settings
 from guardrail.text.declining import declines
@@ -37,14 +37,14 @@ class Run:
     model: Model | None
     request: Request
     tags: Tags
-    source: Source
+    source: AnswerSource
     inquiry: Inquiry
     detectors: DetectorRunner
     is_given: bool = False
     """Whether the draft was written before this run began."""
     unready: GuardrailError | None = None
     """Why no check can be made, such as a missing key. In shadow mode there is still a draft."""
-    outcome: Verdict | None = None
+    outcome: RuleOutcome | None = None
     """What the policy chose. The request's tags may settle that before there is a draft."""
     draft: Answer | None = None
     unchecked: Unchecked | None = None
@@ -75,7 +75,9 @@ class Run:
         if self.outcome:
             self.unchecked = "skipped"
         elif self._passes_unchecked:
-            self.outcome = Verdict("allow", "The draft is a tool call, and on_tool_call is pass.")
+            self.outcome = RuleOutcome(
+                "allow", "The draft is a tool call, and on_tool_call is pass."
+            )
         elif self.inquiry.draft.is_empty:
             raise CheckFailed("the draft is empty")
         else:
@@ -101,7 +103,7 @@ class Run:
         """End without a check. If the caller has left, only a monitor has let anything through."""
         is_served = why != "cancelled" or (self.draft and self.policy.mode == "monitor")
         self.unchecked = why
-        self.outcome = Verdict("allow" if is_served else "abstain", _LEFT_OUT[why])
+        self.outcome = RuleOutcome("allow" if is_served else "abstain", _LEFT_OUT[why])
 
     def fail(self, error: Exception) -> None:
         """End with the policy's `on_error`, or with `abstain` if there is no draft."""
@@ -115,9 +117,9 @@ class Run:
             self.failure = f"{type(error).__name__}: {error}"
         cause = str(self.error).rstrip(".")
         if self.draft is None:
-            self.outcome = Verdict("abstain", f"There is no draft: {cause}.")
+            self.outcome = RuleOutcome("abstain", f"There is no draft: {cause}.")
         else:
-            failed = Verdict(self.policy.on_error, f"The check could not be made: {cause}.")
+            failed = RuleOutcome(self.policy.on_error, f"The check could not be made: {cause}.")
             self.outcome = self.detectors.salvaged(failed)
 
     def finish(self, probes: tuple[Probe, ...]) -> Record:
@@ -190,7 +192,7 @@ class Run:
             return None
         return cost_of(meter.charges, prices)
 
-    def _released(self, outcome: Verdict) -> Answer | None:
+    def _released(self, outcome: RuleOutcome) -> Answer | None:
         if self.draft is None or not outcome.releases:
             return None
         if outcome.trimmed:

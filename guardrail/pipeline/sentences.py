@@ -11,7 +11,7 @@ from guardrail.detectors.draft import HAS_CONTEXT
 from guardrail.pipeline.drafting import LiveDraft
 from guardrail.pipeline.record import Record, amended
 from guardrail.policy import Policy
-from guardrail.policy.decide import Verdict
+from guardrail.policy.decide import RuleOutcome
 from guardrail.text.reading import read
 from guardrail.text.reasoning import reasoning_spans, without_reasoning
 from guardrail.text.trimming import Span
@@ -152,7 +152,7 @@ class SentenceReleaser:
         is_late = not set(decision.removed) <= set(removed)
         record = amended(record, removed=removed, notes=(*decision.notes, *[_TOO_LATE] * is_late))
         if self._trim is None:
-            return amended(record, action="warn", message=Verdict("warn", "").message)
+            return amended(record, action="warn", message=RuleOutcome("warn", "").message)
         if decision.action == "trim":
             return record
         trim = self._trim.decision

@@ -39,7 +39,7 @@ _backoff = tenacity.wait_exponential(multiplier=0.25, max=4) + tenacity.wait_ran
 
 @dataclass
 class Upstream:
-    """The `Source` that asks real models."""
+    """The `AnswerSource` that asks real models."""
 
     request: Request
     model: Model

@@ -36,7 +36,7 @@ _MESSAGES: dict[Action, str] = {
 
 
 @dataclass(frozen=True)
-class Verdict:
+class RuleOutcome:
     """The action that a policy's rules chose, and why."""
 
     action: Action
@@ -84,7 +84,7 @@ def decide(
     *,
     tags: Tags = NO_TAGS,
     skipping: Collection[Rule] = (),
-) -> Verdict:
+) -> RuleOutcome:
     """Apply the first rule that matches. A signal that is needed and absent fails the check."""
     misses: list[str] = []
     for rule in policy.rules:
@@ -95,10 +95,12 @@ def decide(
             raise Unmeasured(*facts)
         if matches:
             reason = f'Rule "{rule.name}" matched: {" and ".join(facts)}.'
-            return Verdict(rule.action, reason, rule, rule.pass_on and signals.get("refusal") == 1)
+            return RuleOutcome(
+                rule.action, reason, rule, rule.pass_on and signals.get("refusal") == 1
+            )
         misses += facts
     why = "; ".join(dict.fromkeys(misses))
-    return Verdict(policy.default, f"No rule matched: {why}." if why else "There are no rules.")
+    return RuleOutcome(policy.default, f"No rule matched: {why}." if why else "There are no rules.")
 
 
 def holds(
@@ -110,7 +112,7 @@ def holds(
     return matches
 
 
-def skips(policy: Policy, tags: Tags) -> Verdict | None:
+def skips(policy: Policy, tags: Tags) -> RuleOutcome | None:
     """The outcome, if the request's tags settle it before anything is measured."""
     if not any(rule.when.reads_tags for rule in policy.rules):
         return None
@@ -248,5 +250,5 @@ def _outlooks(
         yield {"refusal": signals.get("refusal", 0), **dict(zip(ends, values, strict=True))}
 
 
-def _effect(outcome: Verdict) -> tuple[object, ...]:
+def _effect(outcome: RuleOutcome) -> tuple[object, ...]:
     return outcome.action, outcome.passes_on, outcome.action == "escalate" and str(outcome.rule)

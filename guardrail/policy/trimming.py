@@ -7,7 +7,7 @@ from typing import TypeAlias
 
 from guardrail.base.errors import CheckFailed
 from guardrail.policy.calibration import Calibration, Signals, Wave
-from guardrail.policy.decide import NO_TAGS, Levels, Tags, Unmeasured, Verdict, decide, holds
+from guardrail.policy.decide import NO_TAGS, Levels, RuleOutcome, Tags, Unmeasured, decide, holds
 from guardrail.policy.policy import Policy
 from guardrail.policy.rules import Rule
 from guardrail.text.reading import Reading
@@ -29,7 +29,7 @@ def decide_by_part(
     structured: bool = False,
     tags: Tags = NO_TAGS,
     pending: Collection[str] = (),
-) -> Verdict:
+) -> RuleOutcome:
     """Decide, and carry out a `trim`. `structured` says that a program reads the answer.
 
     What a rule leaves is judged as if it had been the draft, so trimming dodges no other rule.
@@ -55,7 +55,7 @@ def decide_by_part(
             trimmed = trim(reading, doubtful)
         except CannotTrim as why:
             reason = " ".join([*reasons, f"It cannot be trimmed: {why}."])
-            return Verdict("abstain", reason, outcome.rule)
+            return RuleOutcome("abstain", reason, outcome.rule)
         reasons.append(f"That leaves out {len(trimmed.removed)} of {len(reading.parts)} parts.")
         scores = _left(scores, trimmed)
         rest = scale.of(_highest(scores.values(), _names(parts)))
@@ -64,7 +64,7 @@ def decide_by_part(
         except CheckFailed as error:  # `on_error: allow` must not bring back what was cut
             if isinstance(error, Unmeasured) and any(name in pending for name in error.signals):
                 raise
-            outcome = Verdict(policy.on_error, f"The check could not be made: {error}.")
+            outcome = RuleOutcome(policy.on_error, f"The check could not be made: {error}.")
         if outcome.action != "allow":
             reasons.append("The rest was judged again.")
     reason = " ".join(reasons if outcome.action == "allow" else [*reasons, outcome.reason])

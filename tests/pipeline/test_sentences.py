@@ -6,7 +6,16 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from guardrail import Guard, Measurement, ModelError, Policy, PolicyError, Request, ToolCall
+from guardrail import (
+    Declaration,
+    Guard,
+    Measurement,
+    ModelError,
+    Policy,
+    PolicyError,
+    Request,
+    ToolCall,
+)
 from guardrail.evaluation.datasets.exported import row_of
 from guardrail.pipeline.sentences import SentenceReleaser
 from guardrail.testing import ScriptedModel
@@ -276,7 +285,7 @@ def test_a_caller_that_leaves_ends_the_call_and_leaves_what_it_got_in_the_log():
 class Doubting:
     """Doubts the parts that ``doubts`` picks for the draft so far."""
 
-    signals = part_signals = ("doubt",)
+    declaration = Declaration(signals=("doubt",), part_signals=("doubt",))
 
     def __init__(self, doubts):
         self._doubts = doubts

@@ -25,7 +25,7 @@ from guardrail.base.errors import CheckFailed
 from guardrail.detectors.contract import SIGNAL_VERSION
 from guardrail.detectors.draft import OF_THE_DRAFT, draft_signals
 from guardrail.inquiry import Inquiry
-from guardrail.pipeline.pipeline import Given
+from guardrail.pipeline.pipeline import GivenAnswerSource
 from guardrail.pipeline.record import Revision
 from guardrail.policy import Policy
 from guardrail.policy.calibration import Calibration, Signals, Wave
@@ -349,7 +349,7 @@ def _inquiry(entry: Entry | None, need: str) -> Inquiry:
     request = entry.request
     if not any(message["role"] == "user" for message in request.messages):  # a chain's prompt
         request = replace(request, messages=({"role": "user", "content": entry.question},))
-    inquiry = Inquiry(request, Given(entry.answer), (), math.inf)
+    inquiry = Inquiry(request, GivenAnswerSource(entry.answer), (), math.inf)
     inquiry.draft = entry.answer
     return inquiry
 

@@ -15,7 +15,7 @@ from guardrail.audit.storage.content import Content
 from guardrail.audit.storage.encode import stored_calls
 from guardrail.audit.storage.schema import queue
 from guardrail.base.errors import InputError, unknown
-from guardrail.policy.decide import Verdict
+from guardrail.policy.decide import RuleOutcome
 from guardrail.text.reasoning import without_reasoning
 from guardrail.text.trimming import CannotTrim, Span, trim
 from guardrail.values.answer import ToolCall, is_structured
@@ -121,7 +121,7 @@ def trimmed(entry: Entry, wrong: Sequence[Span]) -> str:
         rest = trim(spans.reading(entry), wrong).text
     except CannotTrim as why:
         raise InputError(f"the rest cannot be released: {why}. Correct or reject it.") from None
-    return f"{rest}\n\n{Verdict('trim', '').message}"
+    return f"{rest}\n\n{RuleOutcome('trim', '').message}"
 
 
 def _require_waiting(entry: Entry) -> None:

@@ -32,10 +32,10 @@ from guardrail.inquiry import (
     JUDGING_SOURCES,
     PARAPHRASE,
     RESAMPLE,
+    AnswerSource,
     Meter,
     Probe,
     Probing,
-    Source,
 )
 from guardrail.pipeline.pipeline import NoModel
 from guardrail.pipeline.record import Record
@@ -50,9 +50,9 @@ _DETECTORS = {JUDGING_SOURCES: "grounding", JUDGING_PROBES: "inv_entropy"}
 
 
 class Recorded:
-    """The `Source` that answers from a row. It counts the calls that live traffic would make."""
+    """The `AnswerSource` that answers from a row. It counts the calls that live traffic would make."""
 
-    def __init__(self, row: Row, live: Callable[[], Awaitable[Source]] | None = None) -> None:
+    def __init__(self, row: Row, live: Callable[[], Awaitable[AnswerSource]] | None = None) -> None:
         """`live` gives the source that is asked for any verdict which the row lacks."""
         self.meter = Meter()
         self.added: list[Variant] = []
@@ -167,7 +167,7 @@ class Recorded:
 
 
 class Unaided(Recorded):
-    """The `Source` for a row's own response, under a policy that makes no call."""
+    """The `AnswerSource` for a row's own response, under a policy that makes no call."""
 
     async def draft(self) -> Answer:
         return Answer(self._row.response or "")
