@@ -50,7 +50,7 @@ _DETECTORS = {JUDGING_SOURCES: "grounding", JUDGING_PROBES: "inv_entropy"}
 
 
 class Recorded:
-    """The `AnswerSource` that answers from a row. It counts the calls that live traffic would make."""
+    """The `AnswerSource` for a recorded row. It counts the calls that live traffic would make."""
 
     def __init__(self, row: Row, live: Callable[[], Awaitable[AnswerSource]] | None = None) -> None:
         """`live` gives the source that is asked for any verdict which the row lacks."""
