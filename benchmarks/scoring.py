@@ -13,7 +13,7 @@ from sklearn.metrics import roc_auc_score
 from guardrail import Answer, Decision, Model, ModelError, Policy, Request
 from guardrail.evaluation.datasets.reader import Rows
 from guardrail.evaluation.datasets.rows import Row
-from guardrail.evaluation.runner import judge_for, run
+from guardrail.evaluation.runner import pipeline_for, run
 from guardrail.inquiry import Probe
 from guardrail.values.scores import PartScore
 
@@ -38,7 +38,7 @@ class Judged(NamedTuple):
 def judged(rows: Iterable[Row], policy: Policy, model: Model | None = None) -> list[Judged]:
     """``model`` is the judge, for a policy that asks one."""
     listed = Rows([row.document() for row in rows])
-    judge = judge_for(policy.replace(deadline_seconds=3600), listed, model)
+    judge = pipeline_for(policy.replace(deadline_seconds=3600), listed, model)
 
     async def every() -> list[Judged]:
         return [

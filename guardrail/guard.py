@@ -201,16 +201,25 @@ class Guard:
         return await self._decide(question, Answer(answer), keywords)
 
     async def run(
-        self, request: Request, *, given: Answer | None = None, **keywords: Unpack[RunKeywords]
+        self,
+        request: Request,
+        *,
+        given: Answer | None = None,
+        user: str | None = None,
+        tags: Mapping[str, str] | None = None,
+        decision_id: str | None = None,
+        on_decided: Callable[[Decision], None] | None = None,
     ) -> GuardResult:
         """Guard a ready-made `Request`. Adapters use this in place of `ask` and `check`.
 
         Args:
             request: What the model is asked.
             given: An answer to check in place of a fresh draft.
-            **keywords: `user` and `tags`, as for `ask`; a `decision_id` from `uuid4().hex`, if it
-                must be known beforehand; and `on_decided`, which is called once, in any thread,
-                with the decision as it is logged. In monitor mode, that is after this returns.
+            user: Stored with the decision.
+            tags: Stored with the decision. Rules can read them.
+            decision_id: From `uuid4().hex`, if it must be known beforehand.
+            on_decided: Is called once, in any thread, with the decision as it is logged. In
+                monitor mode, that is after this returns.
 
         Returns:
             The `decision`, and the `answer` if one was released.
@@ -218,6 +227,7 @@ class Guard:
         Raises:
             GuardrailError: Any error of `ask`.
         """
+        keywords = RunKeywords(user=user, tags=tags, decision_id=decision_id, on_decided=on_decided)
         return await self._answer(request, given, keywords, None)
 
     def run_stream(

@@ -93,7 +93,7 @@ def calibrate(
         from guardrail.calibration.learning import Goal, learn
         from guardrail.calibration.samples import from_rows
         from guardrail.evaluation.datasets.reader import Rows
-        from guardrail.evaluation.runner import check_out, judge_for, measuring
+        from guardrail.evaluation.runner import check_out, measuring, pipeline_for
 
     loaded = Policy.load(policy)
     _check_goal(loaded, max_error, confidence, max_risk)
@@ -116,7 +116,7 @@ def calibrate(
     rows = data
     if out := Path(record) if record else None:
         check_out(out, rows.path)
-    pipeline = judge_for(measuring(loaded), rows, model, paraphraser)
+    pipeline = pipeline_for(measuring(loaded), rows, model, paraphraser)
     chat = pipeline.model or (None if model is None else as_model(model))
     name = chat.name if chat else loaded.model.name if loaded.model else None
     selection = RowSelection(list(rows))

@@ -96,7 +96,8 @@ class ModelChecker(Options):
         draft = inquiry.reading
         known: dict[str, Check] = inquiry.memory.setdefault((JUDGING_PROBES, draft.text), {})
         new = [answer for answer in dict.fromkeys(answers) if answer not in known]
-        known |= await in_thread_if_long(sum(map(len, new)), lambda: _spared(draft, new, question))
+        size = len(draft.text) + sum(map(len, new))
+        known |= await in_thread_if_long(size, lambda: _spared(draft, new, question))
         if asked := [answer for answer in new if answer not in known]:
             prompt = prompts.by_probes(inquiry.request.sources, draft, asked)
             reply = await self._ask(inquiry, JUDGING_PROBES, prompt, replies.on_probes)

@@ -22,7 +22,7 @@ def serve(
         typer.Option(
             min=1,
             help="A larger request gets 413. Lower it if you take no large images: a request "
-            "takes up to 7.5 times its size in memory, and parsing it delays the others.",
+            "takes several times its size in memory, and parsing it delays the others.",
         ),
     ] = 32_000_000,
     max_in_flight: Annotated[int, typer.Option(min=1, help="Further requests get 429.")] = 256,

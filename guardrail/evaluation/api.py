@@ -20,7 +20,7 @@ from guardrail.evaluation.grading import ModelGrader
 from guardrail.evaluation.metrics.collector import Collector, Columns
 from guardrail.evaluation.metrics.summary import Measurer, summarise
 from guardrail.evaluation.results import Evaluation, Metrics
-from guardrail.evaluation.runner import judge_for, run
+from guardrail.evaluation.runner import pipeline_for, run
 from guardrail.pipeline.pipeline import Pipeline
 from guardrail.policy.policy import Policy, PolicyLike
 from guardrail.values.model import ModelLike, as_model
@@ -117,7 +117,7 @@ def evaluate(
         policy = extra_signals.for_sweep(policy, temperatures)
         _check_recorded_at(temperatures, rows)
     pipeline = extra_signals.added_to(
-        judge_for(policy, rows, model, paraphraser),
+        pipeline_for(policy, rows, model, paraphraser),
         temperatures,
         ask_for_logprobs=model is None and _may_give_logprobs(policy),
     )

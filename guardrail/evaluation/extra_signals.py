@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import pairwise
 from statistics import fmean
+from typing import Any
 
 from guardrail.base.errors import CheckFailed, InputError
 from guardrail.detectors.baselines import TokenEntropy
@@ -61,19 +62,18 @@ def added_to(
     pipeline: Pipeline, temperatures: Sequence[float], *, ask_for_logprobs: bool
 ) -> Pipeline:
     """Copy the pipeline, adding token entropy and each probing detector at each temperature."""
-    wider = copy.copy(pipeline)
-    wider.detectors = list(pipeline.detectors)
+    added: list[Any] = []
     if "token_entropy" not in pipeline.policy.signals:
         unasked = Declaration(signals=("token_entropy",))
-        wider.detectors.append(
-            _Entropy(TokenEntropy().declaration if ask_for_logprobs else unasked)
-        )
-    wider.detectors += [
+        added.append(_Entropy(TokenEntropy().declaration if ask_for_logprobs else unasked))
+    added += [
         AtTemperature(detector.model_copy(update={"temperature": temperature}))
         for detector in pipeline.detectors
         if isinstance(detector, ProbingDetector)
         for temperature in temperatures
     ]
+    wider = copy.copy(pipeline)
+    wider.detectors = [*pipeline.detectors, *added]
     return wider
 
 

@@ -77,7 +77,7 @@ class Result:
         }
 
 
-def judge_for(
+def pipeline_for(
     policy: Policy, rows: Rows, model: ModelLike | None = None, paraphraser: ModelLike | None = None
 ) -> Pipeline:
     """Build the policy's pipeline, with a model only if some row needs one."""

@@ -13,9 +13,8 @@ from guardrail.base.concurrency import in_thread
 from guardrail.base.errors import GuardrailError, PolicyError, unknown
 from guardrail.guard import Guard
 from guardrail.policy.policy import Policy, find
-from guardrail.policy.settings import ModelSpec
 from guardrail.server.errors import Rejected, log
-from guardrail.values.model import Model
+from guardrail.values.model import Model, ModelSpec
 
 Servable: TypeAlias = str | Path | Guard
 

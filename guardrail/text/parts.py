@@ -6,10 +6,12 @@ import json
 import re
 from dataclasses import dataclass
 from enum import StrEnum, auto
+from functools import cached_property
 from typing import Any, NamedTuple
 
+from guardrail.text.language import Language
 from guardrail.text.markdown import Block
-from guardrail.text.terms import Term
+from guardrail.text.terms import Term, terms
 
 _TOKEN = re.compile(r'"(?:[^"\\]++|\\.)*+"|[{}\[\],:]|[^\s{}\[\],:"]+', re.DOTALL)
 # Models put line breaks and LaTeX in their strings. A backslash before letters is LaTeX's.
@@ -29,7 +31,7 @@ class Role(StrEnum):
     """A listed greeting or a plain refusal; or any part in which a judge found no claim."""
 
 
-@dataclass(frozen=True, slots=True, eq=False)
+@dataclass(frozen=True, eq=False)
 class Part:
     """A piece of an answer that is checked, and can be trimmed, by itself.
 
@@ -39,20 +41,27 @@ class Part:
         label: A name such as `sentence 2`, `row 1` or `code 1`, or a JSON field's path.
         text: What it says, without emphasis or citation marks. A table row has its column names,
             and a JSON field is only its value.
-        terms: Its stemmed words and its values, as the local checkers compare them.
+        language: The language that its words are read in.
         block: The markdown block that holds it, or `None` in JSON that stands by itself.
         field: The JSON leaf that it stands for, if any.
         role: What its form suggests: a statement, working, a heading or lead-in, or no claim.
+        first_term: In a calculation that is reduced to its result, where that is among the terms.
     """
 
     start: int
     end: int
     label: str
     text: str
-    terms: tuple[Term, ...]
+    language: Language
     block: Block | None = None
     field: Field | None = None
     role: Role = Role.STATEMENT
+    first_term: int = 0
+
+    @cached_property
+    def terms(self) -> tuple[Term, ...]:
+        """Its stemmed words and values. Only local checkers need them, and they take time."""
+        return tuple(terms(self.text, self.language)[self.first_term :])
 
     def written_in(self, text: str) -> str:
         """Return the part as it was written.

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import Any, Literal, Protocol, TypeAlias, runtime_checkable
+from typing import Any, Literal, Protocol, TypeAlias
 
 from guardrail.base.errors import InputError, unknown
 from guardrail.text.question import locate
@@ -18,7 +18,6 @@ from guardrail.values.tools import carries_answer, for_probe
 _MOST_PASSAGES = 1000
 
 
-@runtime_checkable
 class Document(Protocol):
     """A passage in the form of a LangChain document."""
 
@@ -267,9 +266,7 @@ class Request:
 def passages_of(context: Context) -> tuple[str, ...]:
     """The text of each passage. One may stand by itself, and none is an empty search."""
     listed = context if isinstance(context, list | tuple) else [context]
-    texts: list[Any] = [
-        each.page_content if isinstance(each, Document) else each for each in listed
-    ]
+    texts: list[Any] = [getattr(each, "page_content", each) for each in listed]
     for text in texts:
         if not isinstance(text, str):
             raise InputError(

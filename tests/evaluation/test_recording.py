@@ -8,7 +8,7 @@ import pytest
 from guardrail import Answer, ModelError, Policy
 from guardrail.evaluation.datasets.reader import Rows
 from guardrail.evaluation.datasets.recording import Recorded
-from guardrail.evaluation.runner import judge_for, run, score
+from guardrail.evaluation.runner import pipeline_for, run, score
 from guardrail.testing import ScriptedModel
 from guardrail.values.answer import Trace
 from guardrail.values.request import Request
@@ -22,7 +22,7 @@ REPLIES = ["Lima", "Cusco", "It is Lima.", Answer("", refused=True), "Quito", "L
 
 async def results(rows, settings, model=None, out=None):
     rows = Rows(rows)
-    pipeline = judge_for(Policy.load(settings), rows, model)
+    pipeline = pipeline_for(Policy.load(settings), rows, model)
     return [result async for result in run(pipeline, rows, out=out)]
 
 
@@ -136,7 +136,7 @@ async def test_probes_made_another_way_are_not_passed_off(made_with, cause):
 async def test_a_recorded_row_asks_no_model_even_if_there_is_one():
     numbers = count()
     rows = Rows([recording(*REWORDED), {"question": QUESTION}])
-    pipeline = judge_for(Policy.load(policy()), rows, lambda messages: str(next(numbers)))
+    pipeline = pipeline_for(Policy.load(policy()), rows, lambda messages: str(next(numbers)))
     await score(pipeline, next(iter(rows)))
     assert next(numbers) == 0
 
