@@ -7,7 +7,7 @@ from collections.abc import Awaitable, Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from contextvars import ContextVar, copy_context
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, cast
 from uuid import UUID
 
 from langchain_core.callbacks import BaseCallbackHandler, UsageMetadataCallbackHandler
@@ -135,7 +135,8 @@ class Watcher(BaseCallbackHandler):
                 return Answer("", finish_reason="content_filter", refused=True)
             if self.purpose == "aside" and type(error).__name__ == "LengthFinishReasonError":
                 # OpenAI's client raises this for a format that the server took and had no room for.
-                return Answer("", finish_reason="length")
+                text = cast("Any", error).completion.choices[0].message.content
+                return Answer(text or "", finish_reason="length")
             if refusal := self._refusal():  # which a parser then tripped over
                 return refusal
             raise model_error(name, error) from None

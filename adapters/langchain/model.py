@@ -18,9 +18,8 @@ from guardrail.base import plugins
 from guardrail.base.errors import InputError, ModelError, PolicyError, needs_extra
 from guardrail.guard import Guard
 from guardrail.policy.policy import PolicyLike
-from guardrail.policy.settings import ModelSpec
 from guardrail.values.answer import Answer, Piece, Usage
-from guardrail.values.model import Model, WhiteBox
+from guardrail.values.model import Model, ModelSpec, WhiteBox
 from guardrail.values.request import Request
 from guardrail.values.tools import for_probe
 

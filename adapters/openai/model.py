@@ -16,8 +16,8 @@ import openai
 
 from guardrail.base.concurrency import call, in_thread
 from guardrail.base.errors import ModelError, PolicyError, unknown
-from guardrail.policy.settings import ModelSpec
 from guardrail.values.answer import Answer, Piece, Usage
+from guardrail.values.model import ModelSpec
 from guardrail.values.request import Request
 from guardrail.values.tools import for_probe
 

@@ -5,12 +5,11 @@ from __future__ import annotations
 import json
 import re
 import threading
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
 from importlib.util import find_spec
 from pathlib import Path
-from typing import Any, TypeAlias
+from typing import Any
 
 import torch
 import transformers
@@ -20,39 +19,18 @@ from transformers.utils.peft_utils import find_adapter_config_file
 
 from guardrail.base.errors import PolicyError, unknown
 
-DeviceMap: TypeAlias = str | Mapping[str, str | int]
-
-_STRATEGIES = ("auto", "balanced", "balanced_low_0", "sequential")
-
-
-@dataclass(frozen=True)
-class Placement:
-    device: str | None
-    dtype: str | None
-    device_map: Any
-
-    def __post_init__(self) -> None:
-        if self.device_map is None:
-            return
-        if self.device:
-            raise PolicyError("give device or device_map, not both")
-        if not isinstance(self.device_map, Mapping) and self.device_map not in (
-            *_STRATEGIES,
-            "cpu",
-        ):
-            raise PolicyError(unknown("device_map", self.device_map, _STRATEGIES))
-
-
 _DTYPES = ("auto", "float32", "bfloat16", "float16")
 _LOADING = threading.Lock()
 _EXTRA_OF = {"torchvision": "vision", "num2words": "vision", "peft": "local"}
 
 
-def load(name: str, placement: Placement, revision: str | None) -> tuple[Any, Any]:
+def load(
+    name: str, device: str | None, dtype: str | None, device_map: Any, revision: str | None
+) -> tuple[Any, Any]:
     """The model, on its devices, and its processor or tokenizer. No code of the model's is run."""
-    place = _device(placement.device)
+    place = _device(device)
     # Default to float32 on a CPU, as most only emulate a checkpoint's half precision.
-    dtype = placement.dtype or ("float32" if place.type == "cpu" else "auto")
+    dtype = dtype or ("float32" if place.type == "cpu" else "auto")
     if dtype not in _DTYPES:
         raise PolicyError(unknown("dtype", dtype, _DTYPES))
     source = _source(name)
@@ -73,12 +51,12 @@ def load(name: str, placement: Placement, revision: str | None) -> tuple[Any, An
             processor = processor_class.from_pretrained(base, **base_options)
         with bars_on_terminals_only():
             model = model_class.from_pretrained(
-                base, dtype=dtype, device_map=placement.device_map, **base_options
+                base, dtype=dtype, device_map=device_map, **base_options
             )
         if base != source:
             with bars_on_terminals_only(), torch.random.fork_rng(devices=[]):
                 model.load_adapter(source, adapter_kwargs={"revision": revision})
-        return model if placement.device_map else model.to(place), processor
+        return model if device_map else model.to(place), processor
     except Exception as error:  # the hub, each file format and torch all have errors of their own
         raise PolicyError(f'the model "{name}" could not be loaded: {_cause(error)}') from error
 

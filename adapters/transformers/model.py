@@ -8,20 +8,18 @@ import threading
 from collections.abc import AsyncGenerator, Mapping
 from dataclasses import replace
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from guardrail.base.concurrency import in_thread
 from guardrail.base.errors import PolicyError, needs_extra, unknown
 from guardrail.values.answer import Answer, Piece
+from guardrail.values.model import ModelSpec
 from guardrail.values.request import Request
 
 from .batching import Batcher, Call
-from .loading import DeviceMap, Placement
-
-if TYPE_CHECKING:
-    from guardrail.policy.settings import ModelSpec
 
 _OPTIONS = ("split_images", "device_map")
+_STRATEGIES = ("auto", "balanced", "balanced_low_0", "sequential")
 
 
 class TransformersModel:
@@ -65,7 +63,7 @@ class TransformersModel:
         revision: str | None = None,
         params: Mapping[str, Any] | None = None,
         split_images: bool | None = None,
-        device_map: DeviceMap | None = None,
+        device_map: str | Mapping[str, str | int] | None = None,
     ) -> None:
         if isinstance(model, str | os.PathLike):
             model = os.fspath(model)
@@ -78,11 +76,15 @@ class TransformersModel:
             raise PolicyError(
                 "a loaded model is used as it is; leave out device, device_map, dtype and revision"
             )
+        if device_map is not None and device:
+            raise PolicyError("give device or device_map, not both")
+        if not isinstance(device_map, Mapping | None) and device_map not in (*_STRATEGIES, "cpu"):
+            raise PolicyError(unknown("device_map", device_map, _STRATEGIES))
         source = model if isinstance(model, str) else getattr(model, "name_or_path", "")
         self.name: str = name or source or type(model).__name__
         self.params = dict(params or {})
-        placement = Placement(device, dtype, device_map)
-        self._start = partial(_start, model, processor, placement, revision, split_images)
+        loading = {"device": device, "dtype": dtype, "device_map": device_map, "revision": revision}
+        self._start = partial(_start, model, processor, loading, split_images)
         self._starting = threading.Lock()
         self._batcher: Batcher | None = None
 
@@ -197,17 +199,13 @@ def from_spec(spec: ModelSpec) -> TransformersModel:
 
 
 def _start(
-    model: Any,
-    processor: Any,
-    placement: Placement,
-    revision: str | None,
-    split_images: bool | None,
+    model: Any, processor: Any, loading: Mapping[str, Any], split_images: bool | None
 ) -> Batcher:
     with needs_extra("local", "a local model"):
         from .engine import Engine
         from .loading import load
     if isinstance(model, str):
-        model, own_processor = load(model, placement, revision)
+        model, own_processor = load(model, **loading)
         if processor is None:
             processor, split_images = own_processor, bool(split_images)
     return Batcher(Engine(model, processor, split_images).run)

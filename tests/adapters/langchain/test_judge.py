@@ -602,11 +602,11 @@ def test_hosted_results_of_an_earlier_turn_are_sources(wrap, chat, upstream, rag
     earlier = AIMessage([*blocks, {"type": "text", "text": "I looked it up."}])
     wrap(chat, rag).invoke([HumanMessage("Look it up."), earlier, HumanMessage(QUESTION)])
     sources = Prompt.read(judged(upstream)[0]["messages"]).sources
-    [heading] = [each.heading for each in sources if PAGE in each.text]
+    [heading] = [each.heading for each in sources if "Rotterdam" in each.text]
     assert "tool result" in heading
 
 
 async def test_instructions_of_the_model_are_a_source(wrap, upstream, guard):
     model = chat_model(upstream, extra_body={"instructions": PAGE})
     assert_trimmed(await streamed(wrap(model, guard), [HumanMessage(QUESTION)]))
-    assert all(PAGE in sources_in(b) and "instructions" not in b for b in judged(upstream))
+    assert all("Rotterdam" in sources_in(b) and "instructions" not in b for b in judged(upstream))

@@ -42,12 +42,12 @@ def test_name_is_the_one_that_the_model_tells_tracers(chat):
     assert name_of(PROMPT | chat.bind(model="other")) == "other"
 
 
-def test_model_tells_callbacks_its_own_account(chat):
+def test_model_tells_callbacks_its_own_serialized_form(chat):
     watcher = Watcher(Request.of(QUESTION))
     with quietly(detached(), watcher):
         chat.invoke(QUESTION)
         list(chat.stream(QUESTION))
-    assert [run.account is serialized_of(chat) for run in watcher.runs.values()] == [True, True]
+    assert [run.serialized is serialized_of(chat) for run in watcher.runs.values()] == [True, True]
 
 
 def test_route_to_the_responses_api_is_known(chat):

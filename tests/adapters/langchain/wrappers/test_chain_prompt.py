@@ -11,7 +11,7 @@ from langchain_core.prompts import ChatPromptTemplate, PromptTemplate
 from langchain_core.retrievers import BaseRetriever
 from langchain_core.runnables import RunnablePassthrough
 
-from guardrail import Guard, Measurement
+from guardrail import Declaration, Guard, Measurement
 from guardrail.adapters.langchain import guarded
 from guardrail.values.request import text_of
 from tests.adapters.langchain.support import PROMPT, QUESTION, asked
@@ -38,7 +38,7 @@ RETRIEVE = RunnablePassthrough.assign(
 class Reader:
     """A plug-in that doubts an answer which is not in the prompt."""
 
-    signals = ("unseen",)
+    declaration = Declaration(signals=("unseen",))
 
     async def measure(self, inquiry):
         self.request, self.question = inquiry.request, inquiry.question
