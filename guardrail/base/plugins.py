@@ -35,7 +35,8 @@ def find(group: Group, name: str, *, also: Iterable[str] = ()) -> Any:
             raise PolicyError(f'cannot import "{name}": {error}') from None
     if name not in names(group):
         kind = "similarity" if group == "similarities" else group.removesuffix("s")
-        raise PolicyError(unknown(kind, name, [*also, *names(group)]))
+        hint = '. Name one of your own as "module:name"' if "." in name else ""
+        raise PolicyError(unknown(kind, name, [*also, *names(group)]) + hint)
     return _installed().select(group=f"guardrail.{group}")[name].load()
 
 

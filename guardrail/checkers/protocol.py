@@ -4,15 +4,21 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Protocol, runtime_checkable
 
+from guardrail.base.errors import CheckFailed
 from guardrail.checkers.weights import Weights
 from guardrail.inquiry import Inquiry
+from guardrail.text.parts import Part
 from guardrail.values.model import ModelSpec
 from guardrail.values.scores import Stance
 
 
 @dataclass(frozen=True, repr=False)
 class Finding:
-    """How far the evidence, which is the sources or one probe's answer, supports one part."""
+    """How far the evidence, which is the sources or one probe's answer, supports one part.
+
+    Raises:
+        CheckFailed: `support` or `conflict` is not from 0 to 1, or they add up to more than 1.
+    """
 
     support: float
     """From 0 to 1. Against the sources, the part's `unsupported` is 1 minus this."""
@@ -26,6 +32,13 @@ class Finding:
     """Why the part is doubted. It goes to the audit log, and never to the caller."""
     claims: bool = True
     """False if the part says nothing that could be wrong."""
+
+    def __post_init__(self) -> None:
+        if not (self.support >= 0 and self.conflict >= 0 and self.support + self.conflict < 1.0001):
+            raise CheckFailed(
+                f"the checker gave a support of {self.support} and a conflict of {self.conflict}. "
+                "Each must be from 0 to 1, and together they are at most 1"
+            )
 
     @property
     def stance(self) -> Stance:
@@ -52,6 +65,15 @@ class Check:
     """Whether the probe's answer does."""
     has_facts: bool | None = None
     """Whether the request holds anything to check the draft against."""
+
+    def of(self, part: Part) -> Finding:
+        """Return the finding for a part, or raise `CheckFailed` if the checker left it out."""
+        if part.start not in self.findings:
+            raise CheckFailed(
+                f"the checker gave no finding for the part at offset {part.start}. "
+                "`Check.findings` needs one for every part, keyed by `part.start`"
+            )
+        return self.findings[part.start]
 
 
 class Checker(Protocol):

@@ -94,7 +94,7 @@ def _doubts(evidence: Evidence) -> Iterator[str]:
         if doubt.quote:
             yield f"  {one_line(doubt.relation)}: {shorten(one_line(doubt.quote.text), 300)}"
         if part.reason:
-            yield f"  the judge's reason: {shorten(one_line(part.reason), 300)}"
+            yield f"  reason: {shorten(one_line(part.reason), 300)}"
 
 
 def _evidence(evidence: Evidence) -> Iterator[tuple[str, object]]:

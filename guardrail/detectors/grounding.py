@@ -32,7 +32,7 @@ class Grounding(Options):
             unit_signals=("unsupported",),
             part_signals=("unsupported",),
             reads_context=True,
-            **judging(self.checker, "unsupported", HAS_CONTEXT),
+            **judging(self.checker, "against_sources", "unsupported", HAS_CONTEXT),
         )
 
     async def prepare(self) -> None:
@@ -41,7 +41,7 @@ class Grounding(Options):
     async def measure(self, inquiry: Inquiry) -> Measurement:
         checker: Checker = self.checker.target
         check, reading = await checker.against_sources(inquiry), inquiry.reading
-        parts = [_scored(part, check.findings[part.start], reading.text) for part in reading.parts]
+        parts = [_scored(part, check.of(part), reading.text) for part in reading.parts]
         signals = {
             "unsupported": max((part.score for part in parts), default=0),
             "context_length": sum(len(passage.split()) for passage in inquiry.request.passages),

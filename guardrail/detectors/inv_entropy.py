@@ -76,7 +76,7 @@ class InvEntropy(ProbingDetector):
             unit_signals=(*UNIT_MEASURES, "instability", *shares),
             part_signals=("disagreement", "worst_part"),
             probing=self.probing,
-            **judging(self.checker, "disagreement", "worst_part", "declined"),
+            **judging(self.checker, "against_probes", "disagreement", "worst_part", "declined"),
         )
 
     @property

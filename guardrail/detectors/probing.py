@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from abc import abstractmethod
 from collections.abc import Awaitable, Sequence
+from inspect import iscoroutinefunction
 from typing import TYPE_CHECKING, Annotated, Any, Protocol, Self
 
 import numpy as np
@@ -79,8 +80,10 @@ def named(plugin: str) -> Any:
     return Field(default=plugin)
 
 
-def judging(checker: Plugin, *signals: str) -> dict[str, Any]:
-    """What a detector declares for its checker, if that asks a judge for these signals."""
+def judging(checker: Plugin, method: str, *signals: str) -> dict[str, Any]:
+    """What a detector declares for the checker whose `method` gives it these signals."""
+    if not iscoroutinefunction(getattr(checker.target, method, None)):
+        raise PolicyError(f"the checker {checker.name} needs the method `async def {method}`")
     if not isinstance(checker.target, Judging):
         return {}
     judge = checker.target.judge

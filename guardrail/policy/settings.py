@@ -10,7 +10,6 @@ from guardrail.inquiry import Charge
 from guardrail.values.answer import Usage
 from guardrail.values.decision import Cost
 from guardrail.values.model import HttpUrl, Variable
-from guardrail.values.model import ModelSpec as ModelSpec
 
 Store = Literal["text", "digests"]
 

@@ -68,7 +68,7 @@ def test_a_reason_is_stored_shown_and_exported(log, guardrail):
         (REASON, True),
     ]
     shown = " ".join(guardrail("audit", "show", decision.id)[1].split())
-    assert f"the judge's reason: {REASON}" in shown
+    assert f"reason: {REASON}" in shown
     exported = json.loads(guardrail("audit", "export")[1])
     assert [part["reason"] for part in exported["parts"]] == ["", REASON]
     (call,) = exported["probes"]

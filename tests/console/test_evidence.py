@@ -63,7 +63,7 @@ def test_a_doubted_part_has_the_judges_reason_and_evidence():
         (finding,) = re.findall(r'<article class="finding doubtful.*?</article>', page.text, re.S)
         assert str(escape(reason)) in finding and "<img src=x" not in page.text
         assert "Contradicted by passage 3 Return postage costs 4 euros." in words(page)
-        assert page.text.count("The judge's reason") == 1
+        assert page.text.count("The checker's reason") == 1
         assert "1 call to the judge" in words(page) and "asked again" not in words(page)
 
 
