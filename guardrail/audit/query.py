@@ -214,8 +214,8 @@ def scan(
         last, left = page[-1], left - size
 
 
-def rows(connection: sa.Connection, query: sa.Executable) -> list[StoredRow]:
-    result = connection.execute(query)
+def rows(connection: sa.Connection, query: sa.Executable, **bound: object) -> list[StoredRow]:
+    result = connection.execute(query, bound)
     names = list(map(str, result.keys()))
     return [dict(zip(names, row, strict=True)) for row in result.all()]
 

@@ -32,7 +32,7 @@ def store(chain: Chain, batch: Sequence[Encoded]) -> None:
         stored = end.connection.info.setdefault("revisions", set())
         for digest in used.keys() - stored:
             end.add(revisions, digest=digest, id=used[digest].id, document=used[digest].document)
-        found = rows(end.connection, _STORED.params(ids=sorted(times)))
+        found = rows(end.connection, _STORED, ids=sorted(times))
         begun = {r["id"]: r for r in found if r["action"] == UNFINISHED and r["id"] in decided}
         # An outcome may overtake a large start. Another request with the same id is refused.
         decided.update(r["id"] for r in found if r["created_at"] == times[r["id"]])

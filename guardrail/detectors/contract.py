@@ -86,9 +86,8 @@ AnyDetector: TypeAlias = Detector | DeclaringDetector
 
 def declaration_of(detector: AnyDetector) -> Declaration:
     """Its declaration; or one that is made of its attributes of the same names, and defaults."""
-    if isinstance(detector, DeclaringDetector):
-        return detector.declaration
-    return Declaration.model_validate(detector, from_attributes=True)
+    declared: Declaration | None = getattr(detector, "declaration", None)
+    return declared or Declaration.model_validate(detector, from_attributes=True)
 
 
 @runtime_checkable

@@ -30,7 +30,7 @@ def seems_to_hold_facts(sources: Iterable[Source]) -> bool:
         text = source.text.strip()
         if source.speaker == INSTRUCTIONS:
             opening = text[:_LONGEST_ASKING]
-            if len(words(opening)) > _LONGEST_PERSONA or any(map(str.isdigit, opening)):
+            if any(map(str.isdigit, opening)) or len(words(opening)) > _LONGEST_PERSONA:
                 return True
         elif source.speaker == USER and text:
             if len(text) > _LONGEST_ASKING or text[locate(text)] != text:

@@ -42,6 +42,8 @@ class Examination:
     """Those that go by wording, and count only if no judge is going to give them."""
     _has_context: float | None = None
     """That signal, once no detector can change it."""
+    _idle: dict[float, set[int]] = field(default_factory=dict)
+    """The detectors that are spared, by the value of `has_context`."""
 
     def __post_init__(self) -> None:
         self._declared = [declaration_of(detector) for detector in self.detectors]
@@ -149,8 +151,11 @@ class Examination:
         return [at for at in self._unmeasured if at not in idle]
 
     def _spared(self, has_context: float) -> set[int]:
-        names = spared(self.policy, self.found.tags, has_context)
-        return {at for at, name in enumerate(self.policy.detectors) if name in names}
+        if has_context not in self._idle:
+            names = spared(self.policy, self.found.tags, has_context)
+            places = {at for at, name in enumerate(self.policy.detectors) if name in names}
+            self._idle[has_context] = places
+        return self._idle[has_context]
 
     def _decide(self, pending: Collection[str]) -> Verdict:
         found = self.found

@@ -104,7 +104,8 @@ class Bound(Options):
 
     @property
     def limits(self) -> dict[str, float | str]:
-        return {side: threshold for side, threshold in self if threshold is not None}
+        sides = {"above": self.above, "below": self.below}
+        return {side: threshold for side, threshold in sides.items() if threshold is not None}
 
 
 class When(BaseModel):

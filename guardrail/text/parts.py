@@ -2,10 +2,12 @@
 
 from dataclasses import dataclass
 from enum import StrEnum, auto
+from functools import cached_property
 
 from guardrail.text.fields import Field
+from guardrail.text.language import Language
 from guardrail.text.markdown import Block
-from guardrail.text.terms import Term
+from guardrail.text.terms import Term, terms
 
 
 class Role(StrEnum):
@@ -20,7 +22,7 @@ class Role(StrEnum):
     """A listed greeting or a plain refusal; or any part in which a judge found no claim."""
 
 
-@dataclass(frozen=True, slots=True, eq=False)
+@dataclass(frozen=True, eq=False)
 class Part:
     start: int
     end: int
@@ -29,11 +31,18 @@ class Part:
     """Such as "sentence 2", "row 1", "code 1", or a field's path."""
     text: str
     """What it says: no emphasis or citation marks, a row with its column names, a field's value."""
-    terms: tuple[Term, ...]
+    language: Language
     block: Block | None = None
     """The block that it is in, or none in JSON that stands by itself."""
     field: Field | None = None
     role: Role = Role.STATEMENT
+    first_term: int = 0
+    """In a calculation that is reduced to its result, the place of that among the text's terms."""
+
+    @cached_property
+    def terms(self) -> tuple[Term, ...]:
+        """Found on first use: they take most of a reading's time, and a judge needs none."""
+        return tuple(terms(self.text, self.language)[self.first_term :])
 
     def written_in(self, text: str) -> str:
         """Its words as they stand in the text that it is a part of; for a field, its value."""

@@ -9,6 +9,7 @@ from itertools import chain, pairwise
 
 from sentencex import get_sentence_boundaries
 
+from guardrail.base.concurrency import stop_if_abandoned
 from guardrail.base.memory import remembered
 from guardrail.text import markdown
 from guardrail.text.declining import is_greeting, only_refuses
@@ -17,7 +18,6 @@ from guardrail.text.language import Language, language_of
 from guardrail.text.markdown import Block
 from guardrail.text.parts import Part, Role
 from guardrail.text.reasoning import reasoning_spans, without_reasoning
-from guardrail.text.terms import terms
 from guardrail.text.working import final_result
 
 _JSON_LINE = re.compile(r"^[{\[]", re.MULTILINE)
@@ -30,7 +30,8 @@ _UNPRINTABLE = re.compile(r"[^\S ]|[\ud800-\udfff]")
 _TRAILING = re.compile(r"(?<=[.!?])(?:\*\*| ?\[\^?\d[\d, –-]{0,20}\]| ?【[^【】]{1,40}】)++(?= )")
 # A sentence, or the rest of the line. Where neither ends soon, as in JSON, a stretch up to a pause.
 _EVIDENCE = re.compile(
-    r"(.{20,400}?(?:[.!?](?= +[^a-z\d ])|[。！？।])|.{1,400}$|.{200}.*?(?:, |,(?=\")|[、，。]|$)) *"
+    r"(.{20,400}?[.!?。！？।](?:(?<=[。！？।])|(?= +[^a-z\d ]))"
+    r"|.{1,400}$|.{200}.*?(?:, |,(?=\")|[、，。]|$)) *"
 )
 _STRETCH = 4000  # characters; the splitter's time grows with the square of what it is given
 
@@ -109,10 +110,11 @@ def split(text: str, language: Language) -> list[Part]:
     """Cut a text into parts, all of which are taken for statements."""
     edges = [0, *chain(*reasoning_spans(text)), len(text)]
     said = zip(edges[::2], edges[1::2], strict=True)
-    found = [part for first, last in said for part in _parts(text, first, last, language)]
+    found = (part for first, last in said for part in _parts(text, first, last, language))
     counts: Counter[str] = Counter()
 
     def numbered(part: Part) -> Part:
+        stop_if_abandoned()
         counts[part.label] += 1
         return part if part.field else replace(part, label=f"{part.label} {counts[part.label]}")
 
@@ -175,7 +177,7 @@ def _sentences(written: str, block: Block, language: Language) -> Iterator[Part]
         sentence = written[start:end].rstrip()
         said = _uncited(markdown.plain(sentence), language) or sentence
         at = block.start + start
-        yield Part(at, at + len(sentence), "sentence", said, tuple(terms(said, language)), block)
+        yield Part(at, at + len(sentence), "sentence", said, language, block)
 
 
 def _sentence_starts(text: str, language: Language) -> Iterator[int]:
@@ -209,9 +211,8 @@ def _citation(language: Language) -> re.Pattern[str]:
 
 
 def _part(block: Block, label: str, said: str, language: Language) -> Part:
-    return Part(block.start, block.end, label, said, tuple(terms(said, language)), block)
+    return Part(block.start, block.end, label, said, language, block)
 
 
 def _field(leaf: Field, block: Block | None, language: Language) -> Part:
-    found = tuple(terms(leaf.text, language))
-    return Part(leaf.start, leaf.end, leaf.label, leaf.text, found, block, leaf)
+    return Part(leaf.start, leaf.end, leaf.label, leaf.text, language, block, leaf)

@@ -7,7 +7,7 @@ from functools import lru_cache
 
 from guardrail.text.language import Language
 from guardrail.text.parts import Part, Role
-from guardrail.text.terms import Kind, terms
+from guardrail.text.terms import Kind
 from guardrail.text.words import normalise
 
 _BOXED = re.compile(r"\\boxed\s*\{(.*)\}", re.DOTALL)
@@ -40,7 +40,7 @@ def _keyed(stated: Sequence[Part], language: Language) -> list[Part]:
     if keys.isdisjoint(language.answer_keys) or keys.isdisjoint(language.working_keys):
         return []
     return [
-        _as_result(part, part.text, language) if key in language.answer_keys else part
+        _as_result(part, part.text) if key in language.answer_keys else part
         for key, part in keyed
         if key not in language.working_keys
     ]
@@ -53,15 +53,15 @@ def announced(parts: Sequence[Part], language: Language) -> list[Part]:
     last = parts[-_LAST:]
     for part in reversed(last):
         if boxed := _BOXED.search(part.text):
-            return [_as_result(part, boxed[1], language)]
+            return [_as_result(part, boxed[1])]
     for at, part in reversed(list(enumerate(last))):
         if part.field or part.is_code or part.role is Role.NO_CLAIM:
             continue
         if part.block and part.block.kind == "heading" and has_calculation and _is_a_value(part):
-            return [_as_result(part, part.text, language)]  # "#### 72"
+            return [_as_result(part, part.text)]  # "#### 72"
         if found := announcing.search(part.text):
             if rest := part.text[found.end() :].strip():
-                return [_as_result(part, rest, language)]
+                return [_as_result(part, rest)]
             return [each for each in last[at + 1 :] if each.role is Role.STATEMENT]
     return []
 
@@ -78,7 +78,7 @@ def _concluded(stated: Sequence[Part]) -> list[Part]:
     if not _calculates(last):
         return [last]
     results = [at for at, term in enumerate(last.terms) if term.kind is Kind.NUMBER]
-    return [replace(last, terms=last.terms[results[-1] :])]
+    return [replace(last, first_term=results[-1])]
 
 
 def _calculates(part: Part) -> bool:
@@ -97,9 +97,9 @@ def _announcement(language: Language, after_calculation: bool) -> re.Pattern[str
     return re.compile(rf"\b(?:{either})(?: (?:{copulas})\b)?\s*:?", re.IGNORECASE)
 
 
-def _as_result(part: Part, written: str, language: Language) -> Part:
+def _as_result(part: Part, written: str) -> Part:
     said = expression(written) or written
-    return replace(part, text=said, terms=tuple(terms(said, language)), role=Role.STATEMENT)
+    return replace(part, text=said, role=Role.STATEMENT)
 
 
 def expression(latex: str) -> str:

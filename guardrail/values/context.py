@@ -1,7 +1,7 @@
 """The passages that an answer is checked against."""
 
 from collections.abc import Sequence
-from typing import Any, Protocol, TypeAlias, runtime_checkable
+from typing import Any, Protocol, TypeAlias
 
 from guardrail.base.errors import InputError
 from guardrail.text.unicode import well_formed
@@ -9,7 +9,6 @@ from guardrail.text.unicode import well_formed
 MOST_PASSAGES = 1000
 
 
-@runtime_checkable
 class Document(Protocol):
     """As LangChain's."""
 
@@ -22,9 +21,7 @@ Context: TypeAlias = str | Document | Sequence[str | Document]
 def passages_of(context: Context) -> tuple[str, ...]:
     """The text of each passage. One may stand by itself, and none is an empty search."""
     listed = context if isinstance(context, list | tuple) else [context]
-    texts: list[Any] = [
-        each.page_content if isinstance(each, Document) else each for each in listed
-    ]
+    texts: list[Any] = [getattr(each, "page_content", each) for each in listed]
     for text in texts:
         if not isinstance(text, str):
             raise InputError(

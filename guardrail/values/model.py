@@ -49,14 +49,9 @@ class Streaming(Protocol):
         ...
 
 
-@runtime_checkable
-class _Choosy(Protocol):
-    takes_asides: bool
-
-
 def takes_asides(model: Model) -> bool:
     """Whether it can be asked anything but the application's questions, as most models can."""
-    return model.takes_asides if isinstance(model, _Choosy) else True
+    return getattr(model, "takes_asides", True)
 
 
 def judge_of(model: Model | None) -> Model | None:

@@ -11,6 +11,7 @@ import re
 import zlib
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any, Self
 
 from guardrail.text.parts import Part
@@ -125,7 +126,7 @@ class Prompt:
             return None
         return cls(instructions, sections(turns[0]), sections(turns[-1]))
 
-    @property
+    @cached_property
     def id(self) -> int:
         """A checksum of the sources, which stands in their first line for the judge to repeat.
 
