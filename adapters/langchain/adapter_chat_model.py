@@ -28,7 +28,7 @@ class AdapterChatModel(OneMethodChatModel):
     the last model in the chain. Over a model from `guardrail.testing` it tells drafts from probes,
     so that a chain can be tested.
 
-    Args:
+    Attributes:
         model: A `Model`, or a function from chat messages to text.
         temperature: The sampling temperature.
         max_tokens: The most tokens in an answer.

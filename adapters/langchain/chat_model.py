@@ -54,7 +54,7 @@ class GuardedChatModel(OneMethodChatModel):
     Like the other wrappers, it can be deep-copied or pickled with `cloudpickle` if its model can
     (`ChatOpenAI` cannot). The copy writes to the same audit log.
 
-    Args:
+    Attributes:
         model: A chat model, which may have tools or settings bound to it.
         guard: A `Guard`, or a policy as `Guard` takes it.
         raise_on_withheld: Whether to raise `AnswerWithheld` for every withheld answer.
