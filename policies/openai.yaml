@@ -1,6 +1,6 @@
 # Any OpenAI-compatible API, for answers from memory. The question is asked again in other words,
-# and the model judges whether those answers agree with its first. That takes 1 call for a plain
-# greeting, and 4 to 10 for any other answer.
+# and the model judges whether those answers agree with its first. That takes 1 or 2 calls if the
+# answer is a plain greeting, and 4 to 10 for any other.
 #
 # The thresholds are round numbers. What they withhold depends on your model and your questions, and
 # a small model may be too weak to judge, so measure:

@@ -1,6 +1,6 @@
 # For answers drawn from passages or tool results. The model that wrote the answer judges each
 # sentence against what it was shown, in one more call, and those that are not supported are cut.
-# Only a request that holds no facts to check against is probed.
+# A request is probed only if that call finds no facts in it, as with a lone question.
 #
 # Supported does not mean true: a wrong passage supports a wrong answer. And a small model may be
 # too weak to judge, so measure yours:
