@@ -31,7 +31,7 @@ StoredAction: TypeAlias = Action | Literal["unfinished"]
 
 
 class Unfinished(Decision):
-    """Stands in for the decision on a request that has a row and no outcome."""
+    """A placeholder for the decision on a request that is logged but has no outcome yet."""
 
     action: Literal["unfinished"] = "unfinished"  # type: ignore[assignment]
 
@@ -63,11 +63,11 @@ class Review(BaseModel, frozen=True):
 
 
 class Label(BaseModel, frozen=True):
-    """Whether the final draft was right; after a trim, what was left. A review gives one too."""
+    """Whether the final draft, or what a trim left of it, was right. A review also adds one."""
 
     correct: bool
     spans: tuple[tuple[int, int], ...] | None = None
-    """Where the stored draft is wrong. A reviewer's cover all of it, even what a trim cut."""
+    """Where the stored draft is wrong. A reviewer's spans also cover text that a trim cut."""
     source: Literal["review", "label", "feedback"]
     reviewer: str | None = None
     note: str | None = None
@@ -114,7 +114,7 @@ class Evidence(BaseModel, frozen=True):
 
     @property
     def editable(self) -> str:
-        """What a correction starts from: the tool calls as JSON, or the draft without thinking."""
+        """The text that a reviewer edits: tool calls as JSON, or the draft without reasoning."""
         if self.draft_tool_calls:
             return Answer("", tool_calls=self.draft_tool_calls).content
         return without_reasoning(self.draft or "")
@@ -144,7 +144,7 @@ class Entry(Evidence, frozen=True):
     messages: tuple[dict[str, Any], ...] = ()
     """The request's chat messages."""
     context: tuple[str, ...] | None = None
-    """The passages that the caller named."""
+    """The context passages that the caller passed."""
     params: dict[str, Any] = {}
     """The request's own model parameters."""
     settings: dict[str, Any] | None = None
@@ -166,11 +166,11 @@ class Entry(Evidence, frozen=True):
     spans: tuple[tuple[int, int], ...] | None = None
     """Where that label says that the draft is wrong."""
     salt: str | None = Field(None, repr=False)
-    """What its digests were salted with, if it stores digests."""
+    """The salt of its digests, under `store: digests`."""
 
     @property
     def unfinished(self) -> bool:
-        """The request is still running, or its process died. Some text may have been served."""
+        """Whether the request is still running or its process died. Text may have been served."""
         return isinstance(self.decision, Unfinished)
 
     @property
@@ -199,6 +199,7 @@ class Entry(Evidence, frozen=True):
         return self.salt and text_digest(self.salt, text)
 
     def document(self, *, calibration: bool = False) -> dict[str, Any]:
+        """Return the entry as JSON data, as exported, with its `calibration` if that is true."""
         second = self.escalation and self.escalation.document(calibration=calibration)
         return super().document(calibration=calibration) | {"escalation": second}
 
@@ -235,7 +236,7 @@ class Summary(BaseModel, frozen=True):
     correct: bool | None
     waiting: Waiting | None
     claimed_by: str | None = None
-    """The reviewer who has it open."""
+    """The reviewer who has reserved it."""
 
 
 class Outcome(BaseModel, frozen=True):
@@ -265,7 +266,7 @@ class Outcome(BaseModel, frozen=True):
 
 @dataclass(frozen=True, kw_only=True)
 class Start:
-    """A request whose text leaves before its decision, and which therefore needs its row first."""
+    """A request that is logged before its decision, because its text is released first."""
 
     revision: Revision
     request: Request
@@ -277,14 +278,14 @@ class Start:
     created_at: datetime = field(default_factory=lambda: datetime.now(UTC))
 
     def finish(self, record: Record) -> Record:
-        """The record as this request's outcome: with its id, time, user, tags and trace."""
+        """Return the record with this request's id, time, user, tags and trace id."""
         decision = record.decision.model_copy(update={"id": self.id, "created_at": self.created_at})
         return replace(
             record, decision=decision, user=self.user, tags=self.tags, trace_id=self.trace_id
         )
 
     def unfinished(self) -> Record:
-        """What the log holds until the outcome arrives."""
+        """Return the placeholder record that the log holds until the decision is made."""
         decision = Unfinished(
             text="",
             released=False,

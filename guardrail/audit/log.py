@@ -107,7 +107,7 @@ class AuditLog:
         return f"AuditLog({self._database.name!r})"
 
     def __reduce__(self) -> tuple[Any, ...]:
-        """A pickle holds no secret from the environment: that is read again where it is loaded."""
+        """Pickle without secrets from the environment, which are read again on unpickling."""
         database = self._database
         is_secret = self._is_from_environment and not database.is_sqlite
         return _reopen, (type(self), None if is_secret else database.address, self._options)
@@ -175,7 +175,7 @@ class AuditLog:
             return decode.summaries(connection, page)
 
     def entries(self, where: Filter | None = None) -> Iterator[Entry]:
-        """Yield the whole entries that `where` chooses, oldest first."""
+        """Yield the full entries that match `where`, oldest first."""
         return self._reader.stream(self._database, self._select(where))
 
     def labelled(self, where: Filter | None = None) -> Iterator[Entry]:
@@ -481,7 +481,7 @@ class AuditLog:
             older_than: A time, or an age such as `90d`.
 
         Returns:
-            How many `decisions` went, how many of them were `unreviewed`, how many more could only
+            How many `decisions` were removed, how many were `unreviewed`, how many more could only
             be `erased`, and whether `copies_remain` on disk.
         """
         return retention.prune(self._chain, query.moment(older_than))

@@ -23,7 +23,7 @@ from guardrail.values.sources import readable
 _HIDDEN = "[key]"
 _KEY_VARIABLES = ("OPENAI_API_KEY", "GUARDRAIL_AUDIT_KEY", "GUARDRAIL_WEBHOOK_SECRET")
 _SHORTEST_KEY = 12
-"""Shorter values are stand-ins, such as "ollama", and occur in ordinary text."""
+"""Shorter values are placeholders, such as "ollama", which also occur in ordinary text."""
 _NAMES_A_KEY = re.compile(
     r"(api[-_]?key|secret|password|authorization|cookie|(access|auth|api|bearer|hf)[-_]token"
     r"|subscription[-_]key|^token|headers)$",
@@ -118,10 +118,10 @@ class TextFilter:
         return self._redact(text) if self._redactor and text else text
 
     def pieces(self, *wholes: str) -> Callable[[str], str]:
-        """A filter for pieces of these texts.
+        """Return a filter for excerpts of these texts.
 
-        Out of its context, the redactor might not know a piece for a secret. So a piece is kept
-        only if each pair of neighbouring words in it is also left in a filtered whole.
+        Out of context, the redactor might not recognise a secret. So an excerpt is kept
+        only if each pair of neighbouring words in it also survives in a filtered full text.
         """
         if self.store == "digests" or all(self.text(whole) == whole for whole in wholes):
             return self.text
@@ -129,7 +129,7 @@ class TextFilter:
         return cache(lambda piece: kept if left >= _neighbours(kept := self.text(piece)) else "")
 
     def parameter(self, value: object) -> Any:
-        """Under digests a mapping is digested whole: even a schema's keys are the caller's."""
+        """Filter a parameter. `store: digests` hashes a mapping whole, as keys may be private."""
         is_whole = self.store == "digests" and isinstance(value, dict | list)
         return self.data(repr(value) if is_whole else value)
 
@@ -158,7 +158,7 @@ class TextFilter:
         return f"<{getattr(value, '__name__', type(value).__name__)}>"
 
     def _text_file(self, block: Mapping[str, Any]) -> dict[str, Any] | None:
-        """A block with a text file in base64, if the filter changes that text."""
+        """Return a filtered copy of a base64 text file's block, or None if nothing changes."""
         match block:
             case {"file": {"file_data": str(old)}}:
                 outer, key = "file", "file_data"
@@ -178,7 +178,7 @@ class TextFilter:
         return copied
 
     def _number(self, number: float) -> float | str:
-        """A number may be an account's, so it is filtered as its digits would be."""
+        """Filter a number as text, since it may be sensitive, such as an account number."""
         kept = self.text(str(number))
         return number if kept == str(number) else kept
 

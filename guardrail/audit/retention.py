@@ -28,7 +28,7 @@ from guardrail.audit.storage.schema import (
 )
 
 _STEP = 1000
-"""Rows in one transaction. Live decisions get their turn between two."""
+"""The rows per transaction. Live decisions can be written between transactions."""
 
 
 class Pruned(BaseModel, frozen=True):
@@ -36,7 +36,7 @@ class Pruned(BaseModel, frozen=True):
     unreviewed: int
     """Escalations among them that were still waiting, or whose outcome was not yet delivered."""
     erased: int
-    """Old decisions that lie behind a younger row in the chain. Only their content could go."""
+    """Old decisions that follow a newer row in the chain, so only their content was removed."""
     copies_remain: bool = False
     """A reader kept SQLite from overwriting the text. The next prune or erasure does it."""
 

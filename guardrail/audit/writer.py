@@ -38,7 +38,7 @@ _IDLE_SECONDS = 2
 _LARGE = 500_000
 _VALUE = 50  # characters that take as long to store as one small value
 _Receipt: TypeAlias = Future[str | None]
-"""Holds the reason why a record was not stored. An exception's frames would hold its text."""
+"""Resolves to an error message or None. An exception's traceback would expose the record."""
 _Job: TypeAlias = tuple[Record | None, _Receipt]
 """A job without a record is a trial write."""
 
@@ -53,7 +53,7 @@ class Writer:
         watch_forks(self)
 
     def before_fork(self) -> None:
-        """The parent goes on writing what is waiting."""
+        """Do nothing, as the parent process keeps writing the queued records."""
 
     def after_fork(self) -> None:
         self._waiting: deque[_Job] = deque()
@@ -147,13 +147,13 @@ def store(chain: Chain, batch: Sequence[Encoded]) -> None:
     decided = {one.row["id"] for one in batch if one.row["action"] != UNFINISHED}
     times = {one.row["id"]: one.row["created_at"] for one in batch}
     with chain.appending() as end:
-        # Remembered by connection, so that a database which was replaced gets them again.
+        # Cached per connection, so that revisions are written again if the database is replaced.
         stored = end.connection.info.setdefault("revisions", set())
         for digest in used.keys() - stored:
             end.add(revisions, digest=digest, id=used[digest].id, document=used[digest].document)
         found = rows(end.connection, _STORED, ids=sorted(times))
         begun = {r["id"]: r for r in found if r["action"] == UNFINISHED and r["id"] in decided}
-        # An outcome may overtake a large start. Another request with the same id is refused.
+        # A decision may be written before its large start row. Other duplicate ids are refused.
         decided.update(r["id"] for r in found if r["created_at"] == times[r["id"]])
         if begun:
             still_used = {digest for one in batch for digest in one.content.blobs}

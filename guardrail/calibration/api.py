@@ -70,9 +70,9 @@ def calibrate(
         limit: How many of the first rows to use.
         record: A file that keeps the model's answers, so that a second run does not pay again.
         concurrency: How many rows are run at once.
-        seed: Draws the rows that certify. Choose it once, since trying several voids the guarantee.
+        seed: Seeds the choice of test rows. Set it once, as trying several voids the guarantee.
         max_risk: The highest threshold that may be certified.
-        where: Chooses among the decisions of an audit log.
+        where: A filter on the decisions, if `data` is an audit log.
         encoding: The file's encoding, if it is not UTF-8.
         columns: The column that holds a field, as in `{"question": "inputs.text"}`.
         sheet: The workbook's sheet, if several have questions.
@@ -158,7 +158,7 @@ def _check_goal(
 
 
 def _check_labelled(rows: Sequence[Row]) -> None:
-    """Find this out before any call is paid for."""
+    """Raise before any model call is made if no row has or can get a label."""
     if any(row.made_under.spot_check for row in rows):
         return
     if all(row.answers is None and row.correct is None and not row.letter for row in rows):

@@ -56,7 +56,7 @@ def certified(
 
 
 def _candidates(calibration: Calibration, max_risk: float) -> list[float]:
-    """An average within the target is no reason to serve a draft that is probably wrong."""
+    """Return the thresholds to test, capped at `max_risk` so likely errors are never served."""
     return sorted({min(risk, max_risk) for risk in (*calibration.percentiles["risk"], 1)})
 
 
@@ -66,7 +66,7 @@ def _counts(
     rows: Sequence[Observation],
     trust_in_risk: float,
 ) -> Counts:
-    """For planning, the labels are blended with the risk, which is less noisy. Never for a test."""
+    """Count released and wrong rows per threshold. Only planning blends labels with risk."""
     released, wrong = np.zeros((2, len(rows), len(candidates)))
     for number, row in enumerate(rows):
         for index, outcome in enumerate(sweep(policy, candidates, row)):

@@ -32,12 +32,12 @@ def decisions_in(log: AuditLog, policy: Policy, where: Filter | None) -> list[di
 
 @dataclass
 class RowSelection:
-    """The rows that are left, and what was left out."""
+    """The rows selected for calibration, with remarks on those that were left out."""
 
     rows: list[Row]
     remarks: list[str] = field(default_factory=list)
     settings: Settings | None = None
-    """Those that a certificate from these rows is for."""
+    """The model settings that a certificate from these rows is valid for."""
 
     def keep_own(self, policy: Policy, model: str | None) -> None:
         """Of decisions from the log, keep the labels and spot checks of this policy and model.
@@ -61,7 +61,7 @@ class RowSelection:
             raise InputError(f"there is no labelled decision{by}. {SPOT_CHECKS}")
 
     def keep_certifying(self, policy: Policy, model: Model | None) -> None:
-        """Keep the rows that were made as the policy's drafts will be."""
+        """Keep the rows that were generated with the model settings that the policy will use."""
         if says_settings(policy, model) or any(row.response is None for row in self.rows):
             self.settings = settings_in_force(policy, model)
         else:  # only the application knows its model, so the rows must tell
@@ -85,7 +85,7 @@ class RowSelection:
 
     @contextmanager
     def explaining(self) -> Iterator[None]:
-        """Add to a failure what it may be due to."""
+        """Add the likely causes to the message of a `NotCertified` raised in the block."""
         try:
             yield
         except NotCertified as error:
@@ -113,7 +113,7 @@ class RowSelection:
         )
 
     def _check_unstated(self) -> None:
-        """Rows that do not say their settings are trusted, unless their length gives them away."""
+        """Trust rows with no recorded settings, unless a response exceeds `max_tokens`."""
         unstated = [r for r in self.rows if r.response and r.made_under.settings is None]
         if not (unstated and self.settings):
             return

@@ -26,7 +26,7 @@ Array = NDArray[np.float64]
 
 WAVES = (1, 3, 9)
 _DRIFT_PERCENTS = (2.5, 97.5)
-_USUALLY = 0.9  # a signal or round that is missing more often than this allows is not relied on
+_USUALLY = 0.9  # a signal is used for risk only if at least this share of rows has it
 
 
 class _Penalty(NamedTuple):
@@ -34,7 +34,7 @@ class _Penalty(NamedTuple):
     monotone: bool  # every signal is defined so that higher is worse
 
 
-# From the most cautious. A few hundred rows seldom justify more than the first.
+# Ordered from the strongest penalty. A few hundred rows seldom justify more than the first.
 _PENALTIES = (_Penalty(30, monotone=True), _Penalty(1, monotone=True), _Penalty(1, monotone=False))
 _SCALING = _Penalty(0.5, monotone=True)
 _NEAR_PRIOR = _Penalty(3, monotone=False)
@@ -42,7 +42,7 @@ _FOLDS = 5
 
 
 def waves_of(policy: Policy) -> list[int]:
-    """The numbers of probes after which it is worth asking whether to go on."""
+    """Return the probe counts after which early stopping is considered."""
     probings = [each.probing for each in policy.declarations.values() if each.probing]
     least = max((probing.min_probes or 1 for probing in probings), default=1)
     most = max((probing.probes for probing in probings), default=0)
@@ -87,7 +87,7 @@ def fit(
 def baselines(
     policy: Policy, samples: Sequence[Sample], prior: Weights | None = None
 ) -> dict[str, dict[str, Any]]:
-    """Each detector's part of the calibration. `prior` stands in for the shipped weights."""
+    """Fit each detector's baseline. `prior` replaces the shipped weights as the starting point."""
     checked = [sample for sample in samples if sample.record.decision.checked]
     drafts = [s.record.draft for s in checked if s.is_random and s.record.draft]
     labelled = [sample for sample in checked if sample.row.correct is not None]
@@ -157,7 +157,7 @@ def _is_tried(stop: int, rows: Sequence[Observation]) -> bool:
 
 
 def _parts(row: Observation) -> Iterator[Observation]:
-    """Each part as if it were a row. It is wrong if it overlaps a span."""
+    """Yield each part of a draft as its own row, labelled wrong if it overlaps a span."""
     if row.correct is None or not (row.correct or row.draft.spans):
         return
     for span in row.readings[None].by_part:

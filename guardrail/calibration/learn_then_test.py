@@ -67,7 +67,7 @@ def certify(planning: Counts, testing: Counts, max_error: float, confidence: flo
 def least_certifiable(
     planning: Counts, testing: Counts, max_error: float, confidence: float
 ) -> tuple[float, int] | None:
-    """The lowest whole percentage that passes as all above it do, and its threshold's index.
+    """Return the lowest whole percentage that passes with all above it, and its threshold index.
 
     A lower one that passes by itself would be a lucky draw among many tries.
     """
@@ -80,7 +80,7 @@ def least_certifiable(
 
 
 def growth_needed(seen: Counts, max_error: float, confidence: float) -> float:
-    """How many times as many rows would probably certify; infinite if none looks good enough."""
+    """Estimate the factor by which the rows must grow to certify; infinite if none would do."""
     growths = (
         released_needed(released, wrong, max_error, confidence) / released
         for released, wrong in zip(seen.released, seen.wrong, strict=True)

@@ -31,7 +31,7 @@ class Goal:
     confidence: float = 0.9
     seed: int = 0
     prior: Weights | None = None
-    """The weights that `words` starts from, where the shipped ones have seen the rows."""
+    """Starting weights for `words`, for when the shipped ones were fitted to these same rows."""
     max_risk: float = 0.5
 
 
@@ -77,7 +77,7 @@ def conclude(
     testing: Sequence[Observation],
     goal: Goal,
 ) -> Calibration:
-    """The statistics of `learn`, once the rows are measured."""
+    """Fit, certify and forecast from measured rows. This is the statistical part of `learn`."""
     checked = [row for row in fitting if row.signals is not None]
     calibration = fit(
         blank, checked, by_part=_trims_on_risk(policy), ignoring=fallback_signals(policy)
@@ -99,7 +99,7 @@ def conclude(
 async def _with_calls_counted(
     policy: Policy, calibration: Calibration, samples: Sequence[Sample]
 ) -> Calibration:
-    """Only the pipeline knows which detectors a row needs, so it plays the rows back."""
+    """Update the expected probes and calls by playing the rows back through the pipeline."""
     pipeline = Pipeline(policy, calibration=calibration)
     made = [(await score(pipeline, sample.row)).decision for sample in samples]
     probes = fmean(decision.probes_used for decision in made)
@@ -115,7 +115,7 @@ def _trims_on_risk(policy: Policy) -> bool:
 
 
 def split(samples: Sequence[Sample], goal: Goal) -> tuple[list[Sample], list[Sample]]:
-    """The samples to fit to, and those to certify on: one of each other unit, or whole sources.
+    """Split into fitting and test samples. The test has one row per unit, or whole sources.
 
     The draw depends on the seed and the rows' names alone: never on a label, a signal or the order.
     """
@@ -184,7 +184,7 @@ def _too_few(units: int, max_error: float, confidence: float) -> NotCertified:
 async def _observe_out_of_fold(
     policy: Policy, blank: Calibration, samples: Sequence[Sample], goal: Goal
 ) -> list[Observation]:
-    """A row looks more ordinary to a baseline that has seen it, which would lower percentiles."""
+    """Measure each row with baselines fitted on other folds, so percentiles are not too low."""
     units = sorted({sample.unit for sample in samples})
     rows: list[Observation] = []
     for fold in range(_FOLDS):

@@ -21,7 +21,7 @@ from guardrail.policy.validity import digest
 from guardrail.values.answer import Answer, is_structured
 
 Progress = Callable[[int, int], None]
-"""Is told how many rows are done, and how many there are."""
+"""A callback that receives the number of rows done and their total."""
 
 
 @dataclass(frozen=True)
@@ -46,7 +46,7 @@ class Sample:
 
     @property
     def tested_label(self) -> bool | None:
-        """A spot check's draft is wrong until a reviewer says that it is right.
+        """Return the label for certification. A spot check is wrong until labelled right.
 
         Hard cases wait longest, and risky drafts go to a stronger model, whose answer then gets
         the label. To leave those out would hide the worst drafts from the certificate.

@@ -33,7 +33,7 @@ class RoundSignals:
     """The signals that could be measured, even if the check failed."""
 
     def under(self, policy: Policy) -> Signals | None:
-        """What the policy decides on. With `as_needed`, a failure that no rule meets is none."""
+        """Return the signals to decide on. Under `as_needed`, a failed check's are used too."""
         if self.signals is None and policy.measure == "as_needed":
             return self.found or None
         return self.signals
@@ -55,7 +55,7 @@ class RoundSignals:
 
 @dataclass(frozen=True)
 class LabelledDraft:
-    """What it takes to trim a row's draft, and to tell whether the rest is wrong."""
+    """The data needed to trim a row's draft, and to tell whether the rest is wrong."""
 
     content: str = ""
     question: str = ""
@@ -69,7 +69,7 @@ class LabelledDraft:
 
 @dataclass(frozen=True)
 class Observation:
-    """One row, read after each probe round and, under the key None, with all probes in."""
+    """One row's signals after each probe round and, under the key None, after all probes."""
 
     readings: Mapping[int | None, RoundSignals]
     correct: bool | None
@@ -90,7 +90,7 @@ class Simulated:
     verdict: RuleOutcome
     reading: RoundSignals
     is_wrong: bool | None
-    """Of the answer as it is served. None if the row has no label."""
+    """Whether the answer as served is wrong, or None if the row has no label."""
     risk: float | None = None
 
     @property
@@ -99,7 +99,7 @@ class Simulated:
 
 
 def simulate(policy: Policy, calibration: Calibration, row: Observation) -> Simulated:
-    """Go through a row's probe rounds as the guard would."""
+    """Simulate the guard's decision on a row, one probe round at a time."""
     is_wrong = None if row.correct is None else not row.correct
     if skipped := skips(policy, row.tags):
         return Simulated(skipped, RoundSignals(None, 0, 1), is_wrong)
@@ -122,7 +122,7 @@ def simulate(policy: Policy, calibration: Calibration, row: Observation) -> Simu
 def _trimmed(
     policy: Policy, calibration: Calibration, row: Observation, signals: Signals
 ) -> Simulated:
-    """A trim never stops early, so it is made with all probes in."""
+    """Simulate a trim. It never stops early, so it uses the signals from all probes."""
     reading, draft = row.readings[None], row.draft
     verdict = decide_by_part(
         policy,

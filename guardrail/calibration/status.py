@@ -24,7 +24,7 @@ class CertificateStatus:
     why_not: str | None
     """Why no certificate is in force."""
     labels: Shortfall
-    """How far the policy's spot checks are from certifying, or from renewing the certificate."""
+    """How many more labelled spot checks are needed to certify, or to renew the certificate."""
 
     @property
     def in_force(self) -> bool:
@@ -55,7 +55,7 @@ def certificate_status(
 def labels_needed(
     log: AuditLog, where: Filter | None, max_error: float, confidence: float = 0.9
 ) -> Shortfall:
-    """From the spot checks, under the rules that decided them. A repeated question counts once."""
+    """Estimate from the logged spot checks how many labels are lacking. Repeats count once."""
     units: dict[str, Entry] = {}
     waiting = 0
     for entry in log.entries(replace(where or Filter(), sampled=True)):
@@ -77,7 +77,7 @@ def labels_needed(
 
 
 def unit_of(request: Request, image: str | None = None) -> str:
-    """Questions about one image are one unit, and so is a question that is there twice."""
+    """Return the key that groups dependent rows: those with the same image, or else question."""
     if not (image := image or next(iter(request.images), None)):
         return digest(" ".join(words(request.prompt)))
     # Use only a path's folder and name, so that the split is the same on every machine.

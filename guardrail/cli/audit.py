@@ -101,7 +101,7 @@ def stats(
     confidence: Annotated[float, typer.Option(help="Of that certificate.")] = 0.9,
     as_json: JsonOption = False,
 ) -> None:
-    """Show actions, coverage, live error, cost, drift, and the way to a certificate."""
+    """Show actions, coverage, error rate, cost, drift, and the labels needed to certify."""
     log = open_log(policy, url)
     shortfalls = {} if max_error is None else _shortfalls(log, where, max_error, confidence)
     groups = log.stats(where, by) if by else []
@@ -134,7 +134,7 @@ def stats(
 def _shortfalls(
     log: AuditLog, where: Filter, max_error: float, confidence: float
 ) -> dict[str, Shortfall]:
-    """For each policy apart, as a certificate is for one."""
+    """Estimate the labels needed for each policy, since a certificate covers only one."""
     from guardrail.calibration.status import labels_needed
 
     names = (str(stats.group) for stats in log.stats(where, by="policy"))
@@ -169,7 +169,7 @@ def export(
 
 @contextmanager
 def _output(path: Path | None, encoding: str) -> Iterator[TextIO]:
-    """A file takes the place of an earlier one only once it is whole."""
+    """Open stdout, or a temporary file that replaces `path` only once it is complete."""
     if path is None:
         if isinstance(sys.stdout, io.TextIOWrapper):
             sys.stdout.reconfigure(encoding=encoding, newline="")

@@ -121,7 +121,7 @@ def calibrate(
 
 
 def _target(policy: Policy, out: Path | None, record: Path | None) -> Path:
-    """Where to write. Any fault in that is found before the calls are paid for."""
+    """Return the output path, after checking that it is writable before any model call."""
     from guardrail.policy.policy import presets
 
     if out is None:

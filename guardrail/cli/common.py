@@ -54,7 +54,7 @@ def parse_tags(pairs: list[str] | None) -> dict[str, str]:
 
 
 def printable(text: object) -> str:
-    """Spell out control characters, so that a prompt or an answer cannot steer the terminal."""
+    """Escape control characters, so that a prompt or an answer cannot control the terminal."""
     return _CONTROL.sub(lambda match: ascii(match[0])[1:-1], str(text))
 
 

@@ -125,7 +125,7 @@ def _numbers(text: str) -> list[float]:
 
 
 def _judge(policy: Policy, name: str | None, base_url: str | None) -> Model | None:
-    """A model from where the policy's comes, or from the API at `base_url`."""
+    """Build the grading model, on the policy's provider or on the API at `base_url`."""
     if name is None:
         if base_url:
             raise InputError("--judge-base-url needs --judge MODEL too")

@@ -1,4 +1,4 @@
-"""The audit log's values, as text for a terminal."""
+"""Format audit log entries, statistics and drift reports for the terminal."""
 
 from __future__ import annotations
 

@@ -134,7 +134,7 @@ def read_rows(
     sheet: str | None,
     encoding: str | None,
 ) -> Rows:
-    """Check every row. If calls may follow, say how the file was read before they are paid for."""
+    """Validate every row. If model calls may follow, first print how the file was read."""
     from guardrail.evaluation.datasets.reader import Rows
 
     rows = Rows(

@@ -112,7 +112,7 @@ def replay(
 
 
 def _judges(policy: Policy) -> dict[str, str]:
-    """Who is sent the answer and its sources, for each detector that calls a judge."""
+    """Return the name of the judge model for each detector that calls one."""
     drafting = "the model that answers" + (f" ({policy.model.name})" if policy.model else "")
     return {
         name: ", ".join(spec.name for spec in policy.declarations[name].other_models) or drafting

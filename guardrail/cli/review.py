@@ -80,7 +80,7 @@ def resolve(
     url: UrlOption = None,
     as_json: JsonOption = False,
 ) -> None:
-    """Approve, correct or reject a waiting draft, or trim what you mark. Send its webhook."""
+    """Approve, trim, correct or reject a draft that awaits review, and send its webhook."""
     log = open_log(policy, url)
     chosen: Any = verdict.lower()
     decision_id = log.complete_id(decision_id)
@@ -110,7 +110,7 @@ def label(
     policy: LogPolicyOption = None,
     url: UrlOption = None,
 ) -> None:
-    """Say whether the draft of any decision was right and, if not, where."""
+    """Label any decision's draft as right or wrong, and optionally mark the wrong text."""
     if label.lower() not in _LABELS:
         raise InputError(unknown("label", label, _LABELS))
     log = open_log(policy, url)

@@ -35,8 +35,8 @@ def serve(
     """Run the OpenAI-compatible gateway and the console.
 
     Each policy file is reloaded when it, its calibration or a policy that its rules name changes.
-    Requests in flight end under the policy that they began with, and one that is killed after its
-    text began to leave is logged as unfinished. With a key, /healthz lists the policies and their
+    Requests in flight finish under the policy that they began with. One that is killed after some
+    text was sent is logged as unfinished. With a key, /healthz lists the policies and their
     errors. An address that is locked out for wrong keys can still use a key that it used before.
     """
     from guardrail.server.admission import Keys

@@ -196,7 +196,7 @@ def _notes(
     grader: ModelGrader | None,
     temperatures: Sequence[float],
 ) -> Iterator[str]:
-    """What a reader needs to know in order to trust the figures."""
+    """Yield the caveats that a reader needs in order to interpret the metrics."""
     if unlabelled := overall.rows - overall.labelled:
         yield f"{_count(unlabelled)} left out of errors and rankings: no `answers`, or no draft"
     if overall.error_unguarded and overall.error_unguarded.value in (0, 1):
@@ -244,7 +244,7 @@ def _may_give_logprobs(policy: Policy) -> bool:
 
 
 def _lacking_extra(report: Path | None, *, is_kept: bool) -> list[str]:
-    """Without the extra, rows are still scored if they will be kept for later."""
+    """Return a note if the `eval` extra is missing but the rows are saved; else raise for it."""
     try:
         with needs_extra("eval", "the report" if report else "ranking the signals"):
             import_module("guardrail.evaluation.report" if report else "sklearn")
@@ -256,7 +256,7 @@ def _lacking_extra(report: Path | None, *, is_kept: bool) -> list[str]:
 
 
 def _check_report(report: Path, *others: Path | None) -> None:
-    """Find out before the calls are paid for that the report cannot be written."""
+    """Raise before any model call is made if the report cannot be written."""
     if report.is_dir() or any(other and other.resolve() == report.resolve() for other in others):
         raise InputError(f"the report would overwrite {report}. Choose another --report.")
     try:

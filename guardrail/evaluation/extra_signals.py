@@ -1,4 +1,4 @@
-"""What an evaluation measures beyond the policy's own signals. No rule sees any of it."""
+"""Signals that an evaluation measures in addition to the policy's own. No rule reads them."""
 
 import copy
 from collections.abc import Sequence

@@ -132,7 +132,7 @@ def _says_yes(response: str, question: str) -> bool | None:
 
 
 def _states(response: str, answer: str, question: str) -> bool:
-    """Whether the response holds what the answer adds to the question, or enough of it."""
+    """Whether the response has enough of the accepted answer's words that the question lacks."""
     wanted = _content(_PARENTHESES.sub(" ", answer)) or _content(answer)
     if not wanted and words(answer):  # only function words, such as "The Who"
         return _spaced(answer) in _spaced(response)
@@ -167,7 +167,7 @@ def _content(text: str) -> list[Term]:
 
 
 def _is_among(term: Term, stems: set[str], held: Sequence[Value]) -> bool:
-    """Colombian counts for Colombia, and 6 PM for 18:00."""
+    """Whether the response has the term. "Colombian" matches "Colombia", and 6 PM 18:00."""
     is_adjective = len(term.stem) > 4 and f"{term.stem}n" in stems
     return (
         term.stem in stems or is_adjective or bool(term.value and any(map(term.value.equals, held)))

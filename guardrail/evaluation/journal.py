@@ -12,9 +12,9 @@ from guardrail.base.errors import InputError
 
 
 class Journal:
-    """JSON Lines, in which each row that was paid for has a `resume_key`.
+    """A JSON Lines file in which each row that needed model calls has a `resume_key`.
 
-    The key begins with `setup`, which stands for the model and detectors that were used.
+    The key begins with `setup`, a digest of the model and detectors that were used.
     """
 
     def __init__(self, path: Path, setup: str) -> None:
@@ -39,7 +39,7 @@ class Journal:
         return {} if offset is None else dict(json.loads(self._line(offset)))
 
     def append(self, document: dict[str, Any], key: str | None) -> int:
-        """Write a row, and return where it is."""
+        """Write a row, and return its byte offset in the file."""
         if key:
             document = {**document, "resume_key": f"{self._setup}-{key}"}
         line = json.dumps(document).encode() + b"\n"
@@ -55,7 +55,7 @@ class Journal:
         self._offsets.append(offset)
 
     def finish(self) -> None:
-        """Put the rows in the data's order. Paid rows that this run did not need come last."""
+        """Rewrite the file in the data's order. Saved rows that this run did not use come last."""
         ordered = self.path.with_name(f"{self.path.name}.{os.getpid()}.tmp")
         with ordered.open("wb") as file:
             file.writelines(map(self._line, self._offsets))

@@ -56,7 +56,7 @@ def render(evaluation: Evaluation, collector: Collector) -> str:
 
 
 def _styles(metrics: Metrics, lead: str) -> _Styles:
-    """The line of each signal that is charted: `lead`, the best of the rest, and baselines."""
+    """Choose a line style for each charted signal: `lead`, the best others, and baselines."""
     ranked = {name: m.auroc.value for name, m in metrics.signals.items() if m.auroc}
     own = sorted(ranked.keys() - set(BASELINES), key=lambda s: (s != lead, -ranked[s], s))
     lines: dict[str, dict[str, Any]] = {

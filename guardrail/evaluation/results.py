@@ -31,7 +31,7 @@ class Estimate(BaseModel, frozen=True):
 
 
 class CurvePoint(BaseModel, frozen=True):
-    """What a rule that withholds answers above `threshold` gives, on the labelled rows."""
+    """The result, on the labelled rows, of withholding answers that score above `threshold`."""
 
     coverage: float
     threshold: float
@@ -143,7 +143,7 @@ class Table:
 
 
 def tables(evaluation: Evaluation) -> Iterator[Table]:
-    """The policy's and its cost, the signals' for all rows and each group, thresholds, TSU."""
+    """Yield the tables of policy metrics, cost, signal metrics, thresholds and TSU."""
     slices = [("all rows", evaluation.overall), *evaluation.groups.items()]
     yield Table(
         "Policy",
@@ -169,7 +169,7 @@ def tables(evaluation: Evaluation) -> Iterator[Table]:
 
 
 def thresholds(metrics: Metrics) -> Iterator[Table]:
-    """What a rule on each signal could give, the best signal first."""
+    """Yield a table of thresholds and their results for each signal, the best signal first."""
     ranked = {n: m.auroc.value for n, m in metrics.signals.items() if m.auroc}
     for name in sorted(ranked, key=lambda name: (name in BASELINES, name != "risk", -ranked[name])):
         curve = metrics.signals[name].risk_coverage

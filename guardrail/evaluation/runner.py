@@ -189,7 +189,7 @@ def check_out(out: Path, data: Path | None) -> None:
 
 
 def _check_judge(pipeline: Pipeline, rows: Rows) -> None:
-    """Find out before any row is paid for that a later one has nothing to judge it."""
+    """Raise before any model call is made if some row needs a judge and none is available."""
     if not pipeline.policy.asks_a_judge or (pipeline.model and pipeline.is_model_chosen):
         return
     if any(
@@ -200,12 +200,12 @@ def _check_judge(pipeline: Pipeline, rows: Rows) -> None:
 
 
 def _is_free(pipeline: Pipeline, row: Row) -> bool:
-    """Whether the row is scored as it stands. With no model to ask, a recording must do."""
+    """Whether the row is scored without live calls. With no model, any recorded row is."""
     return (row.is_recorded and pipeline.model is None) or not needs_calls(pipeline, row)
 
 
 async def _played(pipeline: Pipeline, row: Row) -> tuple[Row, Record]:
-    """Play a recording back. The row that is returned has the verdicts that it lacked, too."""
+    """Score a row from its recording, and add to the row any verdicts that were fetched live."""
     request = row.request(pipeline.policy.limits)
     source = Recorded(
         row, partial(_live, pipeline.standby, row, request) if pipeline.standby else None
@@ -229,7 +229,7 @@ def _with_verdicts(row: Row, verdicts: Iterable[Variant]) -> Row:
 
 
 def _recorder(pipeline: Pipeline) -> Pipeline:
-    """A recording serves other rules too, so it has the probes that these could do without."""
+    """Return a pipeline that sends every probe, so that its recording also suits other rules."""
     if pipeline.policy.measure == "all":
         return pipeline
     full = Pipeline(measuring(pipeline.policy), pipeline.model, pipeline.paraphraser)
@@ -251,7 +251,7 @@ class _RowRunner:
         self._failures = 0
 
     def key(self, row: Row) -> str | None:
-        """What names a row that costs calls, wherever it stands in the data."""
+        """Return a resume key, independent of position, for a row that may need model calls."""
         may_ask = self.grader or self.pipeline.standby or not _is_free(self.pipeline, row)
         if self.journal is None or not may_ask:
             return None
@@ -299,7 +299,7 @@ class _RowRunner:
         return await _played(self.pipeline, row)
 
     def _resumed(self, row: Row, saved: Row) -> Row:
-        """Today's row, whose accepted answers may have been edited, with an earlier run's calls."""
+        """Combine the current row, whose answers may have been edited, with its saved calls."""
         then = saved.made_under.settings if row.response is None else None
         now = settings_in_force(self.pipeline.policy, self.pipeline.model)
         if then is not None and (mismatch := settings_mismatch(then, now)):
@@ -354,7 +354,7 @@ def _journal(out: Path, pipeline: Pipeline, rows: Iterable[Row]) -> Journal:
 
 
 def _setup(pipeline: Pipeline) -> str:
-    """A digest of all that decides which calls are made. Rules and deadlines may change freely."""
+    """Hash the settings that decide which calls are made. Rules and deadlines are left out."""
     policy = pipeline.revision.policy
     params = [policy.get(block, {}).get("params") for block in ("model", "paraphraser")]
     names = [model and model.name for model in (pipeline.model, pipeline.paraphraser)]
@@ -382,7 +382,7 @@ def _calling(policy: Policy, row: Row) -> list[Declaration]:
     if calling and (rules := _fallback_rules(policy)):
         request = row.model_copy(update={"image": None}).request(policy.limits)
         narrowed, known = policy.model_copy(update={"rules": rules}), has_context(request)
-        if known is None and not policy.asks_a_judge:  # a judge may say either
+        if known is None and not policy.asks_a_judge:  # a judge could decide either way
             known = seems_to_hold_facts(request.sources)
         possible = (0, 1) if known is None else (known,)
         idle = set.intersection(*(spared(narrowed, row.tags, each) for each in possible))
@@ -390,7 +390,7 @@ def _calling(policy: Policy, row: Row) -> list[Declaration]:
 
 
 def _lacks_evidence(pipeline: Pipeline, row: Row) -> bool:
-    """Whether a decision from the log was measured otherwise than this pipeline would do it."""
+    """Whether a logged decision lacks calls or a trace that this pipeline needs to score it."""
     made, calling = row.made_under, _calling(pipeline.policy, row)
     if any(each.needs_trace for each in calling):  # the log keeps no trace
         return not (row.recording and row.recording.trace)

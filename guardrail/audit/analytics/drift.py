@@ -69,7 +69,7 @@ class Drift(BaseModel, frozen=True):
 
 
 def drift(database: Database, where: Filter, window: int, rate: float) -> list[Drift]:
-    """Test each policy among the latest `window` decisions, as it behaves in its latest one."""
+    """Test each policy seen in the latest `window` decisions, using its latest revision."""
     if not 0 < rate < 1:
         raise InputError(f"a false-alarm rate lies between 0 and 1, as 0.01 does; {rate} does not")
     latest: dict[str, StoredRow] = {}
@@ -135,7 +135,7 @@ class _RecentDecisions:
         return self._alike([row for row in found if row["checked"]])
 
     def spot_checks(self) -> list[bool]:
-        """Whether each was right, of those that were let through and have a label."""
+        """Return the labels of the spot checks that were let through, with True for correct."""
         label = [sa.case((LET_THROUGH, REST_IS_RIGHT)).label("correct")]
         drawn = replace(self._where, sampled=True)
         found = scan(self._database, drawn, ["revision_digest"], limit=self._window, also=label)
@@ -178,7 +178,7 @@ def _report(traffic: _RecentDecisions, rate: float) -> Drift:
 
 
 def _incomparable(revision: Revision, calibration: Calibration, rows: list[StoredRow]) -> set[str]:
-    """The drafts for which a signal was needed are no fair sample, nor is a probing cut short."""
+    """Return the signals whose stored values are biased by skipping or by early stopping."""
     has_stopped = any(json.loads(row["details"]).get("wave") for row in rows)
     names = _signals_cut_short(revision, calibration, has_stopped)
     for row in rows:
@@ -219,7 +219,7 @@ def _error_test(calibration: Calibration, labels: list[bool]) -> Iterator[_Test]
 
 
 def _behaviour(revision: Revision) -> object:
-    """All that bears on signals and actions. Messages, names, the mode and the like do not."""
+    """Return the settings that affect signals and actions, so not messages, names or the mode."""
     policy = revision.policy
     rules = [(rule["when"], rule["action"]) for rule in policy["rules"]]
     settings = [policy.get(key) for key in ("model", "paraphraser", "detectors", "default")]

@@ -49,7 +49,7 @@ _UNCHECKED = {
 _PARTS_SINCE = 2  # the signal version
 _OF_THE_JUDGE = ("checkable", "refusal")
 _LATER_KEYS = {"measure": "all", "budget": Budget().model_dump(exclude_none=True)}
-"""What a revision means by leaving these out."""
+"""The defaults for stored revisions that lack these keys."""
 
 
 class Change(BaseModel, frozen=True):
@@ -65,7 +65,7 @@ class Change(BaseModel, frozen=True):
 
 
 class Unknown(BaseModel, frozen=True):
-    """Decisions for which the stored signals cannot tell."""
+    """Decisions whose new action cannot be determined from the stored signals."""
 
     reason: str
     count: int
@@ -135,7 +135,7 @@ def replay(
 
 
 class _CannotTell(Exception):
-    """The message says why what is stored does not settle the new action."""
+    """The stored data does not determine the new action. The message says why."""
 
 
 class _NeedsEntry(Exception):
@@ -147,7 +147,7 @@ class _Replayed:
     action: Action
     removed: tuple[tuple[int, int], ...] = ()
     is_rescored: bool = False
-    """It rests on signals that an older version measured."""
+    """Whether it uses signals that an older signal version measured."""
 
 
 @dataclass
@@ -173,7 +173,7 @@ class _RevisionReplayer:
         then, now = _judged_by(past.policy), _judged_by(self._document)
         is_judged_alike = then.items() & now.items() if now else not then
         self._judged_differently = () if is_judged_alike else _OF_THE_JUDGE
-        """Signals that a judge gives in one of the policies, and not the same one in the other."""
+        """The judge's signals, if the two policies do not use the same judge."""
 
     def replayed(self, row: StoredRow, details: StoredRow, entry: Entry | None = None) -> _Replayed:
         policy, draft = self._policy, details["draft"]
@@ -198,7 +198,7 @@ class _RevisionReplayer:
             raise _CannotTell("a tool call was passed on, so it has no signals")
         if not self._would_fail_alike():
             raise _CannotTell("the check failed, and might not with these detectors and limits")
-        # What a rule had cut or withheld before the failure stays so.
+        # Text that a rule cut or withheld before the failure stays cut or withheld.
         is_salvaged = row["rule"] and policy.measure == "as_needed" and policy.on_error in RELEASING
         return (
             _Replayed(row["action"], _removed(details))
@@ -228,7 +228,7 @@ class _RevisionReplayer:
         unusable = {*self._stale, *self._judged_differently, "risk"}
         signals = {n: v for n, v in stored.items() if n not in unusable}
         lacking = self._read.intersection(OF_THE_DRAFT.signals) - signals.keys()
-        if lacking and not policy.asks_a_judge:  # the draft's form and wording tell them
+        if lacking and not policy.asks_a_judge:  # these can be computed from the draft
             signals = draft_signals(_inquiry(entry, "the rules need a newer signal")) | signals
         wave = _wave_of(self._past_calibration, stopped_at)
         if calibration and wave:  # the old risk model must not stand in for the new one
@@ -341,7 +341,7 @@ def _was_ended(row: StoredRow, details: StoredRow) -> bool:
 
 
 def _inquiry(entry: Entry | None, need: str) -> Inquiry:
-    """The stored draft, to be read again."""
+    """Build an `Inquiry` around the stored draft, so that it can be analysed again."""
     if entry is None:
         raise _NeedsEntry
     if entry.stored != "text" or entry.filtered or not entry.answer:
@@ -355,7 +355,7 @@ def _inquiry(entry: Entry | None, need: str) -> Inquiry:
 
 
 def _draft_is_right(row: StoredRow) -> bool | None:
-    """A label on a stronger model's answer does not say, nor does "right" on what a trim left."""
+    """Return the draft's label, or None if it only describes an escalated or trimmed answer."""
     correct: bool | None = row["correct"]
     was_cut = row["mode"] == "enforce" and "removed" in row["details"]
     return None if "escalation" in row["details"] or (was_cut and correct) else correct
@@ -364,7 +364,7 @@ def _draft_is_right(row: StoredRow) -> bool | None:
 def _replayed(
     database: Database, rows: Iterator[StoredRow], policy: Policy, calibration: Calibration | None
 ) -> Iterator[tuple[StoredRow, _Replayed | _CannotTell]]:
-    """Each row with what becomes of it. Whole entries are read only where they are needed."""
+    """Yield each row with its replayed result. Full entries are loaded only when needed."""
     reader = Reader()
     replayers: dict[str, _RevisionReplayer] = {}
 
@@ -436,7 +436,7 @@ def _report(
 def _calibration_for(
     policy: Policy, calibration: Calibration | None
 ) -> tuple[Calibration | None, tuple[str, ...]]:
-    """A certificate is for one set of rules. A guard refuses others; replay is for trying them."""
+    """Return the calibration and any warning. Unlike a guard, replay accepts changed rules."""
     if calibration is None:
         if policy.calibration is None:
             return None, ()

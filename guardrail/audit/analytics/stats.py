@@ -22,7 +22,7 @@ from guardrail.base.errors import InputError, unknown
 from guardrail.values.decision import RELEASING, Action, Cost, Unchecked
 
 _PERIODS = {"minute": 16, "hour": 13, "day": 10, "month": 7}
-"""How much of an ISO time names each."""
+"""The length of the ISO timestamp prefix that identifies each period."""
 _COLUMNS = ("policy", "revision", "model", "rule", "action", "mode")
 _USAGE = ("calls", *TOKENS)
 _MONEY = ("draft_cost", "check_cost")
@@ -31,7 +31,7 @@ _ACTIONS: tuple[Action, ...] = get_args(Action)
 _UNCHECKED = tuple(why for why in get_args(Unchecked) if why != "pending")  # that is never stored
 
 LET_THROUGH = sa.and_(decisions.c.checked, decisions.c.action.in_(sorted(RELEASING)))
-"""The draft passed its check, whole or trimmed. What the mode then serves has no bearing."""
+"""The draft passed its check, whole or trimmed, regardless of the policy's mode."""
 
 
 class ErrorRate(BaseModel, frozen=True):
@@ -69,11 +69,11 @@ class Stats(BaseModel, frozen=True):
     unchecked: dict[str, int]
     """The count of the other decisions, by the reason why no check was tried."""
     results: dict[str, int]
-    """Every request once: under "error", why it is unchecked, "unfinished", or else its action."""
+    """The count of all requests by result: "error", an unchecked reason, "unfinished" or action."""
     unenforced: dict[Action, int]
     """Of `actions`, those in shadow or monitor mode: what enforcing would have done."""
     served: int
-    """Callers who got some model's answer at once, for whatever reason."""
+    """How many callers got a model's answer immediately, for whatever reason."""
     checked: int
     """How many drafts were checked."""
     coverage: float
@@ -83,15 +83,15 @@ class Stats(BaseModel, frozen=True):
     not_needed: dict[str, int]
     """For each signal, in how many decisions it did not have to be measured."""
     error: ErrorRate | None
-    """The share of those that are wrong, among labelled spot checks, with a 95% Wilson interval."""
+    """The error rate of labelled spot checks that were let through, with a 95% Wilson interval."""
     latency_ms: dict[str, int]
     """The percentiles `p50`, `p95` and `p99`, to two digits."""
     calls: int
     """All calls to models."""
     input_tokens: int
-    """The tokens that those calls read."""
+    """The input tokens of those calls."""
     output_tokens: int
-    """The tokens that they wrote."""
+    """The output tokens of those calls."""
     cached_tokens: int
     """The input tokens that a provider read from its cache."""
     priced: int
@@ -201,7 +201,7 @@ def _group(by: str | None, is_sqlite: bool) -> sa.ColumnElement[Any]:
 
 
 def _rounded(ms: sa.ColumnElement[int]) -> sa.ColumnElement[int]:
-    """To two digits, which keeps the histogram small."""
+    """Round a latency to about two significant digits, which keeps the histogram small."""
     steps = [(ms >= step * 10, (ms + step // 2) // step * step) for step in (1000, 100, 10)]
     return sa.case(*steps, else_=ms)
 

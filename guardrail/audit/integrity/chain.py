@@ -44,7 +44,7 @@ _MOVE_HEAD = schema.head.update()
 _FILL_IN = schema.decisions.update().where(schema.decisions.c.seq == sa.bindparam("place"))
 _FILLED_IN = set(schema.decisions.c.keys()) - {"seq", "id", "created_at", "key_id", "hash"}
 _TRIAL_BYTES = 32_000
-"""More than most decisions take, so that a disk with no room for those fails the trial too."""
+"""The size of a trial write. It exceeds most decisions, so a nearly full disk fails it."""
 
 
 def row_digest(row: Mapping[str, Any]) -> str:
@@ -54,7 +54,7 @@ def row_digest(row: Mapping[str, Any]) -> str:
 
 @dataclass(frozen=True)
 class SigningKeys:
-    """The key that signs new rows, and all that are known, by fingerprint."""
+    """The fingerprint of the key that signs new rows, and all known keys by fingerprint."""
 
     current: str | None
     known: Mapping[str, bytes] = field(repr=False)
@@ -78,7 +78,7 @@ class SigningKeys:
         return self.sign(row["key_id"], previous, table.name, values)
 
     def seal(self, key_id: str | None, seq: int, last: str) -> str | None:
-        """Marks the end of a keyed chain, so that it cannot be moved back without the key."""
+        """Sign the head of a keyed chain, so that it cannot be truncated without the key."""
         return key_id and self.sign(key_id, "head", seq, last)
 
     def require(self, key_id: str | None) -> None:
@@ -90,7 +90,7 @@ class SigningKeys:
 
 
 class Appender:
-    """The end of the chain, while it is locked. Rows are inserted when the block ends."""
+    """Appends rows while the chain is locked. They are inserted when the `with` block ends."""
 
     def __init__(self, connection: sa.Connection, keys: SigningKeys) -> None:
         self.connection = connection
@@ -102,7 +102,7 @@ class Appender:
         self._hash: str = head.hash
 
     def append(self, table: sa.Table, values: Mapping[str, Any], content: Content | None) -> int:
-        """Chain a row, and return its number."""
+        """Append a row to the hash chain, and return its sequence number."""
         self._seq += 1
         seq = self._seq
         row = {**values, "seq": seq, "key_id": self._keys.current}
@@ -186,12 +186,12 @@ class Chain:
             appender.flush()
 
     def check(self) -> None:
-        """Raise what an attempt to append would, short of taking the lock."""
+        """Raise if the schema, key or head would prevent an append. This takes no lock."""
         with self.database.reading() as connection:
             _checked_head(connection, _HEAD, self.keys)
 
     def try_writing(self) -> None:
-        """Raise what an attempt to append would, by a write that leaves nothing behind."""
+        """Test that the log is writable, by inserting and then deleting a trial row."""
         trial = {"digest": "trial", "data": os.urandom(_TRIAL_BYTES)}
         with self.appending() as end:
             end.connection.execute(schema.blobs.insert(), trial)

@@ -1,6 +1,6 @@
 """Verify the hash chain a page at a time, and name the first row that is not as it was written.
 
-The texts, images, policy revisions and queue places of each row are checked with it.
+Each row's texts, images, policy revisions and review queue entry are checked with it.
 """
 
 from __future__ import annotations
@@ -44,7 +44,7 @@ class Verification(BaseModel, frozen=True):
     rows: int
     """The number of decisions and events that were found intact."""
     head: str
-    """The last of them, as `seq:hash`. Save it elsewhere, and give it to a later check."""
+    """The last intact row, as `seq:hash`. Save it elsewhere, and pass it to a later `verify`."""
     keyed_from: int | None
     """The first row that a key signed. It protects the earlier rows as they stood then."""
     pruned_through: int
@@ -92,7 +92,7 @@ def _parse_head(text: str) -> tuple[int, str]:
 
 
 class _Walk:
-    """Each page is read in its own transaction, so that others may write and prune meanwhile."""
+    """Walks the chain with one transaction per page, so others can write and prune meanwhile."""
 
     def __init__(self, keys: SigningKeys, saved: tuple[int, str] | None) -> None:
         self._keys = keys
@@ -103,7 +103,7 @@ class _Walk:
         self.keyed_from: int | None = None
 
     def next_page(self, connection: sa.Connection) -> bool:
-        """Check some more rows, and say whether they were the last."""
+        """Check the next page of rows, and return whether it was the last."""
         self._skip_pruned(connection)
         head = next(iter(rows(connection, schema.head.select())), None)
         page = sorted(self._next_rows(connection), key=lambda chained: chained[1]["seq"])[:_PAGE]
@@ -231,7 +231,7 @@ class _DependentRows:
                 self._outcomes[seq] = dict(details["was"]), details["now"]
 
     def as_chained(self, row: StoredRow) -> StoredRow:
-        """A row as it was hashed, before any outcome filled it in."""
+        """Return the row as it was hashed, before an outcome event filled it in."""
         outcome = self._outcomes.get(row["seq"])
         return row | outcome[0] if outcome else row
 

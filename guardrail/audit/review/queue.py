@@ -29,7 +29,7 @@ class ReviewQueue:
             raise InputError(unknown("kind", self.kind, get_args(Waiting)))
 
     def page(self, connection: sa.Connection, limit: int, *conditions: Any) -> list[int]:
-        """Return the oldest row numbers. Each kind is read apart, in the order of its index."""
+        """Return the oldest row numbers. Each kind is queried separately, to use its index."""
         query = sa.select(queue.c.seq).where(*self._scope, *conditions)
         query = query.order_by(queue.c.seq).limit(limit)
         kinds = [self.kind] if self.kind else get_args(Waiting)

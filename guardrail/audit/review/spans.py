@@ -16,12 +16,12 @@ _MOST = 1000
 
 
 def in_draft(entry: Entry, given: Spans) -> tuple[Span, ...]:
-    """Check a reviewer's offsets, which are into the draft as it is stored."""
+    """Validate a reviewer's spans, which are offsets into the stored draft."""
     return _checked(given, _draft(entry), "the draft")
 
 
 def from_served(entry: Entry, served: str, given: Spans) -> tuple[Span, ...]:
-    """Move a user's offsets, which are into the text that was served, to the draft."""
+    """Convert a user's spans from offsets in the served text to offsets in the draft."""
     draft = _draft(entry)
     if entry.final.filtered:
         raise InputError("the answer is stored redacted, so spans would not fit. Leave them out.")

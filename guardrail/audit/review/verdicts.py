@@ -145,7 +145,7 @@ def _append(
     details: dict[str, Any],
     content: Content | None,
 ) -> None:
-    """Spans are offsets and no text, so they outlast an erasure as the label does."""
+    """Append a review or label event. Spans hold no text, so they are kept after an erasure."""
     if wrong:
         details = details | {"spans": wrong}
     rest_correct = True if wrong and spans.are_all_cut(entry, wrong) else None
@@ -153,7 +153,7 @@ def _append(
 
 
 def _content(entry: Entry, calls: tuple[ToolCall, ...] = (), **texts: str | None) -> Content | None:
-    """A reviewer's words are stored as the decision's own texts are."""
+    """Filter a reviewer's text for storage, with the same privacy settings as the decision."""
     if not (calls or any(texts.values())):
         return None
     if entry.stored == "erased":
@@ -166,7 +166,7 @@ def _content(entry: Entry, calls: tuple[ToolCall, ...] = (), **texts: str | None
 
 
 def _corrected_calls(entry: Entry, text: str) -> tuple[ToolCall, ...]:
-    """Check a correction. If it spells tool calls as `Evidence.editable` does, return them."""
+    """Validate a correction, and return its tool calls if it has `Evidence.editable`'s form."""
     final = entry.final
     if text.split() == final.editable.split():
         raise InputError("the correction is the same as the draft. Change it, or approve.")
@@ -192,7 +192,7 @@ def _is_call(item: object) -> bool:
 
 
 def _calls(entry: Entry, wanted: Sequence[tuple[str, Mapping[str, Any]]]) -> tuple[ToolCall, ...]:
-    """Each call takes the id of one of the draft's, which the caller may already be waiting for."""
+    """Build the corrected tool calls, reusing the draft's call ids, which the caller may hold."""
     unused, calls = list(entry.final.draft_tool_calls), []
     for name, arguments in wanted:
         if not (like := next((call for call in unused if call.name == name), None)):

@@ -30,7 +30,7 @@ _ROUND = 100
 
 
 class Deliveries(BaseModel, frozen=True):
-    """One round of sending. `pending` is all that is still undelivered after it."""
+    """The result of one round of sending. `pending` counts the webhooks still undelivered."""
 
     delivered: int
     failed: int
@@ -89,7 +89,7 @@ def signature(secret: str, message_id: str, timestamp: int, body: bytes) -> str:
 
 
 def pause(attempts: int) -> timedelta:
-    """The wait after so many failures: 2, 4, 8 seconds and so on, up to an hour."""
+    """Return the delay after `attempts` failures: 2, 4, 8 seconds and so on, up to an hour."""
     return timedelta(seconds=min(2 ** min(attempts, 12), 3600))
 
 
@@ -111,7 +111,7 @@ def _record_attempt(database: Database, job: StoredRow, error: str | None) -> No
 
 
 def _send(outcome: Outcome, unreachable: dict[str, str], url: str, secret_env: str) -> str | None:
-    """Post an outcome, and say what went wrong. A dead address is waited for once a round."""
+    """Post an outcome and return any error. An unreachable URL is tried only once per round."""
     import httpx2
 
     if not (secret := os.environ.get(secret_env, "").strip()):

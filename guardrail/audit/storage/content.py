@@ -14,7 +14,7 @@ from guardrail.text.words import well_formed
 from guardrail.values.request import text_of
 
 _SHARED_FROM = 512
-"""Characters. Below this, a link to a shared text would cost about as much as the text."""
+"""Texts of this many characters or more are stored once as blobs. Shorter ones stay inline."""
 EXCERPT = 500
 _COLUMNS = ("salt", "question", "draft", "tags", "body")
 _DATA_URL = re.compile(r"data:[\w.+/-]{1,80};base64,")
@@ -39,7 +39,7 @@ class Content:
         tags: Mapping[str, str] | None = None,
         links: Iterable[str] = (),
     ) -> Content:
-        """Take over `body`, which must be JSON data that nothing else refers to."""
+        """Build a row's content. This modifies `body`, which must be unshared JSON data."""
         blobs, places, seen = {}, [], {}
         for path, text in list(_take_long_texts(body, ())):
             if text not in seen:  # many parts may quote one long sentence
@@ -59,7 +59,7 @@ class Content:
 
 
 def content_digest(columns: Mapping[str, Any], links: Iterable[str]) -> str:
-    """What the chain holds of a content. Once the salt is erased, it confirms no guess."""
+    """Return the salted digest for the chain. Once the salt is erased, no guess can be tested."""
     values = [*(str(columns[name]) for name in _COLUMNS), *sorted(links)]
     return sha256("\0".join(values).encode())
 
@@ -69,7 +69,7 @@ def blob_digests(body: Mapping[str, Any]) -> list[str]:
 
 
 def keep_blobs(body: dict[str, Any], *keys: str) -> list[str]:
-    """Narrow a body's blobs to the texts of its last user message and these keys. Name them."""
+    """Keep only the text blobs of the last user message and of `keys`; return their digests."""
     message = ["messages", _last_user_turn(body)]
     body["blobs"] = [
         [path, digest, prefix]
@@ -105,7 +105,7 @@ def tag_link(key: str, value: str) -> str:
 
 
 def is_blob(link: str) -> bool:
-    """A blob's digest is whole, and that of a user or a tag is cut to half."""
+    """Whether a link is to a blob: those digests have 64 characters, a user's or tag's 32."""
     return len(link) == 64
 
 
@@ -118,7 +118,7 @@ def to_json(value: object) -> str:
 
 
 def storable(text: str) -> str:
-    """Text for a plain column. PostgreSQL refuses NUL there, though JSON may spell it."""
+    """Make text safe for a text column, where PostgreSQL rejects NUL (JSON can escape it)."""
     return well_formed(text).replace("\0", "\ufffd")
 
 
@@ -142,7 +142,7 @@ def _take_long_texts(holder: Any, path: tuple[Any, ...]) -> Iterator[tuple[tuple
 
 
 def _to_bytes(text: str) -> tuple[str, bytes]:
-    """An image is kept as its own bytes, if they spell the same URL again."""
+    """Return a prefix and bytes to store. A data URL is decoded if that is reversible."""
     if header := _DATA_URL.match(text):
         payload = text[header.end() :]
         try:

@@ -32,7 +32,7 @@ _FORK_WAIT_SECONDS = 5
 
 
 class Refused(AuditError):
-    """The database works, and would not take these particular rows."""
+    """The database is reachable, but rejected these particular rows."""
 
 
 class Database:
@@ -66,7 +66,7 @@ class Database:
 
     @contextmanager
     def reading(self) -> Iterator[sa.Connection]:
-        """One consistent view. Keep it short: page, and do not yield to a caller inside it."""
+        """Open a read snapshot. Keep it short: read one page, and never yield inside it."""
         with self._ready_to("read"), self._transaction(writes=False) as connection:
             yield connection
 
@@ -78,7 +78,7 @@ class Database:
     def flush(self) -> bool:
         """Empty SQLite's write-ahead log, which holds copies of pages that were since erased.
 
-        A reader of an older state prevents that. Writers stand still while a checkpoint waits for
+        A reader of an old snapshot prevents that. Writers are blocked while a checkpoint waits for
         one, so this makes brief attempts, and says whether one succeeded.
         """
         if not self._file:
@@ -133,7 +133,7 @@ class Database:
             connection.commit()
 
     def _postgres_settings(self, *, writes: bool) -> str:
-        """They end with the transaction, since a pooler may give its connection to another."""
+        """Return SQL for per-transaction settings, as a pooler may share the connection."""
         view = "" if writes else "SET TRANSACTION ISOLATION LEVEL REPEATABLE READ; "
         # The idle timeout ends a writer that froze while it held the chain's lock.
         return (
@@ -235,7 +235,7 @@ def _parse(url: str) -> sa.URL:
 
 
 def _cause(error: Exception) -> str:
-    """The driver's first line. The lines after it, and complaints about data, can quote a row."""
+    """Return only the error's first line or its type, as the rest can quote stored data."""
     cause = getattr(error, "orig", None) or error
     unsent = isinstance(error, sa.exc.StatementError) and not isinstance(error, sa.exc.DBAPIError)
     if unsent or isinstance(error, sa.exc.DataError):

@@ -55,7 +55,7 @@ def _latest_label(*sources: str, says: Any = events.c.correct) -> sa.ScalarSelec
 REST_IS_RIGHT = _latest_label(
     "review", "label", says=sa.func.coalesce(events.c.rest_correct, events.c.correct)
 )
-"""Whether a reviewer found no fault in what the policy left of a draft."""
+"""Whether a reviewer labelled as correct the text that remained after any trim."""
 CORRECT = sa.func.coalesce(_latest_label("review", "label"), _latest_label("feedback")).label(
     "correct"
 )
@@ -103,7 +103,7 @@ class Reader:
             last, size = page[len(entries) - 1], min(_PAGE, 2 * len(entries))
 
     def by_seq(self, database: Database, seqs: Sequence[int]) -> Iterator[Entry]:
-        """The entries at these places in the chain, if they are still there."""
+        """Yield the entries with these row numbers, skipping any that were pruned."""
         while seqs:
             with database.reading() as connection:
                 found = _by_seq(connection, decisions.select(), seqs[:_PAGE])
@@ -113,7 +113,7 @@ class Reader:
             seqs = seqs[seqs.index(entries[-1].seq) + 1 :] if entries else seqs[_PAGE:]
 
     def entries(self, connection: sa.Connection, page: Sequence[StoredRow]) -> list[Entry]:
-        """The entries of the page's first rows: all of them, unless their images are large."""
+        """Decode the page's rows, stopping early if their blobs exceed the size limit."""
         seqs = [row["seq"] for row in page]
         later = _by_seq(connection, _LATER, seqs)
         happened = defaultdict(list)
@@ -200,7 +200,7 @@ def blob_data(
 ) -> Mapping[str, Any]:
     digests = sorted({digest for need in needs for digest in need})
     found: dict[str, Any] = {}
-    for start in range(0, len(digests), 5000):  # a statement takes only so many values
+    for start in range(0, len(digests), 5000):  # a statement has a limit on parameters
         wanted = blobs.c.digest.in_(digests[start : start + 5000])
         query = sa.select(blobs.c.digest, column).where(wanted)
         found |= {row[0]: row[1] for row in connection.execute(query)}
@@ -255,7 +255,7 @@ def _by_seq(connection: sa.Connection, query: Any, seqs: Sequence[int]) -> dict[
 
 
 def _fill(connection: sa.Connection, bodies: Sequence[Sequence[StoredRow]]) -> int:
-    """Put the blobs back into as many groups of bodies as fit in a page, and say how many."""
+    """Restore blobs in as many groups of bodies as fit in a page, and return that number."""
     needs = [[digest for body in group for digest in blob_digests(body)] for group in bodies]
     sizes = blob_data(connection, needs, sa.func.length(blobs.c.data))
     count = total = 0

@@ -26,9 +26,9 @@ from guardrail.values.scores import PartScore, Quote
 from guardrail.values.sources import readable
 
 _LONGEST_NAME = 300
-"""Characters. PostgreSQL cannot index a value of much more than 2,000 bytes."""
+"""The longest name, in characters. PostgreSQL cannot index much more than 2,000 bytes."""
 _TEXTUAL = {"text", "message", "tool_calls", "error", "notes", "escalation"}
-_random = random.SystemRandom()  # the application's seed neither steers it nor is moved by it
+_random = random.SystemRandom()  # independent of the application's random seed and state
 _DOUBTFUL = 0.5
 
 
@@ -94,7 +94,7 @@ def stored_calls(calls: tuple[ToolCall, ...], stored: TextFilter) -> list[dict[s
 
 @dataclass(frozen=True)
 class Doubt:
-    """A part of a draft that may be wrong, and the evidence that bears on it most."""
+    """A part of a draft that may be wrong, with the most relevant evidence."""
 
     part: PartScore
     is_cut: bool
@@ -102,7 +102,7 @@ class Doubt:
 
     @property
     def relation(self) -> str:
-        """Such as "contradicted by probe 2"."""
+        """How the evidence relates to the part, such as "contradicted by probe 2"."""
         if self.quote is None:
             return ""
         lead = {"contradicted": "contradicted by", "confirmed": "supported by"}
@@ -172,7 +172,7 @@ def _columns(decision: Decision) -> dict[str, Any]:
 
 def _details(decision: Decision) -> dict[str, Any]:
     return {
-        # After an error the reason quotes it, and so goes with the content.
+        # After an error the reason quotes it, so the real reason is stored in the erasable content.
         "reason": "The check could not be made." if decision.error else decision.reason,
         "truncated": decision.truncated,
         **({"removed": decision.removed} if decision.removed else {}),
@@ -181,7 +181,7 @@ def _details(decision: Decision) -> dict[str, Any]:
 
 
 def _kind(record: Record) -> str | None:
-    """What replay must know of a draft: whether there was one, and if `on_tool_call` applies."""
+    """Classify the draft for replay: "answer", "tool_call", or None if there was no draft."""
     if record.draft is None or record.draft_error:
         return None
     is_answer = [record.request.is_answer_tool(call.name) for call in record.draft.tool_calls]
@@ -205,7 +205,7 @@ def _body(record: Record, stored: TextFilter) -> dict[str, Any]:
 
 
 def _settings(settings: Settings, revision: Revision, stored: TextFilter) -> dict[str, Any]:
-    """What the policy itself sets is in its revision for all to read. The rest is the caller's."""
+    """Filter the caller's model settings. The policy's own are in its revision, so they stay."""
     own = settings_of(revision.policy.get("model") or {}, {})
     return {
         name: value if own.get(name) == settings[name] else stored.parameter(value)
@@ -240,7 +240,7 @@ def _evidence(record: Record, stored: TextFilter) -> dict[str, Any]:
     # Tokens are kept only if the filter changed nothing, or they could spell what it hid.
     is_unchanged = stored.text(whole) == whole
     shows_tokens = is_unchanged and stored.text(spelt) == spelt
-    # A judge is shown texts in pieces, and retells them, so a redactor might not know them again.
+    # The judge's prompt and reply split and rephrase texts, so a redactor might miss secrets.
     is_judged = any(probe.kind in JUDGING for probe in record.probes)
     retold = stored.pieces(whole, *_quotable(record)) if is_judged else stored.text
     texts = {
@@ -276,7 +276,7 @@ def _evidence(record: Record, stored: TextFilter) -> dict[str, Any]:
 
 
 def _message(record: Record, stored: TextFilter) -> str | None:
-    """The policy's own words stay as they are. A refusal that was passed on is a model's text."""
+    """Return the message to store. Only a model's refusal is filtered, not the policy's text."""
     message, replaced = record.decision.message, (record.escalation or record).replaced_message
     if replaced is None:
         return message
@@ -293,12 +293,12 @@ def _answer(answer: Answer, stored: TextFilter) -> dict[str, Any]:
 
 
 def _count(tokens: int) -> int:
-    """An upstream can report any number, and that must not cost the row."""
+    """Clamp a provider's token count, so that an absurd value cannot make the insert fail."""
     return min(max(int(tokens), 0), 2**31)
 
 
 def _parts(record: Record, stored: TextFilter) -> Iterator[list[Any]]:
-    """Each part as a list of its fields. The first release stored only the first three."""
+    """Yield each part as a list of its fields. Older rows may hold only the first three."""
     whole = record.draft.content if record.draft else ""
     is_unchanged = stored.text(whole) == whole
     piece = stored.pieces(whole)
@@ -323,7 +323,7 @@ def _finite(scores: Mapping[str, float]) -> dict[str, float]:
 
 
 def _quotable(record: Record) -> Iterator[str]:
-    """The texts, beside the draft, that a part's evidence or a judge can quote."""
+    """Yield the texts other than the draft that a part's evidence or the judge can quote."""
     yield from (p.answer.content for p in record.probes if p.answer and p.kind not in JUDGING)
     yield from map(readable, record.request.messages)
     yield from record.request.context or ()

@@ -1,4 +1,4 @@
-"""Choose decisions, and page through an index, so that a page costs the same at any size."""
+"""Filter decisions and page through them by index, so a page costs the same in any log."""
 
 from __future__ import annotations
 
@@ -33,7 +33,7 @@ RESULTS: dict[str, dict[str, str | bool]] = {
     **{why: {"unchecked": why, "failed": False} for why in get_args(Unchecked) if why != "pending"},
     UNFINISHED: {"action": UNFINISHED},
 }
-"""What can become of a request, and the indexed columns that tell."""
+"""Each possible result of a request, with the values of indexed columns that identify it."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -48,7 +48,7 @@ class Filter:
     since: Time | None = None
     """An age such as `30m`, `12h`, `90d` or `2w`, or a time, in UTC unless it has an offset."""
     until: Time | None = None
-    """The same, but exclusive. The same date as `since` means that whole day."""
+    """The exclusive end, in the same form. The same date as `since` means that whole day."""
     action: str | None = None
     """The action taken, or `unfinished`."""
     rule: str | None = None
@@ -122,7 +122,7 @@ def moment(time: Time) -> datetime:
 
 
 class Selection:
-    """A filter as SQL, with the two columns by which an index has its rows in order."""
+    """A `Filter` translated to SQL, ordered by the indexed columns `created_at` and `seq`."""
 
     def __init__(
         self, where: Filter | None, *conditions: sa.ColumnElement[bool], is_sqlite: bool
@@ -162,7 +162,7 @@ class Selection:
         return query.where(decisions.c.seq.in_(sa.select(index.c.seq).where(self._matches())))
 
     def newest(self, connection: sa.Connection, size: int, after: StoredRow | None) -> list[int]:
-        """The places of a page of the list. Words, or several filters, go by the search index."""
+        """Return a page of row numbers. Text searches and combined filters use the search index."""
         if not self._sought and len(self._facets) < 2:
             page = self.page([decisions.c.seq], size, after, newest_first=True)
             return list(connection.scalars(page))
@@ -182,11 +182,11 @@ class Selection:
         return found
 
     def _passing(self, *chosen: sa.ColumnElement[bool]) -> sa.Select[*tuple[Any, ...]]:
-        """The chosen rows of the index whose decisions pass the filter, newest first."""
+        """Select the matching index rows whose decisions pass the filter, newest first."""
         matches = sa.select(index.c.rowid, index.c.seq).where(*chosen)
         if self._is_sqlite:
             matched: sa.FromClause = index
-        else:  # with the limit in sight, the planner would test every row in the order of the keys
+        else:  # if the planner saw the LIMIT, it would test every row in key order
             found = matches.cte().prefix_with("MATERIALIZED")
             matched = sa.select(found).order_by(found.c.rowid.desc()).offset(0).subquery()
             matches = sa.select(matched)
@@ -264,7 +264,7 @@ def complete_id(connection: sa.Connection, start: str) -> str:
 
 
 def _sought(text: str) -> list[list[str]]:
-    """The terms that a decision needs, for each way of reading a search."""
+    """Return the required terms for each reading of a search: as words, or as an id prefix."""
     options = [search.of_query(text)]
     if re.fullmatch("[0-9a-f]{8,32}", start := text.strip().lower()):
         options.append([f"{search.of_id(start)}*"])

@@ -17,7 +17,7 @@ VERSION_TABLE = "guardrail_version"
 UNFINISHED: Final = "unfinished"
 """The action of a row that was committed before its decision, and has no outcome yet."""
 INDEXED = ("action", "rule", "policy", "revision", "model", "failed", "sampled", "unchecked")
-"""The columns of a decision that a filter can ask for."""
+"""The columns of a decision that a `Filter` can match on."""
 
 
 class Moment(sa.TypeDecorator[datetime]):
@@ -38,7 +38,7 @@ class Moment(sa.TypeDecorator[datetime]):
         try:
             return datetime.fromisoformat(value)
         except (TypeError, ValueError):
-            return value  # NULL, or a change that `verify` must get to see
+            return value  # NULL, or a tampered value that `verify` must be able to report
 
 
 def iso(moment: datetime) -> str:
@@ -61,7 +61,7 @@ def _only(condition: str) -> dict[str, Any]:
     return {"sqlite_where": sa.text(condition), "postgresql_where": sa.text(condition)}
 
 
-# One row: the end of the chain. Writers take turns by locking it.
+# A single row that holds the head of the hash chain. Writers take turns by locking it.
 head = sa.Table(
     "guardrail_head",
     metadata,
@@ -110,7 +110,7 @@ decisions = sa.Table(
     *(sa.Index(f"guardrail_decisions_{name}", name, "created_at", "seq") for name in INDEXED),
 )
 
-# What happened later: outcome, review, label, feedback, erase or prune.
+# Events after a decision: outcome, review, label, feedback, erase or prune.
 events = sa.Table(
     "guardrail_events",
     metadata,
@@ -147,12 +147,12 @@ contents = sa.Table(
     _column("body"),
 )
 
-# Images and long texts, once each.
+# Images and long texts, each stored once under its digest.
 blobs = sa.Table(
     "guardrail_blobs", metadata, _key("digest", sa.Text), _column("data", sa.LargeBinary)
 )
 
-# From a row to the digests of its blobs, its user and its tags, and back.
+# Links each row to the digests of its blobs, its user and its tags, indexed both ways.
 links = sa.Table(
     "guardrail_links",
     metadata,
@@ -170,7 +170,7 @@ search = sa.table(
     sa.column("words"),
 )
 
-# Work still to do, by decision. A row goes when its work is done.
+# Pending reviews and webhook deliveries, by decision. A row is deleted when its work is done.
 queue = sa.Table(
     "guardrail_queue",
     metadata,

@@ -31,7 +31,7 @@ Completer: TypeAlias = Callable[[str], list[str]]
 LAST_KEY = 2**63 - 1
 _LONGEST_WORD = 40
 _MOST_BYTES = 900_000
-"""Of one decision's distinct words. PostgreSQL takes a megabyte."""
+"""The limit on the size of one decision's distinct words. PostgreSQL allows a megabyte."""
 _JOINED = rf"{UNSPACED}{HIRAGANA}{KATAKANA}\uac00-\ud7a3"
 """Scripts in which spaces do not set words apart."""
 _MARKS = r"\u0300-\u036f\u0591-\u05c7\u064b-\u065f\u0900-\u0963\u0970-\u0dff"
@@ -94,7 +94,7 @@ def facet(name: str, value: object) -> str:
 
 
 def key(created_at: datetime, seq: int = 0) -> int:
-    """The millisecond, and within it the place in the chain."""
+    """Return an index key that sorts by millisecond, and then by row number."""
     ms = (created_at - _EPOCH) // timedelta(milliseconds=1)
     return min(max(ms << _SEQ_BITS | seq % 2**_SEQ_BITS, 0), LAST_KEY)
 
@@ -119,7 +119,7 @@ def remove(connection: sa.Connection, decisions: Iterable[Mapping[str, Any]]) ->
 def matching(
     options: Sequence[Sequence[str]], *, is_sqlite: bool, complete: Completer | None = None
 ) -> sa.ColumnElement[bool]:
-    """Whether a row has all the terms of any option. Terms hold no quote, so they stay data."""
+    """Match rows with all the terms of any option. Terms have no quotes, so cannot inject."""
     whole, start, both, either = (
         ('"{}"', '"{}"*', " AND ", " OR ") if is_sqlite else ("'{}'", "'{}':*", " & ", " | ")
     )
@@ -139,9 +139,9 @@ def matching(
 def completions(connection: sa.Connection, start: str) -> list[str]:
     """The terms in SQLite's index that start like this, or none if there are many.
 
-    For a prefix FTS5 reads every match before it gives the first, and for whole terms it does not.
+    FTS5 reads every match of a prefix before it returns the first, so whole terms are faster.
     """
-    if start.startswith(mark := of_id("")):  # an ordinary index has these, and is quicker to enter
+    if start.startswith(mark := of_id("")):  # ids have an ordinary index, which is faster
         least = start.removeprefix(mark)
         ids = sa.select(decisions.c.id).where(decisions.c.id.between(least, f"{least}g"))
         known = [*map(of_id, connection.scalars(ids.limit(_MOST_COMPLETIONS + 1)))]
@@ -191,7 +191,7 @@ def purge(database: Database) -> None:
         if (written or 0) < _MERGED_PAGES:
             return
         pages = _MERGED_PAGES
-        time.sleep(0.11)  # a writer that waits looks for its turn every 100 ms
+        time.sleep(0.11)  # a blocked writer retries every 100 ms, so let it in
 
 
 def _texts(body: Mapping[str, Any]) -> Iterator[str]:

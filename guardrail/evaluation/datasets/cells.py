@@ -61,7 +61,7 @@ def prompt_of(messages: Sequence[Message]) -> str:
 
 
 class TableRecord(dict[str, Any]):
-    """A row of a table, where all is text, and a list has to be spelt out in a cell."""
+    """A row of a CSV file or a sheet, in which every value is text, including lists."""
 
 
 def field_name(written: object) -> str:
@@ -81,7 +81,7 @@ def label(value: object) -> bool:
 
 
 def embedded(value: object) -> object:
-    """Read JSON that sits in a cell, or Python's spelling of it, which pandas writes."""
+    """Parse a cell that holds JSON, or a Python literal as pandas writes it."""
     if isinstance(value, str) and value.lstrip().startswith(("[", "{")):
         for parse in (json.loads, _literal):
             with suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
@@ -113,7 +113,7 @@ def listed(value: object) -> object:
 
 
 def _as_message(value: object) -> object:
-    """In OpenAI's format, if it is a message in LangChain's or Ragas's. Else as it is."""
+    """Convert a LangChain or Ragas message to OpenAI's format. Other values are unchanged."""
     match value:
         case {"role": _}:
             return value
@@ -127,7 +127,7 @@ def _as_message(value: object) -> object:
 
 
 def _literal(text: str) -> Any:
-    with warnings.catch_warnings(action="ignore"):  # of escapes that Python does not know
+    with warnings.catch_warnings(action="ignore"):  # about unknown escape sequences
         return ast.literal_eval(text)
 
 
@@ -138,7 +138,7 @@ def _text(value: object) -> object:
 
 
 def _written(value: object) -> object:
-    """Structured data is its JSON, as the model read or wrote it."""
+    """Convert a value to text: a document to its content, and structured data to JSON."""
     value = _text(getattr(value, "page_content", value))
     if isinstance(value, Mapping) and "page_content" in value:
         return value["page_content"]

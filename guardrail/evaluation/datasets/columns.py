@@ -24,7 +24,7 @@ _ALIASES = {
     "context": ("retrieved_contexts", "retrieval_context", "contexts"),
     "history": ("chat_history",),
 }
-# Names that suggest a field, but not surely enough to be taken for it.
+# Names that suggest a field, but are too ambiguous to be mapped automatically.
 _HINTS = {
     "question": ("prompt", "query", "instruction"),
     "answers": ("gold", "gold_answer", "expected", "expected_answer", "target", "correct_answer"),
@@ -44,7 +44,7 @@ _OF_A_RUN = ("run_type", "start_time", "trace_id")
 
 @lru_cache(maxsize=4096)
 def _plain(name: str) -> str:
-    """One spelling of "Ground truth", "ground_truth" and "groundTruth"."""
+    """Normalise a name, so that "Ground truth", "ground_truth" and "groundTruth" are equal."""
     return re.sub(r"[\s_-]", "", name).lower()
 
 
@@ -89,7 +89,7 @@ def names_in(record: Mapping[str, Any]) -> Iterator[tuple[str, bool]]:
 
 
 class Layout:
-    """For each field, the columns that may hold it. In a row, the first that is filled does.
+    """Maps each field to its candidate columns. In each row, the first non-blank one is used.
 
     It is settled once for a file, as a row that lacks a column must not change what another means.
     `places` has each column's name, and where it is first seen.
@@ -115,7 +115,7 @@ class Layout:
         """Each field and column that has given a value so far."""
 
     def fields(self, record: Mapping[str, Any]) -> Iterator[tuple[str, str, Any]]:
-        """Each field that a record has, with its column and value; then what is carried along."""
+        """Yield (field, column, value) for each field of a record, then for its other columns."""
         read = set(_FIELDS)
         for field, paths in self.sources.items():
             for path in paths:
@@ -152,7 +152,7 @@ class Layout:
             self._take(field, own or self._only(field, aliases))
 
     def _take_nested(self) -> None:
-        """LangSmith's outputs are a data set's accepted answers, but a run's responses."""
+        """Map LangSmith's columns. Outputs are a data set's accepted answers, a run's responses."""
         found: dict[str, dict[str, str]] = {"input": {}, "output": {}, "reference": {}}
         for name in self._free:
             if match := _NESTED.fullmatch(name):
@@ -176,7 +176,7 @@ class Layout:
                 self._take(field, self._only(field, likely or [*left]))
 
     def _take_answer(self) -> None:
-        """To Ragas 0.1, `answer` is the model's. In most sets of questions it is the right one."""
+        """Map `answer`, which is the response in Ragas 0.1 and the accepted answer elsewhere."""
         if "answer" not in self._free:
             return
         answers, context = (self.sources.get(field, []) for field in ("answers", "context"))
@@ -208,7 +208,7 @@ def flag(field: str, name: str) -> str:
 
 
 def no_question(names: Iterable[str]) -> str:
-    """What to do about data that has these columns, and none for the question."""
+    """Return advice for data that has these columns but no question column."""
     shown = [name.strip()[:40] for name in names if name.strip()][:20]
     likely = [name for name in shown if _likely_field(field_name(name)) == "question"]
     example = flag("question", likely[0] if likely else "NAME")

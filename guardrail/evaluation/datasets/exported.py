@@ -27,7 +27,7 @@ def is_exported(record: object) -> TypeGuard[_Decision]:
 
 
 def row_of(decision: _Decision) -> Row | None:
-    """None if there is no answer to check: it was not stored, not finished, or a tool call."""
+    """Convert a decision, or return None if its answer is not stored, unfinished or a tool call."""
     try:
         if decision["stored"] != "text" or decision.get("unchecked") in _IN_PART:
             return None
@@ -90,12 +90,12 @@ def _from_csv(decision: _Decision) -> _Fields | None:
 
 
 def _model(decision: _Decision) -> Any:
-    """A guard that only checks answers need not know whose they are."""
+    """Return the model's name, or None if the guard only checked an answer given to it."""
     return None if decision["model"] == "given" else decision["model"]
 
 
 def _labels(decision: _Decision) -> _Fields:
-    """What is known of the draft, from a label that may be about something else that was served."""
+    """Derive the draft's label and spans. The stored label may be about a trimmed answer."""
     if decision["correct"] is None or decision.get("escalation"):
         return {}
     spans_given = [tuple(span) for span in decision.get("spans") or ()]
@@ -107,19 +107,19 @@ def _labels(decision: _Decision) -> _Fields:
 
 
 def _in_words(spans: list[Span], text: str) -> list[Span] | None:
-    """The log also takes spans on white space, and in tool calls. Those say too little to trim."""
+    """Return the spans, or None if any covers only white space or lies outside the text."""
     fit = all(end <= len(text) and text[start:end].strip() for start, end in spans)
     return spans if fit else None
 
 
 def _is_about_the_rest(decision: _Decision) -> bool:
-    """What was left out is taken to be wrong, unless a reviewer judged the whole draft."""
+    """Whether the label covers only the served text, so that the removed text counts as wrong."""
     is_whole = _is_reviewed(decision) and (decision.get("spans") or decision["action"] != "trim")
     return decision["mode"] == "enforce" and not is_whole
 
 
 def _is_reviewed(decision: _Decision) -> bool:
-    """Users choose when to give feedback, so it is never the label of a spot check."""
+    """Whether a reviewer labelled it. User feedback is self-selected, so it does not count."""
     return any(each["source"] != "feedback" for each in decision.get("labels", ()))
 
 
@@ -140,7 +140,7 @@ def _origin(decision: _Decision) -> _Fields:
 
 
 def _settings(decision: _Decision, policy: _Decision) -> Settings | None:
-    """As they were stored; or as far as the policy and the request tell them."""
+    """Return the stored model settings, or else infer them from the policy and the request."""
     stored: Settings | None = decision.get("settings")
     if stored is not None:
         return stored

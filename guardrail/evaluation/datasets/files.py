@@ -23,14 +23,14 @@ from guardrail.evaluation.datasets.cells import TableRecord, field_name
 from guardrail.evaluation.datasets.columns import Wanted, no_question
 
 Located: TypeAlias = tuple[str, Any]
-"""A record, after the words that name its place in a message."""
+"""A record's location, as shown in error messages, and the record itself."""
 
 LONGEST_LINE = 50_000_000
-"""In characters. It is the limit of a cell too."""
+"""The longest line or cell, in characters."""
 MOST_UNPACKED = 250_000_000
-"""The bytes in all the parts of a workbook."""
+"""The largest uncompressed size of a workbook, in bytes."""
 LARGEST_JSON = 250_000_000
-"""In bytes. Plain JSON is read whole, unlike JSON Lines."""
+"""The largest plain JSON file, in bytes. Unlike JSON Lines, it is read into memory whole."""
 _MOST_SHEET_ROWS = 1 << 20  # as in Excel; a file can name any row, and each gap is walked
 _HEADER_WITHIN = 50  # rows
 _NEXT_VALUE, _NEXT_ITEM = re.compile(r"\S"), re.compile(r"[\s,]*")
@@ -110,7 +110,7 @@ class _Lines:
                     f"{self._path}:{number}: the line has over {LONGEST_LINE:,} characters. "
                     "Save the data as JSON Lines, with one row on each line."
                 )
-            yield line.removeprefix("\ufeff")  # files that were joined have one at each seam
+            yield line.removeprefix("\ufeff")  # concatenated files can have several BOMs
 
 
 def _is_object(line: str) -> bool:
@@ -130,7 +130,7 @@ def _json_lines(path: Path, lines: _Lines) -> Iterator[Located]:
 
 
 def _json(path: Path, lines: _Lines, wanted: Wanted) -> Iterator[Located]:
-    """A list of rows, an object around one, an object of columns, or rows one after another."""
+    """Read a list of rows, an object that wraps one, an object of columns, or a run of rows."""
     if path.stat().st_size > LARGEST_JSON:
         raise InputError(
             f"{path} has over {LARGEST_JSON:,} bytes, and plain JSON is read whole. "
@@ -179,7 +179,7 @@ def _from_columns(columns: dict[str, Any], questions: Any) -> list[dict[str, Any
 
 
 def _values(text: str, path: Path, first_line: int = 1) -> Iterator[tuple[int, Any]]:
-    """Each JSON value in the text, after the number of its first line."""
+    """Yield each JSON value in the text as a pair of its line number and the value."""
     line, counted, end = first_line, 0, 0
     while start := _NEXT_VALUE.search(text, end):
         line, counted = line + text.count("\n", counted, start.start()), start.start()
@@ -287,7 +287,7 @@ def _workbook(path: Path) -> Iterator[Any]:
                     f"{path} unpacks to {unpacked:,} bytes, over the limit of {MOST_UNPACKED:,}. "
                     "Save the sheet as CSV."
                 )
-            with warnings.catch_warnings(action="ignore"):  # of styles that it does not know
+            with warnings.catch_warnings(action="ignore"):  # about unknown styles
                 book = openpyxl.load_workbook(
                     file, read_only=True, data_only=True, keep_links=False
                 )
@@ -333,7 +333,7 @@ def _shown(cell: Any) -> str:
 
 
 def _header(rows: Sequence[list[str]], wanted: Wanted) -> _Header | None:
-    """The first row that names the question; but one with other names too outranks a title."""
+    """Find the first row with a question column, preferring one with other known columns."""
     found = []
     for line, cells in enumerate(rows, 1):
         if any(map(wanted.is_question, cells)):

@@ -38,7 +38,7 @@ _RESULT_FIELDS = frozenset(
         *("error", "notes", "judge", "resume_key", "cost", "not_needed"),
     )
 )
-"""What a run adds to a row. None of it is input to the next run."""
+"""The fields that a run adds to a row. They are ignored when the row is read again."""
 
 _PLURAL = ("answers", "ground_truths")
 _ONE_TEXT = ("reference", "ground_truth", "expected_output")
@@ -49,14 +49,14 @@ Data: TypeAlias = str | os.PathLike[str] | Iterable[Mapping[str, Any] | Row]
 
 _FEWEST_SOURCES = 10
 _MOST_COLUMNS = 1000
-"""Any further ones are only carried along."""
+"""Columns beyond this number are only copied to the output."""
 _UNJUDGED = "decisions that are tool calls, unfinished, or stored without their text"
 
 
 class Rows:
     """Rows that can be gone through any number of times, without holding a file in memory.
 
-    All are checked at once, so that a fault in the last is found before the first is paid for.
+    All rows are validated up front, so that a bad one is found before any model call is made.
     `system` is the system prompt of live rows that have none of their own. `columns` names the
     column for a field, and with `limits` a row that the policy would not take is a fault.
     """
@@ -113,7 +113,7 @@ class Rows:
         return (row for _, row in self._placed())
 
     def source_of(self, row: Row) -> str | None:
-        """Return the source that ties this row to others. A mere handful name data sets."""
+        """Return the source that groups this row. Under ten sources are taken as data set names."""
         is_unit = row.source is not None and len(self._sources) >= _FEWEST_SOURCES
         return _source(row) if is_unit else None
 
@@ -142,7 +142,7 @@ class Rows:
         return islice(self._all_records(), self._limit)
 
     def _all_records(self) -> Iterator[Located]:
-        """Each is a row already, or has its names in lower case."""
+        """Yield each record as a `Row`, or as a mapping with lower-case field names."""
         self._unjudged = 0
         for place, given in self._located:
             with _named(place):
@@ -184,7 +184,7 @@ class Rows:
 
 
 def parse(cells: Mapping[str, Any], number: int, layout: Layout | None = None) -> Row:
-    """Make a row of a _normalised record, or raise `ValueError`. `number` is the default id."""
+    """Make a row from a normalised record, or raise `ValueError`. `number` is the default id."""
     layout = layout or Layout({name: "the row" for name, _ in names_in(cells)}, Wanted(None))
     columns: dict[str, str] = {}
     fields: dict[str, Any] = {}
@@ -204,7 +204,7 @@ def parse(cells: Mapping[str, Any], number: int, layout: Layout | None = None) -
 
 
 def _normalised(record: object) -> dict[str, Any]:
-    """With its names in lower case, and None for a table's blank cells."""
+    """Return the record with lower-case field names, and None for a table's blank cells."""
     if not isinstance(record, Mapping):
         raise ValueError(f'a row looks like {{"question": "..."}}, not {type(record).__name__}')
     if isinstance(record, TableRecord):
@@ -248,7 +248,7 @@ def _value(field: str, column: str, value: Any, *, is_cell: bool) -> Any:
 
 
 def _answers(text: str, column: str, *, is_cell: bool) -> object:
-    """A list has quotes around its items. Without them, as in [-1, 1], it is one answer."""
+    """Parse accepted answers. Only quoted items form a list, so [-1, 1] is a single answer."""
     if column in _ONE_TEXT or not (is_cell or column in _PLURAL):
         return text
     if text == "[]":
@@ -261,7 +261,7 @@ def _answers(text: str, column: str, *, is_cell: bool) -> object:
 
 
 def _documents(text: str) -> object:
-    """An empty list, or one of LangChain's documents. Any other JSON is a passage."""
+    """Parse an empty list or a list of LangChain documents. Any other JSON is one passage."""
     found = embedded(text)
     is_list = isinstance(found, list) and all(
         isinstance(item, Mapping) and "page_content" in item for item in found
@@ -270,7 +270,7 @@ def _documents(text: str) -> object:
 
 
 def _unfold_messages(fields: dict[str, Any], columns: dict[str, str]) -> None:
-    """Give a conversation its question, and have it end where the model was to answer."""
+    """Take the question from a conversation, and split off a final assistant message."""
     if is_conversation(turns := embedded(fields.get("question"))):
         del fields["question"]
         fields["messages"], columns["messages"] = turns, columns["question"]

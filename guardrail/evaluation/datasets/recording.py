@@ -53,12 +53,12 @@ class Recorded:
     """The `AnswerSource` for a recorded row. It counts the calls that live traffic would make."""
 
     def __init__(self, row: Row, live: Callable[[], Awaitable[AnswerSource]] | None = None) -> None:
-        """`live` gives the source that is asked for any verdict which the row lacks."""
+        """`live` returns a source that is asked for any judge's verdict that the row lacks."""
         self.meter = Meter()
         self.added: list[Variant] = []
-        """The calls that were made to it."""
+        """The calls that were made to the live source."""
         self.no_judge: PolicyError | None = None
-        """Why it could not be had."""
+        """The error, if no live source was available."""
         self._live = live
         self._row, self._model = row, row.model or "recorded"
         self._before, self._question, self._after = row.question.rpartition(row.reworded)
@@ -97,7 +97,7 @@ class Recorded:
         if prompt := Prompt.read(request.messages):
             reply = _verdicts(_matching_calls(own, prompt, name), prompt, request.prompt)
         else:
-            # A lone aside about a text serves though its prompt has been reworded since.
+            # A single recorded call on a text-only row is reused even if its prompt has changed.
             is_lone = len(own) == 1 and not self._row.image
             reply = next(_replies([v for v in own if is_lone or v.prompt == request.prompt]), None)
         if reply:
@@ -117,7 +117,7 @@ class Recorded:
         return answer
 
     def _serving(self, perturber: str) -> list[Variant]:
-        """The perturber's own variants; failing those, plain resamples and any of no kind."""
+        """Return the perturber's variants, or else the resamples and the variants with no kind."""
         own = [v for v in self._row.variants if v.kind == perturber]
         return own or [v for v in self._row.variants if v.kind in (None, RESAMPLE)]
 
@@ -174,11 +174,11 @@ class Unaided(Recorded):
 
 
 def recorded(row: Row, record: Record) -> Row:
-    """The row with everything that a live decision paid for."""
+    """Return the row with a recording of the model calls that a live decision made."""
     draft, calls = record.draft, variants_of(record.probes, row.question, row.reworded)
     variants = tuple(marked(calls, record.revision.policy, record.request))
     details = CallDetails.of(draft) if draft else CallDetails(error=record.decision.error)
-    # The draft bears all other calls, such as retries, so that playing back gives the same count.
+    # Other calls, such as retries, are counted on the draft, so playback gives the same total.
     probing = sum(each.calls for _, each in _replies(variants))
     probing += any(variant.kind == PARAPHRASE for variant in variants)
     keeps_its_model = row.made_under.policy or record.decision.model == NoModel.name
@@ -216,7 +216,7 @@ def variants_of(probes: Sequence[Probe], prompt: str, reworded: str) -> Iterator
 def marked(
     variants: Iterable[Variant], policy: Mapping[str, Any], request: Request | None = None
 ) -> Iterator[Variant]:
-    """The variants, with the judge that a policy's document names and the request's sources."""
+    """Yield the variants, adding the judge's name and a digest of the sources to judge calls."""
     sources = None
     for variant in variants:
         if variant.kind not in JUDGING:
@@ -250,7 +250,7 @@ def _origin(row: Row, record: Record) -> Origin:
 def _verdicts(
     calls: Sequence[Variant], prompt: Prompt, task: str
 ) -> tuple[str | None, CallDetails] | None:
-    """The reply to this very prompt, or else one that is put together from several calls.
+    """Return the recorded reply to this exact prompt, or one merged from several calls.
 
     An unusable reply is played back too, so that the checker asks again or fails, as it did then.
     """
@@ -279,7 +279,7 @@ def _matching_calls(
 ) -> list[Variant]:
     """The calls that went to this judge, about these sources and this draft or a start of it.
 
-    A part is graded beside the others, so its verdict does not outlast an edit to any of them.
+    The judge sees the parts together, so editing any of them invalidates all the verdicts.
     """
     sources, parts = _sources_digest(prompt), _parts(prompt.task)
     return [

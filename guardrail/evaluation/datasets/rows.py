@@ -45,24 +45,24 @@ _ANY_IMAGE = "data:image/gif;base64,R0lGODlhAQABAIAAAAAAAP///ywAAAAAAQABAAACAUwA
 
 
 class Origin(BaseModel, frozen=True):
-    """How a draft was made, which decides whether it is scored as it is and can certify."""
+    """How a draft was made, which decides if it needs new calls and can be used to certify."""
 
     settings: Settings | None = None
-    """Those that the draft was made under, if they are known."""
+    """The model settings that the draft was generated with, if they are known."""
     paraphraser: str | None = None
-    """Its name, if the policy had one of its own."""
+    """The paraphraser's name, if the policy had a separate one."""
     paraphrase_usage: Usage = Usage()
     policy: str | None = None
-    """The name of the policy that served it, if it is from the audit log. So is all below."""
+    """The policy that served the draft. This and the fields below come from the audit log."""
     revision: str | None = None
     params: dict[str, JsonValue] = {}
-    """The caller's own, tools and the format of the answer among them."""
+    """The caller's model parameters, including tools and the response format."""
     all_probes: bool = True
     """False if the policy could leave probes out, whether or not it did."""
     spot_check: Literal["labelled", "waiting"] | None = None
-    """It was drawn at random, and has a reviewer's label or not."""
+    """For a random spot check, whether a reviewer has labelled it yet. Otherwise None."""
     flaw: str | None = None
-    """Why it cannot certify."""
+    """Why the row cannot be used for certification, if it cannot."""
 
 
 class CallDetails(BaseModel, frozen=True):
@@ -113,7 +113,7 @@ class CallDetails(BaseModel, frozen=True):
 
 
 class Variant(BaseModel, frozen=True):
-    """The recorded answers to one wording of the question, or to one aside."""
+    """The recorded answers to one wording of the question, or to a side call such as a judge's."""
 
     prompt: Text
     responses: Annotated[tuple[Text | None, ...], BeforeValidator(listed)]
@@ -123,9 +123,9 @@ class Variant(BaseModel, frozen=True):
     details: tuple[CallDetails, ...] = ()
     """One for each response."""
     judge: str | None = None
-    """Of a call to a judge: the model that the checker named, if it named one."""
+    """For a call to the judge, the model that the checker named, if it named one."""
     sources: str | None = None
-    """Of a call to a judge: a digest of the sources that it was shown, if that is known."""
+    """For a call to the judge, a digest of the sources that it was shown, if known."""
 
     @model_validator(mode="after")
     def _is_aligned(self) -> Self:
@@ -135,7 +135,7 @@ class Variant(BaseModel, frozen=True):
 
 
 class Row(BaseModel):
-    """Fields that are not named here are carried along to the output."""
+    """One row of evaluation data. Unknown fields are copied to the output."""
 
     model_config = ConfigDict(frozen=True, extra="allow")
 
@@ -244,13 +244,13 @@ class Row(BaseModel):
 
     @property
     def reworded(self) -> str:
-        """The part of the question that probes change. Others' recordings changed all of it."""
+        """The part of the question that probes reword. For a recording, all of it by default."""
         if self.reword or self.variants:
             return self.reword or self.question
         return self.question[locate(self.question)]
 
     def request(self, limits: Limits) -> Request:
-        """What the model is asked. A recording's image is not opened: one pixel stands for it."""
+        """Build the row's request. A recording's image is replaced by a one-pixel placeholder."""
         system = [{"role": "system", "content": self.system}] if self.system else []
         earlier = [*system, *self.history]
         asking = self.messages or [{"role": "user", "content": self.prompt}]
@@ -278,7 +278,7 @@ class Marked:
     """Where it is wrong, if that is known."""
 
     def is_wrong(self, removed: Sequence[Span]) -> bool:
-        """Whether wrong text is left. If nobody said where it is, it is left whatever is cut."""
+        """Whether wrong text remains after a trim. Without spans, a wrong draft stays wrong."""
         if self.correct or not (self.spans and removed):
             return not self.correct
         # A span over several items holds their bullets and numerals, which state nothing.
@@ -307,9 +307,9 @@ def overlaps(span: Span, others: Iterable[Span]) -> bool:
 
 
 def probes_in_full(policy: Mapping[str, Any]) -> bool:
-    """Whether a policy, as its document has it, sends every probe whatever the first ones show.
+    """Whether a policy document always sends every probe, whatever the first ones show.
 
-    Under any other, even a full set is no fair sample: it is full because of what it showed.
+    Otherwise even a full set of probes is a biased sample, as early results decided its size.
     """
     can_stop = policy.get("calibration") and policy.get("early_stopping", True)
     return not (can_stop or policy.get("measure") == "as_needed")

@@ -1,4 +1,4 @@
-"""What is kept of each result: a few numbers, and the text of only the worst."""
+"""Collect a few numbers from each evaluated row, and the text of only the worst mistakes."""
 
 from __future__ import annotations
 

@@ -19,7 +19,7 @@ from guardrail.evaluation.results import Estimate
 Array: TypeAlias = NDArray[np.float64]
 Indices: TypeAlias = NDArray[np.int64]
 Statistic: TypeAlias = Callable[[Array], Array]
-"""From weights (resamples × rows) to values (resamples × quantities). NaN is undefined."""
+"""Maps weights (resamples × rows) to values (resamples × quantities), NaN where undefined."""
 
 RESAMPLES = 1000
 _FOLDS = 5
@@ -27,7 +27,7 @@ _CELLS = 20_000  # weights that are held at a time
 
 
 def estimate(statistic: Statistic, units: Indices) -> list[Estimate | None]:
-    """Each quantity with its 95% interval. Rows of one unit are drawn together.
+    """Estimate each quantity with a 95% cluster bootstrap interval, resampling whole units.
 
     The draws are seeded and depend on the units alone, so a run can be repeated exactly.
     """

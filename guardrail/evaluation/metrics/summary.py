@@ -25,7 +25,7 @@ _COVERAGES = np.arange(1, 21) / 20
 def summarise(
     columns: Columns, signals: Mapping[str, SignalMetrics], temperatures: Sequence[float]
 ) -> Metrics:
-    """The policy's own figures, beside those of the `signals`."""
+    """Compute the policy's metrics, and combine them with the metrics of `signals`."""
     facts = columns.facts
     wrong, released = facts["wrong"], facts["released"]
     averaged = {
@@ -48,7 +48,7 @@ def summarise(
 
 
 class Measurer:
-    """Measures any of a run's rows. Probabilities are fitted once, with no regard to groups."""
+    """Computes signal metrics on any subset of rows. Probabilities are fitted once, on all."""
 
     def __init__(self, columns: Columns) -> None:
         self._columns = columns
@@ -72,7 +72,7 @@ class Measurer:
 
     def _probability(self, name: str) -> Array:
         values = self._columns.signals[name]
-        if name == "risk":  # it claims to be a probability already, so that claim is tested
+        if name == "risk":  # already a probability, so it is scored without refitting
             return values
         wrong = self._columns.facts["wrong"]
         return ranking.held_out_probability(values, wrong, self._columns.units)
@@ -145,7 +145,7 @@ def _measure(name: str, columns: Columns, squared_errors: Array) -> SignalMetric
 
 
 def _cuts(whole: Tally) -> Indices:
-    """The levels that reach each of the coverages, and those before a tie that leaps over one."""
+    """Return the level that reaches each coverage, and the level before each large tie."""
     kept = (whole.right + whole.wrong)[0].cumsum()
     reaching = np.searchsorted(kept / kept[-1], _COVERAGES - 1e-9)
     return np.union1d(reaching, np.flatnonzero(np.diff(kept) > kept[-1] * _COVERAGES[0]))
