@@ -125,7 +125,7 @@ class GAAP:
             yield population
 
     def _key_words(self, question: str, pieces: _Wording) -> list[int]:
-        """As KeyBERT finds them: the content words whose embeddings are nearest the question's."""
+        """Find the content words whose embeddings are nearest the question's, like KeyBERT."""
         places = [
             at for at, word in enumerate(pieces) if word.isalpha() and word.lower() not in _KEPT
         ]
@@ -134,7 +134,7 @@ class GAAP:
         return ranked[: min(math.ceil(len(ranked) * self._settings.key_share), _MOST_KEY_WORDS)]
 
     def _changes(self, wording: _Wording, at: int) -> list[_Wording]:
-        """The wording without one word, and with each of its relatives in its place."""
+        """Return the variants with one word deleted, or replaced by each related word."""
         swaps = self._wordnet.related(wording[at])[:_MOST_SWAPS]
         return [(*wording[:at], word, *wording[at + 1 :]) for word in ("", *swaps)]
 

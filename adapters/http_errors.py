@@ -1,4 +1,4 @@
-"""What an upstream's failure means, whichever client library reports it."""
+"""Interpret a provider's HTTP errors, whichever client library reports them."""
 
 import re
 import time
@@ -17,7 +17,7 @@ def is_retryable(status: int, code: object = None) -> bool:
 
 
 def is_too_long(complaint: str) -> bool:
-    """Whether it starts by saying that the prompt does not fit the model's context window."""
+    """Whether an error message starts by saying that the prompt exceeds the context window."""
     return bool(_TOO_LONG.match(complaint))
 
 

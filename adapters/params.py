@@ -68,7 +68,7 @@ def with_instructions(request: Request, instructions: object) -> Request | None:
 
 @dataclass
 class Quirks:
-    """What has been learned about one model."""
+    """What earlier calls have shown about one model, such as the settings that it rejects."""
 
     unsupported: set[str] = field(default_factory=set)
     thinks: bool = False
@@ -97,11 +97,11 @@ class Params:
         return params
 
     def adapt(self, complaint: str, param: str | None = None) -> bool:
-        """Change the settings to meet a provider's complaint, and return whether that worked."""
+        """Adjust the settings to a provider's error message, and return whether to retry."""
         sent = self.current()
         clashing = ("temperature", "top_p")
         if self._purpose != "draft" and all(key in sent and key in complaint for key in clashing):
-            self._refused.add("top_p")  # the temperature is the guard's, so the clash is too
+            self._refused.add("top_p")  # the guard's own temperature caused the conflict
             return True
         key = _unsupported(complaint, sent, param)
         if key and (key not in CAPS or self._refused.isdisjoint(CAPS)):
@@ -111,7 +111,7 @@ class Params:
             return True
         if self._purpose == "draft":
             return False
-        # The guard chose these values itself, so it can do without them for any complaint.
+        # The guard chose these values itself, so it may drop them on any error that names them.
         named = {param} if param else set(re.findall(r"\w+", complaint))
         ours = named & {"temperature", "seed"}
         if self._purpose == "aside" and not named.isdisjoint(TOKEN_LIMITS):
@@ -129,7 +129,7 @@ class Params:
         return True
 
     def worked(self) -> None:
-        """Remember the changes only now: a complaint can quote whatever a caller made up."""
+        """Save the adjustments after a success. An error alone may just echo a caller's input."""
         self._quirks.unsupported |= self._for_everyone
         self._quirks.thinks |= self._has_room
 
@@ -140,7 +140,7 @@ class Params:
 
 
 def _unsupported(complaint: str, sent: Mapping[str, Any], param: str | None) -> str | None:
-    """The optional setting or token cap that a complaint calls unsupported, in so many words.
+    """Return the optional setting or token cap that an error explicitly calls unsupported.
 
     A value that is merely wrong is the caller's mistake, and must not change later requests.
     """
@@ -153,7 +153,7 @@ def _unsupported(complaint: str, sent: Mapping[str, Any], param: str | None) -> 
 
 
 def _holds_for_all(complaint: str, value: object) -> bool:
-    """False if the complaint is about this value, or about another setting beside it."""
+    """Whether the setting is always rejected, not just with this value or in this combination."""
     names_value = re.search(rf"(?<![\w.]){re.escape(str(value))}(?!\.?\w)", complaint)
     is_echo = "extra_forbidden" in complaint  # pydantic quotes the input of any unknown field
     is_about_value = names_value and not is_echo and "only the default" not in complaint.lower()

@@ -54,7 +54,7 @@ def application(arguments: Mapping[str, Any]) -> serve.Application:
     except ValidationError as error:
         raise InputError(f"the application's arguments: {first_problem(error)}") from None
     sources = [given.policy] if isinstance(given.policy, str) else given.policy
-    # A fault shows here at once, where in a replica it would show as a loop of restarts.
+    # Load the policies here, so that a bad one fails at once instead of restarting replicas.
     deadline = max((Policy.load(source).deadline_seconds for source in sources), default=0)
     deployment = serve.deployment(
         serve.ingress(lambda: create_app(*sources))(),

@@ -24,7 +24,7 @@ from .streaming import OneMethodChatModel, Send
 class AdapterChatModel(OneMethodChatModel):
     """One of the guard's own models as a LangChain chat model. It checks nothing itself.
 
-    Over `TransformersModel` it hands its trace to a guard around it, so that EUQ works if this is
+    Over `TransformersModel` it passes its trace to the enclosing guard, so EUQ works if this is
     the last model in the chain. Over a model from `guardrail.testing` it tells drafts from probes,
     so that a chain can be tested.
 

@@ -201,7 +201,7 @@ class GuardedRunnable(Runnable[In, Out]):
                     yield chunk
 
     async def _run(self, value: In, arguments: dict[str, Any], send: Send | None = None) -> Any:
-        """The output. With `send`, its last chunk."""
+        """Run the guarded chain and return its output, or only the last chunk if streaming."""
         with langchain_kinds():
             given = ChainInput.of(value, self._input_key)
             call = self._invocation(given, arguments)
@@ -254,7 +254,7 @@ class GuardedRunnable(Runnable[In, Out]):
 
 
 class _OutputStream:
-    """A chain's chunks on their way to the caller, and the answer in them to its callbacks."""
+    """Forwards a chain's chunks to the caller, and their answer text to the callbacks."""
 
     def __init__(self, run: ShownRun, key: str | None, send: Send | None) -> None:
         self._run, self._key, self._send = run, key, send
@@ -271,7 +271,7 @@ class _OutputStream:
             self._send(chunk)
 
     def last(self, output: Any, decision: Decision) -> Any:
-        """The chunk that makes the stream add up to the output, if any is needed."""
+        """Return the final chunk, if one is needed for the stream to add up to the output."""
         if not self._has_begun:
             return as_chunk(output)
         value, is_monitored = answer_in(output, self._key), decision.mode == "monitor"
@@ -285,7 +285,7 @@ class _OutputStream:
 
 
 class _ChainInvocation(Invocation):
-    """One input to a chain, which keeps its own settings and is only ever asked that input."""
+    """One call to a chain. It runs drafts and probes, but takes no other prompts (asides)."""
 
     takes_asides = False
 
@@ -300,7 +300,7 @@ class _ChainInvocation(Invocation):
     ) -> None:
         super().__init__(chain, request, given.messages, arguments, quirks)
         self._drafting = chain
-        """The chain as it was asked for the draft."""
+        """The chain, with any added settings, that produced the draft."""
         self._writer: ModelRun | None = None
         self._judge: Model | None = None
         self._config = detached()
@@ -308,12 +308,12 @@ class _ChainInvocation(Invocation):
         self._for_probes = given.snapshot()
         self._gives_text = False
         self._watcher = Watcher(request)
-        """That of the draft."""
+        """The watcher of the draft's call."""
         self._sent: Request | None = None
 
     @property
     def judge(self) -> Model:  # type: ignore[override]
-        """The model that wrote the draft. If none is known, this one, which refuses to judge."""
+        """The model that wrote the draft, or if unknown `self`, whose judge calls raise."""
         self._judge = self._judge or self._find_judge()
         return self._judge or self
 
@@ -329,7 +329,7 @@ class _ChainInvocation(Invocation):
             return None
         judge = RunnableModel(writer.bound, self._quirks)
         is_lasting = any(part is writer.model for part in walk(self._runnable))
-        # What is learnt of a copy would be lost with it.
+        # A temporary copy of a model would lose its rate-limit state, so use the chain's.
         judge.service = RunnableModel(writer.model).service if is_lasting else self.service
         return judge
 
@@ -372,7 +372,7 @@ class _ChainInvocation(Invocation):
         return super()._is_read_whole() or parses(self._runnable)
 
     def _listeners(self) -> list[BaseCallbackHandler]:
-        """None: the answer is the chain's output, which its later steps may have changed."""
+        """Return no listeners: later steps of the chain may change the model's chunks."""
         return []
 
     def _piece(self, chunk: Any) -> Piece:

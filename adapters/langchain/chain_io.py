@@ -1,4 +1,4 @@
-"""Find the question in a chain's input and the answer in its output, and put others there."""
+"""Read and replace the question in a chain's input and the answer in its output."""
 
 import json
 from collections.abc import Mapping, Sequence
@@ -33,7 +33,7 @@ class ChainInput:
     whole: Any
     key: str | None
     messages: list[BaseMessage]
-    """The part that holds the question."""
+    """The part of the input that holds the question, as messages."""
 
     @classmethod
     def of(cls, whole: Any, key: str | None) -> "ChainInput":
@@ -43,14 +43,14 @@ class ChainInput:
         return cls(whole, key, _as_messages(value))
 
     def snapshot(self) -> "ChainInput":
-        """A monitor probes later, when the caller may have added the answer to a history here."""
+        """Copy the input's lists, which the caller may change before monitor mode probes."""
         if not isinstance(self.whole, Mapping):
             return self
         lists = {key: list(value) for key, value in self.whole.items() if isinstance(value, list)}
         return replace(self, whole={**self.whole, **lists})
 
     def reworded(self, draft: Request, probe: Request) -> Any:
-        """The input in the shape in which it came, with the probe's question."""
+        """Return the input in its original shape, with the probe's question substituted."""
         value = self.whole[self.key] if isinstance(self.whole, Mapping) else self.whole
         messages = reworded(self.messages, draft, probe)
         match value:
@@ -68,7 +68,7 @@ class ChainInput:
 
 
 def check_input_key(chain: Runnable[Any, Any], key: str | None) -> None:
-    """A chain that starts with a prompt shows its keys before any request."""
+    """Validate `input_key` early if the chain starts with a prompt, whose keys are known."""
     first = unbind(chain)[0]
     first = first.first if isinstance(first, RunnableSequence) else first
     if isinstance(first, BasePromptTemplate):
@@ -80,7 +80,7 @@ def check_input_key(chain: Runnable[Any, Any], key: str | None) -> None:
 
 
 def read_output(output: Any, key: str | None) -> Answer:
-    """Text and messages are compared as they are, and anything else as JSON."""
+    """Convert a chain's output to an `Answer`. Anything but text or a message becomes JSON."""
     value = answer_in(output, key)
     if isinstance(value, BaseMessage):
         return replace(read(value), native=output)
@@ -99,7 +99,7 @@ def answer_in(output: Any, key: str | None) -> Any:
 
 
 def answer_in_chunk(chunk: Any, key: str | None) -> Any:
-    """`None` for a chunk that has only the output's other keys."""
+    """Return the answer's part of a chunk, or `None` if the chunk has only other keys."""
     if key is None:
         return chunk
     return chunk.get(key) if isinstance(chunk, Mapping) else None
@@ -110,7 +110,7 @@ def with_answer(chunk: Any, key: str | None, answer: Any) -> Any:
 
 
 def added_up(chunks: Sequence[Any]) -> Any:
-    """The output of a stream. As in LangChain, a chunk that cannot be added replaces the rest."""
+    """Sum a stream's chunks. As in LangChain, one that cannot be added replaces the total."""
 
     def add(total: Any, chunk: Any) -> Any:
         try:
@@ -126,7 +126,7 @@ def added_up(chunks: Sequence[Any]) -> Any:
 
 
 def without_draft(output: Mapping[str, Any], given: Any) -> dict[str, Any]:
-    """Keep the input that was passed through and the documents. The rest may tell of the draft."""
+    """Set all but passed-through inputs and documents to `None`, as it may leak the draft."""
     inputs = given if isinstance(given, Mapping) else dict.fromkeys(output, given)
 
     def is_safe(key: str, value: Any) -> bool:
@@ -173,7 +173,7 @@ def _is_content(value: Any) -> bool:
 
 
 def _in_shape(given: Any, before: BaseMessage, after: BaseMessage) -> Any:
-    """A chain may index into messages that came as tuples or dicts."""
+    """Return the reworded message in the caller's form, as a chain may index into it."""
     if after is before:
         return given
     match given:

@@ -146,7 +146,7 @@ class GuardedChatModel(OneMethodChatModel):
         return BaseChatModel.astream(self._with_metadata(config), input, config, **kwargs)
 
     def _with_metadata(self, config: RunnableConfig | None) -> Self:
-        """LangChain gives a streaming model no config, and the audit row needs its metadata."""
+        """Copy the model with the config's metadata, which LangChain omits when streaming."""
         metadata = ensure_config(config)["metadata"] | (self.metadata or {})
         return self.model_copy(update={"metadata": metadata})
 
@@ -173,7 +173,7 @@ class GuardedChatModel(OneMethodChatModel):
         metadata: Mapping[str, Any],
         send: Send | None,
     ) -> AIMessage:
-        if is_housekeeping(metadata):  # no message can stand in for it
+        if is_housekeeping(metadata):  # an internal LangChain call, not an answer
             with uncounted():
                 reply: AIMessage = await invoke(self.model, messages, **arguments)
             return reply
@@ -188,7 +188,7 @@ class GuardedChatModel(OneMethodChatModel):
         send: Send | None,
     ) -> AIMessage:
         params = portable(unbind(self.model)[1] | arguments)
-        if self._response_format and "tools" not in params:  # asked for in a provider's own terms
+        if self._response_format and "tools" not in params:  # set in a provider's own format
             params.setdefault("response_format", self._response_format)
         model = self.model.bind(model=arguments["model"]) if "model" in arguments else self.model
         request = request_for(messages, params, self._answer_tools)
@@ -219,7 +219,7 @@ class GuardedChatModel(OneMethodChatModel):
 
 
 class _ChatInvocation(Invocation):
-    """The application gets what the streamed chunks add up to, and counts its tokens."""
+    """One call to a chat model. Draft tokens are counted from the released message only."""
 
     _is_held = False
 
@@ -228,7 +228,7 @@ class _ChatInvocation(Invocation):
             return await super().generate(request)
 
     def _piece(self, chunk: Any) -> Piece:
-        """Thinking leaves only after the check, and in a tool loop it must come before the text."""
+        """With tools, stop streaming once reasoning appears: it must precede the text."""
         if "tools" in self.request.params and not self._is_monitored:
             self._is_held |= isinstance(chunk.content, list) and any(
                 block["type"] == "reasoning" for block in chunk.content_blocks

@@ -1,6 +1,6 @@
-"""Providers' failures as the guard's errors, and the guard's errors as LangChain's kinds too.
+"""Convert provider errors to the guard's, and make those subclass LangChain's error types.
 
-LangChain's retries and typed fallbacks go by those kinds, and retry whatever has none.
+LangChain's retries and typed fallbacks depend on those types ("kinds"), and retry any other error.
 """
 
 from collections.abc import Iterator
@@ -25,7 +25,7 @@ _BY_STATUS: dict[int, type[Exception]] = {
 
 
 def model_error(name: str, error: Exception) -> GuardrailError:
-    """Each provider has its own exceptions, and any of their messages may quote the model."""
+    """Convert a provider's exception. Its message may quote the model, so it goes in `detail`."""
     kind, response = type(error).__name__, getattr(error, "response", None)
     status = _status(error) or _status(error.__cause__)  # Google's is on the error that it wraps
     is_passing = getattr(error, "is_retryable", False) or any(
@@ -45,13 +45,13 @@ def model_error(name: str, error: Exception) -> GuardrailError:
 
 
 def kind_of(error: Exception) -> type[Exception] | None:
-    """The nearest of LangChain's kinds of model error that this is."""
+    """Return the most specific LangChain model error type that the error inherits from."""
     own = (base for base in type(error).__mro__ if base.__module__ == kinds.__name__)
     return next((base for base in own if issubclass(base, kinds.ModelError)), None)
 
 
 def failure_kind(error: ModelError) -> type[Exception] | None:
-    """What a draft's failure must stay, once the guard has raised its own error in its place."""
+    """Return the LangChain error type to keep when the guard re-raises a draft's failure."""
     is_passing = error.retryable and error.status is None
     return kind_of(error) or (kinds.ModelAPIError if is_passing else None)
 
@@ -65,7 +65,7 @@ def with_kind(error: GuardrailError, kind: type[Exception] | None) -> GuardrailE
 
 @contextmanager
 def langchain_kinds() -> Iterator[None]:
-    """Give each of our errors that leaves the block the kind that matches it."""
+    """Re-raise each `GuardrailError` from the block with the matching LangChain error type."""
     try:
         yield
     except GuardrailError as error:

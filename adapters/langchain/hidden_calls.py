@@ -39,7 +39,7 @@ class ModelRun:
 
 
 class Watcher(BaseCallbackHandler):
-    """Sees one hidden call, and so knows what a chain's output no longer tells."""
+    """Records the prompts, replies and settings of the models within one hidden call."""
 
     run_inline = True
 
@@ -51,7 +51,7 @@ class Watcher(BaseCallbackHandler):
         self.fallback: str | None = None
         """The model that answered after another had failed."""
         self.settings: dict[str, Any] = {}
-        """Those that the last chat model was really called with."""
+        """The settings that the last chat model was actually called with."""
         self.runs: dict[UUID, ModelRun] = {}
         self._failed: list[str | None] = []
         self._filled_template: list[BaseMessage] = []
@@ -97,18 +97,18 @@ class Watcher(BaseCallbackHandler):
     def prompt_for(self, answer: Answer) -> list[BaseMessage]:
         """The prompt of the model whose reply is this answer, or else of the last model.
 
-        A cached text model and a provider's bare client report no run: the template stands in.
+        A cached text model and a provider's bare client report no run, so the template is used.
         """
         run = self._run_of(answer)
         return self._prompts[run] if run else self._filled_template
 
     def writer_of(self, answer: Answer) -> ModelRun | None:
-        """The run of that same model."""
+        """Return the run of the model that wrote this answer, or else of the last model."""
         run = self._run_of(answer)
         return self.runs[run] if run else None
 
     def is_verbatim(self, answer: Answer) -> bool:
-        """Whether a model wrote this answer just as it stands."""
+        """Whether the answer is a model's reply, unchanged by any later step."""
         return self._replied(answer) is not None
 
     def _run_of(self, answer: Answer) -> UUID | None:
@@ -134,10 +134,10 @@ class Watcher(BaseCallbackHandler):
             if getattr(error, "code", None) == "content_filter":
                 return Answer("", finish_reason="content_filter", refused=True)
             if self.purpose == "aside" and type(error).__name__ == "LengthFinishReasonError":
-                # OpenAI's client raises this for a format that the server took and had no room for.
+                # OpenAI's client raises this when structured output hits the token limit.
                 text = cast("Any", error).completion.choices[0].message.content
                 return Answer(text or "", finish_reason="length")
-            if refusal := self._refusal():  # which a parser then tripped over
+            if refusal := self._refusal():  # the error came from parsing a refusal
                 return refusal
             raise model_error(name, error) from None
         finally:
@@ -145,7 +145,7 @@ class Watcher(BaseCallbackHandler):
         return self._complete(answer)
 
     def drop_logprobs(self) -> None:
-        """Take them out of the replies themselves, wherever a chain has put those."""
+        """Remove log probabilities from the replies in place, so the chain's output has none."""
         for reply in self._replies.values():
             reply.response_metadata.pop("logprobs", None)
 
@@ -154,11 +154,11 @@ class Watcher(BaseCallbackHandler):
         return replace(last, native=None) if last and last.refused else None
 
     def _complete(self, answer: Answer) -> Answer:
-        """Add what was seen of the models to the answer that was read from the output."""
+        """Add the recorded usage, finish reason, log probabilities and trace to the answer."""
         messages = list(self._replies.values())
         if not messages:
             return answer
-        # LangChain marks a cache hit in this way alone.
+        # A total cost of 0 is LangChain's only sign of a cache hit.
         usage = getattr(messages[-1], "usage_metadata", None) or {}
         if self.purpose == "probe" and usage.get("total_cost") == 0:
             raise ModelError("LangChain's cache answered the probe; give the model cache=False")
@@ -195,7 +195,7 @@ def detached() -> RunnableConfig:
 
 @contextmanager
 def quietly(config: RunnableConfig, *handlers: BaseCallbackHandler) -> Iterator[None]:
-    """Calls inherit callbacks from the context even when given none, so replace them there.
+    """Replace the callbacks in the context, which calls inherit even when given none.
 
     Token counters are kept, since they hold no text.
     """
@@ -226,7 +226,7 @@ def uncounted() -> Iterator[None]:
 
 
 async def invoke(runnable: Runnable[Any, Any], value: Any, /, **arguments: Any) -> Any:
-    """Call as the application does: a provider's async client belongs to a single event loop."""
+    """Invoke in the caller's style, blocking or async: async clients are tied to one loop."""
     if caller_is_blocking():
         return await in_thread(lambda: runnable.invoke(value, **arguments))
     return await runnable.ainvoke(value, **arguments)
@@ -235,7 +235,7 @@ async def invoke(runnable: Runnable[Any, Any], value: Any, /, **arguments: Any) 
 async def stream(
     runnable: Runnable[Any, Any], value: Any, send: Callable[[Any], object], /, **arguments: Any
 ) -> None:
-    """The same for a stream, whose chunks go to `send`."""
+    """Stream in the caller's style, blocking or async, and pass each chunk to `send`."""
 
     def blocking() -> None:
         for chunk in runnable.stream(value, **arguments):

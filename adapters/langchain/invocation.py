@@ -1,4 +1,4 @@
-"""Present one input to a wrapper as the model that the guard asks for a draft and its probes."""
+"""Adapt one call to a LangChain wrapper into the `Model` that gives its draft and probes."""
 
 import asyncio
 from collections.abc import AsyncGenerator, Awaitable, Callable, Mapping
@@ -39,7 +39,7 @@ _ROLES = ("developer", "user", "assistant", "tool", "function")
 
 
 class Invocation(RunnableModel):
-    """A model for one input. It sends the caller's own objects, which say more than a request."""
+    """A `Model` for one call. It sends the caller's own messages, so no provider field is lost."""
 
     def __init__(
         self,
@@ -88,11 +88,11 @@ class Invocation(RunnableModel):
             raise with_kind(error, self._failure) from None
 
     def _can_stream(self) -> bool:
-        """Sentences may rest on the results of hosted tools, which come with the whole draft."""
+        """Whether to stream. Checks need hosted tools' results, which arrive only at the end."""
         return self._is_monitored or not (self._is_read_whole() or hosts_tools(self._effects))
 
     def _is_read_whole(self) -> bool:
-        """Whether a parser waits for the answer."""
+        """Whether the answer goes to a parser, and so must be checked whole."""
         return wants_structure(self.request)
 
     async def _relay(
@@ -107,7 +107,7 @@ class Invocation(RunnableModel):
         return result
 
     def _chunk(self, piece: Piece) -> Any:
-        """A monitor passes on the model's own chunks. A checked sentence has only its text."""
+        """Build a chunk: the model's own in monitor mode, or else just the checked text."""
         if not isinstance(piece.native, AIMessageChunk):
             return AIMessageChunk(content=piece.text)
         metadata = dict(piece.native.response_metadata)
@@ -129,12 +129,12 @@ class Invocation(RunnableModel):
 
         try:
             return await super()._streamed(request, keep_and_send)
-        except asyncio.CancelledError:  # a rule has ended it, and its message needs a shape
+        except asyncio.CancelledError:  # a rule stopped the stream; keep the output's shape
             self.draft = added_up([chunk for chunk in chunks if chunk is not None])
             raise
 
     def _refuse_side_effects(self, guard: Guard) -> None:
-        """Before the draft, which may act. A guard that only watches lets the probes fail."""
+        """In enforce mode, reject side effects before drafting. Other modes let probes fail."""
         if guard.policy.mode != "enforce":
             return
         check_draft(self._effects)
@@ -174,7 +174,7 @@ class Invocation(RunnableModel):
         return {k: v for k, v in request.params.items() if v != self.request.params.get(k)}
 
     async def _with_hosted_results(self, probe: Request) -> Request:
-        """A probe has no hosted tools, so it is told what they gave the draft."""
+        """Add the draft's hosted tool results to a probe, which may not run those tools."""
         if hosts_tools(self._effects):
             await self._drafted.wait()
         if not self._hosted_results:

@@ -1,6 +1,6 @@
 """Find the model that wrote a draft, among all those that a Runnable could have asked.
 
-It alone is sent the sources. Another branch's provider may not be meant to see this request.
+Only that model acts as the judge, since other branches' providers may not be allowed the sources.
 """
 
 from collections.abc import Iterator, Mapping
@@ -38,7 +38,7 @@ class Candidate(NamedTuple):
 
     @property
     def bound(self) -> Runnable[Any, Any]:
-        """With no cache for a text model. `RunnableModel` sees to that of a chat model."""
+        """The model with its arguments. A text model's cache is turned off here."""
         is_text = isinstance(self.model, BaseLLM)
         model = self.model.model_copy(update={"cache": False}) if is_text else self.model
         return model.bind(**self.arguments)
@@ -50,7 +50,7 @@ def candidates(runnable: Runnable[Any, Any], config: RunnableConfig) -> list[Can
 
 
 def writer_among(found: list[Candidate], run: ModelRun) -> Candidate | None:
-    """The one that made this run. A name does not tell, since two providers may share it."""
+    """Find the candidate that made this run. Names alone are ambiguous across providers."""
 
     def likeness(each: Candidate) -> tuple[bool, bool, bool, int]:
         kept = without_answer_form(each.arguments)
@@ -67,7 +67,7 @@ def writer_among(found: list[Candidate], run: ModelRun) -> Candidate | None:
 
 
 def may_answer_unseen(model: BaseLanguageModel[Any]) -> bool:
-    """A text model reports no run when its cache answers."""
+    """Whether this is a cached text model, which reports no run on a cache hit."""
     is_cached = isinstance(model.cache, BaseCache) or get_llm_cache() is not None
     return isinstance(model, BaseLLM) and is_cached and model.cache is not False
 
@@ -83,7 +83,7 @@ class OtherModelTripwire(BaseCallbackHandler):
         self._error: GuardrailError = PolicyError(OUT_OF_REACH)
 
     def on_llm_error(self, error: BaseException, **run: Any) -> None:
-        """If a fallback is stopped, this failure says whether and how to ask again."""
+        """Keep the primary model's error, to raise it if its fallback is then blocked."""
         if isinstance(error, Exception):
             self._error = model_error(self._name, error)
 
@@ -106,7 +106,7 @@ def _candidates(
         config, arguments = merge_configs(part.config, config), {**part.kwargs, **arguments}
     elif isinstance(part, DynamicRunnable):
         inner = []
-        with suppress(Exception):  # then no call with this config has come this way either
+        with suppress(Exception):  # a real call with this config would fail here too
             chosen, config = part.prepare(config)
             inner = [chosen]
     elif not isinstance(part, RunnableWithFallbacks):

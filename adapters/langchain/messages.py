@@ -1,4 +1,4 @@
-"""LangChain's messages to the guard's requests and answers, and back."""
+"""Convert between LangChain's messages and the guard's requests and answers."""
 
 import json
 from collections.abc import Mapping, Sequence
@@ -30,7 +30,7 @@ METADATA_KEY = "guardrail"
 
 _FINISH_KEYS = ("finish_reason", "stop_reason", "stopReason", "done_reason")
 _OF_A_HOSTED_CALL = ("name", "tool_name", "args", "status", "output")
-"""Every MCP call has the name remote_mcp, and the tool's own among its extras."""
+"""The fields kept of a hosted tool call. MCP calls have their real name in `tool_name`."""
 
 
 def to_openai(messages: Sequence[BaseMessage]) -> list[Message]:
@@ -46,14 +46,14 @@ def request_for(
     params: Mapping[str, Any],
     carrying: frozenset[str] | None = None,
 ) -> Request:
-    """`carrying` names the tools that carry the answer, if more is known than `params` say."""
+    """Build a request. `carrying` overrides which tools hold structured output."""
     if carrying is None:
         carrying = answer_tools(params.get("tools", ()), params.get("tool_choice"))
     return replace(Request.of(to_openai(messages), params=params), answer_tools=carrying)
 
 
 def reworded(messages: Sequence[BaseMessage], draft: Request, probe: Request) -> list[BaseMessage]:
-    """The caller's own messages with the probe's question, so that no provider's extra is lost."""
+    """Put the probe's question into the caller's messages, keeping provider-specific fields."""
     changes = {
         old: new
         for before, after in zip(draft.messages, probe.messages, strict=True)
@@ -78,7 +78,7 @@ def reworded(messages: Sequence[BaseMessage], draft: Request, probe: Request) ->
 
 
 def read(message: BaseMessage) -> Answer:
-    """A chat model's reply, which stays at hand as `native`."""
+    """Convert a chat model's reply to an `Answer`, with the original message as `native`."""
     if not isinstance(message, AIMessage):
         return Answer(str(message.text), native=message)
     metadata = message.response_metadata
@@ -113,7 +113,7 @@ def read_chunk(chunk: BaseMessage) -> Piece:
 
 
 def hosted_results(message: BaseMessage) -> str:
-    """What the provider's own tools were asked and gave back, on the way to this reply."""
+    """Return the calls and results of provider-hosted tools in this reply, as JSON."""
     found = [
         {key: fields[key] for key in _OF_A_HOSTED_CALL if key in fields}
         for block in _standard_blocks(message)
@@ -156,7 +156,7 @@ def write(answer: Answer, model: str) -> AIMessage:
 
 
 def shown(decision: Decision, answer: Answer | None) -> AIMessage:
-    """What the application gets: the released answer, or the message that stands in for it."""
+    """Build the application's message: the released answer, or the rule's message instead."""
     if answer is None:
         message = AIMessage(decision.text)
     else:
@@ -172,12 +172,12 @@ def shown(decision: Decision, answer: Answer | None) -> AIMessage:
 
 
 def is_rewritten(answer: Answer | None) -> bool:
-    """Whether the guard cut text out of a released answer, and so let go of the original."""
+    """Whether the guard cut text from a released answer, which drops its native message."""
     return answer is not None and answer.native is None
 
 
 def as_chunk(message: Any) -> Any:
-    """A message as the last chunk of a stream. Only one has the decision, which adding garbles."""
+    """Convert a message to a stream's last chunk, the only one that carries the decision."""
     if not isinstance(message, AIMessage) or isinstance(message, AIMessageChunk):
         return message
     answer = read(message)
@@ -193,11 +193,11 @@ def as_chunk(message: Any) -> Any:
 
 
 def remainder(message: AIMessage, sent: Sequence[AIMessageChunk]) -> AIMessage:
-    """What a stream still lacks of a message, once these chunks of it have gone out."""
+    """Return the part of a message that the chunks in `sent` have not yet delivered."""
     if not sent:
         return message
     decision = message.response_metadata.get(METADATA_KEY, {})
-    if decision.get("mode") == "monitor":  # the model's own chunks had all else
+    if decision.get("mode") == "monitor":  # everything else was already streamed
         return AIMessage("", id=sent[0].id, response_metadata={METADATA_KEY: decision})
     text = message.text.removeprefix("".join(chunk.text for chunk in sent))
     content = _with_text(message.content, message.text, "") or ""
@@ -231,7 +231,7 @@ def _finish_reason(message: BaseMessage) -> str:
         _dict(metadata, "incomplete_details").get("reason"),
     )
     reason = finish_reason(next(filter(None, reasons), "stop"))
-    return "stop" if reason == "tool_calls" else reason  # the calls themselves tell
+    return "stop" if reason == "tool_calls" else reason  # `read` infers it from the calls
 
 
 def _to_openai(message: BaseMessage) -> list[Message]:
@@ -258,7 +258,7 @@ def _hosted_turns(message: AIMessage) -> list[Message]:
 
 
 def _standard_blocks(message: BaseMessage) -> list[Any]:
-    """LangChain translates blocks by the provider's name, which a stored history may have lost."""
+    """Return standard content blocks, guessing the provider if a stored message lacks it."""
     blocks: list[Any] = list(message.content_blocks)
     if "model_provider" not in message.response_metadata:
         unknown = [block["value"] for block in blocks if block["type"] == "non_standard"]

@@ -116,7 +116,7 @@ class GuardMiddleware(AgentMiddleware[Any, Any, Any]):
     async def _reviewed(
         self, step: _AgentStep, decide: Callable[[], Awaitable[GuardResult]]
     ) -> GuardResult:
-        """Resuming runs this again. A task's result is saved, so no second draft is made."""
+        """Decide, and pause for review if needed. On resume, the saved decision is reused."""
         if not has_checkpointer():
             raise PolicyError(
                 "with interrupt=True the agent needs a checkpointer, or it could never be resumed. "
@@ -132,7 +132,7 @@ class GuardMiddleware(AgentMiddleware[Any, Any, Any]):
         def fits(text: str) -> bool:
             return not step.format or step.format.respond(AIMessage(text)) is not None
 
-        # With neither, the node was rerun for another reason, and its answer is gone: ask anew.
+        # If nothing is held and nothing is fresh, a rerun has lost the answer, so ask again.
         while not (held := await _as_task(held_decision)):
             if fresh:
                 return fresh[0]
@@ -185,16 +185,16 @@ class _AgentStep(Invocation):
         offered = {"tools": asked.tools, "tool_choice": asked.tool_choice}
         super().__init__(asked.model, request, messages, offered | asked.model_settings, quirks)
         self.config = ensure_config()
-        """The graph's own, which middleware further in needs for its stream writer and store."""
+        """The graph's config, which inner middleware needs for its stream writer and store."""
         self.response: ModelResponse[Any] | None = None
-        """What the agent made of the draft."""
+        """The agent's response for the draft."""
         self.pause: GraphBubbleUp | None = None
-        """An interrupt raised further in, which is no failure and must reach the graph."""
+        """An interrupt from inner middleware, which is not a failure and must reach the graph."""
         self._asked, self._handler = asked, handler
         self._watcher = Watcher(request)
-        """That of the draft."""
+        """The watcher of the draft's call."""
         self._drafting: Runnable[Any, Any] = asked.model
-        """The model as it was handed on for the draft."""
+        """The model that was passed to the handler for the draft."""
         self._sent: Request | None = None
         """The draft's prompt, to which middleware further in may have added passages."""
         self._is_verbatim = True
@@ -217,7 +217,7 @@ class _AgentStep(Invocation):
         return await self._ask(request, self._for_asides(), form, request.params)
 
     def _writer_knows_all(self) -> bool:
-        """Whether the judge is shown only what its model has read or written, and so no secret."""
+        """Whether the model has already seen everything in the judge's prompt."""
         if self._sent is None or not self._is_verbatim:
             return False
         shown = "\n".join(map(readable, self._sent.messages))
@@ -229,7 +229,7 @@ class _AgentStep(Invocation):
         return writer_among(candidates(self._drafting, self.config), run) if run else None
 
     def _tripwires(self, request: Request, model: Runnable[Any, Any]) -> list[OtherModelTripwire]:
-        """Keep verdicts to the models that were asked for the draft. `model` is our copy."""
+        """Restrict judge calls to the models asked for the draft. `model` is our copy."""
         writers = [run.serialized for run in self._watcher.runs.values()]
         if not (writers and _is_judge_call(request)):
             return []
@@ -242,7 +242,7 @@ class _AgentStep(Invocation):
     async def _send(
         self, request: Request, model: Runnable[Any, Any], arguments: dict[str, Any]
     ) -> Answer:
-        """Asides may go through the handler too, which may redact what is sent."""
+        """Send a request through the agent's handler, so inner middleware can redact it."""
         messages = self._messages_for(request)
         settings = dict(arguments)
         changes: dict[str, Any] = {
@@ -297,7 +297,7 @@ class _ResponseFormat:
         if isinstance(response_format, ProviderStrategy):
             self._specs = {response_format.schema_spec.name: response_format.schema_spec}
             self.arguments = response_format.to_model_kwargs()
-            """What asks a chat model for this structure."""
+            """The arguments that ask a chat model for this structure."""
         else:
             is_strategy = isinstance(response_format, ToolStrategy)
             strategy = response_format if is_strategy else ToolStrategy(response_format)
@@ -353,7 +353,7 @@ def _wait_for_review(log: AuditLog, decision: Decision, fits: Callable[[str], bo
     """
     payload: dict[str, Any] = {METADATA_KEY: decision.model_dump(mode="json")}
     while True:
-        # LangGraph replays each resume value in turn, so raising on a bad one would be for ever.
+        # LangGraph replays every resume value, so raising on a bad one would fail every resume.
         reply = interrupt(payload)
         try:
             if log.outcome(decision.id).status == "pending":

@@ -47,9 +47,9 @@ class RunnableModel:
 
     takes_asides = True
     judge: Model | None = None
-    """For a chain, which takes no asides, the model inside it that does."""
+    """For a chain, which cannot take the judge's prompts, the model inside it that can."""
     params: Mapping[str, Any]
-    """The model's own settings, for a certificate to be held against. Unset while unknown."""
+    """The model's own settings, to compare with a calibration's. Unset while unknown."""
 
     def __init__(self, runnable: Runnable[Any, Any], quirks: QuirksByModel | None = None) -> None:
         self.name = name_of(runnable)
@@ -60,21 +60,21 @@ class RunnableModel:
         model, bound = answering_model(runnable)
         self._adapter = model.model if isinstance(model, AdapterChatModel) else None
         self.service = getattr(self._adapter, "service", self._adapter or model)
-        """Calls to one service share its pauses, whichever wrapper they go through."""
+        """Identifies the provider, so that all its wrappers share rate-limit pauses."""
         self._instructions = instructions_in(bound)
         self._instructed: Request | None = None
-        """A streamed draft's request with those instructions."""
-        if isinstance(model, BaseLanguageModel):  # else a function hides it
+        """A streamed draft's request, with the model's own `instructions` added."""
+        if isinstance(model, BaseLanguageModel):  # otherwise it is hidden in a function
             self._instructions = self._instructions or instructions_in(dict(model))
             inner = getattr(self._adapter, "params", {})
             self.params = shaping(inner) | shaping(dict(model)) | shaping(bound)
 
     def with_abilities(self) -> Model:
-        """Itself, or a white box if the model that answers is one."""
+        """Return `self`, wrapped as a `WhiteBox` if the underlying model is one."""
         return _WhiteBoxModel(self, self._adapter) if isinstance(self._adapter, WhiteBox) else self
 
     def guard(self, policy: Guard | PolicyLike) -> Guard:
-        """A guard over this model. A combination that cannot work is refused."""
+        """Return a guard over this model, or raise if the policy cannot work with it."""
         model = self.with_abilities()
         return policy.using(model) if isinstance(policy, Guard) else Guard(policy, model=model)
 
@@ -95,7 +95,7 @@ class RunnableModel:
         return relayed(partial(copy.copy(self)._streamed, request))
 
     def _for_asides(self) -> Runnable[Any, Any]:
-        """The caller's tools and format have no place in a request for paraphrases or verdicts."""
+        """Return the model without the caller's tools and format, for paraphrasing or judging."""
         plain: Runnable[Any, Any] = replace_models(self._runnable, for_asides, without_answer_form)
         return plain
 
@@ -117,7 +117,7 @@ class RunnableModel:
         arguments: Mapping[str, Any],
         wanted: Mapping[str, Any],
     ) -> Answer:
-        """Ask with the `wanted` settings, and again for as long as changing them may help."""
+        """Call the model with the `wanted` settings, adjusting and retrying if they fail."""
         if request.purpose != "draft":
             runnable = replace_models(disarmed(runnable, arguments), uncached)
             arguments = disarmed_arguments(arguments)
@@ -185,7 +185,7 @@ class RunnableModel:
 
 
 class _WhiteBoxModel:
-    """The guard knows a white box by its `read`, so only this model has one."""
+    """Adds `read`, the method by which the guard recognises a white-box model."""
 
     def __init__(self, model: RunnableModel, reader: WhiteBox) -> None:
         self.name, self.takes_asides, self.params = model.name, model.takes_asides, model.params

@@ -19,7 +19,7 @@ QuirksByModel: TypeAlias = dict[str, Quirks]
 """What has been learned about each model, by its name. It is kept from call to call."""
 
 NESTED = ("model_kwargs", "extra_body")
-"""The fields whose keys are sent as they stand."""
+"""The fields whose contents are passed to the provider unchanged."""
 
 _PLAIN = (
     "temperature",
@@ -42,7 +42,7 @@ _USUAL_NAMES |= dict.fromkeys(TOKEN_LIMITS, "max_tokens")
 
 
 def shaping(settings: Mapping[str, Any]) -> dict[str, Any]:
-    """Those of a model's fields or arguments that shape its answers, under their usual names."""
+    """Return the settings that affect a model's answers, under their standard names."""
     nested = [settings[key] for key in NESTED if isinstance(settings.get(key), Mapping)]
     return {
         _USUAL_NAMES[key]: value
@@ -80,7 +80,7 @@ def for_asides(model: BaseChatModel) -> BaseChatModel:
 
 
 def portable(arguments: Mapping[str, Any]) -> dict[str, Any]:
-    """Those of a provider's arguments that the guard, or another model, can use."""
+    """Return the arguments that the guard or another model can use, in OpenAI's format."""
     params = {key: arguments[key] for key in (*_FIELDS, "stop") if arguments.get(key) is not None}
     if tools := _openai_tools(arguments.get("tools") or ()):
         params["tools"] = tools
@@ -101,7 +101,7 @@ def response_format(schema: Any) -> dict[str, Any]:
 
 
 def answer_tools(tools: Sequence[Any], tool_choice: object) -> frozenset[str]:
-    """If some call is forced, the tools that have nothing to run: they carry the answer."""
+    """Name the schema-only tools, which hold structured output when a tool call is forced."""
     if _tool_choice(tool_choice, []) != "required":
         return frozenset()
     schemas = [
@@ -114,7 +114,7 @@ def answer_tools(tools: Sequence[Any], tool_choice: object) -> frozenset[str]:
 
 
 def wants_structure(request: Request) -> bool:
-    """Whether a parser waits for the answer, and would make `None` of a stand-in message."""
+    """Whether structured output is expected, so a rule's plain message would not parse."""
     is_forced = isinstance(request.params.get("tool_choice"), dict)
     return request.wants_json or bool(request.answer_tools) or is_forced
 
@@ -132,7 +132,7 @@ def setting(model: object, arguments: Mapping[str, Any], key: str) -> Any:
 
 
 def is_housekeeping(metadata: Mapping[str, Any]) -> bool:
-    """Whether LangChain's own middleware is asking, and so the reply answers nobody."""
+    """Whether this is an internal call by LangChain's middleware, not an answer to a user."""
     return metadata.get("lc_source") in ("summarization", "tool_selection", "tool_emulation")
 
 
@@ -146,7 +146,7 @@ def sampling_settings(params: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def tuned(model: BaseChatModel, settings: Mapping[str, Any]) -> BaseChatModel:
-    """A copy with the settings that it has fields for. Providers differ too much in keywords."""
+    """Copy the model with the settings it has fields for. Call keywords vary by provider."""
     update = {
         field: value
         for key, value in settings.items()

@@ -1,4 +1,4 @@
-"""Keep probes from acting: they run no tool, wherever it is hosted, and join no history."""
+"""Prevent side effects in probes: they must not run tools or be stored in a chat history."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
@@ -64,7 +64,7 @@ def check_probe(effects: Sequence[str]) -> None:
 
 
 def disarmed(runnable: Runnable[Any, Any], arguments: Mapping[str, Any]) -> Runnable[Any, Any]:
-    """A copy for probes, of a Runnable whose draft is called with these arguments."""
+    """Copy a Runnable without hosted tools or stored state. `arguments` are the draft's."""
     storing = {
         id(model)
         for model, settings in _models(runnable, arguments)
@@ -106,7 +106,7 @@ def check_repeatable(runnable: Runnable[Any, Any]) -> None:
 
 
 class RepeatTripwire(BaseCallbackHandler):
-    """Stops the same things as they start, where a function hid them from `check_repeatable`."""
+    """Stops graphs, histories and tools that a function hid from `check_repeatable`."""
 
     raise_error = True
     run_inline = True
@@ -124,13 +124,13 @@ class RepeatTripwire(BaseCallbackHandler):
 
 
 class SideEffectTripwire(BaseCallbackHandler):
-    """Checks each model as it starts, for what a function or later middleware had hidden."""
+    """Checks each model call for side effects that a function or inner middleware hid."""
 
     raise_error = True
     run_inline = True
 
     def __init__(self, allowed: Sequence[str] | None = (), may_withhold: bool = False) -> None:
-        """`None` allows anything."""
+        """`allowed` names the permitted side effects. `None` permits all."""
         self._allowed, self._may_withhold = allowed, may_withhold
 
     def on_chat_model_start(self, serialized: dict[str, Any], *args: Any, **run: Any) -> None:
@@ -164,7 +164,7 @@ def _described(settings: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def _description(tool: Any) -> Any:
-    """Enough of a tool in any of LangChain's forms to tell its kind."""
+    """Describe a tool in any of LangChain's forms well enough to identify its type."""
     if isinstance(tool, BaseTool):
         own = (tool.extras or {}).get("provider_tool_definition")
         return own or {"type": "function", "name": tool.name}

@@ -1,4 +1,4 @@
-"""Look inside a Runnable: find its models, and copy it with others."""
+"""Inspect a Runnable: find its models, and copy it with those models replaced."""
 
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, cast
@@ -16,7 +16,7 @@ _LEAVES = (BaseLanguageModel, BasePromptTemplate, BaseLLMOutputParser, BaseRetri
 
 
 def walk(runnable: Runnable[Any, Any]) -> Iterator[Runnable[Any, Any]]:
-    """Every part, in the order of running. Fallbacks come before what they stand in for."""
+    """Yield every nested Runnable in running order, with fallbacks before their primary."""
     seen = set()
 
     def visit(part: Runnable[Any, Any]) -> Iterator[Runnable[Any, Any]]:
@@ -30,7 +30,7 @@ def walk(runnable: Runnable[Any, Any]) -> Iterator[Runnable[Any, Any]]:
 
 
 def parts_of(runnable: Runnable[Any, Any]) -> list[Runnable[Any, Any]]:
-    """The parts that are directly inside it, in the same order."""
+    """Return a Runnable's direct children, in the order that `walk` uses."""
 
     def within(value: object) -> Iterator[Runnable[Any, Any]]:
         if isinstance(value, list | tuple | dict):
@@ -72,7 +72,7 @@ def replace_models(
 
 
 def unbind(runnable: Runnable[Any, Any]) -> tuple[Runnable[Any, Any], dict[str, Any]]:
-    """What is under `bind`, `with_config` and the like, and the arguments bound to it."""
+    """Unwrap `bind`, `with_config` and the like. Return the Runnable and its bound arguments."""
     arguments: dict[str, Any] = {}
     while isinstance(runnable, RunnableBindingBase):
         arguments = {**runnable.kwargs, **arguments}
@@ -92,7 +92,7 @@ def answering_model(runnable: Runnable[Any, Any]) -> tuple[Runnable[Any, Any], d
 
 
 def parses(runnable: Runnable[Any, Any]) -> bool:
-    """Whether a parser makes data of the text. Such a one is laxer in a stream."""
+    """Whether it has a structured output parser. Those validate less when streaming."""
     parsers = (part for part in walk(runnable) if isinstance(part, BaseLLMOutputParser))
     return not all(isinstance(parser, StrOutputParser) for parser in parsers)
 
@@ -108,17 +108,17 @@ def name_of(runnable: Runnable[Any, Any]) -> str:
 
 
 def tracing_params(model: BaseChatModel, arguments: Mapping[str, Any]) -> LangSmithParams:
-    """What a chat model tells tracers of itself. No public method gives every provider's name."""
+    """Return a model's tracing parameters, the only place where every provider names it."""
     return model._get_ls_params(**arguments)
 
 
 def serialized_of(model: BaseLanguageModel[Any]) -> dict[str, Any]:
-    """The very object that describes a model to callbacks. No public method gives it."""
+    """Return the exact object that describes a model to callbacks. It has no public accessor."""
     return cast("dict[str, Any]", cast("Any", model)._serialized)
 
 
 def copy_of(model: BaseChatModel, update: Mapping[str, Any]) -> BaseChatModel:
-    """A copy that tells callbacks its own settings. LangChain's reports the original's."""
+    """Copy a model so that callbacks see the copy's settings, not the original's cached ones."""
     copied = model.model_copy(update=update)
     vars(copied).pop("_serialized", None)
     return copied

@@ -1,4 +1,4 @@
-"""Streams: hear a hidden model's chunks, and show the released ones as a chat model's own.
+"""Capture a hidden model's chunks, and replay the released ones as a chat model's stream.
 
 Work that streams is a coroutine function that is given `send`. It sends chunks as they come,
 and returns what is left. Without `send` the same function returns the whole.
@@ -30,7 +30,7 @@ Send: TypeAlias = Callable[[Any], object]
 
 
 def relayed(work: Callable[[Send], Coroutine[Any, Any, Any]]) -> AsyncGenerator[Any, None]:
-    """What `work` sends, from any thread, and then its result. Closing this cancels it."""
+    """Yield what `work` sends from any thread, then its result. Closing this cancels it."""
 
     async def from_any_thread(put: Send) -> Any:
         loop, has_ended = asyncio.get_running_loop(), False
@@ -83,10 +83,10 @@ def is_listened_to() -> bool:
 
 
 class OneMethodChatModel(BaseChatModel):
-    """`_reply` serves every way of calling: blocking or async, streamed or whole."""
+    """A base class whose `_reply` implements blocking, async, streamed and whole calls."""
 
     cache: Any = False
-    """A hit would skip the guard and its audit row, or a local model's trace."""
+    """Off, since a cache hit would skip the guard and its audit row, or a local model's trace."""
 
     @abstractmethod
     async def _reply(
@@ -141,7 +141,7 @@ class OneMethodChatModel(BaseChatModel):
 
 
 class ShownRun:
-    """Shows what was released to callbacks and streams, as the one model run that they expect."""
+    """Reports the released answer to callbacks and streams as a single model run."""
 
     def __init__(self, prompt: list[BaseMessage]) -> None:
         self.chunks: list[AIMessageChunk] = []
@@ -159,7 +159,7 @@ class ShownRun:
             await asyncio.gather(self._run, return_exceptions=True)
 
     def add(self, chunk: AIMessageChunk) -> AIMessageChunk:
-        """The chunk comes back with the run's id."""
+        """Report a chunk, and return it with the run's id."""
         if self._run is None:
             showing = invoke(self._model, self._prompt, stream=True)
             self._run = asyncio.create_task(showing, context=self._context)
@@ -170,13 +170,13 @@ class ShownRun:
         return chunk
 
     async def end(self, message: AIMessage) -> AIMessage:
-        """The message comes back with an id, by which LangGraph knows that it has streamed it."""
+        """End the run, and return the message with its id, so LangGraph streams it only once."""
         self._show(remainder(cast("AIMessage", message_chunk_to_message(message)), self.chunks))
         shown = await (self._run or invoke(self._model, self._prompt))
         return message.model_copy(update={"id": shown.id})
 
     def _show(self, message: AIMessage) -> None:
-        uncounted = message.model_copy(update={"usage_metadata": None})  # the hidden run counted
+        uncounted = message.model_copy(update={"usage_metadata": None})  # already counted
         self._model.messages.put_nowait(uncounted)
 
 

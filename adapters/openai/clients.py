@@ -41,13 +41,13 @@ class Clients:
         self._key, self._query = key, dict(parse_qsl(query))
         # Azure's portal shows the address with its route.
         self._base_url = address.removesuffix("/chat/completions").removesuffix("/responses")
-        with _loading:  # one thread loads them, which is slow, and the others wait
+        with _loading:  # loading certificates is slow, so only one thread does it
             self._tls = _certificates()
         self._in_flight = {self._connect(): 0}
 
     @contextmanager
     def borrow(self) -> Iterator[openai.AsyncOpenAI]:
-        """The first client with room, whose connections are the likeliest to be open still."""
+        """Lend the first client with spare capacity, as its connections are likeliest open."""
         in_flight = self._in_flight
         client = next((c for c, n in in_flight.items() if n < _CALLS_EACH), None) or self._connect()
         in_flight[client] = in_flight.get(client, 0) + 1
@@ -122,7 +122,7 @@ class _Limited(httpx2.AsyncByteStream):
 
 
 class _LongText:
-    """Its slices as they stand in a JSON string, each encoded when it is first wanted."""
+    """A long string as JSON-encoded slices, each encoded on first use."""
 
     def __init__(self, text: str) -> None:
         self._text = text
@@ -136,12 +136,12 @@ class _LongText:
 
 
 _in_flight: WeakValueDictionary[int, _LongText] = WeakValueDictionary()
-"""By the id of the text, which cannot be reused while its entry holds on to it."""
+"""The long texts being sent, by `id`. Each entry keeps its text alive, so the id stays unique."""
 
 
 @dataclass
 class _Sliced:
-    """It can be read again, as a redirect needs."""
+    """A request body that can be iterated more than once, as a redirect requires."""
 
     pieces: list[bytes | _LongText]
 

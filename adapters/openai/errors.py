@@ -1,4 +1,4 @@
-"""An API's error status as a `ModelError`, with the upstream's words only where they are safe.
+"""Convert an API's error status to a `ModelError`, quoting its message only where safe.
 
 Some servers quote what the model wrote, such as a tool call that did not parse. So the words are
 passed on only when the error is known to be about the request, and was made before any answer.
@@ -54,7 +54,7 @@ def status_error(name: str, error: openai.APIStatusError, request: Request) -> M
 def _is_about(
     request: Request, error: openai.APIStatusError, said: str, code: str | None, param: str | None
 ) -> bool:
-    # Any other call holds a model's text in its own request: a paraphrase, or the draft.
+    # Only a draft's error is safe: other requests contain model text, which it may quote.
     if request.purpose != "draft" or error.status_code not in (400, 413, 422):
         return False
     names_a_setting = param and re.split(r"[.\[]", param)[0] in request.params

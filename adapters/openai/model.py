@@ -34,7 +34,7 @@ _READ_ON_THE_LOOP = 100_000  # bytes
 
 
 class _Service:
-    """One model at one address under one key, which is what an API's rate limits count by."""
+    """Identifies a model, address and key, which together share an API's rate limits."""
 
 
 _services: WeakValueDictionary[tuple[object, ...], _Service] = WeakValueDictionary()
@@ -96,7 +96,7 @@ class OpenAIModel:
         self._clients: dict[asyncio.AbstractEventLoop, tuple[Clients, AsyncIterator[None]]] = {}
 
     def __getstate__(self) -> dict[str, Any]:
-        """A copy makes connections of its own."""
+        """Leave the clients out, so that a copy opens its own connections."""
         return vars(self) | {"_clients": {}}
 
     async def prepare(self) -> None:
@@ -142,7 +142,7 @@ class OpenAIModel:
     async def _ask(
         self, request: Request, streaming: Mapping[str, Any]
     ) -> AsyncGenerator[Piece | Answer, None]:
-        """Call again for as long as a change of settings may help, which is before any piece."""
+        """Call the API, adjusting and retrying rejected settings before any piece is yielded."""
         params = Params({**self._wanted(request), **streaming}, request.purpose, self._quirks)
         has_own = self._api == "responses" and "instructions" not in request.params
         sent = with_instructions(request, self.params.get("instructions")) if has_own else None
@@ -188,7 +188,7 @@ class OpenAIModel:
     async def _post(
         self, client: openai.AsyncOpenAI, request: Request, params: dict[str, Any]
     ) -> AsyncGenerator[Piece | bytes, None]:
-        """Any pieces, and last the body of the whole reply."""
+        """Yield any streamed pieces, and then the body of the whole reply."""
         if self._api == "responses":
             path, body = "/responses", responses.request_body(request.messages, params)
         else:
@@ -232,7 +232,7 @@ class OpenAIModel:
     async def _close_with(
         self, loop: asyncio.AbstractEventLoop, clients: Clients
     ) -> AsyncIterator[None]:
-        """A loop finishes its async generators as it shuts down; it offers no other such hook."""
+        """Close the clients at loop shutdown. An async generator is the only hook for that."""
         try:
             yield
         finally:

@@ -22,7 +22,7 @@ from guardrail.values.request import text_of
 Json: TypeAlias = dict[str, Any]
 
 _REPEATED_FIELDS = ("role", "id", "type", "name", "format")
-"""Fields that some servers repeat in each chunk. Any other text goes on from the chunk before."""
+"""Fields that some servers repeat in each chunk. Other text fields are concatenated."""
 # Providers' words for why an answer ended, by OpenAI's word. Any other is a plain stop.
 _FINISH_REASONS = {
     "error": "error|abort|cancel|fail|malformed|insufficient_system_resource",
@@ -33,7 +33,7 @@ _FINISH_REASONS = {
 
 
 def read_completion(name: str, reply: bytes, translate: Callable[[Any], Any] = dict) -> Answer:
-    """`translate` makes a chat completion of another API's reply."""
+    """Parse a reply into an `Answer`. `translate` converts it to a chat completion first."""
     try:
         body = translate(well_formed_copy(json.loads(reply)))
         choice = body["choices"][0]
@@ -104,18 +104,18 @@ def _failed(message: str, reply: bytes) -> ModelError:
 
 
 class Assembly(Protocol):
-    """The events of one API's stream, as they add up."""
+    """Accumulates the events of one API's stream into a whole reply."""
 
     def add(self, event: Json) -> Piece | None: ...
 
     def whole(self, is_done: bool) -> Json | None:
-        """The body that the API would have sent without a stream, unless this one broke off."""
+        """Return the equivalent non-streamed body, or `None` if the stream broke off."""
 
 
 async def read_stream(
     name: str, response: httpx2.Response, assembly: Assembly
 ) -> AsyncGenerator[Piece | bytes, None]:
-    """The pieces, and last the body of the whole reply."""
+    """Yield the streamed pieces, and then the body of the whole reply."""
     if "text/event-stream" not in response.headers.get("content-type", ""):
         yield await response.aread()  # the server does not stream
         return
@@ -193,7 +193,7 @@ class ChatChunks:
         return well_formed(text)
 
     def _place(self, call: Json) -> int:
-        """Gemini numbers no call, or all alike. There, a new id is what starts a new one."""
+        """Return a tool call's index. A new id starts a new call, as Gemini's are not numbered."""
         ids = {known.get("id"): place for place, known in self._calls.items()}
         if call.get("id"):
             return ids.get(call["id"], len(self._calls))

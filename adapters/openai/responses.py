@@ -16,7 +16,7 @@ _INCOMPLETE = {"max_output_tokens": "length", "content_filter": "content_filter"
 
 
 def request_body(messages: Sequence[Message], params: Mapping[str, Any]) -> Json:
-    """Nothing is stored: a withheld draft and the probes must not join a provider's history."""
+    """Build the request with `store: false`, so the provider keeps no draft or probe."""
     if stored := next((key for key in _STORED if params.get(key)), None):
         raise InputError(f"{stored} would store drafts and probes. Send the whole conversation.")
     body = {key: v for key, v in params.items() if key not in _CHAT_ONLY and v is not None}
@@ -98,7 +98,7 @@ def _rename_settings(body: Json) -> None:
 
 
 def _flat(nested: Mapping[str, Any]) -> Json:
-    """The chat API nests a thing's fields under the name of its type. This API does not."""
+    """Flatten fields that the chat API nests under their type's name, as this API expects."""
     return {"type": nested["type"], **nested.get(nested["type"], {})}
 
 

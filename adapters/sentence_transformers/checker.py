@@ -1,4 +1,4 @@
-"""The checker `entailment`: an NLI model rereads the claims that `words` doubts most.
+"""The checker `entailment`: an NLI model rechecks the claims that `words` finds least supported.
 
 Each claim is the hypothesis, and the few closest sentences of a source or probe are the premise.
 """
@@ -31,13 +31,13 @@ from .networks import ENTAILMENT_MODEL, Classifier, shared
 
 _SENTENCES = 3
 _LONGEST = 600
-"""Characters in a sentence. Four of those are about all that such a model reads."""
+"""The longest sentence, in characters. Four of them about fill an NLI model's input."""
 
 Classify: TypeAlias = Callable[[Sequence[tuple[str, str]]], Array]
 """For each premise and hypothesis: P(entails), P(neutral) and P(contradicts)."""
 
 _CLEARS, _CONTRADICTS = 0.8, 0.95  # how sure the model must be to overrule `words`
-_BARE = 2  # with no more content words than this, a part needs its question to state anything
+_BARE = 2  # a part with this many content words or fewer needs its question for context
 
 
 @dataclass(frozen=True)
@@ -46,14 +46,14 @@ class _Premise:
     """The sentences, in the reference's order."""
     origin: str
     quote: str
-    """The closest of them."""
+    """The sentence that is closest to the claim."""
     has_figures: bool
-    """Whether the reference has all the part's figures. NLI models are poor at those."""
+    """Whether the reference has all the part's numbers, which NLI models check poorly."""
 
 
 @dataclass(frozen=True)
 class Rereading:
-    """What `words` and the model make of one part, by one reference."""
+    """The results of `words` and the NLI model for one part against one reference."""
 
     by_words: Finding
     premise: _Premise
@@ -71,7 +71,7 @@ class Rereading:
         return self.entails >= _CLEARS and self.premise.has_figures
 
     def by_context(self, weights: Weights) -> Finding:
-        """The weights' probability; but a plain fault that either found is not weighed away."""
+        """Combine both scores. A clear fault found by either keeps support at or below 0.5."""
         doubt = weights.probability(self.features)
         stands = self.by_words.support <= 0.5 and not self.clears
         if not stands and self.contradicts < _CONTRADICTS:
@@ -80,7 +80,7 @@ class Rereading:
         return self._finding(1 - doubt, doubt * (self.contradicts >= 0.5))
 
     def by_probe(self, is_whole_answer: bool) -> Finding:
-        """The model takes two remarks on one subject for rivals, so they must share their words."""
+        """Score against a probe. Contradiction is scaled by word overlap, as NLI overcalls it."""
         support, conflict = self.by_words.support, self.by_words.conflict
         if self.clears:
             return self._finding(max(support, self.entails), conflict * (1 - self.entails))
@@ -103,7 +103,7 @@ class EntailmentChecker(Options):
     suspects: Whole = Field(6, ge=1)
     """How many parts it rereads against each reference. The others keep the finding of `words`."""
     languages: tuple[str, ...] = ("en",)
-    """Those that the model reads. Text in any other is left to `words`."""
+    """The languages that the model supports. Text in any other is left to `words`."""
 
     _words: Words = PrivateAttr(default_factory=Words)
     _classifier: Classifier = PrivateAttr()
@@ -144,14 +144,14 @@ class EntailmentChecker(Options):
         reread = self.reread(draft, index, by_words, self._classifier.outputs, question)
         is_whole = len(draft.statements) == 1
         found = {**by_words.findings, **{at: e.by_probe(is_whole) for at, e in reread.items()}}
-        # The model knows that other words can say the same.
+        # The NLI model recognises paraphrases, so it may raise the overall score.
         overall = max(by_words.overall, fmean(each.support for each in found.values()))
         return replace(by_words, findings=found, overall=overall)
 
     def reread(
         self, draft: Reading, index: Index, by_words: Check, classify: Classify, question: str = ""
     ) -> dict[int, Rereading]:
-        """The parts that `words` doubts most, by their starts. A probe comes with its question.
+        """Recheck the least supported parts, keyed by offset. Pass `question` for a probe.
 
         The model reads prose. Data and code are left to `words`.
         """
@@ -179,7 +179,7 @@ def shipped() -> Weights:
 
 
 def _premise_of(part: Part, index: Index) -> _Premise | None:
-    """Each further sentence is the one that adds most of the part's words, rare ones first.
+    """Greedily pick the sentences that cover most of the part's words, favouring rare ones.
 
     Where none shares a word, the first ones are taken, which in a short text is all of it.
     """
@@ -207,7 +207,7 @@ def _stems(part: Part) -> set[str]:
 
 
 def _pair(premise: _Premise, part: Part, question: str) -> tuple[str, str]:
-    """A bare "Paris" states nothing without its question. Later lines are other wordings."""
+    """Build the NLI pair. A very short answer is prefixed with the question's first line."""
     is_bare = min(len(_stems(part)), len(premise.text.split())) <= _BARE
     if not (question and is_bare):
         return premise.text, part.text

@@ -79,7 +79,7 @@ class Encoder(_Network[str]):
     kind = "SentenceTransformer"
 
     def _run(self, inputs: list[str]) -> Sequence[Array]:
-        """A text that is too long for the model is the mean of its pieces, so nothing is cut."""
+        """Embed texts. One that is too long for the model gets the mean of its pieces."""
         pieces = [self._pieces(text) for text in inputs]
         flat = [piece for each in pieces for piece in each]
         vectors = iter(self._model.encode(flat, normalize_embeddings=True, show_progress_bar=False))
@@ -132,7 +132,7 @@ _networks: dict[tuple[type, str, str | None], Any] = {}
 
 
 def shared(kind: type[N], name: str, device: str | None) -> N:
-    """All detectors that name a model get the same one, so that no pair is scored twice."""
+    """Return the one shared instance of a model, so that detectors share its cached outputs."""
     if not (isinstance(name, str) and name and isinstance(device, str | None)):
         raise PolicyError("model and device are names, as in {device: cpu}")
     with needs_extra("local", "a neural similarity or checker"):

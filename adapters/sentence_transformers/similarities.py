@@ -51,6 +51,7 @@ class Embedding:
         await self._encoder.prepare()
 
     def __call__(self, texts: Sequence[str], question: str = "") -> Array:
+        """Return the matrix of pairwise similarities of `texts`. `question` is not used."""
         vectors = self.vectors(texts)
         return _SCALES[self._scale]((vectors @ vectors.T).clip(-1, 1))
 
@@ -92,6 +93,7 @@ class Entailment:
         await self._classifier.prepare()
 
     def __call__(self, texts: Sequence[str], question: str = "") -> Array:
+        """Return the matrix of pairwise similarities of `texts`, which answer `question`."""
         entails = self.relations(texts, question)[..., ENTAILS]
         return (entails + entails.T) / 2
 
@@ -109,7 +111,7 @@ class Entailment:
         Raises:
             CheckFailed: If a pair is too long for the model.
         """
-        # A bare "Paris" states nothing without its question. Later lines are other wordings.
+        # A bare "Paris" needs its question. Only its first line is used; the rest are rewordings.
         asked = question.partition("\n")[0]
         stated = [f"{asked} {text.strip()}".strip() for text in texts]
         relations = np.zeros((len(texts), len(texts), len(RELATIONS)))

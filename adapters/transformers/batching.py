@@ -16,7 +16,7 @@ from guardrail.values.request import Request
 
 _MOST_CALLS = 64
 _MOST_SCENES = 8
-"""Different sets of images in a batch. All are encoded before any answer is begun."""
+"""The most distinct image sets in a batch. All are encoded before generation starts."""
 _GATHERING_TICKS = 16
 
 
@@ -26,11 +26,11 @@ class Call:
 
     request: Request
     given: str | None = None
-    """The answer to read, when none is to be generated."""
+    """An existing answer to trace, instead of generating one."""
     on_text: Callable[[str], None] | None = None
-    """Is given the text so far, again and again, if the answer is streamed."""
+    """If the answer is streamed, this is called repeatedly with the text so far."""
     seed: int = field(default_factory=lambda: secrets.randbits(64))
-    """For a request with none, so that an answer that has to be begun again is the same."""
+    """The seed for a request that sets none, so that a retry gives the same answer."""
     outcome: Answer | Exception | None = None
     result: Future[Answer] = field(default_factory=Future)
 
@@ -40,7 +40,7 @@ class Call:
 
     @property
     def over(self) -> bool:
-        """Answered, failed or cancelled: no more work is to be spent on it."""
+        """Whether the call is answered, failed or cancelled, and so needs no more work."""
         return self.outcome is not None or self.result.done()
 
     def settle(self, outcome: Answer | Exception) -> None:
@@ -93,7 +93,7 @@ class Batcher:
             except Exception as error:  # raised again in each caller
                 for call in batch or list(self._admitted(batch)):
                     call.settle(error)
-            # Deliver only now, so that the last caller wakes to a model that was handed back.
+            # Deliver only now, so that the model is restored before the last caller resumes.
             for call in batch:
                 call.deliver()
 
@@ -105,7 +105,7 @@ class Batcher:
             return bool(self._waiting)
 
     def _admitted(self, batch: list[Call]) -> Iterator[Call]:
-        """Move calls into the batch one by one, so that those join which come while it is made."""
+        """Move waiting calls into the batch one by one, so that late arrivals can still join."""
         scenes: set[tuple[str, ...]] = set()
         while len(batch) < _MOST_CALLS:
             with self._lock:

@@ -24,7 +24,7 @@ from .prompts import Chat, template_options
 _MOST_BATCH_TOKENS = 16_384
 """Bounds the memory that a batch's attention cache takes."""
 _STEP_COST = 8
-"""To write a token takes at least as long as to read this many."""
+"""Generating one token takes at least as long as reading this many prompt tokens."""
 
 
 class Engine:
@@ -39,7 +39,7 @@ class Engine:
         self._passes = Passes(model, self._inputs, self._head, padding)
 
     def run(self, calls: Iterable[Call]) -> None:
-        """Settle every call. What goes wrong with one does not fail the others."""
+        """Give every call an answer or an error. One call's failure does not fail the others."""
         with borrowed(self._model):
             taken, rows = [], []
             for call in calls:
@@ -54,7 +54,7 @@ class Engine:
                     waiting[:0] = self._attempt(batch, taken)
 
     def _begin(self, call: Call) -> list[Generation]:
-        """Read a given answer; or else make the row that is to be written."""
+        """Trace the call's given answer, or else return the batch row to generate."""
         request = call.request
         may_think = call.given is None and request.purpose != "aside"
         options = template_options(request.params, may_think)
@@ -71,7 +71,7 @@ class Engine:
         return Generation(call, prompt, replace(sampling, max_tokens=most))
 
     def _attempt(self, rows: list[Generation], calls: Sequence[Call]) -> list[list[Generation]]:
-        """Write a batch. If it fails, as for lack of memory, return its halves to try afresh."""
+        """Generate a batch. If it fails, as when out of memory, return its halves to retry."""
         try:
             self._write(rows, calls)
         except Exception as error:  # raised again in its caller
@@ -154,7 +154,7 @@ class Engine:
 
 
 def _explained(error: Exception) -> Exception:
-    """A lack of memory as an error of ours, which holds on to none of the failed pass's tensors."""
+    """Convert an out-of-memory error to a `ModelError` that keeps no tensors alive."""
     # A CPU's allocator and Apple's raise a plain RuntimeError.
     says_so = any(words in str(error) for words in ("can't allocate memory", "out of memory"))
     if isinstance(error, InputError) or not (
@@ -173,8 +173,8 @@ def _batches(
 ) -> list[list[Generation]]:
     """The rows in batches, the quickest first. `shared` counts the tokens read once for all.
 
-    Rows about different images share no prefix, so each reads its own. Those about one image keep
-    to themselves if that would cost more than their steps do, as with many yes-or-no questions.
+    Rows with different images share no prefix, so each reads its own. Rows with the same images get
+    their own batch if sharing saves more than the extra steps cost, as with yes-or-no questions.
     """
     by_scene: dict[tuple[Picture, ...], list[Generation]] = defaultdict(list)
     for row in rows:

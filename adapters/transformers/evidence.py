@@ -28,7 +28,7 @@ _LOCKS: WeakKeyDictionary[torch.nn.Module, threading.Lock] = WeakKeyDictionary()
 
 @contextmanager
 def borrowed(model: torch.nn.Module) -> Iterator[None]:
-    """Sole use of `model` among adapters, for inference: some keep state between passes."""
+    """Lock `model` for inference and restore it after. Some models keep state between passes."""
     # A pass that was compiled before the hooks were there would skip them.
     eager = (
         partial(torch.compiler.set_stance, "force_eager") if _is_compiled(model) else nullcontext
@@ -45,7 +45,7 @@ def borrowed(model: torch.nn.Module) -> Iterator[None]:
 
 
 def _is_compiled(model: torch.nn.Module) -> bool:
-    """After `model.compile()` or `model.forward = torch.compile(...)`. torch has no public test."""
+    """Whether the model or its `forward` was compiled. torch has no public test for this."""
     return bool(model._compiled_call_impl) or hasattr(model.forward, "_torchdynamo_orig_callable")
 
 
@@ -85,7 +85,7 @@ def middle_block(network: torch.nn.Module) -> torch.nn.Module:
 
 
 _CANDIDATES = 20
-"""Enough of the likeliest tokens to hold the spellings of the first word, and a second word."""
+"""How many top tokens to keep: enough for the top word's variants and one other word."""
 
 
 class HeadOutput(NamedTuple):
@@ -106,7 +106,7 @@ class HeadOutput(NamedTuple):
 
 
 class Head:
-    """A model's output head, and what last went through it."""
+    """Wraps a model's output head, and records its latest inputs and outputs."""
 
     def __init__(self, model: Any, chat: Chat) -> None:
         self._model, self._chat = model, chat
@@ -161,7 +161,7 @@ class Head:
     def trace(
         self, reading: HeadOutput, tokens: Sequence[int], ended: bool, seen: list[torch.Tensor]
     ) -> Trace:
-        """The trace of `tokens`, at the first positions of `reading`, and of the end after them."""
+        """Build the trace of `tokens` from `reading`, with the end token's weights if `ended`."""
         end = reading.released_weights[len(tokens) : len(tokens) + ended]
         reading = reading.on_host(slice(len(tokens)))
         chances, probability = reading.candidate_logprobs.exp(), reading.token_logprob.exp().numpy()
@@ -217,7 +217,7 @@ def _parameters(layer: Any) -> tuple[torch.Tensor, torch.Tensor | None]:
 
 
 def _scale(reading: HeadOutput, position: int, rival: int) -> float:
-    """The gap in logits between the likeliest token and its rival, over that in the head's output.
+    """Return the logit gap between the top token and its rival, divided by the head's raw gap.
 
     If the two are tied, the next token that is not stands in for the rival.
     """

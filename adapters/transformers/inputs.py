@@ -24,13 +24,13 @@ _MOST_CHARACTERS_A_TOKEN = 64
 class Prompt:
     ids: list[int]
     opening: str
-    """The tag with which the template has begun the model's thinking, if it has."""
+    """`<think>` if the chat template has already opened a thinking block, or else empty."""
     question_start: int = 0
     """Where the last user message begins in `ids`, for a text model."""
     pictures: tuple[Picture, ...] = ()
     tensors: dict[str, torch.Tensor] = field(default_factory=dict)
     is_separable: bool = True
-    """If not, it has the processor's `tensors` in place of `pictures`, and joins no batch."""
+    """Whether images are encoded separately. If not, it uses `tensors` and is never batched."""
 
 
 class Inputs:
@@ -41,7 +41,7 @@ class Inputs:
         )
         self.sees = processor is not chat.tokenizer
         self.block = middle_block(model.get_encoder("image") if self.sees else model)
-        """Where the input is summarised: halfway up the vision encoder, or else the model."""
+        """The layer whose states summarise the input: the middle of the vision encoder or model."""
         can_split = hasattr(getattr(processor, "image_processor", None), "do_image_splitting")
         is_set = can_split and split_images is not None
         self._image_options = {"do_image_splitting": split_images} if is_set else {}
@@ -104,7 +104,7 @@ class Inputs:
 
 
 def _extended(name: str, value: torch.Tensor, tokens: int) -> torch.Tensor:
-    """A processor's output, for a prompt that is followed by so many tokens of text."""
+    """Extend a processor's tensor to cover `tokens` more text tokens after the prompt."""
     if name.endswith("token_type_ids"):
         return pad(value, (0, tokens))
     if name == "cross_attention_mask":  # the answer sees the images that the prompt's end sees

@@ -62,7 +62,7 @@ def load(
 
 
 def runnable(given: Any) -> Any:
-    """The transformers model inside any wrapper of PEFT or torch, if it can be run rightly."""
+    """Unwrap the transformers model from any PEFT or torch wrapper, and reject unsupported ones."""
     inner = given.modules() if isinstance(given, torch.nn.Module) else ()
     model: Any = next((m for m in inner if isinstance(m, transformers.GenerationMixin)), None)
     if model is None or model.config.is_encoder_decoder:
@@ -81,7 +81,7 @@ def runnable(given: Any) -> Any:
 
 
 def _check_images_are_read(config: Any) -> None:
-    """Phi-4-multimodal and its like would load as text models, and answer without the image."""
+    """Reject vision models, like Phi-4-multimodal, that would load as text and ignore images."""
     auto: Any = transformers
     if "vision_config" in config.sub_configs and (
         type(config) not in auto.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
@@ -117,7 +117,7 @@ def _cause(error: Exception) -> str:
 
 @contextmanager
 def bars_on_terminals_only() -> Iterator[None]:
-    """In a server's log, a progress bar is a hundred lines."""
+    """Show progress bars only on a terminal, since they flood a server's log."""
     with _LOADING:
         before = set_tqdm_hook(lambda bar, args, options: bar(*args, **{"disable": None} | options))
         try:

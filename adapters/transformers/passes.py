@@ -73,7 +73,7 @@ class Sampling:
         )
 
     def choose(self, logits: torch.Tensor) -> torch.Tensor:
-        """One token, left on the device. Inverting the distribution needs no torch generator."""
+        """Sample one token on the device, by inverse CDF, without using torch's random state."""
         if self.temperature < _GREEDY_BELOW:
             return logits.argmax()
         if 0 < self.top_k < len(logits):
@@ -104,7 +104,7 @@ def _number(params: Mapping[str, Any], name: str, default: float, least: float) 
 
 
 _STEPS_BETWEEN_LOOKS = 8
-"""Looking at the tokens makes the host wait for an accelerator, so there it is done seldom."""
+"""On an accelerator, tokens are inspected only this often, since it forces a synchronisation."""
 
 _PLAIN_DECODING = {
     "do_sample": False,
@@ -115,12 +115,12 @@ _PLAIN_DECODING = {
     "max_length": None,
     "disable_compile": True,  # a compiled pass would skip the hooks
 }
-"""Whatever the model's own generation config says, `Sampling` does the choosing."""
+"""Overrides the model's generation config, so that only `Sampling` chooses tokens."""
 
 
 @dataclass(eq=False)
 class Generation:
-    """One answer in the making, which is a row of a batch."""
+    """One answer being generated, which is one row of a batch."""
 
     call: Call
     prompt: Prompt
@@ -161,7 +161,7 @@ class Passes:
         return 0 if any(image in prompt.ids[length:] for prompt in prompts) else length
 
     def write(self, rows: Sequence[Generation], look: Look) -> None:
-        """Generate until every call is over. `look` sees a row's tokens, and may settle it."""
+        """Generate until every call is over. `look` gets each row's tokens and may end it."""
         prompts = [row.prompt for row in rows]
         batch, shared = self._padded(prompts), self.shared(prompts)
         start = batch["input_ids"].shape[1]
@@ -186,7 +186,7 @@ class Passes:
             rows, pictures = [rows[index] for index in live], {}
 
     def read(self, prompt: Prompt, tokens: list[int]) -> HeadOutput:
-        """The head's view of each of `tokens`, had the model written them, and of the end."""
+        """Return the head's output for each of `tokens` and the end, by teacher forcing."""
         ids = torch.tensor([prompt.ids + tokens], device=self._model.device)
         pictures, steps = self._inputs.images([prompt], ids), len(tokens) + 1
         with self._head.watched():
@@ -225,7 +225,7 @@ class Passes:
         return ids
 
     def _step(self, rows: Sequence[Generation], logits: torch.Tensor) -> torch.Tensor:
-        """Choose each row's token, and leave the greedy search no other."""
+        """Sample each row's token, and mask all others so that greedy decoding picks it."""
         forced = torch.full_like(logits, -torch.inf)
         for index, row in enumerate(rows):
             if not row.call.over:
@@ -261,7 +261,7 @@ def _live(rows: Sequence[Generation]) -> list[int]:
 class Ending:
     text: str
     tokens: list[int]
-    """The answer's own, without the end token or a stop string."""
+    """The answer's tokens, without the end token or a stop string."""
     is_cut_off: bool = False
     by_end_token: bool = False
 
@@ -286,7 +286,7 @@ def ending(
 
 
 def settled(text: str, stops: Collection[str]) -> str:
-    """As much of an unfinished text as the answer is sure to start with."""
+    """Return the prefix of an unfinished text that later tokens or stop strings cannot change."""
     text = text.rstrip(PARTIAL_CHARACTER)
     begun = (n for stop in stops for n in range(1, len(stop)) if text.endswith(stop[:n]))
     return text[: len(text) - max(begun, default=0)].strip()

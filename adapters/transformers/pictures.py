@@ -1,4 +1,4 @@
-"""Images that are encoded once, apart from any text, and so serve many prompts in one batch."""
+"""Encode each image once, separately from any text, so that many prompts can reuse it."""
 
 from __future__ import annotations
 
@@ -19,7 +19,7 @@ _SEPARABLE = (
 )
 """Architectures in which an image is a run of tokens that depends on nothing else in the prompt."""
 _SEPARABLE_IF_ALONE = ("llava_onevision",)
-"""They cut an image into tiles only if it is the prompt's only one."""
+"""Architectures that tile an image only if it is the only one in the prompt."""
 _TOKEN_TYPES = ("token_type_ids", "mm_token_type_ids")
 _GRID = "image_grid_thw"
 _KEPT = 32
@@ -28,7 +28,7 @@ _KEPT = 32
 @dataclass(frozen=True, eq=False)
 class Picture:
     text: str
-    """What stands for it in a prompt."""
+    """The placeholder tokens that represent the image in a prompt."""
     encoding: Any
     summary: torch.Tensor
     grid: torch.Tensor | None
@@ -48,7 +48,7 @@ class Pictures:
         return kind in _SEPARABLE and (count < 2 or kind not in _SEPARABLE_IF_ALONE)
 
     def arguments(self, pictures: Sequence[Picture], ids: torch.Tensor) -> dict[str, Any]:
-        """What the model takes beside `ids`, in whose rows the `pictures` stand in this order."""
+        """Return the model's image arguments. `pictures` are in their order within `ids`."""
         if not pictures:
             return {}
         is_image = (ids == self._model.config.image_token_id).long()

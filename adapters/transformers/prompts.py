@@ -43,7 +43,7 @@ class Chat:
         return self._apply(messages, options, add_generation_prompt=True)
 
     def render_without_question(self, messages: Messages, options: Mapping[str, Any]) -> str:
-        """The prompt with its last user message emptied: the two part where that begins."""
+        """Render the prompt with an empty last user message, to find where that one starts."""
         turns = (turn for turn, message in enumerate(messages) if message["role"] == "user")
         before = messages[: max(turns, default=len(messages))]
         return self.render([*before, {"role": "user", "content": ""}], options)
@@ -84,7 +84,7 @@ class Chat:
         return pieces
 
     def word(self, token: int) -> str | int:
-        """What is the same for "Yes" and " yes". A token that has no text of its own is itself."""
+        """Normalise a token so that "Yes" and " yes" match. A token with no text gives its id."""
         word = self.decode([token]).strip().casefold()
         return word if word and PARTIAL_CHARACTER not in word else token
 
@@ -129,7 +129,7 @@ def template_options(params: Mapping[str, Any], may_think: bool) -> dict[str, An
 
 
 def open_thinking(prompt: str) -> str:
-    """The tag that the answer lacks, if the template has opened the model's thinking for it."""
+    """Return `<think>` if the prompt ends by opening a thinking block, or else ""."""
     return "<think>" if _OPEN_THINKING.search(prompt[-40:]) else ""
 
 

@@ -1,4 +1,4 @@
-"""A limit on wrong keys, for the API and the console's sign-in alike."""
+"""Rate-limit failed key attempts, for both the API and the console's sign-in."""
 
 import math
 import time

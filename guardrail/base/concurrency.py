@@ -59,14 +59,14 @@ async def in_thread(function: Callable[..., T], *args: Any) -> T:
 
 
 async def in_thread_if_long(characters: int, function: Callable[[], T]) -> T:
-    """Run work on a text at once, if it is over sooner than a thread could be started."""
+    """Run work inline for a short text, where a thread would cost more, or else in a thread."""
     return function() if characters < _LONG else await in_thread(function)
 
 
 async def in_turn(characters: int, function: Callable[[], T]) -> T:
-    """Run Python work on a text in a thread. Work on long texts goes one piece after another.
+    """Run CPU-bound work on a text in a thread. Jobs on long texts run one at a time.
 
-    Side by side, the pieces would share one interpreter, and all miss their deadlines together.
+    Run concurrently, they would compete for the GIL and all miss their deadlines.
     """
 
     def work() -> T:
@@ -78,14 +78,14 @@ async def in_turn(characters: int, function: Callable[[], T]) -> T:
 
 
 def stop_if_abandoned() -> None:
-    """End long work under `in_thread` that nobody waits for any more, as after the deadline."""
+    """Raise `CancelledError` in `in_thread` work whose caller has stopped waiting."""
     if (waiter := _waiter.get()) and waiter.cancelled():
         raise asyncio.CancelledError
 
 
 @contextmanager
 def threads_started() -> Iterator[list[Future[Any]]]:
-    """Collect the results to come of all that the block gives to `in_thread`."""
+    """Collect the futures of all `in_thread` calls made inside the block."""
     started: list[Future[Any]] = []
     token = _started.set(started)
     try:
@@ -143,7 +143,7 @@ def private_loop() -> asyncio.AbstractEventLoop:
 
 
 def _spawn(function: Callable[[], T], future: Future[T]) -> Future[T]:
-    """Start a daemon thread. In a pool, calls that hang would starve others and block the exit."""
+    """Run in a new daemon thread. In a pool, hung calls would starve others and block exit."""
     future.set_running_or_notify_cancel()
 
     def work() -> None:

@@ -25,7 +25,7 @@ _own: ContextVar[_Memory | None] = ContextVar("memory", default=None)
 
 
 def once(load: F) -> F:
-    """Like `cache`, but threads that come together wait for the first, and do not all load."""
+    """Like `cache`, but concurrent first callers wait for one load instead of each loading."""
     loaded, lock = cache(load), threading.RLock()
 
     @cache
@@ -52,7 +52,7 @@ def remembered(function: F) -> F:
 
 
 def with_memory(size: int) -> Callable[[Callable[P, Awaitable[T]]], _Step[P, T]]:
-    """Keep this many results of each function during a call, unless its caller keeps them."""
+    """Give a call its own `remembered` caches of `size` entries, unless it already has some."""
 
     def decorate(function: Callable[P, Awaitable[T]]) -> _Step[P, T]:
         @wraps(function)

@@ -11,7 +11,7 @@ from guardrail.base.errors import unknown
 
 
 class Problem(ValueError):
-    """A fault in a policy, with its path below the part that is being validated."""
+    """A validation error in a policy, with its path relative to the section being validated."""
 
     def __init__(self, message: str, *path: str | int) -> None:
         super().__init__(message)

@@ -41,7 +41,7 @@ def find(group: Group, name: str, *, also: Iterable[str] = ()) -> Any:
 
 
 async def prepare(*things: object) -> None:
-    """Let each thing that has slow set-up, such as weights to load, get it done."""
+    """Await `prepare()` on each object that has one, for slow set-up such as loading weights."""
     for thing in things:
         if hasattr(thing, "prepare"):
             await thing.prepare()
@@ -76,7 +76,7 @@ class Plugin:
             try:
                 target = target(**options)
             except ValidationError:
-                raise  # the policy words these, and leaves their input out
+                raise  # the policy loader formats these, without their input values
             except (TypeError, ValueError) as error:
                 raise PolicyError(f"{name}: {error}") from None
         elif options:

@@ -30,7 +30,7 @@ class Period:
     label: str
     unit: Literal["minute", "hour", "day"]
     length: int
-    """In units."""
+    """The length of the period, as a number of `unit`s."""
     ticks_every: int
     tick_format: str
 
@@ -42,7 +42,7 @@ class Period:
         return datetime.now(UTC).replace(microsecond=0) - self.length * self.step
 
     def starts(self, since: datetime) -> list[datetime]:
-        """When each unit began, oldest first. The period has part of the first and last."""
+        """Return each unit's start, oldest first. The first and last units are partial."""
         first = since - (since - _EPOCH) % self.step
         return [first + later * self.step for later in range(self.length + 1)]
 
@@ -66,7 +66,7 @@ PERIODS: dict[PeriodName, Period] = {
 class Column:
     caption: str
     parts: Mapping[str, float]
-    """Stacked from the bottom, by their class in the style sheet."""
+    """The heights of the segments, bottom first, keyed by CSS class."""
     link: str | None = None
 
 
@@ -99,7 +99,7 @@ class Distribution:
 
 
 def ceiling(value: float) -> float:
-    """The least round number from `value` up. Half of it is round too."""
+    """Round `value` up to an axis limit whose half is also a round number."""
     if value <= 0:
         return 1
     decade = 10.0 ** math.floor(math.log10(value))
@@ -171,6 +171,6 @@ def _distribution(signal: str, values: Sequence[float], own: Sequence[Threshold]
 
 
 def _counts(values: Sequence[float], edges: NDArray[np.float64]) -> list[int]:
-    """A value on an edge goes to the left, since it is not above a threshold that stands there."""
+    """Count values per bin. A value on an edge goes left, as it is not above that threshold."""
     bins = np.digitize(values, edges[1:-1], right=True)
     return [int(count) for count in np.bincount(bins, minlength=_BINS)]

@@ -1,4 +1,4 @@
-"""The list of decisions, the page of one, and the forms in which a reviewer judges it."""
+"""The decision list, a decision's page, and the forms for reviewing and labelling it."""
 
 import io
 import json
@@ -29,7 +29,7 @@ _MarkedSpan = Annotated[tuple[int, int], BeforeValidator(lambda text: str(text).
 
 
 def _as_typed(text: str) -> str:
-    """A text box changes line ends and NUL, which is no edit."""
+    """Normalise line ends and NUL as a browser's text box does, so they do not count as edits."""
     return text.replace("\r\n", "\n").replace("\r", "\n").replace("\0", "\ufffd")
 
 
@@ -51,7 +51,7 @@ class VerdictForm(MarksForm, frozen=True):
     verdict: ReviewVerdict
     text: Annotated[str, AfterValidator(_as_typed)] = ""
     discard: bool = False
-    """The reviewer was asked, and does not want their edit."""
+    """Whether the reviewer confirmed that their edit should be discarded."""
 
     def is_edited(self, entry: Entry) -> bool:
         return self.text.strip() not in ("", _as_typed(entry.final.editable).strip())
@@ -163,7 +163,7 @@ def decision(visit: Admitted, id: str) -> Response:
 
 @router.get("/{id}/images/{index}")
 def image(visit: Admitted, id: str, index: int) -> Response:
-    """Only pixels are passed on. The stored bytes and their media type are the caller's word."""
+    """Serve an image re-encoded as PNG, since its stored bytes and media type are untrusted."""
     _, entry = find(visit, id)
     if not 0 <= index < len(entry.images):
         raise HTTPException(404, "This decision has no such image.")
@@ -176,7 +176,7 @@ def image(visit: Admitted, id: str, index: int) -> Response:
 @router.post("/{id}/label", dependencies=OWN_FORM)
 def label(visit: Admitted, id: str, form: Annotated[_LabelForm, Form()]) -> Response:
     (log, entry), name = find(visit, id, turn=True), visit.visitor.name
-    visit.path = f"/decisions/{id}"  # for the page's own links, should it come back
+    visit.path = f"/decisions/{id}"  # for the page's links, if an error shows it again
     try:
         visit.check_form()
         if not form.is_repeat(entry, name):
@@ -190,7 +190,7 @@ def label(visit: Admitted, id: str, form: Annotated[_LabelForm, Form()]) -> Resp
 def find(visit: Visit, id: str, *, turn: bool = False) -> tuple[AuditLog, Entry]:
     """A decision from any policy's log, since a link or a header gives nothing but its id.
 
-    With `turn`, the rest of the page is about the decision's policy, or one with the same log.
+    With `turn`, the visit switches to the decision's policy, or to one with the same log.
     """
     for name, guard in {visit.policy: visit.guard, **visit.guards}.items():
         with suppress(UnknownDecision):

@@ -26,9 +26,9 @@ class _AssessedPart:
     scores: list[PartScore] = field(default_factory=list)
     is_cut: bool = False
     is_weakest: bool = False
-    """The rules found fault with the draft, no part stands out, and this one scored highest."""
+    """Whether it scored highest in a draft that was not allowed but has no flagged part."""
     is_wrong: bool = False
-    """A person has marked it."""
+    """Whether a person has marked it as wrong."""
 
     @property
     def score(self) -> float | None:
@@ -93,7 +93,7 @@ def assessed(evidence: Evidence, entry: Entry, *, is_blind: bool = False) -> _As
         for each in draft.touched_by(place):
             each.is_cut |= is_cut(score, removed)
             each.scores += [] if is_blind else [score]
-    # A heading or a lead-in that went with its parts has no score.
+    # A heading or lead-in that was cut along with its parts has no score, so mark it here.
     for each in draft.touched_by(() if evidence.filtered else removed):
         each.is_cut = True
     for each in draft.touched_by((entry.spans or ()) if is_final and not is_blind else ()):
@@ -183,7 +183,7 @@ def _locate(score: PartScore, text: str, same_label: Part | None) -> list[Span]:
 
 
 def _shade_tokens(evidence: Evidence, by: str, top: float) -> Iterator[_ShadedToken]:
-    """Tokens need not spell the draft to the letter, and it is the draft that a reviewer judges."""
+    """Locate and shade each token in the draft, skipping any that the draft does not contain."""
     draft, done = evidence.draft or "", 0
     for token in evidence.tokens:
         text = token.text.strip()

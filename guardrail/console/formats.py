@@ -45,7 +45,7 @@ def number(value: float | None) -> str:
 
 
 def percent(share: float | None) -> str:
-    """Only none is 0%, and only all is 100%."""
+    """Format a share as a percentage, never rounding to 0% or 100%."""
     if share is None:
         return _MISSING
     if 0 < share < 0.001:

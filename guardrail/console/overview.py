@@ -1,4 +1,4 @@
-"""The first page: what became of a period's requests, whether the guard works, and its cost."""
+"""The overview page: a period's request outcomes, the guard's error rate, and its cost."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -20,7 +20,7 @@ from guardrail.values.decision import RELEASING, Action
 router = APIRouter()
 
 _LARGE = 20_000
-"""Decisions in a period. The figures of fewer are read afresh for every request."""
+"""A period's figures are cached once it has this many decisions."""
 NOT_CHECKED = {
     "error": "there was no draft, or the check could not be made",
     "skipped": "a rule on the request's tags decided",
@@ -29,7 +29,7 @@ NOT_CHECKED = {
     "cancelled": "the caller left before the decision",
     "unfinished": "it is still running, or its process died",
 }
-"""The results that are no action, and what each means."""
+"""The results that are not policy actions, each with its explanation."""
 
 
 @dataclass(frozen=True)
@@ -48,7 +48,7 @@ class _Shares:
 
     @classmethod
     def served(cls, log: AuditLog, chosen: Filter, total: Stats) -> Self:
-        """What callers got at once. Before a review, an escalation to a person is withheld."""
+        """Count what callers got at once. A draft sent for human review counts as withheld."""
         failures = (replace(chosen, result=result) for result in ("error", "cancelled"))
         lost = sum(each.decisions - each.served for some in failures for each in log.stats(some))
         trimmed = total.actions["trim"] - total.unenforced["trim"]
@@ -125,7 +125,7 @@ def overview(visit: Admitted, period: PeriodName = "24h") -> Response:
 
 
 def _standing(visit: Visit) -> CertificateStatus:
-    """It reads every spot check. A reloaded policy has another guard, and so is read afresh."""
+    """Return the certificate's status, cached per guard if reading the spot checks is slow."""
     guard = visit.guard
     key = "standing", id(guard)
     return visit.site.recent.get(

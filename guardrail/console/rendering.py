@@ -22,7 +22,7 @@ from guardrail.text.trimming import Span
 Wrap: TypeAlias = Callable[[int, Markup, bool], str]
 """The HTML for a piece of a span, given the span's index, the piece, and if it is the first."""
 
-# As in the reading into parts, only fences make code. Nothing that would hide text is parsed.
+# As when splitting into parts, only fences make code. Syntax that would hide text is disabled.
 _PARSER = (
     MarkdownIt("commonmark", {"html": False})
     .enable(["table", "strikethrough"])
@@ -35,7 +35,7 @@ _LINE = re.compile(r"([^\r\n]*)(?:\r\n?|\n|$)")
 
 
 def rendered(reading: Reading, spans: Sequence[Span] = (), caller: Wrap | None = None) -> Markup:
-    """`spans` are in order, and do not overlap. A template's call block is the `caller`."""
+    """Render a draft as HTML. `caller` wraps each of `spans`, which are sorted and disjoint."""
     text = reading.text
     writer = _Writer(text.replace("\0", "\ufffd"), spans, caller)
     is_json = any(part.block is None for part in reading.parts)
@@ -62,7 +62,7 @@ class _Run:
 
 
 class _Writer:
-    """Tokens carry no offsets. They come in the source's order, so a cursor finds each."""
+    """Writes HTML. Parser tokens have no offsets, so a cursor finds each in the source."""
 
     def __init__(self, source: str, spans: Sequence[Span], wrap: Wrap | None) -> None:
         self._source, self._spans, self._wrap = source, spans, wrap
@@ -141,7 +141,7 @@ class _Writer:
         return start
 
     def _runs(self, text: str, styles: Sequence[str] = ()) -> Iterator[_Run]:
-        """The parser changes white space and escapes, so words and signs are found one by one."""
+        """Split text into runs, matching word by word as the parser alters spaces and escapes."""
         opening = "".join(f"<{tag}>" for tag in styles)
         closing = "".join(f"</{tag}>" for tag in reversed(styles))
         for span, pieces in groupby(self._pieces(text), key=lambda piece: piece[0]):
@@ -158,7 +158,7 @@ class _Writer:
                 yield self._span_at(left), self._source[left:right]
 
     def _between(self, html: str) -> _Run:
-        """What follows the cursor, and belongs to a span only if that goes on after it."""
+        """Make a run for a separator, which is in a span only if the span continues after it."""
         span = self._span_at(self._cursor - 1)
         return _Run(span if span == self._span_at(self._cursor) else None, html)
 

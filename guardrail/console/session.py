@@ -1,4 +1,4 @@
-"""A visit to the console: who is signed in, which policy it is about, and how it is answered.
+"""Console sessions: sign-in, the selected policy, and helpers for links and responses.
 
 A session lives in one signed cookie, so any replica that has the admin key can serve any request.
 """
@@ -35,7 +35,7 @@ _LOGIN_FIELDS = ("token", "name", "key", "resend")
 _LONGEST_NAME = 80
 _OWN_PAGE = re.compile(r"/(\w[\w/]*)?(\?[\w%+=&.~-]*)?", re.ASCII)
 _REUSE = 20
-"""A result is good for this many times as long as it took, which caps the load at a twentieth."""
+"""A result is cached for this many times its read time, which caps the load at a twentieth."""
 
 router = APIRouter()
 
@@ -45,7 +45,7 @@ class _Visitor:
     admitted: bool
     name: str = _UNNAMED
     token: str = field(default_factory=secrets.token_urlsafe, repr=False)
-    """What this visitor's forms must carry."""
+    """The CSRF token that this visitor's forms must carry."""
     is_new: bool = True
     """The browser does not have the cookie yet."""
 
@@ -61,7 +61,7 @@ class Access:
         if admin_key is not None and not admin_key.strip():
             raise ValueError("admin_key is empty. Give a key, or None for a console open to all.")
         self._key = admin_key
-        # A stranger gets nothing signed with the key, or they could guess at it offline.
+        # Never sign an anonymous visitor's cookie with the key: it would allow offline guessing.
         self._stranger = _signer("no secret")
         self._admin = _signer(admin_key) if admin_key else self._stranger
 
@@ -116,9 +116,9 @@ class Recent:
     def get(
         self, key: Hashable, read: Callable[[], T], keep: Callable[[T], bool] | None = None
     ) -> T:
-        """`keep` says which results are reused. By default, those that took over a second."""
+        """Return a cached or fresh result. `keep` picks what to cache (default: over 1 s)."""
         slot = self._slots[key]
-        with slot.lock:  # those who ask meanwhile wait for the one reading
+        with slot.lock:  # concurrent callers wait for a single read
             if (started := self._clock()) >= slot.good_until:
                 slot.value = read()
                 seconds = self._clock() - started
@@ -156,7 +156,7 @@ class Visit:
 
     @cached_property
     def guards(self) -> Mapping[str, Guard]:
-        """Read once, so that a reload cannot change the policy halfway down a page."""
+        """The guards, read once so that a reload cannot change the policy partway down a page."""
         return dict(self.site.policies())
 
     @property
@@ -177,14 +177,14 @@ class Visit:
 
     @cached_property
     def waiting(self) -> int | None:
-        """The length of the review queue. A page that has all else is worth showing without it."""
+        """The length of the review queue, or `None` if it cannot be read."""
         with suppress(AuditError, HTTPException):
             return sum(self.guard.audit.queue_size(policy=self.policy).values())
         return None
 
     @property
     def typed(self) -> list[tuple[str, str]]:
-        """The fields of the form that was sent, which must outlast a failure or a new login."""
+        """The submitted form fields, kept so that they survive an error or a new login."""
         fields = self.form.multi_items()
         return [(name, str(value)) for name, value in fields if name not in _LOGIN_FIELDS]
 
@@ -279,7 +279,7 @@ def login(
         return ask_for_key(visit, next, 403, "That is not the admin key.")
     if not _OWN_PAGE.fullmatch(next):
         return visit.redirect(visit.url("/"), visitor)
-    # A 307 takes the fields along. Their token is void, so the page shows them and saves nothing.
+    # A 307 resends the form. Its CSRF token is stale, so the page shows it and saves nothing.
     return visit.redirect(visit.root + next, visitor, 307 if resend else 303)
 
 
@@ -302,7 +302,7 @@ def _signer(secret: str) -> URLSafeTimedSerializer:
 
 
 def _is_same_origin(request: Request) -> bool:
-    """Cookies are shared between the ports of a host, so a token alone would not be enough."""
+    """Check the request's origin. Ports of a host share cookies, so a token is not enough."""
     if site := request.headers.get("sec-fetch-site"):
         return site in ("same-origin", "none")
     origin = request.headers.get("origin")

@@ -21,7 +21,7 @@ class Threshold:
 
     @property
     def key(self) -> str:
-        """Its field in a form. With the rule's name in it, a link survives a reordering."""
+        """Its form field's name. It uses the rule's name, so links survive reordering rules."""
         return ".".join(map(str, (self.rule.name, *self.place[2:])))
 
     def is_crossed_by(self, value: float) -> bool:

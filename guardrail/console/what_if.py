@@ -1,4 +1,4 @@
-"""Other thresholds, tried on past traffic. No model is called, and no policy is changed."""
+"""Replay past traffic with other thresholds. No model is called, and no policy is changed."""
 
 import io
 import re

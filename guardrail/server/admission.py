@@ -61,7 +61,7 @@ class Keys:
 
     @property
     def allow_console(self) -> bool:
-        """Without a key of its own, the console would be open to the applications."""
+        """Whether to serve the console. With API keys but no admin key, it would expose drafts."""
         return bool(self.admin or not self.applications)
 
     def check_host(self, host: str) -> None:
@@ -86,11 +86,11 @@ class Keys:
 
 @dataclass
 class Gate:
-    """Checks requests' keys. An address that keeps guessing must wait, even with a right guess."""
+    """Checks API keys. After too many wrong ones, an address is locked out for a while."""
 
     keys: Keys
     attempts: Attempts = field(default_factory=lambda: Attempts(_WRONG_KEYS_A_MINUTE))
-    # An application keeps working while a neighbour behind the same address is locked out.
+    # Address and key pairs that were accepted before, which keep working during a lockout.
     _accepted: set[tuple[str, str]] = field(default_factory=set, repr=False)
 
     def admit(self, request: Request) -> bool:
@@ -119,7 +119,7 @@ class Gate:
                 raise Rejected(429, "too_many_wrong_keys", message, headers)
             message = "send a key of this gateway as `Authorization: Bearer KEY`"
             raise Rejected(401, "invalid_api_key", message, {"www-authenticate": "Bearer"})
-        # A page on another site can post a form or plain text here unasked, but not JSON.
+        # Prevent CSRF: another site's page can post a form or plain text here, but not JSON.
         media_type = request.headers.get("content-type", "").partition(";")[0].strip().lower()
         is_open = not self.keys.applications
         if request.method == "POST" and is_open and media_type != "application/json":
@@ -130,8 +130,8 @@ class Gate:
 class LocalOnly:
     """Middleware for a gateway without keys.
 
-    The Host header gives away a web page whose own name has been pointed at loopback, and the
-    socket's address gives away a server that someone else has bound to a wider one.
+    It serves only local requests. It checks the Host header to stop DNS rebinding, and the
+    socket's address in case the server was bound to more than loopback.
     """
 
     app: ASGIApp
@@ -176,7 +176,7 @@ class Admission:
         return await response(request.scope, request.receive, send)
 
     async def _stream(self, request: Request, stream: EventStream, send: Send) -> None:
-        """Its status is sent already, so only the metrics and the log can say how it ended."""
+        """Send a stream. Its HTTP status goes first, so record its end in the metrics and log."""
         try:
             await _while_connected(request, stream(request.scope, request.receive, send))
         except (ClientDisconnect, TimeoutError):
@@ -219,7 +219,7 @@ class Admission:
 
 @dataclass
 class _Application:
-    """Starlette takes a function for one that returns a response, and only an object for ASGI."""
+    """Wraps a handler in an object, since Starlette treats only objects as raw ASGI apps."""
 
     serve: Callable[[Request, Send], Awaitable[None]]
 
@@ -236,14 +236,14 @@ async def _while_connected(request: Request, work: Awaitable[T]) -> T:
         working.cancel()
         leaving.cancel()
     if not working.done():
-        await asyncio.wait([working])  # it records that it was cancelled
+        await asyncio.wait([working])  # let it log its cancellation
     if working.cancelled():
         raise ClientDisconnect
     return working.result()
 
 
 def _is_loopback(host: str) -> bool:
-    """No name is looked up: what it stands for could change after the check."""
+    """Whether the host is loopback. DNS is not used, as its answer could change later."""
     try:
         return ip_address(host).is_loopback
     except ValueError:

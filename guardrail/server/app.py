@@ -116,7 +116,7 @@ class Gateway:
             await self.policies.finish_checks()
 
     async def _health(self, request: Request) -> Response:
-        """A broken edit is no reason to stop sending traffic here. A log that is down is one."""
+        """Report health. A bad policy edit only degrades it; an unwritable audit log gives 503."""
         served = self.policies.served
         status = "degraded" if any(each.error for each in served) else "ok"
         if not await self._logs_are_up():
@@ -127,7 +127,7 @@ class Gateway:
         return JSONResponse(report, 503 if status == "unavailable" else 200)
 
     async def _logs_are_up(self) -> bool:
-        """Callers share one ping, so that those without a key cannot pile up on the database."""
+        """Ping the audit logs. Callers share one ping, so they cannot overload the database."""
         if self._ping is None or self._ping.done():
             self._ping = asyncio.create_task(_can_write(self.policies.logs()))
         ping = self._ping

@@ -141,7 +141,7 @@ def json_object(raw: bytes) -> dict[str, Any]:
 
 
 def _check_count(raw: bytes) -> None:
-    """A small value takes fifty times its bytes once parsed, so they are counted beforehand.
+    """Limit the number of JSON values before parsing, which can take fifty times their bytes.
 
     Each follows a comma or an opening bracket that is outside any string.
     """
@@ -155,7 +155,7 @@ def _check_count(raw: bytes) -> None:
 
 
 def _marks(raw: bytes) -> int:
-    """At least as many as there are values. In slices, so that other threads get their turn."""
+    """Count commas and opening brackets, in slices so that other threads can run."""
     count, step = 0, 1 << 18
     for start in range(0, len(raw), step):
         piece = raw[start : start + step]
@@ -168,7 +168,7 @@ def _marks(raw: bytes) -> int:
 def _wide_characters(value: object, depth: int = 0) -> int:
     """The length of all texts that are not ASCII, which take up to four bytes a character.
 
-    What could not be copied or stored raises: deep nesting, and a number that is not finite.
+    It raises on deep nesting and non-finite numbers, which could not be copied or stored.
     """
     if depth > _MAX_DEPTH:
         raise RecursionError
@@ -183,7 +183,7 @@ def _wide_characters(value: object, depth: int = 0) -> int:
 
 
 def _check_is_data(part: Message) -> None:
-    """An upstream would fetch an address, or open a path, from inside the operator's network."""
+    """Reject media given by URL or path, which the upstream would fetch from a private network."""
     kind = part["type"]
     if kind not in _PARTS:
         raise InputError(f"messages: {unknown('kind of part', kind, _PARTS)}")

@@ -40,7 +40,7 @@ class Rejected(HTTPException):
 
 
 class UpstreamFailed(Rejected):
-    """There is no draft. A client that retried on top of the guard would multiply the calls."""
+    """The model gave no draft. If the guard already retried, the client is told not to."""
 
     def __init__(self, error: ModelError, *, was_retried: bool) -> None:
         headers = {DECISION_HEADER: error.decision_id} if error.decision_id else {}
@@ -56,7 +56,7 @@ class UpstreamFailed(Rejected):
 
 
 def as_rejected(error: Exception) -> Rejected:
-    """What the caller may know of an error. What only an operator should see goes to the log."""
+    """Convert an error to one that is safe to show the caller, and log any internal details."""
     match error:
         case Rejected():
             return error
@@ -79,7 +79,7 @@ def error_response(error: Exception) -> JSONResponse:
 
 
 def loggable(error: Exception) -> str:
-    """A foreign error's message may quote a model, so its type and frames stand in for it."""
+    """Describe an error for the log. Other libraries' messages may quote a model, so omit them."""
     if isinstance(error, GuardrailError):
         return str(error)
     return "".join([f"{type(error).__name__} at\n", *traceback.format_tb(error.__traceback__)])

@@ -66,7 +66,7 @@ class GatewayMetrics:
         )
 
     def count(self, decision: Decision) -> None:
-        """Count a decision as the log has it. Any thread may."""
+        """Update the metrics for a logged decision. This is thread-safe."""
         policy = decision.policy
         self._count_spending(decision)
         if decision.unchecked:

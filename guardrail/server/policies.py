@@ -31,13 +31,13 @@ class Served:
     loaded: _Stamps = field(default_factory=dict)
     """The files as they were at the last attempt to load them."""
     seen: _Stamps = field(default_factory=dict)
-    """The files as they were at the last look."""
+    """The files as they were at the last poll."""
     error: str | None = None
     """Why the latest edit is not in force."""
 
 
 class Policies:
-    """A request keeps the guard that it began with, so replacing one drops nothing."""
+    """The served guards. A reload drops no request, as each keeps the guard it began with."""
 
     def __init__(self, sources: Sequence[Servable], load: Callable[[str], Policy] = Policy.load):
         if not sources:
@@ -98,7 +98,7 @@ class Policies:
             await self.refresh()
 
     async def refresh(self) -> None:
-        """Load each edit that has not changed since the last look, and so is written in full."""
+        """Reload each edited policy once its files are unchanged between two polls."""
         for served in self.served:
             now = _stamps(served.loaded)
             is_edited, is_settled = now != served.loaded, now == served.seen
@@ -124,7 +124,7 @@ class Policies:
         served.loaded = stamps
 
     def _build(self, path: Path, stamps: _Stamps) -> Guard:
-        """Each file is stamped before it is read, so an edit in between is not missed."""
+        """Build a guard. Files are stamped before reading, so a concurrent edit is not missed."""
         stamps |= _stamps([path])
         policy = self._load(str(path))
         named = (policy.calibration, *(rule.policy for rule in policy.rules))
@@ -155,7 +155,7 @@ class Policies:
 
 
 def _stamps(paths: Iterable[Path]) -> _Stamps:
-    """Polling sees what file events miss: swapped symbolic links and network file systems."""
+    """Stat each file. Unlike file events, this sees swapped symlinks and network file systems."""
     stamps: _Stamps = dict.fromkeys(paths)
     for path in stamps:
         try:

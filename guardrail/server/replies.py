@@ -232,7 +232,7 @@ def _restored(message: Message, fields: dict[str, Any], signatures: list[Any]) -
 def _keys(scope: str, messages: Sequence[Message]) -> dict[int, bytes]:
     """A key for each turn with tool calls, which covers the conversation that led to it.
 
-    Some servers number their calls from 0, so an id alone would give one caller another's thoughts.
+    Some servers number their calls from 0, so an id alone could leak another caller's reasoning.
     """
     digest, keys = hashlib.sha256(to_json(scope)), {}
     for turn, message in enumerate(messages):

@@ -24,7 +24,7 @@ _HEADERS = {
 
 
 class EventStream(Response):
-    """`first` is the item that the status waited for. `rest` is closed however this ends."""
+    """Streams `first`, which was read to choose the status, then `rest`, which it always closes."""
 
     def __init__(
         self,

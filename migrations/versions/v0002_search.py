@@ -54,7 +54,7 @@ SEARCH = {
 
 _PAGE = 200
 _DAMAGE = (ValueError, LookupError, TypeError, AttributeError)
-"""A damaged row must not stop a migration, after which `verify` can name it."""
+"""Errors from a damaged row. The migration ignores them, and `verify` reports the row later."""
 
 
 def upgrade() -> None:

@@ -1,4 +1,4 @@
-// Every page works without scripts. They keep typed text, and add keys and live previews.
+// Every page works without scripts. Scripts keep typed text, and add shortcuts and live previews.
 
 import { chooseParts } from "./parts.js";
 import { replayAsYouGo } from "./replay.js";

@@ -1,4 +1,4 @@
-// The verdict's form: its keys, the hold on its draft, and what "Release the rest" would leave.
+// The review form: keyboard shortcuts, the claim on its draft, and the "Release the rest" preview.
 
 import { fetchElement } from "./fetching.js";
 
@@ -36,7 +36,7 @@ function byKeyboard(form) {
   });
 }
 
-// Asking for the page again renews the hold, and tells whether someone else has been quicker.
+// Refetching the page renews the claim, and shows whether someone else has resolved the draft.
 function keepHold() {
   let timer = null;
   async function renew() {

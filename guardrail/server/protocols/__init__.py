@@ -1,1 +1,1 @@
-"""One module for each wire protocol. Each is a body that a client sends, and writes its replies."""
+"""The wire protocols. Each has a request body class that also formats its replies."""

@@ -1,4 +1,4 @@
-"""`POST /v1/chat/completions`. The core speaks this protocol, so only its stream takes work."""
+"""`POST /v1/chat/completions`. The core uses this format, so only streams need converting."""
 
 from collections.abc import AsyncIterator, Iterator
 from typing import Any
@@ -24,7 +24,7 @@ class ChatBody(MessagesBody, Conversation):
     async def events(
         self, head: ReplyHead, pieces: Pieces, presenter: Presenter
     ) -> AsyncIterator[bytes]:
-        # Clients add chunks up, so each thing is said once: the role, the answer, the decision.
+        # Clients concatenate chunks, so the role, the answer and the decision are each sent once.
         yield _event(_chunk(head, {"role": "assistant"}))
         sent, is_relayed = 0, False
         async for piece in pieces:

@@ -11,7 +11,7 @@ from guardrail.server.replies import Json, Presenter, ReplyHead
 from guardrail.values.answer import Piece
 
 Pieces: TypeAlias = AsyncIterator[Piece | GuardResult | Rejected]
-"""What may be shown early, which is the start of the reply. Last comes the result, or a failure."""
+"""The pieces of the reply that may be sent early, followed by the result or a failure."""
 
 
 class Conversation(QuestionBody):

@@ -87,7 +87,7 @@ class ResponsesBody(Conversation):
     def _finished(self, head: ReplyHead, completion: Json, sent: str = "") -> Json:
         choice, key = completion["choices"][0], head.decision_id
         output = list(_output(choice, key))
-        if sent:  # that item has its place already
+        if sent:  # the streamed message must stay the first item
             output = [item for item in output if item["type"] != "message"]
             said = text_of(choice["message"])
             output.insert(0, _message(key, _text(said if said.startswith(sent) else sent, choice)))
@@ -127,7 +127,7 @@ def _output(choice: Json, key: str) -> Iterator[Json]:
 
 
 def _transcript(message: Message) -> str:
-    """This API has no audio in its output."""
+    """Return an audio reply's transcript, since this API cannot output audio."""
     return str((message.get("audio") or {}).get("transcript") or "")
 
 

@@ -72,7 +72,7 @@ def _add(messages: list[Message], item: Any) -> None:
             turn = _assistant_turn(messages, is_text=True)
             turn["content"] = _content(content)
         case {"role": role, "content": str() | list() as content}:
-            # Many chat servers know no developer, and OpenAI takes system for it.
+            # Many chat servers lack the developer role, and OpenAI accepts system in its place.
             role = "system" if role == "developer" else role
             messages.append({"role": role, "content": _content(content)})
         case {"type": "function_call", "call_id": str(id), "name": str(), "arguments": str()}:
@@ -98,7 +98,7 @@ def _add(messages: list[Message], item: Any) -> None:
 
 
 def _assistant_turn(messages: list[Message], *, is_text: bool = False) -> Message:
-    """The reasoning, text and calls of one turn are several items here, and one chat message."""
+    """Return the assistant message that collects one turn's reasoning, text and tool calls."""
     last = messages[-1] if messages else {}
     if last.get("role") != "assistant" or (is_text and last["content"] is not None):
         messages.append({"role": "assistant", "content": None})
