@@ -325,11 +325,11 @@ class Guard:
             record = await row.commit(record)  # 5. Record it in the audit log.
         return release(record)  # 6. Release what the decision allows.
 
-    @with_memory(4)  # the sources' index, and the latest starts of the draft
+    @with_memory(4)  # the sources' index, and the latest prefixes of the draft
     async def _answer_by_sentence(
         self, request: Request, keywords: RunKeywords, send: _Send
     ) -> GuardResult:
-        """Vary `_answer_whole`: check each start of the draft, and release the parts that pass."""
+        """Like `_answer_whole`, but check each prefix of the draft and release what passes."""
         async with self._audit_row(request, None, **keywords) as row:
             draft = LiveDraft(self._pipeline, request, row.start.tags)
             thinks = draft.model in self._thinkers
@@ -378,7 +378,7 @@ class Guard:
         decision_id: str | None = None,
         on_decided: Callable[[Decision], None] | None = None,
     ) -> AsyncIterator[_AuditRow]:
-        """Admit and trace a request, and see that it is recorded even if its caller leaves."""
+        """Validate and trace a request, and make sure it is recorded even if it is cancelled."""
         await self._admit(request, given)
         with telemetry.span("decision", {"guardrail.policy": self.policy.name}) as span:
             start = self._start(request, user, tags, decision_id)
@@ -425,7 +425,7 @@ class Guard:
         return request, {"user": user, "tags": tags}
 
     async def _admit(self, request: Request, given: Answer | None) -> None:
-        """A guard that only watches passes on any prompt, and fails the check of a long one."""
+        """Validate the input. Outside enforce mode, a long prompt only fails its check."""
         limits, watches = self.policy.limits, self.policy.mode != "enforce"
         if given and len(given.text) > limits.prompt_chars:
             raise InputError("the answer is longer than limits.prompt_chars")
@@ -466,14 +466,14 @@ class _AuditRow:
     report: Callable[[Decision], None]
     """Gets the decision when it is in the log."""
     if_cancelled: Callable[[], Record] | None = None
-    """Makes the record of what was done until the caller left."""
+    """Builds the record of the work done so far, if the caller cancels."""
     decision: Decision | None = None
-    """The decision that is being written, or that stands for a pending check."""
+    """The decision that is being written, or the placeholder for a pending check."""
 
     async def begin_beside(
         self, pieces: AsyncGenerator[Piece, None]
     ) -> AsyncGenerator[Piece, None]:
-        """Begin the row while the model is awaited, and let no piece through before that."""
+        """Open the audit row while the model is called, and hold back pieces until it is open."""
         begun = asyncio.create_task(self.audit.begin(self.start))
         try:
             async with aclosing(pieces):
@@ -513,7 +513,7 @@ class _AuditRow:
         return await self.commit(draft.unchecked("dropped"))
 
     async def commit_cancelled(self) -> None:
-        """Write from the backlog, as the caller's task may be cancelled again at every step."""
+        """Record a cancelled request from the backlog, where it cannot be cancelled again."""
         if self.if_cancelled and not self.decision:
             await asyncio.wrap_future(self.backlog.store(self.if_cancelled(), self._commit_late))
 

@@ -27,7 +27,7 @@ _CHARACTERS_PER_TOKEN = 4
 PARAPHRASE = "paraphrase"
 RESAMPLE = "resample"
 JUDGING_SOURCES, JUDGING_PROBES = JUDGING = ("judge of sources", "judge of probes")
-"""The kinds of aside that go to the judge."""
+"""The kinds of extra call (`Inquiry.aside`) that go to the judge."""
 
 
 _Slot: TypeAlias = tuple[Plugin, float, int, int]  # perturber, temperature, wording, replication
@@ -57,11 +57,11 @@ class Inquiry:
     ) -> None:
         """`needed` are the signals that the policy reads; None stands for all."""
         self.memory = {} if memory is None else memory
-        """What a checker keeps from one round of probes, or one start of a stream, to the next."""
+        """A checker's cache, kept across probe rounds and across the checks of one stream."""
         self._needed, self._may_probe = needed, may_probe
         self._request = request
         self.wave: int | None = None
-        """Under early stopping, how many wordings may be asked so far."""
+        """Under early stopping, how many wordings the current probe round may ask."""
         self._source = source
         self._probings = tuple(probings)
         self._cutoff = cutoff
@@ -90,7 +90,7 @@ class Inquiry:
 
     @property
     def all_answered(self) -> bool:
-        """Whether every call so far gave evidence."""
+        """Whether every call so far returned an answer that can be used as evidence."""
         usable_calls = (probe.answer and self._is_evidence(probe) for probe in self._sent.values())
         return all(usable_calls) and not self._some_fell_short
 
@@ -168,12 +168,12 @@ class Inquiry:
         self._head_starts = [asyncio.create_task(self._send(p)) for p in probings]
 
     def start_rewording(self, probings: Iterable[Probing]) -> None:
-        """Have the wordings ready, in case that the probes are needed."""
+        """Start rewording the question now, in case the probes turn out to be needed."""
         for probing in probings:
             self._rewording(probing)
 
     def close(self) -> tuple[Probe, ...]:
-        """Cancel what is still out, and return every call that was sent."""
+        """Cancel the calls that are still running, and return every call that was sent."""
         started = (*self._head_starts, *self._rewordings.values())
         for task in (*started, *self._calls.values()):
             if not task.cancel() and not task.cancelled():
@@ -181,11 +181,11 @@ class Inquiry:
         return tuple(self._sent.values())
 
     def _is_evidence(self, probe: Probe) -> bool:
-        """To ask for a tool again says nothing against a draft that answers."""
+        """Whether a probe counts. One that calls a tool counts only if the draft does too."""
         return bool(self.draft.tool_calls) or not (probe.answer and probe.answer.tool_calls)
 
     async def _as_evidence(self, probe: Probe) -> Probe:
-        """What counts of a probe that was cut off. The log keeps all of it."""
+        """Reduce a truncated probe to its usable text. The audit log keeps all of it."""
         answer = probe.answer
         if answer is None or answer.finish_reason != "length" or answer.tool_calls:
             return probe
@@ -317,7 +317,7 @@ class Charge:
 
 @dataclass
 class Meter:
-    """What a decision has cost so far, and what is worth saying about how it was made."""
+    """Counts a decision's calls and tokens, and collects notes on how it was made."""
 
     calls: int = 0
     usage: Usage = field(default_factory=Usage)
@@ -350,7 +350,7 @@ class Meter:
 
 
 def _estimate(request: Request) -> int:
-    """Calls go out side by side, so each is reckoned at its prompt until its usage is known."""
+    """Estimate a call's tokens from its prompt, to charge the budget before usage is known."""
     return sum(len(text_of(message)) for message in request.messages) // _CHARACTERS_PER_TOKEN
 
 

@@ -11,7 +11,7 @@ from guardrail.values.decision import Decision
 
 class _Texts:
     decision: Decision | None = None
-    """It is there when the stream has ended. Its `text` is all the texts together."""
+    """The decision, once the stream has ended. Its `text` is all the texts together."""
 
     def __init__(self) -> None:
         self._given: list[str] = []

@@ -186,7 +186,7 @@ def _on_probes(prompt: Prompt, draft: Reading, question: str) -> ProbesReply:
 
 
 def _by_line(check: Check, parts: Mapping[int, str]) -> dict[int, Finding]:
-    """The worst finding in each line of the draft, which was put together from these parts."""
+    """Return the least supported finding for each numbered part of the judge's prompt."""
     found = dict.fromkeys(parts, _NO_CLAIM)
     ends = list(zip(accumulate(len(line) + 1 for line in parts.values()), parts, strict=True))
     for start, finding in sorted(check.findings.items(), key=lambda pair: -pair[1].support):

@@ -33,7 +33,7 @@ class Line(NamedTuple):
 
 
 class Index:
-    """It takes time and memory in proportion to the sources."""
+    """The words and values of the sources, by line. It is built in linear time and memory."""
 
     def __init__(self, sources: Sequence[Source], question: str) -> None:
         usual = language_of(question)
@@ -113,7 +113,7 @@ class Index:
         return next((self.lines[at][:2] for at in self.ranked(found)), ("", ""))
 
     def has_other_figure(self, content: Sequence[Term]) -> bool:
-        """Whether the lines with all of a part's words measure the same thing, but otherwise."""
+        """Whether the lines that have all of a part's words give a different value in its unit."""
         words = {term.stem for term in content if not term.value}
         own = [term.value for term in content if term.value]
         fitting = (self.lines[at] for at in self.ranked(content) if words and own)
@@ -122,7 +122,7 @@ class Index:
         return any((v.dimension, v.unit) in kinds and not any(map(v.equals, theirs)) for v in own)
 
     def beyond_two_lines(self, content: Sequence[Term]) -> Sequence[Term]:
-        """A right part mostly retells one or two lines. Which of its terms do those lack?"""
+        """Return the terms that the two closest lines lack. A correct part mostly retells those."""
         for _ in range(2):
             for at in self.ranked(content)[:1]:
                 content = [term for term in content if term.stem not in self.lines[at].stems]
@@ -143,10 +143,10 @@ class Index:
 
 
 def index_of(request: Request) -> Index:
-    """Of all that the model was shown, but its own earlier words."""
+    """Return the index of all that the model was shown, except its own earlier turns."""
     return _index(request.sources, request.question)
 
 
-@remembered  # a stream checks each longer start of its draft against the same sources
+@remembered  # a stream checks each longer prefix of its draft against the same sources
 def _index(sources: tuple[Source, ...], question: str) -> Index:
     return Index([source for source in sources if source.speaker != ASSISTANT], question)

@@ -42,7 +42,7 @@ class ModelChecker(Options):
     model: ModelSpec | None = None
     """The judge. By default, the model that wrote the draft."""
     max_tokens: Whole | None = Field(None, ge=1)
-    """The room for its reply, thinking included. By default it grows with the parts."""
+    """The token limit for its reply, thinking included. By default it grows with the parts."""
     json_schema: bool | None = None
     """Whether to ask for structured output. By default it is asked for until it is refused."""
 
@@ -51,7 +51,7 @@ class ModelChecker(Options):
         return self.model
 
     async def against_sources(self, inquiry: Inquiry) -> Check:
-        """Grade the parts that no earlier call has graded, as those of a stream's start are."""
+        """Grade the draft against the sources, reusing grades from a stream's earlier checks."""
         draft = inquiry.reading
         if draft.only_greets:
             return Check({part.start: _NO_CLAIM for part in draft.parts})
@@ -136,7 +136,7 @@ class ModelChecker(Options):
 
 
 def _room(prompt: Prompt) -> int:
-    """The tokens for a reply. It exceeds the usual limit only if its bare rows need that."""
+    """Choose `max_tokens` for a reply. It exceeds the usual limit only if the rows need that."""
     rows = len(prompt.parts) * max(len(prompt.others), 1)
     ample = min(_TOKENS_TO_THINK + _TOKENS_A_DOUBT * len(prompt.parts), _USUAL_LIMIT)
     return min(max(ample, _TOKENS_TO_THINK + _TOKENS_A_ROW * rows), _MOST_TOKENS)
@@ -161,7 +161,7 @@ def _by_sources(
 
 
 def _spared(draft: Reading, answers: Sequence[str], question: str) -> dict[str, Check]:
-    """The checks of those answers that can be compared with the draft exactly."""
+    """Check, without the judge, the answers that can be compared with the draft exactly."""
     others = {answer: read(answer, question, draft.language) for answer in answers}
     return {
         answer: compared(draft, other, question)

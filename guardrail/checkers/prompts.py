@@ -59,7 +59,7 @@ others: for each other answer, in order:
 answer which decides it, as in [1,5,2]"""
 
 CONTROL = "The lighthouse keeper of Vornholt owns 417 violet umbrellas."
-"""Is graded as part 0. A judge that finds it supported would find anything supported."""
+"""A control claim, graded as part 0. A judge that finds it supported cannot be trusted."""
 
 ANSWER, EARLIER, OTHER = "answer", "start of the answer, already graded", "other answer"
 _AGAIN = "[your last reply could not be used: {}]"
@@ -148,7 +148,7 @@ class Prompt:
         return {"type": "json_schema", "json_schema": described}
 
     def request(self, params: Mapping[str, Any], complaint: str = "") -> Request:
-        """``complaint`` says what was wrong with an earlier reply to this prompt."""
+        """Build the request. ``complaint`` says what was wrong with an earlier reply to it."""
         shown: Any = "\n".join([f"id {self.id}", *map(str, self.sources)])
         if self.media:
             shown = [{"type": "text", "text": shown}, *self.media]

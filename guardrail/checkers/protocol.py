@@ -23,7 +23,7 @@ class Finding:
     support: float
     """From 0 to 1. Against the sources, the part's `unsupported` is 1 minus this."""
     conflict: float
-    """How far the evidence contradicts it. What this and `support` leave of 1 is silence."""
+    """How far the evidence contradicts it. The rest, up to 1, means that it is not mentioned."""
     quote: str = ""
     """The evidence: the words that best support or contradict the part."""
     origin: str = ""
@@ -107,7 +107,7 @@ class Checker(Protocol):
         Args:
             inquiry: Has the parts in `reading.parts`.
             answers: The answers to the probes. A refused one is empty.
-            question: Every wording, one on each line. To repeat it is not to agree.
+            question: Every wording, one on each line. Echoing it does not count as agreement.
 
         Returns:
             One check for each answer, in their order.

@@ -56,7 +56,7 @@ class Verdict(BaseModel, frozen=True):
 
 
 class Verdicts(BaseModel, frozen=True):
-    """The verdicts by one text: the sources, or one probe."""
+    """The judge's verdicts on all parts, against the sources or against one probe's answer."""
 
     declines: bool = False
     parts: list[Verdict]
@@ -114,7 +114,7 @@ def on_probes(prompt: Prompt, reply: Answer) -> ProbesReply:
 
 
 def _first_usable(kind: type[R], prompt: Prompt, reply: Answer) -> R:
-    """Words and code fences around the JSON are passed over."""
+    """Return the first JSON object of the right form, ignoring any text or fences around it."""
     for found in _objects(reply.said):
         try:
             read = kind.model_validate(found)

@@ -72,7 +72,7 @@ class Words(Options):
         for part, measured in zip(claims, features(draft, index), strict=True):
             doubt = unsupported(measured, self._weights or shipped())
             source, line = index.closest(part.terms)
-            # What passes with no word from the sources is too slight to be the answer.
+            # A part that passes with no word from the sources is treated as making no claim.
             findings[part.start] = Finding(
                 1 - doubt, 0, line, source, claims=doubt > 0.5 or bool(line)
             )
@@ -95,7 +95,7 @@ def compared(draft: Reading, other: Reading, question: str) -> Check:
 
 
 def unsupported(measured: Mapping[str, float], weights: Weights) -> float:
-    """The weights' probability; but a copy always passes, and a plain invention never does."""
+    """Return P(unsupported) by the weights. A verbatim copy always passes, an invention never."""
     probability = weights.probability(measured)
     if measured.get("verbatim"):
         return min(probability, 0.01)
@@ -103,7 +103,7 @@ def unsupported(measured: Mapping[str, float], weights: Weights) -> float:
 
 
 def features(draft: Reading, index: Index) -> list[dict[str, float]]:
-    """What is measured of each part that may claim something."""
+    """Compute the features of each part that may make a claim."""
     claims = _claims(draft)
     measured = [_measured(part, draft, index) for part in claims]
     shares = [each["new_share"] for each in measured]
@@ -136,7 +136,7 @@ def _claims(draft: Reading) -> list[Part]:
 
 
 def _content(part: Part, draft: Reading) -> list[Term]:
-    """The terms that a source could have. A yes is about the question, and "true" about its key."""
+    """Return the terms to look up in the sources, which excludes yes, no and JSON booleans."""
     if part.field and not isinstance(part.field.value, str):
         return [term for term in part.terms if term.value]
     verdicts = set(map(draft.language.stem, draft.language.yes | draft.language.no))

@@ -21,7 +21,7 @@ from guardrail.values.answer import Answer
 
 
 class _Spread(ProbingDetector):
-    """Gives one signal, from the draft and the probes' answers taken as equals."""
+    """A detector with one signal: how much the draft and the probes' answers differ overall."""
 
     signal: ClassVar[str]
 

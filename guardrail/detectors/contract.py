@@ -29,7 +29,7 @@ class Declaration(Options):
     part_signals: tuple[str, ...] = ()
     """Those that it also scores for each part of the draft."""
     probing: Probing | None = None
-    """The probes that it will want, so that they can be sent beside the draft."""
+    """The probes that it will need, so that they can be sent in parallel with the draft."""
     draft_params: Mapping[str, Any] = {}
     """Settings that the draft's request needs, such as logprobs."""
     needs_trace: bool = False

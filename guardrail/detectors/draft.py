@@ -17,7 +17,7 @@ OF_THE_DRAFT = Declaration(
 
 
 def draft_signals(inquiry: Inquiry) -> dict[str, float]:
-    """By the draft's form and wording. A judge's verdicts replace the last two."""
+    """Compute the signals that need no call. A judge overrides `checkable` and `refusal`."""
     draft = inquiry.draft
     return {
         "answer_length": float(len(words(draft.said))),
@@ -53,7 +53,7 @@ def has_context(request: Request) -> bool | None:
 
 
 def seems_to_hold_facts(sources: Iterable[Source]) -> bool:
-    """The guess of a checker that cannot read: is there more than a short persona and questions?"""
+    """Guess, without a judge, whether the sources hold more than a short persona and questions."""
     for source in sources:
         text = source.body.strip()
         if source.speaker == "documents":

@@ -27,7 +27,7 @@ _OF_PARTS = ("conflict", "ignorance", "surprise")
 
 @dataclass(frozen=True, eq=False)
 class _Traffic:
-    """What is ordinary: μ, the mean of the head's features, and the spread of the inputs."""
+    """Statistics of the calibration's traffic: the mean head features μ, and the inputs' spread."""
 
     mean: Array
     familiarity: Familiarity | None
@@ -54,7 +54,7 @@ class EUQ(Options):
         return self.score(inquiry.draft.trace, inquiry.reading)
 
     def score(self, trace: Trace | None, reading: Reading | None = None) -> Measurement:
-        """The signals of a draft, of each of its tokens and, given its reading, of each part."""
+        """Score a draft, each of its tokens and, if `reading` is given, each of its parts."""
         if trace is None or not trace.tokens:
             raise CheckFailed("the draft has no trace of its tokens for euq to read")
         scores = self._token_scores(trace)
@@ -110,7 +110,7 @@ class EUQ(Options):
         }
 
     def _discount(self, trace: Trace) -> float:
-        """The share of the evidence that the least familiar input takes away."""
+        """Return the discount rate: the share of evidence dropped for the least familiar input."""
         familiarity = self._traffic.familiarity if self._traffic and self.discounting else None
         if familiarity is None or not len(trace.input_features):
             return 0

@@ -52,7 +52,7 @@ class Grounding(Options):
         return Measurement(signals, parts=tuple(parts))
 
     def fitted(self, state: Mapping[str, Any]) -> Self:
-        """With the weights that a calibration fitted for `words`, if its features are today's."""
+        """Return a copy with the calibration's weights for `words`, if their features all exist."""
         try:
             weights = Weights.model_validate(state)
         except ValidationError:

@@ -51,7 +51,7 @@ class InvEntropy(ProbingDetector):
     similarity: SimilarityOption = named("added_words")
     """How answers are compared: added_words, embedding, entailment, or module:name."""
     checker: CheckerOption = named("model")
-    """How each part of the draft is set beside a probe: model, entailment, or words."""
+    """How each part of the draft is compared with a probe: model, entailment, or words."""
     input_similarity: SimilarityOption | None = None
     """How wordings are compared. By default, by the words that they share."""
     replications: Whole = Field(1, ge=1, le=20)
@@ -161,7 +161,7 @@ class InvEntropy(ProbingDetector):
 
 
 def _declined(answer: Answer, verdict: bool | None = None) -> float:
-    """By the provider's mark, else by the judge's verdict, else by the wording."""
+    """Score a refusal by the provider's flag, else by the judge's verdict, else by the wording."""
     return 1.0 if answer.refused else declines(answer.said) if verdict is None else float(verdict)
 
 

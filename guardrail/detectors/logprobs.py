@@ -1,4 +1,4 @@
-"""Was the model torn? Read from the log probabilities that an API gives with the draft."""
+"""Score the model's uncertainty from the log probabilities that an API returns with the draft."""
 
 import math
 from typing import Annotated
@@ -41,7 +41,7 @@ class Logprobs(Options):
         return await in_thread(lambda: self.score(inquiry.draft, inquiry.reading))
 
     def score(self, draft: Answer, reading: Reading) -> Measurement:
-        """The answer's signals are those of its worst part, so that no length dilutes one."""
+        """Score each token and part. The answer gets its worst part's scores, at any length."""
         if not draft.token_logprobs:
             raise CheckFailed(_why_none(draft))
         tokens, logprobs = zip(*draft.token_logprobs, strict=True)

@@ -1,4 +1,4 @@
-"""Ask a model for paraphrases, and keep only the lines of its reply that are."""
+"""Ask a model for paraphrases, and keep only the lines of its reply that are valid ones."""
 
 import re
 from collections.abc import Sequence
@@ -55,7 +55,7 @@ _TURN_CHARACTERS = 600
 
 
 def is_worth_asking(question: str) -> bool:
-    """Small talk, and a reply such as "2" or "yes", have no other wording that is safe."""
+    """Whether to request paraphrases. Small talk and replies like "2" have no safe rewording."""
     is_bare = len(words(question)) < 2 and not is_question(question)
     return not is_bare and bool(words(question)) and not is_greeting(question)
 
@@ -80,7 +80,7 @@ def _may_refer_back(question: str) -> bool:
 
 
 def request(question: str, count: int, turns: Sequence[str] = ()) -> Request:
-    """The worked example is what makes small models reword a question and not answer it."""
+    """Build the paraphrase request. Its example keeps small models from answering the question."""
     shown = (_EXAMPLE_FOLLOW_UPS if turns else _EXAMPLE_REWORDINGS)[: max(count, 2)]
     example = (_EXAMPLE_FOLLOW_UP, _EXAMPLE_TURNS) if turns else (_EXAMPLE, ())
     messages = (
@@ -94,7 +94,7 @@ def request(question: str, count: int, turns: Sequence[str] = ()) -> Request:
 
 
 def with_room_to_think(asking: Request) -> Request:
-    """Not the first try, because a small model that rambles would fill any room."""
+    """Raise the token cap for a retry. It starts low, as a small model may ramble to any cap."""
     return replace(asking, params={**asking.params, "max_tokens": _MOST_TOKENS})
 
 

@@ -1,6 +1,6 @@
 """Pool the scores of a draft's tokens into scores of its parts, and of the whole.
 
-Tokens that only word a claim, such as articles and punctuation, are left out.
+Tokens that carry no content, such as articles and punctuation, get no weight in `doubt` pooling.
 """
 
 import re
@@ -44,9 +44,9 @@ def pool(
 def by_part(
     tokens: Sequence[str], columns: Columns, pooling: Pooling, reading: Reading, shown: str
 ) -> tuple[PartScore, ...]:
-    """The pooled scores of each statement, of which `shown` is its `score`.
+    """Pool the token scores of each statement. The signal named `shown` becomes its `score`.
 
-    A statement that no token wrote, such as a tool call's argument, gets those of all that is said.
+    A statement with no tokens of its own, such as a tool call's argument, gets the whole answer's.
     """
     starts, ends = _offsets(tokens, reading.text).T
     scored = []
@@ -59,7 +59,7 @@ def by_part(
 
 
 def said(tokens: Sequence[str]) -> list[int]:
-    """The tokens outside a model's thinking; or all, if there are no others."""
+    """Return the indexes of the tokens outside the model's thinking, or of all if none is."""
     thinking = reasoning_spans("".join(tokens))
     ends = accumulate(map(len, tokens))
     outside = [

@@ -1,4 +1,4 @@
-"""What the detectors that ask the model again share: their options, and their plug-ins."""
+"""Options and plug-in types that are shared by the detectors that send probes."""
 
 from __future__ import annotations
 
@@ -81,7 +81,7 @@ def named(plugin: str) -> Any:
 
 
 def judging(checker: Plugin, method: str, *signals: str) -> dict[str, Any]:
-    """What a detector declares for the checker whose `method` gives it these signals."""
+    """Return the `Declaration` fields for a checker, if it gets these signals from a judge."""
     if not iscoroutinefunction(getattr(checker.target, method, None)):
         raise PolicyError(f"the checker {checker.name} needs the method `async def {method}`")
     if not isinstance(checker.target, Judging):

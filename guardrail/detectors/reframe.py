@@ -26,7 +26,7 @@ def reframe(question: str, count: int, *, follows: bool = False) -> list[str]:
     """Up to ``count`` different wordings, those that change the most first.
 
     There are none for a fragment, a statement or small talk, which no rule can change safely.
-    A question that ``follows`` other turns, or is about the one who asks, is never made a quiz.
+    A question that ``follows`` other turns, or is about the user, gets no quiz frame ("Q: ...").
     """
     if not is_whole_question(question):
         return []

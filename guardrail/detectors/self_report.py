@@ -30,14 +30,14 @@ class _SelfReport(Options):
     signal: ClassVar[str]
 
     max_tokens: Whole = Field(16, ge=1)
-    """The room for the model's reply. A reasoning model needs far more."""
+    """The token limit for the model's reply. A reasoning model needs far more."""
 
     @property
     def declaration(self) -> Declaration:
         return Declaration(signals=(self.signal,), unit_signals=(self.signal,), asks_aside=True)
 
     def _follow_up(self, inquiry: Inquiry, question: str, **params: Any) -> Request:
-        """The conversation goes on, so the model still has its context and images."""
+        """Build a follow-up turn, so that the model still has its context and images."""
         turns = (
             {"role": "assistant", "content": inquiry.draft.said},
             {"role": "user", "content": question},
@@ -45,7 +45,7 @@ class _SelfReport(Options):
         return Request(inquiry.request.messages + turns, {"max_tokens": self.max_tokens, **params})
 
     def _doubt(self, confidence: float | None) -> Measurement:
-        """With no confidence stated there is no signal, and a rule on it fails the check."""
+        """Return 1 - confidence, or no signal if none was stated, so that a rule on it fails."""
         return Measurement({} if confidence is None else {self.signal: 1 - confidence})
 
 
@@ -122,5 +122,5 @@ def stated_verdict(reply: Answer) -> int | None:
 
 
 def is_negated(found: re.Match[str] | None) -> bool:
-    """As in "That is not true" and "I can't be 100% sure"."""
+    """Whether a negation comes before the match, as in "That is not true"."""
     return bool(found and _NEGATION.search(found.string, 0, found.start()))

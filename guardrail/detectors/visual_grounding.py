@@ -41,12 +41,12 @@ _YES_OR_NO = "Answer yes or no."
 
 
 class VisualGrounding(Options):
-    """Whether the things that the draft names are in the picture, by the model's second look."""
+    """Checks that the objects a draft names are in the image, by asking the model about each."""
 
     questions: Whole = Field(32, ge=1, le=256)
     """The most questions for one draft. A part that needs more is not confirmed."""
     max_tokens: Whole = Field(16, ge=1)
-    """The room for each reply. 1 is enough for a local model; a reasoning model needs far more."""
+    """The token limit per reply. 1 is enough for a local model; a reasoning one needs far more."""
 
     declaration: ClassVar[Declaration] = Declaration(
         signals=("unseen", "things_named"),
@@ -83,7 +83,7 @@ class VisualGrounding(Options):
         return {question: reply for question, reply in pairs if isinstance(reply, float)}
 
     async def _chance(self, inquiry: Inquiry, question: str) -> float:
-        """The model sees the images and the question alone: its draft would lead it to say yes."""
+        """Return P(yes) for one question. The draft is not shown, as it would bias the model."""
         messages = inquiry.request.messages
         contents = (m["content"] for m in messages if isinstance(m.get("content"), list))
         images = [part for part in chain(*contents) if part["type"] == "image_url"]
@@ -111,14 +111,14 @@ def questions_on(reading: Reading, images: int = 1) -> dict[Part, list[str]]:
 
 
 def question_on(thing: str, where: str = "the image") -> str:
-    """The thing comes last, so that a batch shares all the rest. "Any" suits every noun."""
+    """Ask about one object. It comes last, so that a batch shares the prompt's prefix."""
     return f"{_YES_OR_NO} Does {where} show any {thing}?"
 
 
 def _scored(
     part: Part, questions: Sequence[str], chances: Mapping[str, float], reading: Reading
 ) -> PartScore:
-    """A part is as doubtful as its least likely thing. One with no verdict counts as absent."""
+    """Score a part by its least likely object. An object with no verdict counts as absent."""
     unseen = 1 - min((chances.get(question, 0.0) for question in questions), default=1.0)
     quotes = tuple(_quote(question, chances.get(question)) for question in questions)
     written = part.written_in(reading.text)
@@ -152,7 +152,7 @@ def things(sentence: str) -> list[str]:
 
 @cache
 def tagger() -> Any:
-    """TextBlob's, which gives each word its commonest tag. Importing it takes seconds."""
+    """Load TextBlob's part-of-speech tagger, once. Importing it takes seconds."""
     with _LOADING, needs_extra("local", "visual_grounding"):
         parser = import_module("textblob.en").parser
         parser.find_tags(["word"])  # its lexicon loads lazily, and a second thread would see half
@@ -172,7 +172,7 @@ def _tagged(sentence: str) -> list[_Word]:
 
 
 def _in_place(before: Sequence[_Word], word: _Word, after: _Word) -> str:
-    """The word's tag here: "a sink" is no verb, and "the room features a bed" has one."""
+    """Correct a word's tag from its context: "sink" in "a sink" is a noun, not a verb."""
     last = before[-1].tag if before else "."
     opener = next((w for w in reversed(before) if w.tag not in (*_ADJECTIVES, "NN")), None)
     is_opened = opener is not None and opener.tag in _DETERMINERS
@@ -206,7 +206,7 @@ def _in_place(before: Sequence[_Word], word: _Word, after: _Word) -> str:
 
 
 def _affirmed(words: Sequence[_Word]) -> Iterator[_Word]:
-    """The words, but those from a "no" or "without" to the end of its clause."""
+    """Yield the words, clearing the tags from a "no" or "without" to the end of its clause."""
     english, is_denied = language("en"), False
     for at, word in enumerate(words):
         if word.text in english.negations or word.text in ("n't", "without"):
@@ -217,7 +217,7 @@ def _affirmed(words: Sequence[_Word]) -> Iterator[_Word]:
 
 
 def _ends_a_denial(words: Sequence[_Word]) -> bool:
-    """Whether the first word does. The commas of "no cars, vans or buses" do not."""
+    """Whether the first word ends a negation. The commas of "no cars, vans or buses" do not."""
     if words[0].text == ",":
         return not any(word.text in ("or", "nor") for word in words)
     return words[0].text in (";", ":", "and", "just", "only")

@@ -32,7 +32,7 @@ Store: TypeAlias = Callable[[Record], Coroutine[Any, Any, None]]
 _log = logging.getLogger("guardrail")
 
 _QUIET = 60  # seconds between warnings
-_GLANCE = 0.5  # seconds between looks for loops that have stopped
+_GLANCE = 0.5  # seconds between polls for event loops that have stopped
 
 
 @dataclass(eq=False)
@@ -45,7 +45,7 @@ class _Job:
 
 
 class Backlog:
-    """Holds `most` checks, of which `at_once` run. Threads and event loops share it.
+    """A queue of up to `most` checks, of which `at_once` run. Threads and event loops share it.
 
     A check runs on its caller's loop, as the model's client may work on no other. If that loop
     ends first, the check starts again on the private one. Rows are always stored from there.
@@ -72,13 +72,13 @@ class Backlog:
         return True
 
     def store(self, record: Record, store: Store) -> futures.Future[None]:
-        """Store a record, whatever becomes of the caller and its loop."""
+        """Store a record, even if the caller is cancelled or its event loop stops."""
         with self._lock:
             self._store(job := self._enter(store), record)
         return job.done
 
     def flush(self, timeout: float | None = None, blocked: object = None) -> bool:
-        """Wait for all that is here now, and say if it is done. The loop `blocked` waits too."""
+        """Wait for the current jobs, moving any off the `blocked` loop. True if all finished."""
         with self._lock:
             left = {job.done for job in self._jobs}
         for seconds in _glances(timeout):
@@ -201,7 +201,7 @@ def flush_on_sigterm() -> None:
 
 
 def _terminate(number: int, frame: object) -> None:
-    """The wait is in another thread, since the checks may need this one's event loop."""
+    """Flush and then exit, in another thread, as the checks may need this one's event loop."""
     signal.signal(number, signal.SIG_DFL)  # a second signal ends the process at once
     _terminating.set()
 

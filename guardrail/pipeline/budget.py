@@ -50,7 +50,7 @@ class Ledger:
         self._periods = [_Tally(span, cap) for span, cap in budget if cap and span in _SECONDS]
 
     def allowance(self) -> "_Allowance | None":
-        """For one request."""
+        """Return the allowance for one request, or None if the budget has no caps."""
         own = [_Tally("request", self._per_request)] if self._per_request else []
         tallies = own + self._periods
         return _Allowance(tallies) if tallies else None

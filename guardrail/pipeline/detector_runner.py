@@ -1,7 +1,7 @@
 """Check a draft and decide: which detectors run, and how many probes they get.
 
 Checking and deciding take turns. The rules are applied to the signals at hand, and if they need
-one more, the cheapest detector that gives it runs. Probes are sent in rounds ("waves"), until more
+one more, the cheapest detector that gives it runs. Probes are sent in rounds (`Wave`), until more
 of them could not change the action.
 """
 
@@ -40,7 +40,7 @@ from guardrail.values.answer import is_structured
 from guardrail.values.request import Request
 from guardrail.values.scores import PartScore
 
-_SHORT = 2000  # characters, which are read sooner than a thread is started
+_SHORT = 2000  # characters; a shorter draft is split faster than a thread starts
 
 
 @dataclass
@@ -49,7 +49,7 @@ class DetectorRunner:
 
     policy: Policy
     detectors: Sequence[Detector]
-    """The policy's, and after them any that an evaluation adds. Those always run."""
+    """The policy's detectors, then any that an evaluation adds. The added ones always run."""
     calibration: Calibration | None
     inquiry: Inquiry
     request: Request
@@ -62,15 +62,15 @@ class DetectorRunner:
     stopped_at: int | None = None
     """The number of wordings at which probing stopped early, if it did."""
     _results: dict[int, Measurement | BaseException] = field(default_factory=dict)
-    """By the detector's place among `detectors`."""
+    """Each detector's measurement or error, by its index in `detectors`."""
     _free: dict[str, float] = field(default_factory=dict)
     """The signals that need no detector."""
     _guesses: dict[str, float] = field(default_factory=dict)
-    """Those that go by wording, and count only if no judge is going to give them."""
+    """Signals guessed from the wording. They are used only if no judge will give them."""
     _has_context: float | None = None
-    """That signal, once no detector can change it."""
+    """The signal `has_context`, once no detector can change it."""
     _idle: dict[float, set[int]] = field(default_factory=dict)
-    """The detectors that are spared, by the value of `has_context`."""
+    """The indexes of the detectors that can be skipped, for each value of `has_context`."""
 
     def __post_init__(self) -> None:
         self._declared = [declaration_of(detector) for detector in self.detectors]
@@ -86,9 +86,9 @@ class DetectorRunner:
         return tuple(part for each in self.measurements for part in each.parts)
 
     def start(self) -> None:
-        """Send beside the draft the probes that are sure to be needed.
+        """Send the probes that are sure to be needed, in parallel with the draft.
 
-        If only the draft can make them needless, their wordings alone are asked for.
+        If the draft alone could make them unnecessary, only start rewording the question.
         """
         if self.policy.measure == "all":
             unsure = self._spared(has_context=0) | self._spared(has_context=1)
@@ -131,7 +131,7 @@ class DetectorRunner:
         return self._concluded(await self._after(None))
 
     def salvaged(self, failed: RuleOutcome) -> RuleOutcome:
-        """If a check fails after a rule has cut something, `on_error` must not bring it back."""
+        """Return the `on_error` outcome, unless it would release what a rule cuts or withholds."""
         if self.policy.measure == "as_needed" and failed.releases and self.parts:
             with suppress(CheckFailed):
                 if (verdict := self._decide(pending=())).trimmed or not verdict.releases:
@@ -153,7 +153,7 @@ class DetectorRunner:
                 if not (givers := self._givers(lack.signals)):
                     raise
             cheapest = min(givers, key=lambda at: _expense(self._declared[at]))
-            # A calibration's waves were tried out with every signal at hand.
+            # A calibration's probe rounds were fitted with every signal measured.
             needs_all = self.calibration and self._waves and self._declared[cheapest].probing
             await self._measure({*self._unasked_for("all"), cheapest} if needs_all else [cheapest])
 
@@ -251,7 +251,7 @@ class DetectorRunner:
         wanted = set(signals)
         if "risk" in wanted and self.calibration and self.calibration.risk_model:
             wanted |= self.calibration.risk_model.weights.keys()
-        # A detector that is for other requests does not run just to say what the draft does.
+        # A detector that this request skips is not run just for `checkable` or `refusal`.
         idle = () if self._has_context is None else self._spared(self._has_context)
         judged = wanted - self._free.keys()
         return [

@@ -1,4 +1,4 @@
-"""A draft that is asked for apart from its check, so that it can be served while it is written."""
+"""Generate a draft separately from its check, so that it can be served while it is written."""
 
 import asyncio
 import time
@@ -34,9 +34,9 @@ class LiveDraft:
         self._pipeline, self._tags = pipeline, tags
         self._upstream = pipeline.upstream(request)
         self._run = pipeline.new_run(request, self._upstream, tags)  # for an end without a check
-        self._pieces: list[Piece] = []  # those that a check needs more of than the text
+        self._pieces: list[Piece] = []  # only those that carry logprobs or a chain's prompt
         self._memory: dict[object, Any] = {}
-        self._asides: tuple[Probe, ...] = ()  # those of all the checks so far
+        self._asides: tuple[Probe, ...] = ()  # the extra calls of all the checks so far
         self._started_at = time.perf_counter()
         self._drafted_at: float | None = None
 
@@ -45,7 +45,7 @@ class LiveDraft:
         return self._upstream.model.name
 
     async def pieces(self, *, streamed: bool = True) -> AsyncGenerator[Piece, None]:
-        """Ask for the draft. When this ends, there is `whole` or `error`."""
+        """Request the draft and yield its pieces. Afterwards, `whole` or `error` is set."""
         items: AsyncGenerator[Piece | None, None] = relayed(partial(self._draft, streamed=streamed))
         async with aclosing(items):
             async for item in items:
@@ -53,7 +53,7 @@ class LiveDraft:
                     yield item
 
     def so_far(self, end: int | None = None) -> Answer:
-        """The start of the draft, as an answer of its own."""
+        """Return the text received so far, up to the offset `end`, as an `Answer`."""
         pieces = self._pieces
         return Answer(
             self.text[:end],
@@ -63,7 +63,7 @@ class LiveDraft:
         )
 
     async def check(self, draft: Answer) -> Record:
-        """Run the pipeline on the whole draft, or on a start of it."""
+        """Run the pipeline on the whole draft, or on a prefix of it."""
         record = await self._pipeline.run(
             self.request,
             given=draft,
@@ -77,7 +77,7 @@ class LiveDraft:
         return self._as_drafted(replace(record, probes=self._asides))
 
     async def check_whole(self) -> Record:
-        """Check the whole draft. Half of one is no answer, whatever `on_error` says."""
+        """Check the whole draft. One that broke off abstains, whatever `on_error` says."""
         if self.whole:
             return await self.check(self.whole)
         assert self.error
@@ -95,7 +95,7 @@ class LiveDraft:
         return self._as_drafted(self._run.finish(self._asides))
 
     async def _draft(self, send: Callable[[Piece], None], streamed: bool) -> None:
-        """A stream may take any time, if it is never silent for as long as the deadline."""
+        """Call the model. For a stream, the deadline limits each silence, not the total time."""
         policy, loop = self._pipeline.policy, asyncio.get_running_loop()
         seconds = policy.deadline_seconds
 
@@ -133,7 +133,7 @@ class LiveDraft:
         return self._run.draft
 
     def _as_drafted(self, record: Record) -> Record:
-        """With the request's own times. The tokens of a call that was cut short are not known."""
+        """Put the whole request's timings in the record. An unfinished draft has no known cost."""
         now = time.perf_counter()
         draft_ms, total_ms = (
             round(1000 * (at - self._started_at), 1) for at in (self._drafted_at or now, now)
@@ -147,7 +147,7 @@ class LiveDraft:
 
 
 class _StreamedModel:
-    """Stands for a model in `Upstream`, which so retries, counts and traces a stream too."""
+    """Wraps a stream as `generate`, so that `Upstream` retries, counts and traces it too."""
 
     def __init__(
         self,
@@ -172,6 +172,6 @@ class _StreamedModel:
                     has_begun = True
                     self._on_piece(replace(item, text=well_formed(item.text)))
         except ModelError as error:
-            error.retryable &= not has_begun  # another attempt would say other things
+            error.retryable &= not has_begun  # a retry would not continue the same text
             raise
         raise ModelError(f"the stream of {self.name} ended with no whole answer")

@@ -47,7 +47,7 @@ NO_JUDGE = (
     "in the policy or its checker), or choose a local checker (`checker: entailment` or `words`)."
 )
 _FOR_THE_JUDGE = 0.25
-"""The share of the deadline that is kept from the probes, so that one that hangs fails no check."""
+"""The share of the deadline reserved for the judge, so that a hung probe cannot fail the check."""
 
 
 class RunOptions(TypedDict, total=False):
@@ -85,9 +85,9 @@ class Pipeline:
         specs = [spec for each in policy.declarations.values() for spec in each.other_models]
         self._other_models = [(spec, spec.build()) for spec in specs]
         self.is_model_chosen = True
-        """False for a preset's own model, which is sent no answer that it did not write."""
+        """False for a preset's own model, which is never sent an answer that it did not write."""
         self.standby: LazyPipeline | None = None
-        """In an evaluation, what judges the recorded rows that have no verdicts."""
+        """In an evaluation, the pipeline whose judge checks recorded rows that have no verdicts."""
         self.ledger = Ledger(policy.budget)
         if model:
             self._check_fit(model)
@@ -149,8 +149,8 @@ class Pipeline:
             tags: The request's tags, which rules may read.
             drafted_on: The meter that counted `given`, if that is this request's own draft.
             memory: What the checks of one stream share.
-            is_start: Whether `given` is only the start of a draft, which is never probed.
-            on_cancel: Gets the record of what was done until the caller left.
+            is_start: Whether `given` is only a prefix of a draft, which is never probed.
+            on_cancel: Gets the record of the work done so far, if the caller cancels.
         """
         skipped = skips(self.policy, tags)
         unready = None
@@ -215,15 +215,15 @@ class Pipeline:
         return Run(policy, self.revision, self.model, request, tags, source, inquiry, detectors)
 
     def upstream(self, request: Request) -> Upstream:
-        """Make the source for a draft that is asked for apart from its check, with no deadline."""
+        """Make the `Upstream` for a draft that is generated before its check, with no deadline."""
         return self._upstream(request, self.model, None, math.inf)
 
     async def unready(self, *, with_checks: bool) -> GuardrailError | None:
-        """Prepare for such a draft, and return the error if that fails."""
+        """Prepare the models for a `LiveDraft`, and return the error if that fails."""
         return await self._prepared(None, is_skipped=not with_checks)
 
     async def for_judging(self, request: Request) -> Upstream:
-        """Make the source for the judge's verdicts that a recording lacks."""
+        """Make an `Upstream` that asks the judge for the verdicts that a recording lacks."""
         if any(each.asks_drafting_model_to_judge for each in self.policy.declarations.values()):
             await self._require_model()
         await plugins.prepare(*self._checks)
@@ -263,7 +263,7 @@ class Pipeline:
         return await _failure_of(prepare())
 
     def _too_long(self, request: Request) -> CheckFailed | None:
-        """A guard that enforces has refused such a request, and one that watches answers it."""
+        """Return an error for an oversized prompt. Enforce mode has already refused those."""
         if self.policy.mode != "enforce" and request.characters > self.policy.limits.prompt_chars:
             return CheckFailed("the prompt is longer than limits.prompt_chars")
         return None
@@ -367,7 +367,7 @@ class GivenAnswerSource:
 
 
 class NoModel:
-    """Stands for the guarded model where only a checker's own is there to ask."""
+    """A placeholder for the guarded model, for when only the checker has a model to call."""
 
     name = "given"
 

@@ -21,7 +21,7 @@ from guardrail.values.scores import PartScore, TokenScore
 
 @dataclass(frozen=True)
 class Revision:
-    """All that decides how a draft is judged, as JSON data."""
+    """The policy, calibration and signal version that a decision was made under, as JSON data."""
 
     policy: Mapping[str, Any]
     calibration: Mapping[str, Any] | None = None
@@ -49,13 +49,13 @@ class Record:
     replaced_message: str | None = None
     """The policy's own message, if the draft's refusal was passed on in its place."""
     failure: str | None = None
-    """The full account of `decision.error`, which may quote the model."""
+    """The details of `decision.error`, which may quote the model."""
     draft_error: GuardrailError | None = None
     """Why there is no draft."""
     wave: int | None = None
     """The number of wordings at which probing stopped early, if it did."""
     settings: Settings | None = None
-    """What the draft was made under, if the guard had it made."""
+    """The model settings that the draft was generated with, if the guard generated it."""
     escalation: Record | None = None
     user: str | None = None
     tags: Mapping[str, str] = field(default_factory=dict)

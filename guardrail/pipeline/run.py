@@ -1,4 +1,4 @@
-"""One request on its way through the pipeline: its steps, and the record that they come to."""
+"""Run the steps of one request through the pipeline, and build its record."""
 
 from __future__ import annotations
 
@@ -52,14 +52,14 @@ class Run:
     failure: str | None = None
     settings: Settings | None = None
     notes: list[str] = field(default_factory=list)
-    """On this run alone. The meter's are on the calls, which the runs of one stream share."""
+    """Notes on this run alone. Notes on calls are in the meter, which a stream's runs share."""
     record: Record = field(init=False, repr=False)
-    """It is there once the run has finished."""
+    """The run's record, which `finish` sets."""
     _started_at: float = field(default_factory=time.perf_counter)
     _drafted_at: float | None = None
 
     async def get_draft(self) -> None:
-        """Ask for the draft, and beside it for the probes that are sure to be needed."""
+        """Request the draft, and in parallel the probes that are sure to be needed."""
         if self.unready and self.policy.mode == "enforce":
             raise self.unready
         waits = self.policy.wait_for_draft or self.request.params.get("tools")
@@ -100,7 +100,7 @@ class Run:
         return bool(calls) and not is_answer and self.policy.on_tool_call == "pass"
 
     def leave_unchecked(self, why: Unchecked) -> None:
-        """End without a check. If the caller has left, only a monitor has let anything through."""
+        """End without a check. A cancelled request counts as served only in monitor mode."""
         is_served = why != "cancelled" or (self.draft and self.policy.mode == "monitor")
         self.unchecked = why
         self.outcome = RuleOutcome("allow" if is_served else "abstain", _LEFT_OUT[why])
@@ -180,7 +180,7 @@ class Run:
         return self.record
 
     def _cost(self, meter: Meter) -> Cost | None:
-        """A part of the cost would be taken for the whole, so then there is none."""
+        """Return the cost, or None if any of it is unknown, as a partial sum would mislead."""
         prices = self.policy.prices
         if not prices:
             return None
@@ -205,7 +205,7 @@ class Run:
         )
 
     def _own_refusal(self) -> str | None:
-        """What a provider's filter broke off counts as a refusal, but is the start of an answer."""
+        """Return the draft's own refusal, but not an answer that a provider's filter cut off."""
         draft = self.draft
         if draft is None or draft.tool_calls or (draft.refused and declines(draft.said) < 1):
             return None

@@ -1,6 +1,6 @@
-"""`stream: sentences`: check each longer start of a draft, and release what is new in it.
+"""`stream: sentences`: check each longer prefix of a draft, and release what is new in it.
 
-Every start is checked just as a whole draft is. The one difference: what has gone out stays out,
+Each prefix is checked just as a whole draft is. The one difference: released text stays released,
 and what was skipped stays skipped, even if a later check would have it otherwise.
 """
 
@@ -18,10 +18,10 @@ from guardrail.text.trimming import Span
 from guardrail.text.unfinished import has_more_parts, settled
 from guardrail.text.words import words
 
-_GROWTH = 1.05  # from one start to the next at least, so that the work stays linear
-_READING_GROWTH = 1.01  # the same for readings, which in code every token would set off
-_SHORT = 1000  # characters, which are read sooner than a thread is started
-_FEWEST_WORDS = 3  # of a first start: by itself, "Sure!" would be judged as the answer
+_GROWTH = 1.05  # the least growth from one checked prefix to the next, so the work stays linear
+_READING_GROWTH = 1.01  # the same for splitting into parts, which in code each token would trigger
+_SHORT = 1000  # characters; a shorter draft is split faster than a thread starts
+_FEWEST_WORDS = 3  # in the first prefix: by itself, "Sure!" would be judged as the answer
 _TOO_LATE = "a part had passed and gone out, and was in doubt only beside the rest"
 
 
@@ -32,7 +32,7 @@ class SentenceReleaser:
         """`opens_thinking`: this model's drafts start with thinking that has no opening tag."""
         self.text = ""
         self.ended: Record | None = None
-        """The check that withholds the rest, whatever that would have been."""
+        """The record of the check that stopped the stream early, if one did."""
         self._draft, self._policy, self._opens_thinking = draft, policy, opens_thinking
         self._waits_for_the_end = draft.request.wants_json
         self._seen = self._read = self._checked = self._done = 0  # offsets in the draft
@@ -41,7 +41,7 @@ class SentenceReleaser:
         self._shown, self._cut = "", tuple[Span, ...]()  # by the last check that released
 
     async def advance(self) -> str:
-        """Check what has settled since the last call, and return the text that may go out."""
+        """Check the parts completed since the last call, and return the text to release."""
         end = await self._next_end()
         if end <= self._checked * _GROWTH:
             return ""
@@ -60,7 +60,7 @@ class SentenceReleaser:
         return ""
 
     def outcome(self, record: Record) -> Record:
-        """The last check, made true to what the caller has got by the end."""
+        """Amend the last check's record to match the text that the caller actually received."""
         decision, draft = record.decision, record.draft
         if not (self.text and draft):
             return record
@@ -98,7 +98,7 @@ class SentenceReleaser:
     def _is_from_memory(self, record: Record) -> bool:
         """Whether the check found no facts in the request, so that the draft is checked whole.
 
-        Probes are compared with a whole draft only, and a judge would be paid for each start to
+        Probes are compared with a whole draft only, and a judge would be paid for each prefix to
         say the same again. The signal is the judge's answer, or the guess of a local checker.
         """
         decision, declarations = record.decision, self._policy.declarations.values()
@@ -109,7 +109,7 @@ class SentenceReleaser:
         return self._policy.asks_a_judge and decision.signals.get(HAS_CONTEXT) == 0
 
     def _is_final(self, record: Record) -> bool:
-        """Whether a withheld start means a withheld draft. A reviewer needs it whole, though.
+        """Whether a withheld prefix ends the stream. An escalation waits for the whole draft.
 
         "The handbook does not say." may yet go on, a cut may yet leave something to show, and the
         words may lead up to a tool call, which passes without them.
@@ -173,5 +173,5 @@ def _kept(draft: str, question: str, start: int, cut: tuple[Span, ...]) -> str:
 
 
 def _is_broken(record: Record) -> bool:
-    """Whether the caller got an error, or had left, and so got no message."""
+    """Whether the stream failed or was cancelled, so that the caller got no closing message."""
     return bool(record.draft_error) or record.decision.unchecked == "cancelled"

@@ -47,12 +47,12 @@ class Upstream:
     limits: Limits
     deadline: float
     given: Answer | None = None
-    """An answer that the caller already has, to be judged in place of a draft."""
+    """An answer that the caller already has, to be checked in place of a draft."""
     needs_trace: bool = False
     draft_params: Mapping[str, Any] = field(default_factory=dict)
     """Settings that detectors need on the draft alone, such as logprobs."""
     probes_end: float | None = None
-    """When a probe is given up, if a judge needs time after that."""
+    """The time at which probes are cancelled, if the judge needs time after them."""
 
     def __post_init__(self) -> None:
         self.meter = Meter()
@@ -114,7 +114,7 @@ class Upstream:
         return answer
 
     async def _paraphrases(self, question: str, count: int) -> list[str]:
-        """The paraphraser's usable lines, topped up by `reframe`."""
+        """Return the paraphraser's usable wordings, and fill any shortfall with `reframe`."""
         if not paraphrase.is_worth_asking(question):
             return []
         now = asyncio.get_running_loop().time()
@@ -187,17 +187,17 @@ class Upstream:
 
 @runtime_checkable
 class _Fronts(Protocol):
-    """A model that is one of several, or a passing wrapper, before the same `service`."""
+    """A model that shares its `Health` with all other models that have the same `service`."""
 
     service: object
 
 
 class Health:
-    """Threads and event loops share it. Deadlines are by the clock of the caller's loop."""
+    """The state of one model, shared by all threads and loops. Deadlines use the loop's clock."""
 
     def __init__(self) -> None:
         self.refused: set[str] = set()
-        """The optional settings of an aside that it has turned down."""
+        """The optional parameters, such as `response_format`, that the model has rejected."""
         self._resumes_at = 0.0
         self._status = 429
         self._abandoned: dict[Future[Any], float] = {}
@@ -219,7 +219,7 @@ class Health:
 
     @contextmanager
     def watching(self, deadline: float) -> Iterator[None]:
-        """Learn from how the call in this block ends."""
+        """Record a `Retry-After` pause, or any threads left running, when the call ends."""
         with threads_started() as threads:
             try:
                 yield
@@ -262,7 +262,7 @@ def _time_left(deadline: float) -> float:
 
 
 def _may_refuse_a_setting(error: ModelError | InputError) -> bool:
-    """Servers word that in many ways, and a client library may raise before it sends anything."""
+    """Whether the error may mean a rejected parameter. Servers and clients word that variously."""
     if isinstance(error, InputError):
         return True
     is_about_the_request = error.status in (None, 400, 422, 501) and not error.retryable
@@ -270,7 +270,7 @@ def _may_refuse_a_setting(error: ModelError | InputError) -> bool:
 
 
 def _with_needs(asked: Mapping[str, Any], needed: Mapping[str, Any]) -> dict[str, Any]:
-    """A caller may ask for more than a detector needs, such as more logprobs, but not for less."""
+    """Add the parameters that detectors need. A caller's value stays, unless it is too low."""
     params = dict(asked)
     for key, need in needed.items():
         given = params.get(key)

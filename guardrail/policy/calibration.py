@@ -40,7 +40,7 @@ class Wave(Stored):
     """The range by which the remaining probes usually move each signal; for risk, its log-odds."""
 
     def outlooks(self, signals: Signals) -> Iterator[Signals]:
-        """The signals as they are, and at the low and the high end of their drift."""
+        """Yield the signals as they are, and shifted to the low and the high end of `drift`."""
         yield signals
         for end in (0, 1):
             shifts = {name: drift[end] for name, drift in self.drift.items() if name in signals}
@@ -126,6 +126,9 @@ class Calibration(Stored):
     def load(cls, path: str | os.PathLike[str]) -> Calibration:
         """Read the calibration file at `path`.
 
+        Args:
+            path: A JSON file that `save` or `guardrail calibrate` wrote.
+
         Raises:
             PolicyError: The file is missing, invalid or from a newer release.
         """
@@ -188,9 +191,11 @@ class Calibration(Stored):
         self._refuse(self.valid_for.model_mismatch(model))
 
     def outdated(self, policy: Policy, source: str = "POLICY") -> str | None:
-        """A warning, if this rests on signals whose scoring has changed since it was made.
+        """Return a warning if the calibration relies on signals whose scoring has since changed.
 
-        `source` is the policy's path, for the command that renews the calibration.
+        Args:
+            policy: The policy whose rules say which signals matter.
+            source: The policy's path, for the command that renews the calibration.
         """
         if not (rescored := self.valid_for.rescored(self._rests_on(policy))):
             return None
@@ -204,9 +209,9 @@ class Calibration(Stored):
         )
 
     def _rests_on(self, policy: Policy) -> Iterator[str]:
-        """The signals behind a percentile or risk, and those of a detector that it has fitted.
+        """Yield the signals that the calibration's percentiles, risk or fitted detectors use.
 
-        A certificate or an early stop rests on all.
+        With a certificate or early stopping, that is every signal in the rules.
         """
         needs_all = self.certificate or (self.waves and policy.early_stopping)
         fitted = [d.signals for name, d in policy.declarations.items() if name in self.baselines]
@@ -217,7 +222,7 @@ class Calibration(Stored):
                 yield signal
 
     def notes(self, request: Request, settings: Settings | None = None) -> tuple[str, ...]:
-        """What a decision on this request, as it was sent, should say about the calibration."""
+        """Return a note for each way in which `request` or `settings` departs from `valid_for`."""
         notes = []
         if mismatch := self.valid_for.draft_mismatch(request, settings):
             notes.append(f"this request is outside the certificate, which is for {mismatch}")
@@ -240,7 +245,7 @@ class Calibration(Stored):
         )
 
     def threshold(self, signal: str, level: str) -> float:
-        """The number behind `certified`, or behind a percentile such as `p95`."""
+        """Return the value of `level` (`certified`, `p95`) for `signal`, or raise `CheckFailed`."""
         if level == CERTIFIED and self.certificate:
             return self.certificate.threshold
         if level == CERTIFIED or signal not in self.percentiles:
@@ -248,14 +253,14 @@ class Calibration(Stored):
         return float(np.interp(float(level[1:]), PERCENTS, self.percentiles[signal]))
 
     def with_risk(self, signals: Signals, wave: Wave | None = None) -> dict[str, float]:
-        """The signals at a wave, or with all probes in, and `risk` if they allow it."""
+        """Add `risk` to `signals` if possible, by the model for probe round `wave` or for all."""
         model = wave.risk if wave else self.risk_model
         if model is None or not model.reads(signals):
             return dict(signals)
         return {**signals, "risk": probability(model.log_odds(signals))}
 
     def settled(self, policy: Policy, signals: Signals, wave: Wave, tags: Tags = NO_TAGS) -> bool:
-        """Whether the action is the same now as at both ends of every signal's usual drift."""
+        """Whether probing can stop: the action is the same at both ends of the signals' drift."""
         try:
             first, *rest = (
                 decide(policy, outlook, self.threshold, tags=tags)

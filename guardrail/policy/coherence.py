@@ -66,7 +66,7 @@ def check_rules(
 def check_streaming(
     rules: Sequence[Rule], declarations: Mapping[str, Declaration], is_as_needed: bool
 ) -> None:
-    """Refuse what cannot decide on the start of a draft, as `stream: sentences` must.
+    """Refuse rules that cannot decide on a prefix of a draft, as `stream: sentences` must.
 
     Probes may still serve the requests that have no context, which are then answered whole.
     """
@@ -101,7 +101,7 @@ def _part_signals(declarations: Mapping[str, Declaration]) -> list[str]:
 
 
 def _conditions(when: When, path: Path, has_context: bool) -> Iterator[tuple[Path, str, Bound]]:
-    """Every bound; or with `has_context`, those that can matter to a request that has one."""
+    """Yield every bound, or with `has_context` only those that matter when there is a context."""
     if has_context and _holds_with_context(when) is False:
         return
     yield from (((*path, signal), signal, bound) for signal, bound in when.bounds.items())
@@ -165,7 +165,7 @@ def _picks_parts(when: When, by_part: list[str]) -> bool:
 
 
 def _check_escalations(rules: Sequence[Rule]) -> None:
-    """The stronger model gets the same request, and one that escalates again is withheld."""
+    """Refuse an escalation rule that would also match, and withhold, the second model's answer."""
     for index, rule in enumerate(rules):
         read = {signal for _, signal, _ in rule.when.walk()}
         if rule.action in RELEASING and not read <= _OF_THE_REQUEST:

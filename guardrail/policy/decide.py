@@ -47,7 +47,7 @@ class RuleOutcome:
     trimmed: Trimmed | None = None
     """What is left after a `trim`. Only `decide_by_part` knows it."""
     caveat: str | None = None
-    """The warning that a trimmed answer is still owed."""
+    """The message of a `warn` that still applies to the trimmed answer."""
 
     @property
     def releases(self) -> bool:
@@ -67,7 +67,7 @@ class RuleOutcome:
 
 
 class Unmeasured(CheckFailed):
-    """The action turns on signals that are absent. Any one of them may settle it."""
+    """The action depends on signals that were not measured. Any one of them may decide it."""
 
     def __init__(self, *signals: str) -> None:
         super().__init__(*signals)
@@ -126,7 +126,7 @@ def skips(policy: Policy, tags: Tags) -> RuleOutcome | None:
 def open_questions(
     policy: Policy, signals: Mapping[str, float], levels: Levels | None, tags: Tags
 ) -> Iterator[list[str]]:
-    """For each rule that may yet be reached and match, the absent signals that it turns on."""
+    """Yield the missing signals of each rule that may still be reached and match."""
     for rule in policy.rules:
         matches, facts = _test(rule.when, signals, levels, tags)
         if matches is None:
@@ -136,7 +136,7 @@ def open_questions(
 
 
 def spared(policy: Policy, tags: Tags, has_context: float) -> set[str]:
-    """The detectors that make calls, and serve only rules that are for other requests."""
+    """Return the detectors that make calls and that no rule needs for this kind of request."""
     read = policy.signals_read
     wanted = set(chain(*open_questions(policy, {HAS_CONTEXT: has_context}, None, tags)))
     return {
@@ -149,7 +149,7 @@ def spared(policy: Policy, tags: Tags, has_context: float) -> set[str]:
 
 
 def _test(when: When, signals: Mapping[str, float], levels: Levels | None, tags: Tags) -> _Truth:
-    """All conditions must hold, so one that fails settles it whatever else is absent."""
+    """Evaluate a rule's conditions. One that fails decides, even if other signals are missing."""
     truths = [_has_tag(key, values, tags) for key, values in (when.tags or {}).items()]
     truths += [
         _compare(signal, signals.get(signal, math.nan), side, threshold, levels)
@@ -172,7 +172,7 @@ def _combined(truths: list[_Truth], *, settled_by: bool) -> _Truth:
 
 
 def _has_tag(key: str, values: tuple[str, ...], tags: Tags) -> _Truth:
-    """The fact has the policy's words only: a caller's tag may be personal."""
+    """Test a tag. The reason quotes the policy's values only: a caller's tag may be personal."""
     matches = key in tags and tag_value(tags[key]) in values
     return matches, [f"the tag {key} is {'' if matches else 'not '}{' or '.join(values)}"]
 
@@ -197,16 +197,16 @@ def _resolve(signal: str, threshold: float | str, levels: Levels | None) -> tupl
 
 
 SPREAD = 0.5
-"""How far one probe's score plausibly lies from the others'.
+"""The assumed standard deviation of the probes' scores, for early stopping.
 
 It is the largest standard deviation that values from 0 to 1 can have. On the development half of
-`gpt35_paraphrased` it gave the same action as all five probes for 97.8% of answers, with 2.86.
+`gpt35_paraphrased` it matched the action of all five probes for 97.8% of answers, with 2.86 probes.
 """
 _WAVES = (2, 3, 5, 10, 20, 40)
 
 
 def waves_of(policy: Policy) -> tuple[int, ...]:
-    """The numbers of probes after which the policy looks whether it can stop."""
+    """Return the probe counts at which the policy checks whether it can stop early."""
     probings = [each.probing for each in policy.declarations.values() if each.probing]
     if not (probings and policy.early_stopping and policy.measure == "as_needed"):
         return ()
@@ -215,12 +215,12 @@ def waves_of(policy: Policy) -> tuple[int, ...]:
 
 
 def margin(asked: int, probes: int) -> float:
-    """How far the rest may move a mean: the standard error s · √(1/k − 1/n) of k draws out of n."""
+    """Return how far more probes may move a mean: the standard error s · √(1/k − 1/n), k of n."""
     return SPREAD * math.sqrt(max(0, 1 / asked - 1 / probes))
 
 
 def settled(policy: Policy, signals: Mapping[str, float], asked: int, tags: Tags = NO_TAGS) -> bool:
-    """Whether the caller gets the same, wherever within their margins the signals end up."""
+    """Whether probing can stop: the outcome is the same anywhere within the signals' margins."""
     try:
         outcomes = {
             _effect(decide(policy, outlook, tags=tags))
@@ -235,7 +235,7 @@ def settled(policy: Policy, signals: Mapping[str, float], asked: int, tags: Tags
 def _outlooks(
     policy: Policy, signals: Mapping[str, float], asked: int
 ) -> Iterator[dict[str, float]]:
-    """A signal of the probes that has no scale from 0 to 1 has no margin, and counts as absent."""
+    """Yield the signals at each mix of margin ends. Probe signals not in [0, 1] are left out."""
     ends = {name: {signals[name]} for name in policy.signals_read & signals.keys()}
     for declared in policy.declarations.values():
         if declared.probing is None:

@@ -20,7 +20,7 @@ from guardrail.policy.yaml import first_problem
 
 _SHARED = ("perturber", "probes", "temperature")
 _FIRST_CHECKER = "words"
-"""What a stored calibration or row was measured by, if it names no checker."""
+"""The checker to assume for a stored calibration or row that names none."""
 
 
 @dataclass(frozen=True)
@@ -43,7 +43,7 @@ class Configured:
 
     @property
     def has_checker(self) -> bool:
-        """A plug-in may have an option of that name which means something else."""
+        """Whether the detector has a checker plug-in, and not just an option named `checker`."""
         return isinstance(getattr(self.detector, "checker", None), plugins.Plugin)
 
 
@@ -77,7 +77,7 @@ def calibrated_options(path: Path) -> Mapping[str, Any]:
 
 
 def adopt_checkers(block: Mapping[str, Configured], stored: Mapping[str, Any]) -> dict[str, Any]:
-    """The options, with the stored checker, of each detector that has a checker and names none."""
+    """Return new options, with the stored checker, for each detector that names no checker."""
     return {
         name: {**dict(detector), "checker": stored[name].get("checker", _FIRST_CHECKER)}
         for name, configured in block.items()

@@ -46,7 +46,7 @@ def follows(request: Request, templates: Iterable[str]) -> bool:
 
 
 def _prompt(request: Request) -> _Prompt:
-    """The system prompt's pieces, with one mark for each run of a context that was named."""
+    """Return the digests of the system prompt's pieces, with one mark for each run of context."""
     # A row's context includes its instructions, since they too can support an answer.
     whole = set(map(text_of, request.messages))
     named = [text for text in request.context or () if text not in whole]
@@ -68,7 +68,7 @@ def _most_shared(prompts: Sequence[_Prompt]) -> str | None:
 
 
 def _once(prompt: _Prompt) -> list[str]:
-    """A piece that is repeated belongs to the passages, as a label before each of them does."""
+    """Return the pieces that occur once. Repeated ones, such as labels, belong to the passages."""
     return [piece for piece, count in Counter(prompt).items() if count == 1 and piece != _CONTEXT]
 
 
@@ -93,7 +93,7 @@ def _in_order(pieces: Sequence[str], prompt: _Prompt) -> list[str]:
 
 
 def _gaps(prompt: _Prompt, fixed: Sequence[str]) -> list[set[str]]:
-    """What stands before each fixed piece, and after the last."""
+    """Return the pieces that come before each fixed piece, and after the last."""
     gaps: list[set[str]] = [set()]
     ends = set(fixed)
     for piece in prompt:

@@ -18,7 +18,7 @@ class Limits(Options):
     concurrency: Whole = Field(16, ge=1)
     """Probes in flight for one decision."""
     retries: Whole = Field(2, ge=0, le=10)
-    """Further attempts at a call that failed for a passing reason."""
+    """Further attempts at a call that failed with a transient error."""
     prompt_chars: Whole = Field(400_000, ge=1)
     """Characters of text in all of a request's messages."""
     image_bytes: Whole = Field(20_000_000, ge=1)
@@ -93,7 +93,7 @@ class Budget(Options):
 
 
 def cost_of(charges: Iterable[Charge], prices: Mapping[str, Price]) -> Cost:
-    """Every model that is charged must have a price."""
+    """Sum the charges into a `Cost`. Every model that was charged must have a price."""
     amounts = [(each.is_check, prices[each.model].of(each.usage)) for each in charges]
     return Cost(
         draft=sum(amount for is_check, amount in amounts if not is_check),

@@ -50,7 +50,7 @@ def shortfall(
     wrong: int,
     waiting: int = 0,
 ) -> Shortfall:
-    """Of `labelled` spot checks, the rules `released` some, of which `wrong` were wrong."""
+    """Estimate the labels needed, given how many were `labelled`, `released` and `wrong`."""
     check_target(max_error, confidence)
     needed = released_needed(released, wrong, max_error, confidence)
     if math.isinf(needed):
@@ -93,7 +93,7 @@ def fewest_released(max_error: float, confidence: float) -> int:
 
 
 def fitted_of(labelled: int) -> int:
-    """How many of the labelled units are fitted to. The rest certify."""
+    """Return how many labelled units are used for fitting. The rest are used to certify."""
     return max(FEWEST_ROWS, math.ceil(labelled * _FITTED_SHARE))
 
 
@@ -103,6 +103,6 @@ def labels_for(tested: float) -> int:
 
 
 def round_up(count: float) -> int:
-    """To two significant digits, which is all that such an estimate is good for."""
+    """Round up to two significant digits, which is all that such an estimate is good for."""
     step: int = 10 ** max(1, int(math.log10(count)) - 1)
     return math.ceil(count / step) * step

@@ -1,4 +1,4 @@
-"""Which parts a `trim` rule cuts, and what the rest is owed. Like `decide`, it does no I/O."""
+"""Choose the parts that a `trim` rule cuts, and apply the rules to the rest. There is no I/O."""
 
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Mapping, Sequence
@@ -32,9 +32,9 @@ def decide_by_part(
 ) -> RuleOutcome:
     """Decide, and carry out a `trim`. `structured` says that a program reads the answer.
 
-    What a rule leaves is judged as if it had been the draft, so trimming dodges no other rule.
+    The rules are applied again to what is left, so trimming cannot bypass another rule.
     Each signal that is scored by part then has its highest value among the parts that are left.
-    If that needs a signal which is `pending`, and so can still be had, `Unmeasured` is raised.
+    If that needs a `pending` signal, which can still be measured, `Unmeasured` is raised.
     """
     scale = _Scale(signals, calibration, wave)
     first = outcome = decide(policy, signals, scale.levels, tags=tags)
@@ -75,7 +75,7 @@ def decide_by_part(
 
 @dataclass(frozen=True)
 class _Scale:
-    """The answer's signals, on which those of a part or of the rest are laid."""
+    """Overlays the signals of a part, or of the trimmed text, on the answer's, and adds `risk`."""
 
     signals: Signals
     calibration: Calibration | None
@@ -95,7 +95,7 @@ def _names(parts: Sequence[PartScore]) -> set[str]:
 
 
 def _by_span(parts: Sequence[PartScore]) -> _Scores:
-    """All detectors' scores of each part. One that a detector passed over is not in its doubt."""
+    """Merge all detectors' scores by part. A part that a detector skipped scores 0 for it."""
     names = _names(parts)
     scores: dict[Span, dict[str, float]] = defaultdict(lambda: dict.fromkeys(names, 0.0))
     for part in parts:

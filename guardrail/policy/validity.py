@@ -65,7 +65,7 @@ class ValidFor(Stored):
     decisions: dict[str, JsonValue] | None = None
     """The rules and all else that decides what is released. Only a certificate depends on them."""
     settings: Settings | None = None
-    """Those that the certifying drafts were made under, if they are known."""
+    """The model settings of the drafts that were certified, if they are known."""
     instructions: tuple[Template, ...] = ()
     """Templates of digests, since the file may be shared more widely than the system prompts."""
     system_prompts: tuple[str, ...] = ()
@@ -105,7 +105,7 @@ class ValidFor(Stored):
         return f'the model "{self.model}", not "{model.name}"'
 
     def draft_mismatch(self, request: Request, settings: Settings | None) -> str | None:
-        """How a draft's settings depart from the certified ones. Other files hold under any."""
+        """Describe how a draft's settings differ from the certified ones, if there are any."""
         if self.decisions is None or settings is None:
             return None
         if self.settings is not None:
@@ -195,7 +195,7 @@ def uncertifiable(policy: Policy) -> str | None:
 
 
 def settings_mismatch(wanted: Settings, found: Settings) -> str | None:
-    """As in "max_tokens: 500, not 5". Only numbers are quoted: a caller's text may be personal."""
+    """Describe the first difference. Only numbers are quoted: a caller's text may be personal."""
     for path, *values in _differences(wanted, found):
         if all(isinstance(value, int | float | None) for value in values):
             return f"{path}: {', not '.join(map(_shown, values))}"
@@ -208,7 +208,7 @@ def digest(text: str) -> str:
 
 
 def _as_block(block: Mapping[str, Any]) -> dict[str, Any]:
-    """What bears on a draft in a model block, under the block's own keys."""
+    """Return the settings in a model block that affect a draft, under the block's own keys."""
     settings = settings_of(block, {})
     loading = {key: settings.pop(key, None) for key in ("revision", "dtype", "options")}
     return {"params": settings, **loading}

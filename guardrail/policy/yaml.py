@@ -109,7 +109,7 @@ def _decode(path: Path) -> str:
 
 
 def _screen(stream: Iterable[events.Event], lines: list[str]) -> None:
-    """Stop at the first hazard, before any value is built."""
+    """Reject deep nesting, aliases and easily misread values, before any value is built."""
     depth = 0
     for event in stream:
         depth += isinstance(event, events.CollectionStartEvent)

@@ -31,7 +31,7 @@ _OPENING = re.compile(
 
 
 class _Asked(NamedTuple):
-    """What answers may echo or choose from."""
+    """The question's words and options, which an answer may echo or choose from."""
 
     stems: frozenset[str]
     characters: frozenset[str]
@@ -56,7 +56,7 @@ class Claim:
     def __init__(self, parts: Sequence[Part], question: str, language: Language) -> None:
         self.parts, self._asked = parts, _read_question(question, language)
         self.says_yes, rest = _opening(unify(parts[0].text), language) if parts else (None, "")
-        """By an opening yes or no."""
+        """True or False if the answer opens with a yes or a no, and otherwise None."""
         self.terms = [] if self.says_yes is None else terms(rest, language)
         self.terms += (t for part in parts[self.says_yes is not None :] for t in part.terms)
         self.content: dict[str, Term] = {}
@@ -78,7 +78,7 @@ class Claim:
         """The stems of each negated clause."""
         repeats = bool(clauses) and self.added.isdisjoint(clauses[0][0])
         self.implies_yes = not clauses[0][1] if repeats else None
-        """By repeating the question, with or without a negation."""
+        """The yes or no implied by repeating the question, with or without a negation."""
 
     def holds(self, term: Term) -> bool:
         """Whether it has this word, or this value in any spelling."""
@@ -103,7 +103,7 @@ class Claim:
 
 @remembered
 def _claim_of(reading: Reading, question: str) -> Claim:
-    """What an answer states; or, if it states nothing, all that it says."""
+    """Build the claim from an answer's statements, or from all its parts if it has none."""
     return Claim(reading.statements or reading.parts, question, reading.language)
 
 
@@ -149,7 +149,7 @@ _PROSE = re.compile(r"[^\W\d]{2,} [^\W\d]{2,}")
 
 
 class Match(NamedTuple):
-    """What another answer says on a part's point. With both shares low, it does not mention it."""
+    """How far another answer supports or contradicts a part. If both are low, it omits it."""
 
     support: float
     conflict: float
@@ -158,7 +158,7 @@ class Match(NamedTuple):
 
 class Comparison(NamedTuple):
     overall: float
-    """How far the answers come to the same thing, their conflicts aside."""
+    """The similarity of the two answers, from 0 to 1, before conflicts are counted."""
     matches: list[Match]
     """One for each statement of the first answer."""
 
@@ -187,7 +187,7 @@ def compare(draft: Reading, other: Reading, question: str) -> Comparison:
 
 
 def needs_no_reading(draft: Reading, other: Reading) -> bool:
-    """Whether the other is empty or a copy, or both are bare values, options or final results."""
+    """Whether no judge is needed: the other is empty or a copy, or both are bare results."""
     if not other.parts or _is_copy(draft, other) or (_is_bare(draft) and _is_bare(other)):
         return True
     is_final = all(each.result or _is_bare(each) for each in (draft, other))
@@ -271,7 +271,7 @@ def _claims(reading: Reading, question: str) -> list[Claim]:
 
 
 def _matches(draft: Reading, other: Reading, question: str, *, settled: bool) -> Iterator[Match]:
-    """Set each statement beside the other answer's closest. The two first are on one point."""
+    """Match each statement with the other answer's closest. The two first ones pair by default."""
     whole, rivals = _claim_of(other, question), _claims(other, question)
     having: dict[object, list[Claim]] = defaultdict(list)
     for rival in rivals:
@@ -294,7 +294,7 @@ def _matches(draft: Reading, other: Reading, question: str, *, settled: bool) ->
 
 
 def _keys(claim: Claim) -> list[object]:
-    """What its counterpart is found by: its words; or for a field, its path in any list's order."""
+    """Return the keys to find a counterpart by: words, or a JSON path without list indexes."""
     if (field := claim.parts[0].field) is None:
         return [*claim.content]
     path = tuple(step for step in field.path if isinstance(step, str))
@@ -307,7 +307,7 @@ def _conflict(own: Claim, rival: Claim, whole: Claim, *, settled: bool) -> float
         return 0 if is_same else (1 - _overlap(own, rival)) ** 2
     if not settled and (_denies(own, rival) or _denies(rival, own)):
         return 1
-    # Sentences with no word in common have no place in common. Their overlap speaks for them.
+    # Sentences that share no word have no position to compare, so only their overlap counts.
     places = {place for place in _places(own, whole, settled=settled) if place[1:] != _NOWHERE}
     return _SWAPPED * (not places.isdisjoint(_places(rival, own, settled=settled)))
 
@@ -348,6 +348,6 @@ def _places(a: Claim, b: Claim, *, settled: bool) -> Iterator[tuple[Kind, str, s
 
 
 def _shape(value: Value) -> str:
-    """Two values of one dimension, or two bare numbers of one length, are rivals anywhere."""
+    """Return a key that comparable values share: their dimension, or a bare number's length."""
     is_bare = value.dimension in ("", CODE)
     return "0" * len(value.unit or f"{value.number:.0f}") if is_bare else value.dimension

@@ -1,6 +1,6 @@
 """Notice the commonest greetings, refusals and hedges by their wording.
 
-This is for text that no judge reads: under a local checker, in the grader, and to spare a call.
+This is for text that no judge reads: under a local checker, in the grader, and to save a call.
 """
 
 import re
@@ -83,5 +83,5 @@ def _turns() -> re.Pattern[str]:
 
 @cache
 def _pattern(kind: Literal["refusals", "hedges"]) -> re.Pattern[str]:
-    """Those of all languages, as a model may refuse in another than it was asked in."""
+    """Join the patterns of all languages, as a model may refuse in a different language."""
     return re.compile("|".join({p: None for each in languages() for p in getattr(each, kind)}))

@@ -52,7 +52,7 @@ class Rewording(BaseModel, frozen=True, extra="forbid"):
 
 
 class Language(BaseModel):
-    """One file. Its words are held in their normalised spelling."""
+    """The word lists of one language file, in their normalised spelling."""
 
     model_config = ConfigDict(frozen=True, extra="forbid")
 
@@ -76,7 +76,7 @@ class Language(BaseModel):
     or_words: Words
     and_words: Words
     choosing: Words
-    """They offer a choice without an "or", as in "Between X and Y, which ...?"."""
+    """Words that offer a choice without an "or", as in "Between X and Y, which ...?"."""
     conjunctions: Words
     """They start a new clause."""
     copulas: Words
@@ -93,7 +93,7 @@ class Language(BaseModel):
     articles: Words
     """Before a unit they mean 1."""
     also_things: Words
-    """But not before these, unless "of" follows: "a second try", "into a cup"."""
+    """Units before which an article is not 1, unless "of" follows: "a second try", "into a cup"."""
     rates: Words
     """After these, an article and a unit are a rate: "twice a day"."""
     ranges: Words
@@ -123,14 +123,14 @@ class Language(BaseModel):
     hedges: tuple[str, ...]
     """Patterns for the commonest of each. They serve only where no judge reads the text."""
     turns: Words
-    """They lead from a refusal to an answer after all."""
+    """Words such as "but", which lead from a refusal to an answer after all."""
     personal: Words
-    """They make a question the asker's own, which `reframe` then does not turn into a quiz."""
+    """Words such as "my". `reframe` puts no quiz frame around a question that has one."""
 
     pronouns: Words
     """At the start of a sentence, they stand for something in the sentence before."""
     consequences: tuple[str, ...]
-    """Openings of a sentence that rests on the one before."""
+    """Openings of a sentence that follows from the one before."""
     sequence: Words
     """They open a step of a procedure."""
     procedures: Words
@@ -172,7 +172,7 @@ def _numbered(names: Iterable[str], cycle: int) -> dict[str, int]:
 
 @once
 def language(code: str) -> Language:
-    """A language's own words, laid over those of English."""
+    """Load a language's word lists, merged with those of English."""
     layers = [_file(code)] if code == "en" else [_file("en"), _file(code)]
     merged: dict[str, Any] = {"scales": {}, "currencies": {}, "units": {}}
     for layer in layers:
@@ -213,7 +213,7 @@ def by_word(function: Callable[[Language, str], T]) -> Callable[[Language], Call
 
 
 def language_of(text: str, otherwise: Language | None = None) -> Language:
-    """Tell by the script, or else by the function words. A bare name or number has neither."""
+    """Detect the language by script or function words. A bare name or number gets `otherwise`."""
     return _language_of(text[:_SAMPLE], otherwise or language("en"))
 
 

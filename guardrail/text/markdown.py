@@ -130,7 +130,7 @@ def _within(
     end: int,
     content: str,
 ) -> Block:
-    """The block for a line and what the parser left of it; for all of it, if that was altered."""
+    """Make the block for a line's parsed content, or for the whole line if parsing altered it."""
     line = text[start:end]
     content = content.strip() if content.strip() in line else line.strip()
     at = start + line.rfind(content)
@@ -138,7 +138,7 @@ def _within(
 
 
 def _says_something(text: str, block: Block) -> bool:
-    """A rule, the line under a table's header, or an empty quotation does not."""
+    """Whether a block has content, unlike a rule, a table's separator or an empty quotation."""
     return bool(text[block.start : block.end].strip("-=_*|:> \t"))
 
 

@@ -48,7 +48,7 @@ class Reading:
 
     @cached_property
     def statements(self) -> tuple[Part, ...]:
-        """What it comes to: its result, or else its parts without frames and greetings."""
+        """The parts that carry the answer: its result, or else those with the role `STATEMENT`."""
         return self.result or tuple(part for part in self.parts if part.role is Role.STATEMENT)
 
     @property
@@ -65,7 +65,7 @@ class Reading:
         )
 
     def with_claims(self, claims: Mapping[int | None, bool]) -> "Reading":
-        """The same, now that a checker has said which parts, by their starts, claim something."""
+        """Return a copy with roles set from a checker's `claims`, which is keyed by part offset."""
 
         def role(part: Part) -> Role:
             if part.role in (Role.FRAME, Role.WORKING) or part.start not in claims:
@@ -76,7 +76,7 @@ class Reading:
 
 
 def read(text: str, question: str = "", language: Language | None = None) -> Reading:
-    """Cut an answer into parts. The question tells its language, if it is too short to."""
+    """Split an answer into parts. A very short answer takes its language from the question."""
     return _read(text, language or language_of(without_reasoning(text), language_of(question)))
 
 
@@ -195,7 +195,7 @@ def _sentence_starts(text: str, language: Language) -> Iterator[int]:
 
 
 def _opens(written: str, at: int) -> bool:
-    """A citation mark or an emoji after a full stop belongs to the sentence before it."""
+    """Whether a sentence starts here. A citation mark or emoji belongs to the one before."""
     rest = re.sub(r"^(?:\[\d+\]\s*)+", "", written[at : at + 40])
     return any(map(str.isalnum, rest)) and not written[at].isspace()
 

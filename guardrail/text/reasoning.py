@@ -82,7 +82,7 @@ def _is_mentioned_opening(tag: re.Match[str]) -> bool:
 
 
 def _is_mentioned_closing(tag: re.Match[str], *, is_paired: bool) -> bool:
-    """After a mentioned opening tag, as in "the form <think>x</think>", one sign is enough."""
+    """Whether a closing tag is only mentioned. If its opening tag was too, one sign is enough."""
     goes_on = bool(_SENTENCE_GOES_ON.match(tag.string, tag.end()))
     if is_paired:
         return goes_on or _is_mid_sentence(tag) or _before(tag)[-1:].isalpha()

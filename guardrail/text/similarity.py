@@ -40,7 +40,7 @@ class AddedWords:
 
 
 def _read_alike(texts: Sequence[str], question: str) -> list[Reading]:
-    """Read answers in one language, or their stems would differ. The longest tells it best."""
+    """Split all answers in the longest one's language, so that their stems are comparable."""
     longest = max(
         (without_reasoning(text) for text in texts), key=lambda t: (len(t), t), default=""
     )

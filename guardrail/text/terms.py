@@ -170,7 +170,7 @@ def _in_digits(tokens: list[str], language: Language) -> list[str]:
 
 
 def _without_echoes(tokens: list[str]) -> list[str]:
-    """Contracts write "thirty (30) days"."""
+    """Drop a number that is repeated in brackets, as in "thirty (30) days"."""
     opening = (at for at, token in enumerate(tokens) if at and token == "(")
     echoes = [at for at in opening if tokens[at + 1 : at + 3] == [tokens[at - 1], ")"]]
     dropped = {at + step for at in echoes for step in range(3)}
@@ -178,7 +178,7 @@ def _without_echoes(tokens: list[str]) -> list[str]:
 
 
 def _is_pronoun(tokens: list[str], at: int, language: Language) -> bool:
-    """As "one" is in "one of the two" and "get a new one"."""
+    """Whether "one" is a pronoun, as in "one of the two" and "get a new one"."""
     after = "".join(tokens[at + 1 : at + 2])
     has_article = at > 1 and tokens[at - 2] in language.articles
     return after in language.date_links or (has_article and after not in language.units)

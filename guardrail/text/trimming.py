@@ -1,4 +1,4 @@
-"""Cut parts out of a text, and with them all that would be left hanging.
+"""Cut parts out of a text, along with any parts that make no sense without them.
 
 An outline says what depends on what: a section on its heading, a list on its lead-in, and so on.
 """
@@ -27,7 +27,7 @@ Span: TypeAlias = tuple[int, int]
 
 
 class CannotTrim(Exception):
-    """The message says why no text can be served. It quotes none."""
+    """The text cannot be trimmed. The message says why, and quotes none of the text."""
 
 
 @dataclass(frozen=True)
@@ -58,13 +58,13 @@ def trim(reading: Reading, doubtful: Collection[Span]) -> Trimmed:
 
 @dataclass(eq=False, repr=False)
 class Node:
-    """A block, its parts, and the blocks that hang on it."""
+    """A node of the outline: a block, its parts, and the blocks that depend on it."""
 
     block: Block
     parts: list[Part]
     indent: int
     level: int | None
-    """If it is a heading, or a bold line that serves as one."""
+    """Its heading level, if it is a heading or a bold line that serves as one."""
     follows_on: bool
     """No blank line stands before it."""
     parent: "Node | None" = None
@@ -141,7 +141,7 @@ def _alike(one: Node, other: Node) -> bool:
 
 
 def _touched(reading: Reading, spans: Collection[Span]) -> set[int]:
-    """The parts that the spans overlap, and any that repeat them. A part goes by its start."""
+    """Return the start offsets of the parts that the spans overlap, and of any repeats of them."""
     marks = bytearray(len(reading.text))
     for start, end in spans:
         marks[start:end] = b"\1" * len(marks[start:end])
@@ -174,7 +174,7 @@ def _is_all_gone(node: Node, cut: set[int]) -> bool:
 
 
 def _joined(text: str, node: Node, cut: set[int]) -> Iterator[int]:
-    """A link, inline code, a bracket or a quotation that spans sentences goes whole."""
+    """Yield the parts that share a link, inline code, bracket or quotation with a cut part."""
     if len(node.parts) > 1 and any(part.start in cut for part in node.parts):
         for start, end in markdown.enclosures(text, node.block):
             inside = [part.start for part in node.parts if part.start < end and start < part.end]
@@ -183,14 +183,14 @@ def _joined(text: str, node: Node, cut: set[int]) -> Iterator[int]:
 
 
 def _takes_children(node: Node, cut: set[int]) -> bool:
-    """Without "These are not covered:" its list would mislead. A numbered step leaves a mark."""
+    """Whether a node's children are cut with it, as a list is with "These are not covered:"."""
     if node.leads_in:
         return node.parts[-1].start in cut
     return not node.is_numbered and _is_gone(node, cut)
 
 
 def _orphaned(node: Node, cut: set[int]) -> list[int]:
-    """A heading, lead-in or header that has lost all that it introduced."""
+    """Return the parts of a heading, lead-in or header whose content has all been cut."""
     lost = [_is_all_gone(child, cut) for child in node.children]
     stating = (
         child
@@ -205,7 +205,7 @@ def _orphaned(node: Node, cut: set[int]) -> list[int]:
 
 
 def _leaning(nodes: Sequence[Node], cut: set[int], language: Language) -> Iterator[int]:
-    """A sentence that follows from a cut one, or whose "It" would now point at something else."""
+    """Yield the sentences that follow from a cut one, or open with a pronoun that refers to it."""
     subject_is_cut = follows_cut = False
     for node in nodes:
         if node.is_item or node.level or node.block.kind != "prose":
@@ -231,7 +231,7 @@ def _consequences(language: Language) -> tuple[str, ...]:
 
 
 def _groundless(reading: Reading, cut: set[int]) -> Iterator[int]:
-    """A bare "Yes." or "No, it isn't." is worth only as much as the statement after it."""
+    """Yield each bare "Yes." or "No, it isn't." whose following statement was cut."""
     language = reading.language
     verdicts = language.yes | language.no
     bare = verdicts | language.grammar | language.negations
@@ -249,7 +249,7 @@ def _opens_with(part: Part, openers: Collection[str]) -> bool:
 
 
 def _steps(nodes: Sequence[Node], cut: set[int], language: Language) -> set[Node]:
-    """The blocks in which a cut is marked: those of a procedure of which something is left."""
+    """Return the blocks where a cut leaves a marker: the steps of a procedure that partly stays."""
     steps: set[Node] = set()
     for parent in {node.parent for node in nodes}:
         siblings = parent.children if parent else [node for node in nodes if not node.parent]

@@ -16,7 +16,7 @@ _TWINS = ('"', "`", "**", "~~")
 
 
 def has_more_parts(text: str, seen: int) -> bool:
-    """A quick test, to spare most readings: may a part have begun after the offset `seen`?"""
+    """Test cheaply, to avoid most splitting, whether a part may have begun after offset `seen`."""
     if not any(map(str.isalnum, text[seen:])):
         return False
     return bool(_STOP.search(text, _after_word(text, seen), _after_word(text, len(text))))
@@ -29,10 +29,10 @@ def starts_in_thought(text: str) -> bool:
 
 
 def settled(text: str, question: str) -> int:
-    """The length of the longest start that can stand, whatever follows and whatever is cut of that.
+    """Return the length of the longest prefix that stays valid, whatever follows or is cut later.
 
     It ends with a part, and only the start of the next shows that one has ended. A heading, a
-    lead-in or a bare "Yes." waits for what it rests on. JSON and a worked answer are one piece.
+    lead-in or a bare "Yes." waits for the text it depends on. JSON and a worked answer are whole.
     """
     reading = read(text, question)
     if len(reading.parts) < 2 or _JSON.match(without_reasoning(text)):
@@ -77,7 +77,7 @@ def _end(reading: Reading, at: int) -> int:
 
 
 def _reads_alike(start: Reading, longer: Reading) -> bool:
-    """By itself, "Of course!" is the answer, and a calculation ends a worked one."""
+    """Whether a prefix splits into the same parts and roles alone as within the longer text."""
     pairs = zip(start.parts, longer.parts, strict=False)
     return not start.is_worked and all((a.end, a.role) == (b.end, b.role) for a, b in pairs)
 

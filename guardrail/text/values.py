@@ -32,7 +32,7 @@ _MOST_ALIKE = 32  # look-ups stop here, which keeps them linear on any text
 
 
 class Value(NamedTuple):
-    """Something that is either the same as another of its dimension, or different."""
+    """A number, measure, date part or code, which can be compared with others of its dimension."""
 
     dimension: str
     """What it measures: one of the names above, or Pint's, such as "[mass]"."""
@@ -98,7 +98,7 @@ def _registry() -> Any:
 
 
 class ValueSet:
-    """Tells whether it has an equal value, without comparing that with every one."""
+    """A set of values with a fast, approximate membership test that uses `Value.equals`."""
 
     def __init__(self, members: Iterable[Value]) -> None:
         self._at: dict[float, list[Value]] = defaultdict(list)
@@ -155,7 +155,7 @@ def _written_as(form: str | None, token: str) -> tuple[Value, ...]:
 
 
 def _date(token: str) -> Iterator[Value]:
-    """05/03/2026 is in March or in May, by where it was written. So it equals only itself."""
+    """Parse a date. An ambiguous one, such as 05/03/2026, becomes a code equal only to itself."""
     date = dates.parse(token.removesuffix("T"), dayfirst="." in token)
     if "/" in token and date.month != date.day <= 12:
         yield Value(CODE, 0, 0, f"{date.month}/{date.day}")
@@ -411,7 +411,7 @@ def _plain(token: str, language: Language, *, is_money: bool) -> float:
 
 
 def _slack(number: float, *, is_scaled: bool) -> float:
-    """Half of the last digit. "4.2 million" and "3.14" may be rounded, but "5 mg" is not 5.4."""
+    """Return the relative rounding error. "4.2 million" and "3.14" may be rounded; "5 mg" isn't."""
     whole, _, decimals = f"{abs(number):.10f}".rstrip("0").partition(".")
     digits = len((whole + decimals).lstrip("0"))
     is_rounded = digits >= 2 if is_scaled else digits >= 3 and bool(decimals)

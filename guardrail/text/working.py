@@ -67,7 +67,7 @@ def announced(parts: Sequence[Part], language: Language) -> list[Part]:
 
 
 def _concluded(stated: Sequence[Part]) -> list[Part]:
-    """With no announcement, calculations lead up to the last statement that has a number."""
+    """Find an unannounced result: after calculations, the last statement that has a number."""
     if not any(map(_calculates, stated)):
         return []
     numbered = [p for p in stated if any(term.kind is Kind.NUMBER for term in p.terms)]

@@ -15,7 +15,7 @@ from numpy.typing import ArrayLike, NDArray
 Array = NDArray[np.float64]
 
 _LARGE = 600.0
-"""A weight whose exp(-weight) is still a normal float, yet lost beside 1."""
+"""A weight whose exp(-weight) is still a normal float, but negligible when added to 1."""
 
 
 @dataclass(frozen=True)

@@ -10,7 +10,7 @@ from numpy.typing import ArrayLike
 from guardrail.uncertainty.belief import Array
 
 FEWEST_INPUTS = 20
-"""With fewer different inputs, nothing can be said about the farthest twentieth of them."""
+"""With fewer distinct inputs, the 95th percentile of their distances cannot be estimated."""
 
 _FOLDS = 5
 _FLOOR = 1e-12

@@ -101,7 +101,7 @@ class Answer:
 
     @property
     def said(self) -> str:
-        """What is compared: the content, without the thinking of a reasoning model."""
+        """The content without a reasoning model's thinking. This is the text that is compared."""
         return without_reasoning(self.content)
 
     @property
@@ -165,7 +165,7 @@ Floats = NDArray[np.float32]
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Trace:
-    """The output head's view of each of a draft's T tokens, for features of width d.
+    """What the output head saw at each of a draft's T tokens, for features of width d.
 
     It depends on no calibration, so a recorded trace can be scored again under any. It has no
     `repr` of its own, because it holds the draft's text.

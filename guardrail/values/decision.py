@@ -72,7 +72,7 @@ class Decision(BaseModel):
     signals: dict[str, float]
     """The value of each signal that was measured."""
     not_needed: tuple[str, ...] = ()
-    """The policy's signals that were not measured, because the decision did not turn on them."""
+    """The policy's signals that were not measured, as the decision did not depend on them."""
     checked: bool
     """Whether the signals decided. They did not after an error, or for a tool call passed on."""
     unchecked: Unchecked | None = None

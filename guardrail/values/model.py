@@ -86,7 +86,7 @@ class _DeclaresAsides(Protocol):
 
 
 def takes_asides(model: Model) -> bool:
-    """Whether it can be asked anything but the application's questions, as most models can."""
+    """Whether the model takes arbitrary prompts, and not only the application's questions."""
     return model.takes_asides if isinstance(model, _DeclaresAsides) else True
 
 
@@ -148,7 +148,7 @@ _REFERENCE = re.compile(r"\$\{([A-Za-z_]\w*)\}")
 
 
 def expanded(written: str) -> str:
-    """With the environment's value in the place of each `${NAME}`."""
+    """Replace each `${NAME}` with the value of that environment variable."""
     if "${" in _REFERENCE.sub("", written) or re.fullmatch(r"\$[A-Z_]+", written):
         raise Problem("write an environment variable as ${NAME}, with nothing else inside")
     return _REFERENCE.sub(_value_of, written)

@@ -153,7 +153,7 @@ class Request:
 
     @cached_property
     def prompt(self) -> str:
-        """All the text of the last user message. An image may stand alone, or instructions."""
+        """All the text of the last user message, or "" if there is no user message."""
         turn = _last_user_turn(self.messages)
         return "" if turn < 0 else text_of(self.messages[turn])
 
@@ -170,7 +170,7 @@ class Request:
 
     @property
     def passages(self) -> tuple[str, ...]:
-        """The context; or all that the model was shown, but the question and its own turns."""
+        """The named context, or else the text of all messages but the question and the model's."""
         return tuple(self.passages_by_turn.values()) if self.context is None else self.context
 
     @cached_property
@@ -264,7 +264,7 @@ class Request:
 
 
 def passages_of(context: Context) -> tuple[str, ...]:
-    """The text of each passage. One may stand by itself, and none is an empty search."""
+    """Return the text of each passage. The context may be one passage, or an empty list."""
     listed = context if isinstance(context, list | tuple) else [context]
     texts: list[Any] = [getattr(each, "page_content", each) for each in listed]
     for text in texts:
@@ -291,7 +291,7 @@ def _parts(message: Mapping[str, Any]) -> list[Message]:
 
 
 def _last_user_turn(messages: Sequence[Message]) -> int:
-    """-1 if there is none."""
+    """Return the index of the last user message, or -1 if there is none."""
     return next((t for t in reversed(range(len(messages))) if messages[t]["role"] == "user"), -1)
 
 

@@ -15,7 +15,7 @@ class TokenScore:
 
 @dataclass(frozen=True)
 class Quote:
-    """What one probe, or the context, says on the point of a part."""
+    """The evidence for or against a part, from one probe or from the context."""
 
     stance: Stance
     text: str
@@ -26,7 +26,7 @@ class Quote:
 
 @dataclass(frozen=True)
 class PartScore:
-    """One detector's view of one part of the draft."""
+    """One detector's scores and evidence for one part of the draft."""
 
     label: str
     text: str
@@ -34,11 +34,11 @@ class PartScore:
     """How doubtful the part is, from 0 to 1."""
     start: int | None = None
     end: int | None = None
-    """Its offsets in the draft. The first release stored none."""
+    """Its offsets in the draft. Entries of signal version 1 have none."""
     signals: Mapping[str, float] = field(default_factory=dict)
     """Its own value of each of the detector's `part_signals`."""
     quotes: tuple[Quote, ...] = ()
     reason: str = ""
     """Why a judge doubts it. Like a quote, this is for the audit log only."""
     claims: bool | None = None
-    """Whether it says anything that could be wrong. None unless a checker has told."""
+    """Whether it says anything that could be wrong. None unless a checker has decided that."""

@@ -8,9 +8,9 @@ from collections.abc import Mapping
 from typing import Any
 
 _CALLER_RUNS = ("function", "custom", "object")
-"""The types of tool that a provider can only ask for. `object` is a bare JSON schema."""
+"""The types of tool that only the caller can run. `object` is a bare JSON schema."""
 _UNTYPED = ("name", "title", "function", "toolSpec")
-"""What marks the same in the formats that name no type."""
+"""The keys that mark such a tool in the formats that have no `type`."""
 _DECLARATIONS = {"function_declarations", "functionDeclarations"}
 
 _HOSTING = ("mcp_servers", "web_search_options", "search_parameters", "plugins", "container")
@@ -24,7 +24,7 @@ _CLASS_NAME = re.compile(r"[A-Z][A-Za-z0-9]*[a-z][A-Za-z0-9]*")
 
 
 def is_harmless(tool: object) -> bool:
-    """Whether only the caller can run this tool. A kind that is not known here is not."""
+    """Whether only the caller can run this tool. An unknown kind counts as hosted."""
     if not isinstance(tool, Mapping):
         return False
     if tool.get("type") == "namespace":
