@@ -128,7 +128,7 @@ LISTS = {
 def documented(names):
     """Leave out the members that the manual does not name, and constructors that it never calls."""
     root = Path(__file__).parents[2]
-    manual = "".join(page.read_text() for page in (root / "README.md", *root.glob("docs/*.md")))
+    manual = "".join(page.read_text() for page in (root / "README.md", *root.glob("docs/**/*.md")))
     code = " ".join(re.findall(r"(?s)```.*?```|`[^`]+`", manual))
     words = set(re.findall(r"\w+", code))
     for path, written in names.items():
