@@ -189,7 +189,7 @@ class Guard:
 
         Raises:
             InputError: The question or the answer cannot be used.
-            PolicyError: A judge is needed and you chose no model. A preset's own is not used.
+            PolicyError: `grounding` needs a judge, and you chose no model. A preset's is not used.
             AuditError: The decision could not be recorded.
         """
         return run_sync(self.acheck(question, answer, **keywords))

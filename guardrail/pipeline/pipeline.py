@@ -85,7 +85,7 @@ class Pipeline:
         specs = [spec for each in policy.declarations.values() for spec in each.other_models]
         self._other_models = [(spec, spec.build()) for spec in specs]
         self.is_model_chosen = True
-        """False for a preset's own model, which is never sent an answer that it did not write."""
+        """False for a preset's own model, which never judges a given answer against its sources."""
         self.standby: LazyPipeline | None = None
         """In an evaluation, the pipeline whose judge checks recorded rows that have no verdicts."""
         self.ledger = Ledger(policy.budget)
