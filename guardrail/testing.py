@@ -9,7 +9,7 @@ from typing import TypeAlias
 from guardrail.base.errors import CheckFailed, ModelError
 from guardrail.checkers.index import Index
 from guardrail.checkers.prompts import ANSWER, BY_SOURCES, EARLIER, Prompt, Section
-from guardrail.checkers.protocol import Check, Finding
+from guardrail.checkers.protocol import NO_CLAIM, Check, Finding
 from guardrail.checkers.replies import (
     DOUBTED,
     SAME,
@@ -32,7 +32,6 @@ __all__ = ["ScriptedModel", "confident", "guessing"]
 Reply: TypeAlias = str | Answer | Exception
 
 _CONTROL = Verdict(part=0, kind="side", grade=99)
-_NO_CLAIM = Finding(1, 0, claims=False)
 
 
 class ScriptedModel:
@@ -187,7 +186,7 @@ def _on_probes(prompt: Prompt, draft: Reading, question: str) -> ProbesReply:
 
 def _by_line(check: Check, parts: Mapping[int, str]) -> dict[int, Finding]:
     """Return the least supported finding for each numbered part of the judge's prompt."""
-    found = dict.fromkeys(parts, _NO_CLAIM)
+    found = dict.fromkeys(parts, NO_CLAIM)
     ends = list(zip(accumulate(len(line) + 1 for line in parts.values()), parts, strict=True))
     for start, finding in sorted(check.findings.items(), key=lambda pair: -pair[1].support):
         if finding.claims:

@@ -10,7 +10,7 @@ from guardrail.base.concurrency import in_thread_if_long
 from guardrail.base.options import Options, Whole
 from guardrail.checkers import prompts, replies
 from guardrail.checkers.prompts import Prompt
-from guardrail.checkers.protocol import Check, Finding
+from guardrail.checkers.protocol import NO_CLAIM, Check, Finding
 from guardrail.checkers.replies import DOUBTED, SAME, ProbesReply, Unusable, Verdict
 from guardrail.checkers.words import compared
 from guardrail.inquiry import JUDGING_PROBES, JUDGING_SOURCES, Inquiry, JudgeFailed
@@ -28,7 +28,6 @@ _USUAL_LIMIT, _MOST_TOKENS = 4096, 16_000  # some servers refuse a max_tokens ab
 _PARTS_A_CALL = 200
 _LONGEST_QUOTE = 1000  # characters
 _CREDIBLE = 500  # input tokens; a stand-in for a model may report any smaller number
-_NO_CLAIM = Finding(1, 0, claims=False)
 _FROM_MEMORY = Finding(0, 0, reason="The sources hold no facts that could support it.")
 _GULLIBLE = (
     "the judge found support for a control statement that no text has: "
@@ -54,7 +53,7 @@ class ModelChecker(Options):
         """Grade the draft against the sources, reusing grades from a stream's earlier checks."""
         draft = inquiry.reading
         if draft.only_greets:
-            return Check({part.start: _NO_CLAIM for part in draft.parts})
+            return Check({part.start: NO_CLAIM for part in draft.parts})
         spans = [(part.start, part.end, part.label) for part in draft.parts]
         known: dict[object, Check] = inquiry.memory.setdefault(JUDGING_SOURCES, {})
         while new := [n for n, span in enumerate(spans, 1) if span not in known][:_PARTS_A_CALL]:
@@ -175,7 +174,7 @@ def _by_probe(draft: Reading, prompt: Prompt, reply: ProbesReply, index: int) ->
 
     def finding(number: int) -> Finding:
         if number in reply.none:
-            return _NO_CLAIM
+            return NO_CLAIM
         verdict = verdicts[number]
         conflict, quote = verdict.grade / 100, " … ".join(lines[n] for n in verdict.evidence)
         return Finding((1 - conflict) * (verdict.grade < SAME), conflict, quote[:_LONGEST_QUOTE])

@@ -48,6 +48,10 @@ class Finding:
         return "confirmed" if self.support >= 0.5 and self.claims else "not mentioned"
 
 
+NO_CLAIM = Finding(1, 0, claims=False)
+"""The finding for a part that says nothing that could be wrong."""
+
+
 @dataclass(frozen=True)
 class Check:
     """The result of checking a draft against its sources, or against one probe's answer.

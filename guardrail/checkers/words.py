@@ -16,7 +16,7 @@ from guardrail.base.concurrency import in_turn
 from guardrail.base.errors import CheckFailed
 from guardrail.base.options import Options
 from guardrail.checkers.index import Index, index_of
-from guardrail.checkers.protocol import Check, Finding
+from guardrail.checkers.protocol import NO_CLAIM, Check, Finding
 from guardrail.checkers.weights import Example, Weights, shipped
 from guardrail.inquiry import Inquiry
 from guardrail.text.comparison import compare
@@ -68,7 +68,7 @@ class Words(Options):
         claims = _claims(draft)
         if claims and not any(_content(part, draft) or part.field for part in claims):
             raise CheckFailed(f"`words` cannot check a bare yes or no. {_USE_A_JUDGE}")
-        findings = {part.start: Finding(1, 0, claims=False) for part in draft.parts}
+        findings = {part.start: NO_CLAIM for part in draft.parts}
         for part, measured in zip(claims, features(draft, index), strict=True):
             doubt = unsupported(measured, self._weights or shipped())
             source, line = index.closest(part.terms)

@@ -43,13 +43,13 @@ _LONGEST_PERSONA = 12  # words, as in "You are a helpful assistant. Answer brief
 _LONGEST_ASKING = 1000  # characters
 
 
-def has_context(request: Request) -> bool | None:
-    """True if the request has passages or tool results, and None if only reading it can tell.
+def has_given_context(request: Request) -> bool:
+    """Whether it has named passages or tool results. If not, its messages may still hold facts.
 
     A search or a tool that found nothing is a context: no answer can have come from it.
     """
     roles = {message["role"] for message in request.messages}
-    return True if request.context is not None or roles & {"tool", "function"} else None
+    return request.context is not None or not roles.isdisjoint({"tool", "function"})
 
 
 def seems_to_hold_facts(sources: Iterable[Source]) -> bool:

@@ -1,6 +1,5 @@
 """Signals that an evaluation measures in addition to the policy's own. No rule reads them."""
 
-import copy
 from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import pairwise
@@ -72,9 +71,7 @@ def added_to(
         if isinstance(detector, ProbingDetector)
         for temperature in temperatures
     ]
-    wider = copy.copy(pipeline)
-    wider.detectors = [*pipeline.detectors, *added]
-    return wider
+    return pipeline.with_detectors([*pipeline.detectors, *added])
 
 
 @dataclass(frozen=True)

@@ -19,7 +19,7 @@ from typing import Any
 from guardrail.base.concurrency import in_thread
 from guardrail.base.errors import InputError, ModelError, PolicyError
 from guardrail.detectors.contract import Declaration
-from guardrail.detectors.draft import has_context, seems_to_hold_facts
+from guardrail.detectors.draft import has_given_context, seems_to_hold_facts
 from guardrail.evaluation.datasets.reader import Rows, parse
 from guardrail.evaluation.datasets.recording import Recorded, Unaided, recorded
 from guardrail.evaluation.datasets.rows import CallDetails, Row, Variant, paraphraser_of
@@ -233,7 +233,8 @@ def _recorder(pipeline: Pipeline) -> Pipeline:
     if pipeline.policy.measure == "all":
         return pipeline
     full = Pipeline(measuring(pipeline.policy), pipeline.model, pipeline.paraphraser)
-    full.detectors, full.is_model_chosen = pipeline.detectors, pipeline.is_model_chosen
+    full = full.with_detectors(pipeline.detectors)
+    full.is_model_chosen = pipeline.is_model_chosen
     return full
 
 
@@ -381,10 +382,13 @@ def _calling(policy: Policy, row: Row) -> list[Declaration]:
     idle: set[str] = set()
     if calling and (rules := _fallback_rules(policy)):
         request = row.model_copy(update={"image": None}).request(policy.limits)
-        narrowed, known = policy.model_copy(update={"rules": rules}), has_context(request)
-        if known is None and not policy.asks_a_judge:  # a judge could decide either way
-            known = seems_to_hold_facts(request.sources)
-        possible = (0, 1) if known is None else (known,)
+        narrowed = policy.model_copy(update={"rules": rules})
+        if has_given_context(request):
+            possible = [True]
+        elif policy.asks_a_judge:  # it could decide either way
+            possible = [False, True]
+        else:
+            possible = [seems_to_hold_facts(request.sources)]
         idle = set.intersection(*(spared(narrowed, row.tags, each) for each in possible))
     return [declared for name, declared in calling.items() if name not in idle]
 

@@ -13,12 +13,12 @@ from dataclasses import dataclass, field
 
 from guardrail.base.concurrency import in_thread
 from guardrail.base.errors import CheckFailed
-from guardrail.detectors.contract import Declaration, Detector, Measurement, declaration_of
+from guardrail.detectors.contract import Declaration, Detector, Measurement
 from guardrail.detectors.draft import (
     HAS_CONTEXT,
     OF_THE_DRAFT,
     draft_signals,
-    has_context,
+    has_given_context,
     seems_to_hold_facts,
 )
 from guardrail.inquiry import Inquiry, JudgeFailed
@@ -50,6 +50,8 @@ class DetectorRunner:
     policy: Policy
     detectors: Sequence[Detector]
     """The policy's detectors, then any that an evaluation adds. The added ones always run."""
+    declarations: Sequence[Declaration]
+    """What each of them needs and gives."""
     calibration: Calibration | None
     inquiry: Inquiry
     request: Request
@@ -73,7 +75,6 @@ class DetectorRunner:
     """The indexes of the detectors that can be skipped, for each value of `has_context`."""
 
     def __post_init__(self) -> None:
-        self._declared = [declaration_of(detector) for detector in self.detectors]
         self._waves: dict[int, Wave | None] = {}
         if self.calibration is None:
             self._waves = dict.fromkeys(waves_of(self.policy))
@@ -92,11 +93,11 @@ class DetectorRunner:
         """
         if self.policy.measure == "all":
             unsure = self._spared(has_context=0) | self._spared(has_context=1)
-            sure = (each for at, each in enumerate(self._declared) if at not in unsure)
+            sure = (each for at, each in enumerate(self.declarations) if at not in unsure)
             self.inquiry.start(each.probing for each in sure if each.probing)
             return
         for place, signals in enumerate(open_questions(self.policy, {}, None, self.tags)):
-            givers = [self._declared[at] for at in self._givers(signals)]
+            givers = [self.declarations[at] for at in self._givers(signals)]
             probings = [each.probing for each in givers if each.probing]
             if len(probings) < len(givers) or HAS_CONTEXT in signals:
                 return  # something cheaper may settle it
@@ -141,7 +142,7 @@ class DetectorRunner:
     async def _after(self, probes: int | None) -> RuleOutcome:
         """Decide with this many probes, or with all, and measure whatever that takes."""
         self.inquiry.wave = probes
-        self._results = {n: r for n, r in self._results.items() if not self._declared[n].probing}
+        self._results = {n: r for n, r in self._results.items() if not self.declarations[n].probing}
         await self._measure(self._unasked_for(self.policy.measure))
         if places := self._unasked_for(self.policy.measure):  # now that `has_context` is known
             await self._measure(places)
@@ -152,9 +153,9 @@ class DetectorRunner:
             except Unmeasured as lack:
                 if not (givers := self._givers(lack.signals)):
                     raise
-            cheapest = min(givers, key=lambda at: _expense(self._declared[at]))
+            cheapest = min(givers, key=lambda at: _expense(self.declarations[at]))
             # A calibration's probe rounds were fitted with every signal measured.
-            needs_all = self.calibration and self._waves and self._declared[cheapest].probing
+            needs_all = self.calibration and self._waves and self.declarations[cheapest].probing
             await self._measure({*self._unasked_for("all"), cheapest} if needs_all else [cheapest])
 
     def _read_draft(self) -> None:
@@ -164,7 +165,7 @@ class DetectorRunner:
             self._guesses = {name: self._free.pop(name) for name in ("checkable", "refusal")}
         if not self.policy.reads_context:
             return
-        if has_context(inquiry.request):
+        if has_given_context(inquiry.request):
             self._free[HAS_CONTEXT] = 1.0
         else:
             self._guesses[HAS_CONTEXT] = float(seems_to_hold_facts(inquiry.request.sources))
@@ -227,7 +228,7 @@ class DetectorRunner:
     async def _measured(self, at: int) -> Measurement:
         detector = self.detectors[at]
         measurement = await detector.measure(self.inquiry)
-        declared = self._declared[at]
+        declared = self.declarations[at]
         if not measurement.signals.keys() <= {*declared.signals, *declared.judged_signals}:
             # The signal is not named: a plug-in may have made its name from the draft.
             raise CheckFailed(f"{type(detector).__name__} gave a signal that it did not declare")
@@ -241,7 +242,7 @@ class DetectorRunner:
 
     def _concluded(self, verdict: RuleOutcome) -> RuleOutcome:
         self.checked = True
-        judged = {signal for each in self._declared for signal in each.judged_signals}
+        judged = {signal for each in self.declarations for signal in each.judged_signals}
         absent = (signal for signal in self.policy.signals if signal not in self.signals)
         self.not_needed = tuple(name for name in absent if name in judged or self._givers([name]))
         return verdict
@@ -257,8 +258,8 @@ class DetectorRunner:
         return [
             at
             for at in self._unmeasured
-            if wanted.intersection(self._declared[at].signals)
-            or (at not in idle and judged.intersection(self._declared[at].judged_signals))
+            if wanted.intersection(self.declarations[at].signals)
+            or (at not in idle and judged.intersection(self.declarations[at].judged_signals))
         ]
 
     @property
@@ -267,7 +268,7 @@ class DetectorRunner:
 
     @property
     def _has_probed(self) -> bool:
-        return any(self._declared[at].probing for at in self._results)
+        return any(self.declarations[at].probing for at in self._results)
 
     @property
     def _wave(self) -> Wave | None:

@@ -8,7 +8,7 @@ from __future__ import annotations
 import asyncio
 import copy
 import math
-from collections.abc import AsyncIterator, Awaitable, Callable
+from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
 from contextlib import asynccontextmanager, suppress
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -77,6 +77,7 @@ class Pipeline:
         self.paraphraser = paraphraser
         self.calibration = calibration
         self.detectors = [self._fitted(*item) for item in policy.measuring.items()]
+        self._declarations = list(map(declaration_of, self.detectors))
         self.revision = Revision(policy.document(), calibration.document() if calibration else None)
         self._probings = [each.probing for each in policy.declarations.values() if each.probing]
         self._paraphrases = any(p.perturber.name == PARAPHRASE for p in self._probings)
@@ -112,6 +113,13 @@ class Pipeline:
             self.calibration.verify_model(model)
         pipeline = copy.copy(self)
         pipeline.model, pipeline.is_model_chosen = model, True
+        return pipeline
+
+    def with_detectors(self, detectors: Sequence[Detector]) -> Pipeline:
+        """Copy the pipeline with these detectors. Any beyond the policy's own always run."""
+        pipeline = copy.copy(self)
+        pipeline.detectors = list(detectors)
+        pipeline._declarations = list(map(declaration_of, detectors))
         return pipeline
 
     async def prepare(self) -> None:
@@ -211,7 +219,9 @@ class Pipeline:
             memory=memory,
             may_probe=may_probe,
         )
-        detectors = DetectorRunner(policy, self.detectors, self.calibration, inquiry, request, tags)
+        detectors = DetectorRunner(
+            policy, self.detectors, self._declarations, self.calibration, inquiry, request, tags
+        )
         return Run(policy, self.revision, self.model, request, tags, source, inquiry, detectors)
 
     def upstream(self, request: Request) -> Upstream:
@@ -301,7 +311,7 @@ class Pipeline:
                 f'the policy "{self.policy.name}" names no model. Add a model block to it, '
                 "or pass one: Guard(policy, model=...)."
             )
-        params = {k: v for d in self.detectors for k, v in declaration_of(d).draft_params.items()}
+        params = {k: v for each in self._declarations for k, v in each.draft_params.items()}
         upstream = Upstream(
             request,
             model,
