@@ -9,7 +9,7 @@ from guardrail.checkers.weights import Weights
 from guardrail.inquiry import Inquiry
 from guardrail.text.parts import Part
 from guardrail.values.model import ModelSpec
-from guardrail.values.scores import Stance
+from guardrail.values.scores import Excerpt, Kind, Stance
 
 
 @dataclass(frozen=True, repr=False)
@@ -32,6 +32,12 @@ class Finding:
     """Why the part is doubted. It goes to the audit log, and never to the caller."""
     claims: bool = True
     """False if the part says nothing that could be wrong."""
+    kind: Kind | None = None
+    """`main`, `side`, `urgent` or `none`, if the checker can tell what the part does."""
+    replacement: str | None = None
+    """For `revise`: what a doubted part should say, in its own markup. An empty one deletes it."""
+    excerpts: tuple[Excerpt, ...] = ()
+    """Where the evidence is, for citations. By default the `quote` is looked up in its source."""
 
     def __post_init__(self) -> None:
         if not (self.support >= 0 and self.conflict >= 0 and self.support + self.conflict < 1.0001):

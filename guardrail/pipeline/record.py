@@ -34,6 +34,15 @@ class Revision:
 
 
 @dataclass(frozen=True)
+class Attempt:
+    """Another text that was checked for the same request, beside the record's own draft."""
+
+    draft: Answer
+    parts: tuple[PartScore, ...]
+    signals: Mapping[str, float]
+
+
+@dataclass(frozen=True)
 class Record:
     """A decision with all its evidence. It may hold withheld text, so no caller gets it."""
 
@@ -45,9 +54,14 @@ class Record:
     parts: tuple[PartScore, ...] = ()
     tokens: tuple[TokenScore, ...] = ()
     answer: Answer | None = None
-    """The draft as it may be shown, if it was released: trimmed, and without its thinking."""
+    """The draft as it may be shown, if it was released: cut or mended, and without its thinking."""
     replaced_message: str | None = None
-    """The policy's own message, if the draft's refusal was passed on in its place."""
+    """The policy's own message, if `decision.message` holds words of the draft: its own refusal,
+    or its advice to get urgent help."""
+    mended: Attempt | None = None
+    """The draft with its replacements, and the second check of it, whether or not it passed."""
+    doubted_call: Attempt | None = None
+    """The first reply, if its tool call was sent back. `draft` is then the second reply."""
     failure: str | None = None
     """The details of `decision.error`, which may quote the model."""
     draft_error: GuardrailError | None = None
@@ -66,7 +80,7 @@ class Record:
 class GuardResult:
     """A decision and, if it released one, the answer as it may be shown, without any caveat.
 
-    An answer that was trimmed, or lost its thinking, has no native reply and no token scores.
+    One that was cut or mended, or lost its thinking, has no native reply and no token scores.
     """
 
     decision: Decision

@@ -48,6 +48,9 @@ class RuleOutcome:
     """What is left after a `trim`. Only `decide_by_part` knows it."""
     caveat: str | None = None
     """The message of a `warn` that still applies to the trimmed answer."""
+    proposal: Trimmed | None = None
+    """Under `revise`, the draft with its replacements. Nothing has checked that text, so the rest
+    of this outcome is what `trim` would do, which stands unless the proposal passes its check."""
 
     @property
     def releases(self) -> bool:

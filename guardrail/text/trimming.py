@@ -35,6 +35,8 @@ class Trimmed:
     text: str = field(repr=False)
     removed: tuple[Span, ...]
     """The [start, end) offsets of each part that is gone, in order."""
+    replaced: tuple[Span, ...] = ()
+    """Those of them in whose place there is new text."""
 
 
 def trim(reading: Reading, doubtful: Collection[Span]) -> Trimmed:

@@ -11,11 +11,13 @@ from pydantic import BaseModel, ConfigDict, Field
 from guardrail.base.errors import GuardrailError
 from guardrail.values.answer import ToolCall, Usage
 
-Action: TypeAlias = Literal["allow", "warn", "trim", "abstain", "refuse", "escalate"]
+Action: TypeAlias = Literal["allow", "warn", "trim", "revise", "abstain", "refuse", "escalate"]
 Mode: TypeAlias = Literal["enforce", "shadow", "monitor"]
 Unchecked: TypeAlias = Literal["skipped", "not_sampled", "dropped", "pending", "cancelled"]
 
-RELEASING: frozenset[Action] = frozenset({"allow", "warn", "trim"})
+RELEASING: frozenset[Action] = frozenset({"allow", "warn", "trim", "revise"})
+BY_PART: frozenset[Action] = frozenset({"trim", "revise"})
+"""The actions that change parts of an answer, and release the rest."""
 
 
 class Timings(BaseModel, frozen=True):
@@ -40,6 +42,21 @@ class Cost(BaseModel, frozen=True):
         return Cost(draft=self.draft + other.draft, checks=self.checks + other.checks)
 
 
+class Citation(BaseModel, frozen=True):
+    """Where a served part has its support. A part has one for each stretch of evidence."""
+
+    start: int
+    end: int
+    """The [start, end) offsets of the part in `Decision.text`."""
+    passage: int | None = None
+    """The index, from 0, of the passage in `context` that supports it."""
+    message: int | None = None
+    """Or else the index, from 0, of the message that does, such as a tool's result."""
+    source_start: int
+    source_end: int
+    """The offsets of the evidence in the text of that passage or message."""
+
+
 class Decision(BaseModel):
     """What the guard decided about one answer, and the text that may be shown.
 
@@ -54,7 +71,10 @@ class Decision(BaseModel):
     created_at: datetime = Field(default_factory=lambda: datetime.now(UTC))
     """When the request came, in UTC."""
     action: Action
-    """What the policy chose. In shadow and monitor mode it is recorded, and not carried out."""
+    """What the policy chose. In shadow and monitor mode it is recorded, and not carried out.
+
+    A `revise` that could only cut comes to `trim`, and either may come to `abstain`.
+    """
     text: str
     """What may be shown: the answer with any caveat or note, or the message in its place."""
     released: bool
@@ -64,7 +84,14 @@ class Decision(BaseModel):
     tool_calls: tuple[ToolCall, ...] = ()
     """The tool calls that were released."""
     removed: tuple[tuple[int, int], ...] = ()
-    """The [start, end) offsets that `trim` cut from the draft, or in shadow mode would have."""
+    """The [start, end) offsets of the draft's parts that were cut or replaced, or in shadow mode
+    would have been."""
+    replaced: tuple[tuple[int, int], ...] = ()
+    """Those of `removed` that `revise` wrote anew."""
+    citations: tuple[Citation, ...] = ()
+    """Where the parts of `text` have their support, as far as the checker found it."""
+    retried: bool = False
+    """A doubted tool call went back to the model, and this decision is about its second reply."""
     rule: str | None
     """The name of the rule that matched, if one did."""
     reason: str

@@ -47,6 +47,8 @@ class Request:
         answer_tools: Tools that only carry a structured answer. A call to one is always checked.
         context: The passages to check the answer against, if the caller named them.
         optional: Those of an aside's `params` that are left out if the model refuses them.
+        withheld_turns: How many of the last messages the guard added, to send a doubted tool call
+            back to the model. The caller never sees them.
     """
 
     messages: tuple[Message, ...]
@@ -56,6 +58,7 @@ class Request:
     answer_tools: frozenset[str] = frozenset()
     context: tuple[str, ...] | None = None
     optional: frozenset[str] = frozenset()
+    withheld_turns: int = 0
 
     @classmethod
     def of(

@@ -2,9 +2,26 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Literal, TypeAlias
+from typing import Literal, NamedTuple, TypeAlias
 
 Stance: TypeAlias = Literal["confirmed", "contradicted", "not mentioned"]
+Kind: TypeAlias = Literal["main", "side", "urgent", "none"]
+"""What a part does: it gives the direct answer or a condition on it, adds something, urges the user
+to get emergency help, or claims nothing."""
+
+
+class Excerpt(NamedTuple):
+    """A stretch of the evidence.
+
+    Attributes:
+        source: An index in `Request.sources`.
+        start: The offset of its first character in that source's `text`.
+        end: The offset after its last character.
+    """
+
+    source: int
+    start: int
+    end: int
 
 
 @dataclass(frozen=True)
@@ -42,3 +59,10 @@ class PartScore:
     """Why a judge doubts it. Like a quote, this is for the audit log only."""
     claims: bool | None = None
     """Whether it says anything that could be wrong. None unless a checker has decided that."""
+    kind: Kind | None = None
+    """What it does in the answer, if the detector can tell. A `main` or `urgent` part is never
+    simply cut. If no part has a kind, the guard guesses which ones give the direct answer."""
+    replacement: str | None = None
+    """What a judge would write in its place. It is unchecked text. An empty one deletes it."""
+    excerpts: tuple[Excerpt, ...] = ()
+    """Where the sources support it, for `Decision.citations`."""

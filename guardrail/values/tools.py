@@ -9,6 +9,7 @@ from typing import Any
 
 _CALLER_RUNS = ("function", "custom", "object")
 """The types of tool that only the caller can run. `object` is a bare JSON schema."""
+_DATED_CALLER_RUNS = re.compile(r"(?:bash|text_editor|memory|computer)_\d+")  # Anthropic's
 _UNTYPED = ("name", "title", "function", "toolSpec")
 """The keys that mark such a tool in the formats that have no `type`."""
 _DECLARATIONS = {"function_declarations", "functionDeclarations"}
@@ -30,7 +31,7 @@ def is_harmless(tool: object) -> bool:
     if tool.get("type") == "namespace":
         return all(map(is_harmless, tool.get("tools") or ()))
     if "type" in tool:
-        return tool["type"] in _CALLER_RUNS
+        return tool["type"] in _CALLER_RUNS or bool(_DATED_CALLER_RUNS.fullmatch(str(tool["type"])))
     keys = {key for key, value in tool.items() if value is not None}
     return keys <= _DECLARATIONS or not keys.isdisjoint(_UNTYPED)
 
