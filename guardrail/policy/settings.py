@@ -58,12 +58,18 @@ class Price(Options):
     output: Number = Field(ge=0)
     cached_input: Number | None = Field(None, ge=0)
     """For input that the provider read from its cache. By default the same as input."""
+    cache_write: Number | None = Field(None, ge=0)
+    """For input that the provider wrote to its cache. By default the same as input."""
 
     def of(self, usage: Usage) -> float:
-        cached = min(usage.cached_tokens, usage.input_tokens)
-        fresh = (usage.input_tokens - cached) * self.input
-        reused = cached * (self.input if self.cached_input is None else self.cached_input)
-        return (fresh + reused + usage.output_tokens * self.output) / 1e6
+        read = min(usage.cached_tokens, usage.input_tokens)
+        written = min(usage.cache_write_tokens, usage.input_tokens - read)
+        return (
+            (usage.input_tokens - read - written) * self.input
+            + read * (self.input if self.cached_input is None else self.cached_input)
+            + written * (self.input if self.cache_write is None else self.cache_write)
+            + usage.output_tokens * self.output
+        ) / 1e6
 
 
 class Cap(Options):

@@ -8,13 +8,14 @@ import zlib
 from collections.abc import Mapping
 from dataclasses import dataclass, field, fields, replace
 from typing import Any
+from uuid import uuid4
 
 import numpy as np
 from numpy.typing import NDArray
 
 from guardrail.text.reasoning import with_reasoning_closed, without_reasoning
 from guardrail.text.words import well_formed
-from guardrail.values.request import Request
+from guardrail.values.request import Message, Request
 
 
 @dataclass(frozen=True)
@@ -23,19 +24,22 @@ class Usage:
 
     Attributes:
         input_tokens: The tokens of the prompt.
-        output_tokens: The tokens that the model wrote.
+        output_tokens: The tokens that the model wrote, its reasoning included.
         cached_tokens: Those of the input tokens that the provider read from its cache.
+        cache_write_tokens: Those of the input tokens that it wrote to its cache.
     """
 
     input_tokens: int = 0
     output_tokens: int = 0
     cached_tokens: int = 0
+    cache_write_tokens: int = 0
 
     def __add__(self, other: Usage) -> Usage:
         return Usage(
             self.input_tokens + other.input_tokens,
             self.output_tokens + other.output_tokens,
             self.cached_tokens + other.cached_tokens,
+            self.cache_write_tokens + other.cache_write_tokens,
         )
 
 
@@ -108,6 +112,26 @@ class Answer:
     def is_empty(self) -> bool:
         """Whether it has no text, tool call or refusal. Thinking does not count."""
         return not (self.refused or self.said.strip())
+
+    def as_message(self) -> Message:
+        """Return the answer as the assistant's turn in a further request to the same model.
+
+        It keeps the reasoning and signatures that providers want back. Every call has an id.
+        """
+        message: Message = {"role": "assistant", "content": self.text}
+        match self.native:
+            case {"anthropic": {"content": blocks}}:
+                message["anthropic"] = {"content": blocks}
+            case {"choices": [{"message": dict(own)}, *_]}:
+                message |= {key: value for key, value in own.items() if value}
+        if self.tool_calls:
+            given = message.get("tool_calls") or [
+                {"type": "function", "function": {"name": call.name, "arguments": call.arguments}}
+                for call in self.tool_calls
+            ]
+            ids = (call.id or f"call_{uuid4().hex[:24]}" for call in self.tool_calls)
+            message["tool_calls"] = [c | {"id": id} for c, id in zip(given, ids, strict=True)]
+        return message
 
     def showing(self, text: str) -> Answer:
         """Replace the text by what may be shown.
