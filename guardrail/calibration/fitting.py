@@ -17,8 +17,7 @@ from guardrail.detectors.contract import Fittable
 from guardrail.detectors.grounding import Grounding
 from guardrail.evaluation.datasets.rows import overlaps
 from guardrail.policy import Policy
-from guardrail.policy.calibration import PERCENTS, Calibration, Signals, Wave
-from guardrail.policy.risk import RiskModel
+from guardrail.policy.calibration import PERCENTS, Calibration, RiskModel, Signals, Wave
 from guardrail.policy.shortfall import FEWEST_ROWS
 
 Array = NDArray[np.float64]

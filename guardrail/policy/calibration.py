@@ -17,9 +17,8 @@ from pydantic import Field, JsonValue, PrivateAttr, ValidationError, model_valid
 from guardrail.base.errors import CheckFailed, PolicyError
 from guardrail.policy import Policy
 from guardrail.policy.decide import NO_TAGS, Tags, decide
-from guardrail.policy.risk import RiskModel, Stored, probability
 from guardrail.policy.rules import CERTIFIED
-from guardrail.policy.validity import Settings, ValidFor, uncertifiable
+from guardrail.policy.validity import Settings, Stored, ValidFor, uncertifiable
 from guardrail.values.model import Model
 from guardrail.values.request import Request
 
@@ -29,6 +28,30 @@ PERCENTS = np.arange(101)
 Share = Annotated[float, Field(ge=0, le=1)]
 Percentiles = Annotated[tuple[float, ...], Field(min_length=101, max_length=101)]
 Signals = Mapping[str, float]
+
+
+class RiskModel(Stored):
+    """risk = 1 / (1 + exp(-(intercept + Σ weight · asinh(signal)))).
+
+    asinh is nearly linear from 0 to 1, and logarithmic for counts such as an answer's length.
+    """
+
+    intercept: float
+    weights: dict[str, float]
+
+    def reads(self, signals: Signals) -> bool:
+        """Whether all that it needs was measured."""
+        return self.weights.keys() <= signals.keys()
+
+    def log_odds(self, signals: Signals) -> float:
+        """The log-odds that the answer is wrong."""
+        terms = (weight * math.asinh(signals[name]) for name, weight in self.weights.items())
+        return self.intercept + sum(terms)
+
+
+def probability(log_odds: float) -> float:
+    """The logistic function, in a form that cannot overflow."""
+    return (1 + math.tanh(log_odds / 2)) / 2
 
 
 class Wave(Stored):
@@ -57,9 +80,26 @@ class Certificate(Stored):
     confidence: Share
     threshold: Share
     rows: int
-    """The independent rows, or whole sources, that it was tested on. None was used for fitting."""
+    """The independent questions, or whole sources, that it was tested on. None was fitted to."""
     released: int
+    """How many of their answers were released. A source can have several."""
     wrong: int
+    """How many of those counted as wrong."""
+
+    def __str__(self) -> str:
+        return (
+            f"With {self.confidence * 100:g}% confidence, at most {self.max_error * 100:g}% of "
+            "the answers that this policy releases are wrong."
+        )
+
+    @property
+    def evidence(self) -> str:
+        """A sentence on the rows that it rests on."""
+        units = "sources" if self.released > self.rows else "questions or sources"
+        return (
+            f"It was tested on {self.rows:,} {units}. The policy released {self.released:,} of "
+            f"their answers, and {self.wrong:,} of those counted as wrong."
+        )
 
 
 class Forecast(Stored):
@@ -207,6 +247,16 @@ class Calibration(Stored):
             f"its {'certificate' if proof else 'thresholds'} may no longer hold. "
             f"Renew it with `{command}`"
         )
+
+    def why_not_in_force(self, policy: Policy) -> str | None:
+        """Say why no certificate covers what `policy` serves, or return `None` if this one does."""
+        if self.certificate is None:
+            return "the policy has none"
+        if mismatch := self.valid_for.policy_mismatch(policy):
+            return f"it was made for {mismatch}"
+        if policy.mode != "enforce":
+            return f"in {policy.mode} mode every draft is served"
+        return uncertifiable(policy) or self.outdated(policy)
 
     def _rests_on(self, policy: Policy) -> Iterator[str]:
         """Yield the signals that the calibration's percentiles, risk or fitted detectors use.

@@ -4,7 +4,7 @@ import math
 from dataclasses import dataclass
 from statistics import NormalDist
 
-from guardrail.base.errors import InputError
+from guardrail.policy.validity import check_target
 
 FEWEST_ROWS = 10
 _FITTED_SHARE = 1 / 4  # a risk model has few parameters, and a certificate needs many rows
@@ -58,15 +58,6 @@ def shortfall(
     coverage = (released + 1) / (labelled + 1)
     more = labels_for(needed / coverage) - labelled
     return Shortfall(max_error, confidence, round_up(more) if more > 0 else 0, waiting)
-
-
-def check_target(max_error: float | None, confidence: float) -> None:
-    for name, value in (("max-error", max_error), ("confidence", confidence)):
-        if value is not None and not 0 < value < 1:
-            hint = f" Did you mean {value / 100:g}?" if 1 < value < 100 else ""
-            raise InputError(f"{name} must be above 0 and below 1, not {value:g}.{hint}")
-    if confidence < 0.5:
-        raise InputError(f"a confidence of {confidence:g} is worse than a coin. Try 0.9.")
 
 
 def released_needed(released: float, wrong: float, max_error: float, confidence: float) -> float:

@@ -9,13 +9,13 @@ from collections.abc import Iterable, Iterator, Mapping
 from numbers import Number
 from typing import Any, Protocol, Self, TypeAlias, runtime_checkable
 
-from pydantic import JsonValue
+from pydantic import BaseModel, ConfigDict, JsonValue
 from pydantic_core import to_jsonable_python
 
+from guardrail.base.errors import InputError
 from guardrail.detectors.contract import SIGNAL_VERSION
 from guardrail.policy import Policy
 from guardrail.policy.instructions import Template, follows
-from guardrail.policy.risk import Stored
 from guardrail.values.decision import RELEASING
 from guardrail.values.model import FunctionModel, Model, takes_asides
 from guardrail.values.request import Request
@@ -52,6 +52,12 @@ _SINCE_VERSION_2 = (
 )
 _SCORED_ALIKE_SINCE = dict.fromkeys(_SINCE_VERSION_1, 1) | dict.fromkeys(_SINCE_VERSION_2, 2)
 """The signal version of each signal's last change. Any other counts as changed in the newest."""
+
+
+class Stored(BaseModel):
+    """A part of a calibration file."""
+
+    model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
 
 
 class ValidFor(Stored):
@@ -192,6 +198,16 @@ def uncertifiable(policy: Policy) -> str | None:
             "draft unchecked, which no certificate covers. Use `on_error: abstain`"
         )
     return None
+
+
+def check_target(max_error: float | None, confidence: float) -> None:
+    """Raise `InputError` unless these can be an error rate and the confidence in it."""
+    for name, value in (("max-error", max_error), ("confidence", confidence)):
+        if value is not None and not 0 < value < 1:
+            hint = f" Did you mean {value / 100:g}?" if 1 < value < 100 else ""
+            raise InputError(f"{name} must be above 0 and below 1, not {value:g}.{hint}")
+    if confidence < 0.5:
+        raise InputError(f"a confidence of {confidence:g} is worse than a coin. Try 0.9.")
 
 
 def settings_mismatch(wanted: Settings, found: Settings) -> str | None:

@@ -3,7 +3,7 @@ import pytest
 
 from guardrail.calibration.fitting import fit_risk, fit_weights
 from guardrail.checkers.weights import Example, Weights
-from guardrail.policy.risk import probability
+from guardrail.policy.calibration import probability
 
 
 def fitted(weights, count):
