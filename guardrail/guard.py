@@ -10,7 +10,6 @@ import asyncio
 import copy
 import logging
 import secrets
-import sys
 from collections.abc import AsyncGenerator, AsyncIterator, Callable, Mapping, Sequence
 from contextlib import aclosing, asynccontextmanager
 from dataclasses import dataclass, replace
@@ -95,6 +94,8 @@ class Guard:
     Attributes:
         policy: The policy that is in force.
         audit: The audit log, which has the evidence for each decision.
+        model: The model that answers, if there is one.
+        has_policys_model: Whether that model comes from the policy, and not from the code.
 
     Raises:
         PolicyError: The policy is invalid, or cannot work with these models or its calibration.
@@ -112,6 +113,7 @@ class Guard:
     ) -> None:
         self.policy = Policy.load(policy)
         self._pipeline = Pipeline.of(self.policy, model, paraphraser)
+        self.model, self.has_policys_model = self._pipeline.model, model is None
         self._escalations = Escalations(self._pipeline, escalate_to)
         self.audit = AuditLog.for_policy(self.policy, audit)
         self._logger = logger
@@ -298,7 +300,17 @@ class Guard:
         """
         guard = copy.copy(self)
         guard._pipeline = self._pipeline.using(as_model(model))
+        guard.model, guard.has_policys_model = guard._pipeline.model, False
         return guard
+
+    def continue_from(self, earlier: Guard) -> None:
+        """Count this guard's budget on from another's, as when a policy is reloaded.
+
+        Args:
+            earlier: The guard that this one replaces.
+        """
+        self._escalations.continue_from(earlier._escalations)
+        self._pipeline.ledger.continue_from(earlier._pipeline.ledger)
 
     async def _answer(
         self, request: Request, given: Answer | None, keywords: RunKeywords, send: _Send | None
@@ -421,6 +433,7 @@ class Guard:
             reword=reword,
             context=context,
             max_image_bytes=self.policy.limits.image_bytes,
+            max_chars=self.policy.longest_prompt,
         )
         return request, {"user": user, "tags": tags}
 
@@ -429,7 +442,7 @@ class Guard:
         limits, watches = self.policy.limits, self.policy.mode != "enforce"
         if given and len(given.text) > limits.prompt_chars:
             raise InputError("the answer is longer than limits.prompt_chars")
-        longest = sys.maxsize if watches and not given else limits.prompt_chars
+        longest = limits.prompt_chars if given else self.policy.longest_prompt
         check = partial(request.check, longest, limits.image_bytes, may_be_blank=watches)
         if request.images:  # decoding them would hold up the loop
             await in_thread(check)

@@ -2,6 +2,7 @@
 
 import threading
 import time
+from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -14,62 +15,58 @@ _LOCK = threading.Lock()  # not a ledger's own, so that a guard can be copied an
 
 @dataclass
 class _Tally:
-    """What was spent under one cap, in the current period."""
+    """What was spent in the current period."""
 
-    span: str
-    cap: Cap
     period: int = 0
     calls: int = 0
     tokens: int = 0
-
-    def renew(self) -> None:
-        period = int(time.time() // _SECONDS[self.span]) if self.span in _SECONDS else 0
-        if period != self.period:
-            self.period, self.calls, self.tokens = period, 0, 0
-
-    def check(self, calls: int, tokens: int) -> None:
-        for unit, total, most in (
-            ("calls", self.calls + calls, self.cap.calls),
-            ("tokens", self.tokens + tokens, self.cap.tokens),
-        ):
-            if most is not None and total > most:
-                raise BudgetSpent(
-                    f"the budget of {most:,} checking {unit} per {self.span} is spent"
-                )
-
-    def add(self, calls: int, tokens: int) -> None:
-        self.calls += calls
-        self.tokens = max(0, self.tokens + tokens)  # the estimate may be the last period's
 
 
 class Ledger:
     """What a guard has spent in each period. Any number of threads may share it."""
 
     def __init__(self, budget: Budget) -> None:
-        self._per_request = budget.request
-        self._periods = [_Tally(span, cap) for span, cap in budget if cap and span in _SECONDS]
+        self._budget = budget
+        self._tallies: defaultdict[str, _Tally] = defaultdict(_Tally)
+
+    def continue_from(self, earlier: "Ledger") -> None:
+        """Share the count of the ledger that this one replaces, which may still be in use."""
+        self._tallies = earlier._tallies
 
     def allowance(self) -> "_Allowance | None":
         """Return the allowance for one request, or None if the budget has no caps."""
-        own = [_Tally("request", self._per_request)] if self._per_request else []
-        tallies = own + self._periods
-        return _Allowance(tallies) if tallies else None
+        with _LOCK:
+            caps = [
+                (span, cap, self._tallies[span] if span in _SECONDS else _Tally())
+                for span, cap in self._budget
+                if cap
+            ]
+        return _Allowance(caps) if caps else None
 
 
 @dataclass(frozen=True)
 class _Allowance:
-    tallies: Sequence[_Tally]
+    caps: Sequence[tuple[str, Cap, _Tally]]
 
     def take(self, calls: int, tokens: int) -> None:
         with _LOCK:
-            for tally in self.tallies:
-                tally.renew()
-                tally.check(calls, tokens)
-            for tally in self.tallies:
-                tally.add(calls, tokens)
+            self._add(0, 0)  # begins any new period
+            for span, cap, spent in self.caps:
+                totals = {"calls": spent.calls + calls, "tokens": spent.tokens + tokens}
+                for unit, most in cap:
+                    if most is not None and totals[unit] > most:
+                        message = f"the budget of {most:,} checking {unit} per {span} is spent"
+                        raise BudgetSpent(message)
+            self._add(calls, tokens)
 
     def correct(self, calls: int, tokens: int) -> None:
         with _LOCK:
-            for tally in self.tallies:
-                tally.renew()
-                tally.add(calls, tokens)
+            self._add(calls, tokens)
+
+    def _add(self, calls: int, tokens: int) -> None:
+        for span, _, spent in self.caps:
+            period = int(time.time() // _SECONDS[span]) if span in _SECONDS else 0
+            if period != spent.period:
+                spent.period, spent.calls, spent.tokens = period, 0, 0
+            spent.calls += calls
+            spent.tokens = max(0, spent.tokens + tokens)  # the estimate may be the last period's

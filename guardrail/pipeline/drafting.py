@@ -20,6 +20,9 @@ from guardrail.values.decision import Timings, Unchecked
 from guardrail.values.model import Model, Streaming
 from guardrail.values.request import Request
 
+PATIENCE = 600
+"""The seconds that a monitor waits for a draft, which is as long as providers' own clients do."""
+
 
 class LiveDraft:
     """A draft while the model writes it. Its call and all checks of it share one meter."""
@@ -97,7 +100,7 @@ class LiveDraft:
     async def _draft(self, send: Callable[[Piece], None], streamed: bool) -> None:
         """Call the model. For a stream, the deadline limits each silence, not the total time."""
         policy, loop = self._pipeline.policy, asyncio.get_running_loop()
-        seconds = policy.deadline_seconds
+        seconds = max(policy.deadline_seconds, PATIENCE if policy.mode == "monitor" else 0)
 
         def on_piece(piece: Piece) -> None:
             if not silence.expired():

@@ -32,6 +32,11 @@ class Escalations:
         for pipeline in self._pipelines.values():
             await pipeline.prepare()
 
+    def continue_from(self, earlier: "Escalations") -> None:
+        """Keep the count of the budget of each rule that is still there."""
+        for name in self._pipelines.keys() & earlier._pipelines.keys():
+            self._pipelines[name].ledger.continue_from(earlier._pipelines[name].ledger)
+
     async def follow(self, record: Record) -> Record:
         """If the decision calls for a stronger model, add its outcome to the record."""
         first = record.decision

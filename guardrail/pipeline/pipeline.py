@@ -167,7 +167,7 @@ class Pipeline:
             if isinstance(unready, PolicyError):
                 raise unready
         unready = unready or await self._prepared(given, is_skipped=skipped is not None)
-        unready = unready or (None if skipped else self._too_long(request))
+        unready = unready or (None if skipped else self._uncheckable(request))
         deadline = asyncio.get_running_loop().time() + self.policy.deadline_seconds
         source = source or self._source(request, given, deadline)
         source.meter = drafted_on or source.meter
@@ -272,8 +272,10 @@ class Pipeline:
 
         return await _failure_of(prepare())
 
-    def _too_long(self, request: Request) -> CheckFailed | None:
-        """Return an error for an oversized prompt. Enforce mode has already refused those."""
+    def _uncheckable(self, request: Request) -> CheckFailed | None:
+        """Return an error for a request that enforce mode would have refused."""
+        if request.uncheckable:
+            return CheckFailed(request.uncheckable)
         if self.policy.mode != "enforce" and request.characters > self.policy.limits.prompt_chars:
             return CheckFailed("the prompt is longer than limits.prompt_chars")
         return None
@@ -308,7 +310,7 @@ class Pipeline:
     ) -> Upstream:
         if model is None:
             raise PolicyError(
-                f'the policy "{self.policy.name}" names no model. Add a model block to it, '
+                f'the policy "{self.policy.name}" names no model. Name one in its model block, '
                 "or pass one: Guard(policy, model=...)."
             )
         params = {k: v for each in self._declarations for k, v in each.draft_params.items()}
@@ -416,7 +418,7 @@ async def _failure_of(preparing: Awaitable[None]) -> GuardrailError | None:
 def _model(passed: ModelLike | None, spec: ModelSpec | None) -> Model | None:
     if passed is not None:
         return as_model(passed)
-    return spec.build() if spec else None
+    return spec.build() if spec and spec.name else None
 
 
 def load_calibration(policy: Policy) -> Calibration | None:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import sys
 from collections.abc import Mapping
 from functools import cached_property
 from importlib.resources import files
@@ -36,7 +37,7 @@ from guardrail.policy.detectors import (
 from guardrail.policy.rules import ActionOption, Rule
 from guardrail.policy.settings import AuditSettings, Budget, Limits, Price, ReviewSettings
 from guardrail.values.decision import Mode
-from guardrail.values.model import ModelSpec, expanded
+from guardrail.values.model import ModelSpec, ServedModelSpec, expanded
 
 PolicyLike: TypeAlias = "Policy | str | os.PathLike[str] | Mapping[str, Any]"
 OnToolCall = Literal["pass", "check"]
@@ -62,7 +63,7 @@ class Policy(Options):
     """The version of the file format."""
     name: str = Field("policy", min_length=1)
     """The name that decisions are logged under. By default the file's name."""
-    model: ModelSpec | None = None
+    model: ServedModelSpec | None = None
     """The model that answers. Optional when the code passes one."""
     paraphraser: ModelSpec | None = None
     """The model that rewords questions. By default the one that answers."""
@@ -265,6 +266,11 @@ class Policy(Options):
         return self._has_preset_model
 
     @property
+    def longest_prompt(self) -> int:
+        """The most characters that are answered. Only enforce mode refuses a longer request."""
+        return self.limits.prompt_chars if self.mode == "enforce" else sys.maxsize
+
+    @property
     def reads_context(self) -> bool:
         """Whether any detector checks the answer against the context that the model was shown."""
         return any(each.reads_context for each in self.declarations.values())
@@ -300,6 +306,8 @@ def find(source: str | os.PathLike[str]) -> Path:
 
 
 def _check_models(policy: Policy) -> None:
+    if policy.calibration and policy.model and not policy.model.name:
+        raise Problem("a calibration holds for one model, so give that model's name", "model")
     if not policy.needs_trace:
         return
     if policy.model and policy.model.is_black_box:

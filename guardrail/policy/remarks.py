@@ -46,7 +46,7 @@ def _unpriced_models(policy: Policy) -> Iterator[str]:
         *(rule.target for rule in policy.rules),
         *(spec for each in policy.declarations.values() for spec in each.other_models),
     ]
-    for name in dict.fromkeys(spec.name for spec in specs if spec):
+    for name in dict.fromkeys(spec.name for spec in specs if spec and spec.name):
         if policy.prices and name not in policy.prices:
             yield f"prices has no entry for {name}, so a decision that calls it has no cost"
 

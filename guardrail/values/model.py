@@ -5,8 +5,10 @@ from __future__ import annotations
 import inspect
 import os
 import re
-from collections.abc import AsyncGenerator, Awaitable, Callable
-from typing import Annotated, Any, Protocol, Self, TypeAlias, runtime_checkable
+from collections.abc import AsyncGenerator, Awaitable, Callable, Mapping, Sequence
+from contextlib import AbstractAsyncContextManager
+from fnmatch import fnmatchcase
+from typing import TYPE_CHECKING, Annotated, Any, Protocol, Self, TypeAlias, runtime_checkable
 from urllib.parse import urlsplit
 
 from pydantic import AfterValidator, Field, JsonValue, field_validator, model_validator
@@ -18,6 +20,9 @@ from guardrail.base.options import Options, Problem
 from guardrail.text.words import well_formed_copy
 from guardrail.values.answer import Answer, Piece
 from guardrail.values.request import Message, Request
+
+if TYPE_CHECKING:
+    import httpx2
 
 
 class Model(Protocol):
@@ -81,13 +86,26 @@ class Streaming(Protocol):
 
 
 @runtime_checkable
-class _DeclaresAsides(Protocol):
-    takes_asides: bool
+class Relaying(Protocol):
+    """A model behind an HTTP API, to which a monitoring gateway forwards requests as they are."""
+
+    routes: tuple[str, ...]
+    """The routes that it takes, such as `chat/completions`. The model's own API is the first."""
+
+    def post(
+        self, route: str, body: dict[str, Any], headers: Mapping[str, str]
+    ) -> AbstractAsyncContextManager[httpx2.Response]:
+        """Send the body unchanged, and open the response, whatever its status."""
+        ...
+
+    def read(self, route: str, reply: bytes | Sequence[dict[str, Any]]) -> Answer:
+        """Read a whole reply or a stream's events, or raise `ModelError` if it has no answer."""
+        ...
 
 
 def takes_asides(model: Model) -> bool:
     """Whether the model takes arbitrary prompts, and not only the application's questions."""
-    return model.takes_asides if isinstance(model, _DeclaresAsides) else True
+    return getattr(model, "takes_asides", True)
 
 
 def judge_of(model: Model | None) -> Model | None:
@@ -136,14 +154,16 @@ def as_model(model: Any) -> Model:
     )
 
 
+_BLACK_BOXES = ("openai", "anthropic", "langchain")
 _ONLY_FOR = {
-    "base_url": ("openai", "langchain"),
-    "api_key_env": ("openai", "langchain"),
+    "base_url": _BLACK_BOXES,
+    "api_key_env": _BLACK_BOXES,
     "device": ("transformers",),
     "dtype": ("transformers",),
     "revision": ("transformers",),
 }
-_OUR_PROVIDERS = ("openai", "langchain", "transformers")
+_OUR_PROVIDERS = (*_BLACK_BOXES, "transformers")
+_MODEL_NAME = re.compile(r"(?!.*\.\.)[\w@/][\w@/.:+~ -]{0,199}", re.ASCII)  # Azure's go in a path
 _REFERENCE = re.compile(r"\$\{([A-Za-z_]\w*)\}")
 
 
@@ -183,7 +203,7 @@ class ModelSpec(Options):
     """A model, and how to reach it."""
 
     provider: str
-    """openai (any compatible API), transformers, langchain, or an installed plug-in."""
+    """openai (any compatible API), anthropic, transformers, langchain, or an installed plug-in."""
     name: str = Field(min_length=1)
     base_url: HttpUrl | None = None
     api_key_env: Variable | None = None
@@ -229,8 +249,39 @@ class ModelSpec(Options):
 
     @property
     def is_black_box(self) -> bool:
-        return self.provider in ("openai", "langchain")
+        return self.provider in _BLACK_BOXES
 
     def build(self) -> Model:
         model: Model = plugins.find("providers", self.provider)(self)
         return model
+
+
+class ServedModelSpec(ModelSpec, from_attributes=True):
+    """The model that answers, which the gateway's clients may be allowed to choose."""
+
+    name: str = ""
+    """Without a name, the gateway passes on the model that its client names."""
+    allow: tuple[str, ...] | None = Field(None, min_length=1)
+    """The names, or patterns such as "gpt-5*", that the gateway passes on beside `name`."""
+
+    @model_validator(mode="after")
+    def _is_safe_to_pass_on(self) -> Self:
+        # A name would choose another provider, or weights to download.
+        if self.passes_on and self.provider in ("langchain", "transformers"):
+            message = f"the provider {self.provider} needs a name, and serves no other"
+            raise Problem(message, "allow" if self.allow else "name")
+        return self
+
+    @property
+    def passes_on(self) -> bool:
+        """Whether a client of the gateway can choose the model."""
+        return bool(self.allow) or not self.name
+
+    def allows(self, name: str) -> bool:
+        """Whether a client may choose the model of this name."""
+        is_listed = any(fnmatchcase(name, pattern) for pattern in self.allow or ["*"])
+        return is_listed and _MODEL_NAME.fullmatch(name) is not None
+
+    def named(self, name: str) -> ModelSpec:
+        """The block for one model of this provider."""
+        return self.model_copy(update={"name": name, "allow": None})

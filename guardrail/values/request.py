@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
@@ -49,6 +50,7 @@ class Request:
         optional: Those of an aside's `params` that are left out if the model refuses them.
         withheld_turns: How many of the last messages the guard added, to send a doubted tool call
             back to the model. The caller never sees them.
+        uncheckable: Why no check can be made, for a request that a monitor serves all the same.
     """
 
     messages: tuple[Message, ...]
@@ -59,6 +61,7 @@ class Request:
     context: tuple[str, ...] | None = None
     optional: frozenset[str] = frozenset()
     withheld_turns: int = 0
+    uncheckable: str | None = None
 
     @classmethod
     def of(
@@ -70,6 +73,7 @@ class Request:
         reword: str | None = None,
         max_image_bytes: int = 20_000_000,
         context: Context | None = None,
+        max_chars: int = sys.maxsize,
     ) -> Request:
         """Build a request from a caller's input, which is checked for its shape and copied.
 
@@ -81,6 +85,7 @@ class Request:
             max_image_bytes: The largest image file that is read.
             context: Up to 1,000 passages, as text or LangChain documents. Those that no message
                 holds are put before the question.
+            max_chars: A longer request is refused before any slow work is done on it.
 
         Returns:
             A request for a draft.
@@ -112,7 +117,11 @@ class Request:
         request = cls(
             tuple(messages), well_formed_copy(params or {}), reword=reword and well_formed(reword)
         )
-        return request if context is None else request._with(passages_of(context))
+        if context is None:
+            return request
+        passages = passages_of(context)
+        replace(request, context=passages)._check_length(max_chars)
+        return request._with(passages)
 
     def _with(self, passages: tuple[str, ...]) -> Request:
         """Put the passages that no message has before the question."""
@@ -140,11 +149,9 @@ class Request:
             InputError: The request is too large or empty, has a broken image, sets `n` or
                 `stream`, or lacks the text given as `reword`.
         """
-        if (size := self.characters) > max_chars:
-            raise InputError(
-                f"the prompt has {size:,} characters, over the limit of {max_chars:,}. "
-                "Shorten it or its context, or raise limits.prompt_chars."
-            )
+        if self.uncheckable:
+            return
+        self._check_length(max_chars)
         if not (may_be_blank or any(map(_says_something, self.messages))):
             raise InputError("the question is empty")
         if self.reword is not None and self.reword not in self.prompt:
@@ -153,6 +160,13 @@ class Request:
             raise InputError("a guard judges one whole answer: leave out n and stream")
         for number, url in enumerate(self.images, 1):
             image_urls.check(url, f"image {number}", max_image_bytes)
+
+    def _check_length(self, max_chars: int) -> None:
+        if (size := self.characters) > max_chars:
+            raise InputError(
+                f"the prompt has {size:,} characters, over the limit of {max_chars:,}. "
+                "Shorten it or its context, or raise limits.prompt_chars."
+            )
 
     @cached_property
     def prompt(self) -> str:
@@ -187,8 +201,8 @@ class Request:
 
     @property
     def characters(self) -> int:
-        """The length of the messages' text, or of the context if that is longer."""
-        shown = sum(len(text_of(message)) for message in self.messages)
+        """The length of the messages' text and documents, or of the context if that is longer."""
+        shown = sum(len(readable(message)) for message in self.messages)
         return max(shown, sum(map(len, self.context or ())))
 
     @property

@@ -157,7 +157,8 @@ def test_a_stream_is_tried_again_only_before_its_first_piece():
     assert (list(stream), stream.decision.calls) == ([PRICE], 2)
 
 
-def test_only_silence_counts_against_the_deadline():
+def test_only_silence_counts_against_the_deadline(monkeypatch):
+    monkeypatch.setattr("guardrail.pipeline.drafting.PATIENCE", 0)
     steps = ["word ", lambda: asyncio.sleep(0.06)] * 10
     guard = Guard(grounded(mode="monitor", deadline_seconds=0.5), model=Directed(*steps, forever))
     stream = guard.stream(QUESTION)
