@@ -8,18 +8,18 @@ from __future__ import annotations
 
 import asyncio
 import copy
-import logging
 import secrets
 from collections.abc import AsyncGenerator, AsyncIterator, Callable, Mapping, Sequence
 from contextlib import aclosing, asynccontextmanager
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import partial
 from typing import TYPE_CHECKING, Any, TypeAlias, TypedDict, Unpack
 
 from guardrail.audit import AuditLog
 from guardrail.audit.entry import Start
+from guardrail.audit.row import AuditRow
 from guardrail.base.concurrency import in_thread, relayed, run_sync
-from guardrail.base.errors import AuditError, InputError
+from guardrail.base.errors import InputError
 from guardrail.base.memory import with_memory
 from guardrail.pipeline import telemetry
 from guardrail.pipeline.backlog import Backlog, flush_on_sigterm, running_loop
@@ -27,7 +27,7 @@ from guardrail.pipeline.drafting import LiveDraft
 from guardrail.pipeline.escalation import Escalations
 from guardrail.pipeline.pipeline import Pipeline
 from guardrail.pipeline.record import GuardResult as GuardResult
-from guardrail.pipeline.record import Record, release
+from guardrail.pipeline.record import release
 from guardrail.pipeline.sentences import SentenceReleaser
 from guardrail.policy.calibration import Calibration
 from guardrail.policy.policy import Policy, PolicyLike
@@ -44,8 +44,6 @@ if TYPE_CHECKING:
     from structlog.typing import FilteringBoundLogger
 
 _Send: TypeAlias = Callable[[Piece], None]
-
-_log = logging.getLogger("guardrail")
 
 
 class Keywords(TypedDict, total=False):
@@ -389,13 +387,13 @@ class Guard:
         tags: Mapping[str, str] | None = None,
         decision_id: str | None = None,
         on_decided: Callable[[Decision], None] | None = None,
-    ) -> AsyncIterator[_AuditRow]:
+    ) -> AsyncIterator[AuditRow]:
         """Validate and trace a request, and make sure it is recorded even if it is cancelled."""
         await self._admit(request, given)
         with telemetry.span("decision", {"guardrail.policy": self.policy.name}) as span:
             start = self._start(request, user, tags, decision_id)
             await self.audit.ready()
-            row = _AuditRow(start, self.audit, self._backlog, partial(self._report, on_decided))
+            row = AuditRow(start, self.audit, self._backlog, partial(self._report, on_decided))
             try:
                 yield row
             except asyncio.CancelledError:
@@ -467,71 +465,3 @@ class Guard:
             self._logger.info("guardrail.decision", **telemetry.event(decision))
         if on_decided:
             on_decided(decision)
-
-
-@dataclass
-class _AuditRow:
-    """Writes one request's row in the audit log."""
-
-    start: Start
-    audit: AuditLog
-    backlog: Backlog
-    report: Callable[[Decision], None]
-    """Gets the decision when it is in the log."""
-    if_cancelled: Callable[[], Record] | None = None
-    """Builds the record of the work done so far, if the caller cancels."""
-    decision: Decision | None = None
-    """The decision that is being written, or the placeholder for a pending check."""
-
-    async def begin_beside(
-        self, pieces: AsyncGenerator[Piece, None]
-    ) -> AsyncGenerator[Piece, None]:
-        """Open the audit row while the model is called, and hold back pieces until it is open."""
-        begun = asyncio.create_task(self.audit.begin(self.start))
-        try:
-            async with aclosing(pieces):
-                async for piece in pieces:
-                    await begun
-                    yield piece
-            await begun
-        finally:
-            if not begun.cancel() and not begun.cancelled():
-                begun.exception()  # raised above, or no longer of interest
-
-    async def commit(self, record: Record) -> Record:
-        """Write the outcome, and return the record with the request's id, user and tags."""
-        record = self.start.finish(record)
-        self.decision = record.decision
-        try:
-            await self.audit.commit(record)
-        except asyncio.CancelledError:  # the log writes it all the same
-            self.report(record.decision)
-            raise
-        self.report(record.decision)
-        return record
-
-    async def check_later(self, draft: LiveDraft) -> Record:
-        """Leave the check and the outcome to the backlog, or record that it has no room."""
-        pending = self.start.finish(draft.unchecked("pending"))
-        self.decision = pending.decision
-
-        async def check() -> Record:
-            with telemetry.span("check", {"guardrail.policy": pending.decision.policy}) as span:
-                record = self.start.finish(await draft.check_whole())
-                span.update(telemetry.attributes(record.decision))
-            return record
-
-        if self.backlog.add(check, self._commit_late):
-            return pending
-        return await self.commit(draft.unchecked("dropped"))
-
-    async def commit_cancelled(self) -> None:
-        """Record a cancelled request from the backlog, where it cannot be cancelled again."""
-        if self.if_cancelled and not self.decision:
-            await asyncio.wrap_future(self.backlog.store(self.if_cancelled(), self._commit_late))
-
-    async def _commit_late(self, record: Record) -> None:
-        try:
-            await self.commit(record)
-        except AuditError as error:  # nobody is there to catch it
-            _log.error("the outcome of the request %s was not recorded: %s", self.start.id, error)

@@ -58,6 +58,8 @@ class Record:
     replaced_message: str | None = None
     """The policy's own message, if `decision.message` holds words of the draft: its own refusal,
     or its advice to get urgent help."""
+    edited: str | None = None
+    """The text after a `trim` or `revise`, without its note, also where the mode did not serve it."""
     mended: Attempt | None = None
     """The draft with its replacements, and the second check of it, whether or not it passed."""
     doubted_call: Attempt | None = None

@@ -19,6 +19,24 @@ RELEASING: frozenset[Action] = frozenset({"allow", "warn", "trim", "revise"})
 BY_PART: frozenset[Action] = frozenset({"trim", "revise"})
 """The actions that change parts of an answer, and release the rest."""
 
+Effect: TypeAlias = Literal[
+    "whole", "revised", "trimmed", "withheld", "escalated", "check_failed", "no_draft"
+]
+_EFFECTS: dict[str, Effect] = {
+    "allow": "whole",
+    "warn": "whole",
+    "revise": "revised",
+    "trim": "trimmed",
+    "escalate": "escalated",
+}
+
+
+def effect_of(action: str, *, failed: bool, has_draft: bool) -> Effect:
+    """Say what enforcing does with a request. A failure is never counted as the rules' doing."""
+    if failed:
+        return "check_failed" if has_draft else "no_draft"
+    return _EFFECTS.get(action, "withheld")
+
 
 class Timings(BaseModel, frozen=True):
     """Milliseconds. `check_ms` is the wait after the draft was ready."""
