@@ -27,6 +27,7 @@ MODULES = {
     "overhead": "speed.overhead",
     "local-speed": "speed.local_models",
     "audit-log": "speed.audit_log",
+    "outage": "speed.outage",
     "gateway-cpu": "gateway.cpu",
     "gateway-load": "gateway.load",
     "gateway-streams": "gateway.streams",

@@ -25,7 +25,7 @@ from guardrail.audit.storage import decode, query, schema
 from guardrail.audit.storage.content import user_link
 from guardrail.audit.storage.database import Database
 from guardrail.audit.storage.query import Filter, Selection, Time
-from guardrail.audit.writer import Writer, is_large
+from guardrail.audit.writer import Writer, size_of
 from guardrail.base.errors import InputError, PolicyError, unknown
 from guardrail.pipeline.record import Record, Revision
 from guardrail.policy.calibration import Calibration
@@ -36,6 +36,8 @@ from guardrail.values.request import Request
 Progress: TypeAlias = Callable[[int], None] | None
 """A callback that is called now and then with the number of rows done."""
 _URL_VARIABLE = "GUARDRAIL_AUDIT_URL"
+_LARGE = 500_000
+"""A request of this many bytes is so slow to encode that other rows should not wait behind it."""
 
 
 class AuditLog:
@@ -124,7 +126,7 @@ class AuditLog:
         await self._writer_for(start.request).commit(start.unfinished())
 
     def _writer_for(self, request: Request) -> Writer:
-        return self._writer_of_large if is_large(request) else self._writer
+        return self._writer if size_of(request, _LARGE) < _LARGE else self._writer_of_large
 
     async def ready(self, *, fresh: bool = False) -> None:
         """Raise `AuditError` if the log cannot be written because it is full, locked or read-only.

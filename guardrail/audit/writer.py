@@ -4,14 +4,17 @@ from __future__ import annotations
 
 import asyncio
 import math
+import sys
 import threading
 import time
 from collections import deque
 from collections.abc import Mapping, Sequence
 from concurrent.futures import Future
+from dataclasses import is_dataclass
 from typing import Any, TypeAlias
 
 import sqlalchemy as sa
+from pydantic import BaseModel
 
 from guardrail.audit import retention
 from guardrail.audit.integrity.chain import Appender, Chain
@@ -21,8 +24,7 @@ from guardrail.audit.storage.encode import Encoded, Encoder
 from guardrail.audit.storage.query import StoredRow, rows
 from guardrail.audit.storage.schema import UNFINISHED, contents, decisions, queue, revisions
 from guardrail.base.errors import AuditError, GuardrailError
-from guardrail.pipeline.record import Record
-from guardrail.values.request import Request
+from guardrail.pipeline.record import Record, Revision
 
 _Indexed: TypeAlias = tuple[Mapping[str, Any], list[str]]
 """A row, and its terms for the search index."""
@@ -35,12 +37,15 @@ _STORED = (
 
 _BATCH = 200
 _IDLE_SECONDS = 2
-_LARGE = 500_000
-_VALUE = 50  # characters that take as long to store as one small value
-_Receipt: TypeAlias = Future[str | None]
-"""Resolves to an error message or None. An exception's traceback would expose the record."""
+_VALUE = 50  # the bytes that a small value takes, or that take as long to store
+_Receipt: TypeAlias = Future[AuditError | None]
+"""Resolves to an error or None. The error is a fresh one: a traceback would expose the record."""
 _Job: TypeAlias = tuple[Record | None, _Receipt]
 """A job without a record is a trial write."""
+
+
+class Unavailable(AuditError):
+    """The database took no write, through no fault of the record, so a later one may succeed."""
 
 
 class Writer:
@@ -83,9 +88,9 @@ class Writer:
             self._withdraw(receipt)
             self._written_at = -math.inf
             name = self._chain.database.name
-            raise AuditError(f"the audit log at {name} did not answer within {seconds:g} s")
+            raise Unavailable(f"the audit log at {name} did not answer within {seconds:g} s")
         if problem := receipt.result():
-            raise AuditError(problem)
+            raise problem
 
     def _withdraw(self, receipt: _Receipt) -> None:
         with self._arrived:
@@ -98,7 +103,7 @@ class Writer:
                 try:
                     ready.append((self._encoder.encode(record) if record else None, receipt))
                 except BaseException as error:  # a redactor may even call sys.exit
-                    receipt.set_result(_problem(error))
+                    receipt.set_result(AuditError(_problem(error)))
             if ready:
                 self._write(ready)
 
@@ -108,6 +113,7 @@ class Writer:
             return [self._waiting.popleft() for _ in range(min(len(self._waiting), _BATCH))]
 
     def _write(self, batch: Sequence[tuple[Encoded | None, _Receipt]]) -> None:
+        kind: type[AuditError] = AuditError
         problem = None
         try:
             if records := [encoded for encoded, _ in batch if encoded]:
@@ -116,58 +122,63 @@ class Writer:
                 self._chain.try_writing()
             self._written_at = time.monotonic()
         except Exception as error:
-            # Write a refused batch again one by one, so that only the bad record fails.
-            if isinstance(error, Refused) and len(batch) > 1:
+            if isinstance(error, AuditError) and not isinstance(error, Refused):
+                kind, self._written_at = Unavailable, -math.inf
+            elif len(batch) > 1:  # write it again one by one, so that only the bad record fails
                 for job in batch:
                     self._write([job])
                 return
-            if not isinstance(error, Refused):
-                self._written_at = -math.inf
             problem = _problem(error)
         for _, receipt in batch:
-            receipt.set_result(problem)
+            receipt.set_result(kind(problem) if problem else None)
 
 
-def is_large(request: Request) -> bool:
-    """Tell whether a request is so slow to encode that other rows should not wait behind it."""
-    left, unseen = _LARGE, list[object]((request.messages, request.params, request.context))
-    while unseen and left > 0:
-        value = unseen.pop()
-        if isinstance(value, str):
-            left -= len(value)
-        elif isinstance(value, dict | list | tuple):
-            left -= _VALUE * len(value)
+def size_of(value: object, most: int) -> int:
+    """Estimate the bytes that a request or a record holds, counting no further than `most`."""
+    size, unseen, seen = 0, [value], set()
+    while unseen and size < most:
+        if id(value := unseen.pop()) in seen or isinstance(value, Revision | type):
+            continue
+        seen.add(id(value))
+        size += sys.getsizeof(value)
+        if isinstance(value, BaseModel) or is_dataclass(value):
+            value = getattr(value, "__dict__", ())
+        if isinstance(value, dict | list | tuple):
+            size += _VALUE * len(value)
             unseen += value.values() if isinstance(value, dict) else value
-    return left <= 0
+    return size
 
 
 def store(chain: Chain, batch: Sequence[Encoded]) -> None:
-    """Write decisions in one transaction, as new rows or into their requests' unfinished rows."""
+    """Write decisions in one transaction, as new rows or into their requests' unfinished rows.
+
+    A start that follows its outcome changes nothing, nor does an outcome that is sent again because
+    its first write was never confirmed. Another request with the same id is refused.
+    """
     used = {revision.digest: revision for one in batch for revision in one.revisions}
-    decided = {one.row["id"] for one in batch if one.row["action"] != UNFINISHED}
-    times = {one.row["id"]: one.row["created_at"] for one in batch}
+    latest: dict[tuple[str, object], Encoded] = {}
+    for one in batch:
+        if (key := (one.row["id"], one.row["created_at"])) not in latest or one.is_decided:
+            latest[key] = one
     with chain.appending() as end:
         # Cached per connection, so that revisions are written again if the database is replaced.
         stored = end.connection.info.setdefault("revisions", set())
         for digest in used.keys() - stored:
             end.add(revisions, digest=digest, id=used[digest].id, document=used[digest].document)
-        found = rows(end.connection, _STORED, ids=sorted(times))
+        found = rows(end.connection, _STORED, ids=sorted(id for id, _ in latest))
+        decided = {one.row["id"] for one in batch if one.is_decided}
         begun = {r["id"]: r for r in found if r["action"] == UNFINISHED and r["id"] in decided}
-        # A decision may be written before its large start row. Other duplicate ids are refused.
-        decided.update(r["id"] for r in found if r["created_at"] == times[r["id"]])
+        written = {(row["id"], row["created_at"]) for row in found}
         if begun:
             still_used = {digest for one in batch for digest in one.content.blobs}
-            retention.remove_contents(
-                end.connection, [r["seq"] for r in begun.values()], still_used
-            )
+            seqs = [row["seq"] for row in begun.values()]
+            retention.remove_contents(end.connection, seqs, still_used)
             search.remove(end.connection, begun.values())
         indexed = []
-        for encoded in batch:
-            if encoded.row["action"] == UNFINISHED and encoded.row["id"] in decided:
-                continue  # its outcome is here already
-            if row := begun.pop(encoded.row["id"], None):
+        for key, encoded in latest.items():
+            if encoded.is_decided and (row := begun.pop(encoded.row["id"], None)):
                 indexed.append(_finish(end, row, encoded))
-            else:
+            elif key not in written:
                 seq = end.append(decisions, encoded.row, encoded.content)
                 indexed.append(_place(end, {**encoded.row, "seq": seq}, encoded))
         search.add(end.connection, indexed)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import io
 import os
 import sys
+import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import asdict, replace
@@ -183,13 +184,13 @@ def _output(path: Path | None, encoding: str) -> Iterator[TextIO]:
                 raise InputError(
                     f"{path} is a database. --url names the log, and --out the export."
                 )
-    partial = path.with_name(f".{path.name}.{os.getpid()}")
+    handle, partial = tempfile.mkstemp(dir=path.parent, prefix=".export")  # for its owner only
     try:
-        with partial.open("w", encoding=encoding, newline="") as file:
+        with os.fdopen(handle, "w", encoding=encoding, newline="") as file:
             yield file
-        partial.replace(path)
+        Path(partial).replace(path)
     finally:
-        partial.unlink(missing_ok=True)
+        Path(partial).unlink(missing_ok=True)
 
 
 @app.command()

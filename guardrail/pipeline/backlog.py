@@ -1,6 +1,7 @@
 """Work that goes on after its caller has the answer: a monitor's checks, and late audit rows.
 
-It is finished before the process ends, whether that is by itself or on SIGTERM.
+It is finished before the process ends, whether that is by itself or on SIGTERM. While the database
+is away, rows wait in memory.
 """
 
 from __future__ import annotations
@@ -17,22 +18,54 @@ import time
 from collections import deque
 from collections.abc import Callable, Coroutine, Iterator
 from concurrent import futures
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from contextvars import Context, copy_context
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, TypeAlias
 
 from guardrail.base.concurrency import private_loop
+from guardrail.base.errors import AuditError
 from guardrail.pipeline.record import Record
 
 Check: TypeAlias = Callable[[], Coroutine[Any, Any, Record]]
-Store: TypeAlias = Callable[[Record], Coroutine[Any, Any, None]]
+Store: TypeAlias = Callable[[Record], Coroutine[Any, Any, bool]]
+"""Writes a record, and says whether that worked."""
 
 _log = logging.getLogger("guardrail")
 
 _QUIET = 60  # seconds between warnings
 _GLANCE = 0.5  # seconds between polls for event loops that have stopped
+_LAST_WAIT = 30  # seconds that a process which is ending waits for its database
+_MOST_KEPT = 256_000_000  # bytes
+
+
+@dataclass
+class LateOutcomes:
+    """Counts the process's outcomes that could not be written at once."""
+
+    kept: int = 0
+    """How many wait in memory for a database."""
+    size: int = 0
+    """About how many bytes those take."""
+    lost: int = 0
+    """How many were given up. Their rows stay unfinished."""
+
+    @contextmanager
+    def keeping(self, size: int, why: str) -> Iterator[None]:
+        """Count an outcome while it waits on the private loop, or raise if there is no room."""
+        if self.size + size > _MOST_KEPT:
+            raise AuditError(f"{why}, and {self.size / 1e6:.0f} MB of outcomes wait already")
+        if not self.kept:
+            _log.warning("outcomes are kept in memory until the database is back: %s", why)
+        self.kept, self.size = self.kept + 1, self.size + size
+        try:
+            yield
+        finally:
+            self.kept, self.size = self.kept - 1, self.size - size
+
+
+outcomes = LateOutcomes()
 
 
 @dataclass(eq=False)
@@ -78,7 +111,10 @@ class Backlog:
         return job.done
 
     def flush(self, timeout: float | None = None, blocked: object = None) -> bool:
-        """Wait for the current jobs, moving any off the `blocked` loop. True if all finished."""
+        """Wait for the current jobs, moving any off the `blocked` loop.
+
+        The result is whether all finished, and no outcome was lost since the last flush.
+        """
         with self._lock:
             left = {job.done for job in self._jobs}
         for seconds in _glances(timeout):
@@ -90,7 +126,19 @@ class Backlog:
                     job.loop = private_loop() if job.loop is blocked else job.loop
             if not (left := futures.wait(left, seconds).not_done):
                 break
-        return not left
+        with self._lock:
+            has_lost, self._has_lost = self._has_lost, False
+        return not (left or has_lost)
+
+    def finish(self) -> None:
+        """Wait for every check, but not for ever for a database that is away."""
+        had_checks = True
+        while had_checks and self._jobs:
+            had_checks = bool(self._running)
+            self.flush(_LAST_WAIT)
+        _busy.discard(self)
+        if self._jobs:
+            _log.error("%d outcomes are lost, as the audit log could not be written", len(self))
 
     def _start_empty(self) -> None:
         self._lock = threading.RLock()
@@ -98,6 +146,7 @@ class Backlog:
         self._waiting: deque[tuple[_Job, Check]] = deque()
         self._running: dict[_Job, Check] = {}
         self._dropped, self._warned_at = 0, -math.inf
+        self._has_lost = False
 
     def _warn(self) -> None:
         self._dropped += 1
@@ -147,9 +196,10 @@ class Backlog:
                 self._move(job)
                 return
             del self._running[job]
+            job.task = None  # it holds the check's working memory
             if error := asyncio.CancelledError() if task.cancelled() else task.exception():
                 _log.error("a check raised %s; its row stays unfinished", type(error).__name__)
-                self._leave(job)
+                self._leave(job, is_written=False)
             else:
                 self._store(job, task.result())
             self._start_waiting()
@@ -158,10 +208,12 @@ class Backlog:
         stored = job.context.run(
             asyncio.run_coroutine_threadsafe, job.store(record), private_loop()
         )
-        stored.add_done_callback(lambda _: self._leave(job))
+        stored.add_done_callback(lambda it: self._leave(job, not it.exception() and it.result()))
 
-    def _leave(self, job: _Job) -> None:
+    def _leave(self, job: _Job, is_written: bool) -> None:
         with self._lock:
+            outcomes.lost += not is_written
+            self._has_lost |= not is_written
             self._jobs.discard(job)
             if not self._jobs:
                 _busy.discard(self)
@@ -207,26 +259,28 @@ def _terminate(number: int, frame: object) -> None:
 
     def finish_and_die() -> None:
         try:
-            _flush_all()
+            finish_all()
         finally:
             os.kill(os.getpid(), number)
 
     threading.Thread(target=finish_and_die, name="guardrail-exit", daemon=False).start()
 
 
-def _flush_all() -> None:
+def finish_all() -> None:
+    """Finish the work of every guard, as the process is about to end."""
     for backlog in list(_busy):
-        backlog.flush()
+        backlog.finish()
 
 
 def _leave_all_to_the_parent() -> None:
+    outcomes.kept = outcomes.size = outcomes.lost = 0
     while _busy:
         _busy.pop()._start_empty()
 
 
 # `atexit` alone is too late: by then asyncio cannot even look up a host's address.
 with suppress(RuntimeError):  # the process is ending already
-    threading._register_atexit(_flush_all)  # type: ignore[attr-defined]
-atexit.register(_flush_all)  # for what other threads have added meanwhile
+    threading._register_atexit(finish_all)  # type: ignore[attr-defined]
+atexit.register(finish_all)  # for what other threads have added meanwhile
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_leave_all_to_the_parent)

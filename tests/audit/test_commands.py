@@ -97,6 +97,7 @@ def test_export_writes_a_whole_file_or_leaves_the_old_one(guardrail, tmp_path):
     assert guardrail("audit", "export", "--out", str(out), "--format", "xlsx")[0] == 2
     assert guardrail("audit", "export", "--out", "audit.db")[0] == 2
 
+    assert out.stat().st_mode & 0o777 == 0o600
     assert out.read_bytes().startswith(b"\xef\xbb\xbf")
     (row,) = csv.DictReader(out.read_text("utf-8-sig").splitlines())
     assert row["draft"] == "Grüße"

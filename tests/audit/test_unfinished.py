@@ -55,8 +55,8 @@ def test_the_outcome_is_a_later_event_and_the_request_counts_once(audit_url, key
     assert log.list(Filter(action="unfinished")) == []
     assert (stats.decisions, stats.unfinished, log.replay(policy()).unchanged) == (2, 0, 2)
     assert (log.verify(head).ok, log.verify().rows) == (True, 3)
-    with pytest.raises(AuditError):
-        commit(log, [outcome])
+    commit(log, [outcome, outcome])  # as after a write that was never confirmed
+    assert log.verify().rows == 3
 
 
 @pytest.mark.parametrize(

@@ -228,7 +228,7 @@ def test_an_outcome_that_cannot_be_stored_is_logged_and_its_row_stays(monkeypatc
     monkeypatch.setattr(AuditLog, "commit", refuse)
     guard = Guard(grounded(mode="monitor"), model=ScriptedModel(PRICE))
     decision = guard.ask(QUESTION)
-    assert guard.flush(10)
+    assert (guard.flush(10), guard.pending) == (False, 0)
     assert f"{decision.id} was not recorded: the disk is full" in caplog.text
     assert actions(guard) == ["unfinished"]
 

@@ -19,7 +19,7 @@ from typing import Any, Protocol
 import sqlalchemy as sa
 from tenacity import Retrying, retry_if_exception, retry_if_result, stop_after_delay, wait_random
 
-from guardrail.audit.storage.schema import VERSION, VERSION_TABLE
+from guardrail.audit.storage.schema import VERSION, VERSION_TABLE, head
 from guardrail.base.errors import AuditError, InputError, PolicyError, needs_extra
 
 stored_version: sa.Select[str] = sa.select(sa.column("version_num")).select_from(
@@ -270,7 +270,11 @@ def _upgrade(connection: sa.Connection) -> None:
 
     if connection.dialect.name == "postgresql":
         connection.execute(sa.select(sa.func.pg_advisory_xact_lock(_POSTGRES_LOCK)))
-    if _version(connection) != VERSION:
+    if (found := _version(connection)) != VERSION:
+        if found and connection.dialect.name == "postgresql":
+            # Wait for an older release's writers, and keep them out. After a lock on the head's
+            # row alone, they would go on with the version that they read before they waited.
+            connection.exec_driver_sql(f"LOCK TABLE {head.name} IN EXCLUSIVE MODE")
         config = Config(attributes={"connection": connection})
         config.set_main_option("script_location", "guardrail.migrations:.")
         command.upgrade(config, "head")

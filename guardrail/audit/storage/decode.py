@@ -39,7 +39,7 @@ from guardrail.pipeline.record import Revision
 from guardrail.policy.calibration import Calibration
 from guardrail.values.scores import PartScore, Quote
 
-TOKENS = ("input_tokens", "output_tokens", "cached_tokens")
+TOKENS = ("input_tokens", "output_tokens", "cached_tokens", "cache_write_tokens")
 _PAGE = 100
 _PAGE_BYTES = 16_000_000
 

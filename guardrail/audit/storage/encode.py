@@ -9,13 +9,14 @@ import json
 import math
 import random
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from typing import Any
 
 from guardrail.audit import privacy
 from guardrail.audit.privacy import TextFilter
 from guardrail.audit.storage import search
 from guardrail.audit.storage.content import Content, sha256, storable, tag_link, to_json, user_link
+from guardrail.audit.storage.schema import UNFINISHED
 from guardrail.inquiry import JUDGING
 from guardrail.pipeline.record import Record, Revision
 from guardrail.policy.validity import Settings, settings_of
@@ -40,6 +41,10 @@ class Encoded:
     content: Content
     revisions: tuple[_StoredRevision, ...]
     words: Sequence[str]
+
+    @property
+    def is_decided(self) -> bool:
+        return bool(self.row["action"] != UNFINISHED)
 
 
 class Encoder:
@@ -158,9 +163,8 @@ def _columns(decision: Decision) -> dict[str, Any]:
         "awaits_review": decision.awaits_review,
         "calls": decision.calls,
         "probes_used": decision.probes_used,
-        "input_tokens": _count(decision.usage.input_tokens),
-        "output_tokens": _count(decision.usage.output_tokens),
-        "cached_tokens": _count(decision.usage.cached_tokens),
+        # A provider's absurd count must not make the insert fail.
+        **{name: min(max(int(n), 0), 2**31) for name, n in asdict(decision.usage).items()},
         "draft_cost": cost and float(cost.draft),
         "check_cost": cost and float(cost.checks),
         "unchecked": decision.unchecked,
@@ -290,11 +294,6 @@ def _answer(answer: Answer, stored: TextFilter) -> dict[str, Any]:
         "finish_reason": str(answer.finish_reason),
         "refused": answer.refused,
     }
-
-
-def _count(tokens: int) -> int:
-    """Clamp a provider's token count, so that an absurd value cannot make the insert fail."""
-    return min(max(int(tokens), 0), 2**31)
 
 
 def _parts(record: Record, stored: TextFilter) -> Iterator[list[Any]]:

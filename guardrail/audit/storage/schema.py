@@ -11,7 +11,7 @@ from typing import Any, Final
 
 import sqlalchemy as sa
 
-VERSION = "0002"
+VERSION = "0003"
 """The newest migration."""
 VERSION_TABLE = "guardrail_version"
 UNFINISHED: Final = "unfinished"
@@ -105,6 +105,7 @@ decisions = sa.Table(
     sa.Column("cached_tokens", sa.BigInteger),
     sa.Column("draft_cost", sa.Double),
     sa.Column("check_cost", sa.Double),
+    sa.Column("cache_write_tokens", sa.BigInteger),
     sa.Index("guardrail_decisions_id", "id", unique=True),
     sa.Index("guardrail_decisions_time", "created_at", "seq"),
     *(sa.Index(f"guardrail_decisions_{name}", name, "created_at", "seq") for name in INDEXED),

@@ -84,7 +84,7 @@ def test_stats_add_up_as_a_whole_and_in_groups(log):
         return {stats.group: (stats.decisions, stats.coverage) for stats in log.stats(by=by)}
 
     (total,) = log.stats()
-    unused = {"trim": 0, "refuse": 0, "escalate": 0}
+    unused = {"trim": 0, "revise": 0, "refuse": 0, "escalate": 0}
     assert total.actions == {"allow": 1, "warn": 1, "abstain": 2, **unused}
     assert (total.coverage, total.failures, total.error) == (0.5, 1, None)
     assert (total.calls, total.input_tokens, total.output_tokens) == (12, 40, 8)

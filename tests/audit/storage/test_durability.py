@@ -77,7 +77,7 @@ def test_threads_with_their_own_loops_and_logs_share_an_empty_database(audit_url
 
 def test_one_record_that_is_refused_does_not_fail_its_batch(log):
     records = [record() for _ in range(20)]
-    commit(log, records[10:11])
+    commit(log, [record(id=records[10].decision.id)])
 
     async def all_of_them():
         return await asyncio.gather(*map(log.commit, records), return_exceptions=True)

@@ -1,6 +1,7 @@
 import json
 import logging
 import shutil
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
@@ -15,27 +16,32 @@ from guardrail.audit import AuditLog, Filter
 from guardrail.audit.storage import schema
 from tests.audit.traffic import QUESTION, connection, everything_stored, guard, sql
 from tests.released.test_stored import as_far_as
+from tests.server.running import eventually
 
-RELEASED = Path(__file__).parents[2] / "released" / "bb7c217"
+RELEASED = Path(__file__).parents[2] / "released"
+VERSIONS = {"bb7c217": "0001", "48bfb51": "0002"}
 
 
-@pytest.fixture
-def released(audit_url, tmp_path):
-    """The first release's database. PostgreSQL gets that release's schema, and the same rows."""
-    shutil.copy(RELEASED / "audit.db", tmp_path / "audit.db")
+@pytest.fixture(params=VERSIONS)
+def released(request, audit_url, tmp_path):
+    """A release's database. PostgreSQL gets that release's schema, and the same rows."""
+    folder, version = RELEASED / request.param, VERSIONS[request.param]
+    shutil.copy(folder / "audit.db", tmp_path / "audit.db")
     if audit_url.startswith("postgres"):
         source = sa.create_engine(f"sqlite:///{tmp_path}/audit.db", poolclass=sa.NullPool)
         with source.connect() as old, connection() as new:
             config = Config(attributes={"connection": new})
             config.set_main_option("script_location", "guardrail.migrations:.")
-            command.upgrade(config, "0001")
+            command.upgrade(config, version)
             (tables := sa.MetaData()).reflect(new)
             for table in tables.sorted_tables:
                 new.execute(table.delete())
-                for row in old.exec_driver_sql(f"SELECT * FROM {table.name}").mappings().all():
+                is_index = table.name == schema.search.name
+                query = f"SELECT {'rowid, ' * is_index}* FROM {table.name}"
+                for row in old.exec_driver_sql(query).mappings().all():
                     new.execute(table.insert(), dict(row))
-    assert sql("SELECT * FROM guardrail_version") == [("0001",)]
-    return [json.loads(line) for line in (RELEASED / "export.jsonl").read_text().splitlines()]
+    assert sql("SELECT * FROM guardrail_version") == [(version,)]
+    return [json.loads(line) for line in (folder / "export.jsonl").read_text().splitlines()]
 
 
 def test_the_released_database_migrates_whole_and_can_be_searched(released, log):
@@ -47,8 +53,8 @@ def test_the_released_database_migrates_whole_and_can_be_searched(released, log)
         words = f"{row['question']} {row['draft'] or ''}" if row["stored"] == "text" else None
         where = Filter(search=words, action=row["action"], policy=row["policy"], user=row["user"])
         assert row["id"] in [summary.id for summary in log.list(where, 1000)]
-    waiting = log.queue(policy=released[0]["policy"])
-    assert waiting == log.queue() != []
+    waiting = log.queue()
+    assert all(one in log.queue(policy=one.policy) for one in waiting)
 
     log.resolve(waiting[0].id, "reject", spans=[(0, 1)])
     guard().ask(QUESTION)
@@ -56,9 +62,34 @@ def test_the_released_database_migrates_whole_and_can_be_searched(released, log)
 
 
 def test_a_damaged_row_does_not_stop_the_migration(released, log):
-    sql("UPDATE guardrail_contents SET body = '[' WHERE seq = 2")
+    sql("UPDATE guardrail_contents SET body = '[' WHERE seq = 1")
 
-    assert log.verify().fault.seq == 2
+    assert log.verify().fault.seq == 1
+
+
+@pytest.mark.parametrize("audit_url", ["postgres"], indirect=True)
+def test_an_old_replica_commits_before_the_migration_or_is_stopped_by_it(released, log):
+    def waiting(count):
+        blocked = "datname = current_database() AND wait_event_type = 'Lock'"
+        return sql(f"SELECT count(*) FROM pg_stat_activity WHERE {blocked}") == [(count,)]
+
+    def lock_the_head(replica):  # as every release does before it writes
+        query = "SELECT (SELECT version_num FROM guardrail_version) FROM guardrail_head FOR UPDATE"
+        return replica.exec_driver_sql(query).scalar()
+
+    def later():
+        with connection() as replica:
+            return lock_the_head(replica)
+
+    with ThreadPoolExecutor() as pool, connection() as earlier:
+        lock_the_head(earlier)
+        migrated = pool.submit(log.ping)
+        eventually(lambda: waiting(1) or migrated.done())
+        assert not migrated.done()
+        version = pool.submit(later)
+        eventually(lambda: waiting(2))
+
+    assert (version.result(), log.verify().ok) == (schema.VERSION, True)
 
 
 def test_migrating_an_empty_database_gives_the_models_schema(log):
