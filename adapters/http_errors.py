@@ -1,24 +1,108 @@
-"""Interpret a provider's HTTP errors, whichever client library reports them."""
+"""Convert a provider's errors to `ModelError`, and quote its words only where that is safe.
+
+Some servers quote what the model wrote, such as a tool call that did not parse. So the words are
+passed on only when the error is known to be about the request, and was made before any answer.
+"""
 
 import re
 import time
 from collections.abc import Mapping
 from email.utils import parsedate_to_datetime
+from typing import Any
 
-_TOO_LONG = re.compile(
+from guardrail.base.errors import ModelError
+from guardrail.values.request import Request
+
+TOO_LONG, NO_QUOTA = "context_length_exceeded", "insufficient_quota"
+
+_STATUSES = {
+    **dict.fromkeys((TOO_LONG, "invalid_request_error", "invalid_prompt"), 400),
+    **dict.fromkeys((NO_QUOTA, "rate_limit_exceeded", "rate_limit_error"), 429),
+    **{"authentication_error": 401, "billing_error": 402, "permission_error": 403},
+    **{"not_found_error": 404, "request_too_large": 413, "overloaded_error": 529},
+}
+"""OpenAI's codes and Anthropic's types of error, with the status that each has outside a stream."""
+_SAYS_TOO_LONG = re.compile(
     r"(?:this model's )?maximum context length|(?:prompt|input) is too long"
-    r"|(?:the )?(?:request|input)[\w ()]{0,40} exceeds the",
+    r"|(?:the )?(?:request|input)[\w ()]{0,40} exceeds the|your input exceeds the context",
     re.IGNORECASE,
 )
+_REQUEST_CODES = re.compile(
+    r"context_length_exceeded|invalid_(?:json_schema|function_parameters|value|type|image\w*)"
+    r"|(?:unsupported|unknown|missing_required)_(?:parameter|value)|\w+_(?:above_max|below_min)\w*"
+)
+_ABOUT_A_SETTING = re.compile(
+    r"invalid (?:json )?schema|\W?(?:max_\w*tokens|temperature|top_[pk])\b"
+    r"|(?:messages|system|tools|tool_choice|thinking|output_config)[\w.]*: ",  # Anthropic's paths
+    re.IGNORECASE,
+)
+_QUOTES_MODEL = re.compile(r"failed_generation|reasoning_content['\"]: |thinking['\"]: ")
+_HINTS = {401: "; check the key", 404: "; check the model's name and base_url"}
 
 
-def is_retryable(status: int, code: object = None) -> bool:
-    return (status in (408, 409, 429) or status >= 500) and code != "insufficient_quota"
+def status_error(name: str, error: Any, request: Request) -> ModelError:
+    """Convert the `APIStatusError` of OpenAI's or Anthropic's SDK."""
+    status, fields = error.status_code, fields_of(error.body)
+    said = str(fields.get("message", error.body))
+    for header in ("authorization", "api-key", "x-api-key"):
+        if key := error.request.headers.get(header, "").removeprefix("Bearer "):
+            said = said.replace(key, "[key]")
+    code = _matching(r"[a-z_]{3,40}", fields.get("code"))
+    param = _matching(r"[\w.\[\]-]{1,200}", fields.get("param"))
+    message = f"{name} answered with status {status}{f' ({code})' if code else ''}"
+    code = TOO_LONG if _SAYS_TOO_LONG.match(said) else code
+    is_about_the_request = (
+        _REQUEST_CODES.fullmatch(code or "")
+        or _ABOUT_A_SETTING.match(said)
+        or (param and re.split(r"[.\[]", param)[0] in request.params)
+    )
+    # Only a draft's error is safe: other requests contain model text, which it may quote.
+    is_safe = request.purpose == "draft" and not request.withheld_turns
+    is_safe = is_safe and status in (400, 413, 422) and not _QUOTES_MODEL.search(str(error.body))
+    if is_about_the_request and is_safe:
+        code = code or "invalid_request"
+        return ModelError(f"{message}: {said[:500]}", status=status, code=code, param=param)
+    return failure(message + _HINTS.get(status, ""), status, code, said, error.response.headers)
 
 
-def is_too_long(complaint: str) -> bool:
-    """Whether an error message starts by saying that the prompt exceeds the context window."""
-    return bool(_TOO_LONG.match(complaint))
+def failed_reply(message: str, reply: bytes, error: object = None) -> ModelError:
+    """Report a failure inside a reply of status 200, with the error's own status if it has one."""
+    status, code = status_of(error)
+    message += f" ({code})" if code else ""
+    return failure(message, status or 502, code, reply[:2000].decode(errors="replace"))
+
+
+def failure(
+    message: str, status: int, code: object, detail: str, headers: Mapping[str, str] | None = None
+) -> ModelError:
+    """Make an error that does not quote the provider."""
+    return ModelError(
+        message + ": the prompt does not fit its context window" * (code == TOO_LONG),
+        status=status,
+        code=str(code) if code in (TOO_LONG, NO_QUOTA) else None,
+        retryable=(status in (408, 409, 429) or status >= 500) and code not in (TOO_LONG, NO_QUOTA),
+        retry_after=retry_after(headers or {}),
+        detail=detail[:2000],
+    )
+
+
+def status_of(error: object) -> tuple[int | None, str | None]:
+    """Return the status and the known code of an error that came without a status of its own."""
+    fields = fields_of(error)
+    names = [str(fields.get("code")), str(fields.get("type"))]
+    if _SAYS_TOO_LONG.match(str(fields.get("message"))):
+        names.insert(0, TOO_LONG)
+    code = next((name for name in names if name in _STATUSES), None)
+    if re.fullmatch(r"[45]\d\d", str(fields.get("code"))):  # as OpenRouter and vLLM send it
+        return int(str(fields["code"])), code
+    return _STATUSES.get(code or ""), code
+
+
+def fields_of(body: object) -> dict[str, Any]:
+    match body:
+        case [first, *_] | {"error": dict(first)}:  # Gemini sends a list
+            return fields_of(first)
+    return body if isinstance(body, dict) else {}
 
 
 def retry_after(headers: Mapping[str, str]) -> float | None:
@@ -33,3 +117,7 @@ def retry_after(headers: Mapping[str, str]) -> float | None:
     except ValueError:
         return None
     return max(seconds, 0)
+
+
+def _matching(pattern: str, value: object) -> str | None:
+    return value if isinstance(value, str) and re.fullmatch(pattern, value) else None

@@ -11,6 +11,7 @@ from typing import Any
 
 from guardrail.values.answer import Answer
 from guardrail.values.request import Request
+from guardrail.values.tools import for_probe
 
 CAPS = ("max_tokens", "max_completion_tokens")
 TOKEN_LIMITS = (*CAPS, "max_output_tokens", "num_predict", "max_new_tokens")
@@ -43,6 +44,18 @@ _CONDITIONAL = re.compile(
     r"|with (?!th(?:is|e) (?:\w+ )?model))\b",
     re.IGNORECASE,
 )
+
+
+def with_defaults(request: Request, defaults: Mapping[str, Any]) -> dict[str, Any]:
+    """The request's settings, on top of those of a model's defaults that suit its purpose."""
+    if request.purpose != "draft":
+        defaults = for_probe(defaults)
+    if request.purpose == "aside":
+        defaults = {key: v for key, v in defaults.items() if not is_for_answer_only(key, v)}
+    own = {key: v for key, v in request.params.items() if not (key in CAPS and v is None)}
+    if not own.keys().isdisjoint(CAPS):
+        defaults = {key: v for key, v in defaults.items() if key not in CAPS}
+    return {**defaults, **own}
 
 
 def is_for_answer_only(key: str, value: object) -> bool:
@@ -118,6 +131,12 @@ class Params:
             ours.update(CAPS)
         self._refused |= ours
         return not ours.isdisjoint(sent)
+
+    def leave_out(self, *keys: str) -> bool:
+        """Leave settings out of this call only, and return whether any was still in it."""
+        was_sent = not self.current().keys().isdisjoint(keys)
+        self._refused.update(keys)
+        return was_sent
 
     def make_room(self, answer: Answer) -> bool:
         """Raise the guard's own token cap if reasoning used it up, and return whether it rose."""

@@ -55,13 +55,15 @@ def own_audit_log(tmp_path, monkeypatch):
     """Each test has an empty log, and none can reach a real API."""
     monkeypatch.setenv("GUARDRAIL_AUDIT_URL", f"sqlite:///{tmp_path / 'audit.db'}")
     monkeypatch.setenv("OPENAI_BASE_URL", "http://127.0.0.1:9/v1")
+    monkeypatch.setenv("ANTHROPIC_BASE_URL", "http://127.0.0.1:9")
     monkeypatch.delenv("OPENAI_API_KEY", raising=False)
+    monkeypatch.delenv("ANTHROPIC_API_KEY", raising=False)
 
 
 @pytest.fixture(autouse=True)
 def unknown_models():
     """Guards share what they learn of a model by its name and address, and ports are reused."""
-    if adapter := sys.modules.get("guardrail.adapters.openai.model"):
+    if adapter := sys.modules.get("guardrail.adapters.api_model"):
         adapter._services.clear()
 
 

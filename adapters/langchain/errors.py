@@ -12,7 +12,7 @@ from langchain_core import exceptions as kinds
 
 from guardrail.base.errors import GuardrailError, InputError, ModelError
 
-from ..http_errors import is_retryable, retry_after
+from ..http_errors import TOO_LONG, failure, status_of
 
 _BY_STATUS: dict[int, type[Exception]] = {
     401: kinds.ModelAuthenticationError,
@@ -27,20 +27,19 @@ _BY_STATUS: dict[int, type[Exception]] = {
 def model_error(name: str, error: Exception) -> GuardrailError:
     """Convert a provider's exception. Its message may quote the model, so it goes in `detail`."""
     kind, response = type(error).__name__, getattr(error, "response", None)
-    status = _status(error) or _status(error.__cause__)  # Google's is on the error that it wraps
-    is_passing = getattr(error, "is_retryable", False) or any(
-        word in base.__name__ for base in type(error).__mro__ for word in ("Connect", "Timeout")
-    )
-    message = f"{name} answered with status {status}" if status else f"{name} raised {kind}"
-    overflows = isinstance(error, kinds.ContextOverflowError)
-    ours = ModelError(
-        message + ": the prompt does not fit its context window" * overflows,
-        code="context_length_exceeded" if overflows else None,
-        status=status,
-        retryable=is_retryable(status, getattr(error, "code", None)) if status else is_passing,
-        retry_after=retry_after(getattr(response, "headers", None) or {}),
-        detail=f"{kind}: {error}"[:2000],
-    )
+    in_stream, code = status_of(getattr(error, "body", None))
+    code = TOO_LONG if isinstance(error, kinds.ContextOverflowError) else code
+    # Google's status is on the error that it wraps.
+    status = _status(error) or _status(error.__cause__) or in_stream or (400 if code else None)
+    detail = f"{kind}: {error}"[:2000]
+    if status:
+        headers = getattr(response, "headers", None)
+        ours = failure(f"{name} answered with status {status}", status, code, detail, headers)
+    else:
+        is_passing = getattr(error, "is_retryable", False) or any(
+            word in base.__name__ for base in type(error).__mro__ for word in ("Connect", "Timeout")
+        )
+        ours = ModelError(f"{name} raised {kind}", retryable=is_passing, detail=detail)
     return with_kind(ours, kind_of(error))
 
 

@@ -129,7 +129,7 @@ def test_retry_after_in_milliseconds_comes_first():
 @pytest.mark.parametrize("status", [200, 500])
 @pytest.mark.parametrize("chunked", [False, True])
 async def test_reply_over_the_limit_is_dropped(upstream, model, monkeypatch, status, chunked):
-    monkeypatch.setattr("guardrail.adapters.openai.clients.MAX_REPLY_BYTES", 1000)
+    monkeypatch.setattr("guardrail.adapters.clients.MAX_REPLY_BYTES", 1000)
     framed = Raw(f"7d0\r\n{'x' * 2000}\r\n0\r\n\r\n", status, {"transfer-encoding": "chunked"})
     upstream.reply = lambda body: framed if chunked else Raw("x" * 2000, status)
     with pytest.raises(ModelError, match="over the limit") as raised:

@@ -1,4 +1,4 @@
-"""Connect to an API with as many of the SDK's clients as the load needs.
+"""Connect to an API with as many of its SDK's clients as the load needs.
 
 A client walks through all of its connections twice for each call, and keeps only 100 of them open.
 With 600 calls in flight on one client, each costs nearly twice the CPU that it does alone.
@@ -7,24 +7,20 @@ Large requests are sent in slices so that the event loop stays free, and replies
 
 import asyncio
 import ssl
-import threading
-from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Iterator
+from collections.abc import AsyncIterator, Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cache
 from itertools import chain
 from typing import Any
-from urllib.parse import parse_qsl
 from weakref import WeakValueDictionary
 
 import httpx2
-import openai
 from pydantic_core import to_json
 
 MAX_REPLY_BYTES = 32_000_000
 
 _CALLS_EACH = 16
-_loading = threading.Lock()
 _SLICE = 1 << 18
 _CONTAINERS = (dict, list, tuple)
 
@@ -34,19 +30,16 @@ class ReplyTooLarge(Exception):
 
 
 class Clients:
-    """Clients of one API, for one event loop."""
+    """Clients of one API, for one event loop. `connect` makes one from the settings it is given."""
 
-    def __init__(self, key: str | Callable[[], Awaitable[str]], base_url: str | None) -> None:
-        address, _, query = (base_url or "").partition("?")
-        self._key, self._query = key, dict(parse_qsl(query))
-        # Azure's portal shows the address with its route.
-        self._base_url = address.removesuffix("/chat/completions").removesuffix("/responses")
-        with _loading:  # loading certificates is slow, so only one thread does it
-            self._tls = _certificates()
+    def __init__(self, connect: Callable[..., Any]) -> None:
+        self._client = connect
         self._in_flight = {self._connect(): 0}
+        self.closer = self._close_with_the_loop()
+        """Start this on the loop. An async generator is the only hook for a loop's shutdown."""
 
     @contextmanager
-    def borrow(self) -> Iterator[openai.AsyncOpenAI]:
+    def borrow(self) -> Iterator[Any]:
         """Lend the first client with spare capacity, as its connections are likeliest open."""
         in_flight = self._in_flight
         client = next((c for c, n in in_flight.items() if n < _CALLS_EACH), None) or self._connect()
@@ -56,40 +49,32 @@ class Clients:
         finally:
             in_flight[client] -= 1
 
-    async def close(self) -> None:
-        for client in list(self._in_flight):
-            await client.close()
+    async def _close_with_the_loop(self) -> AsyncIterator[None]:
+        try:
+            yield
+        finally:
+            for client in list(self._in_flight):
+                await client.close()
 
-    def _connect(self) -> openai.AsyncOpenAI:
-        settings: dict[str, Any] = {
-            "base_url": self._base_url or None,
-            "default_query": self._query,
-            # The limit on a reply counts bytes as they arrive.
-            "default_headers": {"Accept-Encoding": "identity"},
-            "max_retries": 0,  # the guard does the retries and keeps the deadline
-            "timeout": None,
-            "http_client": openai.DefaultAsyncHttpxClient(
-                verify=self._tls, event_hooks={"response": [_limit_reply]}
-            ),
-        }
-        if version := self._query.get("api-version"):
-            settings["api_key" if isinstance(self._key, str) else "azure_ad_token_provider"] = (
-                self._key
-            )
-            return openai.AsyncAzureOpenAI(api_version=version, **settings)
-        return openai.AsyncOpenAI(api_key=self._key, **settings)
+    def _connect(self) -> Any:
+        return self._client(
+            default_headers={"Accept-Encoding": "identity"},  # a reply's bytes count as they arrive
+            max_retries=0,  # the guard does the retries and keeps the deadline
+            timeout=None,
+            http={"verify": _certificates(), "event_hooks": {"response": [_limit_reply]}},
+        )
 
 
-async def sending(body: dict[str, Any]) -> dict[str, Any]:
+async def sending(body: dict[str, Any], headers: Mapping[str, str]) -> dict[str, Any]:
     """The arguments with which the SDK posts this body.
 
     The draft and all probes share a large image, so it is encoded once and sent in slices.
     """
     if not _has_long_text(body.values()):
-        return {"body": body}
+        return {"body": body, "options": {"headers": headers}}
     content = _Sliced(list(_as_json(body)))
     length = sum([len(piece) async for piece in content])
-    headers = {"Content-Length": str(length), "Content-Type": "application/json"}
+    headers = {**headers, "Content-Length": str(length), "Content-Type": "application/json"}
     return {"content": content, "options": {"headers": headers}}
 
 

@@ -1,0 +1,178 @@
+"""Call Anthropic's Messages API through the official SDK."""
+
+import json
+import os
+import re
+from collections.abc import AsyncGenerator, Mapping
+from contextlib import aclosing
+from dataclasses import replace
+from typing import Any
+
+import anthropic
+
+from guardrail.values.answer import Answer, Piece
+from guardrail.values.model import ModelSpec
+from guardrail.values.request import Message, Request
+
+from ..api_model import MALFORMED, ApiModel, Assembly, Json, options_of
+from ..http_errors import failed_reply, status_error
+from ..openai.replies import read_completion
+from ..params import Params, with_defaults
+from .messages import THOUGHTS, MessageEvents, as_completion, request_body, settings_of
+
+_UNSUPPORTED = ("logprobs", "top_logprobs", "frequency_penalty", "presence_penalty", "verbosity")
+_COUNTED = ("messages", "system", "tools", "tool_choice", "thinking", "output_config")
+_REFUSES_THINKING = re.compile(r"`(?:redacted_)?thinking` block|Expected `thinking`")
+_MOST_REMEMBERED = 10_000
+
+_withheld: dict[str, tuple[Message, ...]] = {}
+"""The turns that sent a doubted tool call back, by the signature of the thinking that followed.
+
+The caller never sees those turns, but the signature holds only while they stand before it.
+"""
+
+
+class AnthropicModel(ApiModel):
+    """A Claude model. It needs the extra `anthropic`.
+
+    Messages and settings are in OpenAI's format, as for any model. Anthropic's `document` and
+    `search_result` blocks, and its own settings such as `thinking`, can stand among them.
+    `max_tokens` is 8,192 more than any thinking budget, unless you set it.
+
+    A setting that the model refuses is left out, and so is earlier thinking whose signature no
+    longer holds. The decision then has a note. A probe keeps only the cache marks that stand before
+    its question, and the judge's call has none. Pauses and limits are those of `OpenAIModel`.
+
+    Args:
+        name: The model's name at the API.
+        base_url: The API's address. By default it is `ANTHROPIC_BASE_URL`, or else Anthropic's own.
+        api_key_env: The environment variable that holds the key, by default `ANTHROPIC_API_KEY`.
+        params: Default settings for every request. `betas` lists values for `anthropic-beta`.
+    """
+
+    routes = ("messages",)
+    _sdk = anthropic
+    _key_variable = "ANTHROPIC_API_KEY"
+    _prefix = "/v1/"
+
+    def __init__(
+        self,
+        name: str,
+        *,
+        base_url: str | None = None,
+        api_key_env: str | None = None,
+        params: Mapping[str, Any] | None = None,
+    ) -> None:
+        base_url = base_url or os.environ.get("ANTHROPIC_BASE_URL")
+        super().__init__(name, base_url, api_key_env, params)
+        self._quirks.unsupported.update(_UNSUPPORTED)
+
+    async def count_tokens(self, request: Request) -> int:
+        """Ask the API how many input tokens a request has. No answer is generated.
+
+        Raises:
+            ModelError: If the call fails.
+        """
+        body, headers = self._body(request, self._wanted(request))
+        counted = {key: body[key] for key in _COUNTED if key in body} | {"model": self.name}
+        try:
+            async with self._open("messages/count_tokens", counted, headers) as response:
+                return int(json.loads(await response.aread())["input_tokens"])
+        except anthropic.APIStatusError as error:
+            raise status_error(self.name, error, request) from None
+        except MALFORMED:
+            raise failed_reply(f"{self.name} sent a reply that holds no count", b"") from None
+
+    def _wanted(self, request: Request) -> Json:
+        params = {**request.params, **(request.params.get("anthropic") or {})}
+        params.pop("anthropic", None)
+        wanted = with_defaults(replace(request, params=params), self.params)
+        return wanted | {THOUGHTS: True}  # as a setting, so that it can be left out like one
+
+    def _adapt(self, params: Params, complaint: str, param: str | None) -> bool:
+        if _REFUSES_THINKING.search(complaint):
+            return params.leave_out(THOUGHTS)
+        return params.adapt(re.sub(r"\beffort\b", "reasoning_effort", complaint))
+
+    def _body(self, request: Request, params: Json) -> tuple[Json, dict[str, str]]:
+        messages = request.messages
+        if request.purpose == "draft" and THOUGHTS in params:
+            messages = tuple(m for turn in messages for m in (*_withheld_before(turn), turn))
+        body = request_body(replace(request, messages=messages), params)
+        betas = body.pop("betas", None)
+        named = betas if isinstance(betas, str) else ",".join(map(str, betas or ()))
+        return body, {"anthropic-beta": named} if named else {}
+
+    def _defaults(self, route: str) -> Json:
+        return {key: value for key, value in settings_of(self.params).items() if key != "betas"}
+
+    async def _call(self, request: Request, params: Json) -> AsyncGenerator[Piece | Answer, None]:
+        async with aclosing(super()._call(request, params)) as items:
+            async for item in items:
+                if isinstance(item, Answer) and request.purpose == "draft":
+                    _remember(request, item)
+                    item = replace(item, request=_with_hosted_results(request, item))
+                yield item
+
+    def _assembly(self, route: str) -> Assembly:
+        return MessageEvents()
+
+    def _answer(self, route: str, reply: bytes) -> Answer:
+        return read_completion(self.name, reply, as_completion)
+
+    @staticmethod
+    def _client(key: Any, base_url: str | None, http: Json, **settings: Any) -> Any:
+        return anthropic.AsyncAnthropic(
+            api_key=key,
+            base_url=base_url and re.sub(r"/v1(?:/messages)?/?$", "", base_url),
+            http_client=anthropic.DefaultAsyncHttpxClient(**http),
+            open_telemetry=False,  # its spans may hold the draft
+            **settings,
+        )
+
+
+def _signature(message: Message) -> str:
+    match message.get(THOUGHTS):
+        case [{"signature": str(signature)} | {"data": str(signature)}, *_]:
+            return signature
+    return ""
+
+
+def _remember(request: Request, answer: Answer) -> None:
+    if request.withheld_turns and (signature := _signature(answer.native["choices"][0]["message"])):
+        _withheld[signature] = request.messages[-request.withheld_turns :]
+        for oldest in list(_withheld)[:-_MOST_REMEMBERED]:
+            _withheld.pop(oldest, None)
+
+
+def _withheld_before(message: Message) -> tuple[Message, ...]:
+    return _withheld.get(_signature(message), ())
+
+
+def _with_hosted_results(request: Request, answer: Answer) -> Request | None:
+    """Add what the provider's own tools found to the request, since the model read that too."""
+    blocks = answer.native["anthropic"]["content"]
+    found = [block for block in blocks if block["type"].endswith("_tool_result")]
+    if not found:
+        return None
+    # A web search's pages are encrypted, and only what is cited of them can be read.
+    found += [each for block in blocks for each in block.get("citations") or () if "url" in each]
+    text = re.sub(r'"encrypted_\w+": "[^"]*"', "", json.dumps(found, ensure_ascii=False))
+    results = {"role": "tool", "tool_call_id": "hosted_tools", "content": text}
+    call = {
+        "id": "hosted_tools",
+        "type": "function",
+        "function": {"name": "hosted_tools", "arguments": "{}"},
+    }
+    turns = ({"role": "assistant", "content": "", "tool_calls": [call]}, results)
+    own = len(request.messages) - request.withheld_turns
+    return replace(request, messages=(*request.messages[:own], *turns, *request.messages[own:]))
+
+
+def from_spec(spec: ModelSpec) -> AnthropicModel:
+    """Build the model that a policy's `provider: anthropic` block describes.
+
+    Raises:
+        PolicyError: If the block has options, of which this provider has none.
+    """
+    return AnthropicModel(spec.name, **options_of(spec))
