@@ -132,7 +132,7 @@ def _judge(policy: Policy, name: str | None, base_url: str | None) -> Model | No
         return None
     block: dict[str, object] = {"provider": "openai", "base_url": base_url}
     if policy.model and not base_url:
-        block = policy.model.model_dump(exclude={"params", "revision"})
+        block = policy.model.model_dump(exclude={"params", "revision", "allow"})
     spec = policy.replace(paraphraser=block | {"name": name}).paraphraser
     return spec.build() if spec else None
 

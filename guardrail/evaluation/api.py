@@ -170,6 +170,7 @@ def evaluate(
     if report:
         from guardrail.evaluation.report import render
 
+        report.touch(mode=0o600)  # it shows withheld drafts
         report.write_text(render(evaluation, collector), encoding="utf-8")
     return evaluation
 

@@ -24,6 +24,7 @@ class Journal:
         self._offsets = array("q")
         try:
             path.parent.mkdir(parents=True, exist_ok=True)
+            path.touch(mode=0o600)  # it holds withheld drafts, as the audit log does
             self._file = path.open("a+b")
         except OSError as error:
             raise InputError(f"cannot write {path}: {error.strerror}") from None
@@ -57,13 +58,13 @@ class Journal:
     def finish(self) -> None:
         """Rewrite the file in the data's order. Saved rows that this run did not use come last."""
         ordered = self.path.with_name(f"{self.path.name}.{os.getpid()}.tmp")
+        ordered.touch(mode=0o600)
         with ordered.open("wb") as file:
             file.writelines(map(self._line, self._offsets))
             file.writelines(map(self._line, self._paid.values()))
             file.flush()
             os.fsync(file.fileno())
         self.close()
-        ordered.chmod(self.path.stat().st_mode)
         ordered.replace(self.path)
 
     def close(self) -> None:

@@ -20,9 +20,9 @@ from guardrail.base.concurrency import in_thread
 from guardrail.base.errors import InputError, ModelError, PolicyError
 from guardrail.detectors.contract import Declaration
 from guardrail.detectors.draft import has_given_context, seems_to_hold_facts
-from guardrail.evaluation.datasets.reader import Rows, parse
-from guardrail.evaluation.datasets.recording import Recorded, Unaided, recorded
-from guardrail.evaluation.datasets.rows import CallDetails, Row, Variant, paraphraser_of
+from guardrail.evaluation.datasets.reader import Rows
+from guardrail.evaluation.datasets.recording import Recorded, recorded
+from guardrail.evaluation.datasets.rows import Row, Variant, paraphraser_of
 from guardrail.evaluation.extra_signals import AtTemperature
 from guardrail.evaluation.grading import ModelGrader, grade
 from guardrail.evaluation.journal import Journal
@@ -143,8 +143,8 @@ async def score(pipeline: Pipeline, row: Row) -> Record:
     except InputError as error:
         raise InputError(f"row {row.id}: {error}") from None
     if is_free:
-        return await pipeline.run(request, source=Unaided(row), tags=row.tags)
-    given = None if row.response is None else (row.recording or CallDetails()).answer(row.response)
+        return await pipeline.run(request, source=Recorded(row), tags=row.tags)
+    given = None if row.response is None else row.details.answer(row.response)
     return await pipeline.run(request, given=given, tags=row.tags)
 
 
@@ -258,7 +258,9 @@ class _RowRunner:
             return None
         image = row.image and Path(row.image).name
         asked = [row.id, row.system, row.prompt, row.reword, image, row.response, *row.history]
-        digest = _digest([*asked, *row.messages])
+        digest = _digest(
+            [*asked, *row.messages, *map(str, () if row.recording else row.tool_calls)]
+        )
         self._seen[digest] += 1
         return f"{digest}-{self._seen[digest]}"
 
@@ -267,9 +269,13 @@ class _RowRunner:
             saved = self.journal.saved(key) if self.journal and key else {}
             is_free, given = _is_free(self.pipeline, row), row
             if saved and not is_free and not saved.get("error"):
-                row, record = await _played(self.pipeline, self._resumed(row, parse(saved, 0)))
+                row, record = await _played(
+                    self.pipeline, self._resumed(row, Row.model_validate(saved))
+                )
             elif is_free and row.is_recorded:
-                kept = parse(saved, 0).variants if saved and not saved.get("error") else ()
+                kept = (
+                    Row.model_validate(saved).variants if saved and not saved.get("error") else ()
+                )
                 row = _with_verdicts(row, (variant for variant in kept if variant.kind in JUDGING))
                 row, record = await _played(self.pipeline, row)
             elif is_free:
@@ -334,7 +340,7 @@ class _RowRunner:
         name = self.grader.model.name if self.grader else None
         if self.grader is None:
             judged = None
-        elif saved.get("judge") == name and _is_same_case(row, parse(saved, 0)):
+        elif saved.get("judge") == name and _is_same_case(row, Row.model_validate(saved)):
             judged = saved["correct"]
         else:
             judged = await self.grader.grade(row, draft.content)

@@ -4,6 +4,8 @@ import csv
 import json
 
 import pytest
+from langchain_core.load import dumpd
+from langchain_core.messages import AIMessage, HumanMessage
 from typer.testing import CliRunner
 
 from guardrail import InputError
@@ -23,6 +25,8 @@ GROUNDING = {
     "detectors": {"grounding": {}},
     "rules": [{"name": "unsupported", "when": {"unsupported": {"above": 0.5}}, "action": "refuse"}],
 }
+
+GENERATION = {"text": DRAFT, "generation_info": None, "message": dumpd(AIMessage(DRAFT))}
 
 EXPORTS = {
     "Ragas 0.1": ({"question": Q, "contexts": DOCS, "answer": DRAFT, "ground_truth": KEY}, WHOLE),
@@ -53,6 +57,35 @@ EXPORTS = {
     "OpenAI evals": ({"input": [SYSTEM, USER], "ideal": KEY}, ASKED | {"messages": [SYSTEM, USER]}),
     "OpenAI evals, a list": ({"input": Q, "ideal": [KEY, "2"]}, ASKED | {"answers": [KEY, "2"]}),
     "LangSmith": ({"inputs": {"question": Q}, "outputs": {"answer": KEY}}, ASKED),
+    "LangSmith, examples": (
+        {"inputs": {"question": Q}, "outputs": {"answer": KEY}, "dataset_id": "7", "name": "a"},
+        ASKED,
+    ),
+    "LangSmith, pandas with no references": (
+        {"inputs.question": Q, "outputs.answer": DRAFT, "execution_time": 1.2, "example_id": "7"},
+        {"id": 1, "question": Q, "response": DRAFT},
+    ),
+    "LangSmith, an llm run of LangChain": (
+        {"run_type": "llm", "inputs": {"messages": [[dumpd(HumanMessage(Q))]]}}
+        | {"outputs": {"generations": [[GENERATION]], "llm_output": {"model_name": "m"}}},
+        {"id": 1, "question": Q, "messages": [USER], "response": DRAFT},
+    ),
+    "LangSmith, an llm run of OpenAI": (
+        {"run_type": "llm", "inputs": {"messages": [USER], "model": "m"}}
+        | {"outputs": {"choices": [{"index": 0, "message": REPLY}], "object": "chat.completion"}},
+        {"id": 1, "question": Q, "messages": [USER], "response": DRAFT},
+    ),
+    "DeepEval, with sources": (
+        {"input": Q, "actual_output": DRAFT, "expected_output": KEY}
+        | {"retrieval_context": [f"deepeval_source=a.md,deepeval_context={d}" for d in DOCS]},
+        WHOLE,
+    ),
+    "DeepEval, joined": (
+        {"input": Q, "actual_output": DRAFT, "expected_output": KEY}
+        | {"retrieval_context": "|".join(f"deepeval_source=a,deepeval_context={d}" for d in DOCS)},
+        WHOLE,
+    ),
+    "a quiz": ({"question": Q, "answer": DRAFT, "topic": "shop"}, ASKED | {"answers": [DRAFT]}),
     "LangSmith, any keys": ({"inputs": {"Frage": Q}, "outputs": {"Antwort": KEY}}, ASKED),
     "LangSmith, flat": ({"input_question": Q, "output_answer": KEY}, ASKED),
     "LangSmith, chat": (
@@ -131,6 +164,11 @@ def test_a_row_without_its_ground_truth_does_not_turn_its_answer_into_one():
         ({"inputs": {"question": Q}, "outputs": {"a": KEY, "b": 1}}, "answers", "outputs.a"),
         ({"messages": [USER, REPLY | {"content": KEY}]}, "answers", "messages.-1"),
         ({"prompt": Q, "answers": [KEY]}, "question", "prompt"),
+        *(
+            ({"question": Q, "answer": KEY, other: "3"}, "answers", "answer")
+            for other in ("truth", "gt_answer", "Musterlösung", "model", "latency")
+        ),
+        ({"inputs.question": Q, "outputs.a": KEY, "feedback.ok": 1}, "answers", "outputs.a"),
     ],
 )
 def test_a_doubt_stops_with_the_flag_that_settles_it(record, field, column):
@@ -138,6 +176,35 @@ def test_a_doubt_stops_with_the_flag_that_settles_it(record, field, column):
         Rows([record])
     [row] = Rows([record], columns={field: column})
     assert (row.question, row.answers, row.response) == (Q, (KEY,), None)
+
+
+def test_the_tool_turns_of_ragas_keep_their_calls():
+    turns = [
+        {"type": "human", "content": Q},
+        {"type": "ai", "content": "", "tool_calls": [{"name": "find", "args": {"item": "kettle"}}]},
+        {"type": "tool", "content": DOCS[0]},
+        {"type": "ai", "content": DRAFT, "tool_calls": None},
+    ]
+    [row] = Rows([{"user_input": turns, "reference": KEY}])
+    _, asking, result = row.messages
+    [call] = asking["tool_calls"]
+    assert call["function"] == {"name": "find", "arguments": '{"item": "kettle"}'}
+    assert (result["tool_call_id"], row.response) == (call["id"], DRAFT)
+
+
+@pytest.mark.parametrize("suffix", ["jsonl", "csv"])
+def test_a_rows_response_may_be_a_tool_call(tmp_path, suffix):
+    tools = [{"type": "function", "function": {"name": "refund"}}]
+    call = {"name": "refund", "arguments": {"sum": 849}}
+    record = {"messages": [USER], "tools": tools, "call": call, "correct": False}
+    [row] = Rows(save(tmp_path / f"a.{suffix}", [record]))
+    assert (row.details.answer(row.response).content, row.correct) == (
+        '{"refund": {"sum": 849}}',
+        False,
+    )
+    assert row.request(Limits()).params["tools"] == tools
+    [other] = Rows([{"question": Q, "tools": "hammer", "call": "inbound"}])
+    assert (other.response, other.request(Limits()).params) == (None, {})
 
 
 @pytest.mark.parametrize("suffix", ["jsonl", "csv"])

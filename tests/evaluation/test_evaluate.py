@@ -136,6 +136,19 @@ def test_nothing_of_value_is_overwritten(tmp_path):
     assert [path.read_bytes() for path in (data, paid, notes)] == before
 
 
+def test_files_that_hold_drafts_are_for_their_owner_alone(tmp_path):
+    out, report = tmp_path / "out.jsonl", tmp_path / "report.html"
+    modes = set()
+    evaluate(
+        RECORDED,
+        policy(),
+        out=out,
+        report=report,
+        progress=lambda *_: modes.add(out.stat().st_mode),
+    )
+    assert {mode & 0o777 for mode in (*modes, out.stat().st_mode, report.stat().st_mode)} == {0o600}
+
+
 def test_a_fault_in_the_last_row_is_found_before_any_call():
     model = confident("Peru")
     with pytest.raises(InputError, match="row 13"):

@@ -74,7 +74,7 @@ FAULTS = [
     ("a.jsonl", LINES + '{"question": "a", "question": "b"}', r':3: the key "question" is given'),
     ("a.jsonl", LINES + "[" * 100_000, r"a.jsonl:3: "),
     ("a.jsonl", '{"question": " "}', r"a.jsonl:1: the question is empty"),
-    ("a.json", '[{"question": "?"}, 7]', r"a.json: row 2: a row looks like"),
+    ("a.json", '[{"question": "?"}, 7]', r"a.json:1: row 2: a row looks like"),
     ("a.jsonl", '{"question": "?", "choices": ["x"], "letter": "B"}', r'letter "B" is none of A'),
     ("a.jsonl", '{"question": "?", "image": "gone.png"}', r":1: there is no image .*gone.png"),
     ("a.jsonl", '{"question": "?", "recording": {"trace": {}}}', r"not a recorded trace"),
@@ -194,9 +194,9 @@ def test_a_long_cell_is_read_and_an_endless_line_is_refused(read, monkeypatch):
 
 def test_plain_json_names_the_line_and_has_a_limit(read, monkeypatch):
     content = json.dumps({"tags": ["a"], "rows": [{"question": "?"}, {"question": " "}]}, indent=1)
-    with pytest.raises(InputError, match=r"line 9 of .*a\.json: row 2: the question is empty"):
+    with pytest.raises(InputError, match=r"a\.json:9: row 2: the question is empty"):
         read("a.json", content)
-    monkeypatch.setattr(files, "LARGEST_JSON", 10)
+    monkeypatch.setattr(files, "LARGEST_FILE", 10)
     with pytest.raises(InputError, match="Save it as JSON Lines"):
         read("a.json", content)
 

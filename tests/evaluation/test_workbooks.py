@@ -92,7 +92,7 @@ def test_a_fault_names_its_sheet_and_row(saved):
 
 
 def test_what_unpacks_to_too_much_is_refused_unread(saved, monkeypatch):
-    monkeypatch.setattr(files, "MOST_UNPACKED", 1_000_000)
+    monkeypatch.setattr(files, "LARGEST_FILE", 1_000_000)
     with pytest.raises(InputError, match=r"unpacks to 2,0\d\d,\d+ bytes, over the limit"):
         Rows(rewritten(saved(Data=TABLE), lambda xml: b"not even XML" + b" " * 2_000_000))
 

@@ -1,4 +1,4 @@
-"""Parse the values in a row, as people, spreadsheets, OpenAI, LangChain and Ragas write them."""
+"""Parse the values in a row, as people, spreadsheets and other evaluation tools write them."""
 
 import ast
 import json
@@ -13,6 +13,7 @@ from pydantic import BeforeValidator
 
 from guardrail.base.errors import InputError
 from guardrail.text.trimming import Span
+from guardrail.values.answer import ToolCall
 from guardrail.values.request import Message, Request, text_of
 
 _ROLES = {"human": "user", "ai": "assistant", "system": "system", "tool": "tool"}
@@ -26,38 +27,7 @@ _LABELS = dict.fromkeys(_RIGHT.split(), True) | dict.fromkeys(_WRONG.split(), Fa
 
 _STRING = re.compile(r"""'(?:[^'\\\n]|\\.)*+'|"(?:[^"\\\n]|\\.)*+\"""")
 _STRINGS = re.compile(rf"\[(?:\s*+(?:{_STRING.pattern}|\.\.\.)\s*+,?)++\s*+\]")
-
-
-def is_message(value: object) -> bool:
-    return isinstance(message := _as_message(value), Mapping) and "role" in message
-
-
-def is_conversation(value: object) -> bool:
-    return isinstance(value, list | tuple) and bool(value) and all(map(is_message, value))
-
-
-def checked(turns: object) -> list[Message]:
-    """Convert a list of messages to OpenAI's format, or raise `ValueError`."""
-    if not isinstance(turns, list | tuple):
-        raise ValueError('write a list of messages, as in [{"role": "user", "content": "..."}]')
-    messages: list[Any] = [*map(_as_message, turns)]
-    try:
-        return [*Request.of(messages).messages] if messages else []
-    except InputError as error:
-        raise ValueError(str(error)) from None
-
-
-def said(value: object) -> object:
-    """The text of a message, or of a conversation's last. Anything else stays as it is."""
-    if is_message(value):
-        value = [value]
-    return text_of(checked(value)[-1]) if is_conversation(value) else value
-
-
-def prompt_of(messages: Sequence[Message]) -> str:
-    """The last user message; or, as some evaluations have none, the last message."""
-    asked = [message for message in messages if message["role"] == "user"] or messages
-    return text_of(asked[-1])
+_DEEPEVAL_MARK = re.compile(r"(?:^|\|)deepeval_source=.{0,2000}?,deepeval_context=")
 
 
 class TableRecord(dict[str, Any]):
@@ -80,7 +50,7 @@ def label(value: object) -> bool:
     return known
 
 
-def embedded(value: object) -> object:
+def embedded(value: object) -> Any:
     """Parse a cell that holds JSON, or a Python literal as pandas writes it."""
     if isinstance(value, str) and value.lstrip().startswith(("[", "{")):
         for parse in (json.loads, _literal):
@@ -108,22 +78,97 @@ def split(cell: str) -> list[str]:
     return [item.strip() for item in cell.split(separator) if item.strip()]
 
 
+def is_passage(value: object) -> bool:
+    """Whether this is a text or a LangChain document, and not structured data."""
+    return isinstance(value, str) or (isinstance(value, Mapping) and "page_content" in value)
+
+
 def listed(value: object) -> object:
-    return [value] if isinstance(value, str | int | float) else value
+    return [value] if isinstance(value, str | int | float | Mapping) else value
+
+
+def calls_in(value: object) -> tuple[ToolCall, ...]:
+    """Read tool calls in OpenAI's, LangChain's or Ragas's form. Plain text holds none."""
+    match found := embedded(value):
+        case None | str() | int() | float():
+            return ()
+        case [*calls]:
+            return tuple(call for each in calls for call in calls_in(each))
+        case {"function": {**function}, **rest}:
+            return calls_in(rest | function)
+        case {"name": str(name), "arguments": given} | {"name": str(name), "args": given}:
+            text = given if isinstance(given, str) else json.dumps(given, ensure_ascii=False)
+            return (ToolCall(name, text, str(found.get("id") or "")),)
+    raise ValueError('a tool call looks like {"name": "refund", "arguments": {"amount": 5}}')
+
+
+def conversation(value: object) -> list[Message] | None:
+    """Return one message or a list of them in OpenAI's format, or None for any other value."""
+    turns = _turns_of(value)
+    is_chat = turns and all(isinstance(turn, Mapping) and "role" in turn for turn in turns)
+    return messages_of(turns) if is_chat else None
+
+
+def messages_of(value: object) -> list[Message]:
+    """Convert a list of messages to OpenAI's format, or raise `ValueError`."""
+    if not isinstance(value := embedded(value), list | tuple):
+        raise ValueError('write a list of messages, as in [{"role": "user", "content": "..."}]')
+    try:
+        messages = list(Request.of(_turns_of(value)).messages) if value else []
+    except InputError as error:
+        raise ValueError(str(error)) from None
+    unanswered: list[str] = []  # Ragas has no ids, so its results answer the calls in their order
+    for turn, message in enumerate(messages):
+        for number, call in enumerate(message.get("tool_calls") or ()):
+            if isinstance(call, dict) and not call.get("id"):
+                call["id"] = f"call_{turn}_{number}"
+                unanswered.append(call["id"])
+        if message["role"] == "tool" and unanswered:
+            message.setdefault("tool_call_id", unanswered.pop(0))
+    return messages
+
+
+def prompt_of(messages: Sequence[Message]) -> str:
+    """The last user message; or, as some evaluations have none, the last message."""
+    asked = [message for message in messages if message["role"] == "user"] or messages
+    return text_of(asked[-1])
+
+
+def _turns_of(value: object) -> list[Any]:
+    match value:
+        case [[*turns]] | [*turns]:  # LangChain logs a conversation as a batch of one
+            return [*map(_as_message, turns)]
+    return [_as_message(value)]
 
 
 def _as_message(value: object) -> object:
-    """Convert a LangChain or Ragas message to OpenAI's format. Other values are unchanged."""
+    """Convert a message of LangChain or Ragas, or a logged reply. Other values are unchanged."""
     match value:
         case {"role": _}:
             return value
-        case {"kwargs": {"content": _} as inner}:
-            return _as_message(inner)
-        case {"type": kind, "data": {"content": content}}:
-            return _as_message({"type": kind, "content": content})
-        case {"type": str(kind), "content": content} if kind in _ROLES:
-            return {"role": _ROLES[kind], "content": content}
+        case {"message": {**message}}:
+            return _as_message(message)
+        case {"text": str(text), "generation_info": _}:
+            return {"role": "assistant", "content": text}
+        case {"id": [*_, str(name)], "kwargs": {**fields}}:
+            return _as_message(fields | {"type": name.partition("Message")[0].lower()})
+        case {"type": kind, "data": {**fields}}:
+            return _as_message(fields | {"type": kind})
+        case {"type": str(kind), "content": content, **fields} if kind in _ROLES:
+            calls = calls_in(fields.get("tool_calls"))
+            links = {
+                "tool_calls": [*map(_as_call, calls)],
+                "tool_call_id": fields.get("tool_call_id"),
+            }
+            return {"role": _ROLES[kind], "content": content} | {
+                k: v for k, v in links.items() if v
+            }
     return value
+
+
+def _as_call(call: ToolCall) -> dict[str, Any]:
+    function = {"name": call.name, "arguments": call.arguments}
+    return {"id": call.id, "type": "function", "function": function}
 
 
 def _literal(text: str) -> Any:
@@ -134,7 +179,9 @@ def _literal(text: str) -> Any:
 def _text(value: object) -> object:
     if isinstance(value, bool):
         return "yes" if value else "no"
-    return str(value) if isinstance(value, int | float) else said(value)
+    if isinstance(value, str | int | float):
+        return str(value)
+    return text_of(turns[-1]) if (turns := conversation(value)) else value
 
 
 def _written(value: object) -> object:
@@ -148,33 +195,33 @@ def _written(value: object) -> object:
 
 
 def _passages(value: object) -> object:
-    return [value] if isinstance(value, Mapping) else listed(value)
+    """List the passages, without the marks with which DeepEval names and joins them."""
+    if not isinstance(value := listed(value), list | tuple):
+        return value
+    passages: list[object] = []
+    for each in value:
+        is_marked = isinstance(each, str) and _DEEPEVAL_MARK.search(each)
+        passages += filter(None, _DEEPEVAL_MARK.split(each)) if is_marked else [each]
+    return passages
 
 
 def _spans(value: object) -> list[Span]:
-    found = embedded(value)
-    if not isinstance(found, list | tuple):
-        raise ValueError(
-            f"write a list of [start, end] offsets, as in [[0, 12]], not {value!r:.60}"
-        )
+    if not isinstance(found := embedded(value), list | tuple):
+        raise ValueError(f"write a list of [start, end] offsets, not {value!r:.60}")
     return [_span(each) for each in found]
 
 
 def _span(value: object) -> Span:
-    pair = [value.get("start"), value.get("end")] if isinstance(value, Mapping) else value
-    if isinstance(pair, list | tuple) and len(pair) == 2:
-        with suppress(ValueError):
-            start, end = (int(str(offset).removesuffix(".0")) for offset in pair)
-            if 0 <= start < end:
-                return start, end
+    match value:
+        case [start, end] | {"start": start, "end": end}:
+            with suppress(ValueError):
+                start, end = (int(str(offset).removesuffix(".0")) for offset in (start, end))
+                if 0 <= start < end:
+                    return start, end
     raise ValueError(
         f"{value!r:.60} is not a span. Write [start, end] in whole characters from 0, with the end "
         "after the start, as in [[0, 12], [40, 55]]."
     )
-
-
-def _turns(value: object) -> object:
-    return checked(embedded(value))
 
 
 Text = Annotated[str, BeforeValidator(_text)]
@@ -183,4 +230,4 @@ Written = Annotated[str, BeforeValidator(_written)]
 Passages = Annotated[tuple[Written, ...], BeforeValidator(_passages)]
 Label = Annotated[bool, BeforeValidator(label)]
 Spans = Annotated[tuple[Span, ...], BeforeValidator(_spans)]
-Turns = Annotated[tuple[dict[str, Any], ...], BeforeValidator(_turns)]
+Turns = Annotated[tuple[dict[str, Any], ...], BeforeValidator(messages_of)]

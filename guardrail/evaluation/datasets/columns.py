@@ -1,7 +1,5 @@
 """Work out which column of a file holds which field of a row, by name or from `--column`."""
 
-from __future__ import annotations
-
 import re
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from contextlib import suppress
@@ -14,7 +12,7 @@ from guardrail.base.errors import InputError, unknown
 from guardrail.evaluation.datasets.cells import embedded, field_name, is_blank
 from guardrail.evaluation.datasets.rows import Row
 
-_FIELDS = (*Row.model_fields, "unanswerable", "tags")
+_FIELDS = (*Row.model_fields, "unanswerable", "tags", "tools", "call")
 
 # What Ragas, DeepEval, OpenAI evals and LangSmith call our fields.
 _ALIASES = {
@@ -38,8 +36,13 @@ _HINTS = {
 # LangSmith's three objects, nested or flattened into columns such as inputs.question.
 _NESTED = re.compile(r"(input|output|reference)(?:_output)?s?[._](?!tokens$)(.+)")
 _OBJECTS = ("input", "inputs", "outputs", "reference_outputs")
-_TEXT_KEYS = ("answer", "output", "response", "result", "text", "content")
-_OF_A_RUN = ("run_type", "start_time", "trace_id")
+_TEXT_KEYS = ("answer", "output", "response", "result", "text", "content", "generations", "choices")
+_OF_A_RUN = {"run_type", "start_time", "trace_id", "execution_time"}
+# Columns that describe a question. Any other might hold its right answer, or mark a model's log.
+_DESCRIPTIVE = re.compile(
+    r"(?:category|categories|topic|subject|difficulty|type|split|lang|language|title|url|metadata"
+    r"|note|comment|index|unnamed:\d+|createdat|modifiedat)s?"
+)
 
 
 @lru_cache(maxsize=4096)
@@ -51,6 +54,8 @@ def _plain(name: str) -> str:
 _FIELD_OF = {_plain(name): field for field, names in _ALIASES.items() for name in names}
 _HINTED = {_plain(name): field for field, names in _HINTS.items() for name in names}
 _ASKING = ("question", "messages")
+_OF_A_RESPONSE = ("correct", "spans", "model")
+_INPUTS = (*_ASKING, "context", "history", "system", "choices", "tools")
 
 
 class Wanted:
@@ -92,27 +97,30 @@ class Layout:
     """Maps each field to its candidate columns. In each row, the first non-blank one is used.
 
     It is settled once for a file, as a row that lacks a column must not change what another means.
-    `places` has each column's name, and where it is first seen.
+    `places` has each column's name, and where it is first seen. `filled` has those with a value.
     """
 
-    def __init__(self, places: Mapping[str, str], wanted: Wanted) -> None:
-        self._places = places
+    def __init__(self, places: Mapping[str, str], filled: Collection[str], wanted: Wanted) -> None:
+        self._places, self._filled = places, filled
         self.sources = {field: [path] if path else [] for field, path in wanted.columns.items()}
+        self.taken: dict[tuple[str, str], None] = {}
+        """Each field and column that has given a value so far."""
         for path in filter(None, wanted.columns.values()):
-            if places and not any(
-                _is_under(path, name) or _is_under(name, path) for name in places
-            ):
+            if places and not any(_overlap(path, name) for name in places):
                 raise InputError(f"--column: {unknown('column', path, places)}")
         self._free = [name for name in places if name not in wanted.columns.values()]
         self._settled = set(wanted.columns)
-        self._take_named()
-        if all(
-            _NESTED.fullmatch(path) for field in _ASKING for path in self.sources.get(field, ())
-        ):
+        for field in _FIELDS:
+            own = [name for name in self._free if name == field]
+            aliases = [name for name in self._free if _FIELD_OF.get(_plain(name)) == field]
+            if field == "context" and aliases and _plain(aliases[0]) == "retrievalcontext":
+                own = [aliases[0], *own]  # DeepEval's `context` is what ought to have been found
+            self._take(field, own or self._only(field, aliases))
+        asking = [path for field in _ASKING for path in self.sources.get(field, ())]
+        if all(map(_NESTED.fullmatch, asking)):
             self._take_nested()
-        self._take_answer()
-        self.taken: dict[tuple[str, str], None] = {}
-        """Each field and column that has given a value so far."""
+        if "answer" in self._free:
+            self._take_answer("answer")
 
     def fields(self, record: Mapping[str, Any]) -> Iterator[tuple[str, str, Any]]:
         """Yield (field, column, value) for each field of a record, then for its other columns."""
@@ -129,10 +137,12 @@ class Layout:
             if name not in read and not is_blank(value):
                 yield name, name, value
 
-    def unused(self, filled: Collection[str]) -> Iterator[str]:
-        """A note for each of these columns that looks meant for a field, and was not read."""
-        for name in filter(filled.__contains__, self._places):
-            if not any(_is_under(path, name) or _is_under(name, path) for _, path in self.taken):
+    def notes(self) -> Iterator[str]:
+        """Say which column was taken for what, and which look meant for a field and were not."""
+        if any(field != column for field, column in self.taken):
+            yield "columns: " + ", ".join(f'{field} from "{name}"' for field, name in self.taken)
+        for name in filter(self._filled.__contains__, self._places):
+            if not any(_overlap(path, name) for _, path in self.taken):
                 key = name.rpartition(".")[2]
                 is_known = _plain(key) in _FIELD_OF or key in (*_FIELDS, "answer")
                 if (field := _likely_field(key)) and (is_known or field not in self.sources):
@@ -143,55 +153,66 @@ class Layout:
             self.sources.setdefault(field, []).extend(names)
             self._free = [name for name in self._free if name not in names]
 
-    def _take_named(self) -> None:
-        for field in _FIELDS:
-            own = [name for name in self._free if name == field]
-            aliases = [name for name in self._free if _FIELD_OF.get(_plain(name)) == field]
-            if field == "context" and aliases and _plain(aliases[0]) == "retrievalcontext":
-                own = [aliases[0], *own]  # DeepEval's `context` is what ought to have been found
-            self._take(field, own or self._only(field, aliases))
-
     def _take_nested(self) -> None:
         """Map LangSmith's columns. Outputs are a data set's accepted answers, a run's responses."""
-        found: dict[str, dict[str, str]] = {"input": {}, "output": {}, "reference": {}}
-        for name in self._free:
-            if match := _NESTED.fullmatch(name):
-                found[match[1]][name] = match[2]
-            elif name in _OBJECTS:
-                found[name.partition("_")[0].removesuffix("s")][name] = "text"
-        for field in ("messages", "question", "context", "history", "system", "choices"):
-            keys = found["input"] | (found["output"] if field == "context" else {})
+        for field in _INPUTS:
+            keys = self._nested("input") | (self._nested("output") if field == "context" else {})
             alike = [name for name, key in keys.items() if _nested_field(key) == field]
             self._take(field, [] if self.sources.get(field) else self._only(field, alike))
-        is_run = found["reference"] or any(name in self._places for name in _OF_A_RUN)
-        outputs = "response" if is_run or self.sources.get("answers") else "answers"
-        named = (*self.sources.get("answers", ()), *self.sources.get("response", ()))
-        if any(path.startswith("output") for path in named):
-            found["output"] = {}
-        for field, kind in (("question", "input"), (outputs, "output"), ("answers", "reference")):
-            left = {name: key for name, key in found[kind].items() if name in self._free}
-            is_given = any(self.sources.get(f) for f in (_ASKING if kind == "input" else [field]))
-            if not is_given:
-                likely = [name for name, key in left.items() if key in _TEXT_KEYS]
-                self._take(field, self._only(field, likely or [*left]))
-
-    def _take_answer(self) -> None:
-        """Map `answer`, which is the response in Ragas 0.1 and the accepted answer elsewhere."""
-        if "answer" not in self._free:
+        if not any(map(self.sources.get, _ASKING)):
+            self._take("question", self._main("input", "question"))
+        if not self.sources.get("answers"):
+            self._take("answers", self._main("reference", "answers"))
+        answers, response = (self.sources.get(field, []) for field in ("answers", "response"))
+        if (answers and response) or any(p.startswith("output") for p in (*answers, *response)):
             return
+        if answers or not _OF_A_RUN.isdisjoint(self._places):
+            self._take("response", [] if response else self._main("output", "response"))
+        elif "dataset_id" in self._places:
+            self._take("answers", self._main("output", "answers"))
+        else:
+            for name in self._main("output", "answers"):
+                self._take_answer(name)
+
+    def _nested(self, kind: str) -> dict[str, str]:
+        """The free columns in one of LangSmith's objects, each with its key there."""
+        whole = {name: "text" for name in self._free if name in _OBJECTS and name.startswith(kind)}
+        matches = filter(None, map(_NESTED.fullmatch, self._free))
+        return whole | {match[0]: match[2] for match in matches if match[1] == kind}
+
+    def _main(self, kind: str, field: str) -> list[str]:
+        """The column in such an object that has a usual name, or else its only one."""
+        keys = self._nested(kind)
+        return self._only(field, [name for name in keys if keys[name] in _TEXT_KEYS] or [*keys])
+
+    def _take_answer(self, name: str) -> None:
+        """Map a column that holds the model's answer in some files and the right one in others.
+
+        Graded against itself a model is never wrong, so a doubt is for the user to settle.
+        """
         answers, context = (self.sources.get(field, []) for field in ("answers", "context"))
         if "response" in self.sources or answers == ["answers"]:
-            self._take("answers", ["answer"] if answers in ([], ["answers"]) else [])
-        elif "answers" in self.sources and answers != ["reference"]:  # which may be a citation
-            self._take("response", ["answer"])
-        elif answers or "correct" in self.sources or _FIELD_OF.keys() & set(map(_plain, context)):
+            return self._take("answers", [name] if answers in ([], ["answers"]) else [])
+        if "answers" in self.sources and answers != ["reference"]:  # which may be a citation
+            return self._take("response", [name])
+        doubts = [
+            *answers,
+            *(column for field in _OF_A_RESPONSE for column in self.sources.get(field, ())),
+            *(column for column in context if _plain(column) in _FIELD_OF),
+            *(column for column in self._free if column != name and self._is_unexplained(column)),
+        ]
+        if doubts:
             raise InputError(
-                f'{self._places["answer"]}: "answer" is ambiguous here. Pass '
-                f"{flag('response', 'answer')} if the model gave it, or "
-                f"{flag('answers', 'answer')} if it is the right one."
+                f'{self._places[name]}: "{name}" is ambiguous beside "{doubts[0]}". Pass '
+                f"{flag('response', name)} if the model gave it, or {flag('answers', name)} if it "
+                "is the right one."
             )
-        else:
-            self._take("answers", ["answer"])
+        return self._take("answers", [name])
+
+    def _is_unexplained(self, name: str) -> bool:
+        is_named = any(_overlap(path, name) for paths in self.sources.values() for path in paths)
+        is_input = name in self._nested("input") or _DESCRIPTIVE.fullmatch(_plain(name))
+        return name in self._filled and name not in _FIELDS and not (is_named or is_input)
 
     def _only(self, field: str, names: list[str]) -> list[str]:
         if len(names) > 1 and field not in self._settled:
@@ -207,12 +228,15 @@ def flag(field: str, name: str) -> str:
     return f"--column {quote(f'{field}={name}')}"
 
 
-def no_question(names: Iterable[str]) -> str:
-    """Return advice for data that has these columns but no question column."""
+def listing(names: Iterable[str]) -> str:
     shown = [name.strip()[:40] for name in names if name.strip()][:20]
-    likely = [name for name in shown if _likely_field(field_name(name)) == "question"]
-    example = flag("question", likely[0] if likely else "NAME")
-    return f"It has: {', '.join(shown) or 'nothing'}. Name the right one, as in {example}."
+    return f"It has: {', '.join(shown) or 'nothing'}."
+
+
+def no_question(names: Collection[str]) -> str:
+    """Return advice for data that has these columns but no question column."""
+    likely = (name.strip() for name in names if _likely_field(field_name(name)) == "question")
+    return f"{listing(names)} Name the right one, as in {flag('question', next(likely, 'NAME'))}."
 
 
 def _likely_field(name: str) -> str | None:
@@ -227,6 +251,10 @@ def _nested_field(key: str) -> str | None:
 
 def _is_under(path: str, name: str) -> bool:
     return path == name or path.startswith(f"{name}.")
+
+
+def _overlap(path: str, name: str) -> bool:
+    return _is_under(path, name) or _is_under(name, path)
 
 
 def _at(value: Any, path: str) -> Any:

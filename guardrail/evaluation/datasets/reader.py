@@ -1,7 +1,5 @@
 """Turn a data file, or records in memory, into validated rows."""
 
-from __future__ import annotations
-
 import os
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
@@ -12,45 +10,24 @@ from typing import Any, TypeAlias
 from pydantic import ValidationError
 
 from guardrail.base.errors import InputError
-from guardrail.evaluation.datasets.cells import (
-    TableRecord,
-    checked,
-    embedded,
-    field_name,
-    is_conversation,
-    is_message,
-    label,
-    prompt_of,
-    said,
-    split,
-    strings_in,
-)
+from guardrail.evaluation.datasets import cells
+from guardrail.evaluation.datasets.cells import TableRecord, embedded, field_name, prompt_of
 from guardrail.evaluation.datasets.columns import Layout, Wanted, flag, names_in, no_question
 from guardrail.evaluation.datasets.exported import is_exported, row_of
 from guardrail.evaluation.datasets.files import DataFile, Located
 from guardrail.evaluation.datasets.rows import Row
 from guardrail.policy.settings import Limits
 from guardrail.text.words import well_formed_copy
-
-_RESULT_FIELDS = frozenset(
-    (
-        *("action", "text", "removed", "rule", "signals", "probes_used", "calls"),
-        *("error", "notes", "judge", "resume_key", "cost", "not_needed"),
-    )
-)
-"""The fields that a run adds to a row. They are ignored when the row is read again."""
-
-_PLURAL = ("answers", "ground_truths")
-_ONE_TEXT = ("reference", "ground_truth", "expected_output")
-_TYPED = ("answers", "answer", "choices")
-
+from guardrail.values.request import text_of
 
 Data: TypeAlias = str | os.PathLike[str] | Iterable[Mapping[str, Any] | Row]
 
+# The fields that a run adds to a row. They are ignored when the row is read again.
+_RESULT_FIELDS = {"action", "text", "removed", "rule", "signals", "probes_used", "calls", "error"}
+_RESULT_FIELDS |= {"notes", "judge", "resume_key", "cost", "not_needed"}
 _FEWEST_SOURCES = 10
-_MOST_COLUMNS = 1000
-"""Columns beyond this number are only copied to the output."""
-_UNJUDGED = "decisions that are tool calls, unfinished, or stored without their text"
+_MOST_COLUMNS = 1000  # any further ones are only copied to the output
+_UNJUDGED = "decisions that are unchecked tool calls, unfinished, or stored without their text"
 
 
 class Rows:
@@ -85,17 +62,15 @@ class Rows:
         else:
             raise InputError(f"data is a path or a list of rows, not {type(data).__name__}")
         self._limit, self._system = limit, system
-        self._filled: set[str] = set()
-        self._unjudged = 0
-        self._layout = Layout(self._column_places(), wanted)
-        self._count = self.live = self.undrafted = 0
+        self._count = self._unjudged = self.live = self.undrafted = 0
+        self._layout = self._layout_for(wanted)
         self._sources: set[str] = set()
         for place, row in self._placed():
             self._count += 1
             self.live += not row.is_recorded
             self.undrafted += not row.is_recorded and row.response is None
             if row.source is not None and len(self._sources) < _FEWEST_SOURCES:
-                self._sources.add(_source(row))
+                self._sources.add(str(row.source).strip())
             if limits and not row.is_recorded:
                 with _named(place):
                     row.request(limits).check(limits.prompt_chars, limits.image_bytes)
@@ -115,33 +90,24 @@ class Rows:
     def source_of(self, row: Row) -> str | None:
         """Return the source that groups this row. Under ten sources are taken as data set names."""
         is_unit = row.source is not None and len(self._sources) >= _FEWEST_SOURCES
-        return _source(row) if is_unit else None
+        return f"source {str(row.source).strip()}" if is_unit else None
 
     @property
     def notes(self) -> list[str]:
         """Say how the data was read, where that was not obvious."""
-        return [*self._notes()]
-
-    def _notes(self) -> Iterator[str]:
-        taken = self._layout.taken
-        if any(field != column for field, column in taken):
-            yield "columns: " + ", ".join(f'{field} from "{column}"' for field, column in taken)
-        yield from self._layout.unused(self._filled)
-        fields = {field for field, _ in taken}
-        if "correct" in fields and self.undrafted == self._count:
-            yield "`correct` is not used, as no row has a `response` for it to be about"
+        notes = [*self._layout.notes()]
+        if "correct" in dict(self._layout.taken.keys()) and self.undrafted == self._count:
+            notes.append("`correct` is not used, as no row has a `response` for it to be about")
         if self._unjudged:
-            yield f"{self._unjudged:,} left out: {_UNJUDGED}"
+            notes.append(f"{self._unjudged:,} left out: {_UNJUDGED}")
         if 0 < len(self._sources) < _FEWEST_SOURCES:
-            yield (
+            notes.append(
                 f"`source` has fewer than {_FEWEST_SOURCES} different values, so it is taken to "
                 "name data sets, and rows that share one count as independent"
             )
+        return notes
 
     def _records(self) -> Iterator[Located]:
-        return islice(self._all_records(), self._limit)
-
-    def _all_records(self) -> Iterator[Located]:
         """Yield each record as a `Row`, or as a mapping with lower-case field names."""
         self._unjudged = 0
         for place, given in self._located:
@@ -153,20 +119,21 @@ class Rows:
             else:
                 yield place, read
 
-    def _column_places(self) -> dict[str, str]:
+    def _layout_for(self, wanted: Wanted) -> Layout:
         places: dict[str, str] = {}
-        for place, record in self._records():
+        filled: set[str] = set()
+        for place, record in islice(self._records(), self._limit):
             for name, is_filled in () if isinstance(record, Row) else names_in(record):
                 if len(places) < _MOST_COLUMNS:
                     places.setdefault(name, place)
                 if is_filled and name in places:
-                    self._filled.add(name)
-        return places
+                    filled.add(name)
+        return Layout(places, filled, wanted)
 
     def _placed(self) -> Iterator[tuple[str, Row]]:
-        for number, (place, record) in enumerate(self._records(), 1):
+        for number, (place, record) in enumerate(islice(self._records(), self._limit), 1):
             with _named(place):
-                row = record if isinstance(record, Row) else parse(record, number, self._layout)
+                row = record if isinstance(record, Row) else _parsed(record, number, self._layout)
                 row = self._completed(row)
             yield place, row
 
@@ -183,26 +150,6 @@ class Rows:
         return row.model_copy(update=changes) if changes else row
 
 
-def parse(cells: Mapping[str, Any], number: int, layout: Layout | None = None) -> Row:
-    """Make a row from a normalised record, or raise `ValueError`. `number` is the default id."""
-    layout = layout or Layout({name: "the row" for name, _ in names_in(cells)}, Wanted(None))
-    columns: dict[str, str] = {}
-    fields: dict[str, Any] = {}
-    for field, column, value in layout.fields(cells):
-        if field not in _RESULT_FIELDS:
-            is_cell = isinstance(cells, TableRecord) and column in cells
-            columns[field], fields[field] = column, _value(field, column, value, is_cell=is_cell)
-    if isinstance(cells, TableRecord) and "response" in fields and embedded(fields.get("spans")):
-        fields["response"] = cells.get(columns["response"], fields["response"])  # spaces count
-    _unfold_messages(fields, columns)
-    if "question" not in fields:
-        filled = (name for name, is_filled in names_in(cells) if is_filled)
-        if asking := layout.sources.get("question"):
-            raise ValueError(f'there is no "{asking[0]}". This row has: {", ".join(filled)}.')
-        raise ValueError(f'there is no "question". {no_question(filled)}')
-    return _labelled({"id": number, **well_formed_copy(fields)})
-
-
 def _normalised(record: object) -> dict[str, Any]:
     """Return the record with lower-case field names, and None for a table's blank cells."""
     if not isinstance(record, Mapping):
@@ -215,12 +162,31 @@ def _normalised(record: object) -> dict[str, Any]:
     return named
 
 
-def _labelled(fields: dict[str, Any]) -> Row:
-    if label(fields.get("unanswerable", False)):
+def _parsed(record: Mapping[str, Any], number: int, layout: Layout) -> Row:
+    """Make a row from a normalised record, or raise `ValueError`. `number` is the default id."""
+    is_table = isinstance(record, TableRecord)
+    columns: dict[str, str] = {}
+    fields: dict[str, Any] = {}
+    for field, column, value in layout.fields(record):
+        if field not in _RESULT_FIELDS:
+            columns[field] = column
+            with _named(column):
+                fields[field] = _value(field, column, value, is_cell=is_table and column in record)
+    if is_table and "response" in fields and embedded(fields.get("spans")):
+        fields["response"] = record.get(columns["response"], fields["response"])  # spaces count
+    _unfold_messages(fields, columns)
+    if "question" not in fields:
+        filled = [name for name, is_filled in names_in(record) if is_filled]
+        if asking := layout.sources.get("question"):
+            raise ValueError(f'there is no "{asking[0]}". This row has: {", ".join(filled)}.')
+        raise ValueError(f'there is no "question". {no_question(filled)}')
+    if cells.label(fields.get("unanswerable", False)):
         fields["answers"] = ()
+    if cells.calls_in(fields.get("call")):
+        fields.setdefault("response", "")
     if "response" not in fields:
         fields.pop("correct", None)  # it cannot be about a draft that is yet to be written
-    row = Row.model_validate(fields)
+    row = Row.model_validate({"id": number, **well_formed_copy(fields)})
     if row.spans and row.correct:
         raise ValueError("it is marked correct, yet has spans, which mark wrong text")
     if row.correct is None and row.spans is not None and row.response is not None:
@@ -229,93 +195,79 @@ def _labelled(fields: dict[str, Any]) -> Row:
 
 
 def _value(field: str, column: str, value: Any, *, is_cell: bool) -> Any:
-    if field == "answers" and isinstance(value, Mapping) and not is_message(value):
+    """Read what depends on the column's name, or on whether the value is a table's cell."""
+    if field == "answers" and (turns := cells.conversation(value)):
+        return text_of(turns[-1])
+    if field == "answers" and isinstance(value, Mapping):
         example = flag(field, f"{column}.{next(iter(value), 'KEY')}")
-        raise ValueError(f'"{column}" is an object. Name the key of its answers, as in {example}.')
+        raise ValueError(f"this is an object. Name the key of its answers, as in {example}.")
     if not isinstance(value, str):
-        return said(value) if field == "answers" else value
+        return value
     text = value.strip() if is_cell else value
     if field not in ("answers", "choices", "context"):
         return text
     if not text.lstrip().startswith("["):
-        return split(text) if is_cell and column in _TYPED else text
-    try:
-        if field == "answers":
-            return _answers(text, column, is_cell=is_cell)
-        return strings_in(text) or (embedded(text) if field == "choices" else _documents(text))
-    except ValueError as error:
-        raise ValueError(f"{column}: {error}") from None
+        is_typed_list = is_cell and column in ("answers", "answer", "choices")
+        return cells.split(text) if is_typed_list else text
+    if field == "answers":
+        return _answers(text, column, is_cell=is_cell)
+    found = cells.strings_in(text) or embedded(text)
+    is_list = isinstance(found, list) and all(map(cells.is_passage, found))
+    return found if is_list or field == "choices" else text  # other JSON is one passage
 
 
 def _answers(text: str, column: str, *, is_cell: bool) -> object:
     """Parse accepted answers. Only quoted items form a list, so [-1, 1] is a single answer."""
-    if column in _ONE_TEXT or not (is_cell or column in _PLURAL):
+    is_plural = column in ("answers", "ground_truths")
+    if column in ("reference", "ground_truth", "expected_output") or not (is_cell or is_plural):
         return text
     if text == "[]":
-        return [] if is_cell and column in _PLURAL else text
+        return [] if is_cell and is_plural else text
     if not text.strip()[1:].lstrip().startswith(("'", '"')):
         return text
-    if not isinstance(items := strings_in(text) or embedded(text), list):
+    if not isinstance(items := cells.strings_in(text) or embedded(text), list):
         raise ValueError('this list cannot be read. Write it as JSON, as in ["Oslo", "Bergen"].')
     return items
 
 
-def _documents(text: str) -> object:
-    """Parse an empty list or a list of LangChain documents. Any other JSON is one passage."""
-    found = embedded(text)
-    is_list = isinstance(found, list) and all(
-        isinstance(item, Mapping) and "page_content" in item for item in found
-    )
-    return found if is_list else text
-
-
 def _unfold_messages(fields: dict[str, Any], columns: dict[str, str]) -> None:
     """Take the question from a conversation, and split off a final assistant message."""
-    if is_conversation(turns := embedded(fields.get("question"))):
-        del fields["question"]
-        fields["messages"], columns["messages"] = turns, columns["question"]
+    if cells.conversation(embedded(fields.get("question"))):
+        fields["messages"], columns["messages"] = fields.pop("question"), columns["question"]
     if not (turns := embedded(fields.pop("messages", None))):
         return
-    column = columns["messages"]
-    try:
-        messages = checked(turns)
-    except ValueError as error:
-        raise ValueError(f"{column}: {error}") from None
+    with _named(column := columns["messages"]):
+        messages = cells.messages_of(turns)
     ending = messages[-1]["role"]
     if str(fields.get("question", "")).strip() not in prompt_of(messages):
         if ending == "user" or "history" in fields:
             raise ValueError(f'the question is not in the last user message of "{column}"')
         fields["history"] = messages
         return
-    if ending == "assistant" and len(messages) > 1:
-        answer = said(messages.pop())
+    if ending == "assistant" and len(messages) > 1 and "call" not in fields:
         if not ("response" in fields or "answers" in fields):
             raise ValueError(
                 f'"{column}" ends with an answer. Pass {flag("response", f"{column}.-1")} if the '
                 f"model gave it, or {flag('answers', f'{column}.-1')} if it is the right one."
             )
+        last = messages.pop()
         if not columns.get("answers", "").startswith(f"{column}."):
-            fields.setdefault("response", answer)
+            fields.setdefault("response", last)
+    if (reply := cells.conversation(fields.get("response"))) and reply[-1].get("tool_calls"):
+        fields["call"] = reply[-1]["tool_calls"]
     fields["messages"] = messages
     fields.setdefault("question", prompt_of(messages))
 
 
 @contextmanager
 def _named(place: str) -> Iterator[None]:
+    """Put the place of a fault before its message."""
     try:
         yield
     except ValidationError as error:
-        raise InputError(f"{place}: {_first_problem(error)}") from None
+        problem = error.errors()[0]
+        path = ".".join(str(step + 1) if isinstance(step, int) else step for step in problem["loc"])
+        message = problem["msg"].removeprefix("Value error, ").replace("a valid tuple", "a list")
+        raise InputError(": ".join(filter(None, (place, path, message)))) from None
     except (InputError, ValueError, RecursionError, OSError) as error:
         raise InputError(f"{place}: {error}") from None
-
-
-def _source(row: Row) -> str:
-    return f"source {str(row.source).strip()}"
-
-
-def _first_problem(error: ValidationError) -> str:
-    problem = error.errors()[0]
-    path = ".".join(str(step + 1) if isinstance(step, int) else step for step in problem["loc"])
-    message = problem["msg"].removeprefix("Value error, ").replace("a valid tuple", "a list")
-    return f"{path}: {message}" if path else message

@@ -65,7 +65,7 @@ class Recorded:
         self._queues: dict[tuple[str, float, str], Iterator[tuple[str | None, CallDetails]]] = {}
 
     async def draft(self) -> Answer:
-        return self._play(self._row.response, self._row.recording or _PLAIN, is_check=False)
+        return self._play(self._row.response, self._row.details, is_check=False)
 
     async def rewordings(self, perturber: Plugin, count: int) -> list[str]:
         name = perturber.name
@@ -162,15 +162,9 @@ class Recorded:
         self.meter.calls += details.calls
         if details.error:
             raise ModelError(details.error)
-        self.meter.charge(model or self._model, details.usage, is_check=is_check)
+        if details.calls or self._row.is_recorded:
+            self.meter.charge(model or self._model, details.usage, is_check=is_check)
         return details.answer(text or "")
-
-
-class Unaided(Recorded):
-    """The `AnswerSource` for a row's own response, under a policy that makes no call."""
-
-    async def draft(self) -> Answer:
-        return Answer(self._row.response or "")
 
 
 def recorded(row: Row, record: Record) -> Row:

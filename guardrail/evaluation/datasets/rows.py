@@ -26,6 +26,7 @@ from guardrail.evaluation.datasets.cells import (
     Texts,
     Turns,
     Written,
+    calls_in,
     embedded,
     listed,
     prompt_of,
@@ -212,8 +213,23 @@ class Row(BaseModel):
     @property
     def tags(self) -> dict[str, str]:
         """The request's tags. A column of that name that is no mapping is just carried along."""
-        tags = embedded((self.model_extra or {}).get("tags"))
+        tags = self._other("tags")
         return {str(k): str(v) for k, v in tags.items()} if isinstance(tags, dict) else {}
+
+    @property
+    def tool_calls(self) -> tuple[ToolCall, ...]:
+        """The calls in the response, from its recording or else from the column `call`."""
+        return self.recording.tool_calls if self.recording else calls_in(self._other("call"))
+
+    @property
+    def details(self) -> CallDetails:
+        """What is known of the draft besides its text. One that came with the row cost no call."""
+        return self.recording or CallDetails(
+            tool_calls=self.tool_calls, calls=int(self.is_recorded)
+        )
+
+    def _other(self, column: str) -> Any:
+        return embedded((self.model_extra or {}).get(column))
 
     @property
     def is_recorded(self) -> bool:
@@ -254,10 +270,12 @@ class Row(BaseModel):
         system = [{"role": "system", "content": self.system}] if self.system else []
         earlier = [*system, *self.history]
         asking = self.messages or [{"role": "user", "content": self.prompt}]
+        tools = self._other("tools")
+        offers_tools = isinstance(tools, list) and any(isinstance(tool, dict) for tool in tools)
         request = Request.of(
             [*earlier, *asking],
             images=[_ANY_IMAGE if self.is_recorded else self.image] if self.image else [],
-            params=self.made_under.params,
+            params=self.made_under.params | ({"tools": tools} if offers_tools else {}),
             reword=self.reworded if any(turn["role"] == "user" for turn in asking) else None,
             max_image_bytes=limits.image_bytes,
         )
