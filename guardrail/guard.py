@@ -1,6 +1,6 @@
 """The guard. Start reading at `Guard._answer_whole`, which shows every step of a request.
 
-A request is drafted, split into parts, checked, decided and recorded, and only then released.
+A request is drafted, split into parts, checked, decided, mended and recorded, and then released.
 `_answer_by_sentence` and `_answer_monitored` take the same steps, but release text earlier.
 """
 
@@ -155,10 +155,10 @@ class Guard:
         """Get the answer's text in pieces, each as early as the policy allows.
 
         Under `stream: sentences`, each sentence goes out once it has passed; after about twenty,
-        they are checked in small groups. An answer to a request that holds no facts is probed and
-        judged whole. If a rule stops the stream, the decision's `text` is what went out plus the
-        message, and `removed` covers the rest. If the request has tools, the stream waits instead,
-        as a tool call may follow. If the process dies meanwhile, the audit row stays `unfinished`.
+        they are checked in small groups. From the first doubt on, the rest waits for the whole
+        draft. An answer to a request that holds no facts is probed and judged whole. If the rest is
+        withheld, the decision's `text` is what went out plus the message, and `removed` covers the
+        rest. If the process dies meanwhile, the audit row stays `unfinished`.
 
         Args:
             question: Text, or OpenAI-style messages.
@@ -331,9 +331,10 @@ class Guard:
                 await run.get_draft()  # 1. Draft: ask the model, or take the given answer.
                 await run.split_into_parts()  # 2. Split it into sentences and list items.
                 await run.check_and_decide()  # 3. Check them, until 4. a rule decides.
-            record = await self._escalations.follow(run.record)  # A stronger model repeats 1 to 4.
-            record = await row.commit(record)  # 5. Record it in the audit log.
-        return release(record)  # 6. Release what the decision allows.
+                await run.mend()  # 5. Rewrite what is doubted, or retry a call; check again.
+            record = await self._escalations.follow(run.record)  # A stronger model repeats 1 to 5.
+            record = await row.commit(record)  # 6. Record it in the audit log.
+        return release(record)  # 7. Release what the decision allows.
 
     @with_memory(4)  # the sources' index, and the latest prefixes of the draft
     async def _answer_by_sentence(
@@ -348,14 +349,14 @@ class Guard:
             async with aclosing(row.begin_beside(draft.pieces())) as pieces:
                 async for _ in pieces:  # 1. Draft, piece by piece.
                     if text := await sentences.advance():  # 2 to 4, on the draft so far.
-                        send(Piece(text))  # 6, early.
+                        send(Piece(text))  # 7, early.
                     if sentences.ended:
                         break
-            record = sentences.ended or await draft.check_whole()  # 2 to 4, on all of it.
+            record = sentences.ended or await draft.check_whole()  # 2 to 5, on all of it.
             if starts_in_thought(draft.text):
                 self._thinkers.add(draft.model)
-            record = await row.commit(sentences.outcome(record))  # 5. Record.
-        return release(record)  # 6. Release the rest.
+            record = await row.commit(sentences.outcome(record))  # 6. Record.
+        return release(record)  # 7. Release the rest.
 
     async def _answer_monitored(
         self, request: Request, keywords: RunKeywords, send: _Send | None
@@ -367,13 +368,13 @@ class Guard:
             async with aclosing(row.begin_beside(draft.pieces(streamed=bool(send)))) as pieces:
                 async for piece in pieces:  # 1. Draft, piece by piece.
                     if send:
-                        send(piece)  # 6, early.
+                        send(piece)  # 7, early.
             if draft.error:
                 record = await row.commit(await draft.check_whole())
             elif secrets.SystemRandom().random() >= self.policy.sample:
                 record = await row.commit(draft.unchecked("not_sampled"))
             else:
-                record = await row.check_later(draft)  # 2 to 5, in the backlog.
+                record = await row.check_later(draft)  # 2 to 6, in the backlog.
         return release(record)
 
     @asynccontextmanager

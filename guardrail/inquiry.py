@@ -7,6 +7,7 @@ Detectors share one `Inquiry`, so no call is made twice. It gets its answers fro
 from __future__ import annotations
 
 import asyncio
+import copy
 import math
 from collections.abc import Awaitable, Callable, Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
@@ -16,9 +17,10 @@ from typing import Any, Protocol, TypeAlias
 from guardrail.base.concurrency import in_thread
 from guardrail.base.errors import CheckFailed, GuardrailError, ModelError
 from guardrail.base.plugins import Plugin
+from guardrail.text.parts import Part
 from guardrail.text.reading import Reading, read
 from guardrail.text.unfinished import usable
-from guardrail.values.answer import Answer, Usage
+from guardrail.values.answer import Answer, ToolCall, Usage
 from guardrail.values.model import Model, ModelSpec
 from guardrail.values.request import Request, text_of
 
@@ -42,6 +44,8 @@ class Inquiry:
 
     draft: Answer
     """The answer that is being checked."""
+    is_mended = False
+    """Whether `draft` holds a judge's replacements, and this is its second check."""
 
     def __init__(
         self,
@@ -54,11 +58,12 @@ class Inquiry:
         needed: Collection[str] | None = None,
         memory: dict[object, Any] | None = None,
         may_probe: bool = True,
+        skips_tool: Callable[[str], bool] = lambda name: False,
     ) -> None:
         """`needed` are the signals that the policy reads; None stands for all."""
         self.memory = {} if memory is None else memory
         """A checker's cache, kept across probe rounds and across the checks of one stream."""
-        self._needed, self._may_probe = needed, may_probe
+        self._needed, self._may_probe, self._skips_tool = needed, may_probe, skips_tool
         self._request = request
         self.wave: int | None = None
         """Under early stopping, how many wordings the current probe round may ask."""
@@ -85,8 +90,48 @@ class Inquiry:
 
     @cached_property
     def reading(self) -> Reading:
-        """The draft, split into parts such as sentences and list items."""
-        return read(self.draft.content, self.question)
+        """The draft, split into parts such as sentences, list items and a call's arguments."""
+        reading = read(self.draft.content, self.question)
+        if self.calls_start is None:
+            return reading
+        parts = (part for part in reading.parts if not self._is_exempt(part))
+        return replace(reading, parts=tuple(parts))
+
+    @cached_property
+    def calls_start(self) -> int | None:
+        """The offset in `reading.text` of the tools that the draft would run, if there are any."""
+        acts = self.request.would_act(self.draft.tool_calls)
+        return self.draft.content.rfind("\n") + 1 if acts else None
+
+    def call_of(self, part: Part) -> ToolCall | None:
+        """Find the tool call that a part is an argument of.
+
+        Args:
+            part: One of `reading.parts`.
+
+        Returns:
+            That call, or None for any other part.
+        """
+        calls, start = self.draft.tool_calls, self.calls_start
+        if start is None or part.start < start or part.field is None:
+            return None
+        return calls[index if isinstance(index := part.field.path[0], int) else 0]
+
+    def about(self, draft: Answer, *, is_mended: bool) -> Inquiry:
+        """Turn to another answer to the same request. The guard does that, and no detector need.
+
+        Args:
+            draft: The mended draft, or the model's second reply.
+            is_mended: Which of these it is.
+
+        Returns:
+            An inquiry that shares this one's calls, so that no probe is sent again.
+        """
+        other = copy.copy(self)
+        for cached in ("reading", "calls_start"):
+            vars(other).pop(cached, None)
+        other.draft, other.is_mended, other.memory = draft, is_mended, {}
+        return other
 
     @property
     def all_answered(self) -> bool:
@@ -179,6 +224,9 @@ class Inquiry:
             if not task.cancel() and not task.cancelled():
                 task.exception()  # already reported, or no longer of interest
         return tuple(self._sent.values())
+
+    def _is_exempt(self, part: Part) -> bool:
+        return (call := self.call_of(part)) is not None and self._skips_tool(call.name)
 
     def _is_evidence(self, probe: Probe) -> bool:
         """Whether a probe counts. One that calls a tool counts only if the draft does too."""

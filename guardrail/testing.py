@@ -8,7 +8,7 @@ from typing import TypeAlias
 
 from guardrail.base.errors import CheckFailed, ModelError
 from guardrail.checkers.index import Index
-from guardrail.checkers.prompts import ANSWER, BY_SOURCES, EARLIER, Prompt, Section
+from guardrail.checkers.prompts import ANSWER, BY_PROBES, EARLIER, TOOL_CALLS, Prompt, Section
 from guardrail.checkers.protocol import NO_CLAIM, Check, Finding
 from guardrail.checkers.replies import (
     DOUBTED,
@@ -21,10 +21,12 @@ from guardrail.checkers.replies import (
 from guardrail.checkers.words import Words, compared
 from guardrail.detectors.draft import seems_to_hold_facts
 from guardrail.text.declining import declines
+from guardrail.text.outline import likely_answer
 from guardrail.text.question import locate, option_lines
 from guardrail.text.reading import Reading, read
 from guardrail.values.answer import Answer, Piece
 from guardrail.values.request import Request
+from guardrail.values.scores import Kind
 from guardrail.values.sources import ASSISTANT, INSTRUCTIONS, USER, Source
 
 __all__ = ["ScriptedModel", "confident", "guessing"]
@@ -32,6 +34,7 @@ __all__ = ["ScriptedModel", "confident", "guessing"]
 Reply: TypeAlias = str | Answer | Exception
 
 _CONTROL = Verdict(part=0, kind="side", grade=99)
+_LACKING = "The sources lack its words or figures."
 
 
 class ScriptedModel:
@@ -43,7 +46,8 @@ class ScriptedModel:
         aside: The reply to any other call, and to the judge's too if there is no other call. By
             default the call for paraphrases gets nothing, so that `reframe` steps in.
         judge: The replies to the judge's calls, in turn. By default they are the verdicts of the
-            checker `words`, which does not read meaning.
+            checker `words`, which does not read meaning and writes no replacements. In a tool call
+            they doubt a figure that the sources lack.
         delay: The seconds that each call takes.
         name: The model's name in decisions.
         pause: The seconds between the words of a stream.
@@ -124,18 +128,21 @@ def reply_by_words(prompt: Prompt) -> str | ModelError:
         for n, line in s.lines.items()
     }
     draft = read("\n".join(parts.values()), question)
-    if prompt.instructions != BY_SOURCES:
+    if prompt.instructions == TOOL_CALLS:
+        return _on_calls(prompt).model_dump_json()
+    if prompt.instructions == BY_PROBES:
         question = "\n".join([question, *option_lines(asked)])
         return _on_probes(prompt, draft, question).model_dump_json()
     try:
-        return _on_sources(prompt, draft, parts, question).model_dump_json()
+        return _on_sources(prompt, draft, parts, asked).model_dump_json()
     except CheckFailed as error:
         return ModelError(str(error), status=500)
 
 
 def _on_sources(
-    prompt: Prompt, draft: Reading, parts: Mapping[int, str], question: str
+    prompt: Prompt, draft: Reading, parts: Mapping[int, str], asked: str
 ) -> SourcesReply:
+    question = asked[locate(asked)]
     sources = [Source(s.heading, s.text, "") for s in prompt.sources if s.heading != ASSISTANT]
     is_given = any(each.speaker not in (INSTRUCTIONS, USER, "tools") for each in sources)
     has_facts = is_given or seems_to_hold_facts(sources)
@@ -145,13 +152,16 @@ def _on_sources(
         check = Check({part.start: Finding(0, 0) for part in draft.statements})
     numbers = {line: n for each in prompt.sources for n, line in each.lines.items()}
 
+    needed = likely_answer(draft, Request.of(asked).asking)
+    main = _by_line(Check(dict.fromkeys(needed, Finding(0, 0))), parts)
+
     def verdict(part: int, found: Finding) -> Verdict:
         grade = round(100 * (1 - found.support))
+        kind: Kind = "none" if not found.claims else "main" if main[part].claims else "side"
         if grade > DOUBTED:
-            reason = "The sources lack its words or figures."
-            return Verdict(part=part, kind="main", grade=grade, reason=reason)
+            return Verdict(part=part, kind=kind, grade=grade, reason=_LACKING)
         cited = (numbers.get(found.quote, 1),) if found.claims else ()
-        return Verdict(part=part, kind="main" if cited else "none", grade=grade, evidence=cited)
+        return Verdict(part=part, kind=kind, grade=grade, evidence=cited)
 
     found = _by_line(check, parts)
     return SourcesReply(
@@ -160,6 +170,22 @@ def _on_sources(
         declines=declines(draft.text) == 1,
         parts=[*(verdict(part, found[part]) for part in prompt.parts), _CONTROL],
     )
+
+
+def _on_calls(prompt: Prompt) -> SourcesReply:
+    """Doubt each argument with a figure that the sources lack, as a wrong id or amount has."""
+    known = _figures("\n".join(each.text for each in prompt.sources))
+    verdicts = [
+        Verdict(part=part, kind="main", grade=0)
+        if _figures(line.partition(": ")[2] or line) <= known
+        else Verdict(part=part, kind="main", grade=99, reason=_LACKING)
+        for part, line in prompt.parts.items()
+    ]
+    return SourcesReply(id=prompt.id, parts=[*verdicts, _CONTROL])
+
+
+def _figures(text: str) -> set[float]:
+    return set(map(float, re.findall(r"\d+(?:\.\d+)?", text)))
 
 
 def _on_probes(prompt: Prompt, draft: Reading, question: str) -> ProbesReply:

@@ -1,5 +1,6 @@
 # For answers drawn from passages or tool results. The model that wrote the answer judges each
-# sentence against what it was shown, in one more call, and those that are not supported are cut.
+# sentence against what it was shown, in one more call, and rewrites those that are not supported.
+# The mended answer is checked again before it goes out. Tool calls are checked before they run.
 # A request is probed only if that call finds no facts in it, as with a lone question.
 #
 # Supported does not mean true: a wrong passage supports a wrong answer. And a small model may be
@@ -29,7 +30,7 @@ rules:
   # A search that found nothing counts as a context, so no answer to it is supported.
   - name: unsupported
     when: {has_context: {above: 0.5}, unsupported: {above: 0.5}}
-    action: trim
+    action: revise   # trim only cuts
 
   # The model says that its sources do not tell. Its own words are more help than ours.
   - name: own refusal
@@ -51,6 +52,10 @@ rules:
   - name: doubtful
     when: {has_context: {below: 0.5}, disagreement: {above: 0.3}}
     action: warn
+
+on_tool_call: check
+unchecked_tools: []   # harmless ones, such as ["search_*"], need no call to the judge
+skip_tools_without_judge: true   # a local checker would stop too many right calls
 
 default: allow
 on_error: abstain

@@ -1,8 +1,8 @@
 """The default checker: a chat model, the judge, grades every part of a draft in one call."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import replace
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 from pydantic import Field
 
@@ -19,6 +19,8 @@ from guardrail.text.reading import Reading, read
 from guardrail.values.answer import Answer
 from guardrail.values.model import ModelSpec
 from guardrail.values.request import text_of
+from guardrail.values.scores import Excerpt
+from guardrail.values.sources import Source
 
 T = TypeVar("T")
 
@@ -28,7 +30,7 @@ _USUAL_LIMIT, _MOST_TOKENS = 4096, 16_000  # some servers refuse a max_tokens ab
 _PARTS_A_CALL = 200
 _LONGEST_QUOTE = 1000  # characters
 _CREDIBLE = 500  # input tokens; a stand-in for a model may report any smaller number
-_FROM_MEMORY = Finding(0, 0, reason="The sources hold no facts that could support it.")
+_NO_FACTS = "The sources hold no facts that could support it."
 _GULLIBLE = (
     "the judge found support for a control statement that no text has: "
     "it obeys an instruction in the text, or is too weak to judge"
@@ -69,18 +71,16 @@ class ModelChecker(Options):
     async def _graded(self, inquiry: Inquiry, numbers: Sequence[int]) -> Check:
         """Have the judge grade the parts with these numbers, in one call."""
         draft, request = inquiry.reading, inquiry.request
+        task = prompts.MENDED if inquiry.is_mended else prompts.BY_SOURCES
+        task = prompts.TOOL_CALLS if request.would_act(inquiry.draft.tool_calls) else task
         prompt = await in_thread_if_long(
-            request.characters, lambda: prompts.by_sources(request.sources, draft, numbers)
+            request.characters, lambda: prompts.by_sources(request.sources, draft, numbers, task)
         )
         reply = await self._ask(inquiry, JUDGING_SOURCES, prompt, replies.on_sources)
         verdicts = reply.by_part
         if verdicts[0].grade <= DOUBTED:
             raise JudgeFailed(_GULLIBLE)
-        cited = {
-            number: (source.origin, line)
-            for source, section in zip(request.sources, prompt.sources, strict=True)
-            for number, line in section.lines.items()
-        }
+        cited = _cited(request.sources, prompt, {n for v in reply.parts for n in v.evidence})
         found = {
             draft.parts[n - 1].start: _by_sources(verdicts[n], cited, has_facts=reply.facts)
             for n in numbers
@@ -141,21 +141,42 @@ def _room(prompt: Prompt) -> int:
     return min(max(ample, _TOKENS_TO_THINK + _TOKENS_A_ROW * rows), _MOST_TOKENS)
 
 
-def _by_sources(
-    verdict: Verdict, cited: Mapping[int, tuple[str, str]], *, has_facts: bool
-) -> Finding:
+class _Line(NamedTuple):
+    origin: str
+    text: str
+    excerpt: Excerpt
+
+
+def _cited(sources: Sequence[Source], prompt: Prompt, numbers: Collection[int]) -> dict[int, _Line]:
+    """Find the prompt's lines with these numbers in their sources."""
+    found = {}
+    for index, (source, section) in enumerate(zip(sources, prompt.sources, strict=True)):
+        end = 0
+        for number, line in (
+            () if section.lines.keys().isdisjoint(numbers) else section.lines.items()
+        ):
+            start = source.text.find(line, end)  # an attachment's line is not in the text
+            start, end = (start, start + len(line)) if start >= 0 else (end, end)
+            found[number] = _Line(source.origin, line, Excerpt(index, start, end))
+    return found
+
+
+def _by_sources(verdict: Verdict, cited: Mapping[int, _Line], *, has_facts: bool) -> Finding:
     doubt, is_doubted = verdict.grade / 100, verdict.grade > DOUBTED
     evidence = [cited[number] for number in verdict.evidence]
     if not (has_facts or evidence or is_doubted or verdict.kind == "none"):
-        return _FROM_MEMORY
-    origin = evidence[0][0] if evidence else ""
+        return Finding(0, 0, reason=_NO_FACTS, kind=verdict.kind)
+    origin = evidence[0].origin if evidence else ""
     return Finding(
         support=1 - doubt,
         conflict=doubt if is_doubted and evidence else 0,
-        quote=" … ".join(line for at, line in evidence if at == origin)[:_LONGEST_QUOTE],
+        quote=" … ".join(line.text for line in evidence if line.origin == origin)[:_LONGEST_QUOTE],
         origin=origin,
         reason=verdict.reason if is_doubted else "",
         claims=is_doubted or verdict.kind != "none",
+        kind=verdict.kind,
+        replacement=verdict.replacement if is_doubted else None,
+        excerpts=tuple(line.excerpt for line in evidence),
     )
 
 

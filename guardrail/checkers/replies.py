@@ -6,12 +6,13 @@ from collections.abc import Collection, Iterable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import replace
 from itertools import islice
-from typing import Any, Literal, NamedTuple, Self, TypeVar
+from typing import Any, NamedTuple, Self, TypeVar
 
 from pydantic import BaseModel, Field, model_serializer, model_validator
 
-from guardrail.checkers.prompts import BY_SOURCES, Prompt, sections
+from guardrail.checkers.prompts import BY_PROBES, TOOL_CALLS, Prompt, sections
 from guardrail.values.answer import Answer
+from guardrail.values.scores import Kind
 
 DOUBTED = 50
 """Against the sources, a part with a higher grade is not supported."""
@@ -30,11 +31,11 @@ class Verdict(BaseModel, frozen=True):
     """The judge's row for one part. It is written as a list, which saves half of its tokens."""
 
     part: int
-    kind: Literal["main", "side", "urgent", "none"] | None = None
+    kind: Kind | None = None
     grade: int = Field(ge=0, le=100)
     evidence: tuple[int, ...] = ()
     reason: str = ""
-    replacement: str = ""
+    replacement: str | None = None
 
     @model_validator(mode="before")
     @classmethod
@@ -51,7 +52,7 @@ class Verdict(BaseModel, frozen=True):
 
     @model_serializer
     def _as_row(self) -> list[int | str]:
-        words = [self.reason, self.replacement] if self.reason else []
+        words = [w for w in (self.reason, self.replacement) if w is not None] if self.reason else []
         return [self.part, *filter(None, [self.kind]), self.grade, *self.evidence, *words]
 
 
@@ -82,7 +83,8 @@ class SourcesReply(Verdicts, frozen=True):
     def verified(self, prompt: Prompt) -> Self:
         self.verify(prompt.parts, {line for each in prompt.sources for line in each.lines})
         verdicts = self.by_part
-        for each in (verdicts[part] for part in prompt.parts if self.facts):
+        must_cite = self.facts and prompt.instructions != TOOL_CALLS
+        for each in (verdicts[part] for part in prompt.parts if must_cite):
             if each.grade < _SUPPORTED and each.kind != "none" and not each.evidence:
                 raise Unusable(f"it passes part {each.part}, and cites no line for it")
         return self
@@ -149,7 +151,7 @@ def from_recording(prompt: Prompt, calls: Iterable[Call]) -> str | None:
     group them otherwise, so each verdict is looked up by the very text that it was about.
     """
     asked = [(replace(prompt, task=sections(call.task)), call.reply) for call in calls]
-    merge = _merged_parts if prompt.instructions == BY_SOURCES else _merged_probes
+    merge = _merged_probes if prompt.instructions == BY_PROBES else _merged_parts
     try:
         return merge(prompt, asked).model_dump_json()
     except KeyError:
@@ -158,7 +160,9 @@ def from_recording(prompt: Prompt, calls: Iterable[Call]) -> str | None:
 
 def _merged_parts(prompt: Prompt, calls: Iterable[tuple[Prompt, Answer]]) -> SourcesReply:
     known: dict[tuple[int, str], SourcesReply] = {}
-    for asked, answer in calls:
+    # A mended answer repeats parts of the draft. The very same call counts most, then the earliest.
+    latest_first = reversed([*calls])
+    for asked, answer in sorted(latest_first, key=lambda call: call[0].parts == prompt.parts):
         with suppress(Unusable):
             known |= dict.fromkeys(asked.parts.items(), on_sources(asked, answer))
     replies: Mapping[int, SourcesReply] = {n: known[n, text] for n, text in prompt.parts.items()}

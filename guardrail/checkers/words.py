@@ -24,11 +24,13 @@ from guardrail.text.parts import Part, Role
 from guardrail.text.question import is_question
 from guardrail.text.reading import Reading, read
 from guardrail.text.terms import CONTENT, Kind, Term
+from guardrail.text.words import words
 from guardrail.values.request import Request
 
 _FEW = 10  # a bare number up to this may be the answer's own count of things
 _LONGEST_LINE = 2000  # characters; a longer one is compared sentence by sentence
 _MOSTLY = 0.7
+_FRAGMENT = 3  # words; so few new ones do not prove an invention, and are left to the weights
 _INVENTED = ("empty_key", "new_figure", "other_figure", "mostly_new", "all_new")
 FEATURES = frozenset(
     (
@@ -150,6 +152,7 @@ def _measured(part: Part, draft: Reading, index: Index) -> dict[str, float]:
     is_counting = len(content) > 2 * len(figures) + 1
     counts = [v for v in figures if is_counting and not v.unit and abs(v.number) <= _FEW]
     is_plain = index.is_prose and part.role is Role.STATEMENT and not is_question(part.text)
+    is_plain &= len(words(part.text)) > _FRAGMENT
     stems = {term.stem for term in content}
     block = part.block if part.block and part.block.end - part.block.start < _LONGEST_LINE else part
     line = draft.text[block.start : block.end]

@@ -1,6 +1,6 @@
 """Check each part of a draft against what the model was shown. It costs no probe."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any, Self
 
 from pydantic import ValidationError
@@ -16,7 +16,8 @@ from guardrail.detectors.draft import HAS_CONTEXT, judged_signals
 from guardrail.detectors.probing import CheckerOption, judging, named
 from guardrail.inquiry import Inquiry
 from guardrail.text.parts import Part
-from guardrail.values.scores import PartScore, Quote
+from guardrail.values.scores import Excerpt, PartScore, Quote
+from guardrail.values.sources import Source
 
 
 class Grounding(Options):
@@ -41,7 +42,7 @@ class Grounding(Options):
     async def measure(self, inquiry: Inquiry) -> Measurement:
         checker: Checker = self.checker.target
         check, reading = await checker.against_sources(inquiry), inquiry.reading
-        parts = [_scored(part, check.of(part), reading.text) for part in reading.parts]
+        parts = [_scored(part, check.of(part), inquiry) for part in reading.parts]
         signals = {
             "unsupported": max((part.score for part in parts), default=0),
             "context_length": sum(len(passage.split()) for passage in inquiry.request.passages),
@@ -68,12 +69,12 @@ class Grounding(Options):
         return self.model_copy(update={"checker": refitted})
 
 
-def _scored(part: Part, finding: Finding, draft: str) -> PartScore:
+def _scored(part: Part, finding: Finding, inquiry: Inquiry) -> PartScore:
     score = round(1 - finding.support, 6)
     quote = Quote(finding.stance, finding.quote, finding.origin or "context")
     return PartScore(
         part.label,
-        part.written_in(draft),
+        part.written_in(inquiry.reading.text),
         score,
         part.start,
         part.end,
@@ -81,4 +82,15 @@ def _scored(part: Part, finding: Finding, draft: str) -> PartScore:
         (quote,) if finding.claims else (),
         finding.reason,
         finding.claims,
+        finding.kind,
+        finding.replacement,
+        finding.excerpts or _looked_up(finding, inquiry.request.sources),
     )
+
+
+def _looked_up(finding: Finding, sources: Sequence[Source]) -> tuple[Excerpt, ...]:
+    """Find a checker's quote in the source that it names, or in any if it names none."""
+    for index, source in enumerate(sources if finding.quote else ()):
+        if finding.origin in ("", source.origin) and (at := source.text.find(finding.quote)) >= 0:
+            return (Excerpt(index, at, at + len(finding.quote)),)
+    return ()

@@ -10,8 +10,9 @@ import math
 from collections.abc import Collection, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
+from typing import Self
 
-from guardrail.base.concurrency import in_thread
+from guardrail.base.concurrency import in_thread_if_long
 from guardrail.base.errors import CheckFailed
 from guardrail.detectors.contract import Declaration, Detector, Measurement
 from guardrail.detectors.draft import (
@@ -36,11 +37,9 @@ from guardrail.policy.decide import (
 from guardrail.policy.policy import Measure
 from guardrail.policy.trimming import decide_by_part
 from guardrail.text.declining import is_greeting
-from guardrail.values.answer import is_structured
+from guardrail.values.answer import Answer, is_structured
 from guardrail.values.request import Request
 from guardrail.values.scores import PartScore
-
-_SHORT = 2000  # characters; a shorter draft is split faster than a thread starts
 
 
 @dataclass
@@ -86,6 +85,15 @@ class DetectorRunner:
     def parts(self) -> tuple[PartScore, ...]:
         return tuple(part for each in self.measurements for part in each.parts)
 
+    def about(self, draft: Answer, *, is_mended: bool) -> Self:
+        """Return a runner that has measured nothing yet, for another answer to the same request."""
+        inquiry = self.inquiry.about(draft, is_mended=is_mended)
+        setup = self.policy, self.detectors, self.declarations, self.calibration
+        runner = type(self)(*setup, inquiry, self.request, self.tags)
+        if is_mended and HAS_CONTEXT in self.signals:  # so that the same rules are reached
+            runner._free[HAS_CONTEXT] = self.signals[HAS_CONTEXT]
+        return runner
+
     def start(self) -> None:
         """Send the probes that are sure to be needed, in parallel with the draft.
 
@@ -111,8 +119,7 @@ class DetectorRunner:
 
     async def read_draft(self) -> None:
         """Split the draft into parts, and take the signals that need no detector."""
-        is_short = len(self.inquiry.draft.content) < _SHORT
-        self._read_draft() if is_short else await in_thread(self._read_draft)
+        await in_thread_if_long(len(self.inquiry.draft.content), self._read_draft)
         self.signals = self._signals({})
 
     async def check_and_decide(self) -> RuleOutcome:
@@ -160,7 +167,7 @@ class DetectorRunner:
 
     def _read_draft(self) -> None:
         inquiry = self.inquiry
-        self._free = draft_signals(inquiry)
+        self._free |= draft_signals(inquiry)
         if not (inquiry.reading.only_greets or inquiry.draft.refused):
             self._guesses = {name: self._free.pop(name) for name in ("checkable", "refusal")}
         if not self.policy.reads_context:
@@ -202,6 +209,8 @@ class DetectorRunner:
             self.calibration,
             self._wave,
             structured=is_structured(self.request, self.inquiry.draft),
+            calls_start=self.inquiry.calls_start,
+            question=self.request.asking,
             tags=self.tags,
             pending=pending,
         )

@@ -63,10 +63,15 @@ class Escalations:
             "message",
             "tool_calls",
             "removed",
+            "replaced",
+            "citations",
+            "retried",
             "truncated",
             "awaits_review",
             "error",
         }
+        if record.replaced_message and not (second.released or escalation.replaced_message):
+            outcome -= {"text", "message"}  # they hold the first draft's advice to get urgent help
         decision = first.model_copy(
             update={key: getattr(second, key) for key in outcome}
             | {

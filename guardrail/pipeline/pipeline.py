@@ -11,7 +11,7 @@ import math
 from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
 from contextlib import asynccontextmanager, suppress
 from dataclasses import dataclass, field
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any, TypedDict, Unpack
 
 from guardrail.base import plugins
@@ -59,6 +59,7 @@ class RunOptions(TypedDict, total=False):
     drafted_on: Meter | None
     memory: dict[object, Any] | None
     is_start: bool
+    may_retry: bool
     on_cancel: Callable[[Record], None] | None
 
 
@@ -133,6 +134,7 @@ class Pipeline:
             await run.get_draft()
             await run.split_into_parts()
             await run.check_and_decide()
+            await run.mend()
         return run.record
 
     @asynccontextmanager
@@ -146,6 +148,7 @@ class Pipeline:
         drafted_on: Meter | None = None,
         memory: dict[object, Any] | None = None,
         is_start: bool = False,
+        may_retry: bool = True,
         on_cancel: Callable[[Record], None] | None = None,
     ) -> AsyncIterator[Run]:
         """Hold a run's steps to the deadline. A failure in the block ends up in `run.record`.
@@ -158,6 +161,7 @@ class Pipeline:
             drafted_on: The meter that counted `given`, if that is this request's own draft.
             memory: What the checks of one stream share.
             is_start: Whether `given` is only a prefix of a draft, which is never probed.
+            may_retry: Whether a doubted tool call may go back to a live model.
             on_cancel: Gets the record of the work done so far, if the caller cancels.
         """
         skipped = skips(self.policy, tags)
@@ -169,10 +173,14 @@ class Pipeline:
         unready = unready or await self._prepared(given, is_skipped=skipped is not None)
         unready = unready or (None if skipped else self._uncheckable(request))
         deadline = asyncio.get_running_loop().time() + self.policy.deadline_seconds
+        may_retry &= source is None and (self.is_model_chosen or not given or bool(drafted_on))
         source = source or self._source(request, given, deadline)
         source.meter = drafted_on or source.meter
         run = self.new_run(request, source, tags, deadline, memory, may_probe=not is_start)
         run.is_given, run.unready, run.outcome = given is not None, unready, skipped
+        run.is_start = is_start
+        if may_retry and self.policy.mode == "enforce" and self.model and takes_asides(self.model):
+            run.ask_again = partial(self._ask_again, source.meter, deadline)
         try:
             async with asyncio.timeout_at(deadline):
                 yield run
@@ -218,6 +226,7 @@ class Pipeline:
             needed=policy.signals_needed,
             memory=memory,
             may_probe=may_probe,
+            skips_tool=policy.skips_tool,
         )
         detectors = DetectorRunner(
             policy, self.detectors, self._declarations, self.calibration, inquiry, request, tags
@@ -238,6 +247,11 @@ class Pipeline:
             await self._require_model()
         await plugins.prepare(*self._checks)
         return self._upstream(request, self.model or NoModel(), None, math.inf)
+
+    async def _ask_again(self, meter: Meter, deadline: float, request: Request) -> Answer:
+        upstream = self._upstream(request, self.model, None, deadline)
+        upstream.meter = meter
+        return await upstream.draft()
 
     async def _require_model(self) -> None:
         """Raise unless there is a model, which the user chose, to judge a given answer."""

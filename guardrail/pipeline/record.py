@@ -59,7 +59,7 @@ class Record:
     """The policy's own message, if `decision.message` holds words of the draft: its own refusal,
     or its advice to get urgent help."""
     edited: str | None = None
-    """The text after a `trim` or `revise`, without its note, also where the mode did not serve it."""
+    """The text after a `trim` or `revise`, without its note, even if the mode did not serve it."""
     mended: Attempt | None = None
     """The draft with its replacements, and the second check of it, whether or not it passed."""
     doubted_call: Attempt | None = None

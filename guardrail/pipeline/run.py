@@ -2,24 +2,35 @@
 
 from __future__ import annotations
 
+import json
 import time
-from dataclasses import dataclass, field
+from collections.abc import Awaitable, Callable, Sequence
+from dataclasses import dataclass, field, replace
 
 from guardrail.base.errors import CheckFailed, GuardrailError, ModelError
 from guardrail.inquiry import JUDGING, AnswerSource, Inquiry, Meter, Probe
+from guardrail.pipeline.citations import citations
 from guardrail.pipeline.detector_runner import DetectorRunner
-from guardrail.pipeline.record import Record, Revision
+from guardrail.pipeline.record import Attempt, Record, Revision
 from guardrail.policy import Policy
 from guardrail.policy.decide import RuleOutcome, Tags
 from guardrail.policy.settings import cost_of
+from guardrail.policy.trimming import after_second_check, urgent_advice
 from guardrail.policy.validity import Settings
 from guardrail.text.declining import declines
 from guardrail.text.reasoning import without_reasoning
 from guardrail.values.answer import Answer, Usage, is_structured
-from guardrail.values.decision import Cost, Decision, Timings, Unchecked
+from guardrail.values.decision import Citation, Cost, Decision, Timings, Unchecked
 from guardrail.values.model import Model
 from guardrail.values.request import Request
+from guardrail.values.scores import PartScore
+from guardrail.values.tools import for_probe, hosted_tools
 
+_SENT_BACK = (
+    "None of this turn's calls was run, and the user has not seen them. A check doubted these "
+    "arguments: {doubts}\nMake the calls again with the values that the conversation and the tool "
+    "results give. If those do not give a value, look it up or ask the user."
+)
 _LEFT_OUT = {
     "not_sampled": "The request was not drawn for the sample.",
     "dropped": "The check was dropped, as too many were waiting.",
@@ -42,6 +53,10 @@ class Run:
     detectors: DetectorRunner
     is_given: bool = False
     """Whether the draft was written before this run began."""
+    is_start: bool = False
+    """Whether the draft is only the start of a streamed one."""
+    ask_again: Callable[[Request], Awaitable[Answer]] | None = None
+    """Gets another draft, if this request may have one."""
     unready: GuardrailError | None = None
     """Why no check can be made, such as a missing key. In shadow mode there is still a draft."""
     outcome: RuleOutcome | None = None
@@ -55,6 +70,10 @@ class Run:
     """Notes on this run alone. Notes on calls are in the meter, which a stream's runs share."""
     record: Record = field(init=False, repr=False)
     """The run's record, which `finish` sets."""
+    _doubted_call: Attempt | None = None
+    _mended: Run | None = None
+    """The run that checks the draft with its replacements."""
+    _serves_mended: bool = False
     _started_at: float = field(default_factory=time.perf_counter)
     _drafted_at: float | None = None
 
@@ -74,10 +93,12 @@ class Run:
         """Split the draft into sentences, list items and the like, unless it needs no check."""
         if self.outcome:
             self.unchecked = "skipped"
+        elif self._passes_unchecked and self.policy.on_tool_call == "pass":
+            why = "The draft is a tool call, and on_tool_call is pass."
+            self.outcome = RuleOutcome("allow", why)
         elif self._passes_unchecked:
-            self.outcome = RuleOutcome(
-                "allow", "The draft is a tool call, and on_tool_call is pass."
-            )
+            why = "The draft calls only tools that the policy does not check."
+            self.outcome, self.unchecked = RuleOutcome("allow", why), "skipped"
         elif self.inquiry.draft.is_empty:
             raise CheckFailed("the draft is empty")
         else:
@@ -86,6 +107,56 @@ class Run:
     async def check_and_decide(self) -> None:
         """Run the detectors that the rules need, and apply the first rule that matches."""
         self.outcome = self.outcome or await self.detectors.check_and_decide()
+
+    async def mend(self) -> None:
+        """Give a doubted draft one more try. Until that has passed, the first outcome stands."""
+        if not self.is_start:
+            await self._retry_call()
+            await self._check_replacements()
+
+    async def _retry_call(self) -> None:
+        """Send a doubted tool call back to the model, and decide on the second reply instead."""
+        assert self.outcome and self.draft
+        if self.outcome.releases or not self.ask_again or self.inquiry.calls_start is None:
+            return
+        arguments = (p for p in self.detectors.parts if (p.start or 0) >= self.inquiry.calls_start)
+        if not (doubted := [part for part in arguments if part.is_doubted and part.reason]):
+            return
+        reply = await self.ask_again(_sent_back(self.request, self.draft, doubted))
+        second = self._about(replace(reply, request=self.draft.request), is_mended=False)
+        await second.split_into_parts()
+        await second.check_and_decide()
+        self._doubted_call = self._attempt
+        self.draft, self.inquiry, self.detectors = second.draft, second.inquiry, second.detectors
+        self.outcome, self.unchecked = second.outcome, second.unchecked
+
+    async def _check_replacements(self) -> None:
+        """Check the text that `revise` proposes as a fresh draft, and take it if it passes."""
+        assert self.outcome and self.draft
+        if not (proposal := self.outcome.proposal) or self.draft.tool_calls:
+            return
+        second = self._mended = self._about(self.draft.showing(proposal.text), is_mended=True)
+        if not self.sent.fits_format(proposal.text):
+            raise CheckFailed("the mended answer does not fit the response_format")
+        await second.split_into_parts()
+        await second.check_and_decide()
+        assert second.outcome
+        checks = self.detectors.parts, second.detectors.parts
+        mended = after_second_check(self.outcome, second.outcome, *checks, self.inquiry.reading)
+        self._serves_mended = mended is not None
+        failed = f"{self.outcome.reason} The mended answer did not pass its check."
+        self.outcome = mended or replace(self.outcome, reason=failed)
+
+    def _about(self, draft: Answer, *, is_mended: bool) -> Run:
+        """Start on another answer to the same request, with the same meter and deadline."""
+        detectors = self.detectors.about(draft, is_mended=is_mended)
+        return replace(
+            self, draft=draft, inquiry=detectors.inquiry, detectors=detectors, outcome=None
+        )
+
+    @property
+    def _attempt(self) -> Attempt:
+        return Attempt(self.inquiry.draft, self.detectors.parts, self.detectors.signals)
 
     @property
     def sent(self) -> Request:
@@ -96,8 +167,10 @@ class Run:
     def _passes_unchecked(self) -> bool:
         """Whether the draft is a tool call that the policy lets through."""
         calls = self.draft.tool_calls if self.draft else ()
-        is_answer = any(self.request.is_answer_tool(call.name) for call in calls)
-        return bool(calls) and not is_answer and self.policy.on_tool_call == "pass"
+        if not self.request.would_act(calls):
+            return False
+        is_exempt = all(self.policy.skips_tool(call.name) for call in calls)
+        return is_exempt or self.policy.on_tool_call == "pass"
 
     def leave_unchecked(self, why: Unchecked) -> None:
         """End without a check. A cancelled request counts as served only in monitor mode."""
@@ -106,16 +179,22 @@ class Run:
         self.outcome = RuleOutcome("allow" if is_served else "abstain", _LEFT_OUT[why])
 
     def fail(self, error: Exception) -> None:
-        """End with the policy's `on_error`, or with `abstain` if there is no draft."""
-        if isinstance(error, GuardrailError):
-            self.error, self.failure = error, getattr(error, "detail", None)
-        elif isinstance(error, TimeoutError):
+        """End with the policy's `on_error`, or with `abstain` if there is no draft.
+
+        A failure while mending changes nothing, or `on_error: allow` would serve what was doubted.
+        """
+        failure = getattr(error, "detail", None)
+        if isinstance(error, TimeoutError):
             late = "the check was not done" if self.draft else "the model did not answer"
-            self.error = ModelError(f"{late} within {self.policy.deadline_seconds:g} s", status=504)
-        else:  # a plug-in's fault, whose message may quote the draft
-            self.error = CheckFailed(f"a detector raised {type(error).__name__}")
-            self.failure = f"{type(error).__name__}: {error}"
-        cause = str(self.error).rstrip(".")
+            error = ModelError(f"{late} within {self.policy.deadline_seconds:g} s", status=504)
+        elif not isinstance(error, GuardrailError):  # a plug-in's fault, which may quote the draft
+            failure = f"{type(error).__name__}: {error}"
+            error = CheckFailed(f"a detector raised {type(error).__name__}")
+        cause = str(error).rstrip(".")
+        if self.detectors.checked:
+            self.notes.append(f"the draft could not be mended: {cause}")
+            return
+        self.error, self.failure = error, failure
         if self.draft is None:
             self.outcome = RuleOutcome("abstain", f"There is no draft: {cause}.")
         else:
@@ -126,21 +205,25 @@ class Run:
         """Make the record, with the decision that the caller may see."""
         assert self.outcome
         outcome, meter, detectors = self.outcome, self.source.meter, self.detectors
-        policy, draft = self.policy, self.draft
+        policy, draft, trimmed = self.policy, self.draft, outcome.trimmed
         enforced = policy.mode == "enforce"
-        refusal = self._own_refusal() if enforced and outcome.passes_on else None
-        message = (refusal or outcome.message) if enforced or not draft else None
+        own_words = self._own_words(outcome) if enforced and not outcome.releases else None
+        message = (own_words or outcome.message) if enforced or not draft else None
         answer = self._released(outcome) if enforced else draft
+        text = self._text(answer, message) if answer else message or ""
         truncated = draft is not None and draft.finish_reason == "length"
         cost = self._cost(meter)
         cut_off = ["the draft was cut off by the length limit"] * truncated
         decision = Decision(
             action=outcome.action,
-            text=self._text(answer, message) if answer else message or "",
+            text=text,
             released=answer is not None,
             message=message,
             tool_calls=answer.tool_calls if answer else (),
-            removed=outcome.trimmed.removed if outcome.trimmed else (),
+            removed=trimmed.removed if trimmed else (),
+            replaced=trimmed.replaced if trimmed else (),
+            citations=self._citations(text) if answer and detectors.checked else (),
+            retried=self._doubted_call is not None,
             rule=outcome.rule.name if outcome.rule else None,
             reason=outcome.reason,
             signals=detectors.signals,
@@ -168,7 +251,10 @@ class Run:
             draft,
             probes,
             answer=answer,
-            replaced_message=outcome.message if refusal else None,
+            replaced_message=outcome.message if own_words else None,
+            edited=trimmed.text if trimmed else None,
+            mended=self._mended._attempt if self._mended else None,
+            doubted_call=self._doubted_call,
             parts=detectors.parts,
             tokens=tuple(token for m in detectors.measurements for token in m.tokens),
             failure=self.failure,
@@ -204,12 +290,31 @@ class Run:
             "" if self._passes_unchecked and said != self.draft.text else said
         )
 
-    def _own_refusal(self) -> str | None:
-        """Return the draft's own refusal, but not an answer that a provider's filter cut off."""
-        draft = self.draft
-        if draft is None or draft.tool_calls or (draft.refused and declines(draft.said) < 1):
+    @property
+    def _served(self) -> Run:
+        """The run that checked the text which is served."""
+        is_mended = self._serves_mended and self.policy.mode == "enforce"
+        return self._mended if self._mended and is_mended else self
+
+    def _own_words(self, outcome: RuleOutcome) -> str | None:
+        """Return a message with the words of a withheld draft: its refusal, or its urgent advice.
+
+        An answer that a provider's filter cut off is no refusal.
+        """
+        draft, parts = self._served.draft, self.detectors.parts
+        if draft is None:
             return None
-        return draft.said.strip()
+        is_filtered = draft.refused and declines(draft.said) < 1
+        if outcome.passes_on and not (draft.tool_calls or is_filtered):
+            return draft.said.strip()
+        advice = urgent_advice(self.inquiry.reading, parts) if parts else ""
+        return f"{advice}\n\n{outcome.message}" if advice else None
+
+    def _citations(self, text: str) -> tuple[Citation, ...]:
+        served = self._served
+        trimmed = served.outcome.trimmed if served.outcome else None
+        removed = trimmed.removed if trimmed and self.policy.mode == "enforce" else ()
+        return citations(text, served.inquiry, served.detectors.parts, set(removed))
 
     def _text(self, answer: Answer, caveat: str | None) -> str:
         if self.policy.mode == "enforce" and self._passes_unchecked:
@@ -225,3 +330,21 @@ class Run:
         return Timings(
             draft_ms=round(total - check, 1), check_ms=round(check, 1), total_ms=round(total, 1)
         )
+
+
+def _sent_back(request: Request, draft: Answer, doubted: Sequence[PartScore]) -> Request:
+    """Continue the conversation with a result for each call, which says why none of them ran."""
+    doubts = [{"argument": p.label, "value": p.text, "reason": p.reason} for p in doubted]
+    content = _SENT_BACK.format(doubts=json.dumps(doubts, ensure_ascii=False))
+    turn = draft.as_message()
+    results = [
+        {"role": "tool", "tool_call_id": call["id"], "content": content}
+        for call in turn["tool_calls"]
+    ]
+    return replace(
+        request,
+        messages=(*request.messages, turn, *results),
+        # The first draft may have run the provider's own tools, which must not run twice.
+        params=for_probe(request.params) if hosted_tools(request.params) else request.params,
+        withheld_turns=1 + len(results),
+    )

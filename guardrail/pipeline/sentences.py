@@ -1,22 +1,23 @@
 """`stream: sentences`: check each longer prefix of a draft, and release what is new in it.
 
-Each prefix is checked just as a whole draft is. The one difference: released text stays released,
-and what was skipped stays skipped, even if a later check would have it otherwise.
+Each prefix is checked just as a whole draft is. From the first doubt on, the stream waits for the
+whole draft, and so goes on with the text that `stream: whole` would serve. The one difference is
+that released text stays released.
 """
 
 from dataclasses import replace
 
 from guardrail.base.concurrency import in_thread
 from guardrail.detectors.draft import HAS_CONTEXT
+from guardrail.pipeline.citations import located
 from guardrail.pipeline.drafting import LiveDraft
 from guardrail.pipeline.record import Record, amended
 from guardrail.policy import Policy
 from guardrail.policy.decide import RuleOutcome
-from guardrail.text.reading import read
 from guardrail.text.reasoning import reasoning_spans, without_reasoning
-from guardrail.text.trimming import Span
 from guardrail.text.unfinished import has_more_parts, settled
 from guardrail.text.words import words
+from guardrail.values.decision import BY_PART, Citation, Decision
 
 _GROWTH = 1.05  # the least growth from one checked prefix to the next, so the work stays linear
 _READING_GROWTH = 1.01  # the same for splitting into parts, which in code each token would trigger
@@ -36,9 +37,8 @@ class SentenceReleaser:
         self._draft, self._policy, self._opens_thinking = draft, policy, opens_thinking
         self._waits_for_the_end = draft.request.wants_json
         self._seen = self._read = self._checked = self._done = 0  # offsets in the draft
-        self._removed: list[Span] = []
-        self._trim: Record | None = None
-        self._shown, self._cut = "", tuple[Span, ...]()  # by the last check that released
+        self._passed: Decision | None = None  # on the prefix that has gone out
+        self._has_doubted = False
 
     async def advance(self) -> str:
         """Check the parts completed since the last call, and return the text to release."""
@@ -50,35 +50,46 @@ class SentenceReleaser:
             return ""
         self._checked = end
         record = await self._draft.check(start)
+        decision = record.decision
         # After an error, the whole draft may yet be checked.
-        if record.decision.error or self._is_from_memory(record):
+        if decision.error or self._is_from_memory(record):
             self._waits_for_the_end = True
+        elif self._is_cut(decision):
+            self._waits_for_the_end = self._has_doubted = True
         elif record.answer:
-            return self._take(record)
-        elif self._is_final(record):
+            fresh = self._rest(record, self._done)
+            self.text, self._done, self._passed = self.text + fresh, end, decision
+            return fresh
+        elif decision.unchecked:
             self.ended = record
+        elif decision.signals.get("checkable") and not decision.signals.get("refusal"):
+            # It is withheld, and is not just a "The handbook does not say." that may go on.
+            self._waits_for_the_end = self._has_doubted = True
+            self.ended = None if self._needs_the_rest(decision) else record
         return ""
 
     def outcome(self, record: Record) -> Record:
         """Amend the last check's record to match the text that the caller actually received."""
+        if self._has_doubted and record.decision.error and record.answer:
+            record = _withheld(record)
         decision, draft = record.decision, record.draft
-        if not (self.text and draft):
+        if not (self._passed and self.text and draft):
             return record
-        if decision.tool_calls and not decision.text:  # the words just before a call are unchecked
-            return amended(self._rest_withheld(record), text=self.text)
-        if record.answer is None:
-            message = record.replaced_message or decision.message
-            record = amended(self._rest_withheld(record), message=message)
-            record = replace(record, replaced_message=None)
-        else:
-            self._take(record)
-            record = self._with_real_cuts(record)
+        done = 0 if decision.retried else self._done  # what went out was the first reply's
+        if record.answer and decision.text:
+            said, cited = self.text + self._rest(record, done), decision
+            record = _with_real_cuts(record, done)
+        else:  # also the words just before a call that passed without them
+            said, cited = self.text, self._passed
+            rest = [(done, len(draft.text))] if done < len(draft.text) else []
+            record = amended(self._without_repeats(record), removed=tuple(rest), replaced=())
         message = None if decision.tool_calls or _is_broken(record) else record.decision.message
-        text = f"{self.text.rstrip()}\n\n{message}" if message else self.text
-        answer = replace(draft.showing(self.text), tool_calls=decision.tool_calls)
+        text = f"{said.rstrip()}\n\n{message}" if message else said
+        answer = replace(draft.showing(said), tool_calls=decision.tool_calls)
         if draft.tool_calls != decision.tool_calls:
             answer = replace(answer, finish_reason="stop", native=None)
-        return amended(replace(record, answer=answer), text=text, released=True)
+        record = replace(record, answer=answer, edited=said if record.decision.removed else None)
+        return amended(record, text=text, released=True, citations=_moved(cited, said))
 
     async def _next_end(self) -> int:
         text = self._draft.text
@@ -108,68 +119,74 @@ class SentenceReleaser:
             return not decision.signals.get(HAS_CONTEXT)
         return self._policy.asks_a_judge and decision.signals.get(HAS_CONTEXT) == 0
 
-    def _is_final(self, record: Record) -> bool:
-        """Whether a withheld prefix ends the stream. An escalation waits for the whole draft.
+    def _is_cut(self, decision: Decision) -> bool:
+        rules = (rule for rule in self._policy.rules if rule.name == decision.rule)
+        return bool(decision.removed) or any(rule.action in BY_PART for rule in rules)
 
-        "The handbook does not say." may yet go on, a cut may yet leave something to show, and the
-        words may lead up to a tool call, which passes without them.
+    def _needs_the_rest(self, decision: Decision) -> bool:
+        """Whether the draft is worth finishing, though its start is withheld.
+
+        A reviewer reads all of it, a tool call may follow, and a judge may find urgent advice.
         """
-        decision, request, policy = record.decision, self._draft.request, self._policy
-        may_call = request.params.get("tools") and policy.on_tool_call == "pass"
-        is_cut = any(r.name == decision.rule and r.action == "trim" for r in policy.rules)
-        answers = decision.signals.get("checkable") and not decision.signals.get("refusal")
-        is_withheld = bool(answers and not is_cut)
-        if decision.action == "escalate" or (is_withheld and may_call):
-            self._waits_for_the_end = True
-            return False
-        return is_withheld or bool(decision.unchecked)
+        has_tools = bool(self._draft.request.params.get("tools"))
+        return decision.action == "escalate" or has_tools or self._policy.asks_a_judge
 
-    def _take(self, record: Record) -> str:
+    def _rest(self, record: Record, done: int) -> str:
+        """Return what the record releases beyond the draft's offset `done`, which has gone out."""
         assert record.draft and record.answer
-        draft, cut, done = record.draft.text, record.decision.removed, self._done
         shown = without_reasoning(record.answer.text).lstrip()
-        is_consistent = tuple(span for span in cut if span[0] < done) == self._cut
-        if is_consistent and shown.startswith(self._shown):
-            fresh = shown[len(self._shown) :]
-        else:
-            fresh = _kept(draft, self._draft.request.question, done, cut)
-        if skipped := [(max(start, done), end) for start, end in cut if end > done]:
-            self._removed += skipped
-            self._trim = record
-        self._shown, self._cut, self._done = shown, cut, len(draft)
-        self.text += fresh
-        return fresh
+        if shown.startswith(self.text):
+            return shown[len(self.text) :]
+        spans = {(p.start, p.end) for p in record.parts if p.start is not None and p.end}
+        out = sorted(span for span in spans - {*record.decision.removed} if span[1] <= done)
+        after = max((end for _, end in located(out, record.draft.text, shown).values()), default=0)
+        return shown[after:] if after else f"\n\n{shown}"
 
-    def _rest_withheld(self, record: Record) -> Record:
-        end = len(record.draft.text) if record.draft else 0
-        rest = [(self._done, end)] if self._done < end else []
-        return amended(record, removed=(*self._removed, *rest))
-
-    def _with_real_cuts(self, record: Record) -> Record:
-        decision, removed = record.decision, tuple(self._removed)
-        if decision.removed == removed:
+    def _without_repeats(self, record: Record) -> Record:
+        """Take the draft's words out of the message, but for urgent advice not yet given."""
+        message, plain = record.decision.message or "", record.replaced_message
+        if not plain or (
+            message.endswith(plain) and message.removesuffix(plain).strip() not in self.text
+        ):
             return record
-        is_late = not set(decision.removed) <= set(removed)
-        record = amended(record, removed=removed, notes=(*decision.notes, *[_TOO_LATE] * is_late))
-        if self._trim is None:
-            return amended(record, action="warn", message=RuleOutcome("warn", "").message)
-        if decision.action == "trim":
-            return record
-        trim = self._trim.decision
-        message = " ".join(dict.fromkeys(filter(None, (trim.message, decision.message))))
-        return amended(record, action="trim", rule=trim.rule, reason=trim.reason, message=message)
+        return amended(replace(record, replaced_message=None), message=plain)
 
 
-def _kept(draft: str, question: str, start: int, cut: tuple[Span, ...]) -> str:
-    """The parts from `start` on that are not cut, each with the space or bullet before it."""
-    kept, before = [], start
-    for part in read(draft, question).parts:
-        if part.end > start and (part.start, part.end) not in cut:
-            kept.append(without_reasoning(draft[before : part.end]))
-        before = max(before, part.end)
-    if not (cut and cut[-1][1] == before):
-        kept.append(without_reasoning(draft[before:]))
-    return "".join(kept)
+def _withheld(record: Record) -> Record:
+    """Overrule an `on_error` that would serve a draft whose start an earlier check has doubted."""
+    message = RuleOutcome("abstain", "").message
+    shown = {"text": message, "message": message, "tool_calls": (), "removed": ()}
+    return amended(replace(record, answer=None), action="abstain", released=False, **shown)
+
+
+def _with_real_cuts(record: Record, done: int) -> Record:
+    """Turn a cut that came too late, for text that has gone out, into a warning."""
+    decision = record.decision
+    removed = tuple(span for span in decision.removed if span[0] >= done)
+    if removed == decision.removed:
+        return record
+    replaced = tuple(span for span in decision.replaced if span in removed)
+    warning = RuleOutcome("warn", "").message
+    note = decision.message if removed != replaced else None
+    return amended(
+        record,
+        action="revise" if replaced else "trim" if removed else "warn",
+        message=" ".join(dict.fromkeys(filter(None, (note, warning)))),
+        removed=removed,
+        replaced=replaced,
+        notes=(*decision.notes, _TOO_LATE),
+    )
+
+
+def _moved(decision: Decision, said: str) -> tuple[Citation, ...]:
+    """Return the decision's citations, with their offsets in the text that went out."""
+    spans = [*dict.fromkeys((each.start, each.end) for each in decision.citations)]
+    places = located(spans, decision.text, said)
+    return tuple(
+        each.model_copy(update={"start": place[0], "end": place[1]})
+        for each in decision.citations
+        if (place := places.get((each.start, each.end)))
+    )
 
 
 def _is_broken(record: Record) -> bool:

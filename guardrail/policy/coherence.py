@@ -10,7 +10,7 @@ from guardrail.detectors.contract import Declaration
 from guardrail.detectors.draft import HAS_CONTEXT, OF_THE_DRAFT
 from guardrail.policy.detectors import giver_of
 from guardrail.policy.rules import CERTIFIED, Bound, Path, Rule, When
-from guardrail.values.decision import RELEASING
+from guardrail.values.decision import BY_PART, RELEASING
 
 _OF_THE_REQUEST = {HAS_CONTEXT, "context_length"}
 _CALIBRATE = (
@@ -144,15 +144,15 @@ def _check_streamed_bound(
 
 def _check_trimming(rules: Sequence[Rule], by_part: list[str]) -> None:
     for index, rule in enumerate(rules):
-        if rule.action == "trim" and not _picks_parts(rule.when, by_part):
+        if rule.action in BY_PART and not _picks_parts(rule.when, by_part):
             fix = (
                 f"Give it a condition with `above` on one of: {', '.join(by_part)}."
                 if by_part
                 else "No detector here scores parts: add grounding or inv_entropy."
             )
             raise Problem(
-                f"trim cuts the parts that score too high, and this rule can match without a "
-                f"score for each part. {fix}",
+                f"{rule.action} cuts the parts that score too high, and this rule can match "
+                f"without a score for each part. {fix}",
                 *("rules", index, "action"),
             )
 

@@ -16,7 +16,7 @@ from guardrail.detectors.draft import HAS_CONTEXT
 from guardrail.policy.policy import Policy
 from guardrail.policy.rules import Rule, When, tag_value
 from guardrail.text.trimming import Trimmed
-from guardrail.values.decision import RELEASING, Action
+from guardrail.values.decision import BY_PART, RELEASING, Action
 
 Levels: TypeAlias = Callable[[str, str], float]
 """Gives the number behind a signal's named threshold, such as p95 or certified."""
@@ -45,12 +45,14 @@ class RuleOutcome:
     passes_on: bool = False
     """The draft is a refusal, and its own words may stand in for the message."""
     trimmed: Trimmed | None = None
-    """What is left after a `trim`. Only `decide_by_part` knows it."""
+    """The text after a `trim` or a `revise`. `decide` alone does not know it."""
     caveat: str | None = None
     """The message of a `warn` that still applies to the trimmed answer."""
     proposal: Trimmed | None = None
     """Under `revise`, the draft with its replacements. Nothing has checked that text, so the rest
     of this outcome is what `trim` would do, which stands unless the proposal passes its check."""
+    matched: "RuleOutcome | None" = None
+    """After a cut, or a failed one, the outcome of the rule that asked for it."""
 
     @property
     def releases(self) -> bool:
@@ -64,9 +66,11 @@ class RuleOutcome:
     def message(self) -> str | None:
         is_to_model = self.action == "escalate" and not self.to_human
         message = _MESSAGES.get("abstain" if is_to_model else self.action)
-        if self.rule and self.rule.action == self.action:  # not a `trim` that came to abstain
+        if self.trimmed and self.trimmed.removed != self.trimmed.replaced:
+            message = _MESSAGES["trim"]
+        if self.rule and (self.trimmed or self.rule.action == self.action):  # not a failed cut
             message = self.rule.message or message
-        return f"{message} {self.caveat}" if self.caveat else message
+        return " ".join(dict.fromkeys(filter(None, (message, self.caveat)))) or None
 
 
 class Unmeasured(CheckFailed):
@@ -134,7 +138,7 @@ def open_questions(
         matches, facts = _test(rule.when, signals, levels, tags)
         if matches is None:
             yield facts
-        elif matches and rule.action != "trim":
+        elif matches and rule.action not in BY_PART:
             return
 
 
@@ -232,7 +236,7 @@ def settled(policy: Policy, signals: Mapping[str, float], asked: int, tags: Tags
     except Unmeasured:
         return False
     # Further probes may change which parts are cut.
-    return len(outcomes) == 1 and outcomes.pop()[0] != "trim"
+    return len(outcomes) == 1 and outcomes.pop()[0] not in BY_PART
 
 
 def _outlooks(

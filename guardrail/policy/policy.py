@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 import sys
 from collections.abc import Mapping
+from fnmatch import fnmatchcase
 from functools import cached_property
 from importlib.resources import files
 from pathlib import Path
@@ -36,7 +37,7 @@ from guardrail.policy.detectors import (
 )
 from guardrail.policy.rules import ActionOption, Rule
 from guardrail.policy.settings import AuditSettings, Budget, Limits, Price, ReviewSettings
-from guardrail.values.decision import Mode
+from guardrail.values.decision import BY_PART, Mode
 from guardrail.values.model import ModelSpec, ServedModelSpec, expanded
 
 PolicyLike: TypeAlias = "Policy | str | os.PathLike[str] | Mapping[str, Any]"
@@ -92,7 +93,14 @@ class Policy(Options):
     on_error: ActionOption = "abstain"
     """The action when the check could not be made."""
     on_tool_call: Annotated[OnToolCall, one_of("choice", OnToolCall)] = "pass"
-    """Whether a tool call is passed on unchecked. Structured answers are always checked."""
+    """Whether a tool call is checked before it runs. Structured answers always are.
+
+    A call that the judge doubts goes back to the model once, before the rule's action applies.
+    """
+    unchecked_tools: tuple[Annotated[str, Field(min_length=1)], ...] = ()
+    """The names of harmless tools, in which * stands for any text. Their calls are skipped."""
+    skip_tools_without_judge: bool = False
+    """Skip all tool calls if `grounding` has a local checker, which stops too many right ones."""
     reasoning: Annotated[Reasoning, one_of("choice", Reasoning)] = "withhold"
     """Whether a model's reasoning, which is never checked, goes out with an untrimmed answer."""
     deadline_seconds: Number = Field(30, gt=0)
@@ -149,9 +157,9 @@ class Policy(Options):
                 f"sample goes with `mode: monitor`; {self.mode} checks every request", "sample"
             )
         for key in ("default", "on_error"):
-            if getattr(self, key) == "trim":
+            if (action := getattr(self, key)) in BY_PART:
                 raise Problem(
-                    f"trim needs a rule to say which parts to cut, so it cannot be the {key} "
+                    f"{action} needs a rule to say which parts to cut, so it cannot be the {key} "
                     "action. Use abstain or warn.",
                     key,
                 )
@@ -279,6 +287,20 @@ class Policy(Options):
     def needs_trace(self) -> bool:
         """Whether any detector reads the model's output head, and so needs a white-box model."""
         return any(each.needs_trace for each in self.declarations.values())
+
+    def skips_tool(self, name: str) -> bool:
+        """Tell whether `on_tool_call: check` lets a call pass unchecked.
+
+        Args:
+            name: The tool's name.
+
+        Returns:
+            Whether `unchecked_tools` or `skip_tools_without_judge` exempts it.
+        """
+        is_judged = any(d.reads_context and d.judged_signals for d in self.declarations.values())
+        if self.skip_tools_without_judge and not is_judged:
+            return True
+        return any(fnmatchcase(name, pattern) for pattern in self.unchecked_tools)
 
     def beside(self, name: str) -> Path:
         """Resolve the path `name` relative to the policy's own file."""

@@ -147,7 +147,7 @@ class Rule(Options):
     when: When
     action: ActionOption
     message: str | None = Field(None, min_length=1)
-    """The caveat of warn, the note of trim, or what the caller gets for a withheld answer."""
+    """The caveat of warn, the note of trim or revise, or the text in place of a withheld answer."""
     pass_on: bool = False
     """With abstain: if the draft is itself a refusal, its own words take the message's place.
 

@@ -1,8 +1,12 @@
-"""Choose the parts that a `trim` rule cuts, and apply the rules to the rest. There is no I/O."""
+"""Carry out `trim` and `revise`: choose the parts, cut safely, and propose the mended text.
+
+There is no I/O here. The pipeline checks a proposal before any of it is released.
+"""
 
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
+from itertools import groupby
 from typing import TypeAlias
 
 from guardrail.base.errors import CheckFailed
@@ -10,9 +14,10 @@ from guardrail.policy.calibration import Calibration, Signals, Wave
 from guardrail.policy.decide import NO_TAGS, Levels, RuleOutcome, Tags, Unmeasured, decide, holds
 from guardrail.policy.policy import Policy
 from guardrail.policy.rules import Rule
+from guardrail.text.outline import is_listed, likely_answer, outline, with_dependants
 from guardrail.text.reading import Reading
 from guardrail.text.trimming import CannotTrim, Span, Trimmed, trim
-from guardrail.values.decision import RELEASING
+from guardrail.values.decision import BY_PART
 from guardrail.values.scores import PartScore
 
 _Scores: TypeAlias = Mapping[Span, Signals]
@@ -27,35 +32,42 @@ def decide_by_part(
     wave: Wave | None = None,
     *,
     structured: bool = False,
+    calls_start: int | None = None,
+    question: str = "",
     tags: Tags = NO_TAGS,
     pending: Collection[str] = (),
 ) -> RuleOutcome:
-    """Decide, and carry out a `trim`. `structured` says that a program reads the answer.
+    """Decide, and carry out a cut. Under `revise`, the outcome may also have a `proposal`.
 
-    The rules are applied again to what is left, so trimming cannot bypass another rule.
-    Each signal that is scored by part then has its highest value among the parts that are left.
-    If that needs a `pending` signal, which can still be measured, `Unmeasured` is raised.
+    The rules are applied again to what is left, so a cut cannot bypass another rule. Each signal
+    that is scored by part then has its highest value among the parts that are left. If that needs
+    a `pending` signal, which can still be measured, `Unmeasured` is raised.
+
+    `structured` says that a program reads the answer, and `calls_start` is the offset of its tool
+    calls. `question` is the user's own text.
     """
     scale = _Scale(signals, calibration, wave)
     first = outcome = decide(policy, signals, scale.levels, tags=tags)
-    if first.action != "trim":
+    if first.action not in BY_PART:
         return first
     scores = _by_span(parts)
     reading = reading.with_claims({p.start: p.claims for p in parts if p.claims is not None})
+    editor = _Editor(reading, parts, question, structured, calls_start)
     doubtful: set[Span] = set()
     applied: list[Rule] = []
     reasons: list[str] = []
-    while outcome.action == "trim" and outcome.rule:
+    proposal: Trimmed | None = None
+    while outcome.action in BY_PART and outcome.rule:
         reasons.append(outcome.reason)
         applied.append(outcome.rule)
         doubtful |= _doubtful(outcome.rule, scores, scale, tags)
+        if outcome.action == "revise":
+            proposal = editor.proposal(doubtful)
         try:
-            if structured:
-                raise CannotTrim("the draft is JSON or a tool call")
-            trimmed = trim(reading, doubtful)
+            trimmed = editor.cut(doubtful)
         except CannotTrim as why:
             reason = " ".join([*reasons, f"It cannot be trimmed: {why}."])
-            return RuleOutcome("abstain", reason, outcome.rule)
+            return RuleOutcome("abstain", reason, outcome.rule, proposal=proposal, matched=first)
         reasons.append(f"That leaves out {len(trimmed.removed)} of {len(reading.parts)} parts.")
         scores = _left(scores, trimmed)
         rest = scale.of(_highest(scores.values(), _names(parts)))
@@ -68,9 +80,135 @@ def decide_by_part(
         if outcome.action != "allow":
             reasons.append("The rest was judged again.")
     reason = " ".join(reasons if outcome.action == "allow" else [*reasons, outcome.reason])
-    if outcome.action not in RELEASING:
-        return replace(outcome, reason=reason, passes_on=False)
-    return replace(first, reason=reason, trimmed=trimmed, caveat=outcome.message)
+    if outcome.releases:
+        outcome = replace(first, action="trim", trimmed=trimmed, caveat=outcome.message)
+    return replace(outcome, reason=reason, passes_on=False, proposal=proposal, matched=first)
+
+
+def after_second_check(
+    first: RuleOutcome,
+    second: RuleOutcome,
+    parts: Sequence[PartScore],
+    mended_parts: Sequence[PartScore],
+    reading: Reading,
+) -> RuleOutcome | None:
+    """Return the outcome that serves `first.proposal`, or None if its `second` check forbids that.
+
+    There is one round: what the second check doubts is cut, as far as that is safe.
+    """
+    assert first.proposal and first.matched
+    edited = first.proposal.then(second.trimmed) if second.trimmed else first.proposal
+    count = f"{len(edited.replaced)} of {len(reading.parts)} parts"
+    reason = f"{first.matched.reason} With {count} rewritten, it was checked again. {second.reason}"
+    if second.passes_on:
+        return replace(second, reason=reason)
+    urgent = _starts(parts, "urgent")
+    needed = _starts(parts, "main") | urgent
+    if not second.releases or needed & (lost(edited) - lost(first.proposal)):
+        return None
+    caveats = [second.caveat if second.trimmed else second.message]
+    if urgent & {start for start, _ in edited.replaced} and not _starts(mended_parts, "urgent"):
+        caveats.append(reading.language.emergency[-1])
+    return replace(
+        first.matched,
+        action="revise" if edited.replaced else "trim",
+        reason=reason,
+        passes_on=False,
+        trimmed=edited,
+        caveat=" ".join(filter(None, caveats)) or None,
+    )
+
+
+def urgent_advice(reading: Reading, parts: Sequence[PartScore]) -> str:
+    """Return the draft's advice to get urgent help, or "" if it gives none.
+
+    It is in the draft's own words, with any list that it opens or is in, if all of that has passed.
+    Otherwise a fixed sentence stands in.
+    """
+    if not (urgent := _starts(parts, "urgent")):
+        return ""
+    nodes, shown = outline(reading), set(urgent)
+    for node in nodes:
+        lead_ins = [each.parts[-1].start for each in [*node.lineage()][1:] if each.leads_in]
+        if not urgent.isdisjoint(lead_ins):
+            shown.update(part.start for part in node.parts)
+        if any(part.start in urgent for part in node.parts):
+            shown.update(lead_ins)
+    doubted = {part.start for part in parts if part.is_doubted and part.start is not None}
+    found = [part for part in reading.parts if part.start in shown]
+    if any(part.field for part in found) or shown & with_dependants(reading, nodes, doubted):
+        return reading.language.emergency[-1]
+    lines = (
+        [block.marker if block else "", *(part.written_in(reading.text) for part in own)]
+        for block, own in groupby(found, lambda part: part.block)
+    )
+    return "\n".join(" ".join(line).strip() for line in lines)
+
+
+def lost(trimmed: Trimmed) -> set[int]:
+    """Return the starts of the parts that are gone with nothing in their place."""
+    return {start for start, _ in set(trimmed.removed).difference(trimmed.replaced)}
+
+
+@dataclass(frozen=True)
+class _Editor:
+    """Edits one draft, but never so that it loses its direct answer or its urgent advice."""
+
+    reading: Reading
+    parts: Sequence[PartScore]
+    question: str
+    is_structured: bool
+    calls_start: int | None
+
+    def cut(self, doubtful: Collection[Span]) -> Trimmed:
+        if self.calls_start and all(end <= self.calls_start for _, end in doubtful):
+            beside = ((p.start, p.end) for p in self.reading.parts if p.end <= self.calls_start)
+            return Trimmed(urgent_advice(self.reading, self.parts), tuple(beside))
+        if self.is_structured:
+            raise CannotTrim("the draft is JSON or a tool call")
+        trimmed = trim(self.reading, doubtful)
+        if lost(trimmed) & _starts(self.parts, "urgent"):
+            raise CannotTrim("it would lose its advice to get urgent help")
+        if lost(trimmed) & self._main:
+            raise CannotTrim("it would lose its direct answer, or a condition on that")
+        return trimmed
+
+    def proposal(self, doubtful: Collection[Span]) -> Trimmed | None:
+        """Put in the checker's replacements. None if that is unsafe, or does no more than a cut.
+
+        The judge may delete a main part, such as an invented item or condition, if another stays
+        and it is not the opening answer. The second check then shows whether the rest holds.
+        """
+        starts = {start for start, _ in doubtful}
+        new = {
+            part.start: part.replacement
+            for part in self.parts
+            if part.start in starts and part.replacement is not None
+        }
+        if not new or self.calls_start is not None:
+            return None
+        try:
+            proposed = trim(self.reading, doubtful, new)
+        except CannotTrim:
+            return None
+        gone, main = lost(proposed), [p for p in self.reading.parts if p.start in self._main]
+        if gone & _starts(self.parts, "urgent") or (gone and self.is_structured):
+            return None
+        if not (deleted := [part for part in main if part.start in gone]):
+            return proposed if proposed.replaced else None
+        is_opening = deleted[0] is main[0] and not is_listed(main[0])
+        is_meant = all(new.get(part.start) == "" for part in deleted)
+        return proposed if is_meant and not is_opening and len(deleted) < len(main) else None
+
+    @property
+    def _main(self) -> set[int]:
+        if any(part.kind in ("main", "side") for part in self.parts):
+            return _starts(self.parts, "main")
+        return likely_answer(self.reading, self.question)
+
+
+def _starts(parts: Iterable[PartScore], kind: str) -> set[int]:
+    return {part.start for part in parts if part.kind == kind and part.start is not None}
 
 
 @dataclass(frozen=True)

@@ -62,6 +62,8 @@ class Language(BaseModel):
     script: str | None = None
     """Matches a letter that no language before it uses."""
     decimal_comma: bool = False
+    ordinal_stop: bool = False
+    """Whether a full stop makes a number an ordinal, as in "das 14. Jahrhundert"."""
 
     yes: Words
     no: Words
@@ -137,6 +139,8 @@ class Language(BaseModel):
     """In a heading or a lead-in, they announce steps."""
     omission: tuple[str, ...]
     """What stands in the place of a step that was cut. The last is the language's own."""
+    emergency: tuple[str, ...]
+    """What stands in for advice to get urgent help that cannot be shown as it was written."""
 
     rewording: Rewording
 

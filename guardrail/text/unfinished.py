@@ -2,11 +2,11 @@
 
 import re
 
+from guardrail.text.outline import opens_with_yes, outline, with_dependants
 from guardrail.text.parts import Part
 from guardrail.text.reading import Reading, read, split
 from guardrail.text.reasoning import reasoning_spans, without_reasoning
 from guardrail.text.terms import CONTENT
-from guardrail.text.trimming import outline, with_dependants
 from guardrail.text.working import announced
 
 _STOP = re.compile(r"[^\w\s,'’-]|\n")
@@ -31,11 +31,11 @@ def starts_in_thought(text: str) -> bool:
 def settled(text: str, question: str) -> int:
     """Return the length of the longest prefix that stays valid, whatever follows or is cut later.
 
-    It ends with a part, and only the start of the next shows that one has ended. A heading, a
-    lead-in or a bare "Yes." waits for the text it depends on. JSON and a worked answer are whole.
+    It ends with a part, and only the start of the next shows that one has ended. A heading or a
+    lead-in waits for the text it depends on. JSON, a worked answer and a "yes" are whole.
     """
     reading = read(text, question)
-    if len(reading.parts) < 2 or _JSON.match(without_reasoning(text)):
+    if len(reading.parts) < 2 or opens_with_yes(reading) or _JSON.match(without_reasoning(text)):
         return 0
     waiting = with_dependants(reading, outline(reading), {reading.parts[-1].start})
     for at in reversed(range(len(reading.parts))):

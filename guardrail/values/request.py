@@ -2,11 +2,16 @@
 
 from __future__ import annotations
 
+import json
 import sys
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, Literal, Protocol, TypeAlias
+
+from jsonschema.validators import validator_for
+from referencing import Registry
+from referencing.exceptions import Unresolvable
 
 from guardrail.base.errors import InputError, unknown
 from guardrail.text.question import locate
@@ -23,6 +28,13 @@ class Document(Protocol):
     """A passage in the form of a LangChain document."""
 
     page_content: str
+
+
+class Named(Protocol):
+    """A tool call, of which a request needs only the name."""
+
+    @property
+    def name(self) -> str: ...
 
 
 Context: TypeAlias = str | Document | Sequence[str | Document]
@@ -51,6 +63,7 @@ class Request:
         withheld_turns: How many of the last messages the guard added, to send a doubted tool call
             back to the model. The caller never sees them.
         uncheckable: Why no check can be made, for a request that a monitor serves all the same.
+        inserted: How many characters of `context` the guard put before the last user message's own.
     """
 
     messages: tuple[Message, ...]
@@ -62,6 +75,7 @@ class Request:
     optional: frozenset[str] = frozenset()
     withheld_turns: int = 0
     uncheckable: str | None = None
+    inserted: int = 0
 
     @classmethod
     def of(
@@ -135,7 +149,8 @@ class Request:
         if not isinstance(message.get("content"), list):
             content = text_of({"content": content})
         messages[turn] = {**message, "content": content}
-        return replace(self, messages=tuple(messages), reword=self.question, context=passages)
+        request = replace(self, messages=tuple(messages), reword=self.question, context=passages)
+        return replace(request, inserted=len(added + _PART_BREAK))
 
     def check(self, max_chars: int, max_image_bytes: int, may_be_blank: bool = False) -> None:
         """Refuse a request that must not reach a model.
@@ -178,6 +193,12 @@ class Request:
     def question(self) -> str:
         """The part of the prompt that probes reword: no context, code, options or instructions."""
         return self.prompt[self._span]
+
+    @property
+    def asking(self) -> str:
+        """The question, with what the user wrote before it in the same paragraph."""
+        before = self.prompt[self.inserted : self._span.start]
+        return before.rpartition(_PART_BREAK)[2] + self.question
 
     @cached_property
     def sources(self) -> tuple[Source, ...]:
@@ -222,6 +243,24 @@ class Request:
         wanted = self.params.get("response_format")
         return isinstance(wanted, Mapping) and wanted.get("type") != "text"
 
+    def fits_format(self, text: str) -> bool:
+        """Validate an answer against `response_format`. No schema is fetched from elsewhere.
+
+        Args:
+            text: The answer's text.
+
+        Returns:
+            Whether it is JSON under the schema that was asked for, or no JSON was asked for.
+        """
+        if not self.wants_json:
+            return True
+        schema = (self.params["response_format"].get("json_schema") or {}).get("schema") or {}
+        try:
+            validator = validator_for(schema)(schema, registry=Registry())
+            return bool(validator.is_valid(json.loads(text)))
+        except (ValueError, Unresolvable):
+            return False
+
     def is_answer_tool(self, name: str) -> bool:
         """Tell a tool that carries a structured answer from one that does something.
 
@@ -234,6 +273,29 @@ class Request:
         if self.answer_tools and self.params.get("tool_choice") == "required":
             return name in self.answer_tools  # an adapter that sees the tools' code knows best
         return name in self.answer_tools or carries_answer(name, self.params)
+
+    def would_act(self, calls: Sequence[Named]) -> bool:
+        """Tell a reply that asks for tools to be run from one that answers.
+
+        Args:
+            calls: The reply's tool calls.
+
+        Returns:
+            Whether there are any, and none of them carries the answer.
+        """
+        return bool(calls) and not any(self.is_answer_tool(call.name) for call in calls)
+
+    def own_text(self, turn: int) -> str:
+        """Return the text of a message as the caller gave it.
+
+        Args:
+            turn: Its index in `messages`.
+
+        Returns:
+            Its text and that of its documents, with an empty line between its blocks.
+        """
+        is_last = turn == _last_user_turn(self.messages)
+        return readable(self.messages[turn])[self.inserted * is_last :]
 
     def as_probe(self, question: str, **params: Any) -> Request:
         """Make a probe: the same request with its question in other words.

@@ -66,3 +66,8 @@ class PartScore:
     """What a judge would write in its place. It is unchecked text. An empty one deletes it."""
     excerpts: tuple[Excerpt, ...] = ()
     """Where the sources support it, for `Decision.citations`."""
+
+    @property
+    def is_doubted(self) -> bool:
+        """Whether the detector takes it to be more likely wrong than right."""
+        return self.score > 0.5

@@ -35,12 +35,16 @@ class Source:
         text: All of its text. A message's `name` is the first line.
         origin: What the audit log calls it. `passage 1` is the first of `Request.passages`.
         media: The images, recordings and files in it that are not text.
+        passage: Its index in `Request.context`, if it is a named passage.
+        message: Its index in `Request.messages`, if it is a message's content.
     """
 
     speaker: str
     text: str
     origin: str
     media: tuple[Block, ...] = field(default=(), hash=False)
+    passage: int | None = None
+    message: int | None = None
 
     @property
     def body(self) -> str:
@@ -59,7 +63,7 @@ def sources_of(
     `passage_turns` are the messages that count as passages, where the caller named none.
     """
     passages = (
-        Source(f"passage {number}", _unescaped(passage), f"passage {number}")
+        Source(f"passage {number}", _unescaped(passage), f"passage {number}", passage=number - 1)
         for number, passage in enumerate(context, 1)
     )
     return (*_params(params), *passages, *_messages(messages, context, passage_turns))
@@ -101,7 +105,7 @@ def _messages(
         media = tuple(piece for piece in pieces if not isinstance(piece, str))
         if text.strip() or media or speaker != ASSISTANT:
             named = f"name: {_as_json(str(name))}\n\n{text}" if name else text
-            yield Source(speaker, named, origin, media)
+            yield Source(speaker, named, origin, media, message=turn)
         for call_id, called in _calls(message):
             calls.append(call_id)
             yield Source(f"tool call {len(calls)}", _joined(_pieces(called)), origin)

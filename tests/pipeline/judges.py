@@ -5,7 +5,7 @@ import inspect
 import json
 
 from guardrail import Answer
-from guardrail.checkers.prompts import BY_SOURCES, Prompt
+from guardrail.checkers.prompts import BY_PROBES, Prompt
 from guardrail.testing import ScriptedModel, reply_by_words
 from guardrail.values.answer import Usage
 
@@ -33,7 +33,7 @@ class Judged(ScriptedModel):
 
 def verdicts(prompt, grade=0, *, claims=True, facts=True):
     """The same grade for every part."""
-    if prompt.instructions == BY_SOURCES:
+    if prompt.instructions != BY_PROBES:
         cited = [1] * (facts and claims and not grade)
         rows = [[part, "main" if claims else "none", grade, *cited] for part in prompt.parts]
         return json.dumps({"id": prompt.id, "facts": facts, "parts": [*rows, [0, "side", 99]]})

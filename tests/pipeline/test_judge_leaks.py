@@ -118,5 +118,5 @@ def test_the_error_of_a_stream_that_breaks_off_holds_nothing_of_its_calls(watche
     guard, pieces = Guard(grounded(stream="sentences"), model=model, logger=logger), []
     with pytest.raises(ModelError, match="it broke") as raised:
         pieces += guard.stream(QUESTION, context=CONTEXT)
-    assert pieces == [PRICE]
+    assert pieces == []
     assert_private(traceback.format_exception(raised.value), vars(raised.value))

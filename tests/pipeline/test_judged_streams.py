@@ -117,7 +117,7 @@ def test_a_stream_that_ends_after_its_draft_is_whole_has_a_cost():
     guard = Guard(grounded("abstain", stream="sentences", prices=PRICES), model=model)
     stream = guard.stream(QUESTION, context=CONTEXT)
     assert list(stream) == [ABSTAINED]
-    assert stream.decision.cost.total * 1e6 == pytest.approx(1100)
+    assert stream.decision.cost.total * 1e6 == pytest.approx(1200)
 
 
 def test_the_calls_of_a_stream_share_the_requests_budget():

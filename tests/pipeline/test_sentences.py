@@ -100,7 +100,7 @@ def test_a_sentence_goes_out_once_the_next_begins_and_its_row_is_there():
     assert guard.audit.verify().ok
 
 
-@pytest.mark.parametrize("place", range(3))
+@pytest.mark.parametrize("place", [1, 2])
 def test_trim_skips_a_sentence_and_goes_on(place):
     sentences = [PRICE, EXPORTS]
     sentences.insert(place, INVENTED)
@@ -115,7 +115,7 @@ def test_trim_skips_a_sentence_and_goes_on(place):
 @pytest.mark.parametrize("action", ["abstain", "refuse"])
 def test_another_withholding_action_ends_the_stream_and_the_call(action):
     model = Paced(f"{PRICE} Z", f"{INVENTED[1:]} E", forever)
-    guard = guard_of(model, action)
+    guard = guard_of(model, action, detectors={"grounding": {"checker": "words"}})
     texts, decision = streamed(guard)
     assert texts == [PRICE, f"\n\n{decision.message}"]
     assert (decision.action, decision.released) == (action, True)
@@ -154,6 +154,11 @@ def test_warn_lets_all_out_and_ends_with_the_caveat():
         f"{PRICE[:-1]} [1]. {INVENTED[:-1]} [2]. {EXPORTS[:-1]} [1].",
         f"{PRICE}\n\n| Item | Value |\n|---|---|\n| History | 30 days |\n| Trial | 14 days |\n",
         f"Yes. {INVENTED}",
+        f"{INVENTED} {PRICE} {EXPORTS}",
+        f"## Basic\n- {SUPPORT}\n\n## Pro\n- {INVENTED}\n- {PRICE}\n- {EXPORTS}",
+        f"{PRICE}\n\nThese are included:\n- {INVENTED}\n- {EXPORTS}\n- {SUPPORT}",
+        f"{PRICE}\n\n1. {INVENTED}\n2. {EXPORTS}\n3. {SUPPORT}",
+        f"{PRICE}\n\n| Item | Value |\n|---|---|\n| Trial | 14 days |\n| History | 30 days |\n",
         f"Of course! {INVENTED} {INVENTED}",
         '{\n  "price": "$12.50 per month",\n  "trial": "14 days"\n}',
         "The handbook does not say. Please ask support.",
@@ -305,32 +310,25 @@ def doubting(doubts, **keys):
 
 
 def test_doubt_on_a_part_that_is_out_already_becomes_a_warning():
-    decision = doubting(lambda text: [PRICE] if SUPPORT in text else [])
+    decision = doubting(lambda text: [HISTORY] if SUPPORT in text else [])
     assert decision.text == f"{' '.join(FACTS)}\n\n{decision.message}"
     assert (decision.action, decision.removed) == ("warn", ())
 
 
-def test_a_part_that_was_skipped_stays_skipped():
+def test_a_part_that_is_doubted_only_in_a_prefix_is_served_as_in_a_whole_answer():
     decision = doubting(lambda text: [HISTORY] if text.endswith(HISTORY) else [])
-    assert decision.text == f"{PRICE} {SUPPORT} {EXPORTS}\n\n{TRIMMED}"
-    assert (decision.action, len(decision.removed)) == ("trim", 1)
+    assert (decision.action, decision.text) == ("allow", " ".join(FACTS))
 
 
-@pytest.mark.parametrize(
-    ("on_error", "text"),
-    [
-        ("abstain", f"{PRICE}\n\n{ABSTAINED}"),
-        ("allow", f"{PRICE} {SUPPORT} {EXPORTS}\n\n{TRIMMED}"),
-    ],
-)
-def test_a_failed_check_gets_on_error_and_brings_nothing_back(on_error, text):
+@pytest.mark.parametrize("on_error", ["abstain", "allow"])
+def test_a_failed_check_brings_back_nothing_that_was_doubted(on_error):
     def doubts(draft):
         if SUPPORT in draft:
             raise RuntimeError
         return [HISTORY] if HISTORY in draft else []
 
     decision = doubting(doubts, on_error=on_error)
-    assert (decision.text, decision.checked) == (text, False)
+    assert (decision.text, decision.checked) == (f"{PRICE}\n\n{ABSTAINED}", False)
 
 
 def test_the_checks_of_a_long_answer_do_not_grow_with_its_square():

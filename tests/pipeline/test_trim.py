@@ -51,7 +51,7 @@ def test_removed_text_reaches_no_caller(before, after, glue):
     [
         ("Cows come from Zanzibar.", {}, "nothing of substance"),
         (DRAFT, {"response_format": {"type": "json_object"}}, "JSON"),
-        (Answer(DRAFT, tool_calls=(ToolCall("milk", "{}"),)), {}, "tool call"),
+        (Answer("", tool_calls=(ToolCall("milk", '{"in": "Zanzibar"}'),)), {}, "tool call"),
     ],
 )
 def test_what_cannot_be_trimmed_is_withheld_without_the_note(draft, params, why):

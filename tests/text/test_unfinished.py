@@ -13,7 +13,7 @@ from guardrail.text.unfinished import has_more_parts, settled
         ("Es kostet ca. 4 Euro.", " D"),
         ("价格是每月十二美元。", "导"),
         ("", "Yes. I"),
-        ("Yes. It costs $4.", " T"),
+        ("", "Yes. It costs $4. T"),
         ("It costs $4.", "\n\n## Exports\n\nT"),
         ("It costs $4.", "\n\nThese are not covered:\n- W"),
         ("It costs $4.", " (Tax is 5%. S"),
