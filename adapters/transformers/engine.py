@@ -15,10 +15,9 @@ from guardrail.values.answer import Answer, Usage
 
 from .batching import Call
 from .evidence import Head, HeadOutput, borrowed, recording
-from .inputs import Inputs, Prompt
+from .inputs import Inputs, Picture, Prompt, summarise
 from .loading import runnable
 from .passes import Ending, Generation, Passes, Sampling, ending, left_out, settled
-from .pictures import Picture, summarise
 from .prompts import Chat, template_options
 
 _MOST_BATCH_TOKENS = 16_384

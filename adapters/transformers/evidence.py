@@ -197,7 +197,8 @@ class Head:
         def likeliest(tokens: list[int], logprobs: list[float]) -> dict[str, float]:
             found: dict[str, float] = {}
             for token, logprob in zip(tokens[:count], logprobs, strict=False):
-                found.setdefault(self._chat.decode([token]), logprob)
+                text = self._chat.decode([token])  # tokens with one text add up
+                found[text] = float(np.logaddexp(found.get(text, -np.inf), logprob))
             return found
 
         columns = reading.candidates.tolist(), reading.candidate_logprobs.tolist()

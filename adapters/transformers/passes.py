@@ -83,7 +83,7 @@ class Sampling:
             return self._draw(chances)
         chances, order = chances.sort(descending=True)
         nucleus = chances * (chances.cumsum(-1) - chances <= self.top_p)
-        return order.take(self._draw(nucleus))
+        return order.gather(0, self._draw(nucleus)[None])[0]
 
     def _draw(self, chances: torch.Tensor) -> torch.Tensor:
         cumulative = chances.cumsum(-1)

@@ -1,4 +1,7 @@
-"""Real small models for what models do, and tiny random ones for what the adapter does."""
+"""Real small models for what models do, and tiny random ones for what the adapter does.
+
+They run on the accelerator, if there is one.
+"""
 
 import pytest
 import torch
@@ -8,6 +11,7 @@ from guardrail.adapters.transformers import TransformersModel
 
 TEXT = "HuggingFaceTB/SmolLM2-135M-Instruct"
 VISION = "HuggingFaceTB/SmolVLM-256M-Instruct"
+DEVICE = torch.accelerator.current_accelerator(check_available=True) or "cpu"
 TINY = {
     "hidden_size": 16,
     "intermediate_size": 32,
@@ -28,12 +32,12 @@ def one_thread():
 
 @pytest.fixture(scope="package")
 def smollm():
-    return TransformersModel(TEXT, device="cpu", params={"max_tokens": 12})
+    return TransformersModel(TEXT, dtype="float32", params={"max_tokens": 12})
 
 
 @pytest.fixture(scope="package")
 def smolvlm():
-    return TransformersModel(VISION, device="cpu", params={"max_tokens": 4})
+    return TransformersModel(VISION, dtype="float32", params={"max_tokens": 4})
 
 
 @pytest.fixture(scope="package")
@@ -50,7 +54,7 @@ def tiny_text(tokenizer):
         tokens = {"vocab_size": len(tokenizer), "bos_token_id": 1, "eos_token_id": 2}
         config = transformers.AutoConfig.for_model(kind, **sizes | tokens | changes)
         torch.manual_seed(0)
-        return transformers.AutoModelForCausalLM.from_config(config).eval()
+        return transformers.AutoModelForCausalLM.from_config(config).to(DEVICE).eval()
 
     return build
 
@@ -71,4 +75,5 @@ def tiny_vision(processor):
     config.vision_config.update(TINY | {"image_size": 64})
     config.text_config.update(TINY | {"num_key_value_heads": 2, "head_dim": 8})
     torch.manual_seed(0)
-    return transformers.AutoModelForImageTextToText.from_config(config, dtype="float32").eval()
+    model = transformers.AutoModelForImageTextToText.from_config(config, dtype="float32")
+    return model.to(DEVICE).eval()

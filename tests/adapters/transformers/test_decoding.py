@@ -2,7 +2,9 @@
 
 import asyncio
 import copy
+import re
 from dataclasses import replace
+from importlib.resources import files
 
 import numpy as np
 import pytest
@@ -10,7 +12,7 @@ import torch
 
 from guardrail import Guard, InputError, ModelError
 from guardrail.adapters.transformers import TransformersModel
-from guardrail.adapters.transformers.passes import settled
+from guardrail.adapters.transformers.passes import Sampling, settled
 from guardrail.detectors.euq import EUQ
 from guardrail.uncertainty import belief
 from tests.adapters.transformers.support import assert_same_trace, passes_through, request
@@ -66,6 +68,31 @@ async def test_log_probabilities_are_those_of_the_model(adapter):
     np.testing.assert_allclose(np.exp(logprobs), draft.trace.probability, atol=1e-5)
     assert [max(top.values()) for top in aside.top_logprobs] == list(logprobs)
     assert not (await adapter.generate(request())).token_logprobs
+
+
+async def test_tokens_that_decode_to_one_text_add_up(model, adapter, tokenizer):
+    def tie(_, inputs, logits):  # halves of characters, which all decode to U+FFFD
+        logits[:, -1, tokenizer.convert_tokens_to_ids(["Ã", "Ä"])] = 100
+
+    model.lm_head.register_forward_hook(tie)
+    draft = await adapter.generate(request(max_tokens=1, logprobs=True, top_logprobs=2))
+    assert draft.top_logprobs == ({"\ufffd": pytest.approx(0, abs=1e-4)},)
+
+
+def test_sampling_uses_only_operations_that_apple_silicon_has(model):
+    """torch ships its table of kernels, so this needs no Mac."""
+    table = (files("torchgen") / "packaged/ATen/native/native_functions.yaml").read_text()
+    lacking = {
+        entry.partition("(")[0].partition(".")[0]
+        for entry in table.split("- func: ")
+        if re.search(r"^ +CPU, CUDA:", entry, re.MULTILINE) and "MPS" not in entry
+    }
+    sampling = Sampling.of({"temperature": 1, "top_p": 0.9, "top_k": 5}, model.generation_config, 0)
+    with torch.profiler.profile() as profile:
+        sampling.choose(torch.arange(9.0))
+    used = {event.name.removeprefix("aten::") for event in profile.events() if not event.cpu_parent}
+    assert "take" in lacking and "sort" in used
+    assert not used & lacking
 
 
 @pytest.fixture

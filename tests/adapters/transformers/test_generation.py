@@ -47,12 +47,12 @@ async def test_draft_and_trace_are_those_of_a_plain_generate(kind, tiny_text, to
 
     inputs = tokenizer.apply_chat_template(
         list(asked.messages), add_generation_prompt=True, return_tensors="pt"
-    )
+    ).to(model.device)
     options = {"output_logits": True, "output_hidden_states": True, "return_dict_in_generate": True}
     plain = model.generate(**inputs, max_new_tokens=6, **options)
-    logits = torch.cat(plain.logits)
-    features = torch.stack([step[-1][0, -1] for step in plain.hidden_states])
-    head = model.lm_head.weight.detach()
+    logits = torch.cat(plain.logits).cpu()
+    features = torch.stack([step[-1][0, -1] for step in plain.hidden_states]).cpu()
+    head = model.lm_head.weight.detach().cpu()
     centred = features @ (head - head.mean(1, keepdim=True)).T
     released = torch.stack([centred.relu().mean(1), (-centred).relu().mean(1)], 1)
     entropy = torch.distributions.Categorical(logits=logits).entropy()
@@ -160,7 +160,7 @@ async def test_callers_own_passes_do_not_enter_the_trace(model, adapter):
 
     def interrupt(*_):
         with ThreadPoolExecutor(1) as caller:
-            caller.submit(lambda: model.lm_head(torch.ones(1, 1, 16))).result()
+            caller.submit(lambda: model.lm_head(torch.ones(1, 1, 16).to(model.device))).result()
 
     model.register_forward_hook(interrupt)
     assert_same_trace((await adapter.generate(request())).trace, expected.trace)
