@@ -5,7 +5,7 @@ import random
 import pytest
 
 from guardrail import Guard, Policy, PolicyError
-from guardrail.adapters.gaap import GAAP, _find_wordnet
+from guardrail.adapters.gaap import GAAP, find_wordnet, related
 from guardrail.testing import confident
 from guardrail.text.words import words
 from tests.policies import policy
@@ -16,7 +16,7 @@ QUESTION = "Which river flows through the largest city of Egypt?"
 @pytest.fixture
 def wordnet():
     try:
-        return _find_wordnet(None)
+        return find_wordnet(None)
     except PolicyError as error:
         pytest.skip(str(error))
 
@@ -33,13 +33,13 @@ def wordnet():
     ],
 )
 def test_wordnet_gives_synonyms_hypernyms_and_hyponyms(wordnet, word, relatives):
-    assert relatives <= set(wordnet.related(word))
-    assert word not in wordnet.related(word)
+    assert relatives <= set(related(word, wordnet))
+    assert word not in related(word, wordnet)
 
 
 @pytest.mark.parametrize("word", ["", "Middlemarch", "首都"])
 def test_unknown_word_has_no_relatives(wordnet, word):
-    assert wordnet.related(word) == []
+    assert related(word, wordnet) == []
 
 
 def test_first_generation_changes_one_word(wordnet):
