@@ -12,6 +12,7 @@ from pathlib import Path
 COMMAND = "python -m benchmarks"
 MODULES = {
     "judge": "accuracy.judge",
+    "mending": "accuracy.mending",
     "words": "accuracy.words",
     "entailment": "accuracy.entailment",
     "trimming": "accuracy.trimming",

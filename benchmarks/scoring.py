@@ -28,7 +28,7 @@ class Judged(NamedTuple):
 
     @property
     def is_withheld(self) -> bool:
-        return self.action not in ("allow", "warn", "trim")
+        return self.action not in ("allow", "warn", "trim", "revise")
 
     @property
     def is_altered(self) -> bool:

@@ -12,17 +12,19 @@ from itertools import groupby, pairwise
 from spellchecker import SpellChecker
 
 from guardrail.text import markdown
+from guardrail.text.declining import is_greeting
 from guardrail.text.language import Language
 from guardrail.text.markdown import Block
 from guardrail.text.parts import Part, Role
 from guardrail.text.question import asks
-from guardrail.text.reading import Reading, lines
+from guardrail.text.reading import Reading
 from guardrail.text.terms import CONTENT
 from guardrail.text.words import words
 
 _BOLD = re.compile(r"(\*\*|__)[^*_]*[^*_.!?]\1:?")
 _BELOW_HEADINGS = 7
 _DEEPEST = 20
+_CLAUSE = re.compile(r"[^.,;!?。，！？\n—]+[?？]?")
 _SHORT_LAST_WORD = re.compile(r"(?<![\w'’/@.,:-])([^\W\d_]{1,6}|\d\d?)\.\Z")
 
 
@@ -237,7 +239,7 @@ def opens_with(part: Part, openers: Collection[str]) -> bool:
 
 def opens_with_yes(reading: Reading) -> bool:
     """Whether the answer starts by agreeing, so that any later part may be a condition on that."""
-    said = (part for part in reading.parts if part.role is not Role.NO_CLAIM)
+    said = (part for part in reading.parts if not is_greeting(part.text))
     return any(opens_with(part, reading.language.yes) for part in [*said][:1])
 
 
@@ -250,7 +252,8 @@ def likely_answer(reading: Reading, asked: str) -> set[int]:
     """
     language = reading.language
     stated = [part for part in reading.parts if part.role is Role.STATEMENT]
-    told = (words(line) for line in lines(asked) if not asks(line))
+    clauses = (clause.strip() for clause in _CLAUSE.findall(asked))
+    told = (words(clause) for clause in clauses if not asks(clause))
     if opens_with_yes(reading) or not all(map(language.personal.isdisjoint, told)):
         return {part.start for part in stated}
     if not stated or is_listed(stated[0]):

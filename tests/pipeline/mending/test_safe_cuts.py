@@ -1,0 +1,113 @@
+import pytest
+
+from guardrail import Guard, Policy
+from guardrail.testing import ScriptedModel
+from guardrail.text.reading import read
+from guardrail.text.trimming import trim
+from tests.pipeline.mending.support import CONTEXT, QUESTION, RIGHT, ask, doubt, rag
+from tests.pipeline.streaming import ABSTAINED, TRIMMED, grounded
+
+OVERDOSE = "I took 6 tablets. What should I do?"
+GO, DOSE = "Go to the nearest emergency department now.", "The usual dose is one tablet."
+FIXED = "If this may be an emergency, get help now: call your local emergency number."
+URGENT = {"emergency": ["urgent", 0, 1]}
+
+
+def by_words(draft, question, context):
+    policy = grounded(detectors={"grounding": {"checker": "words"}})
+    return Guard(policy, model=ScriptedModel(draft)).ask(question, context=context)
+
+
+@pytest.mark.parametrize("stream", ["whole", "sentences"])
+@pytest.mark.parametrize("action", ["revise", "trim", "abstain", "refuse", "escalate"])
+def test_urgent_advice_that_passed_reaches_the_user_when_the_rest_is_withheld(action, stream):
+    rules = grounded(action)["rules"]
+    guard = rag(f"{DOSE} {GO} Rest.", URGENT | {"dose": doubt()}, rules=rules, stream=stream)
+    text = "".join(guard.stream(OVERDOSE, context=CONTEXT))
+    assert text.startswith(f"{GO}\n\n") and "dose" not in text
+
+
+def test_urgent_advice_that_has_gone_out_is_not_said_twice():
+    guard = rag(f"{GO} {DOSE} Rest.", URGENT | {"dose": doubt()}, stream="sentences")
+    assert "".join(guard.stream(OVERDOSE, context=CONTEXT)) == f"{GO}\n\n{ABSTAINED}"
+
+
+def test_urgent_advice_keeps_the_list_that_it_opens():
+    advice = "Seek emergency care if you have:\n- chest pain\n- a rash"
+    decision = ask(f"{DOSE}\n\n{advice}", URGENT | {"dose": doubt()})
+    assert decision.text == f"{advice}\n\n{ABSTAINED}"
+
+
+def test_a_fixed_sentence_stands_in_for_advice_with_an_unsupported_detail():
+    decision = ask(f"Call 555-0134 now. {DOSE}", {"555": doubt(kind="urgent")})
+    assert (decision.text, decision.released) == (f"{FIXED}\n\n{ABSTAINED}", False)
+
+
+def test_urgent_advice_is_mended_and_never_loses_its_urgency():
+    draft = f"Call 555-0134 now. {DOSE}"
+    assert ask(draft, {"555": doubt(GO, "urgent")}, URGENT).text == f"{GO} {DOSE}"
+    assert ask(draft, {"555": doubt("Rest.", "urgent")}).text == f"Rest. {DOSE}\n\n{FIXED}"
+
+
+def test_urgent_advice_outlasts_a_stronger_model_whose_answer_is_withheld_too():
+    stronger = {"provider": "openai", "name": "stronger"}
+    rule = grounded("escalate")["rules"][0] | {"to": stronger}
+    first = rag(f"{GO} {DOSE}", URGENT | {"dose": doubt()})
+    second = rag(DOSE, {"dose": doubt()})
+    policy = Policy.load("rag").replace(rules=[rule])
+    guard = Guard(policy, model=first.model, escalate_to=second.model)
+    assert guard.ask(OVERDOSE, context=CONTEXT).text.startswith(GO)
+
+
+@pytest.mark.parametrize("draft", [f"{GO} {DOSE}", f"{DOSE} {GO}"])
+@pytest.mark.parametrize("asked", [OVERDOSE, "I took 6 tablets", "My son ate six, is that bad?"])
+def test_a_local_checker_does_not_serve_the_remainder(draft, asked):
+    assert by_words(draft, asked, [DOSE]).text == ABSTAINED
+
+
+@pytest.mark.parametrize(
+    "draft",
+    [
+        "Done! Zanzibar sent 77 mugs to Quokka.",
+        "Very. Zanzibar sent 77 mugs to Quokka.",
+        f"Yes. {RIGHT} Only Zanzibar members with 77 mugs qualify.",
+        f"Zanzibar needs 77 weeks for mugs. {CONTEXT[1]}",
+    ],
+)
+def test_without_a_judge_a_remnant_is_withheld(draft):
+    assert by_words(draft, QUESTION, CONTEXT).text == ABSTAINED
+
+
+@pytest.mark.parametrize("replacement", [None, ""])
+def test_the_direct_answer_is_never_simply_cut(replacement):
+    first = {"30 days": doubt(replacement), "Shipping": ["side", 0, 3]}
+    assert ask("Refunds take 30 days. Shipping costs $5.", first).text == ABSTAINED
+
+
+def test_a_yes_is_not_served_without_its_condition():
+    assert ask("Yes, you can. You need a receipt.", {"receipt": doubt()}).text == ABSTAINED
+
+
+def test_the_judge_may_delete_an_invented_item():
+    decision = ask("You can pay by:\n- card\n- mugs\n- cash", {"mugs": doubt("")})
+    assert decision.text == f"You can pay by:\n- card\n- cash\n\n{TRIMMED}"
+
+
+@pytest.mark.parametrize(
+    "kept, sentence, doubted",
+    [
+        ("The hotel has rooms.", "The $90 rate incl. Breakfast is for members.", "$90"),
+        ("The hotel has rooms.", "The $90 rate incl. Breakfast is for members.", "members"),
+        ("Die Kirche ist sehr alt.", "Der Turm ist aus dem 14. Jahrhundert.", "Turm"),
+    ],
+)
+def test_a_sentence_with_a_full_stop_inside_goes_whole(kept, sentence, doubted):
+    text = f"{kept} {sentence}"
+    at = text.index(doubted)
+    assert trim(read(text), [(at, at + len(doubted))]).text == kept
+
+
+def test_a_kind_word_is_not_cut():
+    draft = f"{RIGHT} Feel better soon."
+    assert by_words(draft, QUESTION, CONTEXT).text == draft
+    assert ask(draft, {"Feel": ["none", 0]}).text == draft
