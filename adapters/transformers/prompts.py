@@ -10,6 +10,7 @@ from typing import Any
 from jinja2 import TemplateError
 
 from guardrail.base.errors import InputError, PolicyError
+from guardrail.values.sources import readable
 
 Messages = Sequence[Mapping[str, Any]]
 
@@ -109,6 +110,8 @@ class Chat:
             return {"type": "text", "text": self._literal(part["text"])}
         if part["type"] == "image_url" and self.tokenizer is not self._processor:
             return {"type": "image"}
+        if text := readable({"content": [part]}):  # a document, a search result or a text file
+            return {"type": "text", "text": self._literal(text)}
         kind = "images. Use a vision-language model" if part["type"] == "image_url" else None
         raise InputError(f"this local model cannot read {kind or part['type'] + ' parts'}.")
 

@@ -49,6 +49,7 @@ _EXAMPLE_FOLLOW_UPS = (
 _MARKER = re.compile(
     rf"^\s*(?:[-*•–]\s+|\(?\d{{1,3}}(?:[.):]\s+|[、．)])|{LABEL.pattern})+", re.IGNORECASE
 )
+_COLONS = (":", "：")
 _MOST_TOKENS = 4000
 _TURNS = 4
 _TURN_CHARACTERS = 600
@@ -116,6 +117,8 @@ def read(question: str, reply: Answer) -> list[str]:
     lines = [] if reply.refused or is_untagged_thinking else reply.said.splitlines()
     if reply.finish_reason == "length":
         lines = lines[:-1]
+    # A colon ends a preamble, but also the numbered wordings of a sentence to be completed.
+    lines = [line for line in lines if _MARKER.match(line) or not _cleaned(line).endswith(_COLONS)]
     return distinct(question, (line for line in map(_cleaned, lines) if _rewords(question, line)))
 
 
@@ -130,7 +133,7 @@ def _cleaned(line: str) -> str:
 
 
 def _rewords(question: str, line: str) -> bool:
-    if line.endswith((":", "：", "!")):
+    if line.endswith("!") or (line.endswith(_COLONS) and not question.endswith(_COLONS)):
         return False
     if line in (*_EXAMPLE_REWORDINGS, *_EXAMPLE_FOLLOW_UPS) and question != _EXAMPLE:
         return False

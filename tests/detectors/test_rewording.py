@@ -140,6 +140,11 @@ def test_paraphrasers_reply_is_cleaned(reply):
     assert paraphrase.read(Q, Answer(reply.format(*GOOD))) == GOOD
 
 
+def test_a_sentence_to_be_completed_keeps_its_colon():
+    reply = Answer("Here are the wordings:\n1. The maria of the Moon are:")
+    assert paraphrase.read("The lunar maria are:", reply) == ["The maria of the Moon are:"]
+
+
 @pytest.mark.parametrize("reply", [GOOD[0], Q, "George Eliot.", ModelError("down")])
 def test_too_few_paraphrases_are_topped_up(reply):
     model = ScriptedModel("Eliot", ["Austen", "Dickens", "Hardy", "Woolf"], aside=reply)

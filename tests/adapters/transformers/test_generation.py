@@ -4,6 +4,7 @@ import asyncio
 import random
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -123,6 +124,14 @@ async def test_settings_that_cannot_work_are_refused_before_any_pass(params, mod
 async def test_unknown_setting_is_noted_and_never_reaches_generate(adapter):
     draft = await adapter.generate(request(num_beams=3, user="u17"))
     assert draft.notes == ("the local model does not take num_beams; it was left out",)
+
+
+async def test_a_document_is_read_as_its_text(adapter):
+    source = {"type": "text", "media_type": "text/plain", "data": "Returns take 30 days."}
+    asked = request(source["data"])
+    attached = ({"role": "user", "content": [{"type": "document", "source": source}]},)
+    draft = await adapter.generate(replace(asked, messages=attached))
+    assert_same_trace(draft.trace, (await adapter.generate(asked)).trace)
 
 
 async def test_answer_is_cut_at_the_limit_or_the_end_of_the_context(adapter):
