@@ -39,6 +39,7 @@ nav:
       - guides/memory.md
       - guides/local-models.md
       - guides/streaming.md
+      - guides/providers.md
       - guides/gateway.md
       - guides/rollout.md
       - guides/audit.md

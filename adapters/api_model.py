@@ -9,7 +9,7 @@ import json
 import os
 from abc import ABC, abstractmethod
 from collections.abc import AsyncGenerator, AsyncIterator, Callable, Mapping, Sequence
-from contextlib import aclosing, asynccontextmanager
+from contextlib import AbstractAsyncContextManager, asynccontextmanager
 from dataclasses import replace
 from functools import partial
 from typing import Any, ClassVar, Protocol, TypeAlias
@@ -17,17 +17,18 @@ from weakref import WeakValueDictionary
 
 import httpx2
 
-from guardrail.base.concurrency import in_thread, in_thread_if_long
+from guardrail.base.concurrency import in_thread, in_thread_if_long, relayed
 from guardrail.base.errors import ModelError, PolicyError, unknown
-from guardrail.values.answer import Answer, Piece, Usage
+from guardrail.values.answer import Answer, Piece
 from guardrail.values.model import ModelSpec
 from guardrail.values.request import Request
 
 from .clients import MAX_REPLY_BYTES, Clients, ReplyTooLarge, sending
-from .http_errors import failed_reply, fields_of, status_error
+from .http_errors import error_in, failed_reply, status_error, without_key
 from .params import TOKEN_LIMITS, Params, Quirks, with_defaults, with_instructions
 
 Json: TypeAlias = dict[str, Any]
+Send: TypeAlias = Callable[[Any], object]
 
 MALFORMED = (ValueError, LookupError, TypeError, AttributeError, RecursionError)
 """What reading JSON of the wrong shape raises."""
@@ -104,9 +105,7 @@ class ApiModel(ABC):
             InputError: If the request holds something that the model cannot take.
             ModelError: If the call fails, or its reply holds no answer.
         """
-        [answer] = [item async for item in self._ask(request, {})]
-        assert isinstance(answer, Answer)
-        return answer
+        return await self._ask(request, None)
 
     def stream(self, request: Request) -> AsyncGenerator[Piece | Answer, None]:
         """The streaming form of `generate`, with the same argument and errors.
@@ -114,20 +113,15 @@ class ApiModel(ABC):
         Yields:
             The pieces of text as they are written, and last the whole `Answer`.
         """
-        return self._ask(request, self._streaming)
+        return relayed(partial(self._ask, request))
 
-    @asynccontextmanager
-    async def post(
+    def post(
         self, route: str, body: Json, headers: Mapping[str, str]
-    ) -> AsyncIterator[httpx2.Response]:
+    ) -> AbstractAsyncContextManager[httpx2.Response]:
         """Post a body over the model's `params`, and lend the open response, of any status."""
         replaced = TOKEN_LIMITS if any(map(body.get, TOKEN_LIMITS)) else ()
         defaults = {key: v for key, v in self._defaults(route).items() if key not in replaced}
-        try:
-            async with self._open(route, defaults | body, headers) as response:
-                yield response
-        except self._sdk.APIStatusError as error:
-            yield error.response
+        return self._open(route, defaults | body, headers)
 
     def read(self, route: str, reply: bytes | Sequence[Json]) -> Answer:
         """Read a route's reply, or the events of its stream, or raise `ModelError`."""
@@ -157,71 +151,54 @@ class ApiModel(ABC):
     def _client(key: Any, base_url: str | None, http: Json, **settings: Any) -> Any:
         """Make one of the SDK's clients. `http` are the settings of its HTTP client."""
 
-    def _wanted(self, request: Request) -> Json:
-        return with_defaults(request, self.params)
+    def _params(self, request: Request, streaming: Mapping[str, Any]) -> Params:
+        wanted = {**with_defaults(request, self.params), **streaming}
+        return Params(wanted, request.purpose, self._quirks)
 
-    def _adapt(self, params: Params, complaint: str, param: str | None) -> bool:
-        return params.adapt(complaint, param)
-
-    async def _ask(
-        self, request: Request, streaming: Mapping[str, Any]
-    ) -> AsyncGenerator[Piece | Answer, None]:
+    async def _ask(self, request: Request, send: Send | None) -> Answer:
         """Call the API, and again with other settings if it refuses one that can be left out."""
-        params = Params({**self._wanted(request), **streaming}, request.purpose, self._quirks)
         own = None if "instructions" in request.params else self._instructions
         sent = with_instructions(request, own)
-        calls, usage, answer = 0, Usage(), None
-        while answer is None or params.make_room(answer):
-            calls, answer = calls + 1, None
-            try:
-                async with aclosing(self._call(request, params.current())) as items:
-                    async for item in items:
-                        if isinstance(item, Piece):
-                            yield replace(item, request=sent) if sent else item
-                        else:
-                            answer, usage = item, usage + item.usage
-            except self._sdk.APIStatusError as error:
-                fields = fields_of(error.body)
-                is_refused = error.status_code in (400, 422)
-                if fields.get("code") == "content_filter":
-                    answer = Answer("", finish_reason="content_filter", refused=True)
-                elif not (is_refused and self._adapt(params, str(error.body), fields.get("param"))):
-                    failure = status_error(self.name, error, request)
-                    failure.calls = calls
-                    raise failure from None
-        params.worked()
-        notes = params.notes(self.name)
-        yield replace(answer, calls=calls, usage=usage, notes=notes, request=answer.request or sent)
+        pass_on = (lambda piece: send(replace(piece, request=sent))) if send and sent else send
+        params = self._params(request, self._streaming if send else {})
+        answer = await params.ask(self.name, partial(self._call, request, pass_on))
+        return replace(answer, request=sent) if sent else answer
 
-    async def _call(self, request: Request, params: Json) -> AsyncGenerator[Piece | Answer, None]:
+    async def _call(self, request: Request, send: Send | None, params: Json) -> Answer:
         route, (body, headers) = self.routes[0], self._body(request, params)
         async with self._open(route, body | {"model": self.name}, headers) as response:
-            if "text/event-stream" not in response.headers.get("content-type", ""):
-                reply = await response.aread()
-            else:
-                assembly, is_done = self._assembly(route), False
-                async for event in httpx2.EventSource(response, max_event_size=None):
-                    # A connection can serve again only if it is read to its end.
-                    is_done |= event.data.startswith("[DONE]")
-                    piece = self._add(assembly, event.data) if event.data and not is_done else None
-                    if piece and params.get("stream"):
-                        yield piece
-                reply = self._whole(assembly, is_done)
-        yield await in_thread_if_long(len(reply), partial(self._answer, route, reply))
+            if not response.is_success:
+                if error_in(response).get("code") == "content_filter":
+                    return Answer("", finish_reason="content_filter", refused=True)
+                raise status_error(self.name, response, request)
+            is_stream = "text/event-stream" in response.headers.get("content-type", "")
+            reply = await (self._add_up(response, send) if is_stream else response.aread())
+        return await in_thread_if_long(len(reply), partial(self._answer, route, reply))
+
+    async def _add_up(self, response: httpx2.Response, send: Send | None) -> bytes:
+        assembly, is_done = self._assembly(self.routes[0]), False
+        async for event in httpx2.EventSource(response, max_event_size=None):
+            # A connection can serve again only if it is read to its end.
+            is_done |= event.data.startswith("[DONE]")
+            piece = self._add(assembly, event.data) if event.data and not is_done else None
+            if piece and send:
+                send(piece)
+        return self._whole(assembly, is_done)
 
     @asynccontextmanager
     async def _open(
         self, route: str, body: Json, headers: Mapping[str, str]
     ) -> AsyncIterator[httpx2.Response]:
-        """Post a body and lend the response. An error status raises the SDK's `APIStatusError`."""
+        """Post a body and lend the response. One with an error status has been read."""
         streamed = {"cast_to": bytes, "stream": True, "stream_cls": self._sdk.AsyncStream[bytes]}
         with (await self._for_this_loop()).borrow() as client:
             try:
                 arguments = await sending(body, headers)
-                async with await client.post(
-                    self._prefix + route, **streamed, **arguments
-                ) as opened:
+                opened = await client.post(self._prefix + route, **streamed, **arguments)
+                async with opened:
                     yield opened.response
+            except self._sdk.APIStatusError as error:
+                yield without_key(error.response, client.api_key)
             except (self._sdk.APIConnectionError, httpx2.TransportError, ReplyTooLarge) as error:
                 if isinstance(cause := error.__cause__ or error, ReplyTooLarge):
                     message = (

@@ -10,6 +10,8 @@ from collections.abc import Mapping
 from email.utils import parsedate_to_datetime
 from typing import Any
 
+import httpx2
+
 from guardrail.base.errors import ModelError
 from guardrail.values.request import Request
 
@@ -36,17 +38,30 @@ _ABOUT_A_SETTING = re.compile(
     r"|(?:messages|system|tools|tool_choice|thinking|output_config)[\w.]*: ",  # Anthropic's paths
     re.IGNORECASE,
 )
-_QUOTES_MODEL = re.compile(r"failed_generation|reasoning_content['\"]: |thinking['\"]: ")
+_QUOTES_MODEL = re.compile(r"failed_generation|(?:reasoning_content|thinking)\\*['\"]:")
+_FRAMING = ("content-length", "content-encoding", "transfer-encoding")
+_SHORTEST_KEY = 6  # a shorter one is a stand-in such as "test", which may be a word of the error
 _HINTS = {401: "; check the key", 404: "; check the model's name and base_url"}
 
 
-def status_error(name: str, error: Any, request: Request) -> ModelError:
-    """Convert the `APIStatusError` of OpenAI's or Anthropic's SDK."""
-    status, fields = error.status_code, fields_of(error.body)
-    said = str(fields.get("message", error.body))
-    for header in ("authorization", "api-key", "x-api-key"):
-        if key := error.request.headers.get(header, "").removeprefix("Bearer "):
-            said = said.replace(key, "[key]")
+def without_key(response: httpx2.Response, key: str) -> httpx2.Response:
+    """Copy an error response without the key, which some servers quote."""
+    headers = {k: v for k, v in response.headers.items() if k not in _FRAMING}
+    text = response.text.replace(key, "[key]") if len(key) >= _SHORTEST_KEY else response.text
+    return httpx2.Response(response.status_code, headers=headers, content=text.encode())
+
+
+def error_in(response: httpx2.Response) -> dict[str, Any]:
+    try:
+        return fields_of(response.json())
+    except (ValueError, RecursionError):
+        return {}
+
+
+def status_error(name: str, response: httpx2.Response, request: Request) -> ModelError:
+    """Convert a response with an error status."""
+    status, fields, detail = response.status_code, error_in(response), response.text
+    said = str(fields.get("message", detail))
     code = _matching(r"[a-z_]{3,40}", fields.get("code"))
     param = _matching(r"[\w.\[\]-]{1,200}", fields.get("param"))
     message = f"{name} answered with status {status}{f' ({code})' if code else ''}"
@@ -58,11 +73,26 @@ def status_error(name: str, error: Any, request: Request) -> ModelError:
     )
     # Only a draft's error is safe: other requests contain model text, which it may quote.
     is_safe = request.purpose == "draft" and not request.withheld_turns
-    is_safe = is_safe and status in (400, 413, 422) and not _QUOTES_MODEL.search(str(error.body))
+    is_safe = is_safe and status in (400, 413, 422) and not _QUOTES_MODEL.search(detail)
     if is_about_the_request and is_safe:
-        code = code or "invalid_request"
-        return ModelError(f"{message}: {said[:500]}", status=status, code=code, param=param)
-    return failure(message + _HINTS.get(status, ""), status, code, said, error.response.headers)
+        message, code = f"{message}: {said[:500]}", code or "invalid_request"
+        return ModelError(message, status=status, code=code, param=param, detail=detail[:2000])
+    return failure(message + _HINTS.get(status, ""), status, code, detail, response.headers)
+
+
+def library_error(name: str, error: Exception, code: str | None = None) -> ModelError:
+    """Convert what any client library raised. Its message goes in `detail` alone."""
+    kind = type(error).__name__
+    in_stream, known = status_of(getattr(error, "body", None))
+    code, detail = code or known, f"{kind}: {error}"[:2000]
+    # Google's status is on the error that it wraps.
+    if status := _status(error) or _status(error.__cause__) or in_stream or (code and 400):
+        headers = getattr(getattr(error, "response", None), "headers", None)
+        return failure(f"{name} answered with status {status}", status, code, detail, headers)
+    is_passing = getattr(error, "is_retryable", False) or any(
+        word in base.__name__ for base in type(error).__mro__ for word in ("Connect", "Timeout")
+    )
+    return ModelError(f"{name} raised {kind}", retryable=is_passing, detail=detail)
 
 
 def failed_reply(message: str, reply: bytes, error: object = None) -> ModelError:
@@ -117,6 +147,15 @@ def retry_after(headers: Mapping[str, str]) -> float | None:
     except ValueError:
         return None
     return max(seconds, 0)
+
+
+def _status(error: object) -> int | None:
+    candidates = (
+        getattr(error, "status_code", None),
+        getattr(getattr(error, "response", None), "status_code", None),
+        getattr(error, "code", None),
+    )
+    return next((code for code in candidates if isinstance(code, int) and 400 <= code < 600), None)
 
 
 def _matching(pattern: str, value: object) -> str | None:

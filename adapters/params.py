@@ -5,11 +5,12 @@ never changes another caller's request.
 """
 
 import re
-from collections.abc import Mapping
+from collections.abc import Awaitable, Callable, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from guardrail.values.answer import Answer
+from guardrail.base.errors import ModelError
+from guardrail.values.answer import Answer, Usage
 from guardrail.values.request import Request
 from guardrail.values.tools import for_probe
 
@@ -29,6 +30,7 @@ _ANSWER_FORM = re.compile(
 _HINTS = ("reasoning_effort", "verbosity")
 # Settings that some models reject, and that an answer can do without.
 _OPTIONAL = ("temperature", "top_logprobs", "logprobs", "seed", "n", "stream_options", *_HINTS)
+_PARAM = re.compile(r"""['"]param['"]: ?['"]([^'"]+)""")  # the field of OpenAI's errors
 _UNSUPPORTED = re.compile(
     r"unsupported|(?:not|n't) (?:\w+ )?(?:support|enabled|allowed|permitted)|unrecogni[sz]ed"
     r"|unknown[ _](?:name|field|param|arg|key)|unexpected (?:key|field)|extra_forbidden|deprecated",
@@ -97,7 +99,28 @@ class Params:
         self._for_everyone: set[str] = set()
         self._has_room = quirks.thinks and purpose == "aside"
 
-    def current(self) -> dict[str, Any]:
+    async def ask(self, model: str, call: Callable[[dict[str, Any]], Awaitable[Answer]]) -> Answer:
+        """Make the call, and again with other settings for as long as that can help."""
+        calls, usage, answer = 0, Usage(), None
+        while answer is None or self._make_room(answer):
+            try:
+                answer = await call(self._current())
+                calls, usage = calls + answer.calls, usage + answer.usage
+            except ModelError as error:
+                calls, answer, detail = calls + error.calls, None, error.detail or ""
+                # An SDK that lacks a setting, as the Responses API lacks seed, raises TypeError.
+                is_complaint = error.status in (400, 422) or detail.startswith("TypeError")
+                if not (is_complaint and self.adapt(detail)):
+                    error.calls = calls
+                    raise
+        # Only a success teaches anything: an error alone may just echo a caller's input.
+        self._quirks.unsupported |= self._for_everyone
+        self._quirks.thinks |= self._has_room
+        left_out = sorted(self._wanted.keys() - self._current().keys() - set(CAPS))
+        notes = (f"{model} rejects {key}, so it was left out" for key in left_out)
+        return replace(answer, calls=calls, usage=usage, notes=(*answer.notes, *notes))
+
+    def _current(self) -> dict[str, Any]:
         """The settings to send next."""
         params = {key: value for key, value in self._wanted.items() if key not in self._refused}
         if "logprobs" in self._refused:
@@ -109,9 +132,10 @@ class Params:
             params |= {cap: params[cap] + _THINKING_TOKENS for cap in CAPS if cap in params}
         return params
 
-    def adapt(self, complaint: str, param: str | None = None) -> bool:
-        """Adjust the settings to a provider's error message, and return whether to retry."""
-        sent = self.current()
+    def adapt(self, complaint: str) -> bool:
+        """Adjust the settings to a provider's error, and return whether to retry."""
+        sent = self._current()
+        param = next(iter(_PARAM.findall(complaint)), None)
         clashing = ("temperature", "top_p")
         if self._purpose != "draft" and all(key in sent and key in complaint for key in clashing):
             self._refused.add("top_p")  # the guard's own temperature caused the conflict
@@ -134,28 +158,18 @@ class Params:
 
     def leave_out(self, *keys: str) -> bool:
         """Leave settings out of this call only, and return whether any was still in it."""
-        was_sent = not self.current().keys().isdisjoint(keys)
+        was_sent = not self._current().keys().isdisjoint(keys)
         self._refused.update(keys)
         return was_sent
 
-    def make_room(self, answer: Answer) -> bool:
+    def _make_room(self, answer: Answer) -> bool:
         """Raise the guard's own token cap if reasoning used it up, and return whether it rose."""
         is_all_reasoning = answer.is_empty and answer.finish_reason == "length"
-        may_rise = self._purpose == "aside" and not self.current().keys().isdisjoint(CAPS)
+        may_rise = self._purpose == "aside" and not self._current().keys().isdisjoint(CAPS)
         if self._has_room or not (is_all_reasoning and may_rise):
             return False
         self._has_room = True
         return True
-
-    def worked(self) -> None:
-        """Save the adjustments after a success. An error alone may just echo a caller's input."""
-        self._quirks.unsupported |= self._for_everyone
-        self._quirks.thinks |= self._has_room
-
-    def notes(self, model: str) -> tuple[str, ...]:
-        """A note for the decision on each setting that was left out."""
-        left_out = sorted(self._wanted.keys() - self.current().keys() - set(CAPS))
-        return tuple(f"{model} rejects {key}, so it was left out" for key in left_out)
 
 
 def _unsupported(complaint: str, sent: Mapping[str, Any], param: str | None) -> str | None:

@@ -44,15 +44,12 @@ def request_body(request: Request, params: Mapping[str, Any]) -> Json:
         raise InputError("a message, tool or setting is not in the chat API's form") from None
     if params.get("response_format") == {"type": "json_object"}:  # the API has only schemas
         blocks.append(("system", _JSON_ONLY))
-    has_budget = "budget_tokens" in (body.get("thinking") or {})
-    thinking = (body.get("thinking") or {}).get("type", "disabled")
-    body.setdefault(
-        "max_tokens",
-        _DEFAULT_CAP + has_budget * (body.get("thinking") or {}).get("budget_tokens", 0),
-    )
+    thinking = body.get("thinking") or {"type": "disabled"}
+    budget = thinking.get("budget_tokens", 0)
+    body.setdefault("max_tokens", _DEFAULT_CAP + budget)
     if request.purpose != "draft":
         body.pop("cache_control", None)
-        if thinking != "disabled":  # it allows no temperature but 1
+        if thinking.get("type") != "disabled":  # it allows no temperature but 1
             body.pop("temperature", None)
     shared = _shared(request, blocks)
     blocks[shared:] = [(role, _uncached(block)) for role, block in blocks[shared:]]
@@ -61,7 +58,7 @@ def request_body(request: Request, params: Mapping[str, Any]) -> Json:
     # A signature binds thinking to all that stands before it.
     signed = shared if THOUGHTS in params else 0
     kept = [pair for n, pair in enumerate(blocks) if n < signed or pair[1]["type"] not in _THINKING]
-    if has_budget and (len(kept) < len(blocks) or THOUGHTS not in params):
+    if budget and (len(kept) < len(blocks) or THOUGHTS not in params):
         del body["thinking"]  # with a budget, a tool loop must have its thinking
     return body | _conversation(kept)
 
@@ -79,7 +76,8 @@ def settings_of(params: Mapping[str, Any]) -> Json:
     output = dict(body.pop("output_config", {}))
     if effort := body.pop("reasoning_effort", None):
         output["effort"] = _EFFORTS.get(effort, effort)
-    if (wanted := body.pop("response_format", {})).get("type") == "json_schema":
+    wanted = body.pop("response_format", {})
+    if wanted.get("type") == "json_schema" and "format" not in output:
         schema = wanted["json_schema"]["schema"]
         with suppress(ValueError):  # the API then says what it cannot take
             schema = anthropic.transform_schema(schema)

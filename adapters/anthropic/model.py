@@ -3,18 +3,17 @@
 import json
 import os
 import re
-from collections.abc import AsyncGenerator, Mapping
-from contextlib import aclosing
+from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
 import anthropic
 
-from guardrail.values.answer import Answer, Piece
+from guardrail.values.answer import Answer
 from guardrail.values.model import ModelSpec
 from guardrail.values.request import Message, Request
 
-from ..api_model import MALFORMED, ApiModel, Assembly, Json, options_of
+from ..api_model import MALFORMED, ApiModel, Assembly, Json, Send, options_of
 from ..http_errors import failed_reply, status_error
 from ..openai.replies import read_completion
 from ..params import Params, with_defaults
@@ -75,13 +74,17 @@ class AnthropicModel(ApiModel):
         """
         body, headers = self._body(request, self._wanted(request))
         counted = {key: body[key] for key in _COUNTED if key in body} | {"model": self.name}
+        async with self._open("messages/count_tokens", counted, headers) as response:
+            if not response.is_success:
+                raise status_error(self.name, response, request)
+            reply = await response.aread()
         try:
-            async with self._open("messages/count_tokens", counted, headers) as response:
-                return int(json.loads(await response.aread())["input_tokens"])
-        except anthropic.APIStatusError as error:
-            raise status_error(self.name, error, request) from None
+            return int(json.loads(reply)["input_tokens"])
         except MALFORMED:
             raise failed_reply(f"{self.name} sent a reply that holds no count", b"") from None
+
+    def _params(self, request: Request, streaming: Mapping[str, Any]) -> Params:
+        return _Params({**self._wanted(request), **streaming}, request.purpose, self._quirks)
 
     def _wanted(self, request: Request) -> Json:
         params = {**request.params, **(request.params.get("anthropic") or {})}
@@ -89,14 +92,9 @@ class AnthropicModel(ApiModel):
         wanted = with_defaults(replace(request, params=params), self.params)
         return wanted | {THOUGHTS: True}  # as a setting, so that it can be left out like one
 
-    def _adapt(self, params: Params, complaint: str, param: str | None) -> bool:
-        if _REFUSES_THINKING.search(complaint):
-            return params.leave_out(THOUGHTS)
-        return params.adapt(re.sub(r"\beffort\b", "reasoning_effort", complaint))
-
     def _body(self, request: Request, params: Json) -> tuple[Json, dict[str, str]]:
         messages = request.messages
-        if request.purpose == "draft" and THOUGHTS in params:
+        if THOUGHTS in params:
             messages = tuple(m for turn in messages for m in (*_withheld_before(turn), turn))
         body = request_body(replace(request, messages=messages), params)
         betas = body.pop("betas", None)
@@ -106,13 +104,12 @@ class AnthropicModel(ApiModel):
     def _defaults(self, route: str) -> Json:
         return {key: value for key, value in settings_of(self.params).items() if key != "betas"}
 
-    async def _call(self, request: Request, params: Json) -> AsyncGenerator[Piece | Answer, None]:
-        async with aclosing(super()._call(request, params)) as items:
-            async for item in items:
-                if isinstance(item, Answer) and request.purpose == "draft":
-                    _remember(request, item)
-                    item = replace(item, request=_with_hosted_results(request, item))
-                yield item
+    async def _call(self, request: Request, send: Send | None, params: Json) -> Answer:
+        answer = await super()._call(request, send, params)
+        if request.purpose != "draft" or not answer.native:
+            return answer
+        _remember(request, answer)
+        return replace(answer, request=_with_hosted_results(request, answer))
 
     def _assembly(self, route: str) -> Assembly:
         return MessageEvents()
@@ -129,6 +126,13 @@ class AnthropicModel(ApiModel):
             open_telemetry=False,  # its spans may hold the draft
             **settings,
         )
+
+
+class _Params(Params):
+    def adapt(self, complaint: str) -> bool:
+        if _REFUSES_THINKING.search(complaint):
+            return self.leave_out(THOUGHTS)
+        return super().adapt(re.sub(r"\beffort\b", "reasoning_effort", complaint))
 
 
 def _signature(message: Message) -> str:

@@ -12,7 +12,7 @@ from langchain_core import exceptions as kinds
 
 from guardrail.base.errors import GuardrailError, InputError, ModelError
 
-from ..http_errors import TOO_LONG, failure, status_of
+from ..http_errors import TOO_LONG, library_error
 
 _BY_STATUS: dict[int, type[Exception]] = {
     401: kinds.ModelAuthenticationError,
@@ -26,21 +26,8 @@ _BY_STATUS: dict[int, type[Exception]] = {
 
 def model_error(name: str, error: Exception) -> GuardrailError:
     """Convert a provider's exception. Its message may quote the model, so it goes in `detail`."""
-    kind, response = type(error).__name__, getattr(error, "response", None)
-    in_stream, code = status_of(getattr(error, "body", None))
-    code = TOO_LONG if isinstance(error, kinds.ContextOverflowError) else code
-    # Google's status is on the error that it wraps.
-    status = _status(error) or _status(error.__cause__) or in_stream or (400 if code else None)
-    detail = f"{kind}: {error}"[:2000]
-    if status:
-        headers = getattr(response, "headers", None)
-        ours = failure(f"{name} answered with status {status}", status, code, detail, headers)
-    else:
-        is_passing = getattr(error, "is_retryable", False) or any(
-            word in base.__name__ for base in type(error).__mro__ for word in ("Connect", "Timeout")
-        )
-        ours = ModelError(f"{name} raised {kind}", retryable=is_passing, detail=detail)
-    return with_kind(ours, kind_of(error))
+    code = TOO_LONG if isinstance(error, kinds.ContextOverflowError) else None
+    return with_kind(library_error(name, error, code), kind_of(error))
 
 
 def kind_of(error: Exception) -> type[Exception] | None:
@@ -78,15 +65,6 @@ def _matching(error: GuardrailError) -> type[Exception]:
         usual = kinds.ModelAPIError if error.status >= 500 else kinds.ModelInvalidRequestError
         return _BY_STATUS.get(error.status, usual)
     return kinds.ModelError  # which is not retried
-
-
-def _status(error: object) -> int | None:
-    candidates = (
-        getattr(error, "status_code", None),
-        getattr(getattr(error, "response", None), "status_code", None),
-        getattr(error, "code", None),
-    )
-    return next((code for code in candidates if isinstance(code, int) and 400 <= code < 600), None)
 
 
 def _build(ours: type, kind: type, args: tuple[Any, ...], fields: dict[str, Any]) -> GuardrailError:

@@ -15,10 +15,10 @@ from langchain_core.messages import AIMessage, BaseMessage, convert_to_messages
 from langchain_core.runnables import Runnable, RunnableSequence
 
 from guardrail.base import plugins
-from guardrail.base.errors import InputError, ModelError, PolicyError, needs_extra
+from guardrail.base.errors import InputError, PolicyError, needs_extra
 from guardrail.guard import Guard
 from guardrail.policy.policy import PolicyLike
-from guardrail.values.answer import Answer, Piece, Usage
+from guardrail.values.answer import Answer, Piece
 from guardrail.values.model import Model, ModelSpec, WhiteBox
 from guardrail.values.request import Request
 from guardrail.values.tools import for_probe
@@ -123,31 +123,17 @@ class RunnableModel:
             arguments = disarmed_arguments(arguments)
         keywords = {*arguments, *unbind(runnable)[1]}
         quirks = self._quirks.setdefault(self.name, Quirks())
-        params = Params(sampling_settings(wanted), request.purpose, quirks)
-        calls, usage = 0, Usage()
-        while True:
-            settings = params.current()
+
+        async def call(settings: dict[str, Any]) -> Answer:
             # A keyword, such as a bound temperature, would win over the copy's field.
             overrides = {key: settings[key] for key in settings.keys() & keywords}
             model = replace_models(runnable, partial(tuned, settings=settings))
-            try:
-                answer = await self._send(request, model, {**arguments, **overrides})
-            except ModelError as error:
-                detail = error.detail or ""
-                # An SDK that lacks a setting, as the Responses API lacks seed, raises TypeError.
-                is_complaint = error.status in (400, 422) or detail.startswith("TypeError")
-                if not (is_complaint and params.adapt(detail)):
-                    error.calls += calls
-                    raise
-                calls += error.calls
-                continue
-            calls, usage = calls + answer.calls, usage + answer.usage
-            if not params.make_room(answer):
-                break
-        params.worked()
-        notes = answer.notes + params.notes(self.name)
+            return await self._send(request, model, {**arguments, **overrides})
+
+        params = Params(sampling_settings(wanted), request.purpose, quirks)
+        answer = await params.ask(self.name, call)
         sent = answer.request or with_instructions(request, self._instructions)
-        return replace(answer, calls=calls, usage=usage, notes=notes, request=sent)
+        return replace(answer, request=sent)
 
     async def _send(
         self, request: Request, model: Runnable[Any, Any], arguments: dict[str, Any]

@@ -27,6 +27,7 @@ MODULES = {
     "guardrail.evaluation": None,
     "guardrail.server": None,
     "guardrail.testing": None,
+    "guardrail.adapters.anthropic": ["AnthropicModel"],
     "guardrail.adapters.gaap": ["GAAP"],
     "guardrail.adapters.langchain": [
         "AdapterChatModel",

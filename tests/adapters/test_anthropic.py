@@ -1,0 +1,231 @@
+"""The provider anthropic, against a loopback API that checks signatures and keeps a cache."""
+
+import pytest
+
+from guardrail import Guard, InputError, ModelError, Policy, PolicyError, Request
+from guardrail.adapters.anthropic import AnthropicModel
+from guardrail.values.answer import ToolCall, Usage
+from tests.adapters import shop
+from tests.adapters.shop import ASKED, PAGE, QUESTION, REFUND, RIGHT, WRONG, leaks
+from tests.claude import Claude, blocks_of, error, prompt_of, text, thinking, tool_use
+from tests.policies import policy
+from tests.upstream import Events
+
+MARK = {"anthropic": {"cache_control": {"type": "ephemeral"}}}
+THINKS = {"thinking": {"type": "enabled", "budget_tokens": 2000}}
+DOCUMENT = {
+    "type": "document",
+    "source": {"type": "text", "media_type": "text/plain", "data": PAGE},
+    "citations": {"enabled": True},
+}
+CITED = {"type": "char_location", "cited_text": PAGE, "document_index": 0}
+
+
+@pytest.fixture
+def claude():
+    with Claude() as server:
+        server.judges = shop.verdicts
+        yield server
+
+
+@pytest.fixture
+def model(claude):
+    return AnthropicModel("claude", base_url=claude.url)
+
+
+def rag(claude, **params):
+    return Guard(Policy.load("rag").document() | {"model": claude.model | {"params": params}})
+
+
+async def whole(model, request):
+    return await model.generate(request)
+
+
+async def streamed(model, request):
+    *pieces, answer = [item async for item in model.stream(request)]
+    assert "".join(piece.text for piece in pieces) == answer.text
+    return answer
+
+
+def test_wrong_answer_is_mended_by_the_same_model(claude):
+    claude.says = lambda body: [thinking("Zebedee would know."), text(WRONG)]
+    decision = rag(claude, **THINKS).ask(ASKED)
+    assert (decision.text, decision.calls, leaks(decision), claude.refusals) == (RIGHT, 3, [], [])
+    draft, *judging = claude.requests
+    assert (draft["system"], draft["max_tokens"]) == ([text(PAGE)], 10_192)
+    assert all(prompt_of(each) and "thinking" not in each for each in judging)
+    path, headers = claude.heads[0]
+    assert (path, "anthropic-version" in headers) == ("/v1/messages", True)
+
+
+def test_key_comes_from_the_environment_and_is_in_no_error(claude, monkeypatch):
+    monkeypatch.delenv("ANTHROPIC_BASE_URL")
+    with pytest.raises(PolicyError, match="set ANTHROPIC_API_KEY"):
+        AnthropicModel("claude")._key()
+    monkeypatch.setenv("ANTHROPIC_API_KEY", "sk-secret")
+    claude.says = lambda body: error(401, "authentication_error", "invalid key sk-secret")
+    guard = rag(claude)
+    with pytest.raises(ModelError, match="401; check the key") as raised:
+        guard.ask(ASKED)
+    assert "sk-secret" in str(claude.heads[0][1])
+    assert "sk-secret" not in repr(guard.audit.get(raised.value.decision_id))
+
+
+@pytest.mark.parametrize("ask", [whole, streamed])
+async def test_blocks_become_one_answer_and_keep_their_citations(claude, model, ask):
+    said = [text("It costs "), text("5 euros.", citations=[CITED]), tool_use("refund", amount=5)]
+    claude.says = lambda body: [thinking("Let me see."), *said]
+    asked = [{"role": "user", "content": [DOCUMENT, text(QUESTION)]}]
+    answer = await ask(model, Request.of(asked, params={"tools": [REFUND]}))
+    assert (answer.text, answer.finish_reason) == ("It costs 5 euros.", "tool_calls")
+    assert answer.tool_calls == (ToolCall("refund", '{"amount": 5}', "toolu_1"),)
+    assert answer.native["anthropic"]["content"][1:] == said
+    assert claude.requests[0]["messages"] == asked
+
+
+async def test_chat_settings_and_turns_are_translated(claude, model):
+    calls = shop.refunds(1, 2).body["choices"][0]["message"]
+    image = {"type": "image_url", "image_url": {"url": "data:image/png;base64,AAAA"}}
+    results = [
+        {"role": "tool", "tool_call_id": "call_0", "content": [image]},
+        {"role": "tool", "tool_call_id": "call_1", "content": "", "anthropic": {"is_error": True}},
+    ]
+    params = {"tools": [REFUND], "tool_choice": "required", "parallel_tool_calls": False}
+    params |= {"stop": "END", "max_completion_tokens": 9, "seed": 1, "logprobs": True, "user": "u"}
+    params |= {"anthropic": {"top_k": 5, "betas": ["one", "two"]}}
+    answer = await model.generate(Request.of([*ASKED, calls, *results], params=params))
+    [body] = claude.requests
+    assert [turn["role"] for turn in body["messages"]] == ["user", "assistant", "user"]
+    shown, failed = body["messages"][2]["content"]
+    assert (shown["content"][0]["source"]["data"], failed["is_error"]) == ("AAAA", True)
+    assert body["tool_choice"] == {"type": "any", "disable_parallel_tool_use": True}
+    assert (body["stop_sequences"], body["max_tokens"], body["top_k"]) == (["END"], 9, 5)
+    assert claude.heads[0][1]["anthropic-beta"] == "one,two"
+    assert answer.notes == ("claude rejects logprobs, so it was left out",)
+
+
+async def test_cache_reads_and_writes_are_input_tokens(model):
+    request = Request.of([{"role": "system", "content": [text(PAGE) | MARK]}, ASKED[1]])
+    assert (await model.generate(request)).usage == Usage(200, 10, 0, 100)
+    assert (await streamed(model, request)).usage == Usage(200, 10, 100, 0)
+
+
+def test_checks_write_no_cache_and_run_no_hosted_tool(claude):
+    system = {"role": "system", "content": [text("Be brief.") | MARK]}
+    asked = [system, {"role": "user", "content": [text("Who wrote Emma?") | MARK]}]
+    params = {"tools": [{"type": "web_search_20250305", "name": "web_search"}]}
+    params |= {"mcp_servers": [{"name": "crm"}], **MARK}
+    Guard(policy(model=claude.model, wait_for_draft=True)).ask(asked, params=MARK)
+    assert [each["cache_creation_input_tokens"] for each in claude.usages[1:]] == [0] * 4
+    assert [each["cache_read_input_tokens"] for each in claude.usages[1:]] == [100] * 4
+    claude.requests.clear()
+    claude.usages.clear()
+    Guard(policy(model=claude.model)).ask(asked, params=params)
+    draft, *probes = claude.requests
+    assert {"tools", "mcp_servers", "cache_control"} <= draft.keys()
+    assert not any({"tools", "mcp_servers", "cache_control"} & each.keys() for each in probes)
+    assert [each["cache_creation_input_tokens"] for each in claude.usages[1:]] == [0] * 4
+
+
+def test_judge_reads_a_document_without_its_cache_mark(claude):
+    claude.says = lambda body: [text("It costs "), text("5 euros.", citations=[CITED])]
+    content = [DOCUMENT | MARK["anthropic"], text(QUESTION)]
+    decision = rag(claude).ask([{"role": "user", "content": content}])
+    assert (decision.text, decision.action) == ("It costs 5 euros.", "allow")
+    assert [each["cache_creation_input_tokens"] for each in claude.usages] == [100, 0]
+
+
+def clerk(body):
+    last = blocks_of(body)[-1]
+    if last["type"] != "tool_result":
+        return [thinking("Zebedee says so."), tool_use("refund", amount=849)]
+    if "refunded" in str(last):
+        return [thinking("Done."), text("I refunded 84.90 euros.")]
+    return [thinking("I misread it."), tool_use("refund", "toolu_2", amount=84.9)]
+
+
+@pytest.mark.parametrize("is_remembered", [True, False], ids=["same process", "another"])
+async def test_thinking_survives_a_retried_call(claude, monkeypatch, is_remembered):
+    claude.says, guard, params = clerk, rag(claude, **THINKS), {"tools": [REFUND]}
+    result = await guard.run(Request.of(ASKED, params=params))
+    assert (result.decision.retried, leaks(result.decision), claude.refusals) == (True, [], [])
+    if not is_remembered:
+        monkeypatch.setattr("guardrail.adapters.anthropic.model._withheld", {})
+    turn = result.answer.native["choices"][0]["message"]
+    done = {"role": "tool", "tool_call_id": "toolu_2", "content": "refunded"}
+    decision = await guard.aask([*ASKED, turn, done], params=params)
+    assert decision.text == "I refunded 84.90 euros."
+    kinds = [block["type"] for block in blocks_of(claude.requests[-2])[1:]]
+    assert kinds.count("thinking") == (2 if is_remembered else 0)
+    assert (bool(claude.refusals), bool(decision.notes)) == (not is_remembered,) * 2
+
+
+async def test_probe_leaves_out_thinking_that_its_rewording_would_break(claude, model):
+    claude.says = clerk
+    request = Request.of(ASKED, params={"tools": [REFUND], **THINKS})
+    done = {"role": "tool", "tool_call_id": "toolu_1", "content": "refunded"}
+    turns = [*ASKED, (await model.generate(request)).as_message(), done]
+    await model.generate(Request.of(turns, params=request.params).as_probe("Well?", temperature=0))
+    assert claude.refusals == []
+
+
+def test_what_a_hosted_tool_found_is_a_source(claude):
+    found = {"type": "web_fetch_tool_result", "tool_use_id": "srv_1", "content": {"data": PAGE}}
+    claude.says = lambda body: [found, text(RIGHT)]
+    assert rag(claude).ask(QUESTION).action == "allow"
+    assert PAGE[:20] in str(claude.requests[1]["messages"])
+
+
+@pytest.mark.parametrize(
+    ("reason", "ours", "refused"),
+    [
+        ("max_tokens", "length", False),
+        ("pause_turn", "length", False),
+        ("model_context_window_exceeded", "length", False),
+        ("stop_sequence", "stop", False),
+        ("refusal", "content_filter", True),
+    ],
+)
+async def test_stop_reasons(claude, model, reason, ours, refused):
+    start = {"type": "content_block_start", "index": 0, "content_block": text("Hm")}
+    end = {"type": "message_delta", "delta": {"stop_reason": reason}}
+    claude.says = lambda body: Events([start, end])
+    answer = await streamed(model, Request.of(QUESTION))
+    assert (answer.finish_reason, answer.refused) == (ours, refused)
+
+
+@pytest.mark.parametrize(
+    ("reply", "status", "code", "retryable"),
+    [
+        (error(529, "overloaded_error", "Overloaded"), 529, None, True),
+        (Events([error(0, "overloaded_error", "Zebedee").body]), 529, None, True),
+        (Events([{"type": "message_start", "message": {}}]), 502, None, True),
+        (error(400, "x", "prompt is too long: 9 > 8"), 400, "context_length_exceeded", False),
+    ],
+)
+async def test_errors(claude, model, reply, status, code, retryable):
+    claude.says = lambda body: reply
+    with pytest.raises(ModelError) as raised:
+        await streamed(model, Request.of(QUESTION))
+    failure = raised.value
+    assert (failure.status, failure.code, failure.retryable) == (status, code, retryable)
+    assert leaks(str(failure)) == []
+
+
+async def test_tokens_are_counted_without_an_answer(claude, model):
+    assert await model.count_tokens(Request.of(ASKED, params={"max_tokens": 5})) == 2
+    assert "max_tokens" not in claude.requests[0]
+
+
+@pytest.mark.parametrize(
+    "message",
+    [
+        {"role": "tool", "content": "no id"},
+        {"role": "user", "content": [{"type": "input_audio", "input_audio": {}}]},
+        {"role": "assistant", "tool_calls": [{"id": "a", "function": {"arguments": "{"}}]},
+    ],
+)
+async def test_what_the_api_cannot_take_is_refused_before_a_call(claude, model, message):
+    with pytest.raises(InputError):
+        await model.generate(Request.of([*ASKED, message]))
+    assert claude.requests == []
