@@ -27,7 +27,7 @@ from guardrail.pipeline.drafting import LiveDraft
 from guardrail.pipeline.escalation import Escalations
 from guardrail.pipeline.pipeline import Pipeline
 from guardrail.pipeline.record import GuardResult as GuardResult
-from guardrail.pipeline.record import release
+from guardrail.pipeline.record import Revision, release
 from guardrail.pipeline.sentences import SentenceReleaser
 from guardrail.policy.calibration import Calibration
 from guardrail.policy.policy import Policy, PolicyLike
@@ -278,6 +278,11 @@ class Guard:
         """Whether the policy lets any text out before the draft is whole."""
         mode = self.policy.mode
         return mode == "monitor" or (mode == "enforce" and self.policy.stream == "sentences")
+
+    @property
+    def revision(self) -> Revision:
+        """The policy and calibration that are in force, as the audit log stores them."""
+        return self._pipeline.revision
 
     @property
     def calibration(self) -> Calibration | None:

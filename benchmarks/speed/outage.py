@@ -2,9 +2,9 @@
 
     python -m benchmarks outage [--seconds 60] [--postgres SERVER_URL]
 
-Clients ask without a pause, half of them in streams, and the judge is slow, so that the queue of
-checks is full when the outage starts. PostgreSQL drops and refuses all connections to a database
-that is made for this run. SQLite's file is locked by another connection.
+Clients ask without a pause, half of them in streams, and the judge answers only when the queue of
+checks is full and the outage has started. PostgreSQL drops and refuses all connections to a
+database that is made for this run. SQLite's file is locked by another connection.
 """
 
 import argparse
@@ -29,13 +29,16 @@ POLICY = {
     "detectors": {"grounding": {}},
     "rules": [{"when": {"unsupported": {"above": 0.5}}, "action": "trim"}],
     "mode": "monitor",
+    "deadline_seconds": 3600,
     "limits": {"concurrent_checks": 64},
 }
 
 
 class SlowModel(ScriptedModel):
+    may_judge = asyncio.Event()
+
     async def generate(self, request):
-        await asyncio.sleep(2 if request.purpose == "aside" else 0.1)
+        await (self.may_judge.wait() if request.purpose == "aside" else asyncio.sleep(0.1))
         self.requests.clear()
         return await super().generate(request)
 
@@ -100,6 +103,7 @@ async def measure(url, outage, seconds):
     while guard.pending < guard.policy.limits.pending_checks:  # noqa: ASYNC110
         await asyncio.sleep(0.1)
     with outage():
+        SlowModel.may_judge.set()
         await asyncio.sleep(seconds)
         gc.collect()
         print(f"at the outage's end, {guard.pending:,} outcomes are pending")

@@ -1,8 +1,9 @@
 """The audit log: every decision with its evidence, and what operators do with them."""
 
+from guardrail.audit.analytics.bound import ErrorBound
 from guardrail.audit.analytics.drift import Drift
 from guardrail.audit.analytics.replay import Replay
-from guardrail.audit.analytics.stats import Stats
+from guardrail.audit.analytics.stats import Forecast, Stats
 from guardrail.audit.entry import (
     AlreadyResolved,
     CopiesRemain,
@@ -13,6 +14,7 @@ from guardrail.audit.entry import (
 )
 from guardrail.audit.integrity.verify import Verification
 from guardrail.audit.log import AuditLog
+from guardrail.audit.review.labels import NewLabel
 from guardrail.audit.storage.query import Filter
 
 __all__ = [
@@ -21,7 +23,10 @@ __all__ = [
     "CopiesRemain",
     "Drift",
     "Entry",
+    "ErrorBound",
     "Filter",
+    "Forecast",
+    "NewLabel",
     "Outcome",
     "Replay",
     "Stats",

@@ -5,13 +5,13 @@ All but `Outcome` can hold a withheld draft, and so are for operators only.
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from datetime import UTC, datetime
 from typing import Any, Literal, TypeAlias
 from uuid import uuid4
 
-from pydantic import BaseModel, Field, InstanceOf, SerializeAsAny
+from pydantic import BaseModel, Field, InstanceOf, SerializeAsAny, computed_field
 
 from guardrail.audit.privacy import text_digest
 from guardrail.base.errors import AuditError, InputError
@@ -28,6 +28,14 @@ Status: TypeAlias = Literal[
     "final", "pending", "approved", "trimmed", "corrected", "rejected", "erased", "unfinished"
 ]
 StoredAction: TypeAlias = Action | Literal["unfinished"]
+
+STATUS_AFTER: dict[ReviewVerdict, Status] = {
+    "approve": "approved",
+    "trim": "trimmed",
+    "correct": "corrected",
+    "reject": "rejected",
+}
+_REJECTED = "I cannot answer that."
 
 
 class Unfinished(Decision):
@@ -63,15 +71,31 @@ class Review(BaseModel, frozen=True):
 
 
 class Label(BaseModel, frozen=True):
-    """Whether the final draft, or what a trim left of it, was right. A review also adds one."""
+    """Whether the answer was right, after any `trim` or `revise`. A review also adds one."""
 
     correct: bool
     spans: tuple[tuple[int, int], ...] | None = None
-    """Where the stored draft is wrong. A reviewer's spans also cover text that a trim cut."""
+    """Where the stored draft is wrong, including text that was cut or replaced."""
+    rest_correct: bool | None = Field(None, exclude=True)
+    """True if only the `spans` were called wrong, and all of them were cut."""
     source: Literal["review", "label", "feedback"]
     reviewer: str | None = None
     note: str | None = None
     created_at: datetime
+
+
+class StoredAttempt(BaseModel, frozen=True):
+    """Another text that was checked for the same request, with what the detectors found."""
+
+    draft: str
+    tool_calls: tuple[ToolCall, ...]
+    parts: tuple[PartScore, ...]
+    signals: dict[str, float]
+
+
+def is_doubtful(part: PartScore) -> bool:
+    """Whether an operator should look at a part: it is doubted, or some evidence is against it."""
+    return part.is_doubted or any(quote.stance == "contradicted" for quote in part.quotes)
 
 
 class Evidence(BaseModel, frozen=True):
@@ -85,6 +109,12 @@ class Evidence(BaseModel, frozen=True):
     """The model's whole answer with any reasoning, or `None` if there is none or it was erased."""
     draft_tool_calls: tuple[ToolCall, ...] = ()
     """The tool calls in the draft."""
+    edited: str | None = None
+    """The text after a `trim` or `revise`, without its note, even if the mode did not serve it."""
+    mended: StoredAttempt | None = None
+    """The draft with its replacements, and the second check of it, whether or not it passed."""
+    doubted_call: StoredAttempt | None = None
+    """The first reply, if its tool call went back to the model. `draft` is then the second."""
     finish_reason: str | None = None
     """Why the model stopped."""
     refused: bool = False
@@ -111,6 +141,20 @@ class Evidence(BaseModel, frozen=True):
             return None
         reason, calls = self.finish_reason or "stop", self.draft_tool_calls
         return Answer(self.draft, reason, tool_calls=calls, refused=self.refused)
+
+    @property
+    def has_failed(self) -> bool:
+        """Whether the model gave no draft, or broke off."""
+        return self.decision.error is not None and self.finish_reason in (None, "error")
+
+    def fate(self, part: PartScore) -> Literal["cut", "replaced", ""]:
+        """Say what `trim` or `revise` did to one of `parts`."""
+
+        def is_in(spans: Iterable[tuple[int, int]]) -> bool:
+            return part.start is not None and any(start <= part.start < end for start, end in spans)
+
+        decision = self.decision
+        return "replaced" if is_in(decision.replaced) else "cut" if is_in(decision.removed) else ""
 
     @property
     def editable(self) -> str:
@@ -162,11 +206,69 @@ class Entry(Evidence, frozen=True):
     labels: tuple[Label, ...] = ()
     """All labels, oldest first."""
     correct: bool | None = None
-    """The latest label from a reviewer or, without one, from the application."""
+    """The latest label from a reviewer or, without one, from the application, as it was given."""
     spans: tuple[tuple[int, int], ...] | None = None
     """Where that label says that the draft is wrong."""
     salt: str | None = Field(None, repr=False)
     """The salt of its digests, under `store: digests`."""
+
+    @property
+    def label(self) -> Label | None:
+        """The label that counts: a reviewer's latest or, without one, the application's."""
+        reviewed = [label for label in self.labels if label.source != "feedback"]
+        return next(reversed(reviewed or self.labels), None)
+
+    @computed_field  # type: ignore[prop-decorator]
+    @property
+    def answer_correct(self) -> bool | None:
+        """Whether the answer is right: the draft after any `trim` or `revise`, in every mode."""
+        label, decision = self.label, self.decision
+        is_edit_unseen = decision.removed and decision.mode != "enforce"
+        if label is None or (is_edit_unseen and label.source == "feedback"):
+            return None
+        return label.rest_correct or label.correct
+
+    @computed_field  # type: ignore[prop-decorator]
+    @property
+    def draft_correct(self) -> bool | None:
+        """Whether the draft was right as the model wrote it, or `None` if no label tells."""
+        if self.answer_correct is None or not self.decision.removed:
+            return self.correct
+        is_wrong = self.spans or not (self.answer_correct or self.decision.replaced)
+        return False if is_wrong else None
+
+    @property
+    def outcome(self) -> Outcome:
+        """What the caller may be shown now. Reviewing a spot check does not change that."""
+        decision, review, answer = self.decision, self.review, self.final.answer
+        shown: dict[str, Any] = {"status": "final", "released": False, "text": ""}
+        if self.stored == "erased":
+            shown["status"] = "erased"
+        elif self.unfinished:
+            shown["status"] = "unfinished"
+        elif not (decision.awaits_review and review):
+            shown["status"] = "pending" if decision.awaits_review else "final"
+            if not decision.released:
+                shown["text"] = decision.message or ""
+            elif self.stored == "text":
+                shown.update(released=True, text=decision.text, tool_calls=decision.tool_calls)
+        else:
+            shown.update(status=STATUS_AFTER[review.verdict], resolved_at=review.created_at)
+            if review.verdict == "approve" and answer:
+                text = without_reasoning(answer.text)
+                shown.update(released=True, text=text, tool_calls=answer.tool_calls)
+            elif review.tool_calls:
+                shown.update(released=True, tool_calls=review.tool_calls)
+            else:
+                shown.update(released=review.text is not None, text=review.text or _REJECTED)
+        return Outcome(decision_id=decision.id, action=decision.action, **shown)
+
+    @property
+    def delivered(self) -> str:
+        """The text that the caller got. One who left, or got an error, saw no message."""
+        text, decision = self.outcome.text, self.decision
+        is_cut_short = self.has_failed or decision.unchecked == "cancelled"
+        return text.removesuffix(decision.message or "").rstrip() if is_cut_short else text
 
     @property
     def unfinished(self) -> bool:
@@ -222,6 +324,7 @@ class Summary(BaseModel, frozen=True):
     checked: bool
     failed: bool
     """Whether the decision has an error."""
+    error: str | None = None
     sampled: bool
     signals: dict[str, float]
     unchecked: Unchecked | None = None
@@ -234,6 +337,7 @@ class Summary(BaseModel, frozen=True):
     erased: bool
     """Whether its texts were erased."""
     correct: bool | None
+    """Whether the answer is labelled as right, as in `Entry.answer_correct`."""
     waiting: Waiting | None
     claimed_by: str | None = None
     """The reviewer who has reserved it."""

@@ -5,22 +5,24 @@ from __future__ import annotations
 import builtins
 import json
 import os
-from collections import defaultdict
-from collections.abc import Callable, Iterator
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import replace
 from typing import Any, Literal, Self, TextIO, TypeAlias
 
 import sqlalchemy as sa
 
 from guardrail.audit import export, privacy, retention
+from guardrail.audit.analytics.bound import ErrorBound, bounds
 from guardrail.audit.analytics.drift import Drift, drift
 from guardrail.audit.analytics.replay import Replay, replay
 from guardrail.audit.analytics.stats import Stats, stats
 from guardrail.audit.entry import Entry, Outcome, ReviewVerdict, Start, Summary, Waiting
 from guardrail.audit.integrity.chain import Chain, SigningKeys
 from guardrail.audit.integrity.verify import Verification, verify
-from guardrail.audit.review import verdicts, webhooks
-from guardrail.audit.review.queue import ReviewQueue
-from guardrail.audit.review.spans import Spans
+from guardrail.audit.review import labels, webhooks
+from guardrail.audit.review.labels import NewLabel, Spans
+from guardrail.audit.review.queue import ReviewQueue, resolve
 from guardrail.audit.storage import decode, query, schema
 from guardrail.audit.storage.content import user_link
 from guardrail.audit.storage.database import Database
@@ -83,7 +85,7 @@ class AuditLog:
         self._database = Database(url, timeout=timeout, create=create)
         self._chain = Chain(self._database, SigningKeys.of(key))
         self._writer, self._writer_of_large = Writer(self._chain), Writer(self._chain)
-        self._reader = decode.Reader()
+        self._reader = decode.Reader(self._database)
 
     @classmethod
     def for_policy(
@@ -178,7 +180,7 @@ class AuditLog:
 
     def entries(self, where: Filter | None = None) -> Iterator[Entry]:
         """Yield the full entries that match `where`, oldest first."""
-        return self._reader.stream(self._database, self._select(where))
+        return self._reader.stream(self._select(where))
 
     def labelled(self, where: Filter | None = None) -> Iterator[Entry]:
         """Yield the entries that `where` chooses and that have a label and text, for calibration.
@@ -190,7 +192,7 @@ class AuditLog:
             schema.events.c.correct.isnot(None)
         )
         selection = self._select(where, schema.decisions.c.seq.in_(labelled))
-        for entry in self._reader.stream(self._database, selection):
+        for entry in self._reader.stream(selection):
             is_whole = entry.final.draft is not None and entry.decision.unchecked != "cancelled"
             if entry.stored == "text" and is_whole:
                 is_reviewed = any(label.source != "feedback" for label in entry.labels)
@@ -220,12 +222,22 @@ class AuditLog:
         """
         if format not in ("jsonl", "csv"):
             raise InputError(unknown("format", format, ("jsonl", "csv")))
-        entries = export.counted(self.entries(where), progress)
+        count = 0
+
+        def entries() -> Iterator[Entry]:
+            nonlocal count
+            for count, entry in enumerate(self.entries(where), 1):
+                yield entry
+                if progress and count % 1000 == 0:
+                    progress(count)
+
         if format == "jsonl":
-            return export.write_json_lines(entries, out)
-        stored = query.scan(self._database, where, ["signals"])
-        signals = {name for row in stored for name in json.loads(row["signals"])}
-        return export.write_csv(entries, sorted(signals), out)
+            export.write_json_lines(entries(), out)
+        else:
+            stored = query.scan(self._database, where, ["signals"])
+            signals = {name for row in stored for name in json.loads(row["signals"])}
+            export.write_csv(entries(), sorted(signals), out)
+        return count
 
     def queue(
         self,
@@ -318,14 +330,14 @@ class AuditLog:
         """
         with self._chain.appending() as end:
             entry = self._entry(end.connection, decision_id)
-            verdicts.resolve(end, entry, verdict, text, verdicts.Annotation(reviewer, note, spans))
+            resolve(end, entry, verdict, text=text, spans=spans, reviewer=reviewer, note=note)
         if deliver and entry.waiting == "escalation":
-            webhooks.deliver(self._database, self._to_deliver, only=entry.seq)
+            webhooks.deliver(self._database, self.get, only=entry.seq)
         return self.outcome(decision_id)
 
     def outcome(self, decision_id: str) -> Outcome:
         """Return what the application may show now for the decision with this `decision_id`."""
-        return verdicts.outcome(self.get(decision_id))
+        return self.get(decision_id).outcome
 
     def label(
         self,
@@ -336,22 +348,34 @@ class AuditLog:
         reviewer: str | None = None,
         note: str | None = None,
     ) -> None:
-        """Record whether a draft was right. The latest label counts.
+        """Record whether an answer is right. The latest label counts.
 
-        After an escalation to a model, the label is about that model's answer. After a trim, a
-        label without spans is about the text that was left.
+        The answer is the draft after any `trim` or `revise`, even if the mode did not serve it.
+        After an escalation to a model, it is that model's.
 
         Args:
             decision_id: The decision's id.
-            correct: Whether the draft was right.
-            spans: Up to 1,000 `[start, end)` offsets of all that is wrong in the stored draft.
+            correct: Whether the answer is right.
+            spans: Up to 1,000 `[start, end)` offsets of all that is wrong in the stored draft. If
+                `trim` cut them all, the answer counts as right. By default, a label that agrees
+                with the one before keeps its spans.
             reviewer: The reviewer's name.
             note: A comment for other operators.
 
         Raises:
             InputError: The decision has no draft, or the spans do not fit it.
         """
-        self._label(decision_id, "label", correct, verdicts.Annotation(reviewer, note, spans))
+        self._label(
+            "label", [NewLabel(decision_id, correct, spans, reviewer, note, only_spans=True)]
+        )
+
+    def label_all(self, new: Iterable[NewLabel]) -> None:
+        """Record all the `new` labels, or else none. Decisions are not written meanwhile.
+
+        Raises:
+            InputError: A label does not fit its decision, as for `label`.
+        """
+        self._label("label", new)
 
     def feedback(
         self,
@@ -372,7 +396,7 @@ class AuditLog:
         Raises:
             InputError: The decision has no draft, or the spans do not fit the answer.
         """
-        self._label(decision_id, "feedback", correct, verdicts.Annotation(None, note, spans))
+        self._label("feedback", [NewLabel(decision_id, correct, spans, note=note)])
 
     def deliver(self, *, force: bool = False) -> webhooks.Deliveries:
         """Send the webhooks that are due or, with `force`, all that are undelivered.
@@ -380,7 +404,7 @@ class AuditLog:
         Returns:
             The numbers `delivered`, `failed` and still `pending`, and the `errors`.
         """
-        return webhooks.deliver(self._database, self._to_deliver, force=force)
+        return webhooks.deliver(self._database, self.get, force=force)
 
     def stats(self, where: Filter | None = None, by: str | None = None) -> builtins.list[Stats]:
         """Return totals of the decisions, one `Stats` for each group.
@@ -390,7 +414,34 @@ class AuditLog:
             by: `minute`, `hour`, `day` or `month` in UTC; `policy`, `revision`, `model`, `rule`,
                 `action` or `mode`; or `tag:KEY`. By default there is one group.
         """
-        return stats(self._database, where, by)
+        return stats(self._reader, where, by)
+
+    def bounds(
+        self,
+        where: Filter | None = None,
+        *,
+        revision: Revision | None = None,
+        confidence: float = 0.9,
+        max_error: float | None = None,
+    ) -> builtins.list[ErrorBound]:
+        """Bound the share of served answers that are wrong, for each policy and model.
+
+        Args:
+            where: Which decisions to use. By default all.
+            revision: The policy as it stands, such as `guard.revision`. By default, as it was at
+                its latest decision.
+            confidence: The chance that a bound is never too low, however often you look.
+            max_error: The target to count labels for. By default the next of 10%, 5%, 2% and 1%.
+
+        Raises:
+            InputError: `confidence` or `max_error` is not a share.
+        """
+        return bounds(self._reader, where or Filter(), revision, confidence, max_error)
+
+    def failures(self, where: Filter | None = None) -> builtins.list[tuple[str, int]]:
+        """Return the five commonest errors, with counts, among the latest 200 that `where` has."""
+        failed = self.list(replace(where or Filter(), failed=True), 200)
+        return Counter(summary.error or "erased" for summary in failed).most_common(5)
 
     def signals(
         self, where: Filter | None = None, limit: int = 5000
@@ -412,7 +463,7 @@ class AuditLog:
             window: How many checked decisions, and how many spot checks, to test for each policy.
             false_alarm_rate: The chance of an alarm for a policy whose traffic has not changed.
         """
-        return drift(self._database, where or Filter(), window, false_alarm_rate)
+        return drift(self._reader, where or Filter(), window, false_alarm_rate)
 
     def replay(
         self,
@@ -438,7 +489,7 @@ class AuditLog:
             PolicyError: The policy does not load, or the calibration was made for another.
         """
         tried = Policy.load(policy)
-        return replay(self._database, tried, calibration, where, _limit(examples), limit, progress)
+        return replay(self._reader, tried, calibration, where, _limit(examples), limit, progress)
 
     def verify(self, head: str | None = None, *, progress: Progress = None) -> Verification:
         """Read the whole hash chain, and report the first row that is not as it was written.
@@ -494,15 +545,10 @@ class AuditLog:
     def _entry(self, connection: sa.Connection, decision_id: str) -> Entry:
         return self._reader.entries(connection, [query.decision_row(connection, decision_id)])[0]
 
-    def _label(
-        self, decision_id: str, kind: str, correct: bool, annotation: verdicts.Annotation
-    ) -> None:
+    def _label(self, kind: str, new: Iterable[NewLabel]) -> None:
         with self._chain.appending() as end:
-            verdicts.label(end, self._entry(end.connection, decision_id), kind, correct, annotation)
-
-    def _to_deliver(self, decision_id: str) -> tuple[Outcome, Revision]:
-        entry = self.get(decision_id)
-        return verdicts.outcome(entry), entry.revision
+            for label in new:
+                labels.add(end, self._entry(end.connection, label.decision_id), kind, label)
 
 
 def _place(connection: sa.Connection, decision_id: str | None) -> int | None:

@@ -61,7 +61,7 @@ def _erase(chain: Chain, chosen: sa.ColumnElement[bool]) -> int:
         .where(chosen)
         .limit(_STEP)
     )
-    reader, total, count = Reader(), 0, _STEP
+    reader, total, count = Reader(chain.database), 0, _STEP
     while count == _STEP:
         with chain.appending() as end:
             found = rows(end.connection, query)
@@ -71,7 +71,7 @@ def _erase(chain: Chain, chosen: sa.ColumnElement[bool]) -> int:
             for row in found:
                 end.event("erase", row["seq"], {})
                 if row["kind"] == "escalation":  # tell the application, which is waiting for it
-                    revision = reader.revision(end.connection, row["revision_digest"])
+                    revision = reader.revision(row["revision_digest"], end.connection)
                     webhooks.enqueue(end, row["seq"], revision)
         total += (count := len(found))
     return total

@@ -8,7 +8,6 @@ import sys
 import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import asdict, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, TextIO
 
@@ -28,8 +27,7 @@ from guardrail.cli.options import (
 )
 
 if TYPE_CHECKING:
-    from guardrail.audit import AuditLog, Filter
-    from guardrail.policy.shortfall import Shortfall
+    from guardrail.audit import Filter
 
 app = typer.Typer(help="Read, check and trim the audit log.", no_args_is_help=True)
 
@@ -52,16 +50,7 @@ def list_decisions(
     elif not page:
         typer.echo("No decisions match.")
     else:
-        log_output.print_table(
-            ["id", "time (UTC)", "action", "rule", "question → draft"],
-            (
-                [s.id[:12], f"{s.created_at:%Y-%m-%d %H:%M}", s.action, rule, log_output.preview(s)]
-                for s in page
-                for rule in [
-                    s.rule or ("(error)" if s.failed else s.unchecked and f"({s.unchecked})")
-                ]
-            ),
-        )
+        log_output.print_summaries(page, "action", lambda summary: summary.action)
 
 
 @app.command()
@@ -97,14 +86,14 @@ def stats(
         bool, typer.Option("--fail-on-drift", help="Exit with 1 on a drift alarm.")
     ] = False,
     max_error: Annotated[
-        float | None, typer.Option(help="Say how many more labels would certify this error rate.")
+        float | None, typer.Option(help="Say how many more labels would show this error rate.")
     ] = None,
-    confidence: Annotated[float, typer.Option(help="Of that certificate.")] = 0.9,
+    confidence: Annotated[float, typer.Option(help="Of the bound on wrong answers.")] = 0.9,
     as_json: JsonOption = False,
 ) -> None:
-    """Show actions, coverage, error rate, cost, drift, and the labels needed to certify."""
+    """Show results and cost, what enforcing would do, a bound on wrong answers, and drift."""
     log = open_log(policy, url)
-    shortfalls = {} if max_error is None else _shortfalls(log, where, max_error, confidence)
+    bounds = log.bounds(where, confidence=confidence, max_error=max_error)
     groups = log.stats(where, by) if by else []
     total = next(iter(log.stats(where)), None)
     drifts = log.drift(where, false_alarm_rate=false_alarm_rate)
@@ -114,35 +103,28 @@ def stats(
                 "total": total and total.model_dump(mode="json"),
                 "groups": [group.model_dump(mode="json") for group in groups],
                 "drift": [drift.model_dump(mode="json") for drift in drifts],
-                "labels_needed": {name: asdict(each) for name, each in shortfalls.items()},
+                "bounds": [bound.model_dump(mode="json") for bound in bounds],
             }
         )
     elif total is None:
         typer.echo("No decisions match.")
     else:
-        log_output.print_totals(total)
+        log_output.print_totals(total, log.failures(where))
         if by and groups:
             typer.echo()
             log_output.print_groups(by, groups)
+        for bound in bounds:
+            log_output.print_bound(bound)
+        if not bounds:
+            typer.echo(
+                "\nA bound on wrong answers needs spot checks of the policy as it stands. "
+                "`review: {spot_check: 0.1}` or `serve --spot-check 0.1` draws them."
+            )
         for drift in drifts:
-            log_output.print_drift(drift)
-        for name, shortfall in shortfalls.items():
-            typer.echo(f"\nLabels of {log_output.one_line(name)}: {shortfall}")
+            if drift.checks or fail_on_drift:
+                log_output.print_drift(drift)
     if fail_on_drift and any(drift.alarm for drift in drifts):
         raise typer.Exit(1)
-
-
-def _shortfalls(
-    log: AuditLog, where: Filter, max_error: float, confidence: float
-) -> dict[str, Shortfall]:
-    """Estimate the labels needed for each policy, since a certificate covers only one."""
-    from guardrail.calibration.status import labels_needed
-
-    names = (str(stats.group) for stats in log.stats(where, by="policy"))
-    return {
-        name: labels_needed(log, replace(where, policy=name), max_error, confidence)
-        for name in names
-    }
 
 
 @app.command()

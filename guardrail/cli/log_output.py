@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import shutil
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 import typer
@@ -11,12 +11,18 @@ import typer
 from guardrail.cli.common import print_fields, printable, spans
 
 if TYPE_CHECKING:
-    from guardrail.audit import Drift, Entry, Stats, Summary
+    from guardrail.audit import Drift, Entry, ErrorBound, Forecast, Stats, Summary
     from guardrail.audit.entry import Evidence
     from guardrail.values.decision import Cost
 
 _TOKEN_SIGNALS = ("conflict", "token_entropy")
 _LEAST_CERTAIN = 8
+_LEADS = {
+    "contradicted": "contradicted by",
+    "not mentioned": "nearest in",
+    "confirmed": "supported by",
+}
+"""How a quote is introduced, with the most telling kind of quote first."""
 
 
 def print_table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
@@ -46,6 +52,18 @@ def preview(summary: Summary) -> str:
     return f"{shorten(one_line(summary.question), 60)} → {one_line(summary.draft)}"
 
 
+def print_summaries(page: Sequence[Summary], name: str, value: Callable[[Summary], object]) -> None:
+    """Print a page of decisions, with one column of the caller's choice."""
+    print_table(
+        ["id", "time (UTC)", name, "rule", "question → draft"],
+        (
+            [s.id[:12], f"{s.created_at:%Y-%m-%d %H:%M}", value(s), s.rule or why, preview(s)]
+            for s in page
+            for why in ["(error)" if s.failed else s.unchecked and f"({s.unchecked})"]
+        ),
+    )
+
+
 def print_entry(entry: Entry) -> None:
     from guardrail.values.request import text_of
 
@@ -65,7 +83,7 @@ def print_entry(entry: Entry) -> None:
             ("context", _context(entry)),
             ("images", len(entry.images) or None),
             *_evidence(entry),
-            ("served", decision.text),
+            ("served", entry.delivered if entry.stored == "text" else decision.text),
             ("notes", "\n".join(decision.notes)),
             ("cost", f"{cost}, {decision.timings.total_ms / 1000:.1f} s"),
             ("money", decision.cost and _cost(decision.cost)),
@@ -86,13 +104,17 @@ def _context(entry: Entry) -> str | None:
 
 
 def _doubts(evidence: Evidence) -> Iterator[str]:
-    from guardrail.audit.storage.encode import doubts
+    from guardrail.audit.entry import is_doubtful
 
-    for doubt in doubts(evidence.parts, evidence.decision.removed):
-        part = doubt.part
-        yield f"{one_line(part.label)}{' (cut)' if doubt.is_cut else ''}: {one_line(part.text)}"
-        if doubt.quote:
-            yield f"  {one_line(doubt.relation)}: {shorten(one_line(doubt.quote.text), 300)}"
+    for part in sorted(evidence.parts, key=lambda part: (not evidence.fate(part), -part.score)):
+        if not ((fate := evidence.fate(part)) or is_doubtful(part)):
+            continue
+        yield f"{one_line(part.label)}{fate and f' ({fate})'}: {one_line(part.text)}"
+        quotes = [q for stance in _LEADS for q in part.quotes if q.stance == stance and q.text]
+        for q in quotes[:1]:
+            yield f"  {_LEADS[q.stance]} {one_line(q.origin)}: {shorten(one_line(q.text), 300)}"
+        if part.replacement:
+            yield f"  {'with' if fate == 'replaced' else 'proposed'}: {one_line(part.replacement)}"
         if part.reason:
             yield f"  reason: {shorten(one_line(part.reason), 300)}"
 
@@ -102,7 +124,13 @@ def _evidence(evidence: Evidence) -> Iterator[tuple[str, object]]:
 
     decision, answer = evidence.decision, evidence.answer
     yield "model", decision.model
+    if first := evidence.doubted_call:
+        calls = (f"{call.name} {call.arguments}" for call in first.tool_calls)
+        yield "sent back", "\n".join([*calls, *(p.reason for p in first.parts if p.reason)])
     yield "draft", answer and (answer.content or "(empty)")
+    yield "edited", evidence.edited
+    if evidence.mended and not decision.replaced:
+        yield "not mended", f"{evidence.mended.draft}\n(This did not pass its own check.)"
     yield (
         "action",
         decision.action + ("" if decision.mode == "enforce" else f" ({decision.mode} mode)"),
@@ -140,7 +168,7 @@ def _least_certain(evidence: Evidence) -> Iterator[str]:
 def _reviews(entry: Entry) -> Iterator[tuple[str, object]]:
     yield "waiting", entry.waiting and f"for review ({entry.waiting.replace('_', ' ')})"
     for label in entry.labels:
-        said = "right" if label.correct else "wrong"
+        said = "right" if label.rest_correct or label.correct else "wrong"
         said = entry.review.verdict if entry.review and label.source == "review" else said
         who = f" by {label.reviewer}" if label.reviewer else ""
         note = f"\n{label.note}" if label.note else ""
@@ -153,7 +181,43 @@ def _reviews(entry: Entry) -> Iterator[tuple[str, object]]:
         yield "released" if review.verdict == "trim" else "correction", review.text or calls
 
 
-def print_totals(stats: Stats) -> None:
+def print_for_labelling(entry: Entry) -> None:
+    """Print a request and its answer, without the scores that would sway a reviewer."""
+    from guardrail.values.request import text_of
+    from guardrail.values.sources import readable
+
+    final, passages = entry.final, enumerate(entry.context or (), 1)
+    shown = "".join(map(text_of, entry.messages))
+    print_fields(
+        [
+            ("decision", entry.decision.id),
+            *((f"passage {number}", text) for number, text in passages if text not in shown),
+            *((message["role"], readable(message)) for message in entry.messages),
+            (
+                "images",
+                (entry.images and f"{len(entry.images)}, which only the console shows") or None,
+            ),
+            ("draft" if final.edited else "answer", final.editable),
+            ("cut", None if final.edited else spans(entry.decision.removed)),
+            ("answer", final.edited),
+        ]
+    )
+
+
+def print_bound(bound: ErrorBound) -> None:
+    typer.echo(f"\nWrong answers of {one_line(bound.policy)}, with {one_line(bound.model)}:")
+    typer.echo(f"{typer.style(str(bound), bold=True)}\n{bound.evidence}")
+
+
+def _forecast(forecast: Forecast) -> str:
+    shares = {effect: share * forecast.requests for effect, share in forecast.shares.items()}
+    cost = forecast.cost and f"It would cost {_cost(forecast.cost)}."
+    scaled = forecast.estimated and f"{forecast.estimated:,} unchecked requests are estimated."
+    return "\n".join(filter(None, [_shares(shares), cost, scaled, *forecast.left_out]))
+
+
+def print_totals(stats: Stats, failures: Sequence[tuple[str, int]]) -> None:
+    causes = "".join(f"\n{n:,} × {shorten(one_line(error), 200)}" for error, n in failures)
     count = max(stats.decisions, 1)
     latency = ", ".join(f"{name} {ms:,} ms" for name, ms in stats.latency_ms.items())
     mixed = f", under {stats.revisions} policy revisions" if stats.revisions > 1 else ""
@@ -163,11 +227,12 @@ def print_totals(stats: Stats) -> None:
         [
             ("decisions", f"{stats.decisions:,}{mixed}"),
             ("results", _shares(stats.results)),
-            ("if enforced", _shares(stats.unenforced)),
+            ("callers got", _shares(stats.effects)),
+            ("if enforced", stats.if_enforced and _forecast(stats.if_enforced)),
+            ("retried", f"{stats.retried:,} tool calls" if stats.retried else None),
             ("served", f"{stats.served:,} ({stats.served / count:.1%}) got a model's answer"),
             ("coverage", coverage if stats.checked else "unknown: no draft was checked"),
-            ("error", _error(stats) or "unknown: no spot check of a released answer is labelled"),
-            ("failures", f"{stats.failures:,} ({stats.failures / count:.1%})"),
+            ("failures", f"{stats.failures:,} ({stats.failures / count:.1%}){causes}"),
             ("not needed", ", ".join(f"{name} {n:,}" for name, n in stats.not_needed.items())),
             ("latency", latency),
             ("calls", f"{stats.calls:,} ({stats.calls / count:.1f} a decision)"),
@@ -177,10 +242,10 @@ def print_totals(stats: Stats) -> None:
     )
 
 
-def _shares(counts: Mapping[Any, int]) -> str:
+def _shares(counts: Mapping[Any, float]) -> str:
     total = sum(counts.values())
     lines = ((name.replace("_", " "), n) for name, n in counts.items() if n)
-    return "\n".join(f"{name:<13}{n:,} ({n / total:.1%})" for name, n in lines)
+    return "\n".join(f"{name:<13}{n:,.0f} ({n / total:.1%})" for name, n in lines)
 
 
 def _cost(cost: Cost) -> str:
@@ -202,20 +267,12 @@ def print_groups(by: str, groups: Sequence[Stats]) -> None:
             "calls": g.calls,
             "tokens": g.input_tokens + g.output_tokens,
             **({"cost": g.cost and _money(g.cost.total)} if any(o.cost for o in groups) else {}),
-            "error": _error(g, briefly=True),
+            "labelled wrong": g.error and f"{g.error.wrong:,} of {g.error.n:,}",
         }
         for g in groups
     ]
     lines = ([g.group or "(none)", *row.values()] for g, row in zip(groups, table, strict=True))
     print_table([one_line(by), *table[0]], lines)
-
-
-def _error(stats: Stats, *, briefly: bool = False) -> str | None:
-    if not (e := stats.error):
-        return None
-    if briefly:
-        return f"{e.rate:.0%} ({e.low:.0%} to {e.high:.0%}) of {e.n:,}"
-    return f"{e.rate:.1%} of {e.n:,} spot checks (95% interval {e.low:.1%} to {e.high:.1%})"
 
 
 def print_drift(drift: Drift) -> None:

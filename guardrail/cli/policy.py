@@ -131,6 +131,8 @@ def _print_replay(result: Replay) -> None:
         typer.echo()
         counts = ([a, result.before.get(a, 0), result.after.get(a, 0)] for a in actions)
         print_table(["action", "before", "after"], counts)
+    for failure, count in result.errors.items():
+        typer.echo(f"Apart from these, {failure.replace('_', ' ')}: {count:,}")
     for change in result.changes:
         is_labelled = change.right or change.wrong
         labels = f" (labelled: {change.right} right, {change.wrong} wrong)" if is_labelled else ""

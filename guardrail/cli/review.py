@@ -4,18 +4,28 @@ from __future__ import annotations
 
 import json
 import re
+import sys
 import time
+from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
+from uuid import uuid4
 
 import typer
 
 from guardrail.base.errors import AuditError, InputError, unknown
 from guardrail.cli import log_output
 from guardrail.cli.common import JsonOption, print_fields, print_json, printable
-from guardrail.cli.options import IdArgument, LimitOption, LogPolicyOption, UrlOption, open_log
+from guardrail.cli.options import (
+    EncodingOption,
+    IdArgument,
+    LimitOption,
+    LogPolicyOption,
+    UrlOption,
+    open_log,
+)
 
 if TYPE_CHECKING:
-    from guardrail.audit import AuditLog
+    from guardrail.audit import AuditLog, NewLabel
     from guardrail.audit.review.webhooks import Deliveries
 
 app = typer.Typer(help="Work through the drafts that wait for a person.", no_args_is_help=True)
@@ -30,6 +40,8 @@ QuoteOption = Annotated[
     list[str] | None, typer.Option(help="Wrong text, copied from the draft. Repeatable.")
 ]
 _LABELS = {"right": True, "wrong": False}
+_MOST_LABELS = 2000  # guards cannot write while a file's labels are stored
+PolicyNameOption = Annotated[str | None, typer.Option(help="Only the policy of this name.")]
 
 
 @app.command("list")
@@ -37,7 +49,7 @@ def list_waiting(
     policy: LogPolicyOption = None,
     url: UrlOption = None,
     kind: Annotated[str | None, typer.Option(help="escalation or spot_check.")] = None,
-    policy_name: Annotated[str | None, typer.Option(help="Only the policy of this name.")] = None,
+    policy_name: PolicyNameOption = None,
     limit: LimitOption = 20,
     after: Annotated[str | None, typer.Option(help="Go on from this decision's id.")] = None,
     as_json: JsonOption = False,
@@ -50,19 +62,7 @@ def list_waiting(
         print_json([summary.model_dump(mode="json") for summary in page])
         return
     if page:
-        log_output.print_table(
-            ["id", "time (UTC)", "kind", "rule", "question → draft"],
-            (
-                [
-                    s.id[:12],
-                    f"{s.created_at:%Y-%m-%d %H:%M}",
-                    s.waiting,
-                    s.rule,
-                    log_output.preview(s),
-                ]
-                for s in page
-            ),
-        )
+        log_output.print_summaries(page, "kind", lambda summary: summary.waiting)
     sizes = log.queue_size(policy=policy_name)
     typer.echo("Waiting: " + ", ".join(f"{name} {n:,}" for name, n in sizes.items()))
 
@@ -101,23 +101,115 @@ def resolve(
 
 @app.command()
 def label(
-    decision_id: IdArgument,
-    label: Annotated[str, typer.Argument(help="right or wrong.")],
+    decision_id: Annotated[
+        str | None, typer.Argument(metavar="[ID]", help="A decision's id, or its start.")
+    ] = None,
+    label: Annotated[str | None, typer.Argument(help="right or wrong.")] = None,
     span: SpanOption = None,
     quote: QuoteOption = None,
+    file: Annotated[
+        Path | None, typer.Option(help="A table with the columns id, label and optionally note.")
+    ] = None,
+    encoding: EncodingOption = None,
     reviewer: ReviewerOption = None,
     note: NoteOption = None,
     policy: LogPolicyOption = None,
     url: UrlOption = None,
+    policy_name: PolicyNameOption = None,
 ) -> None:
-    """Label any decision's draft as right or wrong, and optionally mark the wrong text."""
-    if label.lower() not in _LABELS:
-        raise InputError(unknown("label", label, _LABELS))
+    """Say whether answers are right: one by its id, all in a file, or each spot check in turn.
+
+    A label is about the answer after any trim or revise.
+    """
+    if (decision_id and file) or (not decision_id and (span or quote or note)):
+        raise InputError("give either --file, or one ID with its label and any span, quote or note")
     log = open_log(policy, url)
-    decision_id = log.complete_id(decision_id)
-    spans = _spans(log, decision_id, span or [], quote or [])
-    log.label(decision_id, _LABELS[label.lower()], spans=spans, reviewer=reviewer, note=note)
-    typer.echo(f"Labelled as {label.lower()}.")
+    if file:
+        log.label_all(labels := _read_labels(log, file, encoding, reviewer))
+        typer.echo(f"Stored {len(labels):,} labels, {sum(not x.correct for x in labels):,} wrong.")
+    elif decision_id:
+        if (word := (label or "").lower()) not in _LABELS:
+            raise InputError(unknown("label", label or "", _LABELS))
+        decision_id = log.complete_id(decision_id)
+        spans = _spans(log, decision_id, span or [], quote or []) or None
+        log.label(decision_id, _LABELS[word], spans=spans, reviewer=reviewer, note=note)
+        is_spared = word == "wrong" and log.get(decision_id).answer_correct
+        spared = " That text was cut, so the answer counts as right." if is_spared else ""
+        typer.echo(f"Labelled as {word}.{spared}")
+    else:
+        _label_by_keyboard(log, reviewer, policy_name)
+
+
+def _label_by_keyboard(log: AuditLog, reviewer: str | None, policy: str | None) -> None:
+    """Ask about each waiting spot check, oldest first, and then print the bound."""
+    from guardrail.audit import Filter
+
+    name, session, after = reviewer or "command line", uuid4().hex, None
+    seen = set()
+    while (
+        after := log.claim(name, session=session, kind="spot_check", policy=policy, after=after)
+    ) and after not in seen:
+        seen.add(after)
+        log_output.print_for_labelling(log.get(after))
+        if (key := _key("Is the answer right? (y)es, (n)o, (s)kip, (q)uit: ", "ynsq")) == "q":
+            break
+        if key != "s":
+            log.label(after, key == "y", reviewer=reviewer)
+    typer.echo(f"Spot checks waiting: {log.queue_size(policy=policy)['spot_check']:,}")
+    for bound in log.bounds(Filter(policy=policy)):
+        log_output.print_bound(bound)
+
+
+def _key(question: str, keys: str) -> str:
+    """Read one of `keys`: a key press, or a line from a pipe. The pipe's end means the last."""
+    while True:
+        typer.echo(question, nl=False)
+        typed = typer.getchar() if sys.stdin.isatty() else sys.stdin.readline() or keys[-1]
+        typer.echo(f"{printable(key := typed.strip()[:1].lower())}\n")
+        if key and key in keys:
+            return key
+
+
+def _read_labels(
+    log: AuditLog, path: Path, encoding: str | None, reviewer: str | None
+) -> list[NewLabel]:
+    """Read and validate a whole file. A row whose label is blank is not labelled yet."""
+    from guardrail.evaluation.datasets.files import read_records
+
+    labels: dict[str, NewLabel] = {}
+    for place, record in read_records(path, key="id", encoding=encoding):
+        try:
+            if new := _read_label(log, record, reviewer):
+                if labels.setdefault(new.decision_id, new) != new:
+                    raise InputError("an earlier line gives this decision another label or note")
+                if len(labels) > _MOST_LABELS:
+                    raise InputError(f"a file holds at most {_MOST_LABELS:,} labels. Split it")
+        except (InputError, ValueError) as error:
+            raise InputError(f"{place}: {str(error).rstrip('.')}. No label was stored.") from None
+    if not labels:
+        raise InputError(f"{path} has no labels. Write right or wrong in its column `label`.")
+    return list(labels.values())
+
+
+def _read_label(log: AuditLog, record: object, reviewer: str | None) -> NewLabel | None:
+    from guardrail.audit import NewLabel
+    from guardrail.audit.review import labels
+    from guardrail.evaluation.datasets import cells
+
+    named = record.items() if isinstance(record, dict) else ()
+    row = {cells.field_name(name): "" if v is None else str(v).strip() for name, v in named}
+    if "sampled" in row:  # an export, whose column `correct` can hold users' feedback
+        row.pop("correct", None)
+    if not (given := [row[name] for name in ("label", "correct") if name in row]):
+        raise InputError('add a column named "label", with right or wrong')
+    if not (said := {cells.label(value) for value in given if value}):
+        return None
+    if len(said) > 1:
+        raise InputError('"label" and "correct" disagree')
+    entry, note = log.get(log.complete_id(row.get("id", ""))), row.get("note") or None
+    labels.require_draft(entry)
+    labels.content(entry, note=note)
+    return NewLabel(entry.decision.id, said.pop(), reviewer=reviewer, note=note)
 
 
 def _spans(

@@ -16,7 +16,6 @@ from starlette.responses import Response
 from starlette.staticfiles import StaticFiles
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from guardrail.audit.review.verdicts import outcome
 from guardrail.base.errors import AuditError, GuardrailError
 from guardrail.console import decisions, formats, overview, review, session, what_if
 from guardrail.console.charts import PERIODS, SAMPLE
@@ -89,10 +88,11 @@ def _templates() -> Environment:
         trim_blocks=True,
         lstrip_blocks=True,
     )
-    templates.filters |= formats.FILTERS | _by_name(asked, outcome, shaded)
+    templates.filters |= formats.FILTERS | _by_name(asked, shaded)
     templates.globals |= _by_name(assessed, read, rendered)
     templates.globals |= {
         "ACTIONS": formats.ACTIONS,
+        "EFFECTS": formats.EFFECTS,
         "JUDGING": JUDGING,
         "NOT_CHECKED": NOT_CHECKED,
         "PERIODS": PERIODS,

@@ -1,4 +1,4 @@
-"""The data of the console's column charts, and the periods of time that they cover.
+"""The data of the console's charts: periods of time, thresholds in rules, and histograms.
 
 templates/charts.html draws them as inline SVG. A plotting library would need the inline styles
 that the console's pages forbid, and the style sheet could not colour its charts light and dark.
@@ -14,7 +14,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from guardrail.console import formats
-from guardrail.console.thresholds import Threshold
+from guardrail.policy import Policy
+from guardrail.policy.calibration import Calibration
+from guardrail.policy.rules import Path, Rule
 
 PeriodName = Literal["1h", "24h", "7d", "30d", "90d"]
 
@@ -60,6 +62,39 @@ PERIODS: dict[PeriodName, Period] = {
     "30d": Period("30 days", "day", 30, 7, "%d %b"),
     "90d": Period("90 days", "day", 90, 21, "%d %b"),
 }
+
+
+@dataclass(frozen=True)
+class Threshold:
+    rule: Rule
+    place: Path
+    """The keys that lead to it from the list of rules."""
+    signal: str
+    side: str
+    written: float | str
+    value: float
+
+    @property
+    def key(self) -> str:
+        """Its form field's name. It uses the rule's name, so links survive reordering rules."""
+        return ".".join(map(str, (self.rule.name, *self.place[2:])))
+
+    def is_crossed_by(self, value: float) -> bool:
+        return value > self.value if self.side == "above" else value < self.value
+
+
+def thresholds(policy: Policy, calibration: Calibration | None) -> list[Threshold]:
+    def value(signal: str, written: float | str) -> float:
+        if isinstance(written, str) and calibration:
+            return calibration.threshold(signal, written)
+        return float(written)
+
+    return [
+        Threshold(rule, (*path, side), signal, side, written, value(signal, written))
+        for index, rule in enumerate(policy.rules)
+        for path, signal, bound in rule.when.walk(index, "when")
+        for side, written in bound.limits.items()
+    ]
 
 
 @dataclass(frozen=True)

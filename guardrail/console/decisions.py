@@ -9,11 +9,11 @@ from fastapi import APIRouter, Form, HTTPException, Query
 from pydantic import AfterValidator, BaseModel, BeforeValidator, model_validator
 from starlette.responses import Response
 
-from guardrail.audit import AuditLog, Entry, Filter, UnknownDecision
+from guardrail.audit import AuditLog, Entry, Filter, NewLabel, UnknownDecision
 from guardrail.audit.entry import Review, ReviewVerdict
 from guardrail.base.errors import InputError
+from guardrail.console.charts import thresholds
 from guardrail.console.session import OWN_FORM, Admitted, Visit
-from guardrail.console.thresholds import thresholds
 from guardrail.values import images
 from guardrail.values.answer import Answer
 from guardrail.values.decision import Action
@@ -82,11 +82,24 @@ class VerdictForm(MarksForm, frozen=True):
         return is_text_saved and self._was_stored(entry, reviewer, "review")
 
 
-class _LabelForm(MarksForm, frozen=True):
+class LabelForm(MarksForm, frozen=True):
+    """The answer to "Is the answer right?"."""
+
     correct: bool
 
-    def is_repeat(self, entry: Entry, reviewer: str) -> bool:
-        return entry.correct == self.correct and self._was_stored(entry, reviewer, "label")
+    def save(self, visit: Visit, log: AuditLog, entry: Entry) -> None:
+        """Store the label, unless this very form was saved already."""
+        visit.check_form()
+        name, earlier = visit.visitor.name, entry.spans or ()
+        spans = []
+        for start, end in self.wrong:  # a part that stays ticked keeps any finer marks in it
+            within = [(max(start, a), min(end, b)) for a, b in earlier if a < end and start < b]
+            spans += within or [(start, end)]
+        form = self.model_copy(update={"wrong": spans})
+        if not (entry.answer_correct == self.correct and form._was_stored(entry, name, "label")):
+            log.label_all(
+                [NewLabel(entry.decision.id, self.correct, spans, name, self.note or None)]
+            )
 
 
 class _SearchForm(BaseModel, frozen=True):
@@ -174,13 +187,11 @@ def image(visit: Admitted, id: str, index: int) -> Response:
 
 
 @router.post("/{id}/label", dependencies=OWN_FORM)
-def label(visit: Admitted, id: str, form: Annotated[_LabelForm, Form()]) -> Response:
-    (log, entry), name = find(visit, id, turn=True), visit.visitor.name
+def label(visit: Admitted, id: str, form: Annotated[LabelForm, Form()]) -> Response:
+    log, entry = find(visit, id, turn=True)
     visit.path = f"/decisions/{id}"  # for the page's links, if an error shows it again
     try:
-        visit.check_form()
-        if not form.is_repeat(entry, name):
-            log.label(id, form.correct, spans=form.wrong, reviewer=name, note=form.note or None)
+        form.save(visit, log, entry)
     except InputError as error:
         status = 400 if visit.has_own_form else 403
         return visit.page("decision.html", status, entry=entry, form=form, problem=str(error))

@@ -1,13 +1,13 @@
 """Prepare a logged decision for its page: its scored parts, shaded tokens and request."""
 
+import re
 from bisect import bisect_right
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from heapq import nlargest
 
 from guardrail.audit import Entry
-from guardrail.audit.entry import Evidence
-from guardrail.audit.storage.encode import doubts, is_cut
+from guardrail.audit.entry import Evidence, is_doubtful
 from guardrail.text.parts import Part
 from guardrail.text.reading import Reading, read
 from guardrail.text.trimming import Span
@@ -24,7 +24,10 @@ class _AssessedPart:
     number: int
     part: Part
     scores: list[PartScore] = field(default_factory=list)
-    is_cut: bool = False
+    fate: str = ""
+    """Whether the guard `cut` or `replaced` it."""
+    replacement: str | None = None
+    """What a judge proposed in its place."""
     is_weakest: bool = False
     """Whether it scored highest in a draft that was not allowed but has no flagged part."""
     is_wrong: bool = False
@@ -50,11 +53,11 @@ class _AssessedPart:
 
     @property
     def is_doubtful(self) -> bool:
-        return self.is_weakest or bool(doubts(self.scores, ()))
+        return self.is_weakest or any(map(is_doubtful, self.scores))
 
     @property
     def state(self) -> str:
-        return "cut" if self.is_cut else "doubtful" if self.is_doubtful else ""
+        return self.fate or ("doubtful" if self.is_doubtful else "")
 
 
 @dataclass(frozen=True)
@@ -83,7 +86,7 @@ def assessed(evidence: Evidence, entry: Entry, *, is_blind: bool = False) -> _As
         reading, [_AssessedPart(n, part) for n, part in enumerate(reading.parts, 1)]
     )
     is_final = evidence is entry.final
-    removed = evidence.decision.removed if is_final else ()
+    decision = evidence.decision
     named = {part.label: part for part in reading.parts}
     for score in evidence.parts:
         if score.start is None or score.end is None or evidence.filtered:
@@ -91,14 +94,15 @@ def assessed(evidence: Evidence, entry: Entry, *, is_blind: bool = False) -> _As
         else:
             place = [(score.start, score.end)]
         for each in draft.touched_by(place):
-            each.is_cut |= is_cut(score, removed)
+            each.fate = each.fate or (evidence.fate(score) if is_final else "")
+            each.replacement = each.replacement or score.replacement
             each.scores += [] if is_blind else [score]
     # A heading or lead-in that was cut along with its parts has no score, so mark it here.
-    for each in draft.touched_by(() if evidence.filtered else removed):
-        each.is_cut = True
+    for each in draft.touched_by(decision.removed if is_final and not evidence.filtered else ()):
+        each.fate = each.fate or "cut"
     for each in draft.touched_by((entry.spans or ()) if is_final and not is_blind else ()):
         each.is_wrong = True
-    if evidence.decision.action != "allow" and not any(each.state for each in draft.parts):
+    if decision.action != "allow" and not any(each.state for each in draft.parts):
         for each in nlargest(1, draft.parts, key=lambda each: each.score or 0):
             each.is_weakest = bool(each.score)
     return draft
@@ -142,8 +146,11 @@ class _RequestView:
     question: str
     message: str
     """The last user message without its passages, if that is more than the question."""
-    passages: Sequence[str] | None
-    """In the order in which quotes number them. None if no passage was named or quoted."""
+    passages: Sequence[Sequence[str]] | None
+    """In the order in which quotes number them, each split so that its odd pieces are quoted.
+
+    It is None if no passage was named or quoted.
+    """
     instructions: str
     earlier: Sequence[Message]
     later: Sequence[Message]
@@ -158,7 +165,7 @@ def asked(entry: Entry) -> _RequestView:
         if passage.strip() not in request.question:
             message = message.replace(passage.strip(), "", 1)
     question = request.question.strip() or message.strip()
-    quotes = (quote for part in (*entry.parts, *entry.final.parts) for quote in part.quotes)
+    quotes = [quote for part in (*entry.parts, *entry.final.parts) for quote in part.quotes]
     has_passages = entry.context is not None or any(q.origin.startswith("passage") for q in quotes)
     turn = max(
         (n for n, each in enumerate(messages) if each["role"] == "user"), default=len(messages)
@@ -166,11 +173,20 @@ def asked(entry: Entry) -> _RequestView:
     return _RequestView(
         question,
         "" if message.strip() == question else message.strip(),
-        request.passages if has_passages else None,
+        [_split(text, quotes) for text in request.passages] if has_passages else None,
         request.system_prompt,
         [each for each in messages[:turn] if each["role"] not in ("system", "developer")],
         messages[turn + 1 :],
     )
+
+
+def _split(passage: str, quotes: Sequence[Quote]) -> list[str]:
+    """Split a passage at the sentences that are quoted, however its lines are broken."""
+    sentences = {line for quote in quotes for line in quote.text.split(" … ") if line.strip()}
+    flat = " ".join(passage.split())
+    found = sorted((s for s in sentences if " ".join(s.split()) in flat), key=len, reverse=True)
+    patterns = (r"\s+".join(map(re.escape, sentence.split())) for sentence in found)
+    return re.split(f"({'|'.join(patterns)})", passage) if found else [passage]
 
 
 def _locate(score: PartScore, text: str, same_label: Part | None) -> list[Span]:

@@ -9,10 +9,18 @@ from typing import Any, get_args
 from markupsafe import Markup
 
 from guardrail.audit import Entry
-from guardrail.audit.review.verdicts import outcome
-from guardrail.values.decision import Action
+from guardrail.values.decision import Action, Effect
 
 ACTIONS: tuple[Action, ...] = get_args(Action)
+EFFECTS: dict[Effect, str] = {
+    "whole": "Served whole",
+    "revised": "Revised",
+    "trimmed": "Trimmed",
+    "withheld": "Withheld",
+    "escalated": "Escalated",
+    "check_failed": "Check failed",
+    "no_draft": "No draft",
+}
 _MISSING = "–"
 _AFTER_REVIEW = {
     "pending": "a holding message, until a reviewer decides",
@@ -119,13 +127,15 @@ def message_text(message: Mapping[str, Any]) -> str:
 
 def outcome_in_words(entry: Entry) -> str:
     """Say what the caller got, and how that differs from the draft."""
-    decision, got, answer = entry.decision, outcome(entry), entry.final.answer
+    decision, got, answer = entry.decision, entry.outcome, entry.final.answer
     if got.status in _AFTER_REVIEW:
         return _AFTER_REVIEW[got.status]
     if decision.unchecked == "cancelled":
         return "the caller left before the end"
+    if entry.has_failed:
+        return f"an error, as the model {'broke off' if answer else 'gave no draft'}"
     if answer is None:
-        return "the model gave no draft"
+        return "the stronger model gave no draft"
     if decision.mode != "enforce":
         return f"{decision.mode} mode serves the draft, whatever the action"
     if not got.released:
@@ -133,7 +143,12 @@ def outcome_in_words(entry: Entry) -> str:
         return "the draft's own refusal, as an abstention" if is_own else "the draft was withheld"
     draft = "the stronger model's draft" if entry.escalation else "the draft"
     if decision.removed:
-        return f"{draft} without {plural(len(decision.removed), 'part')}"
+        counts = {"replaced": len(decision.replaced)}
+        counts["cut"] = len(decision.removed) - counts["replaced"]
+        edits = (f"{plural(count, 'part')} {fate}" for fate, count in counts.items() if count)
+        return f"{draft}, with {' and '.join(edits)}"
+    if decision.retried:
+        return "the model's second reply, after its first tool call was sent back"
     return f"{draft}, with a caveat" if decision.message else draft
 
 

@@ -1,7 +1,7 @@
 """The overview page: a period's request outcomes, the guard's error rate, and its cost."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from datetime import UTC, datetime
 from typing import Self
 
@@ -9,13 +9,10 @@ from fastapi import APIRouter
 from starlette.responses import Response
 
 from guardrail.audit import AuditLog, Drift, Filter, Stats
-from guardrail.calibration.status import CertificateStatus, certificate_status
 from guardrail.console import charts
-from guardrail.console.charts import PERIODS, Chart, Column, Mark, Period, PeriodName
+from guardrail.console.charts import PERIODS, Chart, Column, Mark, Period, PeriodName, thresholds
 from guardrail.console.formats import percent, plural, spaced, whole
 from guardrail.console.session import Admitted, Visit
-from guardrail.console.thresholds import thresholds
-from guardrail.values.decision import RELEASING, Action
 
 router = APIRouter()
 
@@ -33,41 +30,12 @@ NOT_CHECKED = {
 
 
 @dataclass(frozen=True)
-class _Shares:
-    """How some requests ended for their callers. Each request counts once."""
-
-    whole: int
-    trimmed: int
-    withheld: int
-    unanswered: int = 0
-    """No answer, because of an error or a caller who left; or no outcome yet."""
-
-    @property
-    def total(self) -> int:
-        return self.whole + self.trimmed + self.withheld + self.unanswered
-
-    @classmethod
-    def served(cls, log: AuditLog, chosen: Filter, total: Stats) -> Self:
-        """Count what callers got at once. A draft sent for human review counts as withheld."""
-        failures = (replace(chosen, result=result) for result in ("error", "cancelled"))
-        lost = sum(each.decisions - each.served for some in failures for each in log.stats(some))
-        trimmed = total.actions["trim"] - total.unenforced["trim"]
-        withheld = total.decisions - total.served - lost
-        return cls(total.served - trimmed, trimmed, withheld, lost + total.unfinished)
-
-    @classmethod
-    def if_enforced(cls, actions: Mapping[Action, int]) -> Self:
-        released = sum(actions[action] for action in RELEASING)
-        return cls(released - actions["trim"], actions["trim"], sum(actions.values()) - released)
-
-
-@dataclass(frozen=True)
 class _Figures:
     read_at: datetime
     period: Period
     since: datetime
     total: Stats
-    served: _Shares
+    failures: Sequence[tuple[str, int]]
     series: Mapping[datetime, Stats]
     signals: Mapping[str, Sequence[float]]
     drifts: Sequence[Drift]
@@ -83,7 +51,7 @@ class _Figures:
             period,
             since,
             totals[0],
-            _Shares.served(log, chosen, totals[0]),
+            log.failures(chosen),
             {_start(stats): stats for stats in log.stats(chosen, by=period.unit)},
             log.signals(chosen, limit=charts.SAMPLE),
             log.drift(chosen),
@@ -95,41 +63,30 @@ def overview(visit: Admitted, period: PeriodName = "24h") -> Response:
     guard, revision = visit.guard, visit.query.get("revision")
     subject = guard.audit, visit.policy, revision, PERIODS[period]
     figures = visit.site.recent.get(subject, lambda: _Figures.read(*subject), keep=_is_large)
-    latest = guard.audit.list(Filter(policy=visit.policy), limit=1)
-    calibration = guard.calibration
+    own, calibration = Filter(policy=visit.policy), guard.calibration
+    # A bound is about the policy as it stands, so it takes no notice of the period.
+    bounds = visit.site.recent.get(
+        (guard.audit, guard.revision.id), lambda: guard.audit.bounds(own, revision=guard.revision)
+    )
     context = {
         "period": period,
         "revision": revision,
-        "latest": latest[0] if latest else None,
-        "standing": _standing(visit),
+        "latest": next(iter(guard.audit.list(own, limit=1)), None),
+        "bounds": bounds,
         "outdated": calibration.outdated(guard.policy) if calibration else None,
     }
     if figures is None:
         return visit.page("quiet.html", **context)
-    error = figures.total.error
     expected = calibration.expected.coverage if calibration and calibration.expected else None
-    target = calibration.certificate.max_error if calibration and calibration.certificate else None
     return visit.page(
         "overview.html",
         figures=figures,
         since=_typed(figures.since),
-        if_enforced=_Shares.if_enforced(figures.total.unenforced),
         over_time=_results(visit, figures),
         distributions=charts.distributions(figures.signals, thresholds(guard.policy, calibration)),
         coverage=_coverage(figures, expected),
         calls=_calls(figures),
-        max_error=target,
-        error_top=charts.ceiling(max(error.high if error else 0, target or 0)),
         **context,
-    )
-
-
-def _standing(visit: Visit) -> CertificateStatus:
-    """Return the certificate's status, cached per guard if reading the spot checks is slow."""
-    guard = visit.guard
-    key = "standing", id(guard)
-    return visit.site.recent.get(
-        key, lambda: certificate_status(guard.policy, guard.calibration, guard.audit)
     )
 
 

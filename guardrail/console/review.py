@@ -11,9 +11,10 @@ from starlette.responses import Response
 
 from guardrail.audit import Entry, Summary
 from guardrail.audit.entry import Waiting
-from guardrail.audit.review import spans, verdicts
+from guardrail.audit.review.labels import in_draft
+from guardrail.audit.review.queue import trimmed
 from guardrail.base.errors import InputError
-from guardrail.console.decisions import MarksForm, VerdictForm, find
+from guardrail.console.decisions import LabelForm, MarksForm, VerdictForm, find
 from guardrail.console.session import OWN_FORM, Admitted
 
 router = APIRouter(prefix="/review")
@@ -37,9 +38,9 @@ class _Queue:
     def policy(self) -> str | None:
         return None if self.every_policy else self.visit.policy
 
-    def url(self, **query: object) -> str:
+    def url(self, path: str = "/review", **query: object) -> str:
         kept = {"kind": self.kind, "after": self.after, "every_policy": self.every_policy or None}
-        return self.visit.url("/review", **kept | query)
+        return self.visit.url(path, **kept | query)
 
     def listed(self, after: str | None, limit: int) -> list[Summary]:
         return self.visit.guard.audit.queue(self.kind, limit, after, policy=self.policy)
@@ -61,7 +62,7 @@ class _Queue:
         self,
         entry: Entry | None,
         status: int = 200,
-        form: VerdictForm | None = None,
+        form: MarksForm | None = None,
         problem: str | None = None,
     ) -> Response:
         visit, log = self.visit, self.visit.guard.audit
@@ -72,7 +73,7 @@ class _Queue:
             "review.html",
             status,
             queue=self,
-            done=done if done and done.review else None,
+            done=done if done and done.labels else None,
             sizes=log.queue_size(policy=self.policy),
             in_log=sum(log.queue_size().values()),
             items=items[:_PAGE],
@@ -112,6 +113,18 @@ def resolve(queue: _ChosenQueue, id: str, form: Annotated[VerdictForm, Form()]) 
     return visit.redirect(queue.url(past=id, done=id))
 
 
+@router.post("/label", dependencies=OWN_FORM)
+def label(queue: _ChosenQueue, id: str, form: Annotated[LabelForm, Form()]) -> Response:
+    visit = queue.visit
+    log, entry = find(visit, id, turn=True)
+    visit.path = "/review"  # for the page's links, if an error shows it again
+    try:
+        form.save(visit, log, entry)
+    except InputError as error:
+        return queue.page(entry, 400 if visit.has_own_form else 403, form, str(error))
+    return visit.redirect(queue.url(past=id, done=id))
+
+
 @router.get("/{id}/rest")
 def rest(visit: Admitted, id: str, marks: Annotated[MarksForm, Query()]) -> Response:
     """What the caller would get without the marked parts. Parts that depend on them go too."""
@@ -119,7 +132,7 @@ def rest(visit: Admitted, id: str, marks: Annotated[MarksForm, Query()]) -> Resp
     try:
         if not marks.wrong:
             raise InputError("mark the parts that are wrong")
-        text = verdicts.trimmed(entry, spans.in_draft(entry, marks.wrong))
+        text = trimmed(entry, in_draft(entry, marks.wrong))
     except InputError as error:
         return visit.page("rest.html", problem=str(error))
     return visit.page("rest.html", problem=None, text=text)

@@ -33,7 +33,7 @@ SESSION_SECONDS = 12 * 3600
 _UNNAMED = "console"
 _LOGIN_FIELDS = ("token", "name", "key", "resend")
 _LONGEST_NAME = 80
-_OWN_PAGE = re.compile(r"/(\w[\w/]*)?(\?[\w%+=&.~-]*)?", re.ASCII)
+_OWN_PAGE = re.compile(r"/(\w[\w/-]*)?(\?[\w%+=&.~-]*)?", re.ASCII)
 _REUSE = 20
 """A result is cached for this many times its read time, which caps the load at a twentieth."""
 

@@ -2,6 +2,7 @@
 
 import io
 import re
+from collections.abc import Mapping
 from itertools import chain, count
 from typing import Any
 
@@ -12,10 +13,10 @@ from starlette.responses import Response
 from guardrail.audit import Filter
 from guardrail.base.errors import CheckFailed, PolicyError
 from guardrail.console import charts
-from guardrail.console.charts import PERIODS, PeriodName
+from guardrail.console.charts import PERIODS, PeriodName, thresholds
 from guardrail.console.session import Admitted, Visit
-from guardrail.console.thresholds import rules_with, thresholds
 from guardrail.policy import Policy
+from guardrail.policy.rules import Path
 
 router = APIRouter(prefix="/what-if")
 
@@ -50,6 +51,19 @@ def what_if(visit: Admitted, period: PeriodName = "30d") -> Response:
         is_void=bool(calibration and calibration.valid_for.policy_mismatch(policy)),
         **context,
     )
+
+
+def rules_with(policy: Policy, changes: Mapping[Path, str]) -> list[dict[str, Any]]:
+    """The rules as JSON data, with some thresholds as someone typed them."""
+    rules = [
+        rule.model_dump(mode="json", exclude_none=True, exclude_unset=True) for rule in policy.rules
+    ]
+    for (*steps, side), typed in changes.items():
+        holder: Any = rules
+        for step in steps:
+            holder = holder[step]
+        holder[side] = typed
+    return rules
 
 
 def _rules(visit: Visit) -> list[dict[str, Any]]:

@@ -1,4 +1,4 @@
-"""Add the tokens written to a provider's cache.
+"""Add the tokens written to a provider's cache, and whether a tool call was retried.
 
 Rows may now have the action `revise`. Older releases cannot read those, and refuse this version.
 """
@@ -12,3 +12,4 @@ down_revision = "0002"
 
 def upgrade() -> None:
     op.add_column("guardrail_decisions", sa.Column("cache_write_tokens", sa.BigInteger))
+    op.add_column("guardrail_decisions", sa.Column("retried", sa.Boolean))

@@ -12,9 +12,10 @@ from starlette.testclient import TestClient
 from guardrail import Guard, Request
 from guardrail.checkers.prompts import by_sources
 from guardrail.console import create_console
-from guardrail.testing import ScriptedModel, confident, guessing, reply_by_words
+from guardrail.testing import confident, guessing, reply_by_words
 from guardrail.text.reading import read
 from tests import policies
+from tests.pipeline.judges import Judged
 
 KEY = "the-admin-key"
 SECRET = "Zanzibar"
@@ -27,6 +28,7 @@ PASSAGES = [
     "receiving the parcel.",
 ]
 MADE_UP = "Return postage costs 12 euros."
+MENDED = "Return postage costs 4 euros."
 ANSWER = f"""You can return a kettle within **30 days** of delivery.
 
 1. Open the Orders page and choose Return.
@@ -54,8 +56,9 @@ def kettle(guard, answer=ANSWER, reason="Postage is 4 euros, not 12."):
     reply = json.loads(reply_by_words(prompt))
     (line,) = (n for s in prompt.sources for n, text in s.lines.items() if "4 euros" in text)
     (part,) = (n for n, text in prompt.parts.items() if text == MADE_UP)
-    reply["parts"][part - 1] = [part, "side", 95, line, reason, "It costs 4 euros."]
-    judge = ScriptedModel("unused", judge=[json.dumps(reply)])
+    reply["parts"][part - 1] = [part, "side", 95, line, reason, MENDED]
+    replies = iter([json.dumps(reply)])  # and a mended answer passes as `words` sees it
+    judge = Judged(judge=lambda asked: next(replies, None) or reply_by_words(asked))
     return guard.using(judge).check(question, answer, context=PASSAGES).id
 
 

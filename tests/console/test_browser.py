@@ -9,7 +9,7 @@ from guardrail.testing import ScriptedModel, confident, guessing
 from tests import policies
 from tests.adapters.transformers.test_euq import trace
 from tests.console.browsing import expect, press
-from tests.console.site import ANSWER, MADE_UP, PAGES, PASSAGES, ask, desk, guard, kettle, png
+from tests.console.site import ANSWER, MADE_UP, PAGES, ask, desk, guard, kettle, png
 
 MARKUP = "</textarea></title>\"'><b id=made>{{ 7*7 }}</b><img src=x onerror=alert(1)>"
 PHONE = {"viewport": {"width": 375, "height": 700}, "has_touch": True, "is_mobile": True}
@@ -24,7 +24,7 @@ def test_queue_is_worked_by_keyboard_alone(visit):
         press(page, key)
         expect(page.locator(".draft")).to_contain_text(draft)
 
-    page.keyboard.type("anjar or crack")  # once in the note, these letters are no shortcuts
+    page.keyboard.type("awjar or crack")  # once in the note, these letters are no shortcuts
     assert held.audit.outcome(two).status == "pending"
     page.keyboard.press("Escape")
     press(page, "Enter")
@@ -50,15 +50,16 @@ def test_parts_are_read_and_cut_by_keyboard(visit):
     page.goto("review")
     expect(page.get_by_text("its original box").first).to_be_hidden()
     expect(page.locator(".draft li")).to_have_count(2)
-    page.keyboard.press("p")
+    page.keyboard.type("ppp")  # the doubted part, the last, and round to the first
     expect(page.locator(".finding.chosen")).to_contain_text("Supported by passage 1")
     page.keyboard.type("ppp")
-    expect(page.locator(".finding.chosen q")).to_have_text("Return postage costs 4 euros.")
+    expect(page.locator(".finding.chosen li q")).to_have_text("Return postage costs 4 euros.")
     page.keyboard.press("x")
     page.reload()
     expect(page.get_by_role("checkbox", name="Part 4 is wrong")).to_be_checked()
     expect(page.locator("#rest")).to_contain_text("post office.Refunds reach")
-    page.keyboard.press("t")
+    page.keyboard.press("p")
+    expect(page.locator(".finding.chosen")).to_contain_text(MADE_UP)
     press(page, "Enter")
     entry = held.audit.get(id)
     assert [entry.draft[start:end] for start, end in entry.spans] == [MADE_UP]
@@ -70,16 +71,18 @@ def test_a_tap_on_a_phone_brings_up_the_parts_evidence(visit):
     id = kettle(served, ANSWER + "\n\nYou can return a kettle within 30 days." * 20)
     page = visit(served, **PHONE)
     page.goto(f"decisions/{id}")
-    expect(page.locator("#outcome")).not_to_contain_text(MADE_UP)
+    expect(page.locator("#outcome del")).to_be_in_viewport()
+    expect(page.locator("#served")).not_to_contain_text(MADE_UP)
     page.locator(".draft del").tap()
-    expect(page.locator(".finding.chosen q")).to_be_in_viewport()
+    expect(page.locator(".finding.chosen li q")).to_be_in_viewport()
     page.get_by_role("checkbox", name="Part 4 is wrong").tap()
     page.locator(".finding.chosen").get_by_role("link", name="passage 3").tap()
-    expect(page.get_by_text(PASSAGES[2])).to_be_in_viewport()
+    expect(page.locator(".quoted")).to_have_text("Return postage costs 4 euros.")
+    expect(page.locator(".quoted")).to_be_in_viewport()
     page.get_by_role("button", name="Back to the draft").tap()
-    page.get_by_role("button", name="The ticked parts are wrong").tap()
+    page.get_by_role("radio", name="Yes").tap()
+    page.get_by_role("button", name="Save the label").tap()
     expect(page.get_by_text("1 part marked")).to_be_visible()
-    expect(page.get_by_role("checkbox", name="Part 4 is wrong")).not_to_be_checked()
 
 
 def test_euqs_tokens_are_shown_under_the_image(visit):
@@ -108,7 +111,8 @@ def test_enter_in_a_note_chooses_no_label(visit):
     page.goto(f"decisions/{id}")
     page.get_by_label("Note").fill("Not so")
     page.keyboard.press("Enter")
-    page.get_by_role("button", name="The draft is wrong").click()
+    page.keyboard.press("Escape")
+    page.keyboard.press("n")
     expect(page.get_by_text("Labelled by")).to_be_visible()
     assert [label.correct for label in served.audit.get(id).labels] == [False]
 

@@ -107,7 +107,7 @@ def test_escalation_to_a_model_shows_both_drafts():
     rules = policies.on_disagreement("escalate", to={"provider": "openai", "name": "large"})
     console = Console(guard(rules=rules, escalate_to=confident("Nowhere"))).signed_in()
     page = words(console.get(f"/decisions/{console.withheld()}"))
-    assert page.index(SECRET) < page.index("Escalation by") < page.index("Nowhere")
+    assert page.index(SECRET) < page.index("Escalation by") < page.rindex("Nowhere")
     assert "Why escalate" in page and "Then allow" in page
 
 

@@ -93,7 +93,8 @@ def test_under_a_low_threshold_the_weakest_part_is_marked():
 def test_shadow_mode_says_that_nothing_was_cut():
     console = Console(scoring.guard(mode="shadow"), key=None)
     page = words(console.get(f"/decisions/{console.guard.ask('Pets?').id}"))
-    assert "would be cut Cows come" in page and f"whatever the action {scoring.DRAFT}" in page
+    assert "would be cut Cows come" in page and f"from Zanzibar. {scoring.DRAFT}" in page
+    assert "The answer that enforcing would serve Cats purr. Dogs bark." in page
 
 
 def test_json_is_marked_field_by_field(console):
@@ -108,14 +109,11 @@ def test_a_cut_is_struck_out_and_named_with_its_rival(audit):
     draft = "# Pets\n\nCats purr.\n\n| Pet | Home |\n|---|---|\n| cow | Zanzibar |\n| dog | here |"
     id = console.guard.check("Pets?", draft, context="Cows come from Devon.").id
     page = console.get(f"/decisions/{id}")
-    assert re.findall("<del>(.*?)</del>", page.text) == ["cow", "Zanzibar"]
+    assert re.findall("<del>(.*?)</del>", page.text)[1:] == ["cow", "Zanzibar"]
     assert "Contradicted by passage 1 Cows come from Devon." in words(page)
-    got = words(page).split("What the caller got")[1]
-    assert (
-        got.startswith(" the draft without 1 part Pets")
-        and "dog here" in got
-        and "Zanzibar" not in got
-    )
+    changes, served = words(page).split("Question")[0].split(" Pets ")
+    assert "the draft, with 1 part cut" in changes and "Zanzibar" in changes
+    assert "dog here" in served and "Zanzibar" not in served
 
 
 def test_a_released_entry_without_offsets_is_marked(console):
@@ -168,7 +166,7 @@ def test_marked_parts_are_stored_and_the_rest_is_released():
         ("trim", [f"0-{len(ANSWER)}"], "nothing of substance"),
         ("trim", ["0-99999"], "no stretch of the draft"),
         ("trim", ["the first"], "cannot be used"),
-        ("approve", ticked(MADE_UP), "Unmark them"),
+        ("approve", ticked(MADE_UP), "Unmark it"),
     ],
 )
 def test_marks_that_do_not_fit_the_verdict_save_nothing(verdict, wrong, message):
@@ -183,8 +181,8 @@ def test_a_spot_check_of_a_trimmed_answer_is_labelled_by_part():
     console = Console(scoring.guard(review={"spot_check": 1}), key=None)
     id = console.guard.ask("Pets?").id
     page = console.get("/review")
-    assert "without 1 part Cats purr. Dogs bark." in words(page) and "Devon" not in page.text
-    console.post(f"/review?id={id}", verdict="trim", wrong=boxes(page)[0])
+    assert "Answer Cats purr. Dogs bark. Draft" in words(page) and "Devon" not in page.text
+    console.post(f"/review/label?id={id}", correct="true", wrong=boxes(page)[0])
     assert console.log.get(id).spans == (span_of("Cows come from Zanzibar.", scoring.DRAFT),)
     assert console.log.stats()[0].error.wrong == 0
 

@@ -8,8 +8,8 @@ from hypothesis import strategies as st
 
 from guardrail import Policy
 from guardrail.console import charts, formats
+from guardrail.console.charts import thresholds
 from guardrail.console.session import Recent
-from guardrail.console.thresholds import thresholds
 from guardrail.testing import confident
 from guardrail.values.decision import Cost
 from tests import policies
@@ -30,10 +30,9 @@ def test_figures_and_columns_are_the_logs(audit_url, period):
         "Requests 4",
         "Served whole 75% 3 answers",
         "Withheld 25% 1 by the rules",
-        "No certificate is in force: the policy has none",
-        "more labelled spot checks would certify 10%",
+        str(*console.log.bounds()),
+        "Labelled wrong: 1 of 3. At this rate, more labels will not show 10%.",
         "Coverage 75%",
-        "Live error 33.3% 6.1% to 79.2%",
         "To review 1",
         "allow 3 75%",
         "Calls per decision 5.0",
@@ -87,11 +86,12 @@ def test_every_request_counts_once_and_an_outage_is_no_abstention(console):
     page = console.get("/")
     for figure in (
         "Requests 10",
-        "Served whole 60% 6 answers Trimmed 10% 1 served with a cut",
-        "Withheld 10% 1 by the rules; 2 more failed or did not finish",
+        "Served whole 50% 5 answers Edited 10% 0 revised, 1 trimmed",
+        "Withheld 10% 1 by the rules Escalated 10%",
+        "10% of requests failed",
         "Not checked 4 1 error, 1 skipped, 1 dropped, 1 cancelled",
         "Checks cost 0.00100 25% of all spending",
-        "Serve whole 0% 0 Trim 50% 1 Withhold or escalate 50% 1",
+        "Served whole 0% Trimmed 50% Withheld 50%",
         "abstain 2 20% escalate 1 10% error 1 10% skipped 1 10% dropped 1 10% cancelled 1 10%",
         "Coverage 50%",
     ):

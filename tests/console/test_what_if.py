@@ -6,7 +6,7 @@ from ruamel.yaml import YAML
 
 from guardrail import Guard
 from guardrail.calibration import calibrate
-from guardrail.console.thresholds import rules_with
+from guardrail.console.what_if import rules_with
 from guardrail.testing import ScriptedModel, guessing
 from tests import policies
 from tests.console.site import Console, ask, guard, words
@@ -108,7 +108,7 @@ def test_an_edit_that_the_gateway_refused_is_shown_until_it_is_mended(tmp_path, 
 def test_overview_raises_the_drift_alarm(certified):
     certified.allowed()
     page = words(certified.get("/"))
-    assert "Drift No alarm" in page and "Certificate In force at most 30% wrong" in page
+    assert "Drift No alarm" in page and "Certificate in force With 90% confidence" in page
     for _ in range(12):
         ask(certified.guard, guessing("Some far longer answer than any before"))
     page = words(certified.get("/"))

@@ -15,12 +15,10 @@ from statistics import median
 from typing import TypeAlias
 
 import numpy as np
-import sqlalchemy as sa
 from pydantic import BaseModel
 
-from guardrail.audit.analytics.stats import LET_THROUGH
-from guardrail.audit.storage.database import Database
-from guardrail.audit.storage.decode import REST_IS_RIGHT, Reader, calibration_of
+from guardrail.audit.analytics.bound import decided_alike, spot_checks
+from guardrail.audit.storage.decode import Reader, calibration_of
 from guardrail.audit.storage.query import Filter, StoredRow, scan
 from guardrail.audit.storage.schema import decisions
 from guardrail.base.errors import InputError
@@ -68,15 +66,17 @@ class Drift(BaseModel, frozen=True):
     """What could not be tested, and why."""
 
 
-def drift(database: Database, where: Filter, window: int, rate: float) -> list[Drift]:
+def drift(reader: Reader, where: Filter, window: int, rate: float) -> list[Drift]:
     """Test each policy seen in the latest `window` decisions, using its latest revision."""
     if not 0 < rate < 1:
         raise InputError(f"a false-alarm rate lies between 0 and 1, as 0.01 does; {rate} does not")
     latest: dict[str, StoredRow] = {}
-    for row in scan(database, where, ("policy", "revision", "revision_digest"), limit=window):
+    for row in scan(
+        reader.database, where, ("policy", "revision", "revision_digest"), limit=window
+    ):
         latest.setdefault(row["policy"], row)
     return [
-        _report(_RecentDecisions(database, replace(where, policy=name), window, row), rate)
+        _report(reader, replace(where, policy=name), row, window, rate)
         for name, row in sorted(latest.items())
     ]
 
@@ -120,46 +120,18 @@ def shift_p_value(values: Sequence[float], percentiles: Sequence[float], m: int)
     return min(1.0, 2 * math.exp(-2 * distance**2 * n * m / (n + m)))
 
 
-class _RecentDecisions:
-    """A policy's recent decisions, from the revisions that behave as its latest does."""
-
-    def __init__(self, database: Database, where: Filter, window: int, latest: StoredRow) -> None:
-        self._database, self._where, self._window = database, where, window
-        self._reader = Reader()
-        self.latest = latest
-        self.revision = self._revision(latest["revision_digest"])
-
-    def checked(self) -> list[StoredRow]:
-        tried = [decisions.c.unchecked.is_(None)]
-        found = scan(self._database, self._where, _COLUMNS, limit=self._window, only=tried)
-        return self._alike([row for row in found if row["checked"]])
-
-    def spot_checks(self) -> list[bool]:
-        """Return the labels of the spot checks that were let through, with True for correct."""
-        label = [sa.case((LET_THROUGH, REST_IS_RIGHT)).label("correct")]
-        drawn = replace(self._where, sampled=True)
-        found = scan(self._database, drawn, ["revision_digest"], limit=self._window, also=label)
-        return [row["correct"] for row in self._alike(list(found)) if row["correct"] is not None]
-
-    def _alike(self, rows: list[StoredRow]) -> list[StoredRow]:
-        digests = {row["revision_digest"] for row in rows}
-        alike = {d for d in digests if _behaviour(self._revision(d)) == _behaviour(self.revision)}
-        return [row for row in rows if row["revision_digest"] in alike]
-
-    def _revision(self, digest: str) -> Revision:
-        with self._database.reading() as connection:
-            return self._reader.revision(connection, digest)
-
-
-def _report(traffic: _RecentDecisions, rate: float) -> Drift:
-    recent = traffic.checked()
+def _report(reader: Reader, where: Filter, latest: StoredRow, window: int, rate: float) -> Drift:
+    revision, tried = reader.revision(latest["revision_digest"]), [decisions.c.unchecked.is_(None)]
+    found = scan(reader.database, where, _COLUMNS, limit=window, only=tried)
+    recent = decided_alike(reader, [row for row in found if row["checked"]], revision)
     tests: list[_Test] = []
     note: str | None = "the policy has no calibration to compare with"
-    if calibration := calibration_of(traffic.revision):
-        skipped = _incomparable(traffic.revision, calibration, recent)
+    if calibration := calibration_of(revision):
+        skipped = _incomparable(revision, calibration, recent)
         tests += _signal_tests(calibration, recent, skipped)
         tests += _coverage_test(calibration, recent)
-        tests += _error_test(calibration, traffic.spot_checks())
+        drawn = decided_alike(reader, spot_checks(reader, where, window), revision)
+        tests += _error_test(calibration, [row["correct"] for row in drawn if row["served"]])
         why = "these were not always measured in full, so coverage is tested in their place: "
         note = why + ", ".join(sorted(skipped)) if skipped else None
     checks = tuple(
@@ -167,8 +139,8 @@ def _report(traffic: _RecentDecisions, rate: float) -> Drift:
         for what, e, o, n, p in tests
     )
     return Drift(
-        policy=traffic.latest["policy"],
-        revision=traffic.latest["revision"],
+        policy=latest["policy"],
+        revision=latest["revision"],
         decisions=len(recent),
         alarm=any(check.alarm for check in checks),
         false_alarm_rate=rate,
@@ -207,8 +179,8 @@ def _coverage_test(calibration: Calibration, recent: list[StoredRow]) -> Iterato
         yield "coverage", expected.coverage, now / n, n, min(1, 2 * min(higher, lower))
 
 
-def _error_test(calibration: Calibration, labels: list[bool]) -> Iterator[_Test]:
-    n, wrong, expected = len(labels), labels.count(False), calibration.expected
+def _error_test(calibration: Calibration, labels: list[bool | None]) -> Iterator[_Test]:
+    n, wrong, expected = len(labels) - labels.count(None), labels.count(False), calibration.expected
     if n and calibration.certificate:
         limit = calibration.certificate.max_error
         yield "error", limit, wrong / n, n, excess_p_value(wrong, n, limit)
@@ -216,14 +188,6 @@ def _error_test(calibration: Calibration, labels: list[bool]) -> Iterator[_Test]
         m = round(expected.rows * expected.coverage)
         p_value = higher_p_value(wrong, n, round(expected.error * m), m)
         yield "error", expected.error, wrong / n, n, p_value
-
-
-def _behaviour(revision: Revision) -> object:
-    """Return the settings that affect signals and actions, so not messages, names or the mode."""
-    policy = revision.policy
-    rules = [(rule["when"], rule["action"]) for rule in policy["rules"]]
-    settings = [policy.get(key) for key in ("model", "paraphraser", "detectors", "default")]
-    return revision.calibration, revision.signal_version, rules, settings
 
 
 def _signals_cut_short(revision: Revision, calibration: Calibration, has_stopped: bool) -> set[str]:

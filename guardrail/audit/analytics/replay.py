@@ -8,17 +8,17 @@ from __future__ import annotations
 import json
 import math
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from itertools import islice
 from typing import Any
 
+import sqlalchemy as sa
 from pydantic import BaseModel
 
 from guardrail.audit.entry import Entry, Summary
 from guardrail.audit.privacy import without_keys
-from guardrail.audit.storage.database import Database
 from guardrail.audit.storage.decode import CORRECT, TAGS, Reader, calibration_of, summaries
 from guardrail.audit.storage.query import Filter, StoredRow, scan
 from guardrail.base.errors import CheckFailed
@@ -29,15 +29,16 @@ from guardrail.pipeline.pipeline import GivenAnswerSource
 from guardrail.pipeline.record import Revision
 from guardrail.policy import Policy
 from guardrail.policy.calibration import Calibration, Signals, Wave
-from guardrail.policy.decide import NO_TAGS, Tags, Unmeasured, decide, settled, skips
+from guardrail.policy.decide import NO_TAGS, RuleOutcome, Tags, Unmeasured, decide, settled, skips
 from guardrail.policy.settings import Budget
-from guardrail.policy.trimming import decide_by_part
-from guardrail.values.answer import is_structured
-from guardrail.values.decision import RELEASING, Action
+from guardrail.policy.trimming import after_second_check, decide_by_part
+from guardrail.values.answer import Answer, is_structured
+from guardrail.values.decision import BY_PART, RELEASING, Action, Effect, effect_of
+from guardrail.values.scores import PartScore
 
 _COLUMNS = (
     *("action", "rule", "model", "mode", "released", "checked", "unchecked", "not_needed"),
-    *("signals", "details", "revision_digest"),
+    *("failed", "retried", "signals", "details", "revision_digest"),
 )
 _PAGE = 500
 _UNCHECKED = {
@@ -88,15 +89,17 @@ class Replay(BaseModel, frozen=True):
     unknown: tuple[Unknown, ...]
     """The decisions that the stored signals cannot settle: `reason`, `count` and `examples`."""
     before: dict[Action, int]
-    """The actions that were taken, where the new one is known."""
+    """The actions that were taken, where the new one is known and nothing failed."""
     after: dict[Action, int]
     """The actions that the new policy would take on the same decisions."""
+    errors: dict[Effect, int]
+    """The requests that no rule decides: those with `no_draft`, and those whose `check_failed`."""
     notes: tuple[str, ...]
     """Caveats about the result."""
 
 
 def replay(
-    database: Database,
+    reader: Reader,
     policy: Policy,
     calibration: Calibration | None,
     where: Filter | None,
@@ -104,26 +107,31 @@ def replay(
     limit: int | None,
     progress: Callable[[int], None] | None,
 ) -> Replay:
+    """Replay the chosen decisions, and group them by how their action would change."""
     policy = policy.with_checkers(calibration.valid_for.detectors) if calibration else policy
     calibration, notes = _calibration_for(policy, calibration)
-    known: dict[tuple[Action, Action], _Group] = defaultdict(_Group)
+    changed: dict[tuple[Action, Action], _Group] = defaultdict(_Group)
     unknown: dict[str, _Group] = defaultdict(_Group)
-    rescored = recut = 0
-    chosen = scan(database, where, _COLUMNS, limit=limit, also=[CORRECT, TAGS.label("tags")])
-    for count, (row, result) in enumerate(_replayed(database, chosen, policy, calibration), 1):
-        details = row["details"]
-        if isinstance(result, _CannotTell):
-            group = unknown[str(result)]
-        else:
-            group = known[row["action"], result.action]
-            rescored += result.is_rescored
-            is_trimmed_again = row["action"] == result.action == "trim"
-            recut += is_trimmed_again and result.removed != _removed(details)
-        group.labels[_draft_is_right(row)] += 1
-        if len(group.examples) < examples:
-            group.examples.append(row["seq"])
+    before, after, errors = Counter[Action](), Counter[Action](), Counter[Effect]()
+    count = rescored = recut = 0
+    also = [CORRECT, TAGS.label("tags")]
+    chosen = scan(reader.database, where, _COLUMNS, limit=limit, also=also)
+    for count, (row, result) in enumerate(_replayed(reader, chosen, policy, calibration), 1):
         if progress and count % 1000 == 0:
             progress(count)
+        if isinstance(result, _CannotTell):
+            unknown[str(result)].add(row, examples)
+            continue
+        old, new, details = row["action"], result.action, row["details"]
+        if row["failed"]:
+            errors[effect_of(old, failed=True, has_draft=bool(details["draft"]))] += 1
+        else:
+            before[old] += 1
+            after[new] += 1
+        if old != new:
+            changed[old, new].add(row, examples)
+        rescored += result.is_rescored
+        recut += old == new == "trim" and result.removed != _removed(details)
     if recut:
         notes += (f"{recut:,} of the answers that are still trimmed would lose other parts",)
     if rescored:
@@ -131,7 +139,19 @@ def replay(
             f"{rescored:,} of the decisions were measured by an older signal version, and are "
             "replayed from the values stored then. Today's scoring may differ",
         )
-    return _report(database, known, unknown, notes)
+    with reader.database.reading() as db:
+        changes = [Change(before=old, after=new, **g.read(db)) for (old, new), g in changed.items()]
+        unknowns = [Unknown(reason=reason, **group.read(db)) for reason, group in unknown.items()]
+    return Replay(
+        decisions=count,
+        unchanged=before.total() + errors.total() - sum(change.count for change in changes),
+        changes=tuple(sorted(changes, key=lambda change: -change.count)),
+        unknown=tuple(sorted(unknowns, key=lambda group: -group.count)),
+        before=before,
+        after=after,
+        errors=errors,
+        notes=notes,
+    )
 
 
 class _CannotTell(Exception):
@@ -154,6 +174,18 @@ class _Replayed:
 class _Group:
     labels: Counter[bool | None] = field(default_factory=Counter)
     examples: list[int] = field(default_factory=list)
+
+    def add(self, row: StoredRow, most_examples: int) -> None:
+        self.labels[_draft_is_right(row)] += 1
+        if len(self.examples) < most_examples:
+            self.examples.append(row["seq"])
+
+    def read(self, connection: sa.Connection) -> dict[str, Any]:
+        counts = {"count": self.labels.total(), "right": self.labels[True]}
+        return counts | {
+            "wrong": self.labels[False],
+            "examples": summaries(connection, self.examples),
+        }
 
 
 class _RevisionReplayer:
@@ -185,17 +217,20 @@ class _RevisionReplayer:
         tags = self._tags(row)
         if skipped := skips(policy, tags):
             return _Replayed(skipped.action)
-        if draft == "tool_call" and policy.on_tool_call == "pass":
+        if draft == "tool_call" and self._passes_calls(entry):
             return _Replayed("allow")
+        if draft == "tool_call" and not (row["checked"] or row["failed"]):
+            raise _CannotTell("a tool call was passed on, so it has no signals")
         if row["unchecked"]:
             raise _CannotTell(_UNCHECKED[row["unchecked"]])
         if row["checked"]:
             result = self._decide(row, details.get("wave"), tags, entry)
             if result.action in RELEASING and _was_ended(row, details):
                 raise _CannotTell("the stream was ended, so the rest of the draft was not checked")
+            is_newly_doubted = row["action"] in RELEASING and result.action not in RELEASING
+            if draft == "tool_call" and is_newly_doubted and not row["retried"]:
+                raise _CannotTell("the tool call would be doubted, and may pass at its second try")
             return result
-        if draft == "tool_call" and self._past.policy["on_tool_call"] == "pass":
-            raise _CannotTell("a tool call was passed on, so it has no signals")
         if not self._would_fail_alike():
             raise _CannotTell("the check failed, and might not with these detectors and limits")
         # Text that a rule cut or withheld before the failure stays cut or withheld.
@@ -205,6 +240,14 @@ class _RevisionReplayer:
             if is_salvaged
             else _Replayed(policy.on_error)
         )
+
+    def _passes_calls(self, entry: Entry | None) -> bool:
+        if self._policy.on_tool_call == "pass":
+            return True
+        if entry is None:
+            raise _NeedsEntry
+        names = [call.name for call in entry.draft_tool_calls]
+        return bool(names) and all(map(self._policy.skips_tool, names))
 
     def _would_fail_alike(self) -> bool:
         then, now = _LATER_KEYS | dict(self._past.policy), _LATER_KEYS | self._document
@@ -225,8 +268,7 @@ class _RevisionReplayer:
         self, row: StoredRow, stopped_at: int | None, tags: Tags, entry: Entry | None
     ) -> _Replayed:
         policy, calibration, stored = self._policy, self._calibration, json.loads(row["signals"])
-        unusable = {*self._stale, *self._judged_differently, "risk"}
-        signals = {n: v for n, v in stored.items() if n not in unusable}
+        signals = self._usable(stored)
         lacking = self._read.intersection(OF_THE_DRAFT.signals) - signals.keys()
         if lacking and not policy.asks_a_judge:  # these can be computed from the draft
             signals = draft_signals(_inquiry(entry, "the rules need a newer signal")) | signals
@@ -240,46 +282,60 @@ class _RevisionReplayer:
             verdict = decide(policy, signals, levels, tags=tags)
             if stopped_at and not self._is_settled(signals, stopped_at, wave, tags):
                 raise _CannotTell("probing stopped early, too near one of the new thresholds")
-            is_trim = verdict.action == "trim"
-            result = (
-                self._trim(signals, wave, tags, entry) if is_trim else _Replayed(verdict.action)
-            )
+            if verdict.action in BY_PART:
+                verdict = self._edit(signals, wave, tags, entry)
         except CheckFailed as error:
             raise _CannotTell(self._why_absent(error, row["not_needed"])) from None
-        return replace(result, is_rescored=self._past.signal_version < SIGNAL_VERSION)
+        removed = verdict.trimmed.removed if verdict.trimmed else ()
+        return _Replayed(verdict.action, removed, self._past.signal_version < SIGNAL_VERSION)
+
+    def _usable(self, signals: Signals) -> Signals:
+        unusable = {*self._stale, *self._judged_differently, "risk"}
+        return {name: value for name, value in signals.items() if name not in unusable}
 
     def _is_settled(self, signals: Signals, probes: int, wave: Wave | None, tags: Tags) -> bool:
         if wave and (calibration := self._calibration or self._past_calibration):
             return calibration.settled(self._policy, signals, wave, tags)
         return settled(self._policy, signals, probes, tags)
 
-    def _trim(
+    def _edit(
         self, signals: Signals, wave: Wave | None, tags: Tags, entry: Entry | None
-    ) -> _Replayed:
+    ) -> RuleOutcome:
+        """Trim or revise the stored draft. A mended text counts only if it was checked then."""
+
+        def by_part(inquiry: Inquiry, signals: Signals, parts: Sequence[PartScore]) -> RuleOutcome:
+            spans = {(part.start, part.end) for part in inquiry.reading.parts}
+            if not all((part.start, part.end) in spans for part in parts if part.signals):
+                raise _CannotTell("trim needs the signals of each part, and the parts differ now")
+            return decide_by_part(
+                self._policy,
+                signals,
+                [replace(part, signals=self._usable(part.signals)) for part in parts],
+                inquiry.reading,
+                self._calibration,
+                wave,
+                structured=is_structured(inquiry.request, inquiry.draft),
+                calls_start=inquiry.calls_start,
+                question=inquiry.request.asking,
+                tags=tags,
+                pending=self._read - signals.keys(),
+            )
+
         if self._past.signal_version < _PARTS_SINCE:
             raise _CannotTell("trim needs the signals of each part, which were not stored then")
         if entry is None:
             raise _NeedsEntry
-        inquiry = _inquiry(entry, "trim needs the text")
-        spans = {(part.start, part.end) for part in inquiry.reading.parts}
-        if not all((part.start, part.end) in spans for part in entry.parts if part.signals):
-            raise _CannotTell("trim needs the signals of each part, and the parts differ now")
-        parts = [
-            replace(part, signals={n: v for n, v in part.signals.items() if n in signals})
-            for part in entry.parts
-        ]
-        verdict = decide_by_part(
-            self._policy,
-            signals,
-            parts,
-            inquiry.reading,
-            self._calibration,
-            wave,
-            structured=is_structured(inquiry.request, inquiry.draft),
-            tags=tags,
-            pending=self._read - signals.keys(),
-        )
-        return _Replayed(verdict.action, verdict.trimmed.removed if verdict.trimmed else ())
+        inquiry, mended = _inquiry(entry, "trim needs the text"), entry.mended
+        first = by_part(inquiry, signals, entry.parts)
+        if not first.proposal:
+            return first
+        if not (mended and mended.draft == first.proposal.text):
+            raise _CannotTell("it would be revised, and nothing has checked that mended text")
+        again = self._usable(mended.signals)
+        again = self._calibration.with_risk(again, wave) if self._calibration else again
+        second = by_part(inquiry.about(Answer(mended.draft), is_mended=True), again, mended.parts)
+        checks = entry.parts, mended.parts
+        return after_second_check(first, second, *checks, inquiry.reading) or first
 
     def _why_absent(self, error: CheckFailed, not_needed: str | None) -> str:
         whys = dict.fromkeys(json.loads(not_needed or "[]"), "it was not needed then")
@@ -355,24 +411,22 @@ def _inquiry(entry: Entry | None, need: str) -> Inquiry:
 
 
 def _draft_is_right(row: StoredRow) -> bool | None:
-    """Return the draft's label, or None if it only describes an escalated or trimmed answer."""
+    """Return the label, unless it is about an escalated or edited answer and not the draft."""
     correct: bool | None = row["correct"]
-    was_cut = row["mode"] == "enforce" and "removed" in row["details"]
-    return None if "escalation" in row["details"] or (was_cut and correct) else correct
+    details = row["details"].keys()
+    is_about_other = details & {"escalation", "replaced"} or (correct and "removed" in details)
+    return None if is_about_other else correct
 
 
 def _replayed(
-    database: Database, rows: Iterator[StoredRow], policy: Policy, calibration: Calibration | None
+    reader: Reader, rows: Iterator[StoredRow], policy: Policy, calibration: Calibration | None
 ) -> Iterator[tuple[StoredRow, _Replayed | _CannotTell]]:
     """Yield each row with its replayed result. Full entries are loaded only when needed."""
-    reader = Reader()
     replayers: dict[str, _RevisionReplayer] = {}
 
     def attempt(row: StoredRow, entry: Entry | None) -> _Replayed | _CannotTell:
         if (digest := row["revision_digest"]) not in replayers:
-            with database.reading() as connection:
-                past = reader.revision(connection, digest)
-            replayers[digest] = _RevisionReplayer(past, policy, calibration)
+            replayers[digest] = _RevisionReplayer(reader.revision(digest), policy, calibration)
         try:
             return replayers[digest].replayed(row, row["details"], entry)
         except _CannotTell as why:
@@ -385,52 +439,9 @@ def _replayed(
         for seq, row in page.items():
             with suppress(_NeedsEntry):
                 results[seq] = attempt(row, None)
-        for entry in reader.by_seq(database, [seq for seq in page if seq not in results]):
+        for entry in reader.by_seq([seq for seq in page if seq not in results]):
             results[entry.seq] = attempt(page[entry.seq], entry)
         yield from ((row, results[seq]) for seq, row in page.items() if seq in results)
-
-
-def _report(
-    database: Database,
-    known: dict[tuple[Action, Action], _Group],
-    unknown: dict[str, _Group],
-    notes: tuple[str, ...],
-) -> Replay:
-    before: Counter[Action] = Counter()
-    after: Counter[Action] = Counter()
-    for (old, new), group in known.items():
-        before[old] += group.labels.total()
-        after[new] += group.labels.total()
-    with database.reading() as connection:
-        changes = [
-            Change(
-                before=old,
-                after=new,
-                count=group.labels.total(),
-                right=group.labels[True],
-                wrong=group.labels[False],
-                examples=tuple(summaries(connection, group.examples)),
-            )
-            for (old, new), group in known.items()
-            if old != new
-        ]
-        unknowns = [
-            Unknown(
-                reason=reason,
-                count=group.labels.total(),
-                examples=tuple(summaries(connection, group.examples)),
-            )
-            for reason, group in unknown.items()
-        ]
-    return Replay(
-        decisions=before.total() + sum(group.count for group in unknowns),
-        unchanged=before.total() - sum(change.count for change in changes),
-        changes=tuple(sorted(changes, key=lambda change: -change.count)),
-        unknown=tuple(sorted(unknowns, key=lambda group: -group.count)),
-        before=before,
-        after=after,
-        notes=notes,
-    )
 
 
 def _calibration_for(

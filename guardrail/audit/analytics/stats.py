@@ -1,59 +1,78 @@
-"""Counts, cost and the live error rate, as a whole or in groups, added up by the database."""
+"""Counts and costs, and a forecast of enforcing, as a whole or in groups.
+
+The database adds up the decisions that are alike, and this module adds up those sums.
+"""
 
 from __future__ import annotations
 
 import json
-import math
 from collections import Counter, defaultdict
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
-from statistics import NormalDist
-from typing import Any, get_args
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from types import SimpleNamespace
+from typing import Any, TypeAlias, get_args
 
 import numpy as np
 import sqlalchemy as sa
 from pydantic import BaseModel
 
-from guardrail.audit.storage.database import Database
-from guardrail.audit.storage.decode import REST_IS_RIGHT, TAGS, TOKENS
+from guardrail.audit.analytics.bound import SERVED
+from guardrail.audit.storage.decode import REVIEWED, TAGS, TOKENS, Reader
 from guardrail.audit.storage.query import RESULTS, Filter, Selection
 from guardrail.audit.storage.schema import UNFINISHED, decisions
 from guardrail.base.errors import InputError, unknown
-from guardrail.values.decision import RELEASING, Action, Cost, Unchecked
+from guardrail.values.decision import RELEASING, Action, Cost, Effect, Unchecked, effect_of
+
+_Alike: TypeAlias = SimpleNamespace
+"""The sums over `n` decisions that are alike."""
 
 _PERIODS = {"minute": 16, "hour": 13, "day": 10, "month": 7}
 """The length of the ISO timestamp prefix that identifies each period."""
 _COLUMNS = ("policy", "revision", "model", "rule", "action", "mode")
 _USAGE = ("calls", *TOKENS)
 _MONEY = ("draft_cost", "check_cost")
-_KINDS = ("action", "unchecked", "not_needed", "checked", "failed", "released", "mode", "revision")
-_ACTIONS: tuple[Action, ...] = get_args(Action)
+_KINDS = (
+    *("action", "unchecked", "not_needed", "checked", "failed", "released", "retried"),
+    *("mode", "revision", "revision_digest"),
+)
 _UNCHECKED = tuple(why for why in get_args(Unchecked) if why != "pending")  # that is never stored
-
-LET_THROUGH = sa.and_(decisions.c.checked, decisions.c.action.in_(sorted(RELEASING)))
-"""The draft passed its check, whole or trimmed, regardless of the policy's mode."""
+_DRAFT = sa.case(
+    (decisions.c.action.in_(sorted(RELEASING)), "answer"),  # this spares reading most details
+    (decisions.c.details.contains('"draft":null'), "none"),
+    (decisions.c.details.contains('"draft":"tool_call"'), "tool_call"),
+    else_="answer",
+)
 
 
 class ErrorRate(BaseModel, frozen=True):
-    """The share of wrong answers among spot checks that were let through, with a 95% interval."""
+    """The labels on spot checks of served answers. `AuditLog.bounds` says what they prove."""
 
     wrong: int
     n: int
     rate: float
-    low: float
-    high: float
 
-    @classmethod
-    def of(cls, wrong: int, n: int) -> ErrorRate:
-        low, high = wilson_interval(wrong, n)
-        return cls(wrong=wrong, n=n, rate=wrong / n, low=low, high=high)
+
+class Forecast(BaseModel, frozen=True):
+    """What enforcing would have done with the requests that were in shadow or monitor mode.
+
+    Those that were checked stand in for those that were not sampled or were dropped.
+    """
+
+    requests: int
+    """How many requests it is about."""
+    estimated: int
+    """How many of those had no check of their own."""
+    shares: dict[Effect, float]
+    """The share of the requests that would have each effect, as in `Stats.effects`."""
+    cost: Cost | None
+    """What all of them would have cost, if the policy has prices."""
+    left_out: tuple[str, ...]
+    """Sentences on what else enforcing would do, which these figures do not show."""
 
 
 class Stats(BaseModel, frozen=True):
     """Totals for a group of decisions.
 
-    Requests that were skipped, not sampled, dropped or cancelled count in neither `coverage` nor
-    `error`.
+    Requests that were skipped, not sampled, dropped or cancelled do not count in `coverage`.
     """
 
     group: str | None
@@ -71,19 +90,26 @@ class Stats(BaseModel, frozen=True):
     results: dict[str, int]
     """The count of all requests by result: "error", an unchecked reason, "unfinished" or action."""
     unenforced: dict[Action, int]
-    """Of `actions`, those in shadow or monitor mode: what enforcing would have done."""
+    """Of `actions`, those in shadow or monitor mode."""
+    effects: dict[Effect, int]
+    """What callers who did not leave got: the draft `whole`, `revised` or `trimmed`; or it was
+    `withheld` or `escalated` by the rules; or else `check_failed`, or there was `no_draft`."""
+    if_enforced: Forecast | None
+    """What enforcing would have done, if any decision was in shadow or monitor mode."""
+    retried: int
+    """How many doubted tool calls went back to the model."""
     served: int
     """How many callers got a model's answer immediately, for whatever reason."""
     checked: int
     """How many drafts were checked."""
     coverage: float
-    """The share of checked drafts let through, whole or trimmed, or that would be if enforced."""
+    """The share of checked drafts let through, whole or edited, or that would be if enforced."""
     failures: int
     """Decisions with an error: no draft, or a check that could not be made."""
     not_needed: dict[str, int]
     """For each signal, in how many decisions it did not have to be measured."""
     error: ErrorRate | None
-    """The error rate of labelled spot checks that were let through, with a 95% Wilson interval."""
+    """The `rate` of `wrong` answers among the `n` served ones that a spot check has labelled."""
     latency_ms: dict[str, int]
     """The percentiles `p50`, `p95` and `p99`, to two digits."""
     calls: int
@@ -100,89 +126,158 @@ class Stats(BaseModel, frozen=True):
     """The total cost of those decisions."""
 
 
-def stats(database: Database, where: Filter | None, by: str | None) -> list[Stats]:
-    label = sa.case((sa.and_(decisions.c.sampled, LET_THROUGH), REST_IS_RIGHT))
-    each = Selection(where, is_sqlite=database.is_sqlite).select(
-        _group(by, database.is_sqlite).label("grouping"),
+def stats(reader: Reader, where: Filter | None, by: str | None) -> list[Stats]:
+    """Return the totals of each group, in the order of their names."""
+    is_sqlite = reader.database.is_sqlite
+    each = Selection(where, is_sqlite=is_sqlite).select(
+        _group(by, is_sqlite).label("grouping"),
         _rounded(decisions.c.latency_ms).label("latency"),
-        label.label("correct"),
+        sa.case((sa.and_(decisions.c.sampled, SERVED), REVIEWED)).label("correct"),
+        _DRAFT.label("draft"),
         *(decisions.c[name] for name in (*_KINDS, *_USAGE, *_MONEY)),
     )
     inner = each.subquery().c
-    keys = [inner[name] for name in ("grouping", "latency", "correct", *_KINDS)]
-    totals = [sa.func.sum(inner[name]).label(name) for name in (*_USAGE, *_MONEY)]
-    counts = sa.func.count().label("n"), sa.func.count(inner.draft_cost).label("priced")
-    query = sa.select(*keys, *totals, *counts).group_by(*keys)
-    tallies: dict[str | None, _Totals] = defaultdict(_Totals)
+    kinds = ("latency", "correct", "draft", *_KINDS)
+    keys = [inner.grouping, *(inner[name] for name in kinds)]
+    sums = {name: sa.func.sum(inner[name]) for name in (*_USAGE, *_MONEY)}
+    sums |= {"n": sa.func.count(), "priced": sa.func.count(inner.draft_cost)}
+    query = sa.select(*keys, *sums.values()).group_by(*keys).execution_options(yield_per=2000)
+    groups: dict[str | None, dict[Any, Counter[str]]] = defaultdict(lambda: defaultdict(Counter))
     tag = by.removeprefix("tag:") if by and by.startswith("tag:") else None
-    with database.reading() as connection:
-        for row in connection.execute(query.execution_options(yield_per=2000)):
-            tallies[json.loads(row.grouping or "{}").get(tag) if tag else row.grouping].add(row)
-    groups = sorted(tallies, key=lambda group: (group is None, group))
-    return [tallies[group].stats(group) for group in groups]
+    with reader.database.reading() as connection:
+        for group, *row in connection.execute(query):
+            name = json.loads(group or "{}").get(tag) if tag else group
+            added = dict(zip(sums, (float(each or 0) for each in row[len(kinds) :]), strict=True))
+            groups[name][tuple(zip(kinds, row, strict=False))].update(added)
+    return [
+        _totals(
+            reader, name, [_Alike(**dict(kind), **added) for kind, added in groups[name].items()]
+        )
+        for name in sorted(groups, key=lambda name: (name is None, name))
+    ]
 
 
-def wilson_interval(wrong: int, n: int, confidence: float = 0.95) -> tuple[float, float]:
-    """(p + z²/2n ± z √(p(1 − p)/n + z²/4n²)) / (1 + z²/n), with p = wrong/n. Wilson (1927)."""
-    z, p = NormalDist().inv_cdf((1 + confidence) / 2), wrong / n
-    centre, half = p + z * z / (2 * n), z * math.sqrt(p * (1 - p) / n + z * z / (4 * n * n))
-    low, high = ((centre + side * half) / (1 + z * z / n) for side in (-1, 1))
-    return low if wrong else 0.0, high if wrong < n else 1.0
+def _totals(reader: Reader, group: str | None, rows: Sequence[_Alike]) -> Stats:
+    results = _count(rows, lambda r: "error" if r.failed else r.unchecked or r.action, RESULTS)
+    rows = [row for row in rows if row.action != UNFINISHED]
+    tried, checked = [r for r in rows if not r.unchecked], [r for r in rows if r.checked]
+    stayed = [row for row in rows if row.unchecked != "cancelled"]
+    labels = _count(rows, lambda row: row.correct, (True, False))
+    wrong, labelled = labels[False], sum(labels.values())
+    not_needed: Counter[str] = Counter()
+    for row in rows:
+        not_needed.update(dict.fromkeys(json.loads(row.not_needed or "[]"), row.n))
+    return Stats(
+        group=group,
+        decisions=_sum(rows),
+        unfinished=results[UNFINISHED],
+        revisions=len({row.revision for row in rows}),
+        actions=_count(tried, lambda row: row.action, get_args(Action)),
+        unchecked=_count(rows, lambda row: row.unchecked, _UNCHECKED),
+        results=results,
+        unenforced=_count(
+            tried, lambda row: row.mode != "enforce" and row.action, get_args(Action)
+        ),
+        effects=_count(stayed, _effect_on_caller, get_args(Effect)),
+        if_enforced=_forecast(reader, [row for row in stayed if row.mode != "enforce"]),
+        retried=_sum(row for row in rows if row.retried),
+        served=_sum(row for row in rows if row.released),
+        checked=_sum(checked),
+        coverage=_sum(row for row in checked if row.action in RELEASING) / max(_sum(checked), 1),
+        failures=results["error"],
+        not_needed=dict(sorted(not_needed.items())),
+        error=ErrorRate(wrong=wrong, n=labelled, rate=wrong / labelled) if labelled else None,
+        latency_ms={f"p{percent}": _percentile(rows, percent) for percent in (50, 95, 99)},
+        cost=_cost(rows),
+        **{name: _sum(rows, name) for name in (*_USAGE, "priced")},
+    )
 
 
-@dataclass
-class _Totals:
-    counts: dict[str, Counter[Any]] = field(default_factory=lambda: defaultdict(Counter))
-    sums: Counter[str] = field(default_factory=Counter)
+def _forecast(reader: Reader, rows: Sequence[_Alike]) -> Forecast | None:
+    """Scale up each revision's checks by itself, since revisions can sample differently."""
+    effects: dict[Effect, float] = dict.fromkeys(get_args(Effect), 0)
+    cost, estimated = Cost(), 0
+    left_out: Counter[str] = Counter()
+    for digest in {row.revision_digest for row in rows}:
+        own = [row for row in rows if row.revision_digest == digest]
+        drafted = [row for row in own if row.draft != "none"]
+        decided = [row for row in drafted if row.unchecked in (None, "skipped")]
+        if drafted and not decided:
+            left_out["It leaves out {} of a revision that has had no check yet."] += _sum(own)
+            continue
+        scale = _sum(drafted) / max(_sum(decided), 1)
+        estimated += _sum(drafted) - _sum(decided)
+        effects["no_draft"] += _sum(own) - _sum(drafted)
+        for row in decided:
+            effects[_effect(row)] += row.n * scale
+        cost += Cost(draft=_sum(own, "draft_cost"), checks=_sum(own, "check_cost") * scale)
+        for sentence, count in _unforeseen(reader.revision(digest).policy, decided, scale):
+            left_out[sentence] += round(count)
+        if _sum(own, "priced"):
+            left_out["The cost leaves out {} without a price."] += _sum(drafted) - _sum(
+                drafted, "priced"
+            )
+    if not (requests := round(sum(effects.values()))):
+        return None
+    return Forecast(
+        requests=requests,
+        estimated=estimated,
+        shares={effect: count / requests for effect, count in effects.items()},
+        cost=cost if _sum(rows, "priced") else None,
+        left_out=tuple(
+            sentence.format(f"{count:,.0f} request{'s' * (count != 1)}")
+            for sentence, count in sorted(left_out.items())
+            if count
+        ),
+    )
 
-    def add(self, row: sa.Row[*tuple[Any, ...]]) -> None:
-        """Add `row.n` decisions that are alike."""
-        counts, n = self.counts, row.n
-        counts["results"]["error" if row.failed else row.unchecked or row.action] += n
-        if row.action == UNFINISHED:
-            return
-        counts["latency"][row.latency] += n
-        counts["revisions"][row.revision] += n
-        counts["not_needed"].update(dict.fromkeys(json.loads(row.not_needed or "[]"), n))
-        if row.unchecked:
-            counts["unchecked"][row.unchecked] += n
-        else:
-            counts["actions"][row.action] += n
-            counts["unenforced"][row.action] += n * (row.mode != "enforce")
-        self.sums.update(
-            {name: getattr(row, name) or 0 for name in (*_USAGE, *_MONEY, "priced")},
-            decisions=n,
-            served=n * row.released,
-            checked=n * row.checked,
-            passed=n * (row.checked and row.action in RELEASING),
-            failures=n * row.failed,
-            labelled=n * (row.correct is not None),
-            wrong=n * (row.correct is False),
+
+def _unforeseen(policy: Any, rows: Sequence[_Alike], scale: float) -> Iterator[tuple[str, float]]:
+    """Yield what only enforcing brings about, each with the number of requests that it affects."""
+    if any(isinstance(rule.get("to"), dict) for rule in policy["rules"]):
+        yield (
+            "It leaves out the cost and the answers of the stronger model, for {}.",
+            scale * _sum(row for row in rows if row.action == "escalate"),
+        )
+    yield (
+        "It leaves out the second try, and its cost, for {} with a doubted tool call.",
+        scale * _sum(row for row in rows if row.draft == "tool_call" and row.checked),
+    )
+    yield (
+        "It leaves out deadline_seconds, which {} outlasted. Those may fail when enforced.",
+        scale * _sum(row for row in rows if row.latency > 1000 * policy["deadline_seconds"]),
+    )
+    if policy.get("budget", {}).keys() - {"request"}:
+        yield (
+            "It leaves out the budget, which checking {} more may spend.",
+            (scale - 1) * _sum(rows),
         )
 
-    def stats(self, group: str | None) -> Stats:
-        counts, sums = self.counts, self.sums
 
-        def each(name: str, keys: Sequence[str]) -> dict[Any, int]:
-            return {key: counts[name][key] for key in keys}
+def _effect(row: _Alike) -> Effect:
+    return effect_of(row.action, failed=row.failed, has_draft=row.draft != "none")
 
-        latency, cost = counts["latency"], Cost(draft=sums["draft_cost"], checks=sums["check_cost"])
-        totals = ("decisions", "served", "checked", "failures", "priced", *_USAGE)
-        return Stats(
-            group=group,
-            unfinished=counts["results"][UNFINISHED],
-            revisions=len(counts["revisions"]),
-            actions=each("actions", _ACTIONS),
-            unchecked=each("unchecked", _UNCHECKED),
-            results=each("results", list(RESULTS)),
-            unenforced=each("unenforced", _ACTIONS),
-            coverage=sums["passed"] / max(sums["checked"], 1),
-            not_needed=each("not_needed", sorted(counts["not_needed"])),
-            error=ErrorRate.of(sums["wrong"], sums["labelled"]) if sums["labelled"] else None,
-            latency_ms={f"p{p}": _percentile(latency, p) if latency else 0 for p in (50, 95, 99)},
-            cost=cost if sums["priced"] else None,
-            **{name: int(sums[name]) for name in totals},
-        )
+
+def _effect_on_caller(row: _Alike) -> Effect:
+    return _effect(row) if row.mode == "enforce" or row.draft == "none" else "whole"
+
+
+def _sum(rows: Iterable[_Alike], name: str = "n") -> Any:
+    return sum(getattr(row, name) for row in rows)
+
+
+def _count(
+    rows: Sequence[_Alike], key: Callable[[_Alike], object], keys: Iterable[Any]
+) -> dict[Any, int]:
+    counts: Counter[object] = Counter()
+    for row in rows:
+        counts[key(row)] += row.n
+    return {each: counts[each] for each in keys}
+
+
+def _cost(rows: Sequence[_Alike]) -> Cost | None:
+    cost = Cost(draft=_sum(rows, "draft_cost"), checks=_sum(rows, "check_cost"))
+    return cost if _sum(rows, "priced") else None
 
 
 def _group(by: str | None, is_sqlite: bool) -> sa.ColumnElement[Any]:
@@ -206,8 +301,8 @@ def _rounded(ms: sa.ColumnElement[int]) -> sa.ColumnElement[int]:
     return sa.case(*steps, else_=ms)
 
 
-def _percentile(counts: Mapping[int, int], percent: float) -> int:
-    """The least value that at least `percent` of a histogram's values do not exceed."""
-    values = sorted(counts)
-    reached = np.cumsum([counts[value] for value in values])
-    return values[int(np.searchsorted(reached * 100, reached[-1] * percent))]
+def _percentile(rows: Sequence[_Alike], percent: float) -> int:
+    """The least latency that at least `percent` of the decisions do not exceed."""
+    ordered = sorted(rows, key=lambda row: row.latency)
+    reached = np.cumsum([row.n for row in ordered])
+    return ordered[np.searchsorted(reached * 100, reached[-1] * percent)].latency if rows else 0

@@ -1,17 +1,24 @@
-"""The review queue: which drafts wait, and which reviewer has reserved each."""
+"""The review queue: which drafts wait, who has reserved each, and the verdicts on them."""
 
 import heapq
+import json
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from datetime import UTC, datetime, timedelta
 from typing import Any, get_args
 
 import sqlalchemy as sa
 
-from guardrail.audit.entry import Waiting
+from guardrail.audit.entry import STATUS_AFTER, AlreadyResolved, Entry, ReviewVerdict, Waiting
+from guardrail.audit.integrity.chain import Appender
+from guardrail.audit.review import labels, webhooks
 from guardrail.audit.storage.content import sha256, storable
 from guardrail.audit.storage.encode import short_name
 from guardrail.audit.storage.schema import queue
 from guardrail.base.errors import InputError, unknown
+from guardrail.policy.decide import RuleOutcome
+from guardrail.text.trimming import CannotTrim, Span, trim
+from guardrail.values.answer import ToolCall, is_structured
 
 _HOLD = timedelta(minutes=10)
 _FREE = {"reviewer": None, "session": None, "held_until": None}
@@ -70,3 +77,100 @@ class ReviewQueue:
     @property
     def _scope(self) -> list[sa.ColumnElement[bool]]:
         return [] if self.policy is None else [queue.c.policy == short_name(self.policy)]
+
+
+def resolve(
+    end: Appender,
+    entry: Entry,
+    verdict: ReviewVerdict,
+    *,
+    text: str | None,
+    spans: labels.Spans | None,
+    reviewer: str | None,
+    note: str | None,
+) -> None:
+    """Validate a verdict, append it to the chain, and take the draft off the queue."""
+    if verdict not in STATUS_AFTER:
+        raise InputError(unknown("verdict", verdict, STATUS_AFTER))
+    _require_waiting(entry)
+    if verdict == "correct" and not (text and text.strip()):
+        raise InputError("a correction needs the right answer as its text")
+    if verdict != "correct" and text:
+        raise InputError(f"text goes with the verdict correct, not {verdict}. Use a note.")
+    if verdict == "trim" and not spans:
+        raise InputError("the verdict trim needs spans: mark the parts that are wrong")
+    is_right = verdict == "approve"
+    wrong = labels.in_draft(entry, spans, is_right=is_right) if spans else ()
+    calls = _corrected_calls(entry, text) if text else ()
+    if verdict == "trim" and entry.waiting == "escalation":
+        text = trimmed(entry, wrong)
+    rest = labels.is_rest_right(entry, wrong) if verdict == "trim" else None
+    content = labels.content(entry, calls, text=None if calls else text, note=note)
+    details = {"verdict": verdict, "reviewer": reviewer, **({"spans": wrong} if wrong else {})}
+    end.event("review", entry.seq, details, correct=is_right, rest_correct=rest, content=content)
+    end.connection.execute(queue.delete().where(queue.c.seq == entry.seq))
+    if entry.waiting == "escalation":
+        webhooks.enqueue(end, entry.seq, entry.revision)
+
+
+def trimmed(entry: Entry, wrong: Sequence[Span]) -> str:
+    """Return the draft without its wrong parts and those that depend on them, plus a note."""
+    try:
+        if is_structured(entry.request, entry.final.answer):
+            raise CannotTrim("the draft is JSON or a tool call")
+        rest = trim(labels.reading(entry), wrong).text
+    except CannotTrim as why:
+        raise InputError(f"the rest cannot be released: {why}. Correct or reject it.") from None
+    return f"{rest}\n\n{RuleOutcome('trim', '').message}"
+
+
+def _require_waiting(entry: Entry) -> None:
+    name = f"decision {entry.decision.id}"
+    if review := entry.review:
+        raise AlreadyResolved(
+            f"{name} was already {STATUS_AFTER[review.verdict]} "
+            f"by {review.reviewer or 'a reviewer'} at {review.created_at:%Y-%m-%d %H:%M:%S} UTC"
+        )
+    if entry.waiting is None:
+        why = "It was erased." if entry.stored == "erased" else "It can be given a label."
+        raise InputError(f"{name} is not waiting for review. {why}")
+
+
+def _corrected_calls(entry: Entry, text: str) -> tuple[ToolCall, ...]:
+    """Validate a correction, and return its tool calls if it has `Evidence.editable`'s form."""
+    final = entry.final
+    if text.split() == final.editable.split():
+        raise InputError("the correction is the same as the draft. Change it, or approve.")
+    looks_like_calls = bool(final.draft_tool_calls) and text.lstrip().startswith(("{", "["))
+    if not (looks_like_calls or entry.request.wants_json):
+        return ()
+    try:
+        data = json.loads(text, parse_constant=_refuse_constant)
+    except (ValueError, RecursionError) as error:
+        raise InputError(f"a program reads this answer, and it is not JSON: {error}") from None
+    items = data if isinstance(data, list) else [data]
+    if not (looks_like_calls and all(map(_is_call, items))):
+        return ()
+    return _calls(entry, [next(iter(item.items())) for item in items])
+
+
+def _refuse_constant(constant: str) -> None:
+    raise ValueError(f"{constant} is not a number")
+
+
+def _is_call(item: object) -> bool:
+    return isinstance(item, dict) and [type(value) for value in item.values()] == [dict]
+
+
+def _calls(entry: Entry, wanted: Sequence[tuple[str, Mapping[str, Any]]]) -> tuple[ToolCall, ...]:
+    """Build the corrected tool calls, reusing the draft's call ids, which the caller may hold."""
+    unused, calls = list(entry.final.draft_tool_calls), []
+    for name, arguments in wanted:
+        if not (like := next((call for call in unused if call.name == name), None)):
+            raise InputError(
+                f'the draft has no such call to "{name}". A correction can change the arguments of '
+                "its calls, leave some out, or answer in words."
+            )
+        unused.remove(like)
+        calls.append(ToolCall(name, json.dumps(arguments, ensure_ascii=False), like.id))
+    return tuple(calls)

@@ -15,7 +15,7 @@ from datetime import UTC, datetime, timedelta
 import sqlalchemy as sa
 from pydantic import BaseModel
 
-from guardrail.audit.entry import Outcome, UnknownDecision
+from guardrail.audit.entry import Entry, Outcome, UnknownDecision
 from guardrail.audit.integrity.chain import Appender
 from guardrail.audit.storage.content import to_json
 from guardrail.audit.storage.database import Database
@@ -46,7 +46,7 @@ def enqueue(end: Appender, seq: int, revision: Revision) -> None:
 
 def deliver(
     database: Database,
-    read: Callable[[str], tuple[Outcome, Revision]],
+    read: Callable[[str], Entry],
     *,
     force: bool = False,
     only: int | None = None,
@@ -65,10 +65,11 @@ def deliver(
         if not _claim(database, job):
             continue
         try:
-            outcome, revision = read(job["id"])
+            entry = read(job["id"])
         except UnknownDecision:  # pruned just now
             continue
-        results.append(error := _send(outcome, unreachable, **revision.policy["review"]["webhook"]))
+        webhook = entry.revision.policy["review"]["webhook"]
+        results.append(error := _send(entry.outcome, unreachable, **webhook))
         _record_attempt(database, job, error)
     with database.reading() as connection:
         pending = connection.scalar(sa.select(sa.func.count()).select_from(deliveries))

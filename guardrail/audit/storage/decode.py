@@ -8,8 +8,10 @@ from __future__ import annotations
 import json
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
+from dataclasses import replace
 from datetime import UTC, datetime
+from itertools import starmap
 from typing import Any
 
 import sqlalchemy as sa
@@ -37,28 +39,26 @@ from guardrail.audit.storage.schema import (
 from guardrail.base.errors import AuditError
 from guardrail.pipeline.record import Revision
 from guardrail.policy.calibration import Calibration
-from guardrail.values.scores import PartScore, Quote
+from guardrail.values.scores import Excerpt, PartScore, Quote
 
 TOKENS = ("input_tokens", "output_tokens", "cached_tokens", "cache_write_tokens")
 _PAGE = 100
 _PAGE_BYTES = 16_000_000
 
 
-def _latest_label(*sources: str, says: Any = events.c.correct) -> sa.ScalarSelect[Any]:
-    """A decision's latest label from these sources, as a column."""
+def _latest_label(says: Any, *sources: str) -> sa.ScalarSelect[Any]:
+    """What a decision's latest label from these sources says, as a column."""
     # `|| ''` keeps the planner off the index of kinds, under which it would read every label.
     mine = events.c.decision_seq == decisions.c.seq, (events.c.kind + "").in_(sources)
     query = sa.select(says).where(*mine).order_by(events.c.seq.desc())
     return query.limit(1).correlate(decisions).scalar_subquery()
 
 
-REST_IS_RIGHT = _latest_label(
-    "review", "label", says=sa.func.coalesce(events.c.rest_correct, events.c.correct)
+REVIEWED = _latest_label(
+    sa.func.coalesce(events.c.rest_correct, events.c.correct), "review", "label"
 )
-"""Whether a reviewer labelled as correct the text that remained after any trim."""
-CORRECT = sa.func.coalesce(_latest_label("review", "label"), _latest_label("feedback")).label(
-    "correct"
-)
+"""`Entry.answer_correct` as a column, if a reviewer gave the label."""
+CORRECT = sa.func.coalesce(REVIEWED, _latest_label(events.c.correct, "feedback")).label("correct")
 TAGS = sa.select(contents.c.tags).where(contents.c.seq == decisions.c.seq).scalar_subquery()
 _LATER = (
     sa.select(decisions.c.seq, CORRECT, queue.c.kind.label("waiting"))
@@ -72,29 +72,30 @@ _LATER = (
 class Reader:
     """Reads whole entries, and caches the policy revisions that they refer to."""
 
-    def __init__(self) -> None:
+    def __init__(self, database: Database) -> None:
+        self.database = database
         self._revisions: dict[str, Revision] = {}
 
-    def revision(self, connection: sa.Connection, digest: str) -> Revision:
+    def revision(self, digest: str, connection: sa.Connection | None = None) -> Revision:
+        """Return a stored revision. Inside a transaction, pass its `connection`."""
         if (revision := self._revisions.get(digest)) is None:
             query = sa.select(revisions.c.document).where(revisions.c.digest == digest)
+            with nullcontext(connection) if connection else self.database.reading() as opened:
+                document = opened.scalar(query)
             try:
-                stored = json.loads(connection.scalar(query) or "")
-                revision = Revision(
-                    stored["policy"], stored["calibration"], stored["signal_version"]
-                )
-            except (ValueError, LookupError, TypeError):
+                revision = Revision(**json.loads(document or ""))
+            except (ValueError, TypeError):
                 raise AuditError(_damaged("a policy revision")) from None
             if len(self._revisions) >= 64:
                 self._revisions.clear()
             self._revisions[digest] = revision
         return revision
 
-    def stream(self, database: Database, selection: Selection) -> Iterator[Entry]:
+    def stream(self, selection: Selection) -> Iterator[Entry]:
         """The chosen entries, oldest first, a page per transaction."""
         last, size = None, _PAGE
         while True:
-            with database.reading() as connection:
+            with self.database.reading() as connection:
                 query = selection.page([decisions], size, last, newest_first=False)
                 if not (page := rows(connection, query)):
                     return
@@ -102,10 +103,10 @@ class Reader:
             yield from entries
             last, size = page[len(entries) - 1], min(_PAGE, 2 * len(entries))
 
-    def by_seq(self, database: Database, seqs: Sequence[int]) -> Iterator[Entry]:
+    def by_seq(self, seqs: Sequence[int]) -> Iterator[Entry]:
         """Yield the entries with these row numbers, skipping any that were pruned."""
         while seqs:
-            with database.reading() as connection:
+            with self.database.reading() as connection:
                 found = _by_seq(connection, decisions.select(), seqs[:_PAGE])
                 page = [found[seq] for seq in seqs[:_PAGE] if seq in found]
                 entries = self.entries(connection, page) if page else []
@@ -136,10 +137,11 @@ class Reader:
             if row["action"] == UNFINISHED:
                 data["decision"] = Unfinished(**data["decision"])
             labels = [_label(event) for event in happened if event["correct"] is not None]
-            deciding = [one for one in labels if one["source"] != "feedback"] or labels
+            reviewed = [one for one in labels if one["source"] != "feedback"]
+            latest = (reviewed or labels or [{}])[-1]
             return Entry(
                 **data,
-                **{name: row[name] for name in ("seq", "sampled", "waiting", "correct")},
+                **{name: row[name] for name in ("seq", "sampled", "waiting")},
                 **{name: body[name] for name in ("question", "messages", "user") if body},
                 stored=body.get("store", "erased"),
                 context=body.get("context"),
@@ -149,7 +151,8 @@ class Reader:
                 escalation=escalation,
                 review=next((one for one in labels if one["source"] == "review"), None),
                 labels=tuple(labels),
-                spans=deciding[-1].get("spans") if deciding else None,
+                correct=latest.get("correct"),
+                spans=latest.get("spans"),
                 settings=body.get("settings"),
                 salt=row["salt"] if body.get("store") == "digests" else None,
             )
@@ -161,11 +164,13 @@ class Reader:
         draft = body.get("draft") or {}
         return {
             "decision": facts | body.get("decision", erased),
-            "revision": self.revision(connection, facts["revision_digest"]),
+            "revision": self.revision(facts["revision_digest"], connection),
             "draft": draft.get("text"),
             "draft_tool_calls": draft.get("tool_calls", ()),
             "finish_reason": draft.get("finish_reason"),
             "refused": draft.get("refused", False),
+            "edited": body.get("edited"),
+            **{name: _with_parts(body.get(name)) for name in ("mended", "doubted_call")},
             "filtered": body.get("filtered", False),
             "probes": body.get("probes", ()),
             "parts": [_part(part) for part in body.get("parts", ())],
@@ -179,7 +184,9 @@ def summaries(connection: sa.Connection, seqs: Sequence[int]) -> list[Summary]:
     found = _by_seq(connection, query, seqs)
     page = [_with_body(found[seq]) for seq in seqs if seq in found]
     start = sa.func.substr(blobs.c.data, 1, 4 * EXCERPT)  # a character has up to four bytes
-    texts = blob_data(connection, [keep_blobs(row["body"], "user") for row in page], start)
+    texts = blob_data(
+        connection, [keep_blobs(row["body"], "user", "decision") for row in page], start
+    )
     return [_summary(row, texts) for row in page]
 
 
@@ -214,6 +221,7 @@ def _summary(row: StoredRow, texts: Mapping[str, bytes]) -> Summary:
         decoded = {
             "message": message_of(body)[:EXCERPT] if body.get("store") == "text" else "",
             "user": body.get("user"),
+            "error": body.get("decision", {}).get("error"),
             "claimed_by": row["reviewer"] if is_held else None,
             "signals": json.loads(row["signals"]),
             "question": row["question"] or "",
@@ -225,8 +233,13 @@ def _summary(row: StoredRow, texts: Mapping[str, bytes]) -> Summary:
 
 
 def _part(stored: Sequence[Any]) -> PartScore:
-    quotes = [tuple(Quote(*quote) for quote in each) for each in stored[6:7]]
-    return PartScore(*stored[:6], *quotes, *stored[7:])
+    part = PartScore(*stored)
+    quotes, excerpts = starmap(Quote, part.quotes), starmap(Excerpt, part.excerpts)  # type: ignore[arg-type]
+    return replace(part, quotes=tuple(quotes), excerpts=tuple(excerpts))
+
+
+def _with_parts(attempt: StoredRow | None) -> StoredRow | None:
+    return attempt and attempt | {"parts": [_part(part) for part in attempt["parts"]]}
 
 
 def _unpacked(row: StoredRow) -> dict[str, Any]:
@@ -234,6 +247,7 @@ def _unpacked(row: StoredRow) -> dict[str, Any]:
     cost = {"draft": row["draft_cost"], "checks": row["check_cost"]}
     return {
         "signals": json.loads(row["signals"]),
+        "retried": bool(row["retried"]),
         "not_needed": json.loads(row["not_needed"] or "[]"),
         "usage": {name: row[name] or 0 for name in TOKENS},
         "cost": None if row["draft_cost"] is None else cost,

@@ -1,14 +1,11 @@
-"""Encode a `Record` for storage, as a decision row without any text and its erasable content.
-
-`doubts` picks the stored parts of a draft that an operator should look at first.
-"""
+"""Encode a `Record` for storage, as a decision row without any text and its erasable content."""
 
 from __future__ import annotations
 
 import json
 import math
 import random
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import asdict, dataclass
 from typing import Any
 
@@ -18,19 +15,18 @@ from guardrail.audit.storage import search
 from guardrail.audit.storage.content import Content, sha256, storable, tag_link, to_json, user_link
 from guardrail.audit.storage.schema import UNFINISHED
 from guardrail.inquiry import JUDGING
-from guardrail.pipeline.record import Record, Revision
+from guardrail.pipeline.record import Attempt, Record, Revision
 from guardrail.policy.validity import Settings, settings_of
 from guardrail.values.answer import Answer, ToolCall
 from guardrail.values.decision import Decision
 from guardrail.values.request import Request, text_of
-from guardrail.values.scores import PartScore, Quote
+from guardrail.values.scores import PartScore
 from guardrail.values.sources import readable
 
 _LONGEST_NAME = 300
 """The longest name, in characters. PostgreSQL cannot index much more than 2,000 bytes."""
 _TEXTUAL = {"text", "message", "tool_calls", "error", "notes", "escalation"}
 _random = random.SystemRandom()  # independent of the application's random seed and state
-_DOUBTFUL = 0.5
 
 
 @dataclass(frozen=True, repr=False)
@@ -68,9 +64,9 @@ class Encoder:
                 "revision_digest": revisions[1].digest,
             }
         share = record.revision.policy.get("review", {}).get("spot_check", 0)
-        is_checked = _kind(record) is not None and record.decision.unchecked is None
+        is_answer = details["draft"] == "answer" and record.decision.unchecked in (None, "skipped")
         row = _columns(record.decision) | {
-            "sampled": is_checked and _random.random() < share,
+            "sampled": (is_answer or record.decision.checked) and _random.random() < share,
             "details": to_json(details),
             "revision_digest": revisions[0].digest,
         }
@@ -95,34 +91,6 @@ def stored_calls(calls: tuple[ToolCall, ...], stored: TextFilter) -> list[dict[s
         {"name": stored.text(call.name), "arguments": stored.text(call.arguments), "id": call.id}
         for call in calls
     ]
-
-
-@dataclass(frozen=True)
-class Doubt:
-    """A part of a draft that may be wrong, with the most relevant evidence."""
-
-    part: PartScore
-    is_cut: bool
-    quote: Quote | None
-
-    @property
-    def relation(self) -> str:
-        """How the evidence relates to the part, such as "contradicted by probe 2"."""
-        if self.quote is None:
-            return ""
-        lead = {"contradicted": "contradicted by", "confirmed": "supported by"}
-        return f"{lead.get(self.quote.stance, 'nearest in')} {self.quote.origin}"
-
-
-def doubts(parts: Sequence[PartScore], removed: Sequence[tuple[int, int]]) -> list[Doubt]:
-    """The parts that were cut, contradicted or scored above a half, the worst first."""
-    found = [Doubt(part, is_cut(part, removed), _strongest_quote(part)) for part in parts]
-    doubtful = (d for d in found if d.is_cut or d.part.score > _DOUBTFUL or _contradictions(d.part))
-    return sorted(doubtful, key=lambda d: (-d.is_cut, -_contradictions(d.part), -d.part.score))
-
-
-def is_cut(part: PartScore, removed: Sequence[tuple[int, int]]) -> bool:
-    return part.start is not None and any(start <= part.start < end for start, end in removed)
 
 
 @dataclass(frozen=True)
@@ -161,6 +129,7 @@ def _columns(decision: Decision) -> dict[str, Any]:
         "checked": decision.checked,
         "failed": decision.error is not None,
         "awaits_review": decision.awaits_review,
+        "retried": decision.retried,
         "calls": decision.calls,
         "probes_used": decision.probes_used,
         # A provider's absurd count must not make the insert fail.
@@ -179,7 +148,7 @@ def _details(decision: Decision) -> dict[str, Any]:
         # After an error the reason quotes it, so the real reason is stored in the erasable content.
         "reason": "The check could not be made." if decision.error else decision.reason,
         "truncated": decision.truncated,
-        **({"removed": decision.removed} if decision.removed else {}),
+        **decision.model_dump(include={"removed", "replaced", "citations"}, exclude_defaults=True),
         "timings": dict(decision.timings),
     }
 
@@ -188,8 +157,7 @@ def _kind(record: Record) -> str | None:
     """Classify the draft for replay: "answer", "tool_call", or None if there was no draft."""
     if record.draft is None or record.draft_error:
         return None
-    is_answer = [record.request.is_answer_tool(call.name) for call in record.draft.tool_calls]
-    return "tool_call" if is_answer and not any(is_answer) else "answer"
+    return "tool_call" if record.request.would_act(record.draft.tool_calls) else "answer"
 
 
 def _body(record: Record, stored: TextFilter) -> dict[str, Any]:
@@ -244,9 +212,20 @@ def _evidence(record: Record, stored: TextFilter) -> dict[str, Any]:
     # Tokens are kept only if the filter changed nothing, or they could spell what it hid.
     is_unchanged = stored.text(whole) == whole
     shows_tokens = is_unchanged and stored.text(spelt) == spelt
-    # The judge's prompt and reply split and rephrase texts, so a redactor might miss secrets.
-    is_judged = any(probe.kind in JUDGING for probe in record.probes)
-    retold = stored.pieces(whole, *_quotable(record)) if is_judged else stored.text
+    # A judge splits and rephrases texts, so a redactor might miss the secrets in what it writes.
+    is_retold = any(probe.kind in JUDGING for probe in record.probes) or any(
+        part.quotes or part.reason or part.replacement for part in record.parts
+    )
+    retold = stored.pieces(whole, *_quotable(record)) if is_retold else stored.text
+
+    def attempt(other: Attempt | None) -> dict[str, Any] | None:
+        return other and {
+            "draft": stored.text(other.draft.text),
+            "tool_calls": stored_calls(other.draft.tool_calls, stored),
+            "parts": list(_parts(other.draft.content, other.parts, stored, retold)),
+            "signals": _finite(other.signals),
+        }
+
     texts = {
         "text": stored.text(decision.text),
         "message": _message(record, stored),
@@ -259,6 +238,9 @@ def _evidence(record: Record, stored: TextFilter) -> dict[str, Any]:
     return {
         "decision": texts,
         "draft": draft and _answer(draft, stored),
+        "edited": stored.optional(record.edited),
+        "mended": attempt(record.mended),
+        "doubted_call": attempt(record.doubted_call),
         "filtered": not is_unchanged,
         "probes": [
             {
@@ -273,7 +255,7 @@ def _evidence(record: Record, stored: TextFilter) -> dict[str, Any]:
             for probe in record.probes
             for kept in [retold if probe.kind in JUDGING else stored.text]
         ],
-        "parts": list(_parts(record, stored)),
+        "parts": list(_parts(whole, record.parts, stored, retold)),
         "tokens": [[t.text if shows_tokens else "", _finite(t.scores)] for t in record.tokens],
         "failure": stored.optional(record.failure),
     }
@@ -296,24 +278,26 @@ def _answer(answer: Answer, stored: TextFilter) -> dict[str, Any]:
     }
 
 
-def _parts(record: Record, stored: TextFilter) -> Iterator[list[Any]]:
+def _parts(
+    whole: str, parts: Sequence[PartScore], stored: TextFilter, retold: Callable[[str], str]
+) -> Iterator[list[Any]]:
     """Yield each part as a list of its fields. Older rows may hold only the first three."""
-    whole = record.draft.content if record.draft else ""
-    is_unchanged = stored.text(whole) == whole
-    piece = stored.pieces(whole)
-    is_quoting = any(part.quotes or part.reason for part in record.parts)
-    quoting = stored.pieces(whole, *_quotable(record)) if is_quoting else stored.text
-    for part in record.parts:
-        if not math.isfinite(part.score):
-            continue
-        label, text = part.label, part.text
-        if not is_unchanged:
-            label, text = stored.text(label), piece(text)
-        offsets = [None if at is None else int(at) for at in (part.start, part.end)]
-        quotes = [[q.stance, quoting(q.text), stored.readable(q.origin)] for q in part.quotes]
-        has_verdict = part.reason or part.claims is not None
-        checked = [quoting(part.reason), part.claims] if has_verdict else []
-        yield [label, text, float(part.score), *offsets, _finite(part.signals), quotes, *checked]
+    is_unchanged, piece = stored.text(whole) == whole, stored.pieces(whole)
+    for part in parts:
+        if math.isfinite(part.score):
+            yield [
+                part.label if is_unchanged else stored.text(part.label),
+                part.text if is_unchanged else piece(part.text),
+                float(part.score),
+                *(None if at is None else int(at) for at in (part.start, part.end)),
+                _finite(part.signals),
+                [[q.stance, retold(q.text), stored.readable(q.origin)] for q in part.quotes],
+                retold(part.reason),
+                part.claims,
+                part.kind,
+                part.replacement and (retold(part.replacement) or None),  # "" would mean "delete"
+                [list(map(int, excerpt)) for excerpt in part.excerpts],
+            ]
 
 
 def _finite(scores: Mapping[str, float]) -> dict[str, float]:
@@ -324,16 +308,7 @@ def _finite(scores: Mapping[str, float]) -> dict[str, float]:
 def _quotable(record: Record) -> Iterator[str]:
     """Yield the texts other than the draft that a part's evidence or the judge can quote."""
     yield from (p.answer.content for p in record.probes if p.answer and p.kind not in JUDGING)
+    yield from (other.draft.content for other in (record.mended, record.doubted_call) if other)
     yield from map(readable, record.request.messages)
     yield from record.request.context or ()
     yield from (source.text for source in record.request.sources)
-
-
-def _contradictions(part: PartScore) -> int:
-    return sum(quote.stance == "contradicted" for quote in part.quotes)
-
-
-def _strongest_quote(part: PartScore) -> Quote | None:
-    order = ("contradicted", "not mentioned", "confirmed")
-    quotes = (q for stance in order for q in part.quotes if q.stance == stance and q.text)
-    return next(quotes, None)

@@ -106,6 +106,7 @@ decisions = sa.Table(
     sa.Column("draft_cost", sa.Double),
     sa.Column("check_cost", sa.Double),
     sa.Column("cache_write_tokens", sa.BigInteger),
+    sa.Column("retried", sa.Boolean),
     sa.Index("guardrail_decisions_id", "id", unique=True),
     sa.Index("guardrail_decisions_time", "created_at", "seq"),
     *(sa.Index(f"guardrail_decisions_{name}", name, "created_at", "seq") for name in INDEXED),
@@ -124,7 +125,7 @@ events = sa.Table(
     sa.Column("content_digest", sa.Text),
     sa.Column("key_id", sa.Text),
     _column("hash"),
-    sa.Column("rest_correct", sa.Boolean),  # true if all that a label marks as wrong was cut
+    sa.Column("rest_correct", sa.Boolean),  # see Label.rest_correct
     sa.Index("guardrail_events_decision", "decision_seq", "seq"),
     sa.Index("guardrail_events_kind", "kind", "seq"),
     sa.Index(

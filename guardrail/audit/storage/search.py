@@ -196,9 +196,10 @@ def purge(database: Database) -> None:
 
 def _texts(body: Mapping[str, Any]) -> Iterator[str]:
     for evidence in (body.get("escalation"), body):
-        if draft := evidence and evidence["draft"]:
-            yield draft["text"]
-            yield from (f"{call['name']} {call['arguments']}" for call in draft["tool_calls"])
+        for name in ("draft", "mended", "doubted_call"):
+            if draft := evidence and evidence.get(name):
+                yield draft["text" if name == "draft" else "draft"]
+                yield from (f"{call['name']} {call['arguments']}" for call in draft["tool_calls"])
     yield body["question"]
     yield message_of(body)
 

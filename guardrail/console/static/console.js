@@ -1,8 +1,8 @@
 // Every page works without scripts. Scripts keep typed text, and add shortcuts and live previews.
 
-import { chooseParts } from "./parts.js";
+import { chooseParts, showSource } from "./parts.js";
 import { replayAsYouGo } from "./replay.js";
-import { review } from "./review.js";
+import { byKeyboard, label, queue, verdict } from "./review.js";
 import { keepTyping, settle, showUnsaved } from "./typing.js";
 
 const ENHANCEMENTS = {
@@ -10,7 +10,11 @@ const ENHANCEMENTS = {
   "[data-keep]": keepTyping,
   "[data-unsaved]": showUnsaved,
   ".reading": chooseParts,
-  "#verdict": review,
+  "a.source": showSource,
+  "#verdict, #label": byKeyboard,
+  "#verdict": verdict,
+  "#label": label,
+  ".queue": queue,
   "#thresholds": replayAsYouGo,
 };
 

@@ -26,7 +26,8 @@ export function chooseParts(reading) {
 
   function step(by) {
     const at = chosen() ? parts.indexOf(piecesOf(chosen())[0]) : Math.min(0, -by);
-    const part = parts.at((at + by) % parts.length);
+    const doubted = !chosen() && parts.find((part) => part.matches(".cut, .replaced, .doubtful"));
+    const part = doubted || parts.at((at + by) % parts.length);
     choose(findingOf(part));
     part.focus();
   }
@@ -64,4 +65,20 @@ export function chooseParts(reading) {
 
   reading.addEventListener("change", showMarks);
   showMarks();
+}
+
+// A link to a passage lights up the quoted sentences. If they are not found, all of it lights up.
+export function showSource(link) {
+  const flat = (element) => element?.textContent.trim().split(/\s+/).join(" ") ?? "";
+  link.addEventListener("click", (event) => {
+    for (const old of document.querySelectorAll(".quoted")) old.classList.remove("quoted");
+    const quote = flat(link.closest("li").querySelector("q"));
+    const sentences = document.querySelectorAll(`${link.hash} > span`);
+    const quoted = [...sentences].filter((sentence) => quote.includes(flat(sentence)));
+    if (!quoted.length) return;
+    event.preventDefault();
+    for (const sentence of quoted) sentence.classList.add("quoted");
+    quoted[0].closest("details").open = true;
+    quoted[0].scrollIntoView({ block: "center" });
+  });
 }

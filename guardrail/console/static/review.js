@@ -1,37 +1,48 @@
-// The review form: keyboard shortcuts, the claim on its draft, and the "Release the rest" preview.
+// The forms for verdicts and labels: their keys, the claim on a draft, and "Release the rest".
 
 import { fetchElement } from "./fetching.js";
 
 const RENEW_MS = 30_000;
+const OWN_ENTER = "textarea, button, summary, a:not(.part)";
 
-export function review(form) {
-  const queue = document.querySelector(".queue");
-  queue.scrollTop = (queue.querySelector("[aria-current]")?.offsetTop ?? 0) - queue.clientHeight / 2;
-  byKeyboard(form);
+export function queue(list) {
+  list.scrollTop = (list.querySelector("[aria-current]")?.offsetTop ?? 0) - list.clientHeight / 2;
   keepHold();
+}
+
+export function verdict(form) {
   showEdit(form);
   previewRest(form);
 }
 
-function byKeyboard(form) {
+// Marking a part that is still in the answer says that the answer is wrong.
+export function label(form) {
+  document.addEventListener("input", ({ target }) => {
+    const isInAnswer = target.name === "wrong" && !target.closest(".cut, .replaced");
+    if (isInAnswer && target.checked) form.elements.correct.value = "false";
+  }, { capture: true });
+}
+
+export function byKeyboard(form) {
   document.addEventListener("keydown", (event) => {
     const isTyping = event.target.matches("textarea, input:not([type=radio], [type=checkbox])");
     const isChord = event.ctrlKey || event.metaKey;
     if (event.isComposing || event.altKey) return;
     if (event.key === "Enter" && event.repeat && !event.target.matches("textarea")) {
       event.preventDefault(); // a key that is held down saves one draft, not the queue
-    } else if (event.key === "Enter" && isChord && form.contains(event.target)) {
+    } else if (event.key === "Enter" && (isChord || !event.target.matches(OWN_ENTER))) {
       event.preventDefault();
       form.requestSubmit();
     } else if (event.key === "Escape" && isTyping) {
-      (form.querySelector("[name=verdict]:checked") ?? form.elements.verdict[0]).focus();
-    } else if (!isTyping && !isChord && /^[a-z]$/i.test(event.key)) {
-      // A key only chooses a verdict. Saving takes Enter, since a review cannot be undone.
+      (form.querySelector("[type=radio]:checked") ?? form.querySelector("[type=radio]")).focus();
+    } else if (!isTyping && !isChord && !event.repeat && /^[a-z]$/i.test(event.key)) {
       const control = document.querySelector(`[aria-keyshortcuts="${event.key}" i]`);
       if (!control) return;
       event.preventDefault();
       control.click();
       (control.value === "correct" ? form.elements.text : control).focus();
+      // A label can be changed later, so its key saves it. A verdict is final, and takes Enter.
+      if (control.name === "correct") form.requestSubmit();
     }
   });
 }

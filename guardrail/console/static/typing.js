@@ -1,7 +1,7 @@
 // What is typed into a form stays in this tab, under its decision's id, until it is saved.
 
 const isTick = (field) => field.type === "radio" || field.type === "checkbox";
-const KEPT = ["verdict", "text", "note", "wrong"];
+const KEPT = ["verdict", "correct", "text", "note", "wrong"];
 
 function fieldsOf(form) {
   return [...form.elements].filter((field) => KEPT.includes(field.name));

@@ -9,7 +9,6 @@ import pytest
 from guardrail import Answer, InputError, ModelError, Policy, ToolCall, Usage
 from guardrail.audit import AuditLog, Filter
 from guardrail.audit.analytics.drift import excess_p_value, higher_p_value, shift_p_value
-from guardrail.audit.analytics.stats import wilson_interval
 from guardrail.detectors.contract import SIGNAL_VERSION
 from guardrail.pipeline.record import Revision
 from guardrail.policy.calibration import Calibration
@@ -110,7 +109,6 @@ def test_live_error_counts_only_spot_checks_that_were_let_through(log):
     error = log.stats()[0].error
 
     assert (error.wrong, error.n, error.rate) == (2, 10, 0.2)
-    assert (error.low, error.high) == pytest.approx((0.0567, 0.5098), abs=1e-4)
 
 
 @pytest.mark.parametrize(("count", "n"), [(0, 1), (1, 1), (3, 40), (130, 1000), (1000, 1000)])
@@ -118,11 +116,9 @@ def test_the_closed_forms_agree_with_scipy(count, n):
     from scipy import stats
 
     test = stats.binomtest(count, n, 0.1, alternative="greater")
-    interval = stats.binomtest(count, n).proportion_ci(method="wilson")
     fisher = stats.fisher_exact([[count, n - count], [20, 180]], alternative="greater")
 
     assert excess_p_value(count, n, 0.1) == pytest.approx(test.pvalue)
-    assert wilson_interval(count, n) == pytest.approx(tuple(interval))
     assert higher_p_value(count, n, 20, 200) == pytest.approx(fisher.pvalue)
 
 

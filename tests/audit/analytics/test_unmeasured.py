@@ -51,26 +51,16 @@ def test_costs_and_what_was_not_measured_are_stored_and_added_up(log, guardrail)
     assert (stats.priced, stats.cached_tokens, stats.not_needed) == (2, 160, {"disagreement": 1})
     assert [summary.id for summary in log.list(Filter(unchecked="dropped"))] == ids[-1:]
     printed = " ".join(guardrail("audit", "stats", "--by", "mode")[1].split())
-    for line in ("if enforced trim 1 (50.0%) abstain 1", "sampled 2", "0.6 draft", "160 cached"):
+    for line in (
+        "if enforced trimmed 1 (50.0%) withheld 1",
+        "sampled 2",
+        "0.6 draft",
+        "160 cached",
+    ):
         assert line in printed
     assert "(dropped)" in guardrail("audit", "list", "--unchecked", "dropped")[1]
     log.export(out := io.StringIO())
     assert json.loads(out.getvalue().splitlines()[0])["cost"] == dict(paid["cost"])
-
-
-def test_stats_say_how_far_each_policy_is_from_a_certificate(guardrail):
-    log, like = AuditLog(), judged(policy(review={"spot_check": 1}))
-    asked = [replace(record(like), request=Request.of(f"Who wrote book {n}?")) for n in range(12)]
-    for one in commit(log, [*asked, record(policy="other")])[:10]:
-        log.label(one, True)
-
-    _, printed, _ = guardrail("audit", "stats", "--max-error", 0.1, "--json")
-
-    needed = json.loads(printed)["labels_needed"]
-    ours, other = needed[like.decision.policy], needed["other"]
-    assert (0 < ours["more"] < other["more"], ours["waiting"]) == (True, 2)
-    assert f"About {ours['more']} more" in guardrail("audit", "stats", "--max-error", 0.1)[1]
-    assert "Did you mean 0.1?" in guardrail("audit", "stats", "--max-error", 10)[2]
 
 
 def test_a_draft_that_was_not_checked_is_no_spot_check():

@@ -71,9 +71,11 @@ def test_the_latest_label_gives_the_spans(log):
 
     log.label(one, False, spans=[[30, 40], [18, 35]])
     assert log.get(one).spans == ((18, 40),)
+    log.label(one, False, note="Seen twice.")
+    assert log.get(one).spans == ((18, 40),)
     log.label(one, True)
     assert log.get(one).spans is None
-    with pytest.raises(InputError, match="label of right"):
+    with pytest.raises(InputError, match="still in the answer"):
         log.label(one, True, spans=[PRICE])
 
 
@@ -88,13 +90,32 @@ def test_a_users_spans_are_moved_from_what_was_served_to_the_draft(log):
         log.feedback(cut, False, spans=[(60, 65)])
 
 
-def test_wrong_text_that_was_cut_is_no_error_of_what_was_served(log):
-    log.label(trimmed(log), False, spans=[PRICE])
-    log.resolve(trimmed(log), "trim", spans=[PRICE, (18, 25)])
+@pytest.mark.parametrize(
+    ("method", "says", "spans", "answer", "draft"),
+    [
+        ("label", True, None, True, None),
+        ("label", False, None, False, False),
+        ("label", True, [PRICE], True, False),
+        ("label", False, [PRICE], True, False),
+        ("label", False, [PRICE, (18, 25)], False, False),
+        ("resolve", "approve", [PRICE], True, False),
+        ("resolve", "reject", [PRICE], False, False),
+        ("resolve", "trim", [PRICE], True, False),
+        ("resolve", "trim", [PRICE, (18, 25)], False, False),
+    ],
+)
+def test_a_label_is_about_the_answer_and_reads_the_same_everywhere(
+    method, says, spans, answer, draft
+):
+    log = AuditLog()
+    getattr(log, method)(one := trimmed(log), says, spans=spans)
 
-    error = log.stats()[0].error
+    entry, (listed,), (stats,), (bound,) = log.get(one), log.list(), log.stats(), log.bounds()
 
-    assert (error.wrong, error.n) == (1, 2)
+    assert {entry.answer_correct, listed.correct, not stats.error.wrong, not bound.wrong} == {
+        answer
+    }
+    assert entry.draft_correct is draft
 
 
 def test_a_correction_that_a_program_reads_must_be_json(log):

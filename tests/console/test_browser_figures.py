@@ -1,0 +1,93 @@
+"""Labels and figures, as a person meets them in headless Chromium."""
+
+import pytest
+
+from guardrail import ModelError
+from guardrail.testing import ScriptedModel, confident
+from tests import policies
+from tests.console.browsing import expect, press, sign_in
+from tests.console.site import ANSWER, MADE_UP, MENDED, ask, desk, guard, kettle
+
+EVERY = {"spot_check": 1}
+
+
+def test_spot_checks_take_one_key_each_and_give_a_bound(visit):
+    served = guard(review=EVERY)
+    ids = [ask(served, confident(city)) for city in ("Paris", "Rome", "Oslo", "Bern")]
+    page = visit(served)
+    page.goto("review")
+    expect(page.get_by_role("group", name="Is the answer right?")).to_be_visible()
+    for key in "ynjy":
+        press(page, key)
+
+    assert [served.audit.get(id).answer_correct for id in ids] == [True, False, None, True]
+    page.goto(".")
+    expect(page.locator("#error")).to_contain_text(str(*served.audit.bounds()))
+    expect(page.locator("#error")).to_contain_text("1 of 3. Skipped, and counted as wrong")
+
+
+@pytest.mark.parametrize(("key", "word"), [("y", "right"), ("n", "wrong")])
+def test_the_answer_to_the_question_counts_whatever_cut_part_is_ticked(visit, key, word):
+    served = desk("revise", review=EVERY, mode="shadow")
+    kettle(served)
+    page = visit(served)
+    page.goto("review")
+    expect(page.locator("#answer")).to_contain_text(MENDED)
+    expect(page.locator(".draft del")).to_have_text(MADE_UP)
+    page.keyboard.type("px")
+    press(page, key)
+
+    expect(page.get_by_role("status")).to_contain_text(f"Labelled {word}")
+    page.goto("decisions")
+    expect(page.locator("tbody .flag").last).to_have_text(word)
+    page.goto(".")
+    expect(page.locator("#error")).to_contain_text(f"Labelled wrong: {int(key == 'n')} of 1.")
+
+
+def test_marks_come_back_ticked_and_outlast_a_note(visit):
+    served = desk("warn")
+    id, price = kettle(served), (ANSWER.index("12"), ANSWER.index("12") + 2)
+    served.audit.label(id, False, spans=[price])
+    page = visit(served)
+    page.goto(f"decisions/{id}")
+    expect(page.get_by_role("checkbox", name="Part 4 is wrong")).to_be_checked()
+    page.keyboard.type("wIt is 4.")
+    press(page, "Enter")
+
+    entry = served.audit.get(id)
+    assert (entry.correct, entry.spans, entry.label.note) == (False, (price,), "It is 4.")
+    press(page, "y")
+    expect(page.get_by_role("alert")).to_contain_text("is still in the answer")
+
+
+def test_failures_are_red_with_their_causes_and_stand_apart(visit):
+    served = guard("abstain", mode="shadow")
+    ask(served, confident("Paris"))
+    with pytest.raises(ModelError) as raised:
+        ask(served, ScriptedModel(ModelError("the quota is spent")))
+    page = visit(served)
+
+    page.goto(".")
+    expect(page.locator("#failures.bad")).to_contain_text("50% of requests failed")
+    expect(page.locator("#failures li")).to_have_text("1 × the quota is spent")
+    expect(page.locator("#forecast dl")).to_have_text("Served whole50% Withheld0% No draft50%")
+    page.goto("what-if")
+    expect(page.get_by_role("row", name="As recorded 1 0 0 0 0 0 0")).to_be_visible()
+    expect(page.locator("#replay .notice")).to_contain_text("No draft: 1.")
+    page.goto(f"decisions/{raised.value.decision_id}")
+    expect(page.locator("#outcome")).to_contain_text("an error, as the model gave no draft")
+    expect(page.locator("#served")).to_have_text("No text.")
+
+
+def test_a_link_to_what_if_outlasts_signing_in_and_its_yaml_keeps_variables(visit, monkeypatch):
+    monkeypatch.setenv("STRONGER", "only-here")
+    rules = policies.on_disagreement("escalate", to={"provider": "openai", "name": "${STRONGER}"})
+    served = guard(rules=rules, escalate_to=confident("Paris"))
+    ask(served, confident("Paris"))
+    page = visit(served)
+    page.context.clear_cookies()
+
+    page.goto("what-if?unstable.disagreement.above=0.7")
+    sign_in(page, "Ada")
+
+    expect(page.locator("#replay pre")).to_contain_text("above: 0.7")
