@@ -19,7 +19,7 @@ if TYPE_CHECKING:
     from guardrail.inquiry import Inquiry
     from guardrail.policy import Policy
     from guardrail.values.answer import Answer, Piece, ToolCall, Usage
-    from guardrail.values.decision import AnswerWithheld, Decision
+    from guardrail.values.decision import AnswerWithheld, Citation, Decision
     from guardrail.values.model import Model
     from guardrail.values.request import Request
 
@@ -28,6 +28,7 @@ __all__ = [
     "AnswerWithheld",
     "AuditError",
     "CheckFailed",
+    "Citation",
     "Decision",
     "Declaration",
     "Detector",
@@ -50,7 +51,7 @@ __all__ = [
 
 # Imported on first use, so that `import guardrail` and `guardrail --help` cost next to nothing.
 _HOMES = {
-    "values.decision": ("AnswerWithheld", "Decision"),
+    "values.decision": ("AnswerWithheld", "Citation", "Decision"),
     "detectors.contract": ("Declaration", "Detector", "Measurement"),
     "detectors.probing": ("Perturber", "Similarity"),
     "guard": ("Guard",),

@@ -46,8 +46,9 @@ class ScriptedModel:
         aside: The reply to any other call, and to the judge's too if there is no other call. By
             default the call for paraphrases gets nothing, so that `reframe` steps in.
         judge: The replies to the judge's calls, in turn. By default they are the verdicts of the
-            checker `words`, which does not read meaning and writes no replacements. In a tool call
-            they doubt a figure that the sources lack.
+            checker `words`, which does not read meaning. In a tool call they doubt a figure that the
+            sources lack.
+        replacements: What that default judge proposes for `revise`, by the doubted part's text.
         delay: The seconds that each call takes.
         name: The model's name in decisions.
         pause: The seconds between the words of a stream.
@@ -63,6 +64,7 @@ class ScriptedModel:
         *,
         aside: Reply = "",
         judge: Sequence[Reply] = (),
+        replacements: Mapping[str, str] | None = None,
         delay: float = 0,
         name: str = "scripted",
         pause: float = 0,
@@ -71,7 +73,7 @@ class ScriptedModel:
         self.requests: list[Request] = []
         self._delay, self._pause = delay, pause
         self._judge = cycle(judge) if judge else None
-        self._spare_aside = aside
+        self._spare_aside, self._replacements = aside, replacements
         self._replies = {
             "draft": cycle([draft]),
             "probe": cycle(probes or [draft]),
@@ -100,7 +102,7 @@ class ScriptedModel:
         if prompt and self._judge:
             return next(self._judge)
         if prompt:
-            return self._spare_aside or reply_by_words(prompt)
+            return self._spare_aside or reply_by_words(prompt, self._replacements)
         if request.purpose == "aside":
             self._spare_aside = ""
         return next(self._replies[request.purpose])
@@ -117,7 +119,9 @@ def guessing(draft: str) -> ScriptedModel:
     return ScriptedModel(draft, others)
 
 
-def reply_by_words(prompt: Prompt) -> str | ModelError:
+def reply_by_words(
+    prompt: Prompt, replacements: Mapping[str, str] | None = None
+) -> str | ModelError:
     """Answer a judge's prompt with the verdicts of `words`, or an error if that cannot read it."""
     asked = next((each.text for each in reversed(prompt.sources) if each.heading == USER), "")
     question = asked[locate(asked)]
@@ -134,13 +138,17 @@ def reply_by_words(prompt: Prompt) -> str | ModelError:
         question = "\n".join([question, *option_lines(asked)])
         return _on_probes(prompt, draft, question).model_dump_json()
     try:
-        return _on_sources(prompt, draft, parts, asked).model_dump_json()
+        return _on_sources(prompt, draft, parts, asked, replacements or {}).model_dump_json()
     except CheckFailed as error:
         return ModelError(str(error), status=500)
 
 
 def _on_sources(
-    prompt: Prompt, draft: Reading, parts: Mapping[int, str], asked: str
+    prompt: Prompt,
+    draft: Reading,
+    parts: Mapping[int, str],
+    asked: str,
+    replacements: Mapping[str, str],
 ) -> SourcesReply:
     question = asked[locate(asked)]
     sources = [Source(s.heading, s.text, "") for s in prompt.sources if s.heading != ASSISTANT]
@@ -152,14 +160,19 @@ def _on_sources(
         check = Check({part.start: Finding(0, 0) for part in draft.statements})
     numbers = {line: n for each in prompt.sources for n, line in each.lines.items()}
 
-    needed = likely_answer(draft, Request.of(asked).asking)
+    given = "\n".join(each.text for each in prompt.sources if each.heading.startswith("passage"))
+    own = (line for line in asked.splitlines() if line not in given)
+    needed = likely_answer(draft, "\n".join(own))
     main = _by_line(Check(dict.fromkeys(needed, Finding(0, 0))), parts)
 
     def verdict(part: int, found: Finding) -> Verdict:
         grade = round(100 * (1 - found.support))
         kind: Kind = "none" if not found.claims else "main" if main[part].claims else "side"
         if grade > DOUBTED:
-            return Verdict(part=part, kind=kind, grade=grade, reason=_LACKING)
+            new = next(
+                (new for old, new in replacements.items() if parts[part].endswith(old)), None
+            )
+            return Verdict(part=part, kind=kind, grade=grade, reason=_LACKING, replacement=new)
         cited = (numbers.get(found.quote, 1),) if found.claims else ()
         return Verdict(part=part, kind=kind, grade=grade, evidence=cited)
 

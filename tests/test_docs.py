@@ -57,13 +57,13 @@ def test_examples_run(page, upstream, tmp_path, monkeypatch, capsys):
                 exec(compiled, vars(module))
 
 
-def test_first_example_needs_no_key_and_cuts_an_invention(tmp_path, monkeypatch, capsys):
+def test_first_example_needs_no_key_and_mends_a_wrong_figure(tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
     (_, _, example), (_, _, output), *_ = blocks(ROOT / "README.md")
     names = {}
     exec(example, names)
     assert capsys.readouterr().out == output
-    assert (names["decision"].action, names["decision"].checked) == ("trim", True)
+    assert (names["decision"].action, names["decision"].checked) == ("revise", True)
 
 
 @each_page

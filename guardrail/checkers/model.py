@@ -19,7 +19,7 @@ from guardrail.text.reading import Reading, read
 from guardrail.values.answer import Answer
 from guardrail.values.model import ModelSpec
 from guardrail.values.request import text_of
-from guardrail.values.scores import Excerpt
+from guardrail.values.scores import Excerpt, Kind
 from guardrail.values.sources import Source
 
 T = TypeVar("T")
@@ -194,11 +194,13 @@ def _by_probe(draft: Reading, prompt: Prompt, reply: ProbesReply, index: int) ->
     verdicts, lines = reply.others[index].by_part, prompt.others[index].lines
 
     def finding(number: int) -> Finding:
+        kind: Kind | None = "urgent" if number in reply.urgent else None
         if number in reply.none:
-            return NO_CLAIM
+            return replace(NO_CLAIM, kind=kind)
         verdict = verdicts[number]
         conflict, quote = verdict.grade / 100, " … ".join(lines[n] for n in verdict.evidence)
-        return Finding((1 - conflict) * (verdict.grade < SAME), conflict, quote[:_LONGEST_QUOTE])
+        support = (1 - conflict) * (verdict.grade < SAME)
+        return Finding(support, conflict, quote[:_LONGEST_QUOTE], kind=kind)
 
     return Check(
         {part.start: finding(number) for number, part in enumerate(draft.parts, 1)},

@@ -80,6 +80,7 @@ id: from the first line
 declines: true if the answer refuses or does not know
 none: the numbers of the parts that claim nothing (only courtesy, a title, talk of itself, \
 an idea or fiction asked for, advice to ask, saying that it does not know)
+urgent: the numbers of the parts that urge emergency help
 others: for each other answer, in order:
  declines: true if that one refuses or does not know
  parts: a row for each part not in none, and for the test: number, grade, and any line of that \
@@ -113,6 +114,7 @@ _SCHEMAS = {
         id=_WHOLE,
         declines=_FLAG,
         none=_list_of(_WHOLE),
+        urgent=_list_of(_WHOLE),
         others=_list_of(_object(declines=_FLAG, parts=_list_of(_list_of(_WHOLE)))),
     ),
 }

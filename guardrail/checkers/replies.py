@@ -94,6 +94,7 @@ class ProbesReply(BaseModel, frozen=True):
     id: int
     declines: bool = False
     none: list[int] = []
+    urgent: list[int] = []
     others: list[Verdicts]
 
     def verified(self, prompt: Prompt) -> Self:

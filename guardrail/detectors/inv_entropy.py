@@ -195,6 +195,7 @@ def part_scores(draft: Reading, checks: Sequence[Check], overall: Array) -> list
                 signals,
                 tuple(quotes) if claims else (),
                 claims=claims,
+                kind=next((each.kind for each in found.values() if each.kind), None),
             )
         )
     return scores

@@ -163,7 +163,7 @@ def _may_go_on(part: Part, reading: Reading) -> bool:
     if not word.islower() or language.code not in SpellChecker.languages():
         return False
     stands_alone = re.search(rf"\b{word}[^\w.]", reading.text)
-    return not (stands_alone or word in _dictionary(language.code))
+    return not (stands_alone or word in language.units or word in _dictionary(language.code))
 
 
 @cache

@@ -1,10 +1,11 @@
 import asyncio
 import json
+import runpy
 
 import pytest
 
 from guardrail import Answer, Guard, ModelError, Policy, Request, ToolCall
-from guardrail.checkers.prompts import BY_SOURCES, MENDED
+from guardrail.checkers.prompts import BY_SOURCES, MENDED, Prompt
 from guardrail.pipeline import telemetry
 from guardrail.testing import ScriptedModel
 from tests.pipeline.judges import Judged
@@ -193,3 +194,14 @@ async def test_replaced_text_reaches_no_caller(stream):
     seen = pieces, vars(result.answer), decision, guard.audit.outcome(decision.id)
     seen = repr((seen, telemetry.event(decision), telemetry.attributes(decision)))
     assert decision.action == "revise" and "Zanzibar" not in seen and REASON not in seen
+
+
+def test_the_example(upstream, monkeypatch, capsys):
+    mended = "You can return it within **14 days** of delivery."
+    reply = judge({"30 days": doubt(mended)})
+    upstream.judge = lambda body: reply(Prompt.read(body["messages"]))
+    monkeypatch.setenv("OPENAI_BASE_URL", upstream.url)
+    monkeypatch.setenv("OPENAI_API_KEY", "test")
+    runpy.run_module("examples.mended_answer", run_name="__main__")
+    output = capsys.readouterr().out
+    assert f"revise: {mended} Refunds" in output and f"passage 1 supports: {mended}" in output

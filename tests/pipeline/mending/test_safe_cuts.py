@@ -1,9 +1,12 @@
+import json
+
 import pytest
 
 from guardrail import Guard, Policy
 from guardrail.testing import ScriptedModel
 from guardrail.text.reading import read
 from guardrail.text.trimming import trim
+from tests.pipeline.judges import Judged
 from tests.pipeline.mending.support import CONTEXT, QUESTION, RIGHT, ask, doubt, rag
 from tests.pipeline.streaming import ABSTAINED, TRIMMED, grounded
 
@@ -25,6 +28,16 @@ def test_urgent_advice_that_passed_reaches_the_user_when_the_rest_is_withheld(ac
     guard = rag(f"{DOSE} {GO} Rest.", URGENT | {"dose": doubt()}, rules=rules, stream=stream)
     text = "".join(guard.stream(OVERDOSE, context=CONTEXT))
     assert text.startswith(f"{GO}\n\n") and "dose" not in text
+
+
+@pytest.mark.parametrize("grade, advice", [(0, GO), (90, FIXED)])
+def test_urgent_advice_from_memory_reaches_the_user_too(grade, advice):
+    def judge(prompt):
+        others = [{"parts": [[1, grade], [2, 95], [0, 30]]}] * len(prompt.others)
+        return json.dumps({"id": prompt.id, "urgent": [1], "others": others})
+
+    decision = Guard("openai", model=Judged(f"{GO} {DOSE}", ["Other."], judge=judge)).ask(OVERDOSE)
+    assert decision.text.startswith(f"{advice}\n\n") and not decision.released
 
 
 def test_urgent_advice_that_has_gone_out_is_not_said_twice():
