@@ -12,11 +12,7 @@ from benchmarks.scoring import KeptReplies
 # The rows on which that judge and the label differ.
 MISSED = {
     "meanings": ["pair-44-wrong", "pair-53-wrong"],
-    "agreements": [
-        "not-only-compatible",
-        "a-day-within-a-range-compatible",
-        "a-rough-time-compatible",
-    ],
+    "agreements": ["a-day-within-a-range-compatible"],
     "acts": [f"answers-{number}" for number in (90, 98, 108, 189, 196, 210)],
 }
 
