@@ -46,8 +46,8 @@ class ScriptedModel:
         aside: The reply to any other call, and to the judge's too if there is no other call. By
             default the call for paraphrases gets nothing, so that `reframe` steps in.
         judge: The replies to the judge's calls, in turn. By default they are the verdicts of the
-            checker `words`, which does not read meaning. In a tool call they doubt a figure that the
-            sources lack.
+            checker `words`, which does not read meaning. In a tool call they doubt a figure that
+            the sources lack.
         replacements: What that default judge proposes for `revise`, by the doubted part's text.
         delay: The seconds that each call takes.
         name: The model's name in decisions.
