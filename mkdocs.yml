@@ -42,6 +42,7 @@ nav:
       - guides/providers.md
       - guides/gateway.md
       - guides/rollout.md
+      - guides/evaluation.md
       - guides/audit.md
       - guides/extending.md
   - How it works:

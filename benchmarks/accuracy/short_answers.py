@@ -18,13 +18,14 @@ from sklearn.model_selection import StratifiedKFold
 
 from benchmarks.scoring import source_of
 from guardrail.calibration import Calibration, NotCertified
+from guardrail.calibration.certifying import forecast
 from guardrail.calibration.fitting import waves_of
 from guardrail.calibration.learning import Goal, conclude, split
 from guardrail.calibration.samples import from_rows, observe
-from guardrail.calibration.simulation import Observation, forecast, simulate
 from guardrail.evaluation.datasets.reader import Rows
 from guardrail.evaluation.metrics.ranking import Ranking, auroc, estimate
 from guardrail.evaluation.runner import measuring
+from guardrail.evaluation.simulation import Observation, simulate
 from guardrail.pipeline.pipeline import Pipeline
 from guardrail.policy import Policy
 from guardrail.policy.validity import ValidFor

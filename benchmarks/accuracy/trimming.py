@@ -22,8 +22,7 @@ from guardrail.calibration.samples import Sample, from_rows
 from guardrail.checkers import weights
 from guardrail.evaluation.datasets.reader import Rows
 from guardrail.evaluation.datasets.rows import overlaps
-from guardrail.evaluation.metrics.collector import Collector
-from guardrail.evaluation.metrics.summary import summarise
+from guardrail.evaluation.metrics.summary import Collector, summarise
 from guardrail.evaluation.runner import Result, measuring, score
 from guardrail.pipeline.pipeline import Pipeline
 
@@ -75,7 +74,7 @@ async def show(name: str, policy: Policy, samples: list[Sample], made: dict[int,
             sentences += right_sentences_kept(result)
     shown = ["–"] * 5
     if made:
-        found = summarise(collector.columns(), {}, ())
+        [found] = summarise(collector)
         shares = (found.error_unguarded, found.coverage, found.error_allowed, found.right_text_kept)
         shown = [f"{share:.1%}" for share in (*shares, fmean(sentences))]
     print(f"| {name} | {len(made)} of {FOLDS} | {' | '.join(shown)} |", flush=True)

@@ -3,24 +3,21 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from guardrail.base.concurrency import run_sync
-from guardrail.base.errors import InputError, needs_extra
-from guardrail.policy.calibration import Calibration, thresholds_of, uses_risk
+from guardrail.base.errors import InputError, NotCertified, needs_extra
+from guardrail.policy.calibration import Calibration, thresholds_of
 from guardrail.policy.policy import Policy, PolicyLike
 from guardrail.policy.rules import CERTIFIED
-from guardrail.policy.shortfall import check_target
-from guardrail.policy.validity import uncertifiable
+from guardrail.policy.validity import check_target, says_settings, settings_in_force, uncertifiable
 from guardrail.values.model import ModelLike, as_model
 
 if TYPE_CHECKING:
     from guardrail.audit import AuditLog, Filter
-    from guardrail.calibration.samples import Sample
     from guardrail.evaluation.datasets.reader import Data
-    from guardrail.evaluation.datasets.rows import Row
 
 
 def calibrate(
@@ -47,16 +44,11 @@ def calibrate(
 
     Unlabelled rows give percentiles and a stopping rule, and labels add `risk`. With the checker
     `words` or `entailment`, ten labelled rows of both kinds also fit the weights of `words`, which
-    changes `unsupported` in every rule. Under `trim`, `risk` is fitted to single parts, so an
-    answer's is near its worst part's, and such drafts never stop early. Under `measure: as_needed`
-    every signal is still measured, except that of a detector other than `grounding` that makes
-    calls and whose rules all depend on `has_context` or a tag; `risk` does not read that one.
+    changes `unsupported` in every rule. Under `trim` and `revise`, `risk` is fitted to parts.
+    It does not read a probing detector whose rules all depend on `has_context` or a tag.
 
-    In an audit log, a repeated question counts once, and erased or unfinished decisions and
-    passed-on tool calls do not count. A spot check that went to a stronger model counts as wrong,
-    as does what was cut from an answer that is labelled without spans. Redacted text is what is
-    measured, and drafts whose stored probes are incomplete are probed again. Rows made under other
-    model settings are left out, and a `response` that does not state its settings is trusted.
+    A mended answer counts as wrong unless a label is about that very text. In an audit log, so
+    does a spot check that waits or that went to a stronger model.
 
     Args:
         data: A file or a list of rows, as for `evaluate`, or an `AuditLog`.
@@ -89,57 +81,62 @@ def calibrate(
     """
     with needs_extra("eval", "calibrating"):
         from guardrail.audit import AuditLog
-        from guardrail.calibration.choosing import RowSelection, decisions_in
-        from guardrail.calibration.learning import Goal, learn
-        from guardrail.calibration.samples import from_rows
+        from guardrail.calibration import samples
+        from guardrail.calibration.learning import Goal, explained, learn
         from guardrail.evaluation.datasets.reader import Rows
-        from guardrail.evaluation.runner import check_out, measuring, pipeline_for
+        from guardrail.evaluation.journal import check_out
+        from guardrail.evaluation.runner import measuring, needs_calls, pipeline_for
 
-    loaded = Policy.load(policy)
-    _check_goal(loaded, max_error, confidence, max_risk)
+    policy = Policy.load(policy)
+    _check_goal(policy, max_error, confidence, max_risk)
     if isinstance(data, AuditLog):
         if system or limit:
             raise InputError("the audit log takes no system or limit")
-        data = decisions_in(data, loaded, where)
+        data = samples.decisions_in(data, policy, where)
     elif where:
         raise InputError("only the decisions of an audit log can be filtered, not a file's rows")
-    if not isinstance(data, Rows):
-        data = Rows(
-            data,
-            limit=limit,
-            system=system,
-            encoding=encoding,
-            columns=columns,
-            sheet=sheet,
-            limits=loaded.limits,
-        )
-    rows = data
-    if out := Path(record) if record else None:
+    options = {"system": system, "encoding": encoding, "columns": columns, "sheet": sheet}
+    rows = Rows.of(data, policy, limit=limit, **options)
+    if out := Path(record).expanduser() if record else None:
         check_out(out, rows.path)
-    pipeline = pipeline_for(measuring(loaded), rows, model, paraphraser)
+    pipeline = pipeline_for(measuring(policy), rows, model, paraphraser)
     chat = pipeline.model or (None if model is None else as_model(model))
-    name = chat.name if chat else loaded.model.name if loaded.model else None
-    selection = RowSelection(list(rows))
-    selection.keep_own(loaded, name)
-    if max_error or uses_risk(loaded):
-        _check_labelled(selection.rows)
-    if max_error:
-        selection.keep_certifying(loaded, chat)
-    selection.check_measurable(pipeline)
-    samples = run_sync(from_rows(pipeline, rows, out, concurrency, progress, selection.rows))
-    goal = Goal(max_error, confidence, seed, max_risk=max_risk)
-    with selection.explaining():
-        made = run_sync(
-            learn(
-                loaded,
-                samples,
-                goal,
-                _model_of(samples) or name,
-                recorded=pipeline.model is None,
-                settings=selection.settings,
-            )
+    name = chat.name if chat else policy.model.name if policy.model else None
+
+    chosen = samples.own_rows(list(rows), policy, name)
+    labels = ((r.answers, r.correct, r.letter, r.made_under.spot_check) for r in chosen)
+    if (max_error or "risk" in policy.signals_read) and all(set(each) == {None} for each in labels):
+        raise InputError(
+            "risk and certificates need labels, and no row has one. "
+            "Give each row its accepted `answers`, or a `response` and `correct`."
         )
-    return made.model_copy(update={"remarks": (*made.remarks, *selection.remarks, *rows.notes)})
+    settings, remarks = None, list[str]()
+    if max_error:
+        # Only the application knows the settings of a function, and then the rows must tell.
+        is_known = says_settings(policy, chat) or any(row.response is None for row in chosen)
+        settings = (
+            settings_in_force(policy, chat) if is_known else samples.commonest_settings(chosen)
+        )
+        chosen, remarks = samples.certifying_rows(chosen, policy, settings)
+    if pipeline.model is None and any(r.is_recorded and needs_calls(pipeline, r) for r in chosen):
+        raise InputError(
+            "the log does not hold every probe that this policy measures with, so the drafts "
+            "must be probed again. Give the policy a model block, or pass a model."
+        )
+
+    measured = run_sync(samples.from_rows(pipeline, rows, out, concurrency, progress, chosen))
+    name, *others = sorted({each.row.model for each in measured if each.row.model}) or [name]
+    if others:
+        raise InputError(f"a calibration is for one model, not {name} and {others[0]}")
+    goal, recorded = Goal(max_error, confidence, seed, max_risk=max_risk), pipeline.model is None
+    try:
+        made = run_sync(learn(policy, measured, goal, name, recorded=recorded, settings=settings))
+    except NotCertified as error:
+        causes = [remark for remark in remarks if "left out" in remark]
+        if waiting := sum(each.is_waiting for each in measured):
+            causes.append(f"{waiting:,} spot checks wait for a label, and so count as wrong")
+        raise explained(error, causes) from None
+    return made.model_copy(update={"remarks": (*made.remarks, *remarks, *rows.notes)})
 
 
 def _check_goal(
@@ -155,21 +152,3 @@ def _check_goal(
         )
     if max_error and (why := uncertifiable(policy)):
         raise InputError(f"this policy cannot be certified: {why}.")
-
-
-def _check_labelled(rows: Sequence[Row]) -> None:
-    """Raise before any model call is made if no row has or can get a label."""
-    if any(row.made_under.spot_check for row in rows):
-        return
-    if all(row.answers is None and row.correct is None and not row.letter for row in rows):
-        raise InputError(
-            "risk and certificates need labels, and no row has one. "
-            "Give each row its accepted `answers`, or a `response` and `correct`."
-        )
-
-
-def _model_of(samples: Sequence[Sample]) -> str | None:
-    names = sorted({sample.row.model for sample in samples if sample.row.model})
-    if len(names) > 1:
-        raise InputError(f"a calibration is for one model, and the rows have {', '.join(names)}")
-    return names[0] if names else None

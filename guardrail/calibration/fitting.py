@@ -10,19 +10,18 @@ from scipy.special import expit
 from sklearn.model_selection import GroupKFold
 
 from guardrail.calibration.samples import Sample
-from guardrail.calibration.simulation import Observation, RoundSignals
 from guardrail.checkers.protocol import Weighing
 from guardrail.checkers.weights import Example, Weights, shipped
 from guardrail.detectors.contract import Fittable
 from guardrail.detectors.grounding import Grounding
 from guardrail.evaluation.datasets.rows import overlaps
+from guardrail.evaluation.simulation import Observation, RoundSignals
 from guardrail.policy import Policy
 from guardrail.policy.calibration import PERCENTS, Calibration, RiskModel, Signals, Wave
-from guardrail.policy.shortfall import FEWEST_ROWS
 
 Array = NDArray[np.float64]
 
-
+FEWEST_ROWS = 10
 WAVES = (1, 3, 9)
 _DRIFT_PERCENTS = (2.5, 97.5)
 _USUALLY = 0.9  # a signal is used for risk only if at least this share of rows has it
@@ -161,7 +160,7 @@ def _parts(row: Observation) -> Iterator[Observation]:
         return
     for span in row.readings[None].by_part:
         readings = {
-            wave: RoundSignals(each.by_part.get(span) if each.signals else None, 0, 0)
+            wave: RoundSignals(each.by_part.get(span) if each.signals else None)
             for wave, each in row.readings.items()
         }
         yield Observation(readings, not overlaps(span, row.draft.spans), row.unit)

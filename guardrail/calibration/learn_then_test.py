@@ -1,16 +1,16 @@
 """Learn-then-Test (Angelopoulos et al., arXiv 2110.01052) over a sequence of thresholds."""
 
+import math
 from dataclasses import dataclass
 
 import numpy as np
 from numpy.typing import NDArray
-from scipy.stats import binom
-
-from guardrail.policy.shortfall import released_needed
+from scipy.stats import binom, norm
 
 Array = NDArray[np.float64]
 
 _STAKE = 0.95  # the most of its wealth that a bet may lose on one unit
+_POWER = 0.8  # the chance of success that an estimate of the rows needed aims for
 
 
 @dataclass(frozen=True)
@@ -79,14 +79,27 @@ def least_certifiable(
     return least
 
 
+def fewest_released(max_error: float, confidence: float) -> int:
+    """How many released rows pass if none is wrong: the least n with (1 - α)ⁿ <= 1 - c."""
+    return math.ceil(math.log1p(-confidence) / math.log1p(-max_error))
+
+
 def growth_needed(seen: Counts, max_error: float, confidence: float) -> float:
-    """Estimate the factor by which the rows must grow to certify; infinite if none would do."""
-    growths = (
-        released_needed(released, wrong, max_error, confidence) / released
-        for released, wrong in zip(seen.released, seen.wrong, strict=True)
-        if released
-    )
-    return float(min(growths, default=np.inf))
+    """Estimate the factor by which the rows must grow to certify; infinite if none would do.
+
+    At true error e, a one-sided test needs n = ((z_c √(α(1-α)) + z_p √(e(1-e))) / (α - e))² rows
+    for confidence c and power p. e is estimated with up to half a wrong row added, so that a few
+    rows without an error do not read as e = 0. A source counts as one row, to ask for enough.
+    """
+    released, wrong = np.sum(seen.by_unit, axis=1) if seen.by_unit else (seen.released, seen.wrong)
+    error = (wrong + min(1, 10 * max_error) / 2) / (released + 1)
+    error = np.where(wrong > 0, error, np.minimum(error, max_error / 4))
+    hopeful = (released > 0) & (error < max_error)
+    error, released = error[hopeful], released[hopeful]
+    noise = norm.ppf(confidence) * math.sqrt(max_error * (1 - max_error))
+    noise += norm.ppf(_POWER) * np.sqrt(error * (1 - error))
+    needed = np.maximum((noise / (max_error - error)) ** 2, fewest_released(max_error, confidence))
+    return float((needed / released).min(initial=np.inf))
 
 
 def _most_promising(planning: Counts, max_error: float) -> int:

@@ -10,7 +10,7 @@ from typing import Annotated
 import typer
 
 from guardrail.base.errors import GuardrailError, InputError, PolicyError
-from guardrail.cli import ask, audit, calibrate, evaluate, policy, review, serve
+from guardrail.cli import ask, audit, evaluate, policy, review, serve
 from guardrail.cli.common import printable
 
 app = typer.Typer(
@@ -25,7 +25,7 @@ policy_app = typer.Typer(help="Validate a policy, or try it on past traffic.", n
 app.command()(ask.ask)
 app.command()(policy.init)
 app.command("eval")(evaluate.evaluate)
-app.command()(calibrate.calibrate)
+app.command()(evaluate.calibrate)
 app.command()(serve.serve)
 policy_app.command()(policy.check)
 policy_app.command()(policy.schema)

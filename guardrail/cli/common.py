@@ -58,6 +58,10 @@ def printable(text: object) -> str:
     return _CONTROL.sub(lambda match: ascii(match[0])[1:-1], str(text))
 
 
+def note(text: str) -> None:
+    typer.echo(f"note: {printable(text)}", err=True)
+
+
 def spans(removed: Iterable[tuple[int, int]]) -> str:
     listed = ", ".join(f"{start} to {end}" for start, end in removed)
     return listed and f"characters {listed}"

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from guardrail.base.errors import InputError
-from guardrail.cli.common import parse_tags, printable
+from guardrail.cli.common import note, parse_tags
 
 if TYPE_CHECKING:
     from guardrail.audit import AuditLog, Filter
@@ -147,8 +147,8 @@ def read_rows(
         limits=policy.limits,
     )
     if rows.undrafted or (rows.live and policy.model):
-        for note in rows.notes:
-            typer.echo(f"note: {printable(note)}", err=True)
+        for remark in rows.notes:
+            note(remark)
     return rows
 
 

@@ -1,31 +1,33 @@
 """Evaluate a policy on a data set: run its rows, grade them, compute metrics and report."""
 
-from __future__ import annotations
-
 import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import aclosing
-from importlib import import_module
 from pathlib import Path
 from tempfile import TemporaryFile
 
-import numpy as np
-
 from guardrail.base import plugins
 from guardrail.base.concurrency import run_sync
-from guardrail.base.errors import InputError, ModelError, PolicyError, needs_extra
+from guardrail.base.errors import InputError, ModelError, needs_extra
 from guardrail.evaluation import extra_signals
 from guardrail.evaluation.datasets.reader import Data, Rows
 from guardrail.evaluation.grading import ModelGrader
-from guardrail.evaluation.metrics.collector import Collector, Columns
-from guardrail.evaluation.metrics.summary import Measurer, summarise
+from guardrail.evaluation.metrics.summary import Collector, summarise
+from guardrail.evaluation.metrics.thresholds import MOST_ROWS, Trial, tunable
 from guardrail.evaluation.results import Evaluation, Metrics
 from guardrail.evaluation.runner import pipeline_for, run
-from guardrail.pipeline.pipeline import Pipeline
+from guardrail.evaluation.tables import summary
 from guardrail.policy.policy import Policy, PolicyLike
 from guardrail.values.model import ModelLike, as_model
 
+SAMPLE = Path(__file__).with_name("sample.jsonl")
+"""Answers and tool calls to try a judge on. A model wrote and labelled them."""
+
 _MOST_GROUPS = 100
+_ABOUT_THE_SAMPLE = (
+    "A model wrote and labelled this sample. It tests the judge, and does not show how often your "
+    "own application errs."
+)
 
 
 def evaluate(
@@ -53,18 +55,8 @@ def evaluate(
     OpenAI-compatible model for log probabilities, unless the policy has `params: {logprobs:
     false}`. Measure a calibrated policy on other rows than it was fitted to.
 
-    An open answer is right if it holds most of the words that an accepted answer adds to the
-    question, with every number and list item, and puts no other in their place. Case, accents,
-    order, endings and the spelling of numbers are ignored. Yes/no rows compare the verdict, rows
-    with `choices` the letter, and an unanswerable row is right if the model declines.
-
     Args:
-        data: A JSON Lines, JSON, CSV, TSV or .xlsx file, or rows as dicts, with field names in any
-            case. A cell of `answers` or `choices` is split at `|`, else at line breaks, else at
-            `;`. Titles, blank rows, repeated headers and a last row of totals are skipped. A
-            workbook's formulas are read as their saved values, and its errors as blank. Beside
-            `messages`, `question` is the words that probes may change, and a last assistant turn
-            is the `response` if the row has `answers`. For the audit log, pass `(entry.document()
+        data: A data file, `SAMPLE`, or rows as dicts. For the audit log, pass `(entry.document()
             for entry in log.entries(where))`; rows that a redactor changed need a live judge.
         policy: A `Policy`, a mapping, a file or a preset's name.
         model: The model to use in place of the policy's.
@@ -74,14 +66,9 @@ def evaluate(
         system: The system prompt of live rows that have neither their own nor `messages`.
         temperatures: Two or more rising temperatures, at each of which the probes are sent again
             to measure `Metrics.tsu`. The signals are named like `disagreement@0.3`.
-        out: A JSON Lines file for each row with its recording, from which an interrupted run
-            resumes. It gets `id`, `correct`, `action`, `text`, `removed`, `signals`, `probes_used`
-            and `calls`, and where they apply `rule`, `error`, `notes`, `judge`, `cost` and
-            `not_needed`. Other columns are carried along. Of a recording's `variants`, one whose
-            prompt is the question holds resamples, one with `kind` and `temperature` serves only a
-            detector that asks for the same, and the judge's have the kinds `judge of sources` and
-            `judge of probes`. With `out`, the policy's own figures need no `eval` extra.
-        report: A file for an HTML report.
+        out: A JSON Lines file for each row with its decision and recording, from which an
+            interrupted run resumes. With `out` or `report`, live rows get all their probes.
+        report: A file for an HTML report, which needs the `eval` extra.
         limit: How many of the first rows to use.
         concurrency: How many rows are run at once.
         encoding: The file's encoding, if it is not UTF-8.
@@ -98,162 +85,111 @@ def evaluate(
         ModelError: No row got a draft, five drafts failed in a row, or the grading model failed.
     """
     policy = Policy.load(policy)
-    if not isinstance(data, Rows):
-        data = Rows(
-            data,
-            limit=limit,
-            system=system,
-            encoding=encoding,
-            columns=columns,
-            sheet=sheet,
-            limits=policy.limits,
-        )
-    rows = data
+    options = {"system": system, "encoding": encoding, "columns": columns, "sheet": sheet}
+    rows = Rows.of(data, policy, limit=limit, **options)
     out, report = (Path(path).expanduser() if path else None for path in (out, report))
-    lacking = _lacking_extra(report, is_kept=out is not None)
     if report:
+        with needs_extra("eval", "the report"):
+            from guardrail.evaluation.report import render
         _check_report(report, rows.path, out)
     if temperatures:
-        policy = extra_signals.for_sweep(policy, temperatures)
-        _check_recorded_at(temperatures, rows)
-    pipeline = extra_signals.added_to(
-        pipeline_for(policy, rows, model, paraphraser),
-        temperatures,
-        ask_for_logprobs=model is None and _may_give_logprobs(policy),
-    )
+        policy = extra_signals.for_sweep(policy, temperatures, rows)
+    pipeline = pipeline_for(policy, rows, model, paraphraser)
+    pipeline = extra_signals.added_to(pipeline, temperatures, has_own_model=model is None)
     grader = ModelGrader(as_model(judge), policy) if judge else None
     run_sync(plugins.prepare(grader and grader.model))
-
     leading = ("risk", "unsupported", "disagreement", *policy.signals)
     collector = Collector(next(signal for signal in leading if signal in policy.signals))
+    trial = Trial(pipeline)
 
     async def collect() -> None:
-        results = run(
-            pipeline,
-            rows,
-            out=out,
-            concurrency=concurrency,
-            grader=grader,
-            regrade=regrade,
-            in_full=bool(out),
-        )
+        in_full = bool(out or report)
+        results = run(pipeline, rows, out, concurrency, grader, regrade=regrade, in_full=in_full)
         async with aclosing(results):
             async for result in results:
                 collector.add(result, rows.source_of(result.row))
+                await trial.add(result)
                 if progress:
-                    progress(len(collector), len(rows))
+                    progress(len(collector.facts), len(rows))
 
     run_sync(collect())
-    measured = collector.columns()
-    if not measured.facts["drafted"].any():
-        raise ModelError(f"no row got a draft: {collector.notes.most_common(1)[0][0]}")
-
-    groups = collector.groups()
-    overall, *by_group = _measure(
-        measured, groups if len(groups) <= _MOST_GROUPS else {}, temperatures, ranks=not lacking
-    )
-    notes = [
-        *lacking,
-        *rows.notes,
-        *_notes(overall, measured, collector, pipeline, grader, temperatures),
-    ]
+    if not collector.count("drafted"):
+        raise ModelError(f"no row got a draft: {collector.errors.most_common(1)[0][0]}")
+    groups = dict(sorted(collector.groups.items())) if len(collector.groups) <= _MOST_GROUPS else {}
+    overall, *by_group = summarise(collector, [*groups.values()], temperatures)
+    read = [*dict.fromkeys(signal for _, signal in tunable(policy))]
+    findings = summary(overall, read, are_given=collector.count("given") == overall.rows)
     evaluation = Evaluation(
+        summary=(*_findings(findings, collector), *[_ABOUT_THE_SAMPLE] * (rows.path == SAMPLE)),
         data=rows.path.name if rows.path else None,
         policy=policy.name,
         revision=pipeline.revision.id,
         models=tuple(collector.models),
         temperatures=tuple(temperatures),
         overall=overall,
-        groups=dict(zip(groups, by_group, strict=False)),
-        notes=tuple(notes),
+        groups=dict(zip(groups, by_group, strict=True)),
+        signals_read=tuple(read),
+        thresholds=tuple(trial.tables(overall)),
+        notes=(*rows.notes, *_notes(overall, collector, trial, grader)),
     )
     if report:
-        from guardrail.evaluation.report import render
-
         report.touch(mode=0o600)  # it shows withheld drafts
         report.write_text(render(evaluation, collector), encoding="utf-8")
     return evaluation
 
 
-def _measure(
-    columns: Columns,
-    groups: Mapping[str, np.ndarray],
-    temperatures: Sequence[float],
-    *,
-    ranks: bool,
-) -> Iterator[Metrics]:
-    """All rows first, then each group."""
-    measurer = Measurer(columns) if ranks else None
-    for rows in (np.arange(len(columns.units)), *groups.values()):
-        signals = measurer.measure(rows) if measurer else {}
-        yield summarise(columns.where(rows), signals, temperatures)
+def _findings(sentences: Sequence[str], collector: Collector) -> Iterator[str]:
+    """Yield the summary's sentences, and what they leave out. Failures come before all else."""
+    if failed := collector.count("failed"):
+        cause = collector.errors.most_common(1)[0][0].rstrip(".")
+        yield f"{_count(failed)} failed, and the shares below leave them out: {cause}."
+    yield from sentences
+    if unread := collector.count("unread"):
+        yield f"Mended does not mean right: no label is about the new text of {_count(unread)}."
+    if passed_on := collector.count("passed_on"):
+        yield f"Left out: {_count(passed_on)} that the policy does not check, such as tool calls."
 
 
 def _notes(
-    overall: Metrics,
-    columns: Columns,
-    collector: Collector,
-    pipeline: Pipeline,
-    grader: ModelGrader | None,
-    temperatures: Sequence[float],
+    overall: Metrics, collector: Collector, trial: Trial, grader: ModelGrader | None
 ) -> Iterator[str]:
     """Yield the caveats that a reader needs in order to interpret the metrics."""
+    policy, calibration = trial.policy, trial.calibration
     if unlabelled := overall.rows - overall.labelled:
         yield f"{_count(unlabelled)} left out of errors and rankings: no `answers`, or no draft"
-    if overall.error_unguarded and overall.error_unguarded.value in (0, 1):
-        kind = "wrong" if overall.error_unguarded.value else "right"
-        yield f"every labelled answer is {kind}, so no signal can be ranked"
     if overall.error_allowed and overall.error_allowed.high == 0:
         yield "no allowed answer was wrong, which gives no interval: see calibrate --max-error"
-    if "token_entropy" not in columns.signals:
-        yield "token entropy is not available: the drafts came with no log probabilities"
-    if grader and (others := overall.labelled - int(columns.facts["judged"].sum())):
+    if grader and (others := overall.labelled - collector.count("judged")):
         yield (
             f"{_count(others)} not graded by {grader.model.name}: it said neither yes nor no, or "
             "the row has its own label (--regrade sets that aside)"
         )
-    if pipeline.calibration and set(collector.models) - {pipeline.calibration.valid_for.model}:
-        yield f'the calibration is for "{pipeline.calibration.valid_for.model}", unlike some rows'
-    if any(rule.target for rule in pipeline.policy.rules):
+    if calibration and set(collector.models) - {calibration.valid_for.model}:
+        yield f'the calibration is for "{calibration.valid_for.model}", unlike some rows'
+    if any(rule.target for rule in policy.rules):
         yield "escalations to a model are not followed, and count as withheld"
-    if spared := int(columns.facts["spared"].sum()):
+    if trial.is_partial:
         yield (
-            f"{_count(spared)} did not need every signal or probe. A signal is ranked only where "
-            "it was measured, so compare signals under `measure: all` and `early_stopping: false`"
+            "thresholds that need probes or verdicts which these rows lack are left out. "
+            "Evaluate the questions with --out or --report, which send every probe"
         )
-    chosen = columns.facts["logged"] * (1 - columns.facts["spot_check"])
-    if unsampled := int(chosen[~np.isnan(columns.facts["wrong"])].sum()):
+    if overall.rows > MOST_ROWS:
+        yield f"other thresholds were tried on the first {MOST_ROWS:,} rows"
+    if chosen := collector.count("chosen"):
         yield (
-            f"the labels of {_count(unsampled)} are not from spot checks, so the errors may not "
+            f"the labels of {_count(chosen)} are not from spot checks, so the errors may not "
             "be those of your traffic (--sampled takes spot checks alone)"
         )
-    if temperatures:
+    if overall.tsu:
         yield "early stopping is off, and calls and probes include those at every temperature"
-    if len(collector.groups()) > _MOST_GROUPS:
+    if len(collector.groups) > _MOST_GROUPS:
         yield f"there are more than {_MOST_GROUPS} groups, so none is reported on its own"
-    for note, count in collector.notes.most_common(10):
+    for note, count in (collector.notes + collector.errors).most_common(10):
         yield f"{_count(count)}: {note}"
 
 
 def _count(rows: int) -> str:
     return f"{rows:,} row{'s' * (rows != 1)}"
-
-
-def _may_give_logprobs(policy: Policy) -> bool:
-    spec = policy.model
-    return spec is not None and spec.provider == "openai" and "logprobs" not in spec.params
-
-
-def _lacking_extra(report: Path | None, *, is_kept: bool) -> list[str]:
-    """Return a note if the `eval` extra is missing but the rows are saved; else raise for it."""
-    try:
-        with needs_extra("eval", "the report" if report else "ranking the signals"):
-            import_module("guardrail.evaluation.report" if report else "sklearn")
-    except PolicyError as error:
-        if report or not is_kept:
-            raise
-        return [str(error)]
-    return []
 
 
 def _check_report(report: Path, *others: Path | None) -> None:
@@ -265,13 +201,3 @@ def _check_report(report: Path, *others: Path | None) -> None:
         TemporaryFile(dir=report.parent).close()
     except OSError as error:
         raise InputError(f"cannot write {report}: {error.strerror}") from None
-
-
-def _check_recorded_at(temperatures: Sequence[float], rows: Rows) -> None:
-    for row in rows:
-        recorded = {variant.temperature for variant in row.variants}
-        if recorded and (absent := [t for t in temperatures if t not in recorded]):
-            raise InputError(
-                f"row {row.id} was not recorded at temperature {absent[0]:g}. "
-                "TSU needs live rows, or a recording made with the same temperatures."
-            )

@@ -6,7 +6,6 @@ Its charts are SVG, drawn without pyplot, whose state is global.
 import base64
 import io
 from collections.abc import Mapping
-from importlib.resources import files
 from itertools import cycle
 from typing import Any
 
@@ -14,19 +13,20 @@ import jinja2
 import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
-from matplotlib.ticker import MaxNLocator, PercentFormatter
+from matplotlib.ticker import PercentFormatter
 from sklearn.metrics import roc_curve
 
 from guardrail.base.errors import InputError
-from guardrail.evaluation.metrics.collector import Collector, Columns
 from guardrail.evaluation.metrics.ranking import Array
-from guardrail.evaluation.results import BASELINES, Evaluation, Metrics, cell, tables, thresholds
+from guardrail.evaluation.metrics.summary import Collector, as_columns
+from guardrail.evaluation.results import BASELINES, Evaluation, Metrics
+from guardrail.evaluation.tables import leading, tables
 from guardrail.policy.settings import Limits
 from guardrail.values import images
 
 # Okabe and Ito's palette, which stays distinct under colour blindness.
 _COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9")
-_RIGHT, _WRONG, _INK, _FAINT = _COLOURS[0], _COLOURS[1], "#333a44", "#d9dde3"
+_INK, _FAINT = "#333a44", "#d9dde3"
 _THUMBNAIL = (320, 240)
 _BINS = 20
 
@@ -34,24 +34,28 @@ _Styles = Mapping[str, dict[str, Any]]
 
 
 def render(evaluation: Evaluation, collector: Collector) -> str:
-    overall, columns = evaluation.overall, collector.columns()
-    lines = _styles(overall, collector.lead)
-    measured = [name for name in overall.signals if name in columns.signals]
+    """Return the report's HTML."""
+    overall, signals = evaluation.overall, as_columns(collector.signals)
+    wrong = as_columns(collector.facts)["error_unguarded"]
+    lines = _styles(overall, leading(overall, evaluation.signals_read) or collector.lead)
     environment = jinja2.Environment(
-        autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True, lstrip_blocks=True
+        loader=jinja2.PackageLoader("guardrail.evaluation", ""),
+        autoescape=True,
+        undefined=jinja2.StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
     )
-    environment.filters |= {"cell": cell, "svg": _data_url, "thumbnail": _thumbnail}
-    template = files("guardrail.evaluation").joinpath("report.html").read_text(encoding="utf-8")
-    return environment.from_string(template).render(
+    environment.filters["thumbnail"] = _thumbnail
+    return environment.get_template("report.html").render(
         evaluation=evaluation,
-        overall=overall,
         collector=collector,
         tables=list(tables(evaluation)),
-        other_thresholds=list(thresholds(overall))[1:],
         banded=next(iter(lines), None),
-        risk_coverage=_risk_coverage(overall, lines) if lines else None,
-        roc=_roc(columns, lines) if lines else None,
-        distributions={name: _distribution(columns, name) for name in measured},
+        risk_coverage=lines and _risk_coverage(overall, lines),
+        roc=lines and _roc(signals, wrong, lines),
+        distributions={
+            n: _distribution(n, signals[n], wrong) for n in overall.signals if n in signals
+        },
     )
 
 
@@ -69,7 +73,7 @@ def _styles(metrics: Metrics, lead: str) -> _Styles:
     return lines
 
 
-def _risk_coverage(metrics: Metrics, lines: _Styles) -> bytes:
+def _risk_coverage(metrics: Metrics, lines: _Styles) -> str:
     axes = _axes("Coverage: share of answers kept", "Wrong among those kept")
     for position, (name, line) in enumerate(lines.items()):
         curve = metrics.signals[name].risk_coverage
@@ -85,45 +89,32 @@ def _risk_coverage(metrics: Metrics, lines: _Styles) -> bytes:
     return _with_legend(axes)
 
 
-def _roc(columns: Columns, lines: _Styles) -> bytes:
+def _roc(signals: Mapping[str, Array], wrong: Array, lines: _Styles) -> str:
     axes = _axes("Right answers withheld", "Wrong answers caught")
     axes.plot((0, 1), (0, 1), color=_FAINT)
     for name, line in lines.items():
-        values, wrong = _labelled(columns, name)
-        alarms, catches, _ = roc_curve(wrong, values)
-        axes.plot(alarms, catches, label=name, **line)
+        usable = ~np.isnan(signals[name] + wrong)
+        axes.plot(*roc_curve(wrong[usable], signals[name][usable])[:2], label=name, **line)
     axes.set_ylim(0, 1.005)
     return _with_legend(axes)
 
 
-def _distribution(columns: Columns, signal: str) -> bytes:
-    """A signal's histograms for right and wrong answers, or for all if none has a label."""
+def _distribution(signal: str, values: Array, wrong: Array) -> str:
+    """A signal's histograms for right, wrong and unlabelled answers."""
     axes = Figure((3.3, 2.1), layout="constrained").subplots()
-    values, wrong = _labelled(columns, signal)
-    parts = {"right": (values[~wrong], _RIGHT), "wrong": (values[wrong], _WRONG)}
-    if not len(values):
-        values = columns.signals[signal][~np.isnan(columns.signals[signal])]
-        parts = {"all": (values, _INK)}
-    low, high = values.min(), values.max()
+    low, high = np.nanmin(values), np.nanmax(values)
     margin = 0.5 if np.isclose(low, high) else 0
     edges = np.linspace(low - margin, high + margin, _BINS + 1)
-    for label, (part, colour) in parts.items():
-        axes.stairs(
-            np.histogram(part, edges)[0], edges, fill=True, color=colour, alpha=0.55, label=label
-        )
+    kinds = {"right": wrong == 0, "wrong": wrong == 1, "no label": np.isnan(wrong)}
+    for (label, rows), colour in zip(kinds.items(), (*_COLOURS[:2], _INK), strict=True):
+        if rows.any():
+            counts = np.histogram(values[rows], edges)[0]
+            axes.stairs(counts, edges, fill=True, color=colour, alpha=0.55, label=label)
     axes.set_title(signal, loc="left", fontsize=10, parse_math=False)
-    axes.set_ylabel("Rows", fontsize=8)
-    axes.xaxis.set_major_locator(MaxNLocator(4))
-    axes.yaxis.set_major_locator(MaxNLocator(4, integer=True))
+    axes.locator_params(nbins=4)
     axes.ticklabel_format(axis="x", useOffset=False)
     axes.legend(frameon=False, fontsize=8)
     return _svg(axes)
-
-
-def _labelled(columns: Columns, signal: str) -> tuple[Array, Any]:
-    values, wrong = columns.signals[signal], columns.facts["wrong"]
-    usable = ~np.isnan(values + wrong)
-    return values[usable], wrong[usable] == 1
 
 
 def _axes(across: str, up: str) -> Axes:
@@ -135,17 +126,17 @@ def _axes(across: str, up: str) -> Axes:
     return axes
 
 
-def _with_legend(axes: Axes) -> bytes:
+def _with_legend(axes: Axes) -> str:
     axes.figure.legend(loc="outside lower center", ncols=3, frameon=False, fontsize=9)
     return _svg(axes)
 
 
-def _svg(axes: Axes) -> bytes:
+def _svg(axes: Axes) -> str:
     axes.spines[["top", "right"]].set_visible(False)
     axes.tick_params(labelsize=8.5)
     svg = io.BytesIO()
     axes.figure.savefig(svg, format="svg", metadata={"Date": None})  # type: ignore[union-attr]
-    return svg.getvalue()
+    return _data_url(svg.getvalue(), "svg+xml")
 
 
 def _thumbnail(image: str) -> str | None:
@@ -159,5 +150,5 @@ def _thumbnail(image: str) -> str | None:
     return _data_url(jpeg.getvalue(), "jpeg")
 
 
-def _data_url(image: bytes, kind: str = "svg+xml") -> str:
+def _data_url(image: bytes, kind: str) -> str:
     return f"data:image/{kind};base64,{base64.b64encode(image).decode()}"

@@ -1,8 +1,4 @@
-"""The results of an evaluation, and the tables that the terminal and the report show of them."""
-
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
-from itertools import islice
+"""The results of an evaluation."""
 
 from pydantic import BaseModel
 
@@ -51,10 +47,11 @@ class SignalMetrics(BaseModel, frozen=True):
         prr_rejection: The area under the rejection curve, from random (0) to perfect (1), which is
             LM-Polygraph's PRR.
         brier: The squared error of P(wrong), from an isotonic fit on other rows in five folds.
-            `risk` is taken as it is.
+            `risk` is taken as it is. The fit needs the `eval` extra.
         auroc_gain: The paired difference from each baseline's AUROC.
         risk_coverage: Thresholds about 5% of coverage apart, each with its `threshold`,
-            `coverage`, `error`, `right_lost` and `wrong_served`.
+            `coverage`, `error`, `right_lost` and `wrong_served`, if this signal alone withheld
+            whole answers. For the policy's own rules, see `Evaluation.thresholds`.
     """
 
     rows: int = 0
@@ -74,13 +71,21 @@ class Metrics(BaseModel, frozen=True):
         labelled: How many are known to be right or wrong.
         failed: How many got no draft, or could not be checked.
         actions: How many got each action.
-        coverage: The share of drafts that were released, by allow, warn or trim.
+        wrong_caught: The share of checked wrong drafts that were withheld, or whose wrong text was
+            cut or mended.
+        right_altered: The share of checked right drafts that were not served whole.
+        wrong_drafts: How many checked wrong drafts were `withheld`, `escalated`, `trimmed`,
+            `revised`, or `missed`, which means that wrong text was served.
+        right_drafts: The same for the right ones, most of which should be `whole`.
+        coverage: The share of drafts that were released, whole or edited.
         error_unguarded: The share of drafts that are wrong.
         error_allowed: The share of released answers that are wrong. A trimmed one is wrong if any
-            character of a span is left, apart from white space and list markers.
+            character of a span is left, apart from white space and list markers. A mended one is
+            otherwise left out, unless its own text has a label.
         right_text_kept: The share of the characters known to be right that reached the caller.
         calls: Model calls per answer, the judge's included.
         probes: Probes per answer.
+        tokens: Input and output tokens per answer, as far as the models report them.
         cost_draft: The cost of a draft, if the policy has prices. It is unknown for a logged
             decision that called a judge or a probe.
         cost_checks: The cost of checking a draft, if the policy has prices.
@@ -93,22 +98,48 @@ class Metrics(BaseModel, frozen=True):
     labelled: int
     failed: int
     actions: dict[str, int]
+    wrong_caught: Estimate | None = None
+    right_altered: Estimate | None = None
+    wrong_drafts: dict[str, int] = {}
+    right_drafts: dict[str, int] = {}
     coverage: Estimate | None
     error_unguarded: Estimate | None
     error_allowed: Estimate | None
     right_text_kept: Estimate | None = None
     calls: Estimate | None
     probes: Estimate | None
+    tokens: Estimate | None = None
     cost_draft: Estimate | None = None
     cost_checks: Estimate | None = None
     signals: dict[str, SignalMetrics]
     tsu: dict[str, Estimate] = {}
 
 
+class ThresholdResult(BaseModel, frozen=True):
+    """The shares of `Metrics` at one threshold. The coverage is between its two figures."""
+
+    threshold: float
+    wrong_caught: float | None
+    right_altered: float | None
+    error_allowed: float | None
+    coverage: float
+    least_coverage: float
+    """The coverage if every mended text whose second check is not known were to fail it."""
+
+
+class RuleThresholds(BaseModel, frozen=True):
+    """What the whole policy gives with other thresholds for one signal of one rule."""
+
+    rule: str
+    signal: str
+    results: tuple[ThresholdResult, ...]
+
+
 class Evaluation(BaseModel, frozen=True):
     """The result of `evaluate`. Its JSON is what `guardrail eval --json` prints.
 
     Attributes:
+        summary: The main findings, in a few sentences.
         data: The data file's name, if there was a file.
         policy: The policy's name.
         revision: The id of the policy's revision.
@@ -116,9 +147,12 @@ class Evaluation(BaseModel, frozen=True):
         temperatures: The temperatures over which TSU was measured.
         overall: The metrics of all rows.
         groups: The metrics for each value of `group`, if there are at most 100.
+        signals_read: The detectors' scores above which a rule alters an answer.
+        thresholds: For each such `rule` and `signal`, the `results` of other thresholds.
         notes: What a reader needs to know in order to trust the figures.
     """
 
+    summary: tuple[str, ...] = ()
     data: str | None
     policy: str
     revision: str
@@ -126,108 +160,6 @@ class Evaluation(BaseModel, frozen=True):
     temperatures: tuple[float, ...] = ()
     overall: Metrics
     groups: dict[str, Metrics]
+    signals_read: tuple[str, ...] = ()
+    thresholds: tuple[RuleThresholds, ...] = ()
     notes: tuple[str, ...]
-
-
-@dataclass(frozen=True)
-class Cell:
-    value: str
-    interval: str = ""
-
-
-@dataclass(frozen=True)
-class Table:
-    title: str
-    header: tuple[str, ...]
-    rows: Sequence[tuple[Cell, ...]]
-
-
-def tables(evaluation: Evaluation) -> Iterator[Table]:
-    """Yield the tables of policy metrics, cost, signal metrics, thresholds and TSU."""
-    slices = [("all rows", evaluation.overall), *evaluation.groups.items()]
-    yield Table(
-        "Policy",
-        ("", "Rows", "Wrong, unguarded", "Wrong, allowed", "Coverage", "Right text kept", "Calls"),
-        [_policy_row(name, metrics) for name, metrics in slices],
-    )
-    if evaluation.overall.cost_checks:
-        costs = [(Cell(name), *map(_money, (m.cost_draft, m.cost_checks))) for name, m in slices]
-        yield Table("Cost of an answer", ("", "Draft", "Checks"), costs)
-    for position, (name, metrics) in enumerate(slices):
-        if any(signal.auroc for signal in metrics.signals.values()):
-            yield _signals(f"Signals, group {name}" if position else "Signals", metrics)
-        if not position:
-            yield from islice(thresholds(metrics), 1)
-    if evaluation.temperatures:
-        temperatures = " < ".join(f"{t:g}" for t in evaluation.temperatures)
-        rows = [
-            (Cell(signal), Cell(name), cell(metrics.tsu.get(signal), ".1%"))
-            for signal in evaluation.overall.tsu
-            for name, metrics in slices
-        ]
-        yield Table(f"TSU over {temperatures}", ("", "", "Rises strictly"), rows)
-
-
-def thresholds(metrics: Metrics) -> Iterator[Table]:
-    """Yield a table of thresholds and their results for each signal, the best signal first."""
-    ranked = {n: m.auroc.value for n, m in metrics.signals.items() if m.auroc}
-    for name in sorted(ranked, key=lambda name: (name in BASELINES, name != "risk", -ranked[name])):
-        curve = metrics.signals[name].risk_coverage
-        wrong = curve[-1].wrong_served
-        right = metrics.signals[name].rows - wrong
-        rows = [
-            (
-                Cell(str(point.threshold)),
-                Cell(f"{point.coverage:.1%}"),
-                cell(point.error, ".1%"),
-                Cell(f"{point.right_lost:,}", f"of {right:,}"),
-                Cell(f"{point.wrong_served:,}", f"of {wrong:,}"),
-            )
-            for point in reversed(curve)
-        ]
-        header = ("Withhold above", "Coverage", "Wrong, allowed", "Right lost", "Wrong served")
-        yield Table(f"Thresholds on {name}", header, rows)
-
-
-def cell(estimate: Estimate | None, spec: str = ".3f") -> Cell:
-    if estimate is None:
-        return Cell("–")
-    if estimate.low == estimate.high:
-        return Cell(format(estimate.value, spec))
-    low, high = format(estimate.low, spec).rstrip("%"), format(estimate.high, spec)
-    return Cell(
-        format(estimate.value, spec), f"{low} to {high}" if low[0] in "+-" else f"{low}–{high}"
-    )
-
-
-def _money(estimate: Estimate | None) -> Cell:
-    return cell(estimate, ".6f")
-
-
-def _policy_row(name: str, metrics: Metrics) -> tuple[Cell, ...]:
-    shares = (
-        metrics.error_unguarded,
-        metrics.error_allowed,
-        metrics.coverage,
-        metrics.right_text_kept,
-    )
-    shown = (cell(share, ".1%") for share in shares)
-    return Cell(name), Cell(f"{metrics.rows:,}"), *shown, cell(metrics.calls, ".1f")
-
-
-def _signals(title: str, metrics: Metrics) -> Table:
-    rivals = [b for b in BASELINES if any(b in m.auroc_gain for m in metrics.signals.values())]
-    aurocs = {name: m.auroc.value if m.auroc else -1 for name, m in metrics.signals.items()}
-    rival = max(rivals, key=aurocs.__getitem__, default=BASELINES[0])
-    rows = []
-    for name in sorted(aurocs, key=lambda name: (name in BASELINES, -aurocs[name])):
-        signal = metrics.signals[name]
-        remarks = ["baseline"] if name in BASELINES else []
-        if signal.rows < metrics.labelled:
-            remarks.append(f"{signal.rows:,} rows" if signal.rows else "not available")
-        scores = (signal.auroc, signal.prr_precision, signal.prr_rejection, signal.brier)
-        gain = cell(signal.auroc_gain.get(rival), "+.3f")
-        rows.append((Cell(name, ", ".join(remarks)), *map(cell, scores), gain))
-    return Table(
-        title, ("", "AUROC", "PRR, precision", "PRR, rejection", "Brier", f"AUROC − {rival}"), rows
-    )

@@ -3,16 +3,12 @@
 Nothing here writes to the audit log.
 """
 
-from __future__ import annotations
-
 import asyncio
-import hashlib
 import json
 import os
 from collections import Counter, deque
 from collections.abc import AsyncGenerator, Iterable
-from dataclasses import dataclass
-from functools import partial
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -22,7 +18,7 @@ from guardrail.detectors.contract import Declaration
 from guardrail.detectors.draft import has_given_context, seems_to_hold_facts
 from guardrail.evaluation.datasets.reader import Rows
 from guardrail.evaluation.datasets.recording import Recorded, recorded
-from guardrail.evaluation.datasets.rows import Row, Variant, paraphraser_of
+from guardrail.evaluation.datasets.rows import Mended, Row, Variant, paraphraser_of, probes_in_full
 from guardrail.evaluation.extra_signals import AtTemperature
 from guardrail.evaluation.grading import ModelGrader, grade
 from guardrail.evaluation.journal import Journal
@@ -33,9 +29,8 @@ from guardrail.policy import Policy
 from guardrail.policy.decide import NO_TAGS, skips, spared
 from guardrail.policy.rules import Rule
 from guardrail.policy.settings import Budget
-from guardrail.policy.validity import settings_in_force, settings_mismatch
+from guardrail.policy.validity import digest, settings_in_force, settings_mismatch
 from guardrail.values.model import ModelLike, as_model
-from guardrail.values.request import Request
 
 _LOOKAHEAD = 8  # rows that each worker may be ahead of the slowest
 _FAILURES_IN_A_ROW = 5
@@ -52,29 +47,18 @@ class Result:
 
     def document(self, folder: Path) -> dict[str, Any]:
         """The output row, for a file in `folder`."""
-        row, decision = self.row.document(), self.record.decision
+        row, record = self.row.document(), self.record
         if self.row.image and Path(self.row.image).is_absolute():
             row["image"] = Path(os.path.relpath(self.row.image, folder)).as_posix()
-        optional = {
-            "rule": decision.rule,
-            "not_needed": list(decision.not_needed),
-            "cost": decision.cost and decision.cost.model_dump(),
-            "error": decision.error,
-            "notes": list(decision.notes),
-            "judge": self.grader,
-        }
-        return {
-            "id": self.row.id,
-            "correct": self.row.correct,
-            "action": decision.action,
-            "text": decision.text,
-            "removed": [list(span) for span in decision.removed],
-            "signals": decision.signals,
-            "probes_used": decision.probes_used,
-            "calls": decision.calls,
-            **{name: value for name, value in optional.items() if value},
-            **row,
-        }
+        if second := record.mended:
+            text = str(record.edited) if record.decision.replaced else second.draft.text
+            correct = self.row.marked.label_of(text)
+            row["mended"] = Mended(text=text, correct=correct, signals=second.signals).model_dump()
+        decision = record.decision.model_dump(mode="json") | {"judge": self.grader}
+        always = ("action", "text", "removed", "signals", "probes_used", "calls")
+        optional = ("rule", "not_needed", "cost", "error", "notes", "judge")
+        shown = {name: decision[name] for name in (*always, *filter(decision.get, optional))}
+        return {"id": self.row.id, "correct": self.row.correct, **shown, **row}
 
 
 def pipeline_for(
@@ -85,21 +69,22 @@ def pipeline_for(
     may_call = rows.live or next(iter(rows)).made_under.policy
     if may_call and any(needs_calls(pipeline, row) for row in rows):
         pipeline = Pipeline.of(policy, model, paraphraser)
-        _check_judge(pipeline, rows)
+        lacks_judge = policy.asks_a_judge and not (pipeline.model and pipeline.is_model_chosen)
+        if lacks_judge and any(_needs_a_chosen_model(pipeline, row) for row in rows):
+            whose = "the only model is the preset's, which you did not choose"
+            raise PolicyError(NO_JUDGE.format(why=whose if pipeline.model else "there is no model"))
     if policy.asks_a_judge:
-        pipeline.standby = LazyPipeline(
-            measuring(policy), None if model is None else as_model(model)
-        )
+        pipeline.standby = LazyPipeline(measuring(policy), as_model(model) if model else None)
     return pipeline
 
 
 async def run(
     pipeline: Pipeline,
     rows: Iterable[Row],
-    *,
     out: Path | None = None,
     concurrency: int = 4,
     grader: ModelGrader | None = None,
+    *,
     regrade: bool = False,
     in_full: bool = False,
 ) -> AsyncGenerator[Result]:
@@ -111,17 +96,18 @@ async def run(
     """
     if concurrency < 1:
         raise InputError("concurrency must be at least 1")
-    journal = _journal(out, pipeline, rows) if out else None
+    data = rows.path if isinstance(rows, Rows) else None
+    journal = Journal(out, _setup(pipeline), data) if out else None
     recorder = _recorder(pipeline) if in_full else pipeline
     work = _RowRunner(pipeline, recorder, journal, grader, regrade, asyncio.Semaphore(concurrency))
-    pending: deque[asyncio.Task[tuple[Result, int]]] = deque()
+    pending: deque[asyncio.Task[Result]] = deque()
     try:
-        for row in rows:
-            pending.append(asyncio.create_task(work.do(row, work.key(row))))
+        for number, row in enumerate(rows):
+            pending.append(asyncio.create_task(work.do(number, row, work.key(row))))
             if len(pending) >= concurrency * _LOOKAHEAD:
-                yield work.accept(*await pending.popleft())
+                yield await pending.popleft()
         while pending:
-            yield work.accept(*await pending.popleft())
+            yield await pending.popleft()
         if journal:
             journal.finish()
     finally:
@@ -134,18 +120,12 @@ async def run(
 
 async def score(pipeline: Pipeline, row: Row) -> Record:
     """Check one row: from its recording if it has one, and otherwise live."""
-    limits, is_free = pipeline.policy.limits, _is_free(pipeline, row)
-    if row.is_recorded and is_free:
+    if _is_free(pipeline, row):
         return (await _played(pipeline, row))[1]
-    try:
-        request = await in_thread(row.request, limits)
-        await in_thread(request.check, limits.prompt_chars, limits.image_bytes)
-    except InputError as error:
-        raise InputError(f"row {row.id}: {error}") from None
-    if is_free:
-        return await pipeline.run(request, source=Recorded(row), tags=row.tags)
+    request = await in_thread(row.request, pipeline.policy.limits)
     given = None if row.response is None else row.details.answer(row.response)
-    return await pipeline.run(request, given=given, tags=row.tags)
+    # A label is about the tool call that the row gives, so that call is not sent back.
+    return await pipeline.run(request, given=given, tags=row.tags, may_retry=given is None)
 
 
 def measuring(policy: Policy) -> Policy:
@@ -168,7 +148,7 @@ def fallback_signals(policy: Policy) -> set[str]:
     """Return the signals of detectors that make calls and whose rules are for some requests."""
     found: set[str] = set()
     for name, declared in policy.declarations.items():
-        own = tuple(rule for rule in policy.rules if _signals_of(rule) & set(declared.signals))
+        own = tuple(rule for rule in policy.rules if signals_of(rule) & set(declared.signals))
         if declared.makes_calls and not declared.reads_context and all(map(_is_fixed, own)):
             alone = policy.model_copy(update={"rules": own})
             if any(name in spared(alone, NO_TAGS, has_context) for has_context in (0, 1)):
@@ -176,66 +156,25 @@ def fallback_signals(policy: Policy) -> set[str]:
     return found
 
 
+def signals_of(rule: Rule) -> set[str]:
+    return {signal for _, signal, _ in rule.when.walk()}
+
+
 def needs_calls(pipeline: Pipeline, row: Row) -> bool:
-    """Whether the row cannot be scored without calling a model."""
+    """Whether the row needs live calls, other than for verdicts that its recording lacks."""
     if not row.is_recorded:
         return row.response is None or bool(_calling(pipeline.policy, row))
-    return row.made_under.policy is not None and _lacks_evidence(pipeline, row)
-
-
-def check_out(out: Path, data: Path | None) -> None:
-    if data and out.exists() and out.samefile(data):
-        raise InputError(f"{out} is the data itself. Choose another --out.")
-
-
-def _check_judge(pipeline: Pipeline, rows: Rows) -> None:
-    """Raise before any model call is made if some row needs a judge and none is available."""
-    if not pipeline.policy.asks_a_judge or (pipeline.model and pipeline.is_model_chosen):
-        return
-    if any(
-        _needs_a_chosen_model(pipeline.policy, row) and not _is_free(pipeline, row) for row in rows
-    ):
-        whose = "the only model is the preset's, which you did not choose"
-        raise PolicyError(NO_JUDGE.format(why=whose if pipeline.model else "there is no model"))
-
-
-def _is_free(pipeline: Pipeline, row: Row) -> bool:
-    """Whether the row is scored without live calls. With no model, any recorded row is."""
-    return (row.is_recorded and pipeline.model is None) or not needs_calls(pipeline, row)
-
-
-async def _played(pipeline: Pipeline, row: Row) -> tuple[Row, Record]:
-    """Score a row from its recording, and add to the row any verdicts that were fetched live."""
-    request = row.request(pipeline.policy.limits)
-    source = Recorded(
-        row, partial(_live, pipeline.standby, row, request) if pipeline.standby else None
-    )
-    record = await pipeline.run(request, source=source, tags=row.tags)
-    if source.no_judge:
-        raise PolicyError(f"row {row.id} has no recorded verdicts: {source.no_judge}")
-    return _with_verdicts(row, source.added), record
-
-
-async def _live(standby: LazyPipeline, row: Row, request: Request) -> AnswerSource:
-    if row.image and standby.policy.reads_context:
-        raise PolicyError("a recording's image is not opened, so no judge can see it")
-    return await standby.pipeline.for_judging(request)
-
-
-def _with_verdicts(row: Row, verdicts: Iterable[Variant]) -> Row:
-    new = [variant for variant in verdicts if variant not in row.variants]
-    changes = {"variants": (*row.variants, *new), "reword": row.reword or row.reworded}
-    return row.model_copy(update=changes) if new else row
-
-
-def _recorder(pipeline: Pipeline) -> Pipeline:
-    """Return a pipeline that sends every probe, so that its recording also suits other rules."""
-    if pipeline.policy.measure == "all":
-        return pipeline
-    full = Pipeline(measuring(pipeline.policy), pipeline.model, pipeline.paraphraser)
-    full = full.with_detectors(pipeline.detectors)
-    full.is_model_chosen = pipeline.is_model_chosen
-    return full
+    if (made := row.made_under).policy is None:
+        return False
+    calling = _calling(pipeline.policy, row)
+    if any(each.needs_trace for each in calling):  # the log keeps no trace
+        return not row.details.trace
+    if made.revision == pipeline.revision.id:
+        return False
+    if any(each.asks_aside or (each.other_models and not each.judged_signals) for each in calling):
+        return True
+    is_fair = made.all_probes and made.paraphraser == paraphraser_of(pipeline.revision.policy)
+    return not all(is_fair and _has_probes(row, each.probing) for each in calling if each.probing)
 
 
 @dataclass
@@ -246,118 +185,113 @@ class _RowRunner:
     grader: ModelGrader | None
     regrade: bool
     slots: asyncio.Semaphore
+    _seen: Counter[str] = field(default_factory=Counter)
+    _failures: int = 0
 
-    def __post_init__(self) -> None:
-        self._seen: Counter[str] = Counter()
-        self._failures = 0
-
-    def key(self, row: Row) -> str | None:
-        """Return a resume key, independent of position, for a row that may need model calls."""
-        may_ask = self.grader or self.pipeline.standby or not _is_free(self.pipeline, row)
-        if self.journal is None or not may_ask:
-            return None
+    def key(self, row: Row) -> str:
+        """Return the row's key in the journal, which does not depend on its position."""
+        if self.journal is None:
+            return ""
         image = row.image and Path(row.image).name
         asked = [row.id, row.system, row.prompt, row.reword, image, row.response, *row.history]
-        digest = _digest(
-            [*asked, *row.messages, *map(str, () if row.recording else row.tool_calls)]
-        )
-        self._seen[digest] += 1
-        return f"{digest}-{self._seen[digest]}"
+        calls = () if row.recording else map(str, row.tool_calls)
+        self._seen[name := _digest([*asked, *row.messages, *calls])] += 1
+        return f"{name}-{self._seen[name]}"
 
-    async def do(self, row: Row, key: str | None) -> tuple[Result, int]:
+    async def do(self, number: int, given: Row, key: str) -> Result:
         async with self.slots:
-            saved = self.journal.saved(key) if self.journal and key else {}
-            is_free, given = _is_free(self.pipeline, row), row
-            if saved and not is_free and not saved.get("error"):
-                row, record = await _played(
-                    self.pipeline, self._resumed(row, Row.model_validate(saved))
-                )
-            elif is_free and row.is_recorded:
-                kept = (
-                    Row.model_validate(saved).variants if saved and not saved.get("error") else ()
-                )
-                row = _with_verdicts(row, (variant for variant in kept if variant.kind in JUDGING))
-                row, record = await _played(self.pipeline, row)
-            elif is_free:
-                record = await score(self.pipeline, row)
-            else:
-                row, record = await self._paid_for(row)
-            if row is given and not (saved or self.grader):
-                key = None  # nothing was paid for, so any later run may write over it
+            saved = self.journal.saved(key) if self.journal else {}
+            kept = Row.model_validate(saved) if saved and not saved.get("error") else None
+            result = Result(*await self._scored(given, kept))
+            is_paid = bool(saved or self.grader) or result.row is not given
             try:
-                result = await self._graded(row, record, saved)
-            except BaseException:
-                # Save the draft and probes, which are paid for.
-                self._write(Result(row, record), key)
-                raise
-            return result, self._write(result, key)
+                result = await self._graded(result, saved)
+            finally:  # the draft and probes are paid for, even if the grader fails
+                if self.journal:
+                    document = result.document(self.journal.path.parent)
+                    self.journal.append(number, document, key if is_paid else None)
+            return result
 
-    def accept(self, result: Result, offset: int) -> Result:
-        if self.journal:
-            self.journal.place(offset)
-        return result
-
-    async def _paid_for(self, row: Row) -> tuple[Row, Record]:
+    async def _scored(self, row: Row, kept: Row | None) -> tuple[Row, Record]:
+        if _is_free(self.pipeline, row):
+            verdicts = (each for each in (kept.variants if kept else ()) if each.kind in JUDGING)
+            return await _played(self.pipeline, _with_verdicts(row, verdicts))
+        if kept:
+            return await _played(self.pipeline, self._resumed(row, kept))
         record = await score(self.recorder, row)
-        self._stop_after_failures(row, record)
+        if isinstance(error := record.draft_error, PolicyError):
+            raise error
+        self._failures = self._failures + 1 if error else 0
+        if self._failures >= _FAILURES_IN_A_ROW:
+            raise ModelError(f"stopped at row {row.id}, as draft after draft failed: {error}")
         row = recorded(row, record)
         if self.recorder is self.pipeline or record.draft is None:
             return row, record
         return await _played(self.pipeline, row)
 
-    def _resumed(self, row: Row, saved: Row) -> Row:
+    def _resumed(self, row: Row, kept: Row) -> Row:
         """Combine the current row, whose answers may have been edited, with its saved calls."""
-        then = saved.made_under.settings if row.response is None else None
+        then = kept.made_under.settings if row.response is None else None
         now = settings_in_force(self.pipeline.policy, self.pipeline.model)
         if then is not None and (mismatch := settings_mismatch(then, now)):
-            raise InputError(
-                f"the calls that were kept are for {mismatch}. Keep these in another file."
-            )
+            raise InputError(f"the saved calls are for {mismatch}. Keep these in another file.")
         names = ("response", "recording", "variants", "reword", "model")
-        made = saved.made_under.model_copy(update={"spot_check": row.made_under.spot_check})
-        return row.model_copy(update={"made_under": made, **{n: getattr(saved, n) for n in names}})
+        made = kept.made_under.model_copy(update={"spot_check": row.made_under.spot_check})
+        return row.model_copy(update={"made_under": made, **{n: getattr(kept, n) for n in names}})
 
-    def _write(self, result: Result, key: str | None) -> int:
-        if self.journal is None:
-            return 0
-        return self.journal.append(result.document(self.journal.path.parent), key)
-
-    def _stop_after_failures(self, row: Row, record: Record) -> None:
-        """Stop a run that cannot succeed, instead of failing on every row."""
-        error = record.draft_error
-        if isinstance(error, PolicyError):
-            raise error
-        self._failures = self._failures + 1 if error else 0
-        if self._failures >= _FAILURES_IN_A_ROW:
-            raise ModelError(f"stopped at row {row.id}, as draft after draft failed: {error}")
-
-    async def _graded(self, row: Row, record: Record, saved: dict[str, Any]) -> Result:
-        draft = record.draft
+    async def _graded(self, result: Result, saved: dict[str, Any]) -> Result:
+        row, draft = result.row, result.record.draft
         if draft is None or (row.correct is not None and not self.regrade):
-            return Result(row, record)
-        if (matched := grade(row, draft.content)) is None:
-            return Result(row, record)
-        name = self.grader.model.name if self.grader else None
-        if self.grader is None:
-            judged = None
-        elif saved.get("judge") == name and _is_same_case(row, Row.model_validate(saved)):
-            judged = saved["correct"]
-        else:
-            judged = await self.grader.grade(row, draft.content)
-        if judged is None:
-            return Result(row.model_copy(update={"correct": matched}), record)
-        return Result(row.model_copy(update={"correct": judged}), record, name)
+            return result
+        if (correct := grade(row, draft.content)) is None:
+            return result
+        name = None
+        if self.grader:
+            case = row.document()
+            is_same = all(saved.get(k) == case.get(k) for k in ("response", "answers", "letter"))
+            if is_same and saved.get("judge") == self.grader.model.name:
+                correct, name = saved["correct"], saved["judge"]
+            elif (judged := await self.grader.grade(row, draft.content)) is not None:
+                correct, name = judged, self.grader.model.name
+        return Result(row.model_copy(update={"correct": correct}), result.record, name)
 
 
-def _is_same_case(row: Row, saved: Row) -> bool:
-    return (row.response, row.answers, row.letter) == (saved.response, saved.answers, saved.letter)
+def _is_free(pipeline: Pipeline, row: Row) -> bool:
+    """Whether the row is played back. With no model, any recorded row is."""
+    return (row.is_recorded and pipeline.model is None) or not needs_calls(pipeline, row)
 
 
-def _journal(out: Path, pipeline: Pipeline, rows: Iterable[Row]) -> Journal:
-    check_out(out, rows.path if isinstance(rows, Rows) else None)
-    if out.exists() and not out.is_file():
-        raise InputError(f"{out} is not a plain file, so a run could not resume from it")
-    return Journal(out.resolve(), _setup(pipeline))
+async def _played(pipeline: Pipeline, row: Row) -> tuple[Row, Record]:
+    """Score a row from its recording, and add to the row any verdicts that were fetched live."""
+    request, standby = row.request(pipeline.policy.limits), pipeline.standby
+
+    async def live() -> AnswerSource:
+        assert standby
+        if row.image and standby.policy.reads_context:
+            raise PolicyError("a recording's image is not opened, so no judge can see it")
+        return await standby.pipeline.for_judging(request)
+
+    source = Recorded(row, live if standby else None)
+    record = await pipeline.run(request, source=source, tags=row.tags)
+    if source.no_judge and not record.decision.checked:  # a missing second check is only noted
+        raise PolicyError(f"row {row.id} has no recorded verdicts: {source.no_judge}")
+    return _with_verdicts(row, source.added), record
+
+
+def _with_verdicts(row: Row, verdicts: Iterable[Variant]) -> Row:
+    new = [variant for variant in verdicts if variant not in row.variants]
+    changes = {"variants": (*row.variants, *new), "reword": row.reword or row.reworded}
+    return row.model_copy(update=changes) if new else row
+
+
+def _recorder(pipeline: Pipeline) -> Pipeline:
+    """Return a pipeline that sends every probe, so that its recording also suits other rules."""
+    if probes_in_full(pipeline.revision.policy):
+        return pipeline
+    policy = pipeline.policy.replace(measure="all", early_stopping=False, stream="whole")
+    full = Pipeline(policy, pipeline.model, pipeline.paraphraser, pipeline.calibration)
+    full.is_model_chosen = pipeline.is_model_chosen
+    return full.with_detectors(pipeline.detectors)
 
 
 def _setup(pipeline: Pipeline) -> str:
@@ -372,14 +306,15 @@ def _setup(pipeline: Pipeline) -> str:
 
 
 def _digest(value: object) -> str:
-    return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()[:12]
+    return digest(json.dumps(value, sort_keys=True))[:12]
 
 
-def _needs_a_chosen_model(policy: Policy, row: Row) -> bool:
+def _needs_a_chosen_model(pipeline: Pipeline, row: Row) -> bool:
     """Whether the policy's model is to check a response that it did not write against sources."""
-    if row.response is None or skips(policy, row.tags):
+    if row.response is None or skips(pipeline.policy, row.tags) or _is_free(pipeline, row):
         return False
-    return any(d.asks_drafting_model_to_judge and not d.probing for d in _calling(policy, row))
+    calling = _calling(pipeline.policy, row)
+    return any(each.asks_drafting_model_to_judge and not each.probing for each in calling)
 
 
 def _calling(policy: Policy, row: Row) -> list[Declaration]:
@@ -399,41 +334,18 @@ def _calling(policy: Policy, row: Row) -> list[Declaration]:
     return [declared for name, declared in calling.items() if name not in idle]
 
 
-def _lacks_evidence(pipeline: Pipeline, row: Row) -> bool:
-    """Whether a logged decision lacks calls or a trace that this pipeline needs to score it."""
-    made, calling = row.made_under, _calling(pipeline.policy, row)
-    if any(each.needs_trace for each in calling):  # the log keeps no trace
-        return not (row.recording and row.recording.trace)
-    if made.revision == pipeline.revision.id:
-        return False
-    is_fair = made.all_probes and made.paraphraser == paraphraser_of(pipeline.revision.policy)
-    # A verdict that the row lacks is asked for as it is played back.
-    probing = [each.probing for each in calling if each.probing]
-    return any(map(_asks, calling)) or not all(
-        is_fair and _has_probes(row, each) for each in probing
-    )
-
-
 def _has_probes(row: Row, probing: Probing) -> bool:
     wanted = probing.perturber.name, probing.temperature
     found = (each.responses for each in row.variants if (each.kind, each.temperature) == wanted)
     return sum(map(len, found)) >= probing.probes * probing.replications
 
 
-def _asks(declared: Declaration) -> bool:
-    return declared.asks_aside or bool(declared.other_models and not declared.judged_signals)
-
-
 def _fallback_rules(policy: Policy) -> tuple[Rule, ...]:
     signals = fallback_signals(policy)
-    return tuple(rule for rule in policy.rules if signals & _signals_of(rule))
-
-
-def _signals_of(rule: Rule) -> set[str]:
-    return {signal for _, signal, _ in rule.when.walk()}
+    return tuple(rule for rule in policy.rules if signals & signals_of(rule))
 
 
 def _is_fixed(rule: Rule) -> bool:
     """Whether it needs no calibration."""
     limits = (limit for _, _, bound in rule.when.walk() for limit in bound.limits.values())
-    return "risk" not in _signals_of(rule) and not any(isinstance(limit, str) for limit in limits)
+    return "risk" not in signals_of(rule) and not any(isinstance(limit, str) for limit in limits)

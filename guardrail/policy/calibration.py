@@ -337,7 +337,3 @@ def thresholds_of(policy: Policy) -> list[tuple[str, float | str]]:
         for _, signal, bound in rule.when.walk()
         for threshold in bound.limits.values()
     ]
-
-
-def uses_risk(policy: Policy) -> bool:
-    return "risk" in policy.signals_read

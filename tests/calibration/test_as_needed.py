@@ -36,7 +36,6 @@ def test_the_guard_releases_and_spends_what_the_calibration_expects(tmp_path):
         (expected.coverage, expected.error, expected.calls)
     )
     assert found.signals["disagreement"].rows == 45
-    assert "did not need every signal" in " ".join(evaluation.notes)
 
 
 class Broken:

@@ -3,10 +3,10 @@ import pytest
 from guardrail import Declaration, InputError, Policy
 from guardrail.calibration import NotCertified, calibrate
 from guardrail.calibration.samples import from_rows, observe
-from guardrail.calibration.simulation import simulate
 from guardrail.detectors.contract import Measurement
 from guardrail.evaluation.datasets.reader import Rows
 from guardrail.evaluation.runner import score
+from guardrail.evaluation.simulation import simulate
 from guardrail.pipeline.pipeline import Pipeline
 from guardrail.testing import confident
 from tests.calibration.rows import RISKY, certifying, recorded

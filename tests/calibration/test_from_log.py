@@ -3,9 +3,7 @@ import pytest
 from guardrail import Guard, InputError, Policy
 from guardrail.audit import Filter
 from guardrail.calibration import NotCertified, calibrate
-from guardrail.calibration.status import certificate_status
 from guardrail.evaluation import evaluate
-from guardrail.policy.shortfall import shortfall
 from guardrail.testing import confident, guessing
 from tests.calibration.rows import certifying
 from tests.policies import on_disagreement, policy
@@ -36,6 +34,15 @@ def test_chosen_labels_alone_certify_nothing():
     log = serve(12, confident("Eliot"), correct=True, spot_check=0)
     with pytest.raises(InputError, match="only spot checks"):
         calibrate(log, certifying(), max_error=0.5)
+
+
+def test_labels_that_are_not_spot_checks_get_the_reason_and_the_remedy():
+    log = serve(12, confident("Eliot"), correct=True, spot_check=0)
+    with pytest.raises(InputError, match=r"none of the 12 labelled .* `review: {spot_check"):
+        calibrate(log, policy({"probes": 5}))
+    serve(2, confident("Eliot"), correct=True)
+    with pytest.raises(InputError, match=r"has 2\..* 12 are not spot checks.* `review: {spot"):
+        calibrate(log, policy({"probes": 5}))
 
 
 def test_drafts_that_may_have_stopped_early_are_probed_afresh(file):
@@ -119,14 +126,7 @@ def test_drafts_that_were_measured_as_needed_are_probed_afresh():
     assert len(model.requests) == 50
 
 
-def test_the_status_says_what_is_in_force_and_what_to_label(calibration):
-    log, rules = serve(12, confident("Eliot"), correct=True), Policy.load(certifying())
-    serve(12, confident("Eliot"), correct=True)
-    found = certificate_status(rules, calibration, log)
-    assert found.in_force and "at most 20%" in str(found)
-    assert found.labels == shortfall(0.2, labelled=12, released=12, wrong=0)
-    assert "shadow mode" in str(certificate_status(rules.replace(mode="shadow"), calibration, log))
-    bare = certificate_status(Policy.load(policy()), None, log, 0.15)
-    assert not bare.in_force and "more labelled spot checks would certify 15%" in str(bare.labels)
-    serve(12 + bare.labels.more, confident("Eliot"), correct=True)
-    assert calibrate(log, certifying(), max_error=0.15).certificate
+def test_a_certificate_says_when_it_is_not_in_force(calibration):
+    rules = Policy.load(certifying())
+    assert calibration.why_not_in_force(rules) is None
+    assert "shadow mode" in calibration.why_not_in_force(rules.replace(mode="shadow"))

@@ -6,7 +6,6 @@ import pytest
 
 from guardrail import Guard, Policy
 from guardrail.calibration import calibrate
-from guardrail.calibration.status import labels_needed
 from guardrail.evaluation import evaluate
 from guardrail.testing import confident
 from tests.calibration.rows import RISKY
@@ -59,6 +58,7 @@ def test_a_certified_trim_cuts_the_invented_sentence(tmp_path, monkeypatch):
     made = calibrate(rows, TRIMMING, max_error=0.2)
     proof = made.certificate
     assert (proof.rows, proof.released, proof.wrong) == (20, 60, 0)
+    assert proof.evidence.startswith("It was tested on 20 sources. The policy released 60 of their")
     made.save("calibration.json")
     guard = Guard(Policy.load(TRIMMING), model=confident(f"{RIGHT} {INVENTED}"))
     decision = guard.ask("What about my stay?", context=CONTEXT)
@@ -101,7 +101,6 @@ def test_a_reviewers_spans_certify_a_trim_from_the_log():
         each = row(number, number % 2)
         decision = guard.check(each["question"], each["response"], context=CONTEXT)
         guard.audit.label(decision.id, not each["spans"], spans=each["spans"] or None)
-    assert labels_needed(guard.audit, None, 0.3).more == 0
     made = calibrate(guard.audit, watching | TRIMMING, max_error=0.2)
     assert made.valid_for.model is None
     assert (made.certificate.released, made.certificate.wrong) == (14, 0)

@@ -9,9 +9,10 @@ from scipy.stats import binom
 
 from guardrail import Policy
 from guardrail.calibration import Calibration, NotCertified
+from guardrail.calibration.certifying import sweep
 from guardrail.calibration.learn_then_test import Counts, certify, growth_needed, p_values
 from guardrail.calibration.learning import Goal, conclude
-from guardrail.calibration.simulation import Observation, RoundSignals, simulate, sweep
+from guardrail.evaluation.simulation import Observation, RoundSignals, simulate
 from guardrail.policy.validity import ValidFor
 from tests.calibration.rows import RISKY, certifying
 

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from guardrail import Answer, Guard, Policy, PolicyError
-from guardrail.calibration import calibrate
+from guardrail.calibration import NotCertified, calibrate
 from guardrail.checkers.prompts import BY_SOURCES, Prompt
 from guardrail.evaluation import evaluate
 from guardrail.pipeline.pipeline import load_calibration
@@ -92,6 +92,13 @@ def test_graded_verdicts_give_a_certified_threshold():
     made.save("calibration.json")
     assert actions(GROUNDED, context=CONTEXT) == ["allow", "allow", "abstain"]
     assert calibrate("kept.jsonl", GROUNDED, max_error=0.2).certificate == made.certificate
+
+
+def test_a_judge_at_chance_is_named_first_with_advice_that_applies():
+    rows = [row | {"correct": number % 2 == 0} for number, row in enumerate(given(50))]
+    with pytest.raises(NotCertified, match=r"^the signals do no better than chance") as caught:
+        calibrate(rows, GROUNDED, max_error=0.1, model=Grader())
+    assert "a stronger judge" in str(caught.value) and "probes" not in str(caught.value)
 
 
 def test_recorded_probes_are_judged_once_for_all_waves():

@@ -8,15 +8,10 @@ import pytest
 
 from guardrail import Policy
 from guardrail.calibration import Calibration
+from guardrail.calibration.certifying import sweep
 from guardrail.calibration.learn_then_test import Counts, certify
 from guardrail.calibration.learning import Goal, conclude
-from guardrail.calibration.simulation import (
-    LabelledDraft,
-    Observation,
-    RoundSignals,
-    simulate,
-    sweep,
-)
+from guardrail.evaluation.simulation import LabelledDraft, Observation, RoundSignals, simulate
 from guardrail.policy.validity import ValidFor
 from guardrail.values.scores import PartScore
 from tests.calibration.rows import RISKY, certifying
@@ -32,7 +27,7 @@ SHARE = {0.1: 0.55, 0.4: 0.2, 0.6: 0.15, 0.9: 0.1}
 
 def kind(scores, wrong):
     parts = [
-        PartScore("", "", score, *span, {"worst_part": score})
+        PartScore("", "", score, *span, {"worst_part": score}, kind="side")
         for score, span in zip(scores, SPANS, strict=True)
     ]
     spans = [span for span, is_wrong in zip(SPANS, wrong, strict=True) if is_wrong]

@@ -49,7 +49,6 @@ def test_the_figures_are_those_of_the_actions(mode, tmp_path):
     assert signal.auroc_gain["answer_length"].value == pytest.approx(0.3)
     assert [group.error_allowed.value for group in found.groups.values()] == [0, 1 / 3]
     assert overall.signals["token_entropy"].auroc is None
-    assert any("token entropy is not available" in note for note in found.notes)
     assert not (tmp_path / "audit.db").exists()
 
 
@@ -227,11 +226,11 @@ def test_recorded_rows_are_scored_on_the_base_install_with_no_key(tmp_path):
 import sys
 sys.modules.update(dict.fromkeys(["torch", "sklearn", "scipy", "matplotlib", "jinja2", "openai"]))
 from guardrail.evaluation import evaluate
-found = evaluate({RECORDED}, "openai", out="out.jsonl")
-print(found.overall.coverage.value, found.notes[0])
+found = evaluate({RECORDED}, {policy()}, out="out.jsonl").overall
+print(found.coverage.value, found.signals["disagreement"].auroc.value)
 """
     run = subprocess.run(
         [sys.executable, "-c", script], cwd=tmp_path, capture_output=True, text=True
     )
-    assert run.stdout.startswith("0.5 ") and "uncertainty-guardrail[eval]" in run.stdout, run.stderr
+    assert run.stdout == "0.5 0.8\n", run.stderr
     assert len(lines(tmp_path / "out.jsonl")) == 10

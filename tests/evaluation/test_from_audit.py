@@ -50,7 +50,6 @@ def test_it_takes_the_logs_filters(run, filters):
 @pytest.mark.parametrize(
     ("args", "message"),
     [
-        ([], "either"),
         (["rows.jsonl", "--from-audit"], "either"),
         (["rows.jsonl", "--since", "1h"], "add --from-audit"),
         (["--from-audit", "--drafted-by", "other"], "no such decision"),

@@ -6,10 +6,9 @@ from typing import Any, TypeAlias, TypeGuard
 
 from guardrail.evaluation.datasets.cells import embedded, label
 from guardrail.evaluation.datasets.recording import marked, variants_of
-from guardrail.evaluation.datasets.rows import Row, paraphraser_of, probes_in_full
+from guardrail.evaluation.datasets.rows import Marked, Row, paraphraser_of, probes_in_full
 from guardrail.inquiry import Probe
-from guardrail.policy.validity import Settings, settings_of
-from guardrail.text.trimming import Span
+from guardrail.policy.validity import settings_of
 from guardrail.values.answer import Answer
 from guardrail.values.request import text_of
 
@@ -62,8 +61,7 @@ def _from_json(decision: _Decision) -> _Fields | None:
             # The log adds up all calls' tokens, so the draft's are known if it was the only one.
             "usage": decision["usage"] if decision["calls"] == 1 and not probes else {},
         },
-        "made_under": _origin(decision),
-        **_labels(decision),
+        **_labels(decision, _origin(decision)),
     }
 
 
@@ -71,21 +69,17 @@ def _from_csv(decision: _Decision) -> _Fields | None:
     cells = {k: _ESCAPED.sub("", v) if isinstance(v, str) else v for k, v in decision.items()}
     if not (cells.get("draft") and cells.get("question")):
         return None
-    correct = None if cells.get("correct") in (None, "") else label(cells["correct"])
-    spot_check = "waiting" if correct is None else "labelled"
-    read = {name: embedded(cells.get(name)) or () for name in ("removed", "spans")}
-    read["filtered"] = label(cells.get("filtered") or False)
+    for name in cells.keys() & {"correct", "draft_correct", "answer_correct", "filtered"}:
+        cells[name] = None if cells[name] in (None, "") else label(cells[name])
+    cells |= {name: embedded(cells.get(name)) for name in ("removed", "replaced", "spans")}
+    spot_check = "waiting" if cells["correct"] is None else "labelled"
+    origin = {"policy": str(cells["policy"]), "flaw": _FROM_CSV}
     return {
         **{name: cells.get(name) for name in ("id", "question", "tags")},
         "model": _model(cells),
         "response": cells["draft"],
         "context": embedded(cells.get("context") or None),
-        "made_under": {
-            "policy": str(cells["policy"]),
-            "spot_check": spot_check if label(cells["sampled"]) else None,
-            "flaw": _FROM_CSV,
-        },
-        **_labels({**cells, **read, "correct": correct}),
+        **_labels(cells, origin | ({"spot_check": spot_check} if label(cells["sampled"]) else {})),
     }
 
 
@@ -94,41 +88,52 @@ def _model(decision: _Decision) -> Any:
     return None if decision["model"] == "given" else decision["model"]
 
 
-def _labels(decision: _Decision) -> _Fields:
-    """Derive the draft's label and spans. The stored label may be about a trimmed answer."""
-    if decision["correct"] is None or decision.get("escalation"):
-        return {}
-    spans_given = [tuple(span) for span in decision.get("spans") or ()]
-    cut = map(tuple, decision.get("removed") or ()) if _is_about_the_rest(decision) else ()
-    wrong = sorted({*spans_given, *cut})
-    is_located = (decision["correct"] or spans_given) and not decision.get("filtered")
-    spans = _in_words(wrong, decision["draft"]) if is_located else None
-    return {"correct": decision["correct"] and not wrong, "spans": spans}
+def _labels(decision: _Decision, origin: _Fields) -> _Fields:
+    """Derive the labels of the draft and of its mended text from the label of the answer."""
+    if (correct := decision["correct"]) is None or decision.get("escalation"):
+        return {"mended": _mended(decision, None), "made_under": origin}
+    draft, spans, removed = (
+        decision["draft"],
+        decision.get("spans") or [],
+        decision.get("removed") or [],
+    )
+    # An older export has only `correct`, which was about the rest if a cut was enforced.
+    is_about_the_rest = correct and removed and decision["mode"] == "enforce"
+    draft_correct = decision.get("draft_correct", None if is_about_the_rest else correct)
+    answer_correct = decision.get("answer_correct", correct or None)
+    if draft_correct is None and answer_correct:
+        spans = removed
+    fit = all(end <= len(draft) and draft[start:end].strip() for start, end in spans)
+    is_located = fit and (spans or draft_correct) and not decision.get("filtered")
+    if answer_correct is False and is_located and not Marked(draft, False, spans).is_wrong(removed):
+        is_located = False  # what was served is wrong in some place that is not marked
+    return {
+        "correct": bool(draft_correct),
+        "spans": spans if is_located else None,
+        "mended": _mended(decision, answer_correct),
+        "made_under": origin | {"is_presumed_wrong": draft_correct is None},
+    }
 
 
-def _in_words(spans: list[Span], text: str) -> list[Span] | None:
-    """Return the spans, or None if any covers only white space or lies outside the text."""
-    fit = all(end <= len(text) and text[start:end].strip() for start, end in spans)
-    return spans if fit else None
-
-
-def _is_about_the_rest(decision: _Decision) -> bool:
-    """Whether the label covers only the served text, so that the removed text counts as wrong."""
-    is_whole = _is_reviewed(decision) and (decision.get("spans") or decision["action"] != "trim")
-    return decision["mode"] == "enforce" and not is_whole
-
-
-def _is_reviewed(decision: _Decision) -> bool:
-    """Whether a reviewer labelled it. User feedback is self-selected, so it does not count."""
-    return any(each["source"] != "feedback" for each in decision.get("labels", ()))
+def _mended(decision: _Decision, correct: bool | None) -> _Fields | None:
+    second = decision.get("mended") or {}
+    text = decision.get("edited") if decision.get("replaced") else second.get("draft")
+    is_served = text == decision.get("edited")
+    found = {"correct": correct if is_served else None, "signals": second.get("signals", {})}
+    return {"text": text, **found} if text else None
 
 
 def _origin(decision: _Decision) -> _Fields:
     policy = decision["policy_revision"]["policy"]
-    spot_check = "labelled" if _is_reviewed(decision) else "waiting"
+    # Users choose when to give feedback, so only a reviewer's label settles a spot check.
+    is_reviewed = any(each["source"] != "feedback" for each in decision.get("labels", ()))
+    spot_check = "labelled" if is_reviewed else "waiting"
+    settings = decision.get("settings")
+    if settings is None and ("model" in policy or settings_of({}, decision["params"])):
+        settings = settings_of(policy.get("model", {}), decision["params"])
     is_streamed = policy.get("stream") == "sentences" and decision["mode"] == "enforce"
     return {
-        "settings": _settings(decision, policy),
+        "settings": settings,
         "paraphraser": paraphraser_of(policy),
         "policy": decision["policy"],
         "revision": decision["revision"],
@@ -137,15 +142,6 @@ def _origin(decision: _Decision) -> _Fields:
         "spot_check": spot_check if decision["sampled"] else None,
         "flaw": _STREAMED if is_streamed else None,
     }
-
-
-def _settings(decision: _Decision, policy: _Decision) -> Settings | None:
-    """Return the stored model settings, or else infer them from the policy and the request."""
-    stored: Settings | None = decision.get("settings")
-    if stored is not None:
-        return stored
-    inferred = settings_of(policy.get("model", {}), decision["params"])
-    return inferred if inferred or "model" in policy else None
 
 
 def _probe(stored: Mapping[str, Any]) -> Probe:

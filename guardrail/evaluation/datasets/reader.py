@@ -16,6 +16,7 @@ from guardrail.evaluation.datasets.columns import Layout, Wanted, flag, names_in
 from guardrail.evaluation.datasets.exported import is_exported, row_of
 from guardrail.evaluation.datasets.files import DataFile, Located
 from guardrail.evaluation.datasets.rows import Row
+from guardrail.policy import Policy
 from guardrail.policy.settings import Limits
 from guardrail.text.words import well_formed_copy
 from guardrail.values.request import text_of
@@ -80,6 +81,11 @@ class Rows:
         for field, column in wanted.columns.items():
             if "." in column and (field, column) not in self._layout.taken:
                 raise InputError(f'--column: no row has anything under "{column}"')
+
+    @classmethod
+    def of(cls, data: Data, policy: Policy, **options: Any) -> "Rows":
+        """Read rows for this policy, unless they have been read already."""
+        return data if isinstance(data, Rows) else cls(data, limits=policy.limits, **options)
 
     def __len__(self) -> int:
         return self._count

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Awaitable, Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import astuple
 from itertools import zip_longest
-from typing import Any
+from typing import Any, TypeAlias
 
 from guardrail.base.errors import CheckFailed, ModelError, PolicyError
 from guardrail.base.plugins import Plugin
@@ -45,6 +45,8 @@ from guardrail.values.answer import Answer, Usage
 from guardrail.values.model import Model
 from guardrail.values.request import Request
 
+Live: TypeAlias = Callable[[], Awaitable[AnswerSource]]
+
 _PLAIN = CallDetails()
 _DETECTORS = {JUDGING_SOURCES: "grounding", JUDGING_PROBES: "inv_entropy"}
 
@@ -52,14 +54,14 @@ _DETECTORS = {JUDGING_SOURCES: "grounding", JUDGING_PROBES: "inv_entropy"}
 class Recorded:
     """The `AnswerSource` for a recorded row. It counts the calls that live traffic would make."""
 
-    def __init__(self, row: Row, live: Callable[[], Awaitable[AnswerSource]] | None = None) -> None:
-        """`live` returns a source that is asked for any judge's verdict that the row lacks."""
+    def __init__(self, row: Row, live: Live | None = None, most: int | None = None) -> None:
+        """`live` is asked for any verdict that the row lacks. `most` limits the wordings."""
         self.meter = Meter()
         self.added: list[Variant] = []
         """The calls that were made to the live source."""
         self.no_judge: PolicyError | None = None
         """The error, if no live source was available."""
-        self._live = live
+        self._live, self._most = live, most
         self._row, self._model = row, row.model or "recorded"
         self._before, self._question, self._after = row.question.rpartition(row.reworded)
         self._queues: dict[tuple[str, float, str], Iterator[tuple[str | None, CallDetails]]] = {}
@@ -76,7 +78,7 @@ class Recorded:
             wordings = self._resamples(name)
         if len(wordings) < count:
             self.meter.notes.append(f"the recording has fewer than the policy's {count} probes")
-        return wordings[:count]
+        return wordings[:count][: self._most]
 
     async def probe(self, probing: Probing, question: str) -> Answer:
         name, temperature = probing.perturber.name, probing.temperature

@@ -62,6 +62,8 @@ class Origin(BaseModel, frozen=True):
     """False if the policy could leave probes out, whether or not it did."""
     spot_check: Literal["labelled", "waiting"] | None = None
     """For a random spot check, whether a reviewer has labelled it yet. Otherwise None."""
+    is_presumed_wrong: bool = False
+    """Only the edited answer has a label. Calibration takes what was edited for wrong text."""
     flaw: str | None = None
     """Why the row cannot be used for certification, if it cannot."""
 
@@ -135,6 +137,15 @@ class Variant(BaseModel, frozen=True):
         return self
 
 
+class Mended(BaseModel, frozen=True):
+    """A text that `revise` made of the response. Only its own label can make it count as right."""
+
+    text: str
+    correct: Label | None = None
+    signals: dict[str, float] = {}
+    """What its second check found."""
+
+
 class Row(BaseModel):
     """One row of evaluation data. Unknown fields are copied to the output."""
 
@@ -164,6 +175,7 @@ class Row(BaseModel):
     correct: Label | None = None
     spans: Spans | None = None
     """Where the response is wrong."""
+    mended: Annotated[Mended | None, BeforeValidator(embedded)] = None
     variants: Annotated[tuple[Variant, ...], BeforeValidator(embedded)] = ()
     recording: Annotated[CallDetails | None, BeforeValidator(embedded)] = None
     """The draft's details. It marks a row as recorded even if no probe was needed."""
@@ -204,11 +216,19 @@ class Row(BaseModel):
         return self
 
     @property
-    def marked(self) -> Marked | None:
-        """The response with its labels, if it has any."""
-        if self.correct is None:
-            return None
-        return Marked(self.response or "", self.correct, self.spans or ())
+    def marked(self) -> Marked:
+        """The response with its labels."""
+        return Marked(self.response or "", self.correct, self.spans or (), self.mended)
+
+    @property
+    def known_correct(self) -> bool | None:
+        """The draft's label, unless it is only presumed, which would flatter the checker."""
+        return None if self.made_under.is_presumed_wrong else self.correct
+
+    @property
+    def is_chosen(self) -> bool:
+        """Whether it is a logged decision that was not drawn at random for a spot check."""
+        return self.made_under.policy is not None and self.made_under.spot_check is None
 
     @property
     def tags(self) -> dict[str, str]:
@@ -291,18 +311,31 @@ class Marked:
     """A labelled draft. White space is neither right nor wrong."""
 
     text: str
-    correct: bool
+    correct: bool | None
     spans: Sequence[Span] = ()
     """Where it is wrong, if that is known."""
+    mended: Mended | None = None
 
-    def is_wrong(self, removed: Sequence[Span]) -> bool:
-        """Whether wrong text remains after a trim. Without spans, a wrong draft stays wrong."""
-        if self.correct or not (self.spans and removed):
-            return not self.correct
+    def is_wrong(self, removed: Sequence[Span], mended: str | None = None) -> bool | None:
+        """Whether what is served is wrong, or None if no label says.
+
+        Without spans, a wrong draft stays wrong however it is cut. A `mended` text is right only
+        by its own label, since the replacements may be wrong in a new way.
+        """
+        if mended is not None:
+            if (correct := self.label_of(mended)) is not None:
+                return not correct
+            return (bool(self.spans) and self.is_wrong(removed)) or None
+        if self.correct is not False or not (self.spans and removed):
+            return None if self.correct is None else not self.correct
         # A span over several items holds their bullets and numerals, which state nothing.
         marks = self._characters(mark.span() for mark in _LIST_MARK.finditer(self.text))
         gone, spans = self._characters(removed), (self._characters([span]) for span in self.spans)
         return not all((span - marks or span) <= gone for span in spans)
+
+    def label_of(self, mended: str) -> bool | None:
+        """Whether this very text is labelled as right."""
+        return self.mended.correct if self.mended and self.mended.text == mended else None
 
     def right_text(self, removed: Sequence[Span] = ()) -> int:
         """How many of the characters that are left are known to be right."""

@@ -3,12 +3,11 @@
 Each metric takes a `Tally` with one line for each bootstrap resample, and gives one value for each.
 That is why scikit-learn's metrics are not called here: one at a time, a thousand resamples of every
 signal and group would take minutes. The tests compare these with scikit-learn's values.
-
-SciPy and scikit-learn are imported where they are used, as the base install needs the intervals.
 """
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from importlib.util import find_spec
 from typing import TypeAlias
 
 import numpy as np
@@ -101,14 +100,12 @@ def prr_rejection(tally: Tally) -> Array:
     them with accuracy p, after n answers of which r are right, add p·m + (r − p·n)(Hₙ₊ₘ − Hₙ),
     where H is the harmonic number.
     """
-    from scipy.special import digamma
-
     tied = tally.right + tally.wrong
     kept, right = tied.cumsum(axis=1), tally.right.cumsum(axis=1)
-    harmonic = digamma(kept + 1)
-    steps = np.diff(harmonic, axis=1, prepend=digamma(1))
+    harmonic = np.append(0, (1 / np.arange(1, kept.max() + 1)).cumsum())
+    steps = np.diff(harmonic[kept.astype(int)], axis=1, prepend=0)
     lead = right - kept * tally.right / np.maximum(tied, 1)
-    best = right[:, -1] * (harmonic[:, -1] - digamma(right[:, -1] + 1))
+    best = right[:, -1] * (steps.sum(axis=1) - harmonic[right[:, -1].astype(int)])
     return ratio((lead * steps).sum(axis=1), best)
 
 
@@ -121,15 +118,16 @@ def error_up_to(tally: Tally, levels: Indices) -> Array:
 def held_out_probability(values: Array, wrong: Array, units: Indices) -> Array:
     """Each row's P(wrong), from an isotonic fit of the signal on rows of other units.
 
-    It is NaN where a row lacks the signal or a label, or where there are no other units.
+    It is NaN where a row lacks the signal or a label, where there are no other units, and
+    without the `eval` extra.
     """
-    from sklearn.isotonic import IsotonicRegression
-    from sklearn.model_selection import GroupKFold
-
     probability = np.full(len(values), np.nan)
     rows = np.flatnonzero(~np.isnan(values + wrong))
     folds = min(_FOLDS, len(np.unique(units[rows])))
-    if folds > 1:
+    if folds > 1 and find_spec("sklearn"):
+        from sklearn.isotonic import IsotonicRegression
+        from sklearn.model_selection import GroupKFold
+
         splits = GroupKFold(folds, shuffle=True, random_state=0).split(rows, groups=units[rows])
         for train, test in splits:
             fit = IsotonicRegression(out_of_bounds="clip")
