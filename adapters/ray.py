@@ -28,6 +28,7 @@ class _Arguments(Options):
     replicas: Whole = Field(1, ge=1)
     cpus: Number = Field(1, ge=0)
     gpus: Number = Field(0, ge=0)
+    trust_clients: bool = False
 
 
 def application(arguments: Mapping[str, Any]) -> serve.Application:
@@ -39,8 +40,8 @@ def application(arguments: Mapping[str, Any]) -> serve.Application:
     cluster of several machines, and GPUs, are untested.
 
     Args:
-        arguments: `policy` (in a Serve config file it may be a list), `replicas` (default 1), and
-            each replica's `cpus` (default 1) and `gpus` (default 0).
+        arguments: `policy` (in a Serve config file it may be a list), `replicas` (default 1),
+            each replica's `cpus` (default 1) and `gpus` (default 0), and `trust_clients`.
 
     Returns:
         The application, for `serve run` or a Serve config file.
@@ -57,7 +58,7 @@ def application(arguments: Mapping[str, Any]) -> serve.Application:
     # Load the policies here, so that a bad one fails at once instead of restarting replicas.
     deadline = max((Policy.load(source).deadline_seconds for source in sources), default=0)
     deployment = serve.deployment(
-        serve.ingress(lambda: create_app(*sources))(),
+        serve.ingress(lambda: create_app(*sources, trust_clients=given.trust_clients))(),
         name="gateway",
         num_replicas=given.replicas,
         ray_actor_options={"num_cpus": given.cpus, "num_gpus": given.gpus},

@@ -10,7 +10,8 @@ name: openai
 
 model:
   provider: openai
-  name: gpt-4o-mini
+  name: gpt-4o-mini   # for a caller that names no model
+  allow: ["*"]        # the gateway passes on any model that its client names
   # base_url: http://127.0.0.1:11434/v1   # another server; by default OPENAI_BASE_URL, or OpenAI's
   # api_key_env: MY_KEY                   # by default OPENAI_API_KEY
 

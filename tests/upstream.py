@@ -86,7 +86,8 @@ def prompt_of(body):
             content = [part | {"type": "text"} for part in content if "text" in part]
         return {"content": content}
 
-    messages = body.get("messages") or list(map(as_chat, body.get("input", ())))
+    items = body.get("input") if isinstance(body.get("input"), list) else ()
+    messages = body.get("messages") or [as_chat(each) for each in items if isinstance(each, dict)]
     return Prompt.read(messages) if messages else None
 
 
@@ -172,7 +173,9 @@ class _Handler(BaseHTTPRequestHandler):
                 event()
             else:
                 text = event if isinstance(event, str) else json.dumps(event, ensure_ascii=False)
-                data = f"data: {text}\n\n".encode(errors="backslashreplace")
+                is_named = isinstance(event, dict) and "type" in event
+                name = f"event: {event['type']}\n" if is_named else ""
+                data = f"{name}data: {text}\n\n".encode(errors="backslashreplace")
                 self.wfile.write(b"%x\r\n%b\r\n" % (len(data), data))
         return self.wfile.write(b"0\r\n\r\n")
 

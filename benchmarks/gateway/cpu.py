@@ -14,8 +14,6 @@ from itertools import count
 from pathlib import Path
 from statistics import median
 
-from ruamel.yaml import YAML
-
 from benchmarks.gateway import rig
 from benchmarks.gateway.upstream import MADE_UP, PEOPLE, RECITE, question
 
@@ -98,9 +96,7 @@ def main() -> None:
     with ExitStack() as stack:
         folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
         api = stack.enter_context(rig.upstream())
-        policy = YAML(typ="safe").load(rig.ROOT / "policies" / "rag.yaml")
-        policy["model"] |= {"name": "mock", "base_url": api.url}
-        policy["audit"] = {"url": f"sqlite:///{folder}/audit.db"}
+        policy = rig.rag(api, f"sqlite:///{folder}/audit.db")
         sides = {"gateway": stack.enter_context(rig.gateway(folder, policy))}
         for way in ("sdk", "adapter"):
             sides[f"pass-through, {way}"] = stack.enter_context(rig.passthrough(api, 0, way))

@@ -2,10 +2,14 @@
 
     python -m benchmarks gateway-load throughput [--requests 500] [--rounds 5] [--probes 5]
     python -m benchmarks gateway-load protocols [--requests 500] [--rounds 5] [--probes 5]
+    python -m benchmarks gateway-load processes [--requests 500] [--rounds 5]
     python -m benchmarks gateway-load memory [--requests 20000] [--probes 1]
 
 The sides take turns. Requests per second of the server's own CPU time change little with other work
 on the machine; requests per second on the clock need a quiet one.
+
+`processes` serves the preset rag, with a mock judge and 22 KB of passages, from one gateway and
+from two. The clients take the two in turn, as a load balancer would.
 """
 
 import argparse
@@ -16,7 +20,7 @@ from itertools import count
 from pathlib import Path
 from statistics import median
 
-from benchmarks.gateway import rig
+from benchmarks.gateway import cpu, rig
 
 CLIENTS = 100
 
@@ -28,9 +32,9 @@ def drive(server: rig.Server, numbers: range, ask=rig.ask) -> tuple[float, float
         reply = await ask(session, server, number)
         assert reply.get("guardrail", {"checked": True})["checked"], "a failed check is less work"
 
-    clock, cpu = time.perf_counter(), server.cpu_seconds
+    clock, spent = time.perf_counter(), server.cpu_seconds
     rig.load(send, numbers, CLIENTS)
-    return len(numbers) / (time.perf_counter() - clock), len(numbers) / (server.cpu_seconds - cpu)
+    return len(numbers) / (time.perf_counter() - clock), len(numbers) / (server.cpu_seconds - spent)
 
 
 def throughput(sides: dict[str, rig.Server], requests: int, rounds: int) -> None:
@@ -50,19 +54,55 @@ def throughput(sides: dict[str, rig.Server], requests: int, rounds: int) -> None
 
 
 def protocols(server: rig.Server, requests: int, rounds: int) -> None:
-    routes = {"/v1/chat/completions": rig.ask, "/v1/responses": rig.respond}
+    routes = {
+        "/v1/chat/completions": rig.ask,
+        "/v1/responses": rig.respond,
+        "/v1/messages": rig.message,
+    }
     rates, starts = {route: [] for route in routes}, count(step=requests)
     drive(server, range(next(starts), next(starts)))  # warms up
     for _ in range(rounds):
         for route, ask in routes.items():
             start = next(starts)
             rates[route].append(drive(server, range(start, start + requests), ask))
-    print("| Route | Requests/s | Share of chat's | Requests per CPU second | Share of chat's |")
+    compare("Route", rates)
+
+
+def processes(servers: list[rig.Server], requests: int, rounds: int) -> None:
+    rates, numbers = {1: [], 2: []}, count()
+
+    def measure(used: list[rig.Server]) -> tuple[float, float]:
+        bodies = {(n := next(numbers)): cpu.bodies(n, cpu.FORMS[0])[0] for _ in range(requests)}
+
+        async def send(session, number):
+            url = f"{used[number % len(used)].url}/chat/completions"
+            async with session.post(url, json=bodies[number]) as response:
+                assert (await response.json())["guardrail"]["checked"], (
+                    "a failed check is less work"
+                )
+
+        clock, spent = time.perf_counter(), sum(each.cpu_seconds for each in used)
+        rig.load(send, bodies, CLIENTS)
+        spent = sum(each.cpu_seconds for each in used) - spent
+        return requests / (time.perf_counter() - clock), requests / spent
+
+    measure(servers)  # warms up
+    for _ in range(rounds):
+        for size, found in rates.items():
+            found.append(measure(servers[:size]))
+    compare("Processes", rates)
+
+
+def compare(heading: str, rates: dict[object, list[tuple[float, float]]]) -> None:
+    """Print each side's median rates, and their ratios to the first side's."""
+    print(
+        f"| {heading} | Requests/s | Times the first | Requests per CPU second | Times the first |"
+    )
     print("|---|---|---|---|---|")
-    medians = {route: [*map(median, zip(*found, strict=True))] for route, found in rates.items()}
-    for route, own in medians.items():
-        pairs = zip(own, medians["/v1/chat/completions"], strict=True)
-        print(f"| {route} | {' | '.join(f'{a:.0f} | {a / b:.2f}' for a, b in pairs)} |")
+    medians = {name: [*map(median, zip(*found, strict=True))] for name, found in rates.items()}
+    for name, own in medians.items():
+        pairs = zip(own, next(iter(medians.values())), strict=True)
+        print(f"| {name} | {' | '.join(f'{a:.0f} | {a / b:.2f}' for a, b in pairs)} |")
 
 
 def memory(server: rig.Server, requests: int) -> None:
@@ -75,7 +115,7 @@ def memory(server: rig.Server, requests: int) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("measure", choices=["throughput", "protocols", "memory"])
+    parser.add_argument("measure", choices=["throughput", "protocols", "processes", "memory"])
     parser.add_argument("--requests", type=int)
     parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--probes", type=int)
@@ -84,7 +124,11 @@ def main() -> None:
     with ExitStack() as stack:
         folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
         api = stack.enter_context(rig.upstream())
-        policy = rig.policy(api, f"sqlite:///{folder}/audit.db", probes)
+        audit_url = f"sqlite:///{folder}/audit.db"
+        if given.measure == "processes":
+            both = [stack.enter_context(rig.gateway(folder, rig.rag(api, audit_url))) for _ in "ab"]
+            return processes(both, given.requests or 500, given.rounds)
+        policy = rig.policy(api, audit_url, probes)
         sides = {"gateway": stack.enter_context(rig.gateway(folder, policy))}
         if given.measure == "memory":
             return memory(sides["gateway"], given.requests or 20_000)

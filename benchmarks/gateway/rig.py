@@ -13,6 +13,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import aiohttp
+from ruamel.yaml import YAML
 
 from benchmarks.gateway.upstream import question
 
@@ -92,6 +93,13 @@ def policy(api: Server, audit_url: str, probes: int, perturber: str = "reframe")
     }
 
 
+def rag(api: Server, audit_url: str) -> dict:
+    """The preset, with the mock API as its model and its judge."""
+    preset = YAML(typ="safe").load(ROOT / "policies" / "rag.yaml")
+    preset["model"] |= {"name": "mock", "base_url": api.url}
+    return preset | {"audit": {"url": audit_url}}
+
+
 async def ask(session: aiohttp.ClientSession, server: Server, number: int) -> dict:
     body = {"model": "bench", "messages": [{"role": "user", "content": question(number)}]}
     async with session.post(f"{server.url}/chat/completions", json=body) as response:
@@ -102,6 +110,14 @@ async def ask(session: aiohttp.ClientSession, server: Server, number: int) -> di
 async def respond(session: aiohttp.ClientSession, server: Server, number: int) -> dict:
     body = {"model": "bench", "input": question(number)}
     async with session.post(f"{server.url}/responses", json=body) as response:
+        response.raise_for_status()
+        return await response.json()
+
+
+async def message(session: aiohttp.ClientSession, server: Server, number: int) -> dict:
+    turns = [{"role": "user", "content": question(number)}]
+    body = {"model": "bench", "max_tokens": 1024, "messages": turns}
+    async with session.post(f"{server.url}/messages", json=body) as response:
         response.raise_for_status()
         return await response.json()
 

@@ -1,11 +1,15 @@
 """`guardrail serve`."""
 
-from functools import partial
-from typing import Annotated
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 import typer
 
 from guardrail.cli.common import BaseUrlOption, ModelOption, load_policy
+
+if TYPE_CHECKING:
+    from guardrail.policy import Policy
 
 
 def serve(
@@ -13,6 +17,22 @@ def serve(
         list[str],
         typer.Option("--policy", "-p", help="A policy file, or a preset's name. Repeatable."),
     ],
+    mode: Annotated[
+        Literal["enforce", "shadow", "monitor"] | None,
+        typer.Option(help="In place of the policy's. monitor changes no answer, and checks later."),
+    ] = None,
+    spot_check: Annotated[
+        float | None,
+        typer.Option(min=0, max=1, help="The share of answers drawn for a person to label."),
+    ] = None,
+    trust_clients: Annotated[
+        bool,
+        typer.Option(
+            "--trust-clients",
+            help="Let clients use the upstream's key and network: an image's address, file_id, "
+            "hosted tools, and responses that are stored there.",
+        ),
+    ] = False,
     host: Annotated[
         str, typer.Option(help="Any address but loopback needs GUARDRAIL_API_KEYS.")
     ] = "127.0.0.1",
@@ -32,7 +52,7 @@ def serve(
     model: ModelOption = None,
     base_url: BaseUrlOption = None,
 ) -> None:
-    """Run the OpenAI-compatible gateway and the console.
+    """Run the gateway for OpenAI's and Anthropic's clients, and the console.
 
     Each policy file is reloaded when it, its calibration or a policy that its rules name changes.
     Requests in flight finish under the policy that they began with. One that is killed after some
@@ -44,7 +64,14 @@ def serve(
     from guardrail.server.listener import listen
     from guardrail.server.policies import Policies
 
+    def load(source: str) -> Policy:
+        loaded = load_policy(source, model, base_url)
+        changes: dict[str, Any] = {"mode": mode} if mode else {}
+        if spot_check is not None:
+            changes["review"] = dict(loaded.review) | {"spot_check": spot_check}
+        return loaded.replace(**changes) if changes else loaded
+
     keys = Keys.from_environment()
     keys.check_host(host)
-    policies = Policies(policy, partial(load_policy, model=model, base_url=base_url))
-    listen(Gateway(policies, keys, max_body_bytes, max_in_flight), host, port, root_path)
+    gateway = Gateway(Policies(policy, load), keys, max_body_bytes, max_in_flight, trust_clients)
+    listen(gateway, host, port, root_path)

@@ -1,4 +1,4 @@
-"""An OpenAI-compatible gateway: an application is guarded by changing its base URL."""
+"""A gateway for OpenAI's and Anthropic's APIs: change an application's base URL to guard it."""
 
 from guardrail.base.errors import needs_extra
 

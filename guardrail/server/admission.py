@@ -98,8 +98,9 @@ class Gate:
         if not self.keys.applications:
             return True
         scheme, _, token = request.headers.get("authorization", "").partition(" ")
-        address, shown = _address(request), token.strip()
-        if scheme.lower() != "bearer":
+        bearer = token.strip() if scheme.lower() == "bearer" else ""
+        address, shown = _address(request), bearer or request.headers.get("x-api-key", "").strip()
+        if not shown:
             return False
         is_right = self.keys.holds(shown)
         if self.attempts.wait(address):
@@ -117,7 +118,7 @@ class Gate:
                 message = f"too many wrong keys came from this address. Try again in {seconds} s."
                 headers = {"retry-after": str(seconds), "x-should-retry": "false"}
                 raise Rejected(429, "too_many_wrong_keys", message, headers)
-            message = "send a key of this gateway as `Authorization: Bearer KEY`"
+            message = "send a key of this gateway as `Authorization: Bearer KEY` or `x-api-key`"
             raise Rejected(401, "invalid_api_key", message, {"www-authenticate": "Bearer"})
         # Prevent CSRF: another site's page can post a form or plain text here, but not JSON.
         media_type = request.headers.get("content-type", "").partition(";")[0].strip().lower()
@@ -140,7 +141,7 @@ class LocalOnly:
         app = self.app
         if scope["type"] == "http" and not _is_local(scope):
             message = f"without keys, only localhost is served. Set {_API_KEYS} for other names."
-            app = error_response(Rejected(403, "host_not_allowed", message))
+            app = error_response(Rejected(403, "host_not_allowed", message), scope)
         await app(scope, receive, send)
 
 
@@ -171,7 +172,7 @@ class Admission:
         except ClientDisconnect:
             response = Response(status_code=_CLIENT_CLOSED)
         except Exception as error:
-            response = error_response(error)
+            response = error_response(error, request.scope)
         self.metrics.responses.labels(response.status_code).inc()
         return await response(request.scope, request.receive, send)
 

@@ -1,49 +1,60 @@
 """The routes that applications call."""
 
+import asyncio
 import time
-from collections.abc import Iterator
-from contextlib import aclosing, contextmanager, suppress
+from collections.abc import AsyncIterator, Iterator
+from contextlib import aclosing, asynccontextmanager, contextmanager, suppress
 from dataclasses import dataclass, field
+from datetime import UTC, datetime
 from functools import partial
 from typing import Any, TypeVar
 from uuid import uuid4
 
+from cachetools import LRUCache
 from starlette.requests import Request as HttpRequest
 from starlette.responses import Response
 
 from guardrail.audit import AuditLog, UnknownDecision
-from guardrail.base.concurrency import in_thread
-from guardrail.base.errors import ModelError, PolicyError
+from guardrail.base.concurrency import in_thread, in_thread_if_long
+from guardrail.base.errors import InputError, ModelError, PolicyError
 from guardrail.guard import Guard, RunKeywords
+from guardrail.pipeline.drafting import PATIENCE
 from guardrail.server import replies
 from guardrail.server.admission import Endpoint
-from guardrail.server.bodies import CheckBody, FeedbackBody, QuestionBody
+from guardrail.server.bodies import Body, CheckBody, EmbeddingsBody, FeedbackBody, QuestionBody
 from guardrail.server.errors import DECISION_HEADER, Rejected, UpstreamFailed, log
 from guardrail.server.monitoring import GatewayMetrics
 from guardrail.server.policies import Policies
 from guardrail.server.protocols.chat import ChatBody
 from guardrail.server.protocols.contract import Conversation
+from guardrail.server.protocols.messages import AnthropicBody, CountBody, estimate_tokens
 from guardrail.server.protocols.responses import ResponsesBody
+from guardrail.server.relay import Relay, can_relay, embed, monitored_request
 from guardrail.server.streams import EventStream, Items
 from guardrail.values.answer import Answer, Piece
 from guardrail.values.request import Request
 
-_Body = TypeVar("_Body", bound=QuestionBody)
+_Body = TypeVar("_Body", bound=Body)
 
-_READ_ON_THE_LOOP = 50_000  # bytes
+_MOST_IDS = 200_000
 
 
 @dataclass
 class Api:
     policies: Policies
     metrics: GatewayMetrics
+    trust_clients: bool = False
     started: int = field(default_factory=lambda: int(time.time()))
     reasoning: replies.ReasoningMemory = field(default_factory=replies.ReasoningMemory)
+    issued: LRUCache[str, None] = field(default_factory=lambda: LRUCache(_MOST_IDS))
+    """The ids of the latest responses and items that a monitor relayed, and clients may name."""
 
     def routes(self) -> list[tuple[str, str, Endpoint]]:
+        protocols: list[type[Conversation]] = [ChatBody, ResponsesBody, AnthropicBody]
         return [
-            ("POST", "/v1/chat/completions", partial(self.answer, ChatBody)),
-            ("POST", "/v1/responses", partial(self.answer, ResponsesBody)),
+            *(("POST", f"/v1/{each.route}", partial(self.answer, each)) for each in protocols),
+            ("POST", "/v1/messages/count_tokens", self.count_tokens),
+            ("POST", "/v1/embeddings", self.embeddings),
             ("POST", "/v1/check", self.check),
             ("GET", "/v1/models", self.models),
             ("GET", "/v1/models/{name:path}", self.model),
@@ -51,37 +62,73 @@ class Api:
             ("POST", "/v1/decisions/{id}/feedback", self.feedback),
         ]
 
-    async def answer(self, protocol: type[Conversation], _: HttpRequest, raw: bytes) -> Response:
-        body, request = await _read(protocol, raw)
-        guard = self.policies.choose(body.model)
-        decision_id, presenter = uuid4().hex, replies.Presenter(request, guard.policy)
+    async def answer(self, protocol: type[Conversation], http: HttpRequest, raw: bytes) -> Response:
+        body = await _read(protocol, raw)
+        guard, decision_id, relay = self.policies.choose(body.model), uuid4().hex, None
+        if can_relay(guard, body):
+            self._check_trust(body)
+            request, is_unchanged = await in_thread(monitored_request, guard.policy, body)
+            if is_unchanged:
+                relay = Relay(guard.model, body, http.headers, self.issued)
+                guard = guard.using(relay)
+        else:
+            request = await self._request(body, guard.policy.longest_prompt, len(raw))
+        request = body.fitted(request, getattr(guard.model, "routes", ()), http.headers)
         items = self._items(guard, body, request, decision_id)
-        first = await anext(items)  # so that a draft which fails at once gets its status
+        try:
+            first = await anext(items)  # so that a draft which fails at once gets its status
+        except UpstreamFailed as failure:
+            if relay and (response := relay.failure(failure)):
+                return response
+            raise
+        if not isinstance(first, Piece):
+            await items.aclose()
+        if relay and relay.response:
+            return relay.reply(first, items, decision_id)
+        presenter = replies.Presenter(request, guard.policy, body.places)
         if isinstance(first, Piece):
-            model = guard.policy.model.name if guard.policy.model else guard.policy.name
-            head = replies.ReplyHead.early(decision_id, model, first)
+            head = replies.ReplyHead.early(decision_id, getattr(guard.model, "name", ""), first)
             headers = {DECISION_HEADER: decision_id}
         else:
-            await items.aclose()
             completion = presenter.completion(first)
             if not body.stream:
                 return replies.as_json(body.whole(completion), first.decision)
             head, headers = replies.ReplyHead.of(completion), replies.headers_of(first.decision)
         return EventStream(first, items, partial(body.events, head, presenter=presenter), headers)
 
-    async def check(self, _: HttpRequest, raw: bytes) -> Response:
-        body, request = await _read(CheckBody, raw)
+    async def count_tokens(self, http: HttpRequest, raw: bytes) -> Response:
+        """Count a request's input tokens. Nothing is drafted, checked or logged."""
+        body = await _read(CountBody, raw)
         guard = self.policies.choose(body.model)
+        request = await self._request(body, guard.policy.longest_prompt, len(raw))
+        request = body.fitted(request, getattr(guard.model, "routes", ()), http.headers)
+        if count := getattr(guard.model, "count_tokens", None):
+            async with _calling(guard.policy.deadline_seconds):
+                return replies.as_json({"input_tokens": await count(request)})
+        tokens = await in_thread_if_long(len(raw), partial(estimate_tokens, request))
+        return replies.as_json({"input_tokens": tokens, "guardrail": {"estimated": True}})
+
+    async def embeddings(self, _: HttpRequest, raw: bytes) -> Response:
+        body = await _read(EmbeddingsBody, raw)
+        async with _calling(PATIENCE):
+            return await embed(self.policies.embedder(body.model), body)
+
+    async def check(self, _: HttpRequest, raw: bytes) -> Response:
+        body = await _read(CheckBody, raw)
+        guard = self.policies.choose(body.model)
+        request = await self._request(body, guard.policy.limits.prompt_chars, len(raw))
         with _as_http_errors(guard):
             result = await guard.run(request, given=Answer(body.answer), **self._keywords(body))
         return replies.as_json(result.decision, result.decision)
 
     async def models(self, _: HttpRequest, __: bytes) -> Response:
-        listed = [self._describe(guard) for guard in self.policies.guards().values()]
-        return replies.as_json({"object": "list", "data": listed})
+        listed = list(map(self._describe, self.policies.guards()))
+        return replies.as_json({"object": "list", "data": listed, "has_more": False})
 
     async def model(self, request: HttpRequest, _: bytes) -> Response:
-        return replies.as_json(self._describe(self.policies.choose(request.path_params["name"])))
+        if (name := request.path_params["name"]) not in self.policies.guards():
+            self.policies.choose(name)
+        return replies.as_json(self._describe(name))
 
     async def outcome(self, request: HttpRequest, _: bytes) -> Response:
         _audit, outcome = await in_thread(self._find, request.path_params["id"])
@@ -93,11 +140,23 @@ class Api:
         await in_thread(partial(audit.feedback, id, body.correct, spans=body.spans, note=body.note))
         return replies.as_json({"decision_id": id, "correct": body.correct})
 
+    async def _request(self, body: QuestionBody, max_chars: int, size: int) -> Request:
+        request = await in_thread_if_long(size // 2, partial(body.request, max_chars))
+        self._check_trust(body)  # second, as the flag would not help what cannot be translated
+        return request
+
+    def _check_trust(self, body: QuestionBody) -> None:
+        if not self.trust_clients and (borrowed := next(body.borrowed(self.issued), None)):
+            raise InputError(
+                f"{borrowed} would lend out the upstream's key or network. The gateway takes no "
+                "address, stored data or hosted tool, unless it runs with --trust-clients."
+            )
+
     async def _items(
         self, guard: Guard, body: Conversation, request: Request, decision_id: str
     ) -> Items:
         """Yield the pieces that may be streamed early, if any, and then the result."""
-        scope = f"{guard.policy.name} {body.user}"
+        scope = f"{guard.policy.name} {guard.model and guard.model.name} {body.user}"
         restored = self.reasoning.restore(scope, request)
         keywords = self._keywords(body, decision_id)
         with _as_http_errors(guard):
@@ -117,9 +176,11 @@ class Api:
         user, tags, count = body.user, body.guardrail.tags, self.metrics.count
         return RunKeywords(user=user, tags=tags, decision_id=decision_id, on_decided=count)
 
-    def _describe(self, guard: Guard) -> dict[str, Any]:
-        name = guard.policy.name
-        return {"id": name, "object": "model", "created": self.started, "owned_by": "guardrail"}
+    def _describe(self, name: str) -> dict[str, Any]:
+        """Describe a model, with the fields of OpenAI's API and then those of Anthropic's."""
+        started = datetime.fromtimestamp(self.started, UTC)
+        fields = {"id": name, "object": "model", "created": self.started, "owned_by": "guardrail"}
+        return fields | {"type": "model", "display_name": name, "created_at": started}
 
     def _find(self, id: str) -> tuple[AuditLog, object]:
         for audit in self.policies.logs():
@@ -128,12 +189,20 @@ class Api:
         raise Rejected(404, "decision_not_found", "there is no decision with that id")
 
 
-async def _read(kind: type[_Body], raw: bytes) -> tuple[_Body, Request]:
-    def read() -> tuple[_Body, Request]:
-        body = kind.read(raw)
-        return body, body.request()
+async def _read(kind: type[_Body], raw: bytes) -> _Body:
+    return await in_thread_if_long(len(raw) // 2, partial(kind.read, raw))
 
-    return read() if len(raw) < _READ_ON_THE_LOOP else await in_thread(read)
+
+@asynccontextmanager
+async def _calling(seconds: float) -> AsyncIterator[None]:
+    """Limit the time of a call that no guard makes, and leave any retry to the client."""
+    try:
+        async with asyncio.timeout(seconds):
+            yield
+    except TimeoutError:
+        raise Rejected(504, "upstream_error", f"no reply came within {seconds:g} s") from None
+    except ModelError as error:
+        raise UpstreamFailed(error, was_retried=False) from None
 
 
 @contextmanager

@@ -28,19 +28,21 @@ _HEALTH_SECONDS = 5
 
 
 def create_app(
-    *policies: Servable, max_body_bytes: int = 32_000_000, max_in_flight: int = 256
+    *policies: Servable,
+    max_body_bytes: int = 32_000_000,
+    max_in_flight: int = 256,
+    trust_clients: bool = False,
 ) -> FastAPI:
-    """Create the OpenAI-compatible gateway, with its console, as an ASGI application.
+    """Create the gateway, with its console, as an ASGI application.
 
     It needs the `server` extra. Applications' keys are read from `GUARDRAIL_API_KEYS`, and the
     console's from `GUARDRAIL_ADMIN_KEY`. Without the former, only localhost is served. Each
     request is logged at INFO to the logger `guardrail.server.requests`, with its method, route,
     status, ms, client, decision_id and action.
 
-    Media that a request does not hold inline are refused, in shadow and monitor mode too. On
-    `/v1/responses`, an id is `resp_` plus the decision's id, and `store`, `metadata`,
-    `truncation`, `max_tool_calls`, `stream_options`, `reasoning.summary` and `include` (except
-    for log-probabilities) are accepted with no effect.
+    Where the gateway translates `/v1/responses`, an id is `resp_` plus the decision's id, and
+    `store`, `metadata`, `truncation`, `max_tool_calls`, `stream_options`, `reasoning.summary` and
+    `include` (except for log-probabilities) are accepted with no effect.
 
     Args:
         *policies: Policy files or presets, which are reloaded when edited, or ready guards,
@@ -48,6 +50,8 @@ def create_app(
             answers 501.
         max_body_bytes: The largest request body. A larger one gets status 413.
         max_in_flight: The most API requests served at once. Further ones get status 429.
+        trust_clients: Whether a request may use the upstream's key and network for more than an
+            answer: an image's address, a `file_id`, hosted tools, or responses stored there.
 
     Returns:
         The application, for an ASGI server such as uvicorn.
@@ -58,7 +62,7 @@ def create_app(
         InputError: The keys in the environment cannot be used.
     """
     keys = Keys.from_environment()
-    return Gateway(Policies(policies), keys, max_body_bytes, max_in_flight).app()
+    return Gateway(Policies(policies), keys, max_body_bytes, max_in_flight, trust_clients).app()
 
 
 @dataclass
@@ -67,6 +71,7 @@ class Gateway:
     keys: Keys
     max_body_bytes: int
     max_in_flight: int
+    trust_clients: bool = False
     metrics: GatewayMetrics = field(default_factory=GatewayMetrics)
     _ping: asyncio.Task[bool] | None = None
 
@@ -82,7 +87,7 @@ class Gateway:
             telemetry={"logs": False, "operation_spans": False},
         )
         admission = Admission(self._gate, self.metrics, self.max_body_bytes, self.max_in_flight)
-        for method, path, endpoint in Api(self.policies, self.metrics).routes():
+        for method, path, endpoint in Api(self.policies, self.metrics, self.trust_clients).routes():
             app.routes.append(Route(path, admission.wrap(endpoint), methods=[method]))
         app.add_route("/healthz", self._health)
         app.add_route("/metrics", self._scrape)
@@ -165,8 +170,8 @@ async def _can_write(logs: Iterable[AuditLog]) -> bool:
     return True
 
 
-async def _handle_http_error(_: Request, error: Exception) -> Response:
-    return error_response(error)
+async def _handle_http_error(request: Request, error: Exception) -> Response:
+    return error_response(error, request.scope)
 
 
 async def _to_console(_: Request) -> Response:

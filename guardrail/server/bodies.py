@@ -3,35 +3,43 @@
 import json
 import math
 import re
+import sys
 from abc import abstractmethod
-from collections.abc import Iterator
-from itertools import chain, islice, repeat
-from typing import Annotated, Any, Self
+from collections.abc import Container, Iterator
+from itertools import chain, islice
+from typing import Annotated, Any, ClassVar, Self
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_validator, model_validator
 
-from guardrail.base.errors import InputError, unknown
+from guardrail.base.errors import InputError
 from guardrail.base.options import Options
 from guardrail.server.errors import Rejected
 from guardrail.text.words import well_formed_copy
 from guardrail.values.request import Message, Request, passages_of
+from guardrail.values.tools import hosted_tools
 
 MAX_VALUES = 50_000
 MAX_WIDE_CHARACTERS = 5_000_000
 
-_PARTS = ("text", "image_url", "input_audio", "file", "refusal", "thinking", "redacted_thinking")
-_PROSE = ("text", "refusal", "filename", "thinking")
+_PARTS = (
+    *("text", "image_url", "input_audio", "file", "refusal", "thinking", "redacted_thinking"),
+    *("input_text", "output_text", "reasoning_text", "input_image", "input_file"),
+    *("image", "document", "search_result", "tool_use", "tool_result"),
+)
+"""The kinds of content, in the three protocols, that are known to open nothing unseen."""
+_NEVER_OPENED = ("citations", "annotations", "input")
 _MAX_DEPTH = 100
 _STRING_OR_MARK = re.compile(rb'"(?:[^"\\]++|\\.)*+"?|([,\[{])', re.DOTALL)
 
 
 class Body(BaseModel):
     model_config = ConfigDict(frozen=True, strict=True, extra="forbid")
+    max_values: ClassVar[int] = MAX_VALUES
 
     @classmethod
     def read(cls, raw: bytes) -> Self:
         try:
-            return cls.model_validate(well_formed_copy(json_object(raw)))
+            return cls.model_validate(well_formed_copy(json_object(raw, cls.max_values)))
         except ValidationError as error:
             first = error.errors(include_input=False)[0]
             place = ".".join(map(str, first["loc"])) or "the body"
@@ -78,20 +86,40 @@ class QuestionBody(Body, extra="allow"):
         params = self.model_extra or {}
         return self.guardrail.user or params.get("user") or params.get("safety_identifier")
 
-    def request(self) -> Request:
+    def request(self, max_chars: int = sys.maxsize) -> Request:
         params, options = self.chat_params(), self.guardrail
         if params.get("functions"):
             raise InputError("functions is OpenAI's retired form of tools. Send tools instead.")
         if params.get("n") in (None, 1):  # drop it, as some models reject even n=1
             params.pop("n", None)
-        request = Request.of(
-            self.chat_messages(), params=params, reword=options.reword, context=options.context
+        return Request.of(
+            self.chat_messages(),
+            params=params,
+            reword=options.reword,
+            context=options.context,
+            max_chars=max_chars,
         )
-        for message in request.messages:
-            if isinstance(message.get("content"), list):
-                for part in message["content"]:
-                    _check_is_data(part)
-        return request
+
+    def borrowed(self, issued: Container[str]) -> Iterator[str]:
+        """Name all that would use the upstream's key or network for more than an answer.
+
+        `issued` has the ids of the stored responses and items that came through this gateway.
+        """
+        fields = dict(self)
+        yield from (f"the hosted tool {kind[:50]}" for kind in hosted_tools(fields))
+        yield from filter(fields.get, ("conversation", "background"))
+        if (id := fields.get("previous_response_id")) and str(id) not in issued:
+            yield "a previous_response_id that this gateway did not issue"
+        yield from _references(fields.get("system"), "content")
+        for turns in filter(None, (fields.get("messages"), fields.get("input"))):
+            for turn in turns if isinstance(turns, list) else ():
+                match turn:
+                    case {"content": _} | {"output": _}:
+                        parts = [turn.get("content"), turn.get("output")]
+                        yield from (name for p in parts for name in _references(p, "content"))
+                    case {"id": id} if turn.get("type") in (None, "item_reference"):
+                        if str(id) not in issued:
+                            yield "an item_reference that this gateway did not issue"
 
 
 class MessagesBody(QuestionBody):
@@ -99,6 +127,11 @@ class MessagesBody(QuestionBody):
 
     def chat_messages(self) -> list[Message]:
         return self.messages
+
+
+class EmbeddingsBody(Body, extra="allow"):
+    max_values = 400_000  # LangChain sends up to 300,000 tokens, as numbers
+    model: str
 
 
 class CheckBody(MessagesBody):
@@ -121,10 +154,10 @@ class FeedbackBody(Body, Options, strict=True):
     spans: list[Annotated[list[int], Field(min_length=2, max_length=2)]] | None = None
 
 
-def json_object(raw: bytes) -> dict[str, Any]:
+def json_object(raw: bytes, max_values: int = MAX_VALUES) -> dict[str, Any]:
     """Parse a body, within limits that keep the work and the memory small."""
     try:
-        _check_count(raw)
+        _check_count(raw, max_values)
         # pydantic's parser would refuse half of an emoji, which JavaScript clients send.
         data = json.loads(raw.decode("utf-8-sig"))
         wide = _wide_characters(data)
@@ -140,27 +173,27 @@ def json_object(raw: bytes) -> dict[str, Any]:
     return data
 
 
-def _check_count(raw: bytes) -> None:
+def _check_count(raw: bytes, most: int) -> None:
     """Limit the number of JSON values before parsing, which can take fifty times their bytes.
 
     Each follows a comma or an opening bracket that is outside any string.
     """
-    if len(raw) <= MAX_VALUES or _marks(raw) <= MAX_VALUES:
+    if len(raw) <= most or _marks(raw, most) <= most:
         return
     # Valid JSON has at most two strings to a mark.
-    tokens = islice(_STRING_OR_MARK.finditer(raw), 3 * MAX_VALUES + 3)
-    if next(islice(filter(lambda token: token[1], tokens), MAX_VALUES, None), None):
-        message = f"the body is over the gateway's limit of {MAX_VALUES:,} JSON values"
+    tokens = islice(_STRING_OR_MARK.finditer(raw), 3 * most + 3)
+    if next(islice(filter(lambda token: token[1], tokens), most, None), None):
+        message = f"the body is over the gateway's limit of {most:,} JSON values"
         raise Rejected(413, "request_too_large", message)
 
 
-def _marks(raw: bytes) -> int:
+def _marks(raw: bytes, most: int) -> int:
     """Count commas and opening brackets, in slices so that other threads can run."""
     count, step = 0, 1 << 18
     for start in range(0, len(raw), step):
         piece = raw[start : start + step]
         count += sum(piece.count(mark) for mark in b",[{" if mark in piece)  # `in` is far quicker
-        if count > MAX_VALUES:
+        if count > most:
             break
     return count
 
@@ -182,24 +215,25 @@ def _wide_characters(value: object, depth: int = 0) -> int:
     return sum(_wide_characters(item, depth + 1) for item in items)
 
 
-def _check_is_data(part: Message) -> None:
-    """Reject media given by URL or path, which the upstream would fetch from a private network."""
-    kind = part["type"]
-    if kind not in _PARTS:
-        raise InputError(f"messages: {unknown('kind of part', kind, _PARTS)}")
-    for key, text in _strings(kind, part):
-        is_place = key.endswith(("url", "path")) or ":" in text or "." in text  # base64 has neither
-        if is_place and key not in _PROSE and not text.startswith("data:"):
-            raise InputError(
-                f"{kind} must hold the data itself, as in data:image/png;base64,... "
-                "The gateway takes no address or path."
-            )
-
-
-def _strings(key: str, value: object) -> Iterator[tuple[str, str]]:
-    """Every string at any depth, with the key that it stands under."""
-    if isinstance(value, str):
-        yield key, value
-    elif isinstance(value, dict | list):
-        for pair in value.items() if isinstance(value, dict) else zip(repeat(key), value):
-            yield from _strings(*pair)
+def _references(value: object, key: str) -> Iterator[str]:
+    """Name each address, path or stored file in some content, which the upstream would open."""
+    match value:
+        case str() if key == "file_id":
+            yield key
+        case str() if not value.startswith("data:"):
+            is_media = key.endswith(("data", "image", "audio", "video", "file"))
+            # Base64 has neither a colon nor a full stop.
+            if key.endswith(("url", "uri", "path")) or (
+                is_media and ("." in value or ":" in value)
+            ):
+                yield f"an address or path in {key[:50]}, in place of a base64 data: URL,"
+        case list():
+            for item in value:
+                yield from _references(item, key)
+                if key == "content" and isinstance(item, dict) and item.get("type") not in _PARTS:
+                    yield f'content of the type "{str(item.get("type"))[:50]}"'
+        case dict():
+            is_text = value.get("type") in ("text", "redacted_thinking")
+            for name, item in value.items():
+                if name not in _NEVER_OPENED and not (is_text and name == "data"):
+                    yield from _references(item, name)

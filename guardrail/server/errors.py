@@ -1,19 +1,32 @@
-"""Failures as responses, in the shape that OpenAI's clients read."""
+"""Failures as responses, in the shape that OpenAI's or Anthropic's clients read."""
 
 import logging
 import math
 import traceback
 from collections.abc import Mapping
 from http import HTTPStatus
+from typing import Any
 
 from starlette.exceptions import HTTPException
 from starlette.responses import JSONResponse
+from starlette.types import Scope
 
 from guardrail.base.errors import AuditError, GuardrailError, InputError, ModelError
 from guardrail.text.words import well_formed
 
 ACTION_HEADER = "x-guardrail-action"
 DECISION_HEADER = "x-guardrail-decision"
+
+_ANTHROPIC_TYPES = {
+    401: "authentication_error",
+    402: "billing_error",
+    403: "permission_error",
+    404: "not_found_error",
+    413: "request_too_large",
+    429: "rate_limit_error",
+    504: "timeout_error",
+    529: "overloaded_error",
+}
 
 log = logging.getLogger("guardrail.server")
 
@@ -37,6 +50,13 @@ class Rejected(HTTPException):
         kind = "invalid_request_error" if self.status_code < 500 else "server_error"
         message = well_formed(self.detail)
         return {"message": message, "type": kind, "param": self.param, "code": self.code}
+
+    @property
+    def for_anthropic(self) -> dict[str, Any]:
+        """The body in Anthropic's shape, which is also its error event."""
+        otherwise = "invalid_request_error" if self.status_code < 500 else "api_error"
+        kind = _ANTHROPIC_TYPES.get(self.status_code, otherwise)
+        return {"type": "error", "error": self.fields | {"type": kind}}
 
 
 class UpstreamFailed(Rejected):
@@ -73,9 +93,10 @@ def as_rejected(error: Exception) -> Rejected:
     return Rejected(500, "internal_error", "the gateway failed. Its log has the cause.")
 
 
-def error_response(error: Exception) -> JSONResponse:
+def error_response(error: Exception, scope: Scope) -> JSONResponse:
     rejected = as_rejected(error)
-    return JSONResponse({"error": rejected.fields}, rejected.status_code, rejected.headers)
+    body = rejected.for_anthropic if "/v1/messages" in scope["path"] else {"error": rejected.fields}
+    return JSONResponse(body, rejected.status_code, rejected.headers)
 
 
 def loggable(error: Exception) -> str:

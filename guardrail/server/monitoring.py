@@ -42,7 +42,11 @@ class GatewayMetrics:
         self._unchecked = counter(
             "unchecked", "Requests for which no check was tried.", "policy", "cause"
         )
-        self._removed = counter("removed_characters", "Characters that trim cut.", "policy")
+        self._removed = counter("removed_characters", "Characters cut or replaced.", "policy")
+        self._replaced = counter("replaced_characters", "Those that revise replaced.", "policy")
+        self._retried = counter(
+            "retried_tool_calls", "Turns whose doubted call was sent back.", "policy", "action"
+        )
         self._calls = counter("upstream_calls", "Drafts, probes, judging and retries.", "policy")
         self._tokens = counter("tokens", "Tokens of all upstream calls.", "policy", "kind")
         self._cost = counter("cost", "In the currency of the policy's prices.", "policy", "part")
@@ -76,6 +80,9 @@ class GatewayMetrics:
         self._decisions.labels(policy, decision.action).inc()
         self._failed.labels(policy).inc(decision.error is not None)
         self._removed.labels(policy).inc(sum(end - start for start, end in decision.removed))
+        self._replaced.labels(policy).inc(sum(end - start for start, end in decision.replaced))
+        if decision.retried:
+            self._retried.labels(policy, decision.action).inc()
         self._seconds.labels(policy).observe(decision.timings.total_ms / 1000)
 
     def _count_spending(self, decision: Decision) -> None:
@@ -83,6 +90,7 @@ class GatewayMetrics:
         self._calls.labels(policy).inc(decision.calls)
         self._tokens.labels(policy, "input").inc(max(usage.input_tokens, 0))
         self._tokens.labels(policy, "cached").inc(max(usage.cached_tokens, 0))
+        self._tokens.labels(policy, "cache_write").inc(max(usage.cache_write_tokens, 0))
         self._tokens.labels(policy, "output").inc(max(usage.output_tokens, 0))
         if cost := decision.cost:
             self._cost.labels(policy, "draft").inc(max(cost.draft, 0))

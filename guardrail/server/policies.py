@@ -6,7 +6,9 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TypeAlias
-from weakref import WeakSet, WeakValueDictionary
+from weakref import WeakKeyDictionary, WeakSet, WeakValueDictionary
+
+from cachetools import LRUCache
 
 from guardrail.audit import AuditLog
 from guardrail.base.concurrency import in_thread
@@ -14,12 +16,13 @@ from guardrail.base.errors import GuardrailError, PolicyError, unknown
 from guardrail.guard import Guard
 from guardrail.policy.policy import Policy, find
 from guardrail.server.errors import Rejected, log
-from guardrail.values.model import Model, ModelSpec
+from guardrail.values.model import Model, ModelSpec, Relaying, ServedModelSpec
 
 Servable: TypeAlias = str | Path | Guard
 
 _Stamps: TypeAlias = dict[Path, tuple[int, ...] | None]
 _POLL_SECONDS = 0.5
+_MOST_MODELS = 256
 
 
 @dataclass
@@ -46,11 +49,15 @@ class Policies:
         # Weights and connections outlive an edit, and are shared by the policies that name them.
         self._models: WeakValueDictionary[str, Model] = WeakValueDictionary()
         self._logs: WeakValueDictionary[str, AuditLog] = WeakValueDictionary()
+        self._passed_on: LRUCache[tuple[Guard, str], Guard] = LRUCache(_MOST_MODELS)
+        self._blocks: WeakKeyDictionary[Guard, ServedModelSpec] = WeakKeyDictionary()
         self._replaced: WeakSet[Guard] = WeakSet()
         self.served: list[Served] = []
         for source in sources:
             if isinstance(source, Guard):
                 served = Served(source)
+                if source.policy.model and source.has_policys_model:
+                    self._blocks[source] = source.policy.model
             else:
                 path, stamps = find(source).absolute(), _Stamps()
                 served = Served(self._build(path, stamps), path, stamps)
@@ -68,18 +75,47 @@ class Policies:
         return {served.guard.audit for served in self.served}
 
     def choose(self, name: str | None) -> Guard:
-        """The policy of that name, else the first for a model of that name, else the only one."""
+        """Find the guard for a request's `model`. It never asks another model than the one named.
+
+        The name is a policy's, or its model's, or else one that a policy passes on.
+        """
         guards = self.guards()
+        if not name and len(guards) == 1:
+            [name] = guards
         if name in guards:
+            if guards[name].model is None and guards[name] in self._blocks:
+                message = f'the policy "{name}" has no model of its own, so name one as `model`'
+                raise Rejected(404, "model_not_found", message, param="model")
             return guards[name]
         for guard in guards.values():
-            if len(guards) == 1 or (guard.policy.model and guard.policy.model.name == name):
+            if guard.model and guard.model.name == name:
                 return guard
-        raise Rejected(404, "model_not_found", unknown("model", (name or "")[:200], guards))
+        for guard in guards.values():
+            # A calibration holds only for the model that it was made with.
+            block = None if guard.calibration else self._blocks.get(guard)
+            if name and block and block.passes_on and block.allows(name):
+                return self._passing_on(guard, name)
+        known = [*guards, *(guard.model.name for guard in guards.values() if guard.model)]
+        message = (
+            f"{unknown('model', (name or '')[:200], dict.fromkeys(known))} To have it passed on, "
+            'list it under `allow` in the model block of a policy without a calibration, or "*".'
+        )
+        raise Rejected(404, "model_not_found", message, param="model")
+
+    def embedder(self, name: str) -> Relaying:
+        """Find the upstream for embeddings: a monitor's, or one that takes its clients' models."""
+        for guard in self.guards().values():
+            block, is_monitor = self._blocks.get(guard), guard.policy.mode == "monitor"
+            if block and (block.passes_on or is_monitor) and block.allows(name):
+                model = block.provider == "openai" and self._passing_on(guard, "embeddings").model
+                if isinstance(model, Relaying):
+                    return model
+        message = "to pass embeddings on, list their model under `allow` of a `provider: openai`"
+        raise Rejected(404, "not_found", message)
 
     async def prepare(self) -> None:
         for served in self.served:
-            await served.guard.prepare()
+            await self._prepare(served.guard)
 
     @property
     def pending(self) -> int:
@@ -111,13 +147,14 @@ class Policies:
         try:
             guard = await in_thread(self._build, path, stamps)
             self._check_name(served, guard)
-            await guard.prepare()
+            await self._prepare(guard)
             if guard.audit not in self.logs():
                 await in_thread(guard.audit.ping)
         except Exception as error:  # a plug-in can raise anything, and the watch must go on
             served.error = str(error) if isinstance(error, GuardrailError) else repr(error)
             log.error("the edit is not in force, and the old policy is: %s", served.error)
         else:
+            guard.continue_from(served.guard)
             self._replaced.add(served.guard)
             served.guard, served.error = guard, None
             log.info("reloaded %s", path)
@@ -132,8 +169,21 @@ class Policies:
         if policy.model is None:
             raise PolicyError(f"{path}: the gateway needs a model block, to know whom to ask")
         paraphraser = policy.paraphraser and self._model(policy.paraphraser)
-        model, audit = self._model(policy.model), self._log(policy)
-        return Guard(policy, model=model, paraphraser=paraphraser, audit=audit)
+        model = self._model(policy.model) if policy.model.name else None
+        guard = Guard(policy, model=model, paraphraser=paraphraser, audit=self._log(policy))
+        self._blocks[guard] = policy.model
+        return guard
+
+    def _passing_on(self, guard: Guard, name: str) -> Guard:
+        """The guard around another model of its provider. It shares the budget and the backlog."""
+        if (guard, name) not in self._passed_on:
+            self._passed_on[guard, name] = guard.using(self._model(self._blocks[guard].named(name)))
+        return self._passed_on[guard, name]
+
+    async def _prepare(self, guard: Guard) -> None:
+        """Prepare a guard. If its block names no model, any name shows whether the key is set."""
+        block = None if guard.model else self._blocks.get(guard)
+        await (self._passing_on(guard, block.provider) if block else guard).prepare()
 
     def _all_guards(self) -> list[Guard]:
         return [*self.guards().values(), *self._replaced]
@@ -143,7 +193,7 @@ class Policies:
         return self._logs.get(url) or self._logs.setdefault(url, AuditLog.for_policy(policy))
 
     def _model(self, spec: ModelSpec) -> Model:
-        key = spec.model_dump_json()
+        key = spec.model_dump_json(exclude={"allow"})
         return self._models.get(key) or self._models.setdefault(key, spec.build())
 
     def _check_name(self, served: Served, guard: Guard) -> None:

@@ -7,7 +7,7 @@ taken out, since that can hold unchecked text: reasoning, further choices, debug
 import hashlib
 import time
 from collections import OrderedDict
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Self, TypeAlias
 
@@ -45,8 +45,8 @@ class ReplyHead:
 
     @classmethod
     def of(cls, completion: Json) -> Self:
-        decision: Decision = completion["guardrail"]
-        return cls(completion["id"], completion["created"], completion["model"], decision.id)
+        decision_id = completion["guardrail"]["id"]
+        return cls(completion["id"], completion["created"], completion["model"], decision_id)
 
     @classmethod
     def early(cls, decision_id: str, model: str, first: Piece) -> Self:
@@ -62,6 +62,8 @@ class Presenter:
 
     request: Request
     policy: Policy
+    places: Callable[[], list[Json] | None] = lambda: None
+    """Gives the place of each of the request's messages in the client's own body."""
 
     def completion(self, result: GuardResult) -> Json:
         decision, answer = result.decision, result.answer
@@ -72,7 +74,7 @@ class Presenter:
         if decision.mode != "enforce":  # nothing is held back, so the caller must see no change
             kept, choice = upstream, given or _choice(result, {})
         else:
-            kept, choice = pick(upstream, *METADATA, *SOURCES), _choice(result, given)
+            kept, choice = self._released(upstream, decision), _choice(result, given)
             if self.policy.reasoning == "pass":
                 choice["message"] |= pick(given.get("message", {}), *REASONING_FIELDS)
         if choice.get("logprobs"):
@@ -88,11 +90,44 @@ class Presenter:
                 "prompt_tokens": usage.input_tokens,
                 "completion_tokens": usage.output_tokens,
                 "total_tokens": usage.input_tokens + usage.output_tokens,
+                "prompt_tokens_details": {
+                    "cached_tokens": usage.cached_tokens,
+                    "cache_write_tokens": usage.cache_write_tokens,
+                },
             },
             **kept,
             "choices": [choice],
-            "guardrail": decision,
+            "guardrail": self._placed(decision.model_dump()),
         }
+
+    def _released(self, upstream: Json, decision: Decision) -> Json:
+        """The fields of the upstream's reply that may go out beside its released message."""
+        has_sources = (decision.escalation or decision).checked or not decision.tool_calls
+        kept = pick(upstream, *METADATA, *(SOURCES if has_sources else ()))
+        if reply := upstream.get("anthropic"):
+            said = "".join(block["text"] for block in reply["content"] if block["type"] == "text")
+            kinds = (
+                *["text"] * decision.text.startswith(said.strip()),
+                *["tool_use"] * bool(decision.tool_calls),
+                *["thinking", "redacted_thinking"] * (self.policy.reasoning == "pass"),
+            )
+            hosted = ("_tool_use", "_tool_result") if has_sources else ()  # they have already run
+            blocks = [
+                b for b in reply["content"] if b["type"] in kinds or b["type"].endswith(hosted)
+            ]
+            ending = pick(reply, "id", "stop_reason", "stop_sequence", "usage", "container")
+            kept["anthropic"] = ending | {"content": blocks}
+        return kept
+
+    def _placed(self, decision: Json) -> Json:
+        """Make the citations count messages as the client's own protocol does."""
+        cited = [each for each in decision["citations"] if each["message"] is not None]
+        if cited and (places := self.places()):
+            for each in cited:
+                each |= dict(enumerate(places)).get(each["message"], {"message": None})
+        if decision["escalation"]:
+            self._placed(decision["escalation"])
+        return decision
 
     def as_asked(self, logprobs: Json | None) -> Json | None:
         """Leave out the log-probabilities that only a detector asked for."""
@@ -143,8 +178,8 @@ class ReasoningMemory:
             self._room += len(self._turns.popitem(last=False)[1])
 
 
-def as_json(body: object, decision: Decision | None = None) -> Response:
-    return Response(encode(body), headers=headers_of(decision), media_type="application/json")
+def as_json(body: object, decision: Decision | None = None, status: int = 200) -> Response:
+    return Response(encode(body), status, headers_of(decision), "application/json")
 
 
 def reasoning_of(message: Mapping[str, Any]) -> dict[str, Any]:
@@ -160,13 +195,23 @@ def headers_of(decision: Decision | None) -> dict[str, str]:
     if decision is None:
         return {}
     headers = {ACTION_HEADER: decision.action, DECISION_HEADER: decision.id}
-    if decision.removed:
-        headers["x-guardrail-removed"] = str(sum(end - start for start, end in decision.removed))
-    return headers
+    for name, spans in (("removed", decision.removed), ("replaced", decision.replaced)):
+        if spans:
+            headers[f"x-guardrail-{name}"] = str(sum(end - start for start, end in spans))
+    return headers | ({"x-guardrail-retried": "true"} if decision.retried else {})
 
 
 def pick(source: Mapping[str, Any], *keys: str) -> Json:
     return {key: source[key] for key in keys if source.get(key) is not None}
+
+
+def without(source: Mapping[str, Any], *keys: str) -> Json:
+    return {key: value for key, value in source.items() if key not in keys and value is not None}
+
+
+def frame(data: object, event: str | None = None) -> bytes:
+    """Write one server-sent event."""
+    return (b"event: %b\n" % event.encode() if event else b"") + b"data: %b\n\n" % encode(data)
 
 
 def encode(body: object) -> bytes:

@@ -11,7 +11,15 @@ from fnmatch import fnmatchcase
 from typing import TYPE_CHECKING, Annotated, Any, Protocol, Self, TypeAlias, runtime_checkable
 from urllib.parse import urlsplit
 
-from pydantic import AfterValidator, Field, JsonValue, field_validator, model_validator
+from pydantic import (
+    AfterValidator,
+    Field,
+    JsonValue,
+    ModelWrapValidatorHandler,
+    PrivateAttr,
+    field_validator,
+    model_validator,
+)
 
 from guardrail.base import plugins
 from guardrail.base.concurrency import call
@@ -217,6 +225,18 @@ class ModelSpec(Options):
     options: dict[str, JsonValue] = Field(default_factory=dict)
     """Further arguments for the provider's adapter."""
 
+    _references: dict[str, str] = PrivateAttr(default_factory=dict)
+
+    @model_validator(mode="wrap")
+    @classmethod
+    def _keep_references(cls, data: Any, validate: ModelWrapValidatorHandler[Self]) -> Self:
+        spec = validate(data)
+        if isinstance(data, Mapping):
+            spec._references = {
+                k: data[k] for k in ("name", "base_url") if "${" in str(data.get(k))
+            }
+        return spec
+
     @field_validator("name", "base_url", mode="before")
     @classmethod
     def _from_the_environment(cls, written: object) -> object:
@@ -250,6 +270,12 @@ class ModelSpec(Options):
     @property
     def is_black_box(self) -> bool:
         return self.provider in _BLACK_BOXES
+
+    def as_written(self) -> dict[str, Any]:
+        """The keys that the policy sets, with each `${NAME}` in place of this machine's value."""
+        return (
+            self.model_dump(mode="json", exclude_none=True, exclude_unset=True) | self._references
+        )
 
     def build(self) -> Model:
         model: Model = plugins.find("providers", self.provider)(self)

@@ -15,7 +15,7 @@ from guardrail import Guard
 from guardrail.server import create_app
 from guardrail.values import images
 from tests import policies
-from tests.upstream import is_probe
+from tests.upstream import failure, is_probe
 
 QUESTION = [{"role": "user", "content": "What is the capital of France?"}]
 UNSURE = "I am not sure enough to answer that."
@@ -47,6 +47,15 @@ def unstable(draft=SECRET):
     return lambda body: f"Probe {next(numbers)}" if is_probe(body) else draft
 
 
+def chat_only(reply):
+    """A reply function of an upstream that has no Responses API."""
+    return lambda body: reply(body) if "messages" in body else failure(404)
+
+
+def events_of(text):
+    return [json.loads(line[6:]) for line in text.splitlines() if line.startswith("data: {")]
+
+
 def eventually(condition):
     deadline = time.monotonic() + 180
     while not (result := condition()):
@@ -74,6 +83,10 @@ class Client:
     def respond(self, **fields):
         body = {"model": "bot", "input": QUESTION[0]["content"], **fields}
         return self.http.post("/v1/responses", json=body)
+
+    def message(self, headers=None, **fields):
+        body = {"model": "bot", "max_tokens": 100, "messages": QUESTION, **fields}
+        return self.http.post("/v1/messages", json=body, headers=headers)
 
     def metric(self, name):
         lines = self.http.get("/metrics").text.splitlines()

@@ -8,7 +8,7 @@ import pydantic_ai
 import pytest
 from pydantic import BaseModel
 
-from tests.server.running import SECRET, UNSURE, guard, unstable
+from tests.server.running import SECRET, UNSURE, chat_only, guard, unstable
 from tests.upstream import completion, is_probe
 
 QUESTION = "What is the capital of France?"
@@ -47,11 +47,15 @@ class AgentsSdk:
     refusal = agents.ModelRefusalError
 
     async def run(self, tools=(), **keys):
-        agent = agents.Agent("bot", tools=list(map(agents.function_tool, tools)), **keys)
+        agent = agents.Agent(
+            "bot", model="bot", tools=list(map(agents.function_tool, tools)), **keys
+        )
         return (await agents.Runner.run(agent, QUESTION)).final_output
 
     async def stream(self):
-        events = agents.Runner.run_streamed(agents.Agent("bot"), QUESTION).stream_events()
+        events = agents.Runner.run_streamed(
+            agents.Agent("bot", model="bot"), QUESTION
+        ).stream_events()
         raw = [event.data async for event in events if event.type == "raw_response_event"]
         return "".join(event.delta for event in raw if event.type == "response.output_text.delta")
 
@@ -88,9 +92,9 @@ async def test_live_stream_and_tool_loop_under_a_monitor(client, upstream, serve
     monkeypatch.setenv(
         "OPENAI_BASE_URL", f"{serve(guard(upstream, mode='monitor', sample=0)).url}/v1"
     )
-    upstream.reply = lambda body: "It is Paris."
+    upstream.reply = chat_only(lambda body: "It is Paris.")
     assert await client.stream() == "It is Paris." and upstream.requests[0]["stream"]
-    upstream.reply = tool_loop
+    upstream.reply = chat_only(tool_loop)
     assert await client.run(tools=[weather]) == "Sunny in Paris"
 
 

@@ -3,6 +3,8 @@
 import json
 import logging
 
+import pytest
+
 from guardrail.server.bodies import MAX_VALUES
 from tests.server.running import QUESTION, SECRET, eventually, guard
 
@@ -26,6 +28,19 @@ def test_texts_that_are_not_ascii_have_a_limit_of_their_own(serve, upstream, mon
     response = gateway.chat(vendor={"Zürich": ["Málaga"]})
     assert (response.status_code, "not ASCII" in response.text) == (413, True)
     assert gateway.chat(vendor=["Zürich", "x" * 100]).status_code == 200
+
+
+def test_long_prompt_is_refused_before_it_is_searched(serve, upstream, monkeypatch):
+    monkeypatch.setattr("guardrail.Request._with", lambda *_: pytest.fail("it was searched"))
+    gateway, turns = serve(guard(upstream)), [{"role": "user", "content": "x" * 400_001}]
+    context = {"guardrail": {"context": ["A passage."]}}
+    for response in (
+        gateway.chat(messages=turns, **context),
+        gateway.respond(input=turns, **context),
+        gateway.message(messages=turns, **context),
+        gateway.http.post("/v1/check", json={"messages": turns, "answer": "No.", **context}),
+    ):
+        assert (response.status_code, "limits.prompt_chars" in response.text) == (400, True)
 
 
 def test_wrong_keys_lock_an_address_out_but_not_a_key_in_use(serve, upstream, monkeypatch):

@@ -4,7 +4,7 @@ from concurrent.futures import ThreadPoolExecutor
 import openai
 import pytest
 
-from guardrail import PolicyError
+from guardrail import Guard, PolicyError
 from guardrail.server.policies import Policies
 from guardrail.testing import confident
 from tests.server.running import eventually, guard, policy, unstable, write
@@ -41,8 +41,55 @@ def test_policy_is_chosen_by_its_name_or_its_models(serve, upstream):
     assert gateway.chat(model=None).status_code == 404
 
 
-def test_only_policy_answers_under_any_name(serve, upstream):
-    assert serve(guard(upstream)).chat(model="gpt-4o").json()["model"] == "mock"
+def test_no_other_model_answers_than_the_one_named(serve, upstream):
+    gateway = serve(guard(upstream))
+    for send in (gateway.chat, gateway.respond, gateway.message):
+        response = send(model="gpt-5.2")
+        assert (response.status_code, "`allow`" in response.text) == (404, True)
+    assert upstream.requests == []
+    assert gateway.chat(model=None).status_code == 200
+
+
+@pytest.mark.parametrize("preset", ["rag", "openai"])
+def test_preset_passes_the_clients_model_on_and_checks_with_it(
+    serve, upstream, monkeypatch, preset
+):
+    monkeypatch.setenv("OPENAI_BASE_URL", upstream.url)
+    decision = serve(preset).chat(model="gpt-5.2").json()["guardrail"]
+    assert (decision["model"], decision["checked"]) == ("gpt-5.2", True)
+    assert {body["model"] for body in upstream.requests} == {"gpt-5.2"}
+
+
+def test_block_without_a_name_passes_on_only_what_it_allows(serve, upstream, tmp_path):
+    block = {"provider": "openai", "base_url": upstream.url, "allow": ["gpt-5*"]}
+    gateway = serve(write(tmp_path / "p.yaml", policy(model=block)))
+    for name in ("o3", "bot", None, "gpt-5/../../files", "gpt-5?a=b"):
+        assert gateway.chat(model=name).status_code == 404, name
+    assert upstream.requests == []
+    assert gateway.chat(model="gpt-5.2").json()["guardrail"]["model"] == "gpt-5.2"
+
+
+async def test_block_without_a_name_needs_its_key_at_the_start(tmp_path):
+    block = {"provider": "openai", "api_key_env": "NO_SUCH_KEY"}
+    with pytest.raises(PolicyError, match="set NO_SUCH_KEY"):
+        await Policies([write(tmp_path / "p.yaml", policy(model=block))]).prepare()
+
+
+def test_model_that_the_code_gave_is_never_swapped_for_the_providers(serve, upstream):
+    bot = Guard(policy(model=upstream.model | {"allow": ["*"]}), model=confident("Rome"))
+    assert serve(bot).chat(model="gpt-5.2").status_code == 404 and upstream.requests == []
+
+
+async def test_days_budget_is_counted_over_all_models_and_across_an_edit(upstream, tmp_path):
+    document = policy(model=upstream.model | {"allow": ["*"]}, budget={"day": {"calls": 2}})
+    policies = Policies([path := write(tmp_path / "p.yaml", document)])
+    before = policies.choose("bot")
+    assert (await policies.choose("gpt-5.2").aask("Where is it?")).checked
+    write(path, document)
+    await settle(policies)
+    assert policies.choose("bot") is not before
+    for name in ("bot", "gpt-5.2", "o3"):
+        assert "per day is spent" in (await policies.choose(name).aask("Where is it?")).error
 
 
 def test_policies_that_cannot_be_served_do_not_start(tmp_path, upstream):

@@ -46,12 +46,23 @@ def test_shutdown_finishes_what_is_in_flight_and_then_the_pending_checks(upstrea
         with pytest.raises(httpx2.TransportError):
             eventually(lambda: not gateway.http.get("/v1/models"))
         drafts.set()
-        assert all('"text":"Paris"' in each.result().text for each in held)
+        assert all('"unchecked": "pending"' in each.result().text for each in held)
         assert any("finishing 2 pending checks" in line for line in process.stderr)
         probes.set()
         assert process.wait(60) == 0
         assert "Traceback" not in process.stderr.read()
     assert [row.decision.checked for row in Guard(path).audit.entries()] == [True, True]
+
+
+def test_flags_turn_the_preset_into_a_monitor_with_spot_checks(guardrail, upstream, monkeypatch):
+    started = []
+    monkeypatch.setattr("guardrail.server.listener.listen", lambda *given: started.extend(given))
+    flags = ("--mode", "monitor", "--spot-check", "0.1", "--base-url", upstream.url)
+    assert guardrail("serve", "-p", "rag", *flags, "--trust-clients")[0] == 0
+    bot = started[0].policies.choose("gpt-5.2")
+    assert (bot.policy.mode, bot.policy.review.spot_check) == ("monitor", 0.1)
+    assert bot.ask("Where is it?").model == upstream.requests[0]["model"] == "gpt-5.2"
+    assert started[0].trust_clients and bot.flush(60)
 
 
 @pytest.mark.parametrize("host", ["0.0.0.0", "::", ""])

@@ -7,42 +7,52 @@ from guardrail.guard import GuardResult
 from guardrail.server.bodies import Body, MessagesBody
 from guardrail.server.errors import Rejected
 from guardrail.server.protocols.contract import Conversation, Pieces
-from guardrail.server.replies import METADATA, SOURCES, Json, Presenter, ReplyHead, encode, pick
+from guardrail.server.replies import (
+    METADATA,
+    SOURCES,
+    Json,
+    Presenter,
+    ReplyHead,
+    frame,
+    pick,
+    without,
+)
 from guardrail.values.answer import Piece
 
 
-class _StreamOptions(Body, extra="ignore"):
+class _StreamOptions(Body, extra="allow"):
     include_usage: bool | None = None
 
 
 class ChatBody(MessagesBody, Conversation):
+    route = "chat/completions"
     stream_options: _StreamOptions | None = None
 
     def whole(self, completion: Json) -> Json:
-        return completion
+        return {key: value for key, value in completion.items() if key != "anthropic"}
 
     async def events(
         self, head: ReplyHead, pieces: Pieces, presenter: Presenter
     ) -> AsyncIterator[bytes]:
         # Clients concatenate chunks, so the role, the answer and the decision are each sent once.
-        yield _event(_chunk(head, {"role": "assistant"}))
+        yield frame(_chunk(head, {"role": "assistant"}))
         sent, is_relayed = 0, False
         async for piece in pieces:
             match piece:
                 case Piece(native={"choices": [choice, *_]} as chunk):  # only from a monitor
                     is_relayed = True
                     logprobs = presenter.as_asked(choice.get("logprobs"))
-                    yield _event(chunk | _chunk(head, _delta(choice["delta"]), logprobs=logprobs))
+                    yield frame(chunk | _chunk(head, _delta(choice["delta"]), logprobs=logprobs))
                 case Piece(text=text) if text:
                     sent += len(text)
-                    yield _event(_chunk(head, {"content": text}))
+                    yield frame(_chunk(head, {"content": text}))
                 case Rejected():
-                    yield _event({"error": piece.fields})
+                    yield frame({"error": piece.fields})
                 case GuardResult():
                     completion = presenter.completion(piece)
                     unsent = () if is_relayed else _unsent(head, completion["choices"][0], sent)
                     closing = (*unsent, *self._closing(head, completion))
-                    yield b"".join(map(_event, closing)) + b"data: [DONE]\n\n"
+                    yield b"".join(map(frame, closing)) + b"data: [DONE]\n\n"
 
     def _closing(self, head: ReplyHead, completion: Json) -> Iterator[Json]:
         choice, metadata = completion["choices"][0], pick(completion, *METADATA)
@@ -63,14 +73,10 @@ def _unsent(head: ReplyHead, choice: Json, sent: int) -> Iterator[Json]:
 
 
 def _delta(message: Json) -> Json:
-    return {key: value for key, value in message.items() if value is not None and key != "role"}
+    return without(message, "role")
 
 
 def _chunk(head: ReplyHead, delta: Json, **fields: Any) -> Json:
     choice = {"index": 0, "delta": delta, "logprobs": None, "finish_reason": None, **fields}
     named = {"id": head.id, "created": head.created, "model": head.model}
     return {**named, "object": "chat.completion.chunk", "choices": [choice], "usage": None}
-
-
-def _event(chunk: Json) -> bytes:
-    return b"data: %b\n\n" % encode(chunk)

@@ -7,14 +7,15 @@ from typing import Any, TypeAlias
 from guardrail.guard import GuardResult
 from guardrail.server.errors import Rejected
 from guardrail.server.protocols.contract import Conversation, Pieces
-from guardrail.server.protocols.responses_input import messages_of, params_of
-from guardrail.server.replies import Json, Presenter, ReplyHead, encode, pick, reasoning_of
+from guardrail.server.protocols.responses_input import params_of, turns_of
+from guardrail.server.replies import Json, Presenter, ReplyHead, encode, frame, pick, reasoning_of
 from guardrail.values.answer import Piece
 from guardrail.values.request import Message, text_of
 
 Event: TypeAlias = tuple[str, Json]
 
 _INCOMPLETE = {"length": "max_output_tokens", "content_filter": "content_filter"}
+_FAILURES = {400: "invalid_prompt", 429: "rate_limit_exceeded"}  # of the few that the SDK knows
 _BLANK: dict[str, Json] = {
     "message": {"content": []},
     "function_call": {"arguments": ""},
@@ -31,11 +32,15 @@ _ECHOED: Json = {
 
 
 class ResponsesBody(Conversation):
+    route = "responses"
     input: Any
     instructions: str | None = None
 
     def chat_messages(self) -> list[Message]:
-        return messages_of(self.instructions, self.input)
+        return [message for _, message in turns_of(self.instructions, self.input)]
+
+    def places(self) -> list[Json]:
+        return [{"message": index} for index, _ in turns_of(self.instructions, self.input)]
 
     def chat_params(self) -> Json:
         return params_of(self.model_extra or {})
@@ -62,7 +67,9 @@ class ResponsesBody(Conversation):
                 case Rejected(fields=error):
                     # The SDK raises at the nested form alone, and other clients read the flat one.
                     event = {**error, "type": "error", "error": error}
-                    failed = self._response(head) | {"status": "failed", "error": error}
+                    code = _FAILURES.get(piece.status_code, "server_error")
+                    cause = {"code": code, "message": error["message"]}
+                    failed = self._response(head) | {"status": "failed", "error": cause}
                     yield framed(("error", event), ("failed", {"response": failed}))
                 case GuardResult():
                     response = self._finished(head, presenter.completion(piece), sent)
@@ -91,7 +98,8 @@ class ResponsesBody(Conversation):
             output = [item for item in output if item["type"] != "message"]
             said = text_of(choice["message"])
             output.insert(0, _message(key, _text(said if said.startswith(sent) else sent, choice)))
-        reason = _INCOMPLETE.get(choice.get("finish_reason") or "")
+        if reason := _INCOMPLETE.get(choice.get("finish_reason") or ""):
+            output[-1]["status"] = "incomplete"
         return self._response(head) | {
             "status": "incomplete" if reason else "completed",
             "incomplete_details": reason and {"reason": reason},
@@ -186,6 +194,9 @@ def _closing(output: list[Json], sent: str) -> Iterator[Event]:
             else:
                 if rest := part["text"][len(sent) :]:
                     yield _delta(item, index, rest)
+                for number, note in enumerate(part["annotations"]):
+                    added = {"annotation_index": number, "annotation": note}
+                    yield "output_text.annotation.added", place | added
                 yield "output_text.done", place | pick(part, "text", "logprobs")
             yield "content_part.done", place | {"part": part}
         yield "output_item.done", {"output_index": index, "item": item}
@@ -197,4 +208,4 @@ def _place(item: Json, index: int, **fields: Any) -> Json:
 
 def _frame(kind: str, fields: Json, number: int) -> bytes:
     event: Json = {"type": f"response.{kind}", "sequence_number": number, **fields}
-    return b"event: %b\ndata: %b\n\n" % (event["type"].encode(), encode(event))
+    return frame(event, event["type"])

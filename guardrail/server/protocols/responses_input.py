@@ -56,21 +56,26 @@ def params_of(fields: Json) -> Json:
     return params
 
 
-def messages_of(instructions: str | None, items: object) -> list[Message]:
+def turns_of(instructions: str | None, items: object) -> list[tuple[int | None, Message]]:
+    """The chat messages, each with the index of the item that it starts at."""
     if not isinstance(items, str | list):
         raise InputError("input must be text or a list of items")
     messages: list[Message] = [{"role": "system", "content": instructions}] if instructions else []
-    for item in [{"role": "user", "content": items}] if isinstance(items, str) else items:
+    starts: list[int | None] = [None] * len(messages)
+    listed = [{"role": "user", "content": items}] if isinstance(items, str) else items
+    for index, item in enumerate(listed):
         _add(messages, item)
+        starts += [index] * (len(messages) - len(starts))
+    turns = zip(starts, messages, strict=True)
     # Reasoning that led to no message is of no use to any model.
-    return [m for m in messages if m["content"] is not None or "tool_calls" in m]
+    return [(at, m) for at, m in turns if m["content"] is not None or "tool_calls" in m]
 
 
 def _add(messages: list[Message], item: Any) -> None:
     match item:
         case {"role": "assistant", "content": content}:
             turn = _assistant_turn(messages, is_text=True)
-            turn["content"] = _content(content)
+            turn |= {"content": _content(content), **pick(item, "phase")}
         case {"role": role, "content": str() | list() as content}:
             # Many chat servers lack the developer role, and OpenAI accepts system in its place.
             role = "system" if role == "developer" else role
@@ -123,13 +128,13 @@ def _part(part: Any) -> Json:
             return {"type": "text", "text": text}
         case {"type": "input_image", "image_url": str(url)}:
             return {"type": "image_url", "image_url": {"url": url, **pick(part, "detail")}}
-        case {"type": "input_file", "file_data": str()}:
-            return {"type": "file", "file": pick(part, "file_data", "filename")}
+        case {"type": "input_file", "file_data": str()} | {"type": "input_file", "file_id": str()}:
+            return {"type": "file", "file": pick(part, "file_data", "file_id", "filename")}
         case {"type": "input_audio"}:
             return dict(part)
     raise InputError(
         "input: a part must be input_text with text, input_image with image_url, or input_file "
-        "with file_data. The gateway takes no file_id or file_url: send the data itself."
+        "with file_data. In place of a file_url or an image's file_id, send the data itself."
     )
 
 

@@ -17,7 +17,7 @@ ASKED = "What are the terms for returning a kettle?"
 KEPT, MADE_UP = "A kettle can be returned within 30 days of delivery.", "Postage costs 12 euros."
 DRAFT = f"{KEPT} {MADE_UP}"
 MESSAGES = [{"role": "system", "content": PASSAGE}, {"role": "user", "content": ASKED}]
-REASON, REPLACEMENT, ASIDE = "Quartz is the reason.", "Basalt costs 4 euros.", "Gneiss, I think."
+REASON, REPLACEMENT, ASIDE = "Quartz is the reason.", "Basalt costs 77 euros.", "Gneiss, I think."
 CAPS = {"max_tokens", "max_completion_tokens", "max_output_tokens"}
 FORMAT = {"type": "json_schema", "json_schema": {"name": "mine", "schema": {"type": "object"}}}
 
@@ -47,7 +47,7 @@ def rag(upstream, checker=None, **changes):
     if checker:
         named = {"checker": {"name": "model", **checker}}
         changes["detectors"] = {"grounding": named, "inv_entropy": named}
-    return Guard(Policy.load("rag").replace(model=upstream.model, **changes))
+    return Guard(Policy.load("rag").replace(name="bot", model=upstream.model, **changes))
 
 
 def entry_of(bot, response):
@@ -74,7 +74,7 @@ def talkative(body):
     reply = json.loads(by_words(body))
     for row in reply["parts"]:
         if isinstance(row[-1], str):
-            row[-2:] = REASON, REPLACEMENT
+            row[-1:] = REASON, REPLACEMENT
     return f"{ASIDE} {json.dumps(reply)}"
 
 
@@ -121,7 +121,7 @@ def test_request_without_facts_is_probed_and_the_probes_are_judged(serve, upstre
 
 @pytest.mark.parametrize("route", ["chat", "respond"])
 def test_stream_by_sentences_is_judged_as_it_goes(serve, upstream, route):
-    upstream.judge, bot = talkative, rag(upstream, stream="sentences")
+    bot = rag(upstream, stream="sentences")
     given = {"messages" if route == "chat" else "input": MESSAGES}
     response = getattr(serve(bot), route)(stream=True, **given)
     assert entry_of(bot, response).decision.action == "trim"

@@ -128,7 +128,6 @@ def test_nul_and_lone_surrogates_are_answered_and_stored(serve, upstream, stream
     bot = guard(upstream)
     response = serve(bot).chat(
         messages=[{"role": "user", "content": f"What is {odd}?"}],
-        model=odd,
         user=odd,
         stream=stream,
         guardrail={"tags": {odd: odd}},
@@ -140,7 +139,7 @@ def test_nul_and_lone_surrogates_are_answered_and_stored(serve, upstream, stream
 
 def test_unknown_route_and_method_get_openai_errors(serve, upstream):
     http = serve(guard(upstream)).http
-    assert http.post("/v1/embeddings", json={}).json()["error"]["code"] == "not_found"
+    assert http.post("/v1/files", json={}).json()["error"]["code"] == "not_found"
     assert http.get("/v1/chat/completions").json()["error"]["code"] == "method_not_allowed"
 
 

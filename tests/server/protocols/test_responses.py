@@ -12,11 +12,22 @@ from guardrail.server.protocols.responses import ResponsesBody
 from guardrail.server.replies import Presenter, ReplyHead
 from guardrail.testing import confident
 from guardrail.values.answer import Piece
-from tests.server.running import CALL, PIXEL, QUESTION, SECRET, UNSURE, guard, unstable
-from tests.upstream import completion
+from tests.server.running import (
+    CALL,
+    PIXEL,
+    QUESTION,
+    SECRET,
+    UNSURE,
+    chat_only,
+    events_of,
+    guard,
+    unstable,
+)
+from tests.upstream import RESET, chunks, completion
 
 both_ways = pytest.mark.parametrize("stream", [False, True])
 TOOL = {"type": "function", "name": "weather", "parameters": {"type": "object"}, "strict": False}
+LINK = {"url": "https://a.example", "title": "A", "start_index": 0, "end_index": 5}
 
 
 class City(BaseModel):
@@ -29,13 +40,6 @@ def ask(gateway, stream, **fields):
         return responses.parse(**fields)
     with responses.stream(**fields) as events:
         return events.get_final_response()
-
-
-def events_of(text):
-    lines = (
-        line.removeprefix("data: ") for line in text.splitlines() if line.startswith("data: {")
-    )
-    return list(map(json.loads, lines))
 
 
 @both_ways
@@ -65,6 +69,7 @@ def test_structured_answer_is_parsed_or_is_a_refusal(serve, upstream, stream):
     [
         (completion("Paris"), {}),
         (completion("Par", "length"), {}),
+        (completion("Paris", annotations=[{"type": "url_citation", "url_citation": LINK}]), {}),
         (completion(None, refusal="No."), {"rules": []}),
         (completion(None, "tool_calls", tool_calls=[CALL, {**CALL, "id": "c2"}]), {}),
         (completion("So.", "tool_calls", tool_calls=[CALL], reasoning="Hm."), {"mode": "shadow"}),
@@ -83,6 +88,33 @@ def test_replies_fit_the_sdks_schema_and_events_add_up(serve, upstream, draft, k
     text = "".join(e["delta"] for e in events if e["type"] == "response.output_text.delta")
     assert text == (message["content"] or "")
     assert (final["status"] == "incomplete") == (text == "Par")
+    added = [e["annotation"] for e in events if e["type"].endswith("annotation.added")]
+    assert added == [{"type": "url_citation", **LINK}] * ("annotations" in message)
+
+
+@both_ways
+def test_call_that_was_cut_off_is_incomplete(serve, upstream, stream):
+    half = {**CALL, "id": "c2", "function": {"name": "weather", "arguments": '{"a'}}
+    upstream.reply = lambda body: completion(None, "length", tool_calls=[CALL, half])
+    reply = serve(guard(upstream)).respond(stream=stream)
+    final = events_of(reply.text)[-1]["response"] if stream else reply.json()
+    assert [item["status"] for item in final["output"]] == ["completed", "incomplete"]
+
+
+def test_failed_response_has_a_code_that_the_sdk_knows(serve, upstream):
+    upstream.reply = chat_only(lambda body: chunks("It is ", RESET))
+    events = events_of(serve(guard(upstream, mode="monitor")).respond(stream=True).text)
+    assert Response.model_validate(events[-1]["response"]).error.code == "server_error"
+
+
+def test_tools_image_reaches_a_chat_upstream_in_a_users_turn(serve, upstream):
+    call = {"type": "function_call", "call_id": "c1", **CALL["function"]}
+    shown = [{"type": "input_image", "image_url": PIXEL}]
+    result = {"type": "function_call_output", "call_id": "c1", "output": shown}
+    serve(guard(upstream)).respond(input=[*QUESTION, call, result])
+    *_, tool, user = upstream.requests[0]["messages"]
+    assert (tool["role"], user["role"]) == ("tool", "user")
+    assert isinstance(tool["content"], str) and user["content"][-1]["image_url"]["url"] == PIXEL
 
 
 def test_request_reaches_the_upstream_in_chat_terms(serve, upstream):

@@ -5,11 +5,21 @@ import logging
 import threading
 from contextlib import contextmanager
 
+import anthropic
 import openai
 import pytest
 
 from guardrail import Guard
-from tests.server.running import CALL, QUESTION, SECRET, TOOLS, eventually, guard, unstable
+from tests.server.running import (
+    CALL,
+    QUESTION,
+    SECRET,
+    TOOLS,
+    chat_only,
+    eventually,
+    guard,
+    unstable,
+)
 from tests.upstream import HANG, RESET, chunk, chunks, completion, failure, is_probe
 
 FIRST, LAST = "The shop opens at 9 in the morning.", "Returns are free for 30 days."
@@ -50,7 +60,20 @@ class Responses:
         return self.events.get_final_response().output_text
 
 
-@pytest.fixture(params=[Chat, Responses])
+class Messages:
+    @contextmanager
+    def open(self, gateway, **fields):
+        client = anthropic.Anthropic(base_url=gateway.url, api_key="any", max_retries=0)
+        with client.messages.stream(
+            model="bot", max_tokens=99, messages=QUESTION, extra_body=SOURCES | fields
+        ) as self.events:
+            yield self.events.text_stream
+
+    def final_text(self):
+        return self.events.get_final_text()
+
+
+@pytest.fixture(params=[Chat, Responses, Messages])
 def wire(request):
     return request.param()
 
@@ -76,7 +99,7 @@ def test_first_sentence_is_read_before_the_last_is_written(serve, upstream, wire
 
 
 @pytest.mark.parametrize("action", ["trim", "abstain"])
-@pytest.mark.parametrize("route", ["chat", "respond"])
+@pytest.mark.parametrize("route", ["chat", "respond", "message"])
 def test_invented_sentence_is_in_no_event(serve, upstream, route, action):
     bot, draft = grounded(upstream, action, stream="sentences"), f"{FIRST} {INVENTED} {LAST}"
     gateway = serve(bot)
@@ -115,14 +138,17 @@ def test_client_that_leaves_ends_the_call_and_has_its_row(serve, upstream, wire,
 def test_failure_has_its_status_before_any_text_and_is_an_event_after(serve, upstream, wire, early):
     gateway = serve(grounded(upstream, **early))
     upstream.reply = lambda body: failure(401)
-    with pytest.raises(openai.AuthenticationError), wire.open(gateway):
+    with (
+        pytest.raises((openai.AuthenticationError, anthropic.AuthenticationError)),
+        wire.open(gateway),
+    ):
         pass
     seen = threading.Event()
     upstream.reply = lambda body: chunks(f"{FIRST} {LAST[:12]}", lambda: seen.wait(60), RESET)
     with wire.open(gateway) as texts:
         next(texts)
         seen.set()
-        with pytest.raises(openai.APIError, match="guardrail audit show"):
+        with pytest.raises((openai.APIError, anthropic.APIError), match="guardrail audit show"):
             list(texts)
     eventually(lambda: gateway.metric('guardrail_responses_total{status="502"}') == 1)
     judged = "stream" in early  # the first sentence, before it went out
@@ -136,7 +162,7 @@ def test_tool_call_arrives_whole(serve, upstream, early):
         {"function": {"arguments": ": 1}"}},
     ]
     calls = [chunk(tool_calls=[half | {"index": 0}]) for half in halves]
-    upstream.reply = lambda body: chunks(*calls, finish_reason="tool_calls")
+    upstream.reply = chat_only(lambda body: chunks(*calls, finish_reason="tool_calls"))
     client = serve(grounded(upstream, **early)).openai
     with client.chat.completions.stream(
         model="bot", messages=QUESTION, extra_body={"tools": TOOLS}

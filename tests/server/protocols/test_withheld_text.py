@@ -12,7 +12,9 @@ DOUBTFUL = f"It was designed by {SECRET} in 1889."
 REFUSAL = "I'm sorry, but I can't help with that. Please contact our support team."
 
 
-@pytest.fixture(params=["chat", "chat stream", "respond", "respond stream"])
+@pytest.fixture(
+    params=["chat", "chat stream", "respond", "respond stream", "message", "message stream"]
+)
 def send(request):
     route, _, stream = request.param.partition(" ")
     return lambda gateway, **fields: getattr(gateway, route)(stream=bool(stream), **fields)
