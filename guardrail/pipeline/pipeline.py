@@ -179,7 +179,12 @@ class Pipeline:
         run = self.new_run(request, source, tags, deadline, memory, may_probe=not is_start)
         run.is_given, run.unready, run.outcome = given is not None, unready, skipped
         run.is_start = is_start
-        if may_retry and self.policy.mode == "enforce" and self.model and takes_asides(self.model):
+        may_retry &= self.policy.mode == "enforce"
+        if (
+            may_retry
+            and self.model
+            and getattr(self.model, "takes_retries", takes_asides(self.model))
+        ):
             run.ask_again = partial(self._ask_again, source.meter, deadline)
         try:
             async with asyncio.timeout_at(deadline):
