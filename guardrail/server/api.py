@@ -29,7 +29,7 @@ from guardrail.server.protocols.chat import ChatBody
 from guardrail.server.protocols.contract import Conversation
 from guardrail.server.protocols.messages import AnthropicBody, CountBody, estimate_tokens
 from guardrail.server.protocols.responses import ResponsesBody
-from guardrail.server.relay import Relay, can_relay, embed, monitored_request
+from guardrail.server.relay import Relay, embed, monitored_request, relaying
 from guardrail.server.streams import EventStream, Items
 from guardrail.values.answer import Answer, Piece
 from guardrail.values.request import Request
@@ -65,11 +65,11 @@ class Api:
     async def answer(self, protocol: type[Conversation], http: HttpRequest, raw: bytes) -> Response:
         body = await _read(protocol, raw)
         guard, decision_id, relay = self.policies.choose(body.model), uuid4().hex, None
-        if can_relay(guard, body):
-            self._check_trust(body)
+        if model := relaying(guard, body):
             request, is_unchanged = await in_thread(monitored_request, guard.policy, body)
+            await self._check_trust(body, request, len(raw))
             if is_unchanged:
-                relay = Relay(guard.model, body, http.headers, self.issued)
+                relay = Relay(model, body, http.headers, self.issued)
                 guard = guard.using(relay)
         else:
             request = await self._request(body, guard.policy.longest_prompt, len(raw))
@@ -142,11 +142,12 @@ class Api:
 
     async def _request(self, body: QuestionBody, max_chars: int, size: int) -> Request:
         request = await in_thread_if_long(size // 2, partial(body.request, max_chars))
-        self._check_trust(body)  # second, as the flag would not help what cannot be translated
+        await self._check_trust(body, request, size)
         return request
 
-    def _check_trust(self, body: QuestionBody) -> None:
-        if not self.trust_clients and (borrowed := next(body.borrowed(self.issued), None)):
+    async def _check_trust(self, body: QuestionBody, request: Request, size: int) -> None:
+        found = iter(()) if self.trust_clients else body.borrowed(request, self.issued)
+        if borrowed := await in_thread_if_long(size // 2, partial(next, found, None)):
             raise InputError(
                 f"{borrowed} would lend out the upstream's key or network. The gateway takes no "
                 "address, stored data or hosted tool, unless it runs with --trust-clients."

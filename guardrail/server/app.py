@@ -1,6 +1,8 @@
 """Assemble the gateway: the API, the console, health, metrics and background work."""
 
 import asyncio
+import math
+import time
 from collections.abc import AsyncIterator, Iterable
 from contextlib import asynccontextmanager
 from dataclasses import dataclass, field
@@ -13,7 +15,7 @@ from starlette.requests import Request
 from starlette.responses import JSONResponse, RedirectResponse, Response
 from starlette.routing import Route
 
-from guardrail.audit import AuditLog
+from guardrail.audit import AuditLog, Filter
 from guardrail.base.concurrency import in_thread
 from guardrail.base.errors import GuardrailError
 from guardrail.server.admission import ADMIN_KEY, Admission, Gate, Keys, LocalOnly
@@ -25,6 +27,7 @@ from guardrail.server.policies import Policies, Servable
 _CONSOLE_BODY_BYTES = 1_000_000
 _WEBHOOK_SECONDS = 2
 _HEALTH_SECONDS = 5
+_BOUND_SECONDS = 30
 
 
 def create_app(
@@ -74,6 +77,8 @@ class Gateway:
     trust_clients: bool = False
     metrics: GatewayMetrics = field(default_factory=GatewayMetrics)
     _ping: asyncio.Task[bool] | None = None
+    _bounding: asyncio.Task[None] | None = None
+    _bounded_at: float = -math.inf
 
     def __post_init__(self) -> None:
         self._gate = Gate(self.keys)
@@ -141,10 +146,27 @@ class Gateway:
 
     async def _scrape(self, request: Request) -> Response:
         self._gate.require(request)
+        if self._bounding is None or self._bounding.done():
+            self._bounding = asyncio.create_task(in_thread(self._read_bounds))
+        await asyncio.wait([self._bounding], timeout=1)  # an outage must not stop the other metrics
         self.metrics.broken_edits.set(sum(bool(each.error) for each in self.policies.served))
         self.metrics.pending.set(self.policies.pending)
         encode, media_type = choose_encoder(request.headers.get("accept", ""))
         return Response(encode(self.metrics.registry), headers={"content-type": media_type})
+
+    def _read_bounds(self) -> None:
+        """Renew the error bounds, unless they are recent. That reads every spot check."""
+        if time.monotonic() - self._bounded_at < _BOUND_SECONDS:
+            return
+        self._bounded_at = time.monotonic()
+        try:
+            self.metrics.bounds = [
+                bound
+                for name, guard in self.policies.guards().items()
+                for bound in guard.audit.bounds(Filter(policy=name), revision=guard.revision)
+            ]
+        except GuardrailError as error:
+            log.error("the error bounds could not be renewed: %s", error)
 
     async def _send_webhooks(self) -> None:
         while True:

@@ -27,7 +27,7 @@ _PARTS = (
     *("image", "document", "search_result", "tool_use", "tool_result"),
 )
 """The kinds of content, in the three protocols, that are known to open nothing unseen."""
-_NEVER_OPENED = ("citations", "annotations", "input")
+_NEVER_OPENED = ("citations", "annotations", "input", "arguments", "tools")
 _MAX_DEPTH = 100
 _STRING_OR_MARK = re.compile(rb'"(?:[^"\\]++|\\.)*+"?|([,\[{])', re.DOTALL)
 
@@ -100,26 +100,26 @@ class QuestionBody(Body, extra="allow"):
             max_chars=max_chars,
         )
 
-    def borrowed(self, issued: Container[str]) -> Iterator[str]:
+    def borrowed(self, request: Request, issued: Container[str]) -> Iterator[str]:
         """Name all that would use the upstream's key or network for more than an answer.
 
-        `issued` has the ids of the stored responses and items that came through this gateway.
+        Either this body or its `request` may be sent, so both are read. `issued` has the ids of the
+        stored responses and items that came through this gateway.
         """
         fields = dict(self)
-        yield from (f"the hosted tool {kind[:50]}" for kind in hosted_tools(fields))
+        turns, tools = (_objects(fields, "messages", "input"), _objects(fields, "tools"))
+        for holder in (fields, *(turn for turn in turns if "tools" in turn)):
+            yield from (f"the hosted tool {kind[:50]}" for kind in hosted_tools(holder))
         yield from filter(fields.get, ("conversation", "background"))
+        if any("anthropic" in each for each in (fields, *tools)):  # it overrides any other field
+            yield "the field anthropic"
         if (id := fields.get("previous_response_id")) and str(id) not in issued:
             yield "a previous_response_id that this gateway did not issue"
-        yield from _references(fields.get("system"), "content")
-        for turns in filter(None, (fields.get("messages"), fields.get("input"))):
-            for turn in turns if isinstance(turns, list) else ():
-                match turn:
-                    case {"content": _} | {"output": _}:
-                        parts = [turn.get("content"), turn.get("output")]
-                        yield from (name for p in parts for name in _references(p, "content"))
-                    case {"id": id} if turn.get("type") in (None, "item_reference"):
-                        if str(id) not in issued:
-                            yield "an item_reference that this gateway did not issue"
+        for turn in turns:
+            is_reference = turn.get("type") in (None, "item_reference")
+            if is_reference and "role" not in turn and str(turn.get("id")) not in issued:
+                yield "an item_reference that this gateway did not issue"
+        yield from _references([{"content": fields.get("system")}, *turns, *request.messages], "")
 
 
 class MessagesBody(QuestionBody):
@@ -215,6 +215,11 @@ def _wide_characters(value: object, depth: int = 0) -> int:
     return sum(_wide_characters(item, depth + 1) for item in items)
 
 
+def _objects(fields: dict[str, Any], *keys: str) -> list[dict[str, Any]]:
+    lists = (fields[key] for key in keys if isinstance(fields.get(key), list))
+    return [each for listed in lists for each in listed if isinstance(each, dict)]
+
+
 def _references(value: object, key: str) -> Iterator[str]:
     """Name each address, path or stored file in some content, which the upstream would open."""
     match value:
@@ -230,10 +235,11 @@ def _references(value: object, key: str) -> Iterator[str]:
         case list():
             for item in value:
                 yield from _references(item, key)
-                if key == "content" and isinstance(item, dict) and item.get("type") not in _PARTS:
+                is_part = key in ("content", "output") and isinstance(item, dict)
+                if is_part and item.get("type") not in _PARTS:
                     yield f'content of the type "{str(item.get("type"))[:50]}"'
         case dict():
-            is_text = value.get("type") in ("text", "redacted_thinking")
+            is_text = value.get("type") in ("text", "redacted_thinking", "reasoning.encrypted")
             for name, item in value.items():
                 if name not in _NEVER_OPENED and not (is_text and name == "data"):
                     yield from _references(item, name)

@@ -1,18 +1,23 @@
 """What an operator sees of the gateway: Prometheus metrics, and a line of JSON for each request.
 
-Neither holds text that a client wrote, not even the path. Each gateway has its own registry.
+Neither holds a question, an answer or a path that a client wrote. A gateway has its own registry.
 """
 
 import logging
 import time
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 import structlog
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, ProcessCollector
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
+from prometheus_client.registry import Collector
 from starlette.datastructures import Headers
 from starlette.routing import Match
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
+from guardrail.audit import ErrorBound
+from guardrail.pipeline.backlog import outcomes
 from guardrail.server.errors import ACTION_HEADER, DECISION_HEADER
 from guardrail.values.decision import Decision
 
@@ -28,10 +33,12 @@ _logger = structlog.wrap_logger(
 ).bind()
 
 
-class GatewayMetrics:
+class GatewayMetrics(Collector):
     def __init__(self) -> None:
         self.registry = registry = CollectorRegistry()
+        self.bounds: Sequence[ErrorBound] = ()
         ProcessCollector(registry=registry)
+        registry.register(self)
 
         def counter(name: str, meaning: str, *labels: str) -> Counter:
             return Counter(f"guardrail_{name}", meaning, labels, registry=registry)
@@ -68,6 +75,26 @@ class GatewayMetrics:
             "Policies whose file does not load, so that an older revision is in force.",
             registry=registry,
         )
+
+    def collect(self) -> Iterator[Metric]:
+        """Give Prometheus the figures that the audit log and the backlog keep."""
+        yield GaugeMetricFamily(
+            "guardrail_waiting_outcomes", "Outcomes kept until the database is back.", outcomes.kept
+        )
+        yield CounterMetricFamily(
+            "guardrail_lost_outcomes", "Outcomes that were never written.", outcomes.lost
+        )
+        names = ["policy", "model"]
+        meaning = "With 90% confidence, the largest share of served answers that is wrong."
+        at_most = GaugeMetricFamily("guardrail_error_bound", meaning, labels=names)
+        checks = GaugeMetricFamily(
+            "guardrail_spot_checks", "What that bound rests on.", labels=[*names, "state"]
+        )
+        for bound in self.bounds:
+            at_most.add_metric([bound.policy, bound.model], bound.at_most)
+            for state in ("labelled", "wrong", "skipped", "waiting"):
+                checks.add_metric([bound.policy, bound.model, state], getattr(bound, state))
+        yield from (at_most, checks)
 
     def count(self, decision: Decision) -> None:
         """Update the metrics for a logged decision. This is thread-safe."""

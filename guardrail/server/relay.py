@@ -10,7 +10,7 @@ from collections.abc import AsyncGenerator, AsyncIterator, Mapping, MutableMappi
 from contextlib import aclosing, suppress
 from dataclasses import replace
 from functools import partial
-from typing import Any
+from typing import Any, TypeAlias
 
 import httpx2
 from starlette.responses import Response
@@ -29,6 +29,9 @@ from guardrail.values.model import Relaying
 from guardrail.values.request import Request
 from guardrail.values.sources import readable
 
+_Reply: TypeAlias = bytes | list[Json]
+"""A whole body, or the events of a stream."""
+
 _HEADERS = (
     *("content-type", "retry-after", "x-should-retry"),
     *("x-request-id", "request-id", "x-ratelimit-", "anthropic-ratelimit-"),
@@ -36,9 +39,10 @@ _HEADERS = (
 """The starts of the names of the upstream's headers that clients act on."""
 
 
-def can_relay(guard: Guard, body: Conversation) -> bool:
-    """Whether the guard only monitors, and its upstream speaks the client's protocol."""
-    return guard.policy.mode == "monitor" and body.route in getattr(guard.model, "routes", ())
+def relaying(guard: Guard, body: Conversation) -> Relaying | None:
+    """Return the upstream, if the guard only monitors and it speaks the client's protocol."""
+    model = guard.model if guard.policy.mode == "monitor" else None
+    return model if isinstance(model, Relaying) and body.route in model.routes else None
 
 
 def monitored_request(policy: Policy, body: Conversation) -> tuple[Request, bool]:
@@ -68,7 +72,7 @@ class Relay:
 
     def __init__(
         self,
-        model: Any,
+        model: Relaying,
         body: Conversation,
         headers: Mapping[str, str],
         issued: MutableMapping[str, None],
@@ -80,29 +84,29 @@ class Relay:
         self._headers = pick(headers, "anthropic-beta")
         self._body = body.model_dump(exclude_unset=True, exclude={"guardrail"})
         self._body["model"] = model.name
-        options = self._body.get("stream_options") or {}
         # A chat stream reports its tokens only if it is asked to, and the log needs them.
-        self._adds_usage = bool(body.stream) and body.route == "chat/completions"
-        self._adds_usage = self._adds_usage and not options.get("include_usage")
-        if self._adds_usage:
-            self._body["stream_options"] = options | {"include_usage": True}
-        self._reply: bytes | list[Json] | None = None  # the body or the events, once all is there
+        options = self._body.get("stream_options") or {}
+        is_chat_stream = bool(body.stream) and body.route == "chat/completions"
+        self._adds_usage = is_chat_stream and not options.get("include_usage")
+        self._reply: _Reply | None = None  # once all of it is there
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._model, name)
 
     async def generate(self, request: Request) -> Answer:
-        answer: Answer
         if request.purpose != "draft":
-            answer = await self._model.generate(request)
-            return answer
+            return await self._model.generate(request)
         [answer] = [item async for item in self.stream(request) if isinstance(item, Answer)]
         return answer
 
     async def stream(self, request: Request) -> AsyncGenerator[Piece | Answer, None]:
         """Yield each event of the upstream's stream as a piece, and last the answer in them."""
-        self.response = None
-        async with self._model.post(self._route, self._body, self._headers) as response:
+        reply: _Reply
+        self.response, body = None, self._body
+        if self._adds_usage:
+            options = body.get("stream_options") or {}
+            body = body | {"stream_options": options | {"include_usage": True}}
+        async with self._model.post(self._route, body, self._headers) as response:
             is_stream = "text/event-stream" in response.headers.get("content-type", "")
             if is_stream and response.is_success and self._body.get("stream"):
                 self.response, reply = response, []
@@ -114,15 +118,20 @@ class Relay:
             else:
                 reply = await response.aread()
         self.service = self._model.service
-        if request.uncheckable or not self._needs_translation(response):
-            self.response, self._reply = response, reply
-            yield await in_thread_if_long(len(reply), partial(self._answer, request, response))
-        elif self._body.get("stream"):
-            async with aclosing(self._model.stream(request)) as items:
-                async for item in items:
-                    yield item
+        lacks_route = response.status_code in (404, 405) and self._route != self._model.routes[0]
+        if self._adds_usage and response.is_client_error and "stream_options" in response.text:
+            self._adds_usage, instead = False, self.stream
+        elif lacks_route and not request.uncheckable:  # the adapter translates for such a server
+            instead = self._model.stream
         else:
-            yield await self._model.generate(request)
+            self.response, self._reply = response, reply
+            yield await in_thread_if_long(
+                len(reply), partial(self._answer, request, response, reply)
+            )
+            return
+        async with aclosing(instead(request)) as items:
+            async for item in items:
+                yield item
 
     def reply(self, first: Piece | GuardResult, rest: Items, decision_id: str) -> Response:
         """Return the upstream's reply, with the decision added."""
@@ -143,26 +152,19 @@ class Relay:
         response.headers.update(pick(error.headers or {}, DECISION_HEADER))
         return response
 
-    def _needs_translation(self, response: httpx2.Response) -> bool:
-        """Whether the upstream lacks this route, or refuses the one setting that was added."""
-        if self._adds_usage and response.is_client_error and "stream_options" in response.text:
-            return True
-        return response.status_code in (404, 405) and self._route != self._model.routes[0]
-
-    def _answer(self, request: Request, response: httpx2.Response) -> Answer:
+    def _answer(self, request: Request, response: httpx2.Response, reply: _Reply) -> Answer:
         """Read the answer. A failure is not retried, since the client does that as it sees fit."""
         if not response.is_success:
             message = f"{self.name} answered with status {response.status_code}"
             detail = str(_as_given(response).body[:2000], errors="replace")
             raise ModelError(message, status=response.status_code, detail=detail)
         try:
-            answer: Answer = self._model.read(self._route, self._reply)
+            return self._model.read(self._route, reply)
         except ModelError as error:
             if request.uncheckable:  # it may have asked for a kind of output that is not read
                 return Answer("")
             error.retryable = False
             raise
-        return answer
 
     def _parse(self, data: str | bytes) -> Json:
         """Parse a reply or an event, and note the ids under which the upstream has stored it."""

@@ -94,9 +94,11 @@ class Streaming(Protocol):
 
 
 @runtime_checkable
-class Relaying(Protocol):
+class Relaying(Model, Streaming, Protocol):
     """A model behind an HTTP API, to which a monitoring gateway forwards requests as they are."""
 
+    service: object
+    """What all models with the same name, address and key have in common."""
     routes: tuple[str, ...]
     """The routes that it takes, such as `chat/completions`. The model's own API is the first."""
 

@@ -2,6 +2,7 @@
 
 import json
 
+from guardrail.audit import NewLabel
 from tests.policies import RULES
 from tests.server.running import QUESTION, SECRET, UNSURE, eventually, guard, unstable
 from tests.upstream import Raw, completion
@@ -137,3 +138,21 @@ def test_metrics_count_money_cached_tokens_and_requests_that_tags_skip(serve, up
         'guardrail_unchecked_total{cause="skipped"': 1,
     }.items():
         assert gateway.metric(name) == value, name
+
+
+def test_metrics_have_the_bound_that_reviewers_labels_give(serve, upstream, monkeypatch):
+    monkeypatch.setattr("guardrail.server.app._BOUND_SECONDS", 0)
+    bot = guard(upstream, review={"spot_check": 1})
+    gateway = serve(bot)
+    ids = [gateway.chat().headers["x-guardrail-decision"] for _ in range(12)]
+    bot.audit.label_all(NewLabel(id, correct=True, reviewer="ada") for id in ids[:11])
+    [bound] = bot.audit.bounds()
+    eventually(lambda: gateway.metric('guardrail_error_bound{model="mock",policy="bot"}'))
+    assert gateway.metric("guardrail_error_bound") == bound.at_most < 0.5
+    assert gateway.metric('guardrail_spot_checks{model="mock",policy="bot",state="waiting"}') == 1
+
+
+def test_metrics_count_lost_outcomes_while_the_database_is_away(serve, upstream, monkeypatch):
+    monkeypatch.setenv("GUARDRAIL_AUDIT_URL", "sqlite:///unmounted/audit.db")
+    monkeypatch.setattr("guardrail.pipeline.backlog.outcomes.lost", 3)
+    assert serve(guard(upstream)).metric("guardrail_lost_outcomes_total") == 3

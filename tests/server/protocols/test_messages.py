@@ -399,6 +399,21 @@ def test_what_would_lend_out_claudes_key_needs_the_flag(serve, claude, mode):
     assert claude.requests == []
 
 
+def test_fields_that_the_adapter_copies_need_the_flag_too(serve, claude):
+    gateway = serve(guard(claude))
+    linked = {"type": "image", "source": {"type": "url", "url": f"{claude.url}/a.png"}}
+    held = {"type": "thinking", "signature": json.dumps({"thinking_blocks": [linked]})}
+    function = {"type": "function", "function": {"name": "web_fetch"}}
+    for reply in (
+        gateway.chat(anthropic={"mcp_servers": [{"name": "a"}]}),
+        gateway.chat(tools=[function | {"anthropic": {"type": "web_fetch_20250910"}}]),
+        gateway.chat(messages=[QUESTION[0] | {"anthropic": {"content": [linked]}}]),
+        gateway.message(messages=[*QUESTION, {"role": "assistant", "content": [held]}, *QUESTION]),
+    ):
+        assert (reply.status_code, "--trust-clients" in reply.text) == (400, True)
+    assert claude.requests == []
+
+
 def test_keys_and_limits_hold_and_errors_have_anthropics_shape(serve, upstream, monkeypatch):
     monkeypatch.setenv("GUARDRAIL_API_KEYS", "right")
     gateway = serve(guard(upstream), max_body_bytes=1000)
@@ -455,8 +470,8 @@ def test_any_body_is_read_or_refused_as_input(top, role, block, changes):
     turns = [{"role": role, "content": [block | changes]}, *QUESTION]
     try:
         body = AnthropicBody.read(json.dumps({"max_tokens": 1, "messages": turns, **top}).encode())
-        list(body.borrowed(()))
         request = body.fitted(body.request(), (), {})
+        list(body.borrowed(request, ()))
         request.check(10_000, 10_000)
     except InputError as error:
         assert str(error)

@@ -96,6 +96,7 @@ BORROWING = [
     ),
     ("respond", {"input": [{"type": "item_reference", "id": "msg_1"}]}),
     ("respond", {"tools": [{"type": "web_search"}]}),
+    ("respond", {"input": [*QUESTION, {"type": "tool_search_output", "tools": [{"type": "mcp"}]}]}),
     ("respond", {"conversation": "conv_1"}),
     ("respond", {"prompt": {"id": "pmpt_1"}}),
     ("respond", {"previous_response_id": "resp_other"}),
@@ -174,7 +175,7 @@ def test_error_inside_a_stream_is_the_upstreams_own(serve, upstream, bot):
     assert logged(bot, reply).decision.error and len(upstream.requests) == 1
 
 
-def test_upstream_without_the_route_or_stream_options_is_translated_for(serve, upstream):
+def test_upstream_without_the_route_or_stream_options_still_answers(serve, upstream):
     refusal = failure(400, "stream_options is not supported")
     upstream.reply = chat_only(lambda body: refusal if "stream_options" in body else "Paris")
     gateway = serve(guard(upstream, mode="monitor", sample=0))
