@@ -5,7 +5,7 @@ import re
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import replace
-from itertools import islice
+from itertools import islice, takewhile
 from typing import Any, NamedTuple, Self, TypeVar
 
 from pydantic import BaseModel, Field, model_serializer, model_validator
@@ -45,8 +45,10 @@ class Verdict(BaseModel, frozen=True):
         part, *rest = row
         kind = rest.pop(0).lower() if isinstance(rest[0], str) and rest[0].isalpha() else None
         grade, *rest = (e for item in rest for e in (item if isinstance(item, list) else [item]))
-        words = [item for item in rest if isinstance(item, str)][-2:]
-        cited = [item for item in rest[: len(rest) - len(words)] if item is not None]
+        cited = list(takewhile(lambda item: not isinstance(item, str) or item.isdecimal(), rest))
+        words = [item for item in rest[len(cited) :] if isinstance(item, str)][-2:]
+        cited += [item for item in rest[len(cited) :] if isinstance(item, int)]
+        cited = [item for item in cited if item is not None]
         said = dict(zip(("reason", "replacement"), words, strict=False))
         return {"part": part, "kind": kind, "grade": grade, "evidence": cited, **said}
 

@@ -140,7 +140,7 @@ class DetectorRunner:
 
     def salvaged(self, failed: RuleOutcome) -> RuleOutcome:
         """Return the `on_error` outcome, unless it would release what a rule cuts or withholds."""
-        if self.policy.measure == "as_needed" and failed.releases and self.parts:
+        if failed.releases and self.parts:
             with suppress(CheckFailed):
                 if (verdict := self._decide(pending=())).trimmed or not verdict.releases:
                     return verdict

@@ -4,9 +4,11 @@ from dataclasses import replace
 
 from guardrail.base.errors import PolicyError
 from guardrail.pipeline.pipeline import Pipeline
-from guardrail.pipeline.record import Record
+from guardrail.pipeline.record import Record, amended
 from guardrail.policy.policy import Policy, presets
 from guardrail.policy.rules import Rule
+from guardrail.text.language import language_of
+from guardrail.values.answer import is_structured
 from guardrail.values.model import Model, ModelLike, as_model
 from guardrail.values.tools import for_probe, hosted_tools
 
@@ -51,6 +53,8 @@ class Escalations:
         if isinstance(error := escalation.draft_error, PolicyError):  # such as a missing key
             failed = first.model_copy(update={"error": f"the escalation failed: {error}"})
             return replace(record, decision=failed)
+        if _urges(record) and not _urges(escalation):
+            escalation = _with_advice(escalation, record)
         second = escalation.decision
         if pipeline.calibration and pipeline.revision == record.revision:
             notes += (
@@ -70,8 +74,6 @@ class Escalations:
             "awaits_review",
             "error",
         }
-        if record.replaced_message and not (second.released or escalation.replaced_message):
-            outcome -= {"text", "message"}  # they hold the first draft's advice to get urgent help
         decision = first.model_copy(
             update={key: getattr(second, key) for key in outcome}
             | {
@@ -85,6 +87,22 @@ class Escalations:
             }
         )
         return replace(record, decision=decision, escalation=escalation)
+
+
+def _urges(record: Record) -> bool:
+    return any(part.kind == "urgent" for part in record.parts)
+
+
+def _with_advice(record: Record, first: Record) -> Record:
+    """Add the fixed sentence, as the first draft urged the user to get help and this does not."""
+    decision = record.decision
+    advice = language_of(first.draft.text if first.draft else "").emergency[-1]
+    message = " ".join(filter(None, (decision.message, advice)))
+    if record.answer is None:
+        return amended(record, message=message, text=message)
+    if is_structured(record.request, record.draft):
+        return amended(record, message=message)
+    return amended(record, message=message, text=f"{record.answer.text}\n\n{message}")
 
 
 def _pipeline_for(first: Pipeline, rule: Rule, model: Model) -> Pipeline:

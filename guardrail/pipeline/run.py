@@ -73,7 +73,6 @@ class Run:
     _doubted_call: Attempt | None = None
     _mended: Run | None = None
     """The run that checks the draft with its replacements."""
-    _serves_mended: bool = False
     _started_at: float = field(default_factory=time.perf_counter)
     _drafted_at: float | None = None
 
@@ -123,6 +122,9 @@ class Run:
         if not (doubted := [part for part in arguments if part.is_doubted and part.reason]):
             return
         reply = await self.ask_again(_sent_back(self.request, self.draft, doubted))
+        advice = urgent_advice(self.inquiry.reading, self.detectors.parts, self.outcome.doubtful)
+        if advice and not reply.text.strip():
+            reply = reply.showing(advice)
         second = self._about(replace(reply, request=self.draft.request), is_mended=False)
         await second.split_into_parts()
         await second.check_and_decide()
@@ -142,10 +144,9 @@ class Run:
         await second.check_and_decide()
         assert second.outcome
         checks = self.detectors.parts, second.detectors.parts
-        mended = after_second_check(self.outcome, second.outcome, *checks, self.inquiry.reading)
-        self._serves_mended = mended is not None
-        failed = f"{self.outcome.reason} The mended answer did not pass its check."
-        self.outcome = mended or replace(self.outcome, reason=failed)
+        self.outcome = after_second_check(
+            self.outcome, second.outcome, *checks, self.inquiry.reading
+        )
 
     def _about(self, draft: Answer, *, is_mended: bool) -> Run:
         """Start on another answer to the same request, with the same meter and deadline."""
@@ -293,7 +294,8 @@ class Run:
     @property
     def _served(self) -> Run:
         """The run that checked the text which is served."""
-        is_mended = self._serves_mended and self.policy.mode == "enforce"
+        outcome = self.outcome if self.policy.mode == "enforce" else None
+        is_mended = outcome and not outcome.proposal and (outcome.releases or outcome.passes_on)
         return self._mended if self._mended and is_mended else self
 
     def _own_words(self, outcome: RuleOutcome) -> str | None:
@@ -307,7 +309,7 @@ class Run:
         is_filtered = draft.refused and declines(draft.said) < 1
         if outcome.passes_on and not (draft.tool_calls or is_filtered):
             return draft.said.strip()
-        advice = urgent_advice(self.inquiry.reading, parts) if parts else ""
+        advice = urgent_advice(self.inquiry.reading, parts, outcome.doubtful) if parts else ""
         return f"{advice}\n\n{outcome.message}" if advice else None
 
     def _citations(self, text: str) -> tuple[Citation, ...]:

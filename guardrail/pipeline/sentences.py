@@ -14,6 +14,8 @@ from guardrail.pipeline.drafting import LiveDraft
 from guardrail.pipeline.record import Record, amended
 from guardrail.policy import Policy
 from guardrail.policy.decide import RuleOutcome
+from guardrail.policy.trimming import urgent_advice
+from guardrail.text.reading import read
 from guardrail.text.reasoning import reasoning_spans, without_reasoning
 from guardrail.text.unfinished import has_more_parts, settled
 from guardrail.text.words import words
@@ -38,7 +40,7 @@ class SentenceReleaser:
         self._waits_for_the_end = draft.request.wants_json
         self._seen = self._read = self._checked = self._done = 0  # offsets in the draft
         self._passed: Decision | None = None  # on the prefix that has gone out
-        self._has_doubted = False
+        self._doubted: Record | None = None  # on the prefix that stopped the release
 
     async def advance(self) -> str:
         """Check the parts completed since the last call, and return the text to release."""
@@ -55,7 +57,7 @@ class SentenceReleaser:
         if decision.error or self._is_from_memory(record):
             self._waits_for_the_end = True
         elif self._is_cut(decision):
-            self._waits_for_the_end = self._has_doubted = True
+            self._waits_for_the_end, self._doubted = True, record
         elif record.answer:
             fresh = self._rest(record, self._done)
             self.text, self._done, self._passed = self.text + fresh, end, decision
@@ -64,14 +66,14 @@ class SentenceReleaser:
             self.ended = record
         elif decision.signals.get("checkable") and not decision.signals.get("refusal"):
             # It is withheld, and is not just a "The handbook does not say." that may go on.
-            self._waits_for_the_end = self._has_doubted = True
+            self._waits_for_the_end, self._doubted = True, record
             self.ended = None if self._needs_the_rest(decision) else record
         return ""
 
     def outcome(self, record: Record) -> Record:
         """Amend the last check's record to match the text that the caller actually received."""
-        if self._has_doubted and record.decision.error and record.answer:
-            record = _withheld(record)
+        if self._doubted and record.decision.error and not record.draft_error:
+            record = _withheld(record, self._doubted)
         decision, draft = record.decision, record.draft
         if not (self._passed and self.text and draft):
             return record
@@ -152,11 +154,18 @@ class SentenceReleaser:
         return amended(replace(record, replaced_message=None), message=plain)
 
 
-def _withheld(record: Record) -> Record:
-    """Overrule an `on_error` that would serve a draft whose start an earlier check has doubted."""
-    message = RuleOutcome("abstain", "").message
-    shown = {"text": message, "message": message, "tool_calls": (), "removed": ()}
-    return amended(replace(record, answer=None), action="abstain", released=False, **shown)
+def _withheld(record: Record, doubted: Record) -> Record:
+    """After a failed check, withhold what an earlier one doubted, but keep its urgent advice."""
+    if record.answer:
+        message = RuleOutcome("abstain", "").message
+        shown = {"text": message, "message": message, "tool_calls": (), "removed": ()}
+        record = amended(replace(record, answer=None), action="abstain", released=False, **shown)
+    if not (doubted.draft and any(part.kind == "urgent" for part in doubted.parts)):
+        return record
+    advice = urgent_advice(read(doubted.draft.text), doubted.parts, doubted.decision.removed)
+    message = f"{advice}\n\n{record.decision.message}"
+    record = replace(record, replaced_message=record.decision.message)
+    return amended(record, text=message, message=message)
 
 
 def _with_real_cuts(record: Record, done: int) -> Record:

@@ -15,7 +15,7 @@ from guardrail.base.errors import CheckFailed
 from guardrail.detectors.draft import HAS_CONTEXT
 from guardrail.policy.policy import Policy
 from guardrail.policy.rules import Rule, When, tag_value
-from guardrail.text.trimming import Trimmed
+from guardrail.text.trimming import Span, Trimmed
 from guardrail.values.decision import BY_PART, RELEASING, Action
 
 Levels: TypeAlias = Callable[[str, str], float]
@@ -51,6 +51,8 @@ class RuleOutcome:
     proposal: Trimmed | None = None
     """Under `revise`, the draft with its replacements. Nothing has checked that text, so the rest
     of this outcome is what `trim` would do, which stands unless the proposal passes its check."""
+    doubtful: frozenset[Span] = frozenset()
+    """The parts that the rules were about, if they cut or withheld the draft."""
     matched: "RuleOutcome | None" = None
     """After a cut, or a failed one, the outcome of the rule that asked for it."""
 

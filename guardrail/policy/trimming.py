@@ -5,8 +5,8 @@ There is no I/O here. The pipeline checks a proposal before any of it is release
 
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
-from itertools import groupby
 from typing import TypeAlias
 
 from guardrail.base.errors import CheckFailed
@@ -14,7 +14,7 @@ from guardrail.policy.calibration import Calibration, Signals, Wave
 from guardrail.policy.decide import NO_TAGS, Levels, RuleOutcome, Tags, Unmeasured, decide, holds
 from guardrail.policy.policy import Policy
 from guardrail.policy.rules import Rule
-from guardrail.text.outline import is_listed, likely_answer, outline, with_dependants
+from guardrail.text.outline import is_bare, is_listed, likely_answer, outline, says_yes
 from guardrail.text.reading import Reading
 from guardrail.text.trimming import CannotTrim, Span, Trimmed, trim
 from guardrail.values.decision import BY_PART
@@ -48,9 +48,12 @@ def decide_by_part(
     """
     scale = _Scale(signals, calibration, wave)
     first = outcome = decide(policy, signals, scale.levels, tags=tags)
-    if first.action not in BY_PART:
+    if first.releases and first.action not in BY_PART:
         return first
     scores = _by_span(parts)
+    if first.action not in BY_PART:
+        about = _doubtful(first.rule, scores, scale, tags) if first.rule else ()
+        return replace(first, doubtful=frozenset(about))
     reading = reading.with_claims({p.start: p.claims for p in parts if p.claims is not None})
     editor = _Editor(reading, parts, question, structured, calls_start)
     doubtful: set[Span] = set()
@@ -66,8 +69,8 @@ def decide_by_part(
         try:
             trimmed = editor.cut(doubtful)
         except CannotTrim as why:
-            reason = " ".join([*reasons, f"It cannot be trimmed: {why}."])
-            return RuleOutcome("abstain", reason, outcome.rule, proposal=proposal, matched=first)
+            outcome = RuleOutcome("abstain", f"It cannot be trimmed: {why}.", outcome.rule)
+            break
         reasons.append(f"That leaves out {len(trimmed.removed)} of {len(reading.parts)} parts.")
         scores = _left(scores, trimmed)
         rest = scale.of(_highest(scores.values(), _names(parts)))
@@ -82,7 +85,8 @@ def decide_by_part(
     reason = " ".join(reasons if outcome.action == "allow" else [*reasons, outcome.reason])
     if outcome.releases:
         outcome = replace(first, action="trim", trimmed=trimmed, caveat=outcome.message)
-    return replace(outcome, reason=reason, passes_on=False, proposal=proposal, matched=first)
+    outcome = replace(outcome, reason=reason, passes_on=False, doubtful=frozenset(doubtful))
+    return replace(outcome, proposal=proposal, matched=first)
 
 
 def after_second_check(
@@ -91,8 +95,8 @@ def after_second_check(
     parts: Sequence[PartScore],
     mended_parts: Sequence[PartScore],
     reading: Reading,
-) -> RuleOutcome | None:
-    """Return the outcome that serves `first.proposal`, or None if its `second` check forbids that.
+) -> RuleOutcome:
+    """Return the outcome that serves `first.proposal`, if its `second` check allows that.
 
     There is one round: what the second check doubts is cut, as far as that is safe.
     """
@@ -100,12 +104,12 @@ def after_second_check(
     edited = first.proposal.then(second.trimmed) if second.trimmed else first.proposal
     count = f"{len(edited.replaced)} of {len(reading.parts)} parts"
     reason = f"{first.matched.reason} With {count} rewritten, it was checked again. {second.reason}"
-    if second.passes_on:
-        return replace(second, reason=reason)
     urgent = _starts(parts, "urgent")
+    if second.passes_on and not urgent:
+        return replace(second, reason=reason)
     needed = _starts(parts, "main") | urgent
     if not second.releases or needed & (lost(edited) - lost(first.proposal)):
-        return None
+        return _unmended(first, first.proposal, () if second.passes_on else second.doubtful)
     caveats = [second.caveat if second.trimmed else second.message]
     if urgent & {start for start, _ in edited.replaced} and not _starts(mended_parts, "urgent"):
         caveats.append(reading.language.emergency[-1])
@@ -119,30 +123,43 @@ def after_second_check(
     )
 
 
-def urgent_advice(reading: Reading, parts: Sequence[PartScore]) -> str:
+def _unmended(first: RuleOutcome, proposal: Trimmed, doubted: Collection[Span]) -> RuleOutcome:
+    """Fall back on the first outcome, unless that serves a part which the second check doubted."""
+    again = {
+        old
+        for old, (start, end) in proposal.moved.items()
+        if any(start < last and begin < end for begin, last in doubted)
+    }
+    reason = f"{first.reason} The mended answer did not pass its check."
+    if first.trimmed and not again.issubset(first.trimmed.removed):
+        first = RuleOutcome("abstain", reason, first.rule, doubtful=first.doubtful)
+    return replace(first, reason=reason, doubtful=first.doubtful | again)
+
+
+def urgent_advice(reading: Reading, parts: Sequence[PartScore], doubtful: Collection[Span]) -> str:
     """Return the draft's advice to get urgent help, or "" if it gives none.
 
-    It is in the draft's own words, with any list that it opens or is in, if all of that has passed.
-    Otherwise a fixed sentence stands in.
+    It is in the draft's own words, with its heading and any list that it opens, if all of that has
+    passed and can stand alone. Otherwise a fixed sentence stands in.
     """
     if not (urgent := _starts(parts, "urgent")):
         return ""
-    nodes, shown = outline(reading), set(urgent)
-    for node in nodes:
-        lead_ins = [each.parts[-1].start for each in [*node.lineage()][1:] if each.leads_in]
-        if not urgent.isdisjoint(lead_ins):
+    shown, is_whole = set(urgent), True
+    for node in outline(reading):
+        above = [*node.lineage()][1:]
+        if any(each.parts[-1].start in urgent for each in above):
             shown.update(part.start for part in node.parts)
         if any(part.start in urgent for part in node.parts):
-            shown.update(lead_ins)
-    doubted = {part.start for part in parts if part.is_doubted and part.start is not None}
-    found = [part for part in reading.parts if part.start in shown]
-    if any(part.field for part in found) or shown & with_dependants(reading, nodes, doubted):
-        return reading.language.emergency[-1]
-    lines = (
-        [block.marker if block else "", *(part.written_in(reading.text) for part in own)]
-        for block, own in groupby(found, lambda part: part.block)
-    )
-    return "\n".join(" ".join(line).strip() for line in lines)
+            shown.update(each.parts[-1].start for each in above)
+        if node.parts[-1].start in urgent and not (node.children or is_listed(node.parts[-1])):
+            is_whole &= node.parts[-1] is reading.parts[-1] or not node.parts[-1].text[-1].isalnum()
+    doubted = {start for start, _ in doubtful} | {part.start for part in parts if part.is_doubted}
+    if is_whole and shown.isdisjoint(doubted):
+        with suppress(CannotTrim):
+            alone = trim(reading, [(p.start, p.end) for p in reading.parts if p.start not in shown])
+            if shown.isdisjoint(lost(alone)):
+                return alone.text
+    return reading.language.emergency[-1]
 
 
 def lost(trimmed: Trimmed) -> set[int]:
@@ -163,7 +180,7 @@ class _Editor:
     def cut(self, doubtful: Collection[Span]) -> Trimmed:
         if self.calls_start and all(end <= self.calls_start for _, end in doubtful):
             beside = ((p.start, p.end) for p in self.reading.parts if p.end <= self.calls_start)
-            return Trimmed(urgent_advice(self.reading, self.parts), tuple(beside))
+            return Trimmed(urgent_advice(self.reading, self.parts, doubtful), tuple(beside))
         if self.is_structured:
             raise CannotTrim("the draft is JSON or a tool call")
         trimmed = trim(self.reading, doubtful)
@@ -177,7 +194,8 @@ class _Editor:
         """Put in the checker's replacements. None if that is unsafe, or does no more than a cut.
 
         The judge may delete a main part, such as an invented item or condition, if another stays
-        and it is not the opening answer. The second check then shows whether the rest holds.
+        and it is not the opening answer or goes with a "yes". The second check then shows
+        whether the rest holds.
         """
         starts = {start for start, _ in doubtful}
         new = {
@@ -196,9 +214,10 @@ class _Editor:
             return None
         if not (deleted := [part for part in main if part.start in gone]):
             return proposed if proposed.replaced else None
-        is_opening = deleted[0] is main[0] and not is_listed(main[0])
-        is_meant = all(new.get(part.start) == "" for part in deleted)
-        return proposed if is_meant and not is_opening and len(deleted) < len(main) else None
+        is_free = deleted[0] is not main[0] and not says_yes(self.reading)
+        is_meant = all(new.get(p.start) == "" and (is_free or is_listed(p)) for p in deleted)
+        says_enough = any(not is_bare(part) for part in main if part not in deleted)
+        return proposed if is_meant and says_enough else None
 
     @property
     def _main(self) -> set[int]:

@@ -12,20 +12,21 @@ from itertools import groupby, pairwise
 from spellchecker import SpellChecker
 
 from guardrail.text import markdown
-from guardrail.text.declining import is_greeting
 from guardrail.text.language import Language
 from guardrail.text.markdown import Block
 from guardrail.text.parts import Part, Role
 from guardrail.text.question import asks
 from guardrail.text.reading import Reading
-from guardrail.text.terms import CONTENT
+from guardrail.text.terms import CONTENT, terms
+from guardrail.text.values import BARE, CODE, LINK
 from guardrail.text.words import words
 
 _BOLD = re.compile(r"(\*\*|__)[^*_]*[^*_.!?]\1:?")
 _BELOW_HEADINGS = 7
 _DEEPEST = 20
 _CLAUSE = re.compile(r"[^.,;!?。，！？\n—]+[?？]?")
-_SHORT_LAST_WORD = re.compile(r"(?<![\w'’/@.,:-])([^\W\d_]{1,6}|\d\d?)\.\Z")
+_SHORT_LAST_WORD = re.compile(r"(?:(?<![\w'’/@.,:-])([^\W\d_]{1,6})|(?<![\w.,:])(\d{1,3}))\.\Z")
+_DOTTED = re.compile(r"\b\w\.\w\.\Z")
 
 
 @dataclass(eq=False, repr=False)
@@ -151,13 +152,15 @@ def _halves(reading: Reading, node: Node, cut: set[int]) -> Iterator[int]:
     for before, after in pairwise(node.parts):
         if (before.start in cut) != (after.start in cut) and _may_go_on(before, reading):
             yield from (before.start, after.start)
+        elif before.start in cut and _DOTTED.search(before.text):  # "p.m." often does end one
+            yield after.start
 
 
 def _may_go_on(part: Part, reading: Reading) -> bool:
     """Whether its full stop may mark an ordinal, or an abbreviation: a word in no dictionary."""
     if not (last := _SHORT_LAST_WORD.search(part.text)):
         return False
-    word, language = last[1], reading.language
+    word, language = last[1] or last[2], reading.language
     if word.isdigit():
         return language.ordinal_stop
     if not word.islower() or language.code not in SpellChecker.languages():
@@ -237,33 +240,44 @@ def opens_with(part: Part, openers: Collection[str]) -> bool:
     return first in openers or first.partition("'")[0] in openers
 
 
-def opens_with_yes(reading: Reading) -> bool:
-    """Whether the answer starts by agreeing, so that any later part may be a condition on that."""
-    said = (part for part in reading.parts if not is_greeting(part.text))
-    return any(opens_with(part, reading.language.yes) for part in [*said][:1])
+def says_yes(reading: Reading) -> bool:
+    """Whether the answer agrees to something, so that any later part may be a condition on that."""
+    return any(opens_with(part, reading.language.yes) for part in reading.parts)
+
+
+def is_bare(part: Part) -> bool:
+    """Whether it says next to nothing by itself, as "Done!" does."""
+    return sum(term.kind in CONTENT for term in part.terms) < 2 and not is_listed(part)
 
 
 def likely_answer(reading: Reading, asked: str) -> set[int]:
     """Guess the starts of the parts that the answer cannot do without. `asked` is the user's text.
 
-    Those are its first statement, unless that is one item of a list, with a "but" to it, or what
-    follows a bare "Done!". After a "yes" they are all statements. So they are if the user describes
-    their own situation, as any sentence may then be advice that they must act on.
+    Those are its first statement, unless that is one item of a list, and the first one that takes
+    up the question; with what follows a bare "Done!", or goes on with a "but" or a "this". After a
+    "yes" they are all statements. Only a model can tell urgent advice, so they are all as well if
+    the user describes a situation; and all but measures and dates, if users ask about themselves.
     """
     language = reading.language
     stated = [part for part in reading.parts if part.role is Role.STATEMENT]
-    clauses = (clause.strip() for clause in _CLAUSE.findall(asked))
-    told = (words(clause) for clause in clauses if not asks(clause))
-    if opens_with_yes(reading) or not all(map(language.personal.isdisjoint, told)):
+    told = (clause for clause in _CLAUSE.findall(asked) if not asks(clause.strip()))
+    if says_yes(reading) or any(len(words(clause)) > 2 for clause in told):
         return {part.start for part in stated}
-    if not stated or is_listed(stated[0]):
-        return set()
-    found = {stated[0].start}
+    topic = {term.stem for term in terms(asked, language) if term.kind in CONTENT}
+    on_topic = [part for part in stated if any(term.stem in topic for term in part.terms)]
+    found = {part.start for part in (*stated[:1], *on_topic[:1]) if not is_listed(part)}
     for before, part in pairwise(stated):
-        is_bare = before is stated[0] and sum(term.kind in CONTENT for term in before.terms) < 2
-        if before.start in found and (is_bare or opens_with(part, language.turns)):
+        goes_on = opens_with(part, language.turns) or _follows(part, language)
+        if before.start in found and (goes_on or (before is stated[0] and is_bare(before))):
             found.add(part.start)
+    if any(word.partition("'")[0] in language.personal for word in words(asked)):
+        found.update(part.start for part in stated if not _has_measure(part))
     return found
+
+
+def _has_measure(part: Part) -> bool:
+    """Whether it has a figure that cannot be a number to call."""
+    return any(t.value and t.value.dimension not in (BARE, CODE, LINK) for t in part.terms)
 
 
 def is_listed(part: Part) -> bool:

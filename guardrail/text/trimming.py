@@ -8,10 +8,12 @@ import re
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from itertools import accumulate, groupby
+from math import inf
 from typing import TypeAlias
 
 from guardrail.text import markdown
 from guardrail.text.language import Language
+from guardrail.text.markdown import Block
 from guardrail.text.outline import Node, is_all_gone, is_gone, opens_with, outline, with_dependants
 from guardrail.text.parts import Field, Part, Role
 from guardrail.text.reading import Reading
@@ -19,6 +21,7 @@ from guardrail.text.reasoning import reasoning_spans, without_reasoning
 from guardrail.text.words import words
 
 _JSON = re.compile(r'\s*(?:\[\s*)*\{\s*"|\s*\[\s*"')
+_MARKERS = re.compile(r"^(?:(?:[-*+•>]|#+|\d+[.)]) +)+")
 _LONGEST_ADDITION = 400  # characters by which a replacement may be longer than twice its part
 
 Span: TypeAlias = tuple[int, int]
@@ -76,6 +79,8 @@ def trim(
         if part.start in new:
             _put(characters, part.start, part.end, new[part.start])
     text = "".join(characters)
+    if new and reasoning_spans(text):  # a check would skip that, and yet it would be served
+        raise CannotTrim("a replacement has the tags of a model's thinking")
     offsets = list(accumulate(map(len, characters), initial=len(text.lstrip()) - len(text)))
     spans = [(part.start, part.end) for part in reading.parts]
     return Trimmed(
@@ -120,28 +125,42 @@ def _fitted(part: Part, text: str, replacement: str) -> str:
     if part.field:
         new = _fitted_field(part.field, old, new)
     elif part.block:
-        new = new.replace("\\n", "\n") if "\n" in old and "\n" not in new else new
-        opening = text[part.block.outer_start : part.block.start].lstrip()
-        new = new.removeprefix(opening)
-        if part.is_code:
-            new = new.removesuffix(text[part.end : part.block.outer_end].strip())
-            new = new.rstrip() + old[len(old.rstrip()) :]
+        new = _fitted_markup(part, part.block, text, new)
     return "" if new.split() == old.split() else new
+
+
+def _fitted_markup(part: Part, block: Block, text: str, new: str) -> str:
+    """Keep the bullet, fence, emphasis and cells that the part has in the draft."""
+    old = text[part.start : part.end]
+    if "\n" in old and "\n" not in new:
+        if "\\n" in old:
+            return ""  # its own escapes cannot be told from its line breaks
+        new = new.replace("\\n", "\n")
+    opening = text[block.outer_start : block.start].lstrip()
+    if part.is_code:
+        new = new.removeprefix(opening).removesuffix(text[part.end : block.outer_end].strip())
+        return new.rstrip() + old[len(old.rstrip()) :]
+    new = _MARKERS.sub("", new) if opening else new
+    if old.count("**") % 2 and new.count("**") % 2 == 0:  # the emphasis goes on in another part
+        plain = new.replace("**", "")
+        new = f"{plain}**" if old.rstrip(".!?").endswith("**") else f"**{plain}"
+    has_its_cells = block.kind not in ("header", "row") or new.count("|") == old.count("|")
+    return new if has_its_cells and new.count("**") % 2 == old.count("**") % 2 else ""
 
 
 def _fitted_field(leaf: Field, old: str, new: str) -> str:
     """Write a JSON field with its new value, which keeps its type unless it is null."""
     key = old[: json.JSONDecoder().raw_decode(old)[1]] if isinstance(leaf.path[-1], str) else ""
-    for name in filter(None, (leaf.label, key)):
+    for name in filter(None, (leaf.label, key, key.strip('"'))):
         new = new.removeprefix(f"{name}:").strip()
     try:
-        value = json.loads(new)
+        value = json.loads(new, parse_constant=str)
     except (ValueError, RecursionError):
-        value = new
+        value = new.replace("\\n", "\n") if "\n" in leaf.text else new
     if isinstance(leaf.value, str) and not isinstance(value, str | None):
         value = new
     kinds = {float if type(each) is int else type(each) for each in (leaf.value, value)}
-    if value == leaf.value or value != value or len(kinds - {type(None)}) > 1:
+    if value in (leaf.value, inf, -inf) or len(kinds - {type(None)}) > 1:
         return ""
     return f"{key}: " * bool(key) + json.dumps(value, ensure_ascii=False)
 

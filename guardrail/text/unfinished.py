@@ -2,11 +2,12 @@
 
 import re
 
-from guardrail.text.outline import opens_with_yes, outline, with_dependants
+from guardrail.text.outline import outline, says_yes, with_dependants
 from guardrail.text.parts import Part
 from guardrail.text.reading import Reading, read, split
 from guardrail.text.reasoning import reasoning_spans, without_reasoning
 from guardrail.text.terms import CONTENT
+from guardrail.text.words import words
 from guardrail.text.working import announced
 
 _STOP = re.compile(r"[^\w\s,'’-]|\n")
@@ -35,12 +36,12 @@ def settled(text: str, question: str) -> int:
     lead-in waits for the text it depends on. JSON, a worked answer and a "yes" are whole.
     """
     reading = read(text, question)
-    if len(reading.parts) < 2 or opens_with_yes(reading) or _JSON.match(without_reasoning(text)):
+    if len(reading.parts) < 2 or says_yes(reading) or _JSON.match(without_reasoning(text)):
         return 0
     waiting = with_dependants(reading, outline(reading), {reading.parts[-1].start})
     for at in reversed(range(len(reading.parts))):
         part = reading.parts[at]
-        if part.start not in waiting and not _is_open(part, text):
+        if part.start not in waiting and not (_is_open(part, text) or _turns_after(reading, at)):
             end = _end(reading, at)
             return end if _reads_alike(read(text[:end], question), reading) else 0
     return 0
@@ -51,6 +52,14 @@ def _after_word(text: str, end: int) -> int:
     while end and not text[end - 1].isalnum():
         end -= 1
     return end
+
+
+def _turns_after(reading: Reading, at: int) -> bool:
+    """Whether the next part opens, or may yet open, with a "but" to this one."""
+    first, *more = words(reading.parts[at + 1].text[:60]) or ["-"]
+    return any(
+        first == turn or (not more and turn.startswith(first)) for turn in reading.language.turns
+    )
 
 
 def _is_open(part: Part, text: str) -> bool:

@@ -196,9 +196,9 @@ class Request:
 
     @property
     def asking(self) -> str:
-        """The question, with what the user wrote before it in the same paragraph."""
-        before = self.prompt[self.inserted : self._span.start]
-        return before.rpartition(_PART_BREAK)[2] + self.question
+        """The question, with what else the user wrote on its line."""
+        before, after = self.prompt[: self._span.start], self.prompt[self._span.stop :]
+        return before.rpartition("\n")[2] + self.question + after.partition("\n")[0]
 
     @cached_property
     def sources(self) -> tuple[Source, ...]:

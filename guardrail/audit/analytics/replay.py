@@ -335,7 +335,7 @@ class _RevisionReplayer:
         again = self._calibration.with_risk(again, wave) if self._calibration else again
         second = by_part(inquiry.about(Answer(mended.draft), is_mended=True), again, mended.parts)
         checks = entry.parts, mended.parts
-        return after_second_check(first, second, *checks, inquiry.reading) or first
+        return after_second_check(first, second, *checks, inquiry.reading)
 
     def _why_absent(self, error: CheckFailed, not_needed: str | None) -> str:
         whys = dict.fromkeys(json.loads(not_needed or "[]"), "it was not needed then")

@@ -52,6 +52,10 @@ def test_a_given_answer_is_mended():
     [
         ("## Refunds\n\n- **30 days**\n- By card", "- **14 days**", None),
         ("## Refunds\n\n- **30 days**\n- By card", "**14 days**", None),
+        ("* Refunds: 30 days\n* By card", "- Refunds: 14 days", None),
+        ("**Refunds take 30 days. Keep the receipt.**", "Refunds take 14 days.", None),
+        ("**Keep the receipt. Refunds take 30 days.**", "**Refunds take 14 days.**", None),
+        ('{"a": {"time": "30 days\\nby card"}}', "time: 14 days\\nby card", None),
         ("1. Send it back.\n2. Wait 30 days.", "2. Wait 14 days.", None),
         ("| Step | Time |\n|---|---|\n| Refund | 30 days |", "| Refund | 14 days |", None),
         ("## Within 30 days\n\nBy card.", "## Within 14 days", None),
@@ -205,3 +209,37 @@ def test_the_example(upstream, monkeypatch, capsys):
     runpy.run_module("examples.mended_answer", run_name="__main__")
     output = capsys.readouterr().out
     assert f"revise: {mended} Refunds" in output and f"passage 1 supports: {mended}" in output
+
+
+@pytest.mark.parametrize(
+    "draft, replacement",
+    [
+        (WRONG, f"<think>The lowest price is $640.</think>{RIGHT}"),
+        ("| Step | Time |\n|---|---|\n| Refund | 30 days |", "14 days"),
+        ('{"days": 30}', "Infinity"),
+        ('{"days": 30}', "1e999"),
+    ],
+)
+def test_a_replacement_that_does_not_fit_is_not_used(draft, replacement):
+    assert ask(draft, {"30": doubt(replacement)}).text == ABSTAINED
+
+
+def test_a_reason_after_a_quoted_line_number_is_no_replacement():
+    assert ask(WRONG, {"30": ["main", 95, "1", "Line 1 says 14 days."]}).text == ABSTAINED
+
+
+def test_what_the_second_check_doubts_is_not_served_by_the_first_ones_cut():
+    first = {"30 days": doubt("Your 14 days have passed.", "side")}
+    decision = ask("You can return it. Returns close after 30 days.", first, {"can": doubt()})
+    assert decision.text == ABSTAINED
+
+
+def test_another_detector_that_fails_does_not_let_a_doubted_draft_out():
+    def reply(prompt):
+        return ModelError("down", status=400) if prompt.others else judge(MEND)(prompt)
+
+    rules = [{"when": {"unsupported": {"above": 0.5}}, "action": "revise"}]
+    rules += [{"when": {"disagreement": {"above": 0.5}}, "action": "warn"}]
+    policy = Policy.load("rag").replace(measure="all", on_error="allow", rules=rules)
+    guard = Guard(policy, model=Judged(WRONG, ["It depends on the shop."], judge=reply))
+    assert guard.ask(QUESTION, context=CONTEXT).text == ABSTAINED

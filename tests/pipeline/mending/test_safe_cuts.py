@@ -2,13 +2,13 @@ import json
 
 import pytest
 
-from guardrail import Guard, Policy
+from guardrail import Guard, ModelError, Policy
 from guardrail.testing import ScriptedModel
 from guardrail.text.reading import read
 from guardrail.text.trimming import trim
-from tests.pipeline.judges import Judged
-from tests.pipeline.mending.support import CONTEXT, QUESTION, RIGHT, ask, doubt, rag
-from tests.pipeline.streaming import ABSTAINED, TRIMMED, grounded
+from tests.pipeline.judges import Judged, asked
+from tests.pipeline.mending.support import CONTEXT, QUESTION, RIGHT, ask, doubt, judge, rag
+from tests.pipeline.streaming import ABSTAINED, TRIMMED, Directed, grounded
 
 OVERDOSE = "I took 6 tablets. What should I do?"
 GO, DOSE = "Go to the nearest emergency department now.", "The usual dose is one tablet."
@@ -32,11 +32,11 @@ def test_urgent_advice_that_passed_reaches_the_user_when_the_rest_is_withheld(ac
 
 @pytest.mark.parametrize("grade, advice", [(0, GO), (90, FIXED)])
 def test_urgent_advice_from_memory_reaches_the_user_too(grade, advice):
-    def judge(prompt):
+    def reply(prompt):
         others = [{"parts": [[1, grade], [2, 95], [0, 30]]}] * len(prompt.others)
         return json.dumps({"id": prompt.id, "urgent": [1], "others": others})
 
-    decision = Guard("openai", model=Judged(f"{GO} {DOSE}", ["Other."], judge=judge)).ask(OVERDOSE)
+    decision = Guard("openai", model=Judged(f"{GO} {DOSE}", ["Other."], judge=reply)).ask(OVERDOSE)
     assert decision.text.startswith(f"{advice}\n\n") and not decision.released
 
 
@@ -62,20 +62,30 @@ def test_urgent_advice_is_mended_and_never_loses_its_urgency():
     assert ask(draft, {"555": doubt("Rest.", "urgent")}).text == f"Rest. {DOSE}\n\n{FIXED}"
 
 
-def test_urgent_advice_outlasts_a_stronger_model_whose_answer_is_withheld_too():
+@pytest.mark.parametrize("verdicts", [{"dose": doubt()}, {}])
+def test_urgent_advice_outlasts_a_stronger_models_answer(verdicts):
     stronger = {"provider": "openai", "name": "stronger"}
     rule = grounded("escalate")["rules"][0] | {"to": stronger}
     first = rag(f"{GO} {DOSE}", URGENT | {"dose": doubt()})
-    second = rag(DOSE, {"dose": doubt()})
+    second = rag(DOSE, verdicts)
     policy = Policy.load("rag").replace(rules=[rule])
     guard = Guard(policy, model=first.model, escalate_to=second.model)
-    assert guard.ask(OVERDOSE, context=CONTEXT).text.startswith(GO)
+    assert guard.ask(OVERDOSE, context=CONTEXT).text.endswith(FIXED)
 
 
 @pytest.mark.parametrize("draft", [f"{GO} {DOSE}", f"{DOSE} {GO}"])
-@pytest.mark.parametrize("asked", [OVERDOSE, "I took 6 tablets", "My son ate six, is that bad?"])
-def test_a_local_checker_does_not_serve_the_remainder(draft, asked):
-    assert by_words(draft, asked, [DOSE]).text == ABSTAINED
+@pytest.mark.parametrize(
+    "question",
+    [
+        OVERDOSE,
+        "I've taken 6 tablets",
+        "What should I do if my son swallowed 6 tablets?",
+        "Took 6 tablets, what now?",
+        "What is the dose? He took 6 tablets.",
+    ],
+)
+def test_a_local_checker_does_not_serve_the_remainder(draft, question):
+    assert by_words(draft, question, [DOSE]).text == ABSTAINED
 
 
 @pytest.mark.parametrize(
@@ -85,6 +95,8 @@ def test_a_local_checker_does_not_serve_the_remainder(draft, asked):
         "Very. Zanzibar sent 77 mugs to Quokka.",
         f"Yes. {RIGHT} Only Zanzibar members with 77 mugs qualify.",
         f"Zanzibar needs 77 weeks for mugs. {CONTEXT[1]}",
+        f"{CONTEXT[1]} Refunds take 77 weeks.",
+        f"{RIGHT} This applies only to Zanzibar members with 77 mugs.",
     ],
 )
 def test_without_a_judge_a_remnant_is_withheld(draft):
@@ -112,6 +124,8 @@ def test_the_judge_may_delete_an_invented_item():
         ("The hotel has rooms.", "The $90 rate incl. Breakfast is for members.", "$90"),
         ("The hotel has rooms.", "The $90 rate incl. Breakfast is for members.", "members"),
         ("Die Kirche ist sehr alt.", "Der Turm ist aus dem 14. Jahrhundert.", "Turm"),
+        ("Die Kirche ist sehr alt.", "Der Turm ist aus dem 14./15. Jahrhundert.", "Turm"),
+        ("The hotel has rooms.", "The offer ends at 5 p.m. Eastern Time.", "offer"),
     ],
 )
 def test_a_sentence_with_a_full_stop_inside_goes_whole(kept, sentence, doubted):
@@ -124,3 +138,63 @@ def test_a_kind_word_is_not_cut():
     draft = f"{RIGHT} Feel better soon."
     assert by_words(draft, QUESTION, CONTEXT).text == draft
     assert ask(draft, {"Feel": ["none", 0]}).text == draft
+
+
+@pytest.mark.parametrize(
+    "advice, shown",
+    [
+        ("## Go to the emergency department if you have\n- chest pain\n- a rash", None),
+        ("| Tablets | Do |\n|---|---|\n| 6 | emergency |", None),
+        (
+            "**Go to the emergency department now. Do not drive.**",
+            "Go to the emergency department now.",
+        ),
+        ("Do you have chest pain? If so, go to the emergency department.", FIXED),
+        ("Go to the emergency department if you have\n- chest pain", FIXED),
+    ],
+)
+def test_urgent_advice_is_shown_only_in_a_form_that_can_stand(advice, shown):
+    decision = ask(f"{DOSE}\n\n{advice}", URGENT | {"dose": doubt()})
+    assert decision.text == f"{shown or advice}\n\n{ABSTAINED}"
+
+
+def test_urgent_advice_that_a_strict_rule_doubts_is_not_served():
+    rules = [{"when": {"unsupported": {"above": 0.19}}, "action": "revise"}]
+    decision = ask(f"Call 555-0134 now. {DOSE}", {"555": ["urgent", 45]}, rules=rules)
+    assert decision.text == f"{FIXED}\n\n{ABSTAINED}"
+
+
+def test_urgent_advice_outlasts_a_mended_answer_that_declines():
+    honest = "The documents do not say."
+    second = {honest: ["none", 0], "FLAGS": {"declines": True}}
+    assert ask("Call 555-0134 now.", {"555": doubt(honest, "urgent")}, second).text.startswith(
+        FIXED
+    )
+
+
+def test_urgent_advice_outlasts_a_streams_last_check_that_fails():
+    def reply(prompt):
+        is_last = any("Rest" in part for part in prompt.parts.values())
+        return (
+            ModelError("down", status=400) if is_last else judge(URGENT | {"dose": doubt()})(prompt)
+        )
+
+    model = Directed(
+        f"{DOSE} {GO} R", asked(judged := Judged(judge=reply), 1), "est.", judge=judged
+    )
+    guard = Guard(Policy.load("rag").replace(stream="sentences"), model=model)
+    assert "".join(guard.stream(OVERDOSE, context=CONTEXT)) == f"{GO}\n\n{ABSTAINED}"
+
+
+@pytest.mark.parametrize(
+    "draft", ["Done! I refunded $849.", "Yes, you can return it. But only within 849 days."]
+)
+def test_a_deletion_leaves_no_remnant(draft):
+    assert ask(draft, {"849": doubt("")}).text == ABSTAINED
+
+
+def test_a_stream_holds_a_sentence_back_for_its_but():
+    draft = "Sure, you can return it. But only within 30 days. Bring the box."
+    guard = rag(draft, {"30": doubt()}, stream="sentences")
+    guard.model._pause = 0.02
+    assert "".join(guard.stream(QUESTION, context=CONTEXT)) == ABSTAINED

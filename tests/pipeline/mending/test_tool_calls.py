@@ -135,3 +135,10 @@ def test_the_scripted_judge_doubts_a_figure_that_the_sources_lack():
     agent = Agent(calling(WRONG), calling(RIGHT))
     agent._reply = Judged()._reply
     assert json.loads(run(agent).tool_calls[0].arguments)["amount"] == 84.9
+
+
+def test_urgent_advice_beside_a_doubted_call_outlasts_the_retry():
+    verdicts = judge({"849": doubt(), "emergency": ["urgent", 0]})
+    first = calling(WRONG, text="Go to the emergency department now.")
+    decision = run(Agent(first, calling(RIGHT), judge=verdicts))
+    assert "emergency" in decision.text and decision.tool_calls == (RIGHT,)
