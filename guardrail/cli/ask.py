@@ -4,41 +4,28 @@ from pathlib import Path
 from typing import Annotated
 
 import typer
+from typer import Option
 
 from guardrail.base.errors import InputError
-from guardrail.cli.common import (
-    BaseUrlOption,
-    JsonOption,
-    ModelOption,
-    PolicyOption,
-    load_policy,
-    parse_tags,
-    print_fields,
-    print_json,
-    printable,
-    spans,
-)
+from guardrail.cli import common
+from guardrail.cli.common import load_policy, parse_tags, print_fields, print_json, printable, spans
 
 
 def ask(
     question: str,
-    policy: PolicyOption,
-    context: Annotated[
-        list[Path] | None, typer.Option(help="A text file to answer from. Repeatable.")
-    ] = None,
-    encoding: Annotated[
-        str | None, typer.Option(help="The encoding of the --context files, if it is not UTF-8.")
-    ] = None,
+    policy: common.PolicyOption,
+    context: Annotated[list[Path] | None, Option(help="A text to answer from. Repeatable.")] = None,
+    encoding: common.EncodingOption = None,
     answer: Annotated[
-        str | None, typer.Option(help="Check this answer instead of generating one.")
+        str | None, Option(help="Check this answer instead of generating one.")
     ] = None,
-    image: Annotated[list[Path] | None, typer.Option(help="An image file. Repeatable.")] = None,
-    system: Annotated[str | None, typer.Option(help="A system prompt.")] = None,
-    user: Annotated[str | None, typer.Option(help="Who asked, for the audit log.")] = None,
-    tag: Annotated[list[str] | None, typer.Option(help="KEY=VALUE, for the audit log.")] = None,
-    model: ModelOption = None,
-    base_url: BaseUrlOption = None,
-    as_json: JsonOption = False,
+    image: Annotated[list[Path] | None, Option(help="An image file. Repeatable.")] = None,
+    system: Annotated[str | None, Option(help="A system prompt.")] = None,
+    user: Annotated[str | None, Option(help="Who asked, for the audit log.")] = None,
+    tag: Annotated[list[str] | None, Option(help="KEY=VALUE, for the audit log.")] = None,
+    model: common.ModelOption = None,
+    base_url: common.BaseUrlOption = None,
+    as_json: common.JsonOption = False,
 ) -> None:
     """Get one guarded answer."""
     from guardrail.guard import Guard, Keywords

@@ -15,15 +15,18 @@ import typer
 
 from guardrail.base.errors import InputError
 from guardrail.cli import log_output
-from guardrail.cli.common import JsonOption, print_fields, print_json, printable
-from guardrail.cli.options import (
+from guardrail.cli.common import (
     IdArgument,
-    LimitOption,
+    JsonOption,
     LogPolicyOption,
+    PageOption,
     UrlOption,
-    counting,
     filtered,
     open_log,
+    print_fields,
+    print_json,
+    printable,
+    progress_bar,
 )
 
 if TYPE_CHECKING:
@@ -38,7 +41,7 @@ def list_decisions(
     where: Filter,
     policy: LogPolicyOption = None,
     url: UrlOption = None,
-    limit: LimitOption = 20,
+    limit: PageOption = 20,
     before: Annotated[str | None, typer.Option(help="Go on from this decision's id.")] = None,
     as_json: JsonOption = False,
 ) -> None:
@@ -144,7 +147,7 @@ def export(
     kind: Any = (format or ("csv" if is_csv_file else "jsonl")).lower()
     # Excel reads CSV as UTF-8 only if it starts with a byte order mark.
     encoding = "utf-8-sig" if out and kind == "csv" else "utf-8"
-    with counting("exported") as progress, _output(out, encoding) as file:
+    with progress_bar("exported") as progress, _output(out, encoding) as file:
         count = log.export(file, where, format=kind, progress=progress)
     if out:
         typer.echo(f"Wrote {_decisions(count)} to {out}.", err=True)
@@ -183,7 +186,7 @@ def verify(
     as_json: JsonOption = False,
 ) -> None:
     """Check the hash chain. Exit with 1 if a row was changed, removed or inserted."""
-    with counting("verified") as progress:
+    with progress_bar("verified") as progress:
         result = open_log(policy, url).verify(head, progress=progress)
     if as_json:
         print_json(result.model_dump(mode="json"))

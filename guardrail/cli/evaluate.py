@@ -12,9 +12,8 @@ import typer
 from typer import Argument, Option
 
 from guardrail.base.errors import InputError, NotCertified
-from guardrail.cli import common, options
-from guardrail.cli.common import load_policy, print_fields, print_json, printable, progress_bar
-from guardrail.cli.options import filtered, open_log, read_rows
+from guardrail.cli import common
+from guardrail.cli.common import load_policy, open_log, print_json, printable, read_rows
 
 if TYPE_CHECKING:
     from guardrail.audit import Filter
@@ -26,7 +25,7 @@ if TYPE_CHECKING:
 FromAuditOption = Annotated[bool, Option("--from-audit", help="Use the audit log's decisions.")]
 
 
-@filtered
+@common.filtered
 def evaluate(
     where: Filter,
     data: Annotated[
@@ -34,7 +33,7 @@ def evaluate(
     ] = None,
     policy: common.PolicyOption = "rag",
     from_audit: FromAuditOption = False,
-    url: options.UrlOption = None,
+    url: common.UrlOption = None,
     drafted_by: Annotated[str | None, Option(help="Only this model's decisions.")] = None,
     out: Annotated[Path | None, Option(help="Record each row here, and resume from it.")] = None,
     report: Annotated[Path | None, Option(help="Write an HTML report here.")] = None,
@@ -45,9 +44,9 @@ def evaluate(
     judge: Annotated[str | None, Option(help="A model that grades, in place of matching.")] = None,
     judge_base_url: Annotated[str | None, Option(help="Its API, if not the policy's.")] = None,
     regrade: Annotated[bool, Option("--regrade", help="Grade labelled rows too.")] = False,
-    column: options.ColumnOption = None,
-    sheet: options.SheetOption = None,
-    encoding: options.EncodingOption = None,
+    column: common.ColumnOption = None,
+    sheet: common.SheetOption = None,
+    encoding: common.EncodingOption = None,
     model: common.ModelOption = None,
     base_url: common.BaseUrlOption = None,
     as_json: common.JsonOption = False,
@@ -74,7 +73,7 @@ def evaluate(
     rows = read_rows(
         source, loaded, limit=limit, system=system, columns=column, sheet=sheet, encoding=encoding
     )
-    with progress_bar() as progress:
+    with common.progress_bar() as progress:
         evaluation = library.evaluate(
             rows,
             loaded,
@@ -86,9 +85,14 @@ def evaluate(
             concurrency=concurrency,
             progress=progress,
         )
-    print_json(evaluation.model_dump(mode="json")) if as_json else _print(evaluation)
+    if as_json:
+        print_json(evaluation.model_dump(mode="json"))
+    else:
+        _print(evaluation)
     for path in filter(None, (out, report)):
         typer.echo(f"Wrote {path}", err=True)
+    if evaluation.overall.failed == evaluation.overall.rows:
+        raise typer.Exit(1)
 
 
 def calibrate(
@@ -100,13 +104,13 @@ def calibrate(
     ] = None,
     confidence: Annotated[float, Option(help="How sure the certificate must be.")] = 0.9,
     from_audit: FromAuditOption = False,
-    url: options.UrlOption = None,
+    url: common.UrlOption = None,
     since: Annotated[str | None, Option(help="A date in UTC, or an age such as 7d.")] = None,
     until: Annotated[str | None, Option(help="The same; exclusive.")] = None,
     max_risk: Annotated[float, Option(help="Certify no threshold above this risk.")] = 0.5,
-    column: options.ColumnOption = None,
-    sheet: options.SheetOption = None,
-    encoding: options.EncodingOption = None,
+    column: common.ColumnOption = None,
+    sheet: common.SheetOption = None,
+    encoding: common.EncodingOption = None,
     record: Annotated[Path | None, Option(help="Record each row here, and resume from it.")] = None,
     system: common.SystemOption = None,
     limit: common.LimitOption = None,
@@ -129,7 +133,7 @@ def calibrate(
         data, loaded, limit=limit, system=system, columns=column, sheet=sheet, encoding=encoding
     )
     try:
-        with progress_bar() as progress:
+        with common.progress_bar() as progress:
             calibration = library.calibrate(
                 rows or open_log(policy, url),
                 loaded,
@@ -158,7 +162,7 @@ def calibrate(
         shown = {"valid_for", "rows", "certificate", "expected", "risk_model", "remarks"}
         print_json({"out": str(target), **calibration.model_dump(mode="json", include=shown)})
     else:
-        print_fields([*_described(calibration), ("wrote", target)])
+        common.print_fields([*_described(calibration), ("wrote", target)])
 
 
 def _grader(policy: Policy, name: str | None, base_url: str | None) -> Model | None:
@@ -187,7 +191,8 @@ def _print(evaluation: Evaluation) -> None:
     console.width = console.width if console.is_terminal else 200
     layout = "\n{}" if console.width < 140 else " ({})"
     for table in (each for each in tables(evaluation) if not each.is_detail):
-        console.print(Text(printable(table.title), "bold"), Text(table.caption, "dim"))
+        console.print(Text(printable(table.title), "bold"))
+        console.print(Text(table.caption, "dim"), end="\n" * bool(table.caption))
         shown = Table(box=box.SIMPLE_HEAD, show_edge=False, padding=0)
         for position, name in enumerate(table.header):
             shown.add_column(name, justify="right" if position else "left", overflow="fold")

@@ -9,9 +9,16 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from guardrail.base.errors import InputError, unknown
-from guardrail.cli.common import JsonOption, print_fields, print_json
+from guardrail.cli.common import (
+    JsonOption,
+    UrlOption,
+    filtered,
+    open_log,
+    print_fields,
+    print_json,
+    progress_bar,
+)
 from guardrail.cli.log_output import one_line, preview, print_table, shorten
-from guardrail.cli.options import UrlOption, counting, filtered, open_log
 
 if TYPE_CHECKING:
     from guardrail.audit import Filter, Replay, Summary
@@ -101,7 +108,7 @@ def replay(
 ) -> None:
     """Show what a policy would have changed in past decisions. No model is called."""
     log = open_log(policy, url)
-    with counting("replayed") as progress:
+    with progress_bar("replayed") as progress:
         result = log.replay(policy, where, examples=examples, limit=limit, progress=progress)
     if as_json:
         print_json(result.model_dump(mode="json"))

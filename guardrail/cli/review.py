@@ -14,14 +14,17 @@ import typer
 
 from guardrail.base.errors import AuditError, InputError, unknown
 from guardrail.cli import log_output
-from guardrail.cli.common import JsonOption, print_fields, print_json, printable
-from guardrail.cli.options import (
+from guardrail.cli.common import (
     EncodingOption,
     IdArgument,
-    LimitOption,
+    JsonOption,
     LogPolicyOption,
+    PageOption,
     UrlOption,
     open_log,
+    print_fields,
+    print_json,
+    printable,
 )
 
 if TYPE_CHECKING:
@@ -50,7 +53,7 @@ def list_waiting(
     url: UrlOption = None,
     kind: Annotated[str | None, typer.Option(help="escalation or spot_check.")] = None,
     policy_name: PolicyNameOption = None,
-    limit: LimitOption = 20,
+    limit: PageOption = 20,
     after: Annotated[str | None, typer.Option(help="Go on from this decision's id.")] = None,
     as_json: JsonOption = False,
 ) -> None:

@@ -118,7 +118,8 @@ def evaluate(
     groups = dict(sorted(collector.groups.items())) if len(collector.groups) <= _MOST_GROUPS else {}
     overall, *by_group = summarise(collector, [*groups.values()], temperatures)
     read = [*dict.fromkeys(signal for _, signal in tunable(policy))]
-    findings = summary(overall, read, are_given=collector.count("given") == overall.rows)
+    are_given = len(rows) in (collector.count("given"), rows.live - rows.undrafted)
+    findings = summary(overall, read, are_given=are_given)
     evaluation = Evaluation(
         summary=(*_findings(findings, collector), *[_ABOUT_THE_SAMPLE] * (rows.path == SAMPLE)),
         data=rows.path.name if rows.path else None,

@@ -83,6 +83,7 @@ class Metrics(BaseModel, frozen=True):
             character of a span is left, apart from white space and list markers. A mended one is
             otherwise left out, unless its own text has a label.
         right_text_kept: The share of the characters known to be right that reached the caller.
+            Those in a part that was rewritten count as lost.
         calls: Model calls per answer, the judge's included.
         probes: Probes per answer.
         tokens: Input and output tokens per answer, as far as the models report them.

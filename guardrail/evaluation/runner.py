@@ -17,8 +17,13 @@ from guardrail.base.errors import InputError, ModelError, PolicyError
 from guardrail.detectors.contract import Declaration
 from guardrail.detectors.draft import has_given_context, seems_to_hold_facts
 from guardrail.evaluation.datasets.reader import Rows
-from guardrail.evaluation.datasets.recording import Recorded, recorded
-from guardrail.evaluation.datasets.rows import Mended, Row, Variant, paraphraser_of, probes_in_full
+from guardrail.evaluation.datasets.recording import (
+    Recorded,
+    paraphraser_of,
+    probes_in_full,
+    recorded,
+)
+from guardrail.evaluation.datasets.rows import Mended, Row, Variant
 from guardrail.evaluation.extra_signals import AtTemperature
 from guardrail.evaluation.grading import ModelGrader, grade
 from guardrail.evaluation.journal import Journal
@@ -47,14 +52,10 @@ class Result:
 
     def document(self, folder: Path) -> dict[str, Any]:
         """The output row, for a file in `folder`."""
-        row, record = self.row.document(), self.record
+        row = self.row.document()
         if self.row.image and Path(self.row.image).is_absolute():
             row["image"] = Path(os.path.relpath(self.row.image, folder)).as_posix()
-        if second := record.mended:
-            text = str(record.edited) if record.decision.replaced else second.draft.text
-            correct = self.row.marked.label_of(text)
-            row["mended"] = Mended(text=text, correct=correct, signals=second.signals).model_dump()
-        decision = record.decision.model_dump(mode="json") | {"judge": self.grader}
+        decision = self.record.decision.model_dump(mode="json") | {"judge": self.grader}
         always = ("action", "text", "removed", "signals", "probes_used", "calls")
         optional = ("rule", "not_needed", "cost", "error", "notes", "judge")
         shown = {name: decision[name] for name in (*always, *filter(decision.get, optional))}
@@ -202,8 +203,9 @@ class _RowRunner:
         async with self.slots:
             saved = self.journal.saved(key) if self.journal else {}
             kept = Row.model_validate(saved) if saved and not saved.get("error") else None
-            result = Result(*await self._scored(given, kept))
-            is_paid = bool(saved or self.grader) or result.row is not given
+            row, record = await self._scored(given, kept)
+            is_paid = bool(saved or self.grader) or row is not given
+            result = Result(_with_mended(row, record), record)
             try:
                 result = await self._graded(result, saved)
             finally:  # the draft and probes are paid for, even if the grader fails
@@ -282,6 +284,15 @@ def _with_verdicts(row: Row, verdicts: Iterable[Variant]) -> Row:
     new = [variant for variant in verdicts if variant not in row.variants]
     changes = {"variants": (*row.variants, *new), "reword": row.reword or row.reworded}
     return row.model_copy(update=changes) if new else row
+
+
+def _with_mended(row: Row, record: Record) -> Row:
+    """Add the text that `revise` made, which keeps its label only if it has not changed."""
+    if record.mended is None:
+        return row
+    text = str(record.edited) if record.decision.replaced else record.mended.draft.text
+    mended = Mended(text=text, correct=row.marked.label_of(text), signals=record.mended.signals)
+    return row.model_copy(update={"mended": mended})
 
 
 def _recorder(pipeline: Pipeline) -> Pipeline:

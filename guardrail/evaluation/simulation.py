@@ -160,7 +160,7 @@ def simulate(policy: Policy, calibration: Calibration | None, row: Observation) 
         if calibration and wave:
             if not calibration.settled(policy, signals, wave, row.tags):
                 continue
-        elif probes and not settled(policy, signals, probes, row.tags):
+        elif probes and (reading.probes < probes or not settled(policy, signals, probes, row.tags)):
             continue
         try:
             verdict = decide(policy, signals, calibration and calibration.threshold, tags=row.tags)
@@ -184,8 +184,9 @@ def _edited(
     if proposal := cut.proposal:
         seen = draft.mended.signals if draft.mended and draft.mended.text == proposal.text else None
         if not seen or _passes(policy, calibration, seen, row.tags):
-            mended = replace(cut, action="revise", trimmed=proposal)
-            is_wrong = marked.is_wrong(proposal.removed, proposal.text)
+            is_cut = seen and not proposal.replaced
+            mended = replace(cut, action="trim" if is_cut else "revise", trimmed=proposal)
+            is_wrong = marked.is_wrong(proposal.removed, None if is_cut else proposal.text)
             return Simulated(mended, reading, is_wrong, is_assumed=not (seen or cut.releases))
     return Simulated(cut, reading, marked.is_wrong(cut.trimmed.removed if cut.trimmed else ()))
 

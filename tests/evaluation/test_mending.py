@@ -60,6 +60,8 @@ def test_a_mended_answer_is_reported_as_mended_and_not_as_right(tmp_path):
     out, report = tmp_path / "out.jsonl", tmp_path / "report.html"
     found = evaluate(rows(2), REVISING, model=Mender(), out=out, report=report)
     assert found.summary[0] == "Wrong answers stopped or mended: 100%, or 1 of 1 (1 mended)."
+    [own] = [each for each in found.thresholds[0].results if each.threshold == 0.5]
+    assert own.least_coverage == own.coverage == found.overall.coverage.value
     assert "Mended does not mean right" in " ".join(found.summary)
     assert WRONG in report.read_text() and f"<b>{PRICE} {MENDED}</b>" in report.read_text()
     assert evaluate(rows(2)[1:], REVISING, model=Mender()).overall.error_allowed is None

@@ -87,6 +87,7 @@ FAULTS = [
     ("a.csv", "question,answer,correct\nWho?,me,yes\n", r'a.csv:2: "answer" is ambiguous'),
     ("a.csv", "question\n", r"has no rows"),
     ("a.jsonl", "", r"has no rows"),
+    ("a.jsonl", f"```json\n{LINES}```", r"a.jsonl:1: this is not valid JSON"),
     ("a.xlsx", b"PK\x03\x04\x00", r"not text. Save it as CSV"),
 ]
 

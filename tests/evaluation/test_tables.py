@@ -5,6 +5,7 @@ import json
 import numpy as np
 import pytest
 
+from benchmarks.scoring import KeptReplies
 from guardrail import Policy
 from guardrail.calibration import calibrate
 from guardrail.evaluation import SAMPLE, evaluate
@@ -119,6 +120,13 @@ def test_the_sample_is_the_reserved_rows(request):
     reserved = json.loads((request.config.rootpath / "tests/cases/reserved.json").read_text())
     sources = {json.loads(line)["source"] for line in SAMPLE.read_text("utf-8").splitlines()}
     assert sources == {*reserved["assistants"], *reserved["tool_calls"]}
+
+
+def test_a_capable_judges_kept_replies_do_well_on_the_sample(request):
+    kept = KeptReplies(request.config.rootpath / "tests/cases/judge_replies.jsonl")
+    found = evaluate(SAMPLE, "rag", model=kept)
+    assert (found.overall.failed, found.overall.rows) == (0, 72)
+    assert found.overall.wrong_caught.value > 0.9 > 0.1 > found.overall.right_altered.value
 
 
 def test_with_no_file_the_users_model_judges_the_sample(guardrail, upstream):

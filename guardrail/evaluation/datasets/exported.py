@@ -5,8 +5,13 @@ from collections.abc import Mapping
 from typing import Any, TypeAlias, TypeGuard
 
 from guardrail.evaluation.datasets.cells import embedded, label
-from guardrail.evaluation.datasets.recording import marked, variants_of
-from guardrail.evaluation.datasets.rows import Marked, Row, paraphraser_of, probes_in_full
+from guardrail.evaluation.datasets.recording import (
+    marked,
+    paraphraser_of,
+    probes_in_full,
+    variants_of,
+)
+from guardrail.evaluation.datasets.rows import Marked, Row
 from guardrail.inquiry import Probe
 from guardrail.policy.validity import settings_of
 from guardrail.values.answer import Answer

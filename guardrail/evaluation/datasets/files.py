@@ -1,6 +1,6 @@
 """Read the records of a data file: JSON Lines, JSON, CSV, TSV or an .xlsx workbook.
 
-The content decides the format, since files are often saved under the wrong extension.
+The content decides most, since files are often saved under the wrong extension.
 """
 
 import csv
@@ -93,10 +93,11 @@ class DataFile:
         suffix = self.path.suffix.lower()
         first, *more = [*islice(filter(None, map(str.strip, self._lines())), 2)] or [""]
         is_object = first.startswith("{") and first.endswith("}")
+        may_be_json = suffix not in (".csv", ".tsv")
         if is_object and more:
             for number, line in enumerate(self._lines(), 1):
                 yield from self._values(line.rstrip(), first_line=number)
-        elif is_object or (first.startswith(("{", "[")) and suffix not in (".csv", ".tsv")):
+        elif is_object or suffix in (".json", ".jsonl") or (may_be_json and first[:1] in "{["):
             yield from self._from_json()
         elif first:
             yield from self._from_table()

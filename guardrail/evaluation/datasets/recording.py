@@ -1,7 +1,5 @@
 """Record a decision's model calls in its row, and play them back in place of a model."""
 
-from __future__ import annotations
-
 from collections.abc import Awaitable, Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import astuple
 from itertools import zip_longest
@@ -9,23 +7,9 @@ from typing import Any, TypeAlias
 
 from guardrail.base.errors import CheckFailed, ModelError, PolicyError
 from guardrail.base.plugins import Plugin
-from guardrail.checkers.prompts import (
-    ANSWER,
-    EARLIER,
-    Prompt,
-    Section,
-    by_sources,
-    sections,
-)
+from guardrail.checkers.prompts import ANSWER, EARLIER, Prompt, Section, by_sources, sections
 from guardrail.checkers.replies import Call, from_recording
-from guardrail.evaluation.datasets.rows import (
-    CallDetails,
-    Origin,
-    Row,
-    Variant,
-    paraphraser_of,
-    probes_in_full,
-)
+from guardrail.evaluation.datasets.rows import CallDetails, Origin, Row, Variant
 from guardrail.inquiry import (
     JUDGING,
     JUDGING_PROBES,
@@ -72,10 +56,11 @@ class Recorded:
     async def rewordings(self, perturber: Plugin, count: int) -> list[str]:
         name = perturber.name
         wordings = [] if name == RESAMPLE else self._wordings(name)
-        if wordings:
-            self._count_wordings(name)
-        else:
-            wordings = self._resamples(name)
+        if wordings and name == PARAPHRASE:
+            made = self._row.made_under
+            self.meter.calls += 1
+            self.meter.charge(made.paraphraser or self._model, made.paraphrase_usage, is_check=True)
+        wordings = wordings or self._resamples(name)
         if len(wordings) < count:
             self.meter.notes.append(f"the recording has fewer than the policy's {count} probes")
         return wordings[:count][: self._most]
@@ -147,17 +132,10 @@ class Recorded:
             return self._question
         return variant.prompt.removeprefix(self._before).removesuffix(self._after)
 
-    def _count_wordings(self, perturber: str) -> None:
-        if perturber == PARAPHRASE:
-            made = self._row.made_under
-            self.meter.calls += 1
-            self.meter.charge(made.paraphraser or self._model, made.paraphrase_usage, is_check=True)
-
     def _play(
         self,
         text: str | None,
         details: CallDetails,
-        *,
         model: str | None = None,
         is_check: bool = True,
     ) -> Answer:
@@ -224,6 +202,20 @@ def marked(
         named = checker.get("model") if isinstance(checker, Mapping) else None
         judge = named.get("name") if isinstance(named, Mapping) else None
         yield variant.model_copy(update={"judge": judge, "sources": sources})
+
+
+def probes_in_full(policy: Mapping[str, Any]) -> bool:
+    """Whether a policy document always sends every probe, whatever the first ones show.
+
+    Otherwise even a full set of probes is a biased sample, as early results decided its size.
+    """
+    can_stop = policy.get("calibration") and policy.get("early_stopping", True)
+    return not (can_stop or policy.get("measure") == "as_needed")
+
+
+def paraphraser_of(policy: Mapping[str, Any]) -> str | None:
+    name: str | None = policy.get("paraphraser", {}).get("name")
+    return name
 
 
 def _origin(row: Row, record: Record) -> Origin:

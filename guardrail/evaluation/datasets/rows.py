@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from string import ascii_uppercase
 from typing import Annotated, Any, Literal, Self
@@ -83,29 +83,12 @@ class CallDetails(BaseModel, frozen=True):
 
     @classmethod
     def of(cls, answer: Answer) -> CallDetails:
-        return cls(
-            finish_reason=answer.finish_reason,
-            refused=answer.refused,
-            tool_calls=answer.tool_calls,
-            top_logprobs=tuple(map(dict, answer.top_logprobs)),
-            token_logprobs=answer.token_logprobs,
-            trace=answer.trace.to_json() if answer.trace else None,
-            calls=answer.calls,
-            usage=answer.usage,
-        )
+        shared = {name: getattr(answer, name) for name in cls.model_fields if name != "error"}
+        return cls.model_validate(shared | {"trace": answer.trace and answer.trace.to_json()})
 
     def answer(self, text: str) -> Answer:
-        return Answer(
-            text,
-            self.finish_reason,
-            tool_calls=self.tool_calls,
-            refused=self.refused,
-            top_logprobs=self.top_logprobs,
-            token_logprobs=self.token_logprobs,
-            trace=Trace.from_json(self.trace) if self.trace else None,
-            calls=self.calls,
-            usage=self.usage,
-        )
+        shared = {name: value for name, value in self if name not in ("error", "trace")}
+        return Answer(text, trace=Trace.from_json(self.trace) if self.trace else None, **shared)
 
     @field_validator("trace")
     @classmethod
@@ -141,7 +124,7 @@ class Mended(BaseModel, frozen=True):
     """A text that `revise` made of the response. Only its own label can make it count as right."""
 
     text: str
-    correct: Label | None = None
+    correct: Label | None
     signals: dict[str, float] = {}
     """What its second check found."""
 
@@ -199,10 +182,6 @@ class Row(BaseModel):
             raise ValueError("reword is not a part of the question")
         if self.variants and self.response is None and self.recording is None:
             raise ValueError("it has variants but no response to compare them with")
-        return self
-
-    @model_validator(mode="after")
-    def _spans_fit(self) -> Self:
         for start, end in self.spans or ():
             if self.response is None:
                 raise ValueError("it has spans but no response for them to point into")
@@ -355,17 +334,3 @@ class Marked:
 
 def overlaps(span: Span, others: Iterable[Span]) -> bool:
     return any(start < span[1] and span[0] < end for start, end in others)
-
-
-def probes_in_full(policy: Mapping[str, Any]) -> bool:
-    """Whether a policy document always sends every probe, whatever the first ones show.
-
-    Otherwise even a full set of probes is a biased sample, as early results decided its size.
-    """
-    can_stop = policy.get("calibration") and policy.get("early_stopping", True)
-    return not (can_stop or policy.get("measure") == "as_needed")
-
-
-def paraphraser_of(policy: Mapping[str, Any]) -> str | None:
-    name: str | None = policy.get("paraphraser", {}).get("name")
-    return name
