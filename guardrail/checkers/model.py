@@ -14,8 +14,8 @@ from guardrail.checkers.protocol import NO_CLAIM, Check, Finding
 from guardrail.checkers.replies import DOUBTED, SAME, ProbesReply, Unusable, Verdict
 from guardrail.checkers.words import compared
 from guardrail.inquiry import JUDGING_PROBES, JUDGING_SOURCES, Inquiry, JudgeFailed
-from guardrail.text.comparison import needs_no_reading
 from guardrail.text.reading import Reading, read
+from guardrail.text.similarity import needs_no_reading
 from guardrail.values.answer import Answer
 from guardrail.values.model import ModelSpec
 from guardrail.values.request import text_of

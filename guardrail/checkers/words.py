@@ -19,10 +19,10 @@ from guardrail.checkers.index import Index, index_of
 from guardrail.checkers.protocol import NO_CLAIM, Check, Finding
 from guardrail.checkers.weights import Example, Weights, shipped
 from guardrail.inquiry import Inquiry
-from guardrail.text.comparison import compare
 from guardrail.text.parts import Part, Role
 from guardrail.text.question import is_question
 from guardrail.text.reading import Reading, read
+from guardrail.text.similarity import compare
 from guardrail.text.terms import CONTENT, Kind, Term
 from guardrail.text.words import words
 from guardrail.values.request import Request

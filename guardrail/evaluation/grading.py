@@ -11,8 +11,8 @@ from guardrail.base.errors import ModelError
 from guardrail.evaluation.datasets.rows import Row
 from guardrail.pipeline.upstream import Upstream
 from guardrail.policy import Policy
-from guardrail.text.comparison import read_claim
 from guardrail.text.declining import declines, without_disclaimer
+from guardrail.text.similarity import read_claim
 from guardrail.text.terms import CONTENT, Kind, Term, terms
 from guardrail.text.values import DAY, MONTH, YEAR, Value
 from guardrail.text.words import unify, words
