@@ -28,6 +28,7 @@ MODULES = {
     "overhead": "speed.overhead",
     "local-speed": "speed.local_models",
     "audit-log": "speed.audit_log",
+    "bound": "accuracy.bound",
     "outage": "speed.outage",
     "gateway-cpu": "gateway.cpu",
     "gateway-load": "gateway.load",

@@ -26,7 +26,7 @@ import sqlalchemy as sa
 
 from guardrail import Policy, Request
 from guardrail.audit import AuditLog, Filter
-from guardrail.audit.integrity.chain import Chain, SigningKeys
+from guardrail.audit.storage.chain import Chain, SigningKeys
 from guardrail.audit.storage.content import content_digest, tag_link, to_json, user_link
 from guardrail.audit.storage.database import Database
 from guardrail.audit.storage.encode import Encoder

@@ -12,10 +12,10 @@ from guardrail.audit.entry import (
     Summary,
     UnknownDecision,
 )
-from guardrail.audit.integrity.verify import Verification
 from guardrail.audit.log import AuditLog
 from guardrail.audit.review.labels import NewLabel
 from guardrail.audit.storage.query import Filter
+from guardrail.audit.storage.verify import Verification
 
 __all__ = [
     "AlreadyResolved",

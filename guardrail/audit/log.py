@@ -18,15 +18,15 @@ from guardrail.audit.analytics.drift import Drift, drift
 from guardrail.audit.analytics.replay import Replay, replay
 from guardrail.audit.analytics.stats import Stats, stats
 from guardrail.audit.entry import Entry, Outcome, ReviewVerdict, Start, Summary, Waiting
-from guardrail.audit.integrity.chain import Chain, SigningKeys
-from guardrail.audit.integrity.verify import Verification, verify
 from guardrail.audit.review import labels, webhooks
 from guardrail.audit.review.labels import NewLabel, Spans
 from guardrail.audit.review.queue import ReviewQueue, resolve
 from guardrail.audit.storage import decode, query, schema
+from guardrail.audit.storage.chain import Chain, SigningKeys
 from guardrail.audit.storage.content import user_link
 from guardrail.audit.storage.database import Database
 from guardrail.audit.storage.query import Filter, Selection, Time
+from guardrail.audit.storage.verify import Verification, verify
 from guardrail.audit.writer import Writer, size_of
 from guardrail.base.errors import InputError, PolicyError, unknown
 from guardrail.pipeline.record import Record, Revision

@@ -9,9 +9,9 @@ import sqlalchemy as sa
 from pydantic import BaseModel
 
 from guardrail.audit.entry import CopiesRemain
-from guardrail.audit.integrity.chain import Appender, Chain
 from guardrail.audit.review import webhooks
 from guardrail.audit.storage import search
+from guardrail.audit.storage.chain import Appender, Chain
 from guardrail.audit.storage.content import is_blob
 from guardrail.audit.storage.database import Database
 from guardrail.audit.storage.decode import Reader

@@ -17,8 +17,8 @@ import sqlalchemy as sa
 from pydantic import BaseModel
 
 from guardrail.audit import retention
-from guardrail.audit.integrity.chain import Appender, Chain
 from guardrail.audit.storage import search
+from guardrail.audit.storage.chain import Appender, Chain
 from guardrail.audit.storage.database import Refused, watch_forks
 from guardrail.audit.storage.encode import Encoded, Encoder
 from guardrail.audit.storage.query import StoredRow, rows

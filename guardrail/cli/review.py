@@ -8,7 +8,6 @@ import sys
 import time
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
-from uuid import uuid4
 
 import typer
 
@@ -126,13 +125,16 @@ def label(
     """
     if (decision_id and file) or (not decision_id and (span or quote or note)):
         raise InputError("give either --file, or one ID with its label and any span, quote or note")
+    if decision_id and not label:
+        raise InputError("say right or wrong after the id")
     log = open_log(policy, url)
     if file:
         log.label_all(labels := _read_labels(log, file, encoding, reviewer))
-        typer.echo(f"Stored {len(labels):,} labels, {sum(not x.correct for x in labels):,} wrong.")
-    elif decision_id:
-        if (word := (label or "").lower()) not in _LABELS:
-            raise InputError(unknown("label", label or "", _LABELS))
+        wrong = sum(not each.correct for each in labels)
+        typer.echo(f"Labelled {len(labels) - wrong:,} as right and {wrong:,} as wrong.")
+    elif decision_id and label:
+        if (word := label.lower()) not in _LABELS:
+            raise InputError(unknown("label", label, _LABELS))
         decision_id = log.complete_id(decision_id)
         spans = _spans(log, decision_id, span or [], quote or []) or None
         log.label(decision_id, _LABELS[word], spans=spans, reviewer=reviewer, note=note)
@@ -147,13 +149,9 @@ def _label_by_keyboard(log: AuditLog, reviewer: str | None, policy: str | None) 
     """Ask about each waiting spot check, oldest first, and then print the bound."""
     from guardrail.audit import Filter
 
-    name, session, after = reviewer or "command line", uuid4().hex, None
-    seen = set()
-    while (
-        after := log.claim(name, session=session, kind="spot_check", policy=policy, after=after)
-    ) and after not in seen:
-        seen.add(after)
-        log_output.print_for_labelling(log.get(after))
+    after = None
+    while page := log.queue("spot_check", 1, after, policy=policy):
+        log_output.print_for_labelling(log.get(after := page[0].id))
         if (key := _key("Is the answer right? (y)es, (n)o, (s)kip, (q)uit: ", "ynsq")) == "q":
             break
         if key != "s":

@@ -129,17 +129,10 @@ class _SearchForm(BaseModel, frozen=True):
         if self.tag and not is_pair:
             raise InputError("write a tag as key=value, such as app=helpdesk")
         return Filter(
+            **self.model_dump(exclude={"q", "only", "tag", "every_policy", "before"}),
             search=self.q,
-            result=self.result,
-            action=self.action,
             failed=self.only == "failed" or None,
             sampled=self.only == "sampled" or None,
-            since=self.since,
-            until=self.until,
-            rule=self.rule,
-            model=self.model,
-            revision=self.revision,
-            user=self.user,
             tags={key.strip(): value.strip()} if self.tag else {},
             policy=None if self.every_policy else policy,
         )

@@ -7,8 +7,8 @@ import sqlalchemy as sa
 
 from guardrail import AuditError, InputError, Request
 from guardrail.audit import AuditLog
-from guardrail.audit.integrity.chain import START, SigningKeys
 from guardrail.audit.storage import schema
+from guardrail.audit.storage.chain import START, SigningKeys
 from guardrail.audit.storage.query import rows
 from tests.audit.traffic import commit, connection, record, sql
 
@@ -17,7 +17,7 @@ D, E = "guardrail_decisions", "guardrail_events"
 
 @pytest.fixture(autouse=True)
 def small_pages(monkeypatch):
-    monkeypatch.setattr(importlib.import_module("guardrail.audit.integrity.verify"), "_PAGE", 4)
+    monkeypatch.setattr(importlib.import_module("guardrail.audit.storage.verify"), "_PAGE", 4)
 
 
 def fill(log):

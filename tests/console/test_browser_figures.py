@@ -72,7 +72,7 @@ def test_failures_are_red_with_their_causes_and_stand_apart(visit):
     expect(page.locator("#failures li")).to_have_text("1 × the quota is spent")
     expect(page.locator("#forecast dl")).to_have_text("Served whole50% Withheld0% No draft50%")
     page.goto("what-if")
-    expect(page.get_by_role("row", name="As recorded 1 0 0 0 0 0 0")).to_be_visible()
+    expect(page.get_by_role("row", name="As recorded 1", exact=True)).to_be_visible()
     expect(page.locator("#replay .notice")).to_contain_text("No draft: 1.")
     page.goto(f"decisions/{raised.value.decision_id}")
     expect(page.locator("#outcome")).to_contain_text("an error, as the model gave no draft")

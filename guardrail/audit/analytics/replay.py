@@ -30,7 +30,6 @@ from guardrail.pipeline.record import Revision
 from guardrail.policy import Policy
 from guardrail.policy.calibration import Calibration, Signals, Wave
 from guardrail.policy.decide import NO_TAGS, RuleOutcome, Tags, Unmeasured, decide, settled, skips
-from guardrail.policy.settings import Budget
 from guardrail.policy.trimming import after_second_check, decide_by_part
 from guardrail.values.answer import Answer, is_structured
 from guardrail.values.decision import BY_PART, RELEASING, Action, Effect, effect_of
@@ -49,8 +48,6 @@ _UNCHECKED = {
 }
 _PARTS_SINCE = 2  # the signal version
 _OF_THE_JUDGE = ("checkable", "refusal")
-_LATER_KEYS = {"measure": "all", "budget": Budget().model_dump(exclude_none=True)}
-"""The defaults for stored revisions that lack these keys."""
 
 
 class Change(BaseModel, frozen=True):
@@ -223,7 +220,7 @@ class _RevisionReplayer:
             raise _CannotTell("a tool call was passed on, so it has no signals")
         if row["unchecked"]:
             raise _CannotTell(_UNCHECKED[row["unchecked"]])
-        if row["checked"]:
+        if not row["failed"]:
             result = self._decide(row, details.get("wave"), tags, entry)
             if result.action in RELEASING and _was_ended(row, details):
                 raise _CannotTell("the stream was ended, so the rest of the draft was not checked")
@@ -231,14 +228,9 @@ class _RevisionReplayer:
             if draft == "tool_call" and is_newly_doubted and not row["retried"]:
                 raise _CannotTell("the tool call would be doubted, and may pass at its second try")
             return result
-        if not self._would_fail_alike():
-            raise _CannotTell("the check failed, and might not with these detectors and limits")
-        # Text that a rule cut or withheld before the failure stays cut or withheld.
-        is_salvaged = row["rule"] and policy.measure == "as_needed" and policy.on_error in RELEASING
+        is_same = policy.on_error == self._past.policy["on_error"]  # the check failed
         return (
-            _Replayed(row["action"], _removed(details))
-            if is_salvaged
-            else _Replayed(policy.on_error)
+            _Replayed(row["action"], _removed(details)) if is_same else _Replayed(policy.on_error)
         )
 
     def _passes_calls(self, entry: Entry | None) -> bool:
@@ -248,14 +240,6 @@ class _RevisionReplayer:
             raise _NeedsEntry
         names = [call.name for call in entry.draft_tool_calls]
         return bool(names) and all(map(self._policy.skips_tool, names))
-
-    def _would_fail_alike(self) -> bool:
-        then, now = _LATER_KEYS | dict(self._past.policy), _LATER_KEYS | self._document
-        keys = ["deadline_seconds", "limits", *_LATER_KEYS]
-        if now["measure"] == "as_needed":  # other rules may not need what failed
-            keys.append("rules")
-        is_alike = not self._stale and set(now["detectors"]) == set(then["detectors"])
-        return is_alike and all(now[key] == then[key] for key in keys)
 
     def _tags(self, row: StoredRow) -> Tags:
         if not any(rule.when.reads_tags for rule in self._policy.rules):

@@ -8,8 +8,8 @@ from dataclasses import dataclass
 from typing import Any, TypeAlias
 
 from guardrail.audit.entry import Entry
-from guardrail.audit.integrity.chain import Appender
 from guardrail.audit.privacy import TextFilter, key_variables
+from guardrail.audit.storage.chain import Appender
 from guardrail.audit.storage.content import Content
 from guardrail.audit.storage.encode import stored_calls
 from guardrail.audit.storage.schema import queue

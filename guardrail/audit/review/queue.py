@@ -10,8 +10,8 @@ from typing import Any, get_args
 import sqlalchemy as sa
 
 from guardrail.audit.entry import STATUS_AFTER, AlreadyResolved, Entry, ReviewVerdict, Waiting
-from guardrail.audit.integrity.chain import Appender
 from guardrail.audit.review import labels, webhooks
+from guardrail.audit.storage.chain import Appender
 from guardrail.audit.storage.content import sha256, storable
 from guardrail.audit.storage.encode import short_name
 from guardrail.audit.storage.schema import queue

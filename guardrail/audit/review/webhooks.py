@@ -16,7 +16,7 @@ import sqlalchemy as sa
 from pydantic import BaseModel
 
 from guardrail.audit.entry import Entry, Outcome, UnknownDecision
-from guardrail.audit.integrity.chain import Appender
+from guardrail.audit.storage.chain import Appender
 from guardrail.audit.storage.content import to_json
 from guardrail.audit.storage.database import Database
 from guardrail.audit.storage.query import StoredRow, rows

@@ -1,1 +1,1 @@
-"""The tables, and how decisions are written to them, read back and searched."""
+"""The tables and their hash chain: how decisions are written, read back, searched and verified."""

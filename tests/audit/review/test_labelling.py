@@ -40,7 +40,7 @@ def test_a_file_of_labels_takes_one_command(guardrail, ids, text):
 
     assert (status, out, labels(ids)) == (
         0,
-        "Stored 2 labels, 1 wrong.\n",
+        "Labelled 1 as right and 1 as wrong.\n",
         [True, False, None, None],
     )
     label = AuditLog().get(ids[1]).label
@@ -78,12 +78,13 @@ def test_an_export_needs_a_column_of_its_own_as_it_holds_users_feedback(guardrai
     rows = zip(csv.reader(exported.splitlines()), ["label", "", "wrong", "", ""], strict=True)
     csv.writer(filled := io.StringIO()).writerows([*row, label] for row, label in rows)
 
-    assert applied(guardrail, filled.getvalue())[1] == "Stored 1 labels, 1 wrong.\n"
+    assert applied(guardrail, filled.getvalue())[1] == "Labelled 0 as right and 1 as wrong.\n"
 
 
 def test_each_spot_check_is_one_question_and_one_key(guardrail, ids, monkeypatch):
     monkeypatch.setattr("sys.stdin", io.StringIO("y\n?\ns\nN\n"))
 
+    AuditLog().claim("someone who has the console open")
     status, out, _ = guardrail("review", "label")
 
     assert (status, labels(ids)) == (0, [True, None, False, None])

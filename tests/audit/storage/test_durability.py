@@ -27,7 +27,7 @@ ROOT = Path(__file__).parents[3]
 CROWD = """
 import os, signal, sys
 import alembic.command, psycopg
-from guardrail.audit.integrity.chain import Appender
+from guardrail.audit.storage.chain import Appender
 from tests.audit.traffic import QUESTION, guard
 
 def work(is_doomed):

@@ -15,8 +15,8 @@ from typing import Literal, TypeAlias
 import sqlalchemy as sa
 from pydantic import BaseModel
 
-from guardrail.audit.integrity.chain import KEY, OLD_KEYS, START, Chain, SigningKeys, row_digest
 from guardrail.audit.storage import schema
+from guardrail.audit.storage.chain import KEY, OLD_KEYS, START, Chain, SigningKeys, row_digest
 from guardrail.audit.storage.content import content_digest, is_blob, sha256
 from guardrail.audit.storage.query import StoredRow, rows
 from guardrail.base.errors import InputError

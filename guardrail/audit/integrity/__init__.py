@@ -1,1 +1,0 @@
-"""The hash chain that makes tampering evident, and its verification."""
