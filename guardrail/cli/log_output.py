@@ -211,9 +211,12 @@ def print_bound(bound: ErrorBound) -> None:
 
 def _forecast(forecast: Forecast) -> str:
     shares = {effect: share * forecast.requests for effect, share in forecast.shares.items()}
-    cost = forecast.cost and f"It would cost {_cost(forecast.cost)}."
-    scaled = forecast.estimated and f"{forecast.estimated:,} unchecked requests are estimated."
-    return "\n".join(filter(None, [_shares(shares), cost, scaled, *forecast.left_out]))
+    lines = [_shares(shares)]
+    if forecast.cost:
+        lines.append(f"It would cost {_cost(forecast.cost)}.")
+    if estimated := forecast.estimated:
+        lines.append(f"{estimated:,} requests had no check, and are estimated from the others.")
+    return "\n".join([*lines, *forecast.left_out])
 
 
 def print_totals(stats: Stats, failures: Sequence[tuple[str, int]]) -> None:

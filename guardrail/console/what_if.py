@@ -58,6 +58,9 @@ def rules_with(policy: Policy, changes: Mapping[Path, str]) -> list[dict[str, An
     rules = [
         rule.model_dump(mode="json", exclude_none=True, exclude_unset=True) for rule in policy.rules
     ]
+    for written, rule in zip(rules, policy.rules, strict=True):
+        if rule.target:  # with any ${NAME}, and not this machine's value of it
+            written["to"] = rule.target.as_written()
     for (*steps, side), typed in changes.items():
         holder: Any = rules
         for step in steps:

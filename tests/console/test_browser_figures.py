@@ -90,4 +90,5 @@ def test_a_link_to_what_if_outlasts_signing_in_and_its_yaml_keeps_variables(visi
     page.goto("what-if?unstable.disagreement.above=0.7")
     sign_in(page, "Ada")
 
+    expect(page.locator("#replay pre")).to_contain_text("${STRONGER}")
     expect(page.locator("#replay pre")).to_contain_text("above: 0.7")

@@ -9,7 +9,7 @@ from guardrail import Answer, Guard, InputError, ModelError, ToolCall
 from guardrail.evaluation import evaluate
 from guardrail.testing import ScriptedModel, confident, guessing
 from guardrail.values.answer import Usage
-from tests.calibration.test_grounded import CONTEXT, INVENTED, RIGHT
+from tests.calibration.test_grounded import CONTEXT, INVENTED, RAG, RIGHT
 from tests.pipeline.streaming import Directed, grounded
 from tests.policies import on_disagreement, policy
 
@@ -94,7 +94,7 @@ def test_a_csv_export_keeps_the_context_and_the_spans(tmp_path):
     guard.audit.label(served.id, False, spans=served.removed)
     with (tmp_path / "export.csv").open("w", newline="") as file:
         guard.audit.export(file, format="csv")
-    found = evaluate(tmp_path / "export.csv", "rag", model=confident(RIGHT)).overall
+    found = evaluate(tmp_path / "export.csv", RAG).overall
     assert found.actions == {"trim": 1}
     assert (found.error_unguarded.value, found.error_allowed.value) == (1, 0)
 

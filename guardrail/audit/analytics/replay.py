@@ -273,7 +273,7 @@ class _RevisionReplayer:
         removed = verdict.trimmed.removed if verdict.trimmed else ()
         return _Replayed(verdict.action, removed, self._past.signal_version < SIGNAL_VERSION)
 
-    def _usable(self, signals: Signals) -> Signals:
+    def _usable(self, signals: Signals) -> dict[str, float]:
         unusable = {*self._stale, *self._judged_differently, "risk"}
         return {name: value for name, value in signals.items() if name not in unusable}
 
@@ -315,7 +315,7 @@ class _RevisionReplayer:
             return first
         if not (mended and mended.draft == first.proposal.text):
             raise _CannotTell("it would be revised, and nothing has checked that mended text")
-        again = self._usable(mended.signals)
+        again: Signals = self._usable(mended.signals)
         again = self._calibration.with_risk(again, wave) if self._calibration else again
         second = by_part(inquiry.about(Answer(mended.draft), is_mended=True), again, mended.parts)
         checks = entry.parts, mended.parts

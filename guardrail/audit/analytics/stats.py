@@ -139,7 +139,7 @@ def stats(reader: Reader, where: Filter | None, by: str | None) -> list[Stats]:
     inner = each.subquery().c
     kinds = ("latency", "correct", "draft", *_KINDS)
     keys = [inner.grouping, *(inner[name] for name in kinds)]
-    sums = {name: sa.func.sum(inner[name]) for name in (*_USAGE, *_MONEY)}
+    sums: dict[str, Any] = {name: sa.func.sum(inner[name]) for name in (*_USAGE, *_MONEY)}
     sums |= {"n": sa.func.count(), "priced": sa.func.count(inner.draft_cost)}
     query = sa.select(*keys, *sums.values()).group_by(*keys).execution_options(yield_per=2000)
     groups: dict[str | None, dict[Any, Counter[str]]] = defaultdict(lambda: defaultdict(Counter))

@@ -219,7 +219,9 @@ def _evidence(record: Record, stored: TextFilter) -> dict[str, Any]:
     retold = stored.pieces(whole, *_quotable(record)) if is_retold else stored.text
 
     def attempt(other: Attempt | None) -> dict[str, Any] | None:
-        return other and {
+        if other is None:
+            return None
+        return {
             "draft": stored.text(other.draft.text),
             "tool_calls": stored_calls(other.draft.tool_calls, stored),
             "parts": list(_parts(other.draft.content, other.parts, stored, retold)),
