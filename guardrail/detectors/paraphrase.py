@@ -50,6 +50,7 @@ _MARKER = re.compile(
     rf"^\s*(?:[-*•–]\s+|\(?\d{{1,3}}(?:[.):]\s+|[、．)])|{LABEL.pattern})+", re.IGNORECASE
 )
 _COLONS = (":", "：")
+_UNFINISHED = re.compile(r"__|(?:\.\.\.|[^.!。！])$")
 _MOST_TOKENS = 4000
 _TURNS = 4
 _TURN_CHARACTERS = 600
@@ -150,16 +151,20 @@ def _does_the_same(question: str, line: str) -> bool:
     """A question stays a question, a statement a statement, and a negation a negation.
 
     A follow-up or a complaint also keeps its names and its "my", as a model may drift from those.
+    A sentence that is left to be completed asks something, and so may become a question.
     """
     language = language_of(question)
     before, after = (terms(text, language) for text in (question, line))
     if len({any(term.kind is Kind.NEGATION for term in each) for each in (before, after)}) > 1:
         return False
     names = (term for term in before[1:] if term.kind is Kind.NAME and not language.script)
-    own = {term.stem for term in names} | language.personal.intersection(words(question))
+    personal = language.personal.intersection(words(question))
+    own = {term.stem for term in names} | personal
     if not is_whole_question(question) and not own <= {term.stem for term in after}:
         return False
-    return asks(line) if asks(question) else not is_question(line)
+    if asks(question):
+        return asks(line)
+    return not is_question(line) or bool(_UNFINISHED.search(question) and not personal)
 
 
 def _numbers(tokens: set[str]) -> set[str]:

@@ -145,6 +145,20 @@ def test_a_sentence_to_be_completed_keeps_its_colon():
     assert paraphrase.read("The lunar maria are:", reply) == ["The maria of the Moon are:"]
 
 
+@pytest.mark.parametrize(
+    "message, question, is_kept",
+    [
+        ("The lunar maria are made of", "What are the lunar maria made of?", True),
+        ("The lunar maria are:", "What are the lunar maria?", True),
+        ("The lunar maria are ____ plains.", "What kind of plains are the lunar maria?", True),
+        ("The lunar maria are plains.", "Are the lunar maria plains?", False),
+        ("my parcel is late", "Why is my parcel late?", False),
+    ],
+)
+def test_only_an_unfinished_sentence_may_become_a_question(message, question, is_kept):
+    assert paraphrase.read(message, Answer(f"1. {question}")) == [question] * is_kept
+
+
 @pytest.mark.parametrize("reply", [GOOD[0], Q, "George Eliot.", ModelError("down")])
 def test_too_few_paraphrases_are_topped_up(reply):
     model = ScriptedModel("Eliot", ["Austen", "Dickens", "Hardy", "Woolf"], aside=reply)
