@@ -29,6 +29,7 @@ MODULES = {
     "local-speed": "speed.local_models",
     "audit-log": "speed.audit_log",
     "bound": "accuracy.bound",
+    "forecast": "accuracy.forecast",
     "outage": "speed.outage",
     "gateway-cpu": "gateway.cpu",
     "gateway-load": "gateway.load",

@@ -82,7 +82,8 @@ def calibrate(
     with needs_extra("eval", "calibrating"):
         from guardrail.audit import AuditLog
         from guardrail.calibration import samples
-        from guardrail.calibration.learning import Goal, explained, learn
+        from guardrail.calibration.certifying import Goal
+        from guardrail.calibration.learning import explained, learn
         from guardrail.evaluation.datasets.reader import Rows
         from guardrail.evaluation.journal import check_out
         from guardrail.evaluation.runner import measuring, needs_calls, pipeline_for
@@ -125,9 +126,10 @@ def calibrate(
         )
 
     measured = run_sync(samples.from_rows(pipeline, rows, out, concurrency, progress, chosen))
-    name, *others = sorted({each.row.model for each in measured if each.row.model}) or [name]
-    if others:
-        raise InputError(f"a calibration is for one model, not {name} and {others[0]}")
+    models = sorted({each.row.model for each in measured if each.row.model})
+    if len(models) > 1:
+        raise InputError(f"a calibration is for one model, not {models[0]} and {models[1]}")
+    name = models[0] if models else name
     goal, recorded = Goal(max_error, confidence, seed, max_risk=max_risk), pipeline.model is None
     try:
         made = run_sync(learn(policy, measured, goal, name, recorded=recorded, settings=settings))

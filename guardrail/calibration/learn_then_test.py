@@ -7,9 +7,10 @@ import numpy as np
 from numpy.typing import NDArray
 from scipy.stats import binom, norm
 
+from guardrail.uncertainty.betting import betting_p_values
+
 Array = NDArray[np.float64]
 
-_STAKE = 0.95  # the most of its wealth that a bet may lose on one unit
 _POWER = 0.8  # the chance of success that an estimate of the rows needed aims for
 
 
@@ -31,22 +32,6 @@ def p_values(counts: Counts, max_error: float) -> Array:
     if counts.by_unit:
         return betting_p_values(*counts.by_unit, max_error)
     return np.asarray(binom.cdf(counts.wrong, counts.released, max_error))
-
-
-def betting_p_values(released: Array, wrong: Array, max_error: float) -> Array:
-    """1 / max_t Π_{u ≤ t} (1 - λ_u x_u), where x_u = wrong_u - α · released_u for unit u.
-
-    If the error exceeds α then E[x] > 0, so the product is a supermartingale, and by Ville's
-    inequality it reaches 1/p with a chance of at most p. The bets λ_u = √(2 ln 10 / (n σ²)) take
-    σ² from earlier units alone (Waudby-Smith and Ramdas, arXiv 2010.09686).
-    """
-    excess = wrong - max_error * released
-    seen = np.arange(1, len(excess) + 1)[:, None]
-    squares = (excess - excess.cumsum(axis=0) / seen) ** 2
-    variance = (max_error * (1 - max_error) + squares.cumsum(axis=0) - squares) / seen
-    bets = np.minimum(np.sqrt(2 * np.log(10) / (len(excess) * variance)), _STAKE / (1 - max_error))
-    log_wealth = np.log1p(-bets * excess).cumsum(axis=0)
-    return np.asarray(np.exp(-log_wealth.max(axis=0, initial=0)))
 
 
 def certify(planning: Counts, testing: Counts, max_error: float, confidence: float) -> int | None:

@@ -233,7 +233,6 @@ def print_totals(stats: Stats, failures: Sequence[tuple[str, int]]) -> None:
             ("callers got", _shares(stats.effects)),
             ("if enforced", stats.if_enforced and _forecast(stats.if_enforced)),
             ("retried", f"{stats.retried:,} tool calls" if stats.retried else None),
-            ("served", f"{stats.served:,} ({stats.served / count:.1%}) got a model's answer"),
             ("coverage", coverage if stats.checked else "unknown: no draft was checked"),
             ("failures", f"{stats.failures:,} ({stats.failures / count:.1%}){causes}"),
             ("not needed", ", ".join(f"{name} {n:,}" for name, n in stats.not_needed.items())),

@@ -17,7 +17,7 @@ from guardrail.console.session import Admitted, Visit
 router = APIRouter()
 
 _LARGE = 20_000
-"""A period's figures are cached once it has this many decisions."""
+"""Figures are cached once they rest on this many decisions."""
 NOT_CHECKED = {
     "error": "there was no draft, or the check could not be made",
     "skipped": "a rule on the request's tags decided",
@@ -66,7 +66,9 @@ def overview(visit: Admitted, period: PeriodName = "24h") -> Response:
     own, calibration = Filter(policy=visit.policy), guard.calibration
     # A bound is about the policy as it stands, so it takes no notice of the period.
     bounds = visit.site.recent.get(
-        (guard.audit, guard.revision.id), lambda: guard.audit.bounds(own, revision=guard.revision)
+        (guard.audit, guard.revision.id),
+        lambda: guard.audit.bounds(own, revision=guard.revision),
+        keep=lambda found: sum(each.labelled + each.waiting for each in found) >= _LARGE,
     )
     context = {
         "period": period,

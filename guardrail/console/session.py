@@ -113,17 +113,14 @@ class Recent:
         self._clock = clock
         self._slots: dict[Hashable, _Slot] = defaultdict(_Slot)
 
-    def get(
-        self, key: Hashable, read: Callable[[], T], keep: Callable[[T], bool] | None = None
-    ) -> T:
-        """Return a cached or fresh result. `keep` picks what to cache (default: over 1 s)."""
+    def get(self, key: Hashable, read: Callable[[], T], keep: Callable[[T], bool]) -> T:
+        """Return a cached or fresh result. `keep` says whether one is worth caching."""
         slot = self._slots[key]
         with slot.lock:  # concurrent callers wait for a single read
             if (started := self._clock()) >= slot.good_until:
                 slot.value = read()
-                seconds = self._clock() - started
-                if keep(slot.value) if keep else seconds > 1:
-                    slot.good_until = started + seconds * _REUSE
+                if keep(slot.value):
+                    slot.good_until = started + (self._clock() - started) * _REUSE
             value: T = slot.value
         return value
 

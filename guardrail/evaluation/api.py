@@ -134,7 +134,8 @@ def evaluate(
         notes=(*rows.notes, *_notes(overall, collector, trial, grader)),
     )
     if report:
-        report.touch(mode=0o600)  # it shows withheld drafts
+        report.touch(mode=0o600)
+        report.chmod(0o600)  # it shows withheld drafts
         report.write_text(render(evaluation, collector), encoding="utf-8")
     return evaluation
 
@@ -157,7 +158,7 @@ def _notes(
     """Yield the caveats that a reader needs in order to interpret the metrics."""
     policy, calibration = trial.policy, trial.calibration
     if unlabelled := overall.rows - overall.labelled:
-        yield f"{_count(unlabelled)} left out of errors and rankings: no `answers`, or no draft"
+        yield f"{_count(unlabelled)} left out of errors and rankings: no label or `answers`"
     if overall.error_allowed and overall.error_allowed.high == 0:
         yield "no allowed answer was wrong, which gives no interval: see calibrate --max-error"
     if grader and (others := overall.labelled - collector.count("judged")):

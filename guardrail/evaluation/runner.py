@@ -337,8 +337,9 @@ def _calling(policy: Policy, row: Row) -> list[Declaration]:
         narrowed = policy.model_copy(update={"rules": rules})
         if has_given_context(request):
             possible = [True]
-        elif policy.asks_a_judge:  # it could decide either way
-            possible = [False, True]
+        elif policy.asks_a_judge:  # it could decide either way, unless its verdict is recorded
+            is_judged = any(each.kind in JUDGING for each in row.variants)
+            possible = [True] if is_judged and row.made_under.has_context else [False, True]
         else:
             possible = [seems_to_hold_facts(request.sources)]
         idle = set.intersection(*(spared(narrowed, row.tags, each) for each in possible))

@@ -152,6 +152,7 @@ def simulate(policy: Policy, calibration: Calibration | None, row: Observation) 
     is_wrong = None if row.correct is None else not row.correct
     if skipped := skips(policy, row.tags):
         return Simulated(skipped, RoundSignals(None, 0, 1), is_wrong, checked=False)
+    levels = calibration.threshold if calibration else None
     for probes, wave in (*rounds_of(policy, calibration).items(), (None, None)):
         reading = row.readings[probes]
         if (signals := reading.signals if probes else reading.under(policy)) is None:
@@ -163,7 +164,7 @@ def simulate(policy: Policy, calibration: Calibration | None, row: Observation) 
         elif probes and (reading.probes < probes or not settled(policy, signals, probes, row.tags)):
             continue
         try:
-            verdict = decide(policy, signals, calibration and calibration.threshold, tags=row.tags)
+            verdict = decide(policy, signals, levels, tags=row.tags)
             if verdict.action in BY_PART:
                 return _edited(policy, calibration, row, signals)
         except CheckFailed:
@@ -195,7 +196,7 @@ def _passes(policy: Policy, calibration: Calibration | None, signals: Signals, t
     """Whether a mended text with these signals is served whole."""
     signals = calibration.with_risk(signals) if calibration else signals
     try:
-        second = decide(policy, signals, calibration and calibration.threshold, tags=tags)
+        second = decide(policy, signals, calibration.threshold if calibration else None, tags=tags)
     except CheckFailed:
         return False
     return second.action in ("allow", "warn")

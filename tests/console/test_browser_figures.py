@@ -1,10 +1,16 @@
 """Labels and figures, as a person meets them in headless Chromium."""
 
+from concurrent.futures import ThreadPoolExecutor
+
 import pytest
 
-from guardrail import ModelError
+from guardrail import Guard, ModelError
+from guardrail.calibration import calibrate
 from guardrail.testing import ScriptedModel, confident
+from guardrail.values.decision import Cost
 from tests import policies
+from tests.audit.traffic import commit, judged, record
+from tests.calibration.test_grounded import CONTEXT, RIGHT, TRIMMING, row
 from tests.console.browsing import expect, press, sign_in
 from tests.console.site import ANSWER, MADE_UP, MENDED, ask, desk, guard, kettle
 
@@ -77,6 +83,41 @@ def test_failures_are_red_with_their_causes_and_stand_apart(visit):
     page.goto(f"decisions/{raised.value.decision_id}")
     expect(page.locator("#outcome")).to_contain_text("an error, as the model gave no draft")
     expect(page.locator("#served")).to_have_text("No text.")
+
+
+def test_the_forecast_scales_a_sample_up_and_names_the_stronger_models_cost(visit):
+    rules = policies.on_disagreement("escalate", to={"provider": "openai", "name": "dear"})
+    served = guard(rules=rules, escalate_to=confident("Paris"), mode="monitor", sample=0.2)
+
+    def two_checks_in_ten():
+        like, paid = judged(served.policy), Cost(draft=0.001, checks=0.004)
+        unsampled = {"unchecked": "not_sampled", "checked": False, "cost": Cost(draft=0.001)}
+        checked = [record(like, cost=paid, action=action) for action in ("allow", "escalate")]
+        commit(served.audit, [*checked, *(record(like, **unsampled) for _ in range(8))])
+
+    with ThreadPoolExecutor() as pool:  # the browser's driver has this thread's event loop
+        pool.submit(two_checks_in_ten).result()
+    page = visit(served)
+
+    page.goto(".")
+
+    figures = "Served whole50% Withheld0% Escalated50% Cost per 1,0005.00 checks 4.00"
+    expect(page.locator("#forecast dl")).to_have_text(figures)
+    expect(page.locator("#forecast .notice")).to_contain_text("stronger model, for 5 requests")
+
+
+def test_the_certificates_card_counts_sources_apart_from_answers(visit, tmp_path):
+    rows = [row(number, number % 3 == 0, source=number // 3) for number in range(90)]
+    policy = TRIMMING | {"calibration": str(tmp_path / "c.json")}
+    calibrate(rows, policy, max_error=0.3).save(tmp_path / "c.json")
+    served = Guard(policy)
+    served.check("What about my stay?", RIGHT, context=CONTEXT)
+    page = visit(served)
+
+    page.goto(".")
+
+    evidence = "It was tested on 20 sources. The policy released 60 of their answers"
+    expect(page.locator("#certificate")).to_contain_text(evidence)
 
 
 def test_a_link_to_what_if_outlasts_signing_in_and_its_yaml_keeps_variables(visit, monkeypatch):

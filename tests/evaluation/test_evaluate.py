@@ -138,6 +138,7 @@ def test_nothing_of_value_is_overwritten(tmp_path):
 def test_files_that_hold_drafts_are_for_their_owner_alone(tmp_path):
     out, report = tmp_path / "out.jsonl", tmp_path / "report.html"
     modes = set()
+    report.touch(mode=0o644)
     evaluate(
         RECORDED,
         policy(),

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from guardrail import Answer, Guard, InputError, ModelError, ToolCall
+from guardrail import Answer, Guard, InputError, ModelError, Policy, ToolCall
 from guardrail.evaluation import evaluate
 from guardrail.testing import ScriptedModel, confident, guessing
 from guardrail.values.answer import Usage
@@ -86,6 +86,18 @@ def test_a_damaged_decision_is_named(log):
     del second["probes"]
     with pytest.raises(InputError, match=r"row 2: .* it lacks 'probes'"):
         evaluate([first, second], policy())
+
+
+def test_a_monitors_verdicts_on_facts_in_the_prompt_need_no_model(guardrail):
+    guard = Guard(Policy.load("rag").replace(mode="monitor"), model=confident(RIGHT))
+    facts = {"role": "system", "content": f"Answer from this:\n\n{CONTEXT} Rooms cost 90 euros."}
+    guard.ask([facts, {"role": "user", "content": "When is breakfast?"}])
+    assert guard.flush()
+
+    status, said, error = guardrail("eval", "--from-audit", "--json")
+
+    assert (status, error.count("error")) == (0, 0)
+    assert json.loads(said)["overall"]["actions"] == {"allow": 1}
 
 
 def test_a_csv_export_keeps_the_context_and_the_spans(tmp_path):

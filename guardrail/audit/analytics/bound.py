@@ -132,6 +132,7 @@ def _deciding(revision: Revision) -> object:
     policy = without_keys(revision.policy)
     settings = {key: value for key, value in policy.items() if key not in _NOT_DECIDING}
     settings["rules"] = [(rule["when"], rule["action"]) for rule in policy["rules"]]
+    settings["model"] = {**policy.get("model", {}), "allow": None}  # each model has its own bound
     return settings, revision.calibration, revision.signal_version
 
 

@@ -352,10 +352,14 @@ class _RevisionReplayer:
 
     def _require_same_model(self, name: str) -> None:
         then, now = self._past.policy.get("model"), self._document.get("model")
-        if now is None or now == then:
+        if now is None or now == then or not (block := self._policy.model):
             return
-        if now["name"] != (then["name"] if then else name):
-            raise _CannotTell(f'the drafts are from "{name}", not "{now["name"]}"')
+        named_then = then["name"] if then else name
+        is_clients_choice = name != named_then or not block.name
+        is_passed_on = is_clients_choice and block.passes_on and block.allows(name)
+        if not (is_passed_on or block.name in (name, named_then)):
+            instead = f'not "{block.name}"' if block.name else "which `allow` does not list"
+            raise _CannotTell(f'the drafts are from "{name}", {instead}')
         if then and any(now.get(key) != then.get(key) for key in ("params", "revision")):
             raise _CannotTell(f'the drafts are from "{name}" with other settings')
 

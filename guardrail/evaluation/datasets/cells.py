@@ -4,6 +4,7 @@ import ast
 import json
 import math
 import re
+import unicodedata
 import warnings
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
@@ -45,8 +46,9 @@ def is_blank(value: object) -> bool:
 
 def label(value: object) -> bool:
     """Read yes, no, TRUE, 1 and the like."""
-    if (known := _LABELS.get(str(value).strip().upper())) is None:
-        raise ValueError(f'"{value}" is not a label. Write true or false, yes or no, or 1 or 0.')
+    word = unicodedata.normalize("NFKC", str(value)).strip().removesuffix(".").upper()
+    if (known := _LABELS.get(word)) is None:
+        raise ValueError(f'"{value}" is not a label. Write right or wrong, yes or no, or 1 or 0.')
     return known
 
 

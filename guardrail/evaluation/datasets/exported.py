@@ -144,6 +144,7 @@ def _origin(decision: _Decision) -> _Fields:
         "revision": decision["revision"],
         "params": decision["params"],
         "all_probes": probes_in_full(policy),
+        "has_context": bool(decision["signals"].get("has_context")),
         "spot_check": spot_check if decision["sampled"] else None,
         "flaw": _STREAMED if is_streamed else None,
     }

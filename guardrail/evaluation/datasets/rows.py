@@ -60,6 +60,8 @@ class Origin(BaseModel, frozen=True):
     """The caller's model parameters, including tools and the response format."""
     all_probes: bool = True
     """False if the policy could leave probes out, whether or not it did."""
+    has_context: bool = False
+    """Whether its check found facts in the request, so that no rule for lone questions applied."""
     spot_check: Literal["labelled", "waiting"] | None = None
     """For a random spot check, whether a reviewer has labelled it yet. Otherwise None."""
     is_presumed_wrong: bool = False

@@ -72,6 +72,7 @@ class Collector:
     def add(self, result: Result, source: str | None = None) -> None:
         row, record, decision = result.row, result.record, result.record.decision
         marked, removed, cost = row.marked, decision.removed, decision.cost
+        failed, drafted = decision.error is not None, record.draft is not None
         is_wrong = marked.is_wrong(removed, record.edited if decision.replaced else None)
         facts = scored(decision.action, decision.checked, row.known_correct, is_wrong) | {
             "right_text": marked.right_text(),
@@ -81,9 +82,9 @@ class Collector:
             "tokens": decision.usage.input_tokens + decision.usage.output_tokens,
             "cost_draft": cost and cost.draft,
             "cost_checks": cost and cost.checks,
-            "failed": decision.error is not None,
+            "failed": failed,
             "passed_on": not (decision.checked or decision.error),
-            "drafted": record.draft is not None,
+            "drafted": drafted,
             "given": not row.details.calls,
             "unread": bool(decision.replaced) and is_wrong is None,
             "judged": result.grader is not None,
@@ -94,7 +95,7 @@ class Collector:
             self.groups.setdefault(name, []).append(len(self.facts))
         self.facts.append(facts)
         self.signals.append(decision.signals)
-        effect = effect_of(decision.action, failed=facts["failed"], has_draft=facts["drafted"])
+        effect = effect_of(decision.action, failed=failed, has_draft=drafted)
         self.outcomes.append((decision.action, "missed" if facts["error_allowed"] else effect))
         self.units.append(int(digest(source or row.image or row.prompt)[:15], 16))
         self.models |= {row.model: None} if row.model else {}

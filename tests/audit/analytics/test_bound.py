@@ -82,6 +82,14 @@ def test_it_starts_afresh_when_what_decides_changes(change, labelled):
     assert [bound.labelled for bound in log.bounds()] == [labelled]
 
 
+def test_it_goes_on_when_clients_may_name_more_models():
+    block = {"provider": "openai", "name": "large"}
+    label(log := AuditLog(), drawn(log, 3, CHECKED | {"model": block}))
+    drawn(log, 1, CHECKED | {"model": block | {"allow": ["*"]}})
+
+    assert [bound.labelled for bound in log.bounds()] == [3]
+
+
 def test_each_model_has_its_own():
     label(log := AuditLog(), drawn(log, 3, model="large"))
     label(log, drawn(log, 2, model="small"), False)

@@ -222,6 +222,23 @@ def test_replay_says_where_the_stored_signals_cannot_tell(changed, reason):
     assert reason in result.unknown[0].reason
 
 
+@pytest.mark.parametrize(
+    ("block", "unchanged"),
+    [
+        ({"name": "chosen"}, 1),
+        ({"name": "other", "allow": ["*"]}, 1),
+        ({}, 1),
+        ({"name": "other"}, 0),
+        ({"allow": ["other*"]}, 0),
+    ],
+)
+def test_replay_goes_by_the_model_that_the_client_named(block, unchanged):
+    passing_on = policy(model={"provider": "openai", "name": "usual", "allow": ["*"]})
+    commit(log := AuditLog(), [record(judged(passing_on), model="chosen")])
+
+    assert log.replay(policy(model={"provider": "openai", **block})).unchanged == unchanged
+
+
 def test_replay_cannot_tell_near_a_new_threshold_where_probing_stopped_early():
     log, waves = AuditLog(), [{"probes": 2, "drift": {"disagreement": (-0.1, 0.1)}}]
     _, near = traffic(log, [0, 0.25], wave=2, waves=waves)

@@ -32,6 +32,7 @@ def applied(guardrail, text, name="labels.csv"):
     [
         "id,label,note\n{0},right,\n{1},wrong,Grüße\n{2},,\n{0},right,\n",
         "\ufeffMy labels\r\n\r\nID;Correct;Note\r\n{0:.8};WAHR;\r\n {1} ;no;Grüße\r\n;;\r\n",
+        "id,label,note\n{0},Right.,\n{1},ｗｒｏｎｇ,Grüße\n",
         '{{"id": "{0}", "correct": true}}\n{{"id": "{1}", "correct": false, "note": "Grüße"}}\n',
     ],
 )
