@@ -12,7 +12,7 @@ from collections.abc import AsyncGenerator, AsyncIterator, Callable, Mapping, Se
 from contextlib import AbstractAsyncContextManager, asynccontextmanager
 from dataclasses import replace
 from functools import partial
-from typing import Any, ClassVar, Protocol, TypeAlias
+from typing import Any, Protocol, TypeAlias
 from weakref import WeakValueDictionary
 
 import httpx2
@@ -25,10 +25,9 @@ from guardrail.values.request import Request
 
 from .clients import MAX_REPLY_BYTES, Clients, ReplyTooLarge, sending
 from .http_errors import error_in, failed_reply, status_error, without_key
-from .params import TOKEN_LIMITS, Params, Quirks, with_defaults, with_instructions
+from .params import TOKEN_LIMITS, Params, Quirks, Send, with_defaults, with_instructions
 
 Json: TypeAlias = dict[str, Any]
-Send: TypeAlias = Callable[[Any], object]
 
 MALFORMED = (ValueError, LookupError, TypeError, AttributeError, RecursionError)
 """What reading JSON of the wrong shape raises."""
@@ -57,8 +56,8 @@ class ApiModel(ABC):
     routes: tuple[str, ...]
     """The routes that `post` takes. The model's own comes first."""
 
-    _sdk: ClassVar[Any]
-    _key_variable: ClassVar[str]
+    _sdk: Any
+    _key_variable: str
     _streaming: Mapping[str, Any] = {"stream": True}
     _prefix = "/"
     _instructions: object = None

@@ -7,12 +7,16 @@ never changes another caller's request.
 import re
 from collections.abc import Awaitable, Callable, Mapping
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import Any, TypeAlias
+from uuid import NAMESPACE_OID, uuid5
 
 from guardrail.base.errors import ModelError
 from guardrail.values.answer import Answer, Usage
-from guardrail.values.request import Request
+from guardrail.values.request import Message, Request
 from guardrail.values.tools import for_probe
+
+Send: TypeAlias = Callable[[Any], object]
+"""Takes the next piece or chunk of a stream."""
 
 CAPS = ("max_tokens", "max_completion_tokens")
 TOKEN_LIMITS = (*CAPS, "max_output_tokens", "num_predict", "max_new_tokens")
@@ -79,6 +83,18 @@ def with_instructions(request: Request, instructions: object) -> Request | None:
         return None
     system = {"role": "system", "content": instructions}
     return replace(request, messages=(system, *request.messages))
+
+
+def hosted_turns(results: str) -> list[Message]:
+    """The work of a provider's own tools as an ordinary call and its result, which checks read."""
+    if not results:
+        return []
+    id, function = uuid5(NAMESPACE_OID, ascii(results)).hex, {"name": "hosted_tools"}
+    call = {"id": id, "type": "function", "function": function | {"arguments": "{}"}}
+    return [
+        {"role": "assistant", "content": "", "tool_calls": [call]},
+        {"role": "tool", "tool_call_id": id, "content": results},
+    ]
 
 
 @dataclass

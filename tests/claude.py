@@ -52,6 +52,9 @@ class Claude(Upstream):
         self.usages, self.refusals, self._cached = [], [], set()
 
     def _answer(self, body):
+        for holder, key in [(body, "system"), *((turn, "content") for turn in body["messages"])]:
+            if isinstance(holder.get(key), str):
+                holder[key] = [text(holder[key])]
         if self.heads[-1][0].endswith("/count_tokens"):
             return Raw({"input_tokens": len(blocks_of(body))})
         if fault := _fault(body):

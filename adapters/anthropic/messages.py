@@ -93,7 +93,8 @@ def _tool(tool: Json) -> Json:
         return tool
     function = {key: value for key, value in tool["function"].items() if value is not None}
     schema = {"type": "object", **function.pop("parameters", {})}
-    return {**function, "input_schema": schema, **tool.get("anthropic", {})}
+    # With a type, a function would turn into a hosted tool that no check took for one.
+    return _without({**function, "input_schema": schema, **tool.get("anthropic", {})}, "type")
 
 
 def _choice(choice: str | Json, is_parallel: bool) -> Json:
@@ -125,8 +126,9 @@ def _blocks(message: Message) -> list[Json]:
     return blocks
 
 
-def _parts(content: str | list[Json] | None) -> Iterator[Json]:
-    for part in [{"type": "text", "text": content}] if isinstance(content, str) else content or ():
+def _parts(content: Any) -> Iterator[Json]:
+    parts: Any = [{"type": "text", "text": content}] if isinstance(content, str) else content
+    for part in parts or ():
         block = _without(part, "anthropic")
         match part:
             case {"type": "text", "text": text} if not text.strip():  # the API refuses these

@@ -13,10 +13,10 @@ from guardrail.values.answer import Answer
 from guardrail.values.model import ModelSpec
 from guardrail.values.request import Message, Request
 
-from ..api_model import MALFORMED, ApiModel, Assembly, Json, Send, options_of
+from ..api_model import MALFORMED, ApiModel, Assembly, Json, options_of
 from ..http_errors import failed_reply, status_error
 from ..openai.replies import read_completion
-from ..params import Params, with_defaults
+from ..params import Params, Send, hosted_turns, with_defaults
 from .messages import THOUGHTS, MessageEvents, as_completion, request_body, settings_of
 
 _UNSUPPORTED = ("logprobs", "top_logprobs", "frequency_penalty", "presence_penalty", "verbosity")
@@ -162,15 +162,7 @@ def _with_hosted_results(request: Request, answer: Answer) -> Request | None:
     # A web search's pages are encrypted, and only what is cited of them can be read.
     found += [each for block in blocks for each in block.get("citations") or () if "url" in each]
     text = re.sub(r'"encrypted_\w+": "[^"]*"', "", json.dumps(found, ensure_ascii=False))
-    results = {"role": "tool", "tool_call_id": "hosted_tools", "content": text}
-    call = {
-        "id": "hosted_tools",
-        "type": "function",
-        "function": {"name": "hosted_tools", "arguments": "{}"},
-    }
-    turns = ({"role": "assistant", "content": "", "tool_calls": [call]}, results)
-    own = len(request.messages) - request.withheld_turns
-    return replace(request, messages=(*request.messages[:own], *turns, *request.messages[own:]))
+    return replace(request, messages=(*request.messages, *hosted_turns(text)))
 
 
 def from_spec(spec: ModelSpec) -> AnthropicModel:

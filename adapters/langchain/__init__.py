@@ -4,9 +4,9 @@ from typing import TYPE_CHECKING, Any
 
 from guardrail.base.errors import needs_extra
 
-from .adapter_chat_model import AdapterChatModel
 from .chain import GuardedRunnable, guarded
 from .chat_model import GuardedChatModel
+from .model import AdapterChatModel
 from .model import as_model as as_model
 from .model import from_spec as from_spec
 

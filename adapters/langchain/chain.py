@@ -9,14 +9,14 @@ from dataclasses import replace
 from functools import partial
 from typing import Any, TypeVar, cast
 
-from langchain_core.callbacks import BaseCallbackHandler
+from langchain_core.language_models import BaseLLM
 from langchain_core.messages import AIMessage, AIMessageChunk, BaseMessage
 from langchain_core.runnables import Runnable, RunnableConfig, ensure_config
 from langchain_core.runnables.base import RunnableLike, coerce_to_runnable
 from langchain_core.runnables.utils import ConfigurableFieldSpec
 
 from guardrail.base.concurrency import iterate_sync, run_sync
-from guardrail.base.errors import PolicyError
+from guardrail.base.errors import CheckFailed, PolicyError
 from guardrail.guard import Guard, GuardResult
 from guardrail.policy.policy import PolicyLike
 from guardrail.values.answer import Answer, Piece
@@ -30,18 +30,19 @@ from .chain_io import (
     answer_in,
     answer_in_chunk,
     check_input_key,
+    parsed_like,
     read_output,
     with_answer,
     without_draft,
 )
 from .errors import langchain_kinds
-from .hidden_calls import ModelRun, Watcher, detached, invoke, stream
-from .invocation import Invocation
-from .judge import OUT_OF_REACH, candidates, may_answer_unseen, writer_among
-from .messages import as_chunk, is_rewritten, read_chunk, remainder, request_for, shown
+from .hidden_calls import Watcher, invoke, stream
+from .invocation import OUT_OF_REACH, IndirectInvocation, Invocation
+from .messages import ChunkReader, as_chunk, is_rewritten, read, remainder, request_for, shown
 from .model import RunnableModel
 from .params import (
     QuirksByModel,
+    is_cached,
     is_housekeeping,
     portable,
     sampling_settings,
@@ -50,8 +51,16 @@ from .params import (
     wants_structure,
 )
 from .probes import RepeatTripwire, check_repeatable, disarmed, disarmed_arguments
-from .runnables import answering_model, is_chat_model, parses, replace_models, walk
-from .streaming import Send, ShownRun, is_listened_to, relayed
+from .runnables import (
+    Candidate,
+    answering_model,
+    candidates,
+    is_chat_model,
+    parses,
+    replace_models,
+    walk,
+)
+from .streaming import Send, ShownRun, is_listened_to, keeping, relayed
 
 In = TypeVar("In")
 Out = TypeVar("Out")
@@ -77,9 +86,13 @@ def guarded(
 
     A withheld text or message is replaced by the rule's message. A call raises `AnswerWithheld`
     for any other output, if the provider's filter rejects the prompt, or if structured output was
-    escalated to a model (whose answer is in `.decision.text`). A trimmed message is built anew,
-    without the provider's metadata, log probabilities or reasoning blocks. `<think>` text is taken
+    escalated to a model (whose answer is in `.decision.text`). A message that was cut, mended or
+    retried is built anew, without the provider's metadata, log probabilities or reasoning blocks.
+    Mended structured output is validated as the type that the chain gave. `<think>` text is taken
     out of every answer.
+
+    A doubted tool call goes back to the model that wrote it, without running the chain again. If a
+    later step has edited the call, it is withheld.
 
     Under `stream: sentences`, structured output, any parser but `StrOutputParser`, and answers
     with hosted tools are checked whole. Closing a stream stops the model, and is still logged.
@@ -205,13 +218,14 @@ class GuardedRunnable(Runnable[In, Out]):
         with langchain_kinds():
             given = ChainInput.of(value, self._input_key)
             call = self._invocation(given, arguments)
+            decide = partial(call.decide, self.guard, ensure_config()["metadata"])
             if self._gives_decision:
-                return (await call.decide(self.guard, ensure_config()["metadata"])).decision
+                return (await decide()).decision
             async with ShownRun(given.messages) as run:
                 stream = _OutputStream(run, self._output_key, send)
                 is_streamed = send or (is_listened_to() and not parses(self._chain))
-                result = await self._result(call, stream.add if is_streamed else None)
-                output = await self._output(result, given, call.draft, run)
+                result = await decide(stream.add if is_streamed else None)
+                output = await self._output(result, given, call, run)
                 return stream.last(output, result.decision) if send else output
 
     def _invocation(self, given: ChainInput, arguments: dict[str, Any]) -> Invocation:
@@ -224,33 +238,28 @@ class GuardedRunnable(Runnable[In, Out]):
             self._chain, request, given, arguments, self._output_key, self._quirks
         )
 
-    async def _result(self, call: Invocation, send: Send | None) -> GuardResult:
-        metadata = ensure_config()["metadata"]
-        result = await call.decide(self.guard, metadata, send)
-        raises = self._raises or wants_structure(call.request) or is_housekeeping(metadata)
-        if raises and not result.decision.released:
-            raise AnswerWithheld(result.decision)
-        return result
-
     async def _output(
-        self, result: GuardResult, given: ChainInput, draft: Any, run: ShownRun
+        self, result: GuardResult, given: ChainInput, call: Invocation, run: ShownRun
     ) -> Any:
         """Give the result the shape of the chain's own output."""
-        decision, answer, key = result.decision, result.answer, self._output_key
-        is_own = decision.released and not decision.escalation and draft is not None
-        is_own = is_own and not is_rewritten(answer)  # or the output still has what was cut
-        value = answer_in(draft, key) if draft is not None else None
-        if not isinstance(value, str | BaseMessage):
-            if is_own:
-                return draft
+        decision, answer, key, draft = result.decision, result.answer, self._output_key, call.draft
+        is_internal = is_housekeeping(ensure_config()["metadata"])
+        if not decision.released and (self._raises or wants_structure(call.request) or is_internal):
             raise AnswerWithheld(decision)
-        if answer and is_own:
-            answer = replace(answer, native=value)
-        message = await run.end(shown(decision, answer))
-        value = decision.text if isinstance(value, str) else message
+        is_own = decision.released and not decision.escalation and draft is not None
+        is_whole = is_own and not is_rewritten(answer)  # or the output still has what was cut
+        value = answer_in(draft, key) if draft is not None else None
+        if isinstance(value, str | BaseMessage):
+            answer = replace(answer, native=value) if answer and is_whole else answer
+            message = await run.end(shown(decision, answer))
+            value = decision.text if isinstance(value, str) else message
+        elif not is_whole:
+            value = parsed_like(value, answer.text, call.request) if answer and is_own else None
+            if value is None:
+                raise AnswerWithheld(decision)
         if key is None:
             return value
-        return {**(draft if is_own else without_draft(draft, given.whole)), key: value}
+        return {**(draft if is_whole else without_draft(draft, given.whole)), key: value}
 
 
 class _OutputStream:
@@ -284,10 +293,10 @@ class _OutputStream:
         return with_answer({} if is_monitored else output, self._key, rest)
 
 
-class _ChainInvocation(Invocation):
+class _ChainInvocation(IndirectInvocation):
     """One call to a chain. It runs drafts and probes, but takes no other prompts (asides)."""
 
-    takes_asides = False
+    takes_asides, takes_retries = False, True
 
     def __init__(
         self,
@@ -299,44 +308,43 @@ class _ChainInvocation(Invocation):
         quirks: QuirksByModel,
     ) -> None:
         super().__init__(chain, request, given.messages, arguments, quirks)
-        self._drafting = chain
-        """The chain, with any added settings, that produced the draft."""
-        self._writer: ModelRun | None = None
         self._judge: Model | None = None
-        self._config = detached()
         self._given, self._output_key = given, output_key
         self._for_probes = given.snapshot()
         self._gives_text = False
-        self._watcher = Watcher(request)
-        """The watcher of the draft's call."""
-        self._sent: Request | None = None
 
     @property
     def judge(self) -> Model:  # type: ignore[override]
         """The model that wrote the draft, or if unknown `self`, whose judge calls raise."""
-        self._judge = self._judge or self._find_judge()
+        if not self._judge and (writer := self._writer() or self._cached_writer()):
+            self._judge = judge = RunnableModel(writer.bound, self._quirks)
+            is_lasting = any(part is writer.model for part in walk(self._runnable))
+            # A temporary copy of a model would lose its rate-limit state, so use the chain's.
+            judge.service = RunnableModel(writer.model).service if is_lasting else self.service
         return self._judge or self
 
-    def _find_judge(self) -> Model | None:
-        if self._writer:
-            writer = writer_among(candidates(self._drafting, self._config), self._writer)
-        elif self._drafted.is_set() or self._sent:
-            found = candidates(self._drafting, self._config)
-            writer = found[0] if len(found) == 1 and may_answer_unseen(found[0].model) else None
-        else:
-            writer = None
-        if writer is None:
+    def _cached_writer(self) -> Candidate | None:
+        """The chain's only model, if that is a text model, which reports no run on a cache hit."""
+        if self._run or not (self._drafted.is_set() or self._sent):
             return None
-        judge = RunnableModel(writer.bound, self._quirks)
-        is_lasting = any(part is writer.model for part in walk(self._runnable))
-        # A temporary copy of a model would lose its rate-limit state, so use the chain's.
-        judge.service = RunnableModel(writer.model).service if is_lasting else self.service
-        return judge
+        match self._candidates(self._drafting):
+            case [only] if isinstance(only.model, BaseLLM) and is_cached(only.model):
+                return only
+        return None
 
     async def _aside(self, request: Request) -> Answer:
         raise PolicyError(OUT_OF_REACH)
 
-    async def _repeat(self, request: Request) -> Answer:
+    async def _retry(self, request: Request) -> Answer:
+        """Send the calls back to the model that wrote them, as the chain has no place for that."""
+        reply, writer = answer_in(self._reply, self._output_key), self._writer()
+        if not (writer and self._run and self._watcher.author_of(read(reply))):
+            raise CheckFailed("the call cannot go back to a model that the chain hides or edits")
+        call = Invocation(writer.bound, self.request, self._run.prompt, {}, self._quirks)
+        call._reply = reply
+        return await call.generate(request)
+
+    async def _repeat(self, request: Request, send: Send | None) -> Answer:
         chain, value, arguments = self._runnable, self._given.whole, dict(self._arguments)
         if request.purpose == "probe":
             chain = replace_models(disarmed(chain, arguments), uncached)
@@ -345,45 +353,33 @@ class _ChainInvocation(Invocation):
         elif settings := sampling_settings(self._added(request)):  # such as a detector's logprobs
             answering = answering_model(chain)[0]
             chain = replace_models(chain, lambda m: tuned(m, settings) if m is answering else m)
+        watcher = self._watcher_for(request, chain)
 
         async def ask() -> Answer:
-            is_streamed = self._send_chunk and request.purpose == "draft"
-            run = self._stream if is_streamed else invoke
-            return read_output(await run(chain, copy.copy(value), **arguments), self._output_key)
+            if not send:
+                output = await invoke(chain, copy.copy(value), **arguments)
+                return read_output(output, self._output_key)
+            chunks: list[Any] = []  # the chain's own, as later steps may change the model's
+            pass_on = keeping(chunks, self._in_pieces(watcher, send))
+            await stream(chain, copy.copy(value), pass_on, **arguments)
+            return read_output(added_up(chunks), self._output_key)
 
-        if request.purpose != "draft":
-            return await self._observe(Watcher(request), ask, RepeatTripwire())
-        self._watcher, self._drafting = Watcher(request), chain
-        answer = await self._observe(self._watcher, ask, RepeatTripwire())
-        self._writer, self._judge = self._watcher.writer_of(answer), None
-        return replace(answer, request=self._as_sent(self._watcher.prompt_for(answer)))
+        return await self._observe(watcher, ask, RepeatTripwire(), *self._tripwires(request, chain))
 
-    async def _stream(self, chain: Runnable[Any, Any], value: Any, /, **arguments: Any) -> Any:
-        chunks: list[Any] = []
-
-        def keep_and_send(chunk: Any) -> None:
-            chunks.append(chunk)
-            cast("Send", self._send_chunk)(chunk)
-
-        await stream(chain, value, keep_and_send, **arguments)
-        return added_up(chunks)
+    def _as_sent(self, watcher: Watcher, answer: Answer) -> Request | None:
+        if watcher is self._watcher:
+            self._judge = None  # the whole draft may show that another model wrote it
+        return super()._as_sent(watcher, answer)
 
     def _is_read_whole(self) -> bool:
         return super()._is_read_whole() or parses(self._runnable)
 
-    def _listeners(self) -> list[BaseCallbackHandler]:
-        """Return no listeners: later steps of the chain may change the model's chunks."""
-        return []
-
-    def _piece(self, chunk: Any) -> Piece:
+    def _piece(self, chunk: Any, reader: ChunkReader) -> Piece:
         value = answer_in_chunk(chunk, self._output_key)
+        if isinstance(value, AIMessageChunk):
+            return replace(reader.read(value), native=chunk)
         self._gives_text |= isinstance(value, str)
-        text = value if isinstance(value, str) else ""
-        piece = read_chunk(value) if isinstance(value, AIMessageChunk) else Piece(str(text))
-        if piece.text and self._sent is None:
-            self._writer = self._watcher.writer_of(Answer(piece.text))
-            self._sent = self._as_sent(self._watcher.prompt_for(Answer(piece.text)))
-        return replace(piece, native=chunk, request=self._sent)
+        return Piece(str(value) if isinstance(value, str) else "", native=chunk)
 
     def _chunk(self, piece: Piece) -> Any:
         if piece.native is None:

@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import reduce
 from typing import Any
@@ -16,6 +17,7 @@ from langchain_core.messages import (
 from langchain_core.prompt_values import ChatPromptValue, PromptValue
 from langchain_core.prompts import BasePromptTemplate
 from langchain_core.runnables import AddableDict, Runnable, RunnableSequence
+from pydantic import TypeAdapter
 from pydantic_core import to_jsonable_python
 
 from guardrail.base.errors import InputError, PolicyError, unknown
@@ -23,6 +25,7 @@ from guardrail.values.answer import Answer
 from guardrail.values.request import Request
 
 from .messages import read, reworded
+from .params import fits
 from .runnables import unbind
 
 _USUAL_KEYS = ("question", "input", "query", "messages")
@@ -87,6 +90,19 @@ def read_output(output: Any, key: str | None) -> Answer:
     if not isinstance(value, str):
         value = "" if value is None else json.dumps(_plain(value), ensure_ascii=False)
     return Answer(str(value), native=output)
+
+
+def parsed_like(value: Any, mended: str, request: Request) -> Any:
+    """Parse mended JSON as the type of the draft's `value`, or return `None` if it does not fit."""
+    draft = read_output(value, None).text
+    schemas = [tool["function"].get("parameters", {}) for tool in request.params.get("tools", ())]
+    with suppress(ValueError, TypeError):
+        kind: Any = list[type(value[0])] if isinstance(value, list) and value else type(value)  # type: ignore[misc]
+        parse = TypeAdapter(kind).validate_json
+        # The type must be all that there is to know, and a tool's schema must still hold.
+        if parse(draft) == value and all(fits(mended, s) for s in schemas if fits(draft, s)):
+            return parse(mended)
+    return None
 
 
 def answer_in(output: Any, key: str | None) -> Any:
@@ -188,7 +204,7 @@ def _in_shape(given: Any, before: BaseMessage, after: BaseMessage) -> Any:
 
 def _plain(value: Any) -> Any:
     if isinstance(value, BaseMessage):  # its id and metadata would differ in every probe
-        return read(value).content
+        return replace(read(value), text=str(value.text)).content
     if isinstance(value, Mapping):
         return {str(key): _plain(item) for key, item in value.items()}
     if isinstance(value, list | tuple):

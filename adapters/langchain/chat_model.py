@@ -1,9 +1,8 @@
 """`GuardedChatModel`: a chat model whose every answer has passed a guard."""
 
 from collections.abc import AsyncIterator, Iterator, Mapping, Sequence
-from contextlib import nullcontext
 from functools import partial
-from typing import Any, Self, cast
+from typing import Any, Self
 
 from langchain_core.language_models import (
     BaseChatModel,
@@ -12,6 +11,7 @@ from langchain_core.language_models import (
     ModelProfile,
 )
 from langchain_core.messages import AIMessage, AIMessageChunk, BaseMessage
+from langchain_core.messages.ai import UsageMetadata, add_usage
 from langchain_core.runnables import Runnable, RunnableBinding, RunnableConfig, ensure_config
 from pydantic import Field, PrivateAttr, model_validator
 
@@ -24,7 +24,7 @@ from guardrail.values.request import Request
 from .errors import langchain_kinds
 from .hidden_calls import invoke, uncounted
 from .invocation import Invocation
-from .messages import is_rewritten, parse_json, remainder, request_for, shown
+from .messages import ChunkReader, is_rewritten, parse_json, remainder, request_for, shown
 from .model import RunnableModel
 from .params import (
     QuirksByModel,
@@ -36,7 +36,7 @@ from .params import (
     wants_structure,
 )
 from .runnables import is_chat_model, replace_models, tracing_params, unbind, walk
-from .streaming import OneMethodChatModel, Send
+from .streaming import OneMethodChatModel, Send, keeping
 
 
 class GuardedChatModel(OneMethodChatModel):
@@ -46,10 +46,10 @@ class GuardedChatModel(OneMethodChatModel):
     message, but where structured output was asked for, `AnswerWithheld` is raised.
 
     A spoken reply is checked by its transcript, and `n` above 1 is refused. Probes are sent with
-    `store=False`. With `previous_response_id`, a withheld or trimmed reply has no id to continue
-    from. The decision's `usage` is the full cost; `get_usage_metadata_callback` can be off by one
-    call after an escalation or `AnswerWithheld`. A decision has a note if the model's settings
-    differ from those that the policy was calibrated with.
+    `store=False`. With `previous_response_id`, a reply that was withheld, cut, mended or retried
+    has no id to continue from. The decision's `usage` is the full cost;
+    `get_usage_metadata_callback` can be off by one call after an escalation or `AnswerWithheld`. A
+    decision has a note if the model's settings differ from those of the policy's calibration.
 
     Like the other wrappers, it can be deep-copied or pickled with `cloudpickle` if its model can
     (`ChatOpenAI` cannot). The copy writes to the same audit log.
@@ -135,6 +135,16 @@ class GuardedChatModel(OneMethodChatModel):
         structured = self._unbound.with_structured_output(schema, include_raw=include_raw, **kwargs)
         return template._guard_models_in(structured)
 
+    def invoke(
+        self, input: LanguageModelInput, config: RunnableConfig | None = None, **kwargs: Any
+    ) -> AIMessage:
+        return BaseChatModel.invoke(self._with_metadata(config), input, config, **kwargs)
+
+    async def ainvoke(
+        self, input: LanguageModelInput, config: RunnableConfig | None = None, **kwargs: Any
+    ) -> AIMessage:
+        return await BaseChatModel.ainvoke(self._with_metadata(config), input, config, **kwargs)
+
     def stream(
         self, input: LanguageModelInput, config: RunnableConfig | None = None, **kwargs: Any
     ) -> Iterator[AIMessageChunk]:
@@ -146,7 +156,10 @@ class GuardedChatModel(OneMethodChatModel):
         return BaseChatModel.astream(self._with_metadata(config), input, config, **kwargs)
 
     def _with_metadata(self, config: RunnableConfig | None) -> Self:
-        """Copy the model with the config's metadata, which LangChain omits when streaming."""
+        """Copy the model with the config's metadata.
+
+        LangChain omits that when it streams, as it also does in `invoke` if a graph listens.
+        """
         metadata = ensure_config(config)["metadata"] | (self.metadata or {})
         return self.model_copy(update={"metadata": metadata})
 
@@ -177,60 +190,52 @@ class GuardedChatModel(OneMethodChatModel):
             with uncounted():
                 reply: AIMessage = await invoke(self.model, messages, **arguments)
             return reply
-        with langchain_kinds():
-            return await self._guarded(messages, arguments, metadata, send)
-
-    async def _guarded(
-        self,
-        messages: list[BaseMessage],
-        arguments: dict[str, Any],
-        metadata: Mapping[str, Any],
-        send: Send | None,
-    ) -> AIMessage:
         params = portable(unbind(self.model)[1] | arguments)
         if self._response_format and "tools" not in params:  # set in a provider's own format
             params.setdefault("response_format", self._response_format)
         model = self.model.bind(model=arguments["model"]) if "model" in arguments else self.model
-        request = request_for(messages, params, self._answer_tools)
-        call = _ChatInvocation(model, request, messages, arguments, self._quirks)
         sent: list[AIMessageChunk] = []
+        with langchain_kinds():
+            request = request_for(messages, params, self._answer_tools)
+            call = _ChatInvocation(model, request, messages, arguments, self._quirks)
+            result = await call.decide(self.guard, metadata, send and keeping(sent, send))
+            return remainder(self._release(result, call), sent)
 
-        def keep_and_send(chunk: AIMessageChunk) -> None:
-            sent.append(chunk)
-            cast("Send", send)(chunk)
-
-        result = await call.decide(self.guard, metadata, send and keep_and_send)
-        return remainder(self._release(result, request, call.draft), sent)
-
-    def _release(self, result: GuardResult, request: Request, draft: AIMessage | None) -> AIMessage:
-        decision = result.decision
+    def _release(self, result: GuardResult, call: "_ChatInvocation") -> AIMessage:
+        decision, request = result.decision, call.request
         if not decision.released and (self.raise_on_withheld or wants_structure(request)):
             raise AnswerWithheld(decision)
         message = shown(decision, result.answer)
-        if not decision.released and draft:
-            message.usage_metadata = draft.usage_metadata
-            message.response_metadata["model_name"] = draft.response_metadata.get("model_name")
+        if call.draft and (decision.retried or not decision.released):
+            message.usage_metadata = call.usage or call.draft.usage_metadata
+            message.response_metadata["model_name"] = call.draft.response_metadata.get("model_name")
         is_new = decision.escalation or is_rewritten(result.answer)
-        if is_new and request.wants_json:  # where OpenAI's parser looks for it
-            message.additional_kwargs = message.additional_kwargs | {
-                "parsed": parse_json(decision.text)
-            }
+        if is_new and result.answer and request.wants_json:  # where OpenAI's parser looks for it
+            parsed = {"parsed": parse_json(result.answer.text)}
+            message.additional_kwargs = message.additional_kwargs | parsed
         return message
 
 
 class _ChatInvocation(Invocation):
     """One call to a chat model. Draft tokens are counted from the released message only."""
 
+    usage: UsageMetadata | None = None
+    """The tokens of the draft, and of the second reply if its tool call was sent back."""
     _is_held = False
 
-    async def generate(self, request: Request) -> Answer:
-        with uncounted() if request.purpose == "draft" else nullcontext():
-            return await super().generate(request)
+    async def _repeat(self, request: Request, send: Send | None) -> Answer:
+        if request.purpose != "draft":
+            return await super()._repeat(request, send)
+        with uncounted():
+            answer = await super()._repeat(request, send)
+        if usage := getattr(answer.native, "usage_metadata", None):
+            self.usage = add_usage(self.usage, usage)
+        return answer
 
-    def _piece(self, chunk: Any) -> Piece:
+    def _piece(self, chunk: Any, reader: ChunkReader) -> Piece:
         """With tools, stop streaming once reasoning appears: it must precede the text."""
         if "tools" in self.request.params and not self._is_monitored:
             self._is_held |= isinstance(chunk.content, list) and any(
                 block["type"] == "reasoning" for block in chunk.content_blocks
             )
-        return Piece("") if self._is_held else super()._piece(chunk)
+        return Piece("") if self._is_held else reader.read(chunk)

@@ -6,7 +6,7 @@ All that relies on how LangChain and LangGraph keep their context is here.
 from collections.abc import Awaitable, Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from contextvars import ContextVar, copy_context
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Any, cast
 from uuid import UUID
 
@@ -25,17 +25,9 @@ from guardrail.values.request import Request
 from .errors import model_error
 from .messages import has_failed, hosted_results, read
 from .params import instructions_in, shaping
+from .runnables import ModelRun
 
 _GRAPH_KEYS = ("__pregel", "checkpoint_", "langgraph_", "ls_integration")
-
-
-@dataclass(frozen=True)
-class ModelRun:
-    """What a model reported to callbacks as it started."""
-
-    serialized: Mapping[str, Any]
-    name: str | None
-    arguments: Mapping[str, Any]
 
 
 class Watcher(BaseCallbackHandler):
@@ -44,18 +36,18 @@ class Watcher(BaseCallbackHandler):
     run_inline = True
 
     def __init__(self, request: Request, config: RunnableConfig | None = None) -> None:
-        self.purpose = request.purpose
-        self._config = config or detached()
+        self.request, self.config = request, config or detached()
         self.trace: Trace | None = None
         self.hosted_results = ""
         self.fallback: str | None = None
         """The model that answered after another had failed."""
         self.settings: dict[str, Any] = {}
         """The settings that the last chat model was actually called with."""
+        self.instructions: str | None = None
+        """Its `instructions`, which the Responses API shows it as a system message."""
         self.runs: dict[UUID, ModelRun] = {}
         self._failed: list[str | None] = []
         self._filled_template: list[BaseMessage] = []
-        self._prompts: dict[UUID, list[BaseMessage]] = {}
         self._replies: dict[UUID, BaseMessage] = {}
 
     def on_chain_end(self, outputs: Any, **run: Any) -> None:
@@ -65,20 +57,17 @@ class Watcher(BaseCallbackHandler):
     def on_chat_model_start(
         self, serialized: dict[str, Any], messages: list[list[BaseMessage]], **run: Any
     ) -> None:
-        arguments = run.get("invocation_params") or {}
-        system = [SystemMessage(text)] if (text := instructions_in(arguments)) else []
-        self._start(serialized, [*system, *messages[-1]], run)
-        self.settings = shaping(arguments)
+        arguments = self._start(serialized, messages[-1], run).arguments
+        self.settings, self.instructions = shaping(arguments), instructions_in(arguments)
 
     def on_llm_start(self, serialized: dict[str, Any], prompts: list[str], **run: Any) -> None:
         self._start(serialized, [HumanMessage(prompts[-1])], run)
 
-    def _start(
-        self, serialized: dict[str, Any], prompt: list[BaseMessage], run: Mapping[str, Any]
-    ) -> None:
+    def _start(self, serialized: dict[str, Any], prompt: list[BaseMessage], run: Any) -> ModelRun:
         name = (run.get("metadata") or {}).get("ls_model_name")
-        self.runs[run["run_id"]] = ModelRun(serialized, name, run.get("invocation_params") or {})
-        self._prompts[run["run_id"]], self.trace = prompt, None
+        started = ModelRun(serialized, name, run.get("invocation_params") or {}, prompt)
+        self.runs[run["run_id"]], self.trace = started, None
+        return started
 
     def _name(self, run: UUID) -> str | None:
         return self.runs[run].name if run in self.runs else None
@@ -94,31 +83,23 @@ class Watcher(BaseCallbackHandler):
     def on_llm_error(self, error: BaseException, **run: Any) -> None:
         self._failed.append(self._name(run["run_id"]))
 
-    def prompt_for(self, answer: Answer) -> list[BaseMessage]:
-        """The prompt of the model whose reply is this answer, or else of the last model.
-
-        A cached text model and a provider's bare client report no run, so the template is used.
-        """
-        run = self._run_of(answer)
-        return self._prompts[run] if run else self._filled_template
-
-    def writer_of(self, answer: Answer) -> ModelRun | None:
-        """Return the run of the model that wrote this answer, or else of the last model."""
-        run = self._run_of(answer)
-        return self.runs[run] if run else None
-
-    def is_verbatim(self, answer: Answer) -> bool:
-        """Whether the answer is a model's reply, unchanged by any later step."""
-        return self._replied(answer) is not None
-
-    def _run_of(self, answer: Answer) -> UUID | None:
-        return self._replied(answer) or next(reversed(self._prompts), None)
-
-    def _replied(self, answer: Answer) -> UUID | None:
+    def author_of(self, answer: Answer) -> ModelRun | None:
+        """Return the run of the model whose reply is this answer, unchanged by any later step."""
         for run, reply in reversed(self._replies.copy().items()):
             if read(reply).content.strip() == answer.content.strip():
-                return run
+                return self.runs.get(run)
         return None
+
+    def writer_of(self, answer: Answer) -> ModelRun | None:
+        """Return the run of the answer's author, or else of the last model."""
+        return self.author_of(answer) or next(reversed(self.runs.values()), None)
+
+    def prompt_of(self, run: ModelRun | None) -> list[BaseMessage]:
+        """A cached text model and a provider's bare client report no run: the template counts."""
+        if run is None:
+            return self._filled_template
+        text = instructions_in(run.arguments)
+        return [SystemMessage(text), *run.prompt] if text else run.prompt
 
     async def observe(
         self, name: str, ask: Callable[[], Awaitable[Answer]], *handlers: BaseCallbackHandler
@@ -126,14 +107,15 @@ class Watcher(BaseCallbackHandler):
         """Get an answer that only this watcher sees. A failure becomes a `ModelError`."""
         token = current_watcher.set(self)
         try:
-            with quietly(self._config, self, *handlers):
+            with quietly(self.config, self, *handlers):
                 answer = await ask()
         except GuardrailError:
             raise
         except Exception as error:
             if getattr(error, "code", None) == "content_filter":
                 return Answer("", finish_reason="content_filter", refused=True)
-            if self.purpose == "aside" and type(error).__name__ == "LengthFinishReasonError":
+            is_cut_off = type(error).__name__ == "LengthFinishReasonError"
+            if is_cut_off and self.request.purpose == "aside":
                 # OpenAI's client raises this when structured output hits the token limit.
                 text = cast("Any", error).completion.choices[0].message.content
                 return Answer(text or "", finish_reason="length")
@@ -160,13 +142,15 @@ class Watcher(BaseCallbackHandler):
             return answer
         # A total cost of 0 is LangChain's only sign of a cache hit.
         usage = getattr(messages[-1], "usage_metadata", None) or {}
-        if self.purpose == "probe" and usage.get("total_cost") == 0:
+        if self.request.purpose == "probe" and usage.get("total_cost") == 0:
             raise ModelError("LangChain's cache answered the probe; give the model cache=False")
         if has_failed(messages[-1]):
             raise ModelError("the model broke off its answer with an error", retryable=True)
         *_, last = replies = list(map(read, messages))
+        note = f"{self.fallback} answered in place of a model that failed"
         return replace(
             answer,
+            notes=(note,) if self.fallback else (),
             finish_reason=last.finish_reason,
             refused=last.refused,
             top_logprobs=last.top_logprobs,

@@ -2,26 +2,26 @@
 
 import asyncio
 from collections.abc import AsyncGenerator, Awaitable, Callable, Mapping
-from contextlib import aclosing
+from contextlib import aclosing, suppress
 from dataclasses import replace
-from functools import partial
 from typing import Any
 
 from langchain_core.callbacks import BaseCallbackHandler
 from langchain_core.messages import AIMessageChunk, BaseMessage
-from langchain_core.runnables import Runnable
+from langchain_core.runnables import Runnable, RunnableConfig
 
 from guardrail.base.errors import InputError, ModelError
 from guardrail.guard import Guard, GuardResult
 from guardrail.values.answer import Answer, Piece
 from guardrail.values.request import Request, passages_of
 
+from ..params import hosted_turns
 from .chain_io import added_up
 from .errors import failure_kind, with_kind
 from .hidden_calls import Watcher, detached, quietly
-from .messages import reworded, to_openai
-from .model import RunnableModel
-from .params import QuirksByModel, choices, instructions_in, setting, shaping, wants_structure
+from .messages import reworded, sent_back, to_openai
+from .model import RunnableModel, is_first_draft
+from .params import QuirksByModel, choices, setting, shaping, wants_structure
 from .probes import (
     SideEffectTripwire,
     check_draft,
@@ -30,9 +30,14 @@ from .probes import (
     hosts_tools,
     side_effects,
 )
-from .runnables import answering_model
-from .streaming import Send, relayed
+from .runnables import Candidate, ModelRun, answering_model, candidates, writer_among
+from .streaming import Send, keeping
 
+OUT_OF_REACH = (
+    "the guard cannot reach a model that wrote this answer, and sends the sources to no other. "
+    "Wrap that model in GuardedChatModel, name a judge in the checker's `model` block, or choose "
+    "a local checker"
+)
 _RESULTS = "The tools have been run already. Their results:"
 _ROLES = ("developer", "user", "assistant", "tool", "function")
 """A message with any other role, such as "context", counts as a system message."""
@@ -40,6 +45,9 @@ _ROLES = ("developer", "user", "assistant", "tool", "function")
 
 class Invocation(RunnableModel):
     """A `Model` for one call. It sends the caller's own messages, so no provider field is lost."""
+
+    graph_config: RunnableConfig | None = None
+    """The surrounding graph's config, for calls that need its stream writer and store."""
 
     def __init__(
         self,
@@ -55,14 +63,16 @@ class Invocation(RunnableModel):
         """The draft in LangChain's own form, once there is one."""
         self._effects = side_effects(runnable, arguments)
         self._drafted = asyncio.Event()
-        self._hosted_results = ""
+        self._watcher, self._drafting = Watcher(request), runnable
+        """The watcher of the draft's call, and the Runnable that was asked, with added settings."""
+        self._reply: Any = None
+        """The first draft's message, which goes back to the model if its tool call is doubted."""
         self._failure: type[Exception] | None = None
         self._is_calibrated = False
         self._is_monitored = False
         model, bound = answering_model(runnable)
         self._choices = choices(model, {**bound, **arguments})
         self._wants_logprobs = bool(setting(model, {**bound, **arguments}, "logprobs"))
-        self._instructions = instructions_in(arguments) or self._instructions
         if hasattr(self, "params"):
             self.params = {**self.params, **shaping(arguments)}
 
@@ -117,22 +127,6 @@ class Invocation(RunnableModel):
             update={"response_metadata": metadata, "chunk_position": None}
         )
 
-    def stream(self, request: Request) -> AsyncGenerator[Piece | Answer, None]:
-        return relayed(partial(self._streamed, request))
-
-    async def _streamed(self, request: Request, send: Send) -> Answer:
-        chunks: list[Any] = []
-
-        def keep_and_send(piece: Piece) -> None:
-            chunks.append(piece.native)
-            send(piece)
-
-        try:
-            return await super()._streamed(request, keep_and_send)
-        except asyncio.CancelledError:  # a rule stopped the stream; keep the output's shape
-            self.draft = added_up([chunk for chunk in chunks if chunk is not None])
-            raise
-
     def _refuse_side_effects(self, guard: Guard) -> None:
         """In enforce mode, reject side effects before drafting. Other modes let probes fail."""
         if guard.policy.mode != "enforce":
@@ -144,30 +138,45 @@ class Invocation(RunnableModel):
         allowed = self._effects if has_probes else None
         self._draft_tripwire = SideEffectTripwire(allowed, may_withhold=True)
 
-    async def generate(self, request: Request) -> Answer:
+    async def _answer(self, request: Request, send: Send | None) -> Answer:
         if request.purpose == "aside":
             return await self._aside(request)
         if request.purpose == "probe":
-            return await self._repeat(await self._with_hosted_results(request))
+            return await self._repeat(await self._with_hosted_results(request), None)
+        if request.withheld_turns:
+            # Its reasoning may quote the withheld call, and is signed over turns that nobody keeps.
+            return replace(await self._retry(request), native=None)
+        answer = await self._first_draft(request, send)
+        if not (found := hosted_turns(self._watcher.hosted_results)):
+            return answer
+        sent = answer.request or self.request  # the model was shown these too
+        return replace(answer, request=replace(sent, messages=(*sent.messages, *found)))
+
+    async def _first_draft(self, request: Request, send: Send | None) -> Answer:
+        pieces: list[Piece] = []
         try:
-            answer = await self._repeat(request)
+            answer = await self._repeat(request, send and keeping(pieces, send))
         except ModelError as error:
             self._failure = failure_kind(error)
             raise
-        self.draft = answer.native
+        except asyncio.CancelledError:  # a rule stopped the stream; keep the output's shape
+            self.draft = added_up([each.native for each in pieces if each.native is not None])
+            raise
+        self.draft = self._reply = answer.native
         self._drafted.set()
-        if not self._hosted_results:
-            return answer
-        sent = answer.request or self.request  # the model was shown these too
-        results = {"role": "system", "content": f"{_RESULTS}\n{self._hosted_results}"}
-        return replace(answer, request=replace(sent, messages=(results, *sent.messages)))
+        return answer
 
     async def _aside(self, request: Request) -> Answer:
-        return await super().generate(request)
+        return await super()._answer(request, None)
 
-    async def _repeat(self, request: Request) -> Answer:
-        """Make the caller's call, for the draft or with a probe's question."""
-        return await self._ask(request, self._runnable, self._arguments, self._added(request))
+    async def _repeat(self, request: Request, send: Send | None) -> Answer:
+        """Make the caller's call, for a draft or with a probe's question."""
+        return await self._ask(request, self._runnable, self._arguments, self._added(request), send)
+
+    async def _retry(self, request: Request) -> Answer:
+        answer = await self._repeat(request, None)
+        self.draft = answer.native
+        return answer
 
     def _added(self, request: Request) -> dict[str, Any]:
         """The settings that the guard has added to the caller's."""
@@ -177,47 +186,71 @@ class Invocation(RunnableModel):
         """Add the draft's hosted tool results to a probe, which may not run those tools."""
         if hosts_tools(self._effects):
             await self._drafted.wait()
-        if not self._hosted_results:
+        if not (results := self._watcher.hosted_results):
             return probe
-        return probe.as_probe(f"{probe.question}\n\n{_RESULTS}\n{self._hosted_results}")
+        return probe.as_probe(f"{probe.question}\n\n{_RESULTS}\n{results}")
+
+    def _messages_for(self, request: Request) -> list[BaseMessage]:
+        if request.purpose == "aside":
+            return super()._messages_for(request)
+        if request.purpose == "probe":
+            return reworded(self.messages, self.request, request)
+        turns = sent_back(self._reply, request) if request.withheld_turns else []
+        return [*self.messages, *turns]
+
+    def _watcher_for(self, request: Request, runnable: Runnable[Any, Any]) -> Watcher:
+        watcher = Watcher(request, self.graph_config)
+        if is_first_draft(request):
+            self._watcher, self._drafting = watcher, runnable
+        return watcher
 
     async def _observe(
         self, watcher: Watcher, ask: Callable[[], Awaitable[Answer]], *handlers: BaseCallbackHandler
     ) -> Answer:
         answer = await super()._observe(watcher, ask, *handlers)
-        if watcher.purpose != "draft":
+        if watcher is not self._watcher:
             return answer
-        self._hosted_results = watcher.hosted_results
-        if watcher.settings:  # a fallback, a configurable field or a function may have chosen them
-            known = {} if watcher.fallback else getattr(self, "params", {})
-            self.params = {**known, **watcher.settings}
         if not self._wants_logprobs and answer.top_logprobs:  # only a detector asked for them
             watcher.drop_logprobs()
-        self.name = watcher.fallback or self.name
-        if not (watcher.fallback and self._is_calibrated):
+        # A fallback, a configurable field, a function or middleware may have chosen otherwise.
+        name = (run := watcher.writer_of(answer)) and run.name
+        is_other = name not in (None, self.name) and (watcher.fallback or hasattr(self, "params"))
+        if watcher.settings:
+            self.params = {**({} if is_other else getattr(self, "params", {})), **watcher.settings}
+        self.name = name or self.name
+        if not (is_other and self._is_calibrated):
             return answer
         note = f"the calibration was not made for {self.name}, and certifies nothing of it"
         return replace(answer, notes=(*answer.notes, note))
 
-    def _as_sent(self, prompt: list[BaseMessage]) -> Request | None:
+
+class IndirectInvocation(Invocation):
+    """A call in which a chain or middleware stands before the model, and may change its prompt."""
+
+    _run: ModelRun | None = None
+    """The run of the model that wrote the draft."""
+    _sent: Request | None = None
+
+    def _as_sent(self, watcher: Watcher, answer: Answer) -> Request | None:
         """The prompt that the model really got, for detectors, the log and a stronger model."""
-        if not prompt:
+        if watcher is not self._watcher:
             return None
-        try:
+        self._run = watcher.writer_of(answer)
+        prompt, asked, self._sent = watcher.prompt_of(self._run), self.request, None
+        with suppress(InputError):  # a message in a form that only its provider reads
             turns = [
                 m if m["role"] in _ROLES else m | {"role": "system"} for m in to_openai(prompt)
             ]
-            question = self.request.question
-            if all(turn["role"] != "user" for turn in turns):  # a request needs one
-                turns.append({"role": "user", "content": question})
-            sent = Request.of(turns, params=self.request.params)
-        except InputError:  # a message in a form that only its provider reads
-            return None
-        reword = question if question in sent.prompt else None
-        asked = self.request
-        return replace(sent, reword=reword, answer_tools=asked.answer_tools, context=asked.context)
+            if turns and all(turn["role"] != "user" for turn in turns):  # a request needs one
+                turns.append({"role": "user", "content": asked.question})
+            sent = Request.of(turns, params=asked.params)
+            reword = asked.question if asked.question in sent.prompt else None
+            self._sent = replace(asked, messages=sent.messages, reword=reword)
+        return self._sent
 
-    def _messages_for(self, request: Request) -> list[BaseMessage]:
-        if request.purpose == "probe":
-            return reworded(self.messages, self.request, request)
-        return list(self.messages) if request.purpose == "draft" else super()._messages_for(request)
+    def _candidates(self, runnable: Runnable[Any, Any]) -> list[Candidate]:
+        return candidates(runnable, self._watcher.config)
+
+    def _writer(self) -> Candidate | None:
+        """The model that wrote the draft, if it is one of those that the guard can reach."""
+        return self._run and writer_among(self._candidates(self._drafting), self._run)

@@ -4,14 +4,16 @@ import json
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
+from itertools import filterfalse
 from typing import Any
-from uuid import NAMESPACE_OID, uuid4, uuid5
+from uuid import uuid4
 
 from langchain_core.messages import (
     AIMessage,
     AIMessageChunk,
     BaseMessage,
     HumanMessage,
+    convert_to_messages,
     convert_to_openai_messages,
 )
 from langchain_core.messages.ai import UsageMetadata
@@ -24,6 +26,7 @@ from guardrail.values.decision import Decision
 from guardrail.values.request import Message, Request
 
 from ..openai.replies import finish_reason, read_logprobs, read_tokens
+from ..params import hosted_turns
 from .params import answer_tools
 
 METADATA_KEY = "guardrail"
@@ -77,6 +80,13 @@ def reworded(messages: Sequence[BaseMessage], draft: Request, probe: Request) ->
     return [*messages[:turn], message.model_copy(update=update), *messages[turn + 1 :]]
 
 
+def sent_back(reply: AIMessage, retry: Request) -> list[BaseMessage]:
+    """The turns that return doubted calls. Providers want their own message, with its reasoning."""
+    turn, *results = retry.messages[-retry.withheld_turns :]
+    has_ids = all(call["id"] for call in [*reply.tool_calls, *reply.invalid_tool_calls])
+    return convert_to_messages([reply if has_ids else turn, *results])
+
+
 def read(message: BaseMessage) -> Answer:
     """Convert a chat model's reply to an `Answer`, with the original message as `native`."""
     if not isinstance(message, AIMessage):
@@ -86,7 +96,7 @@ def read(message: BaseMessage) -> Answer:
     if _dict(metadata, "prompt_feedback").get("block_reason"):  # Gemini's, with no reply at all
         reason = "content_filter"
     transcript = _dict(message.additional_kwargs, "audio").get("transcript")
-    said = "\n\n".join(dict.fromkeys(filter(None, [str(message.text), transcript])))
+    said = "\n\n".join(dict.fromkeys(filter(None, [str(_final(message).text), transcript])))
     blocks: Sequence[Any] = message.content_blocks
     refusals = [block["refusal"] for block in blocks if block["type"] == "refusal"]
     refusal = "".join(refusals) or message.additional_kwargs.get("refusal") or ""
@@ -108,8 +118,17 @@ def read(message: BaseMessage) -> Answer:
     )
 
 
-def read_chunk(chunk: BaseMessage) -> Piece:
-    return Piece(str(chunk.text), native=chunk, **_logprobs(chunk))
+class ChunkReader:
+    """Reads the chunks of one stream. Only a block's first chunk says that it is commentary."""
+
+    def __init__(self) -> None:
+        self._commentary: set[object] = set()
+
+    def read(self, chunk: BaseMessage) -> Piece:
+        blocks = [block for block in chunk.content if isinstance(block, dict)]
+        self._commentary |= {block.get("index") for block in blocks if _is_commentary(block)}
+        is_answer = self._commentary.isdisjoint(block.get("index") for block in blocks)
+        return Piece(str(chunk.text) if is_answer else "", native=chunk, **_logprobs(chunk))
 
 
 def hosted_results(message: BaseMessage) -> str:
@@ -161,6 +180,7 @@ def shown(decision: Decision, answer: Answer | None) -> AIMessage:
         message = AIMessage(decision.text)
     else:
         message = write(answer, (decision.escalation or decision).model)
+        message = _final(message) if decision.mode == "enforce" else message
         if decision.text != answer.text:
             content = _with_text(message.content, answer.text, decision.text)
             message = message.model_copy(update={"content": content})
@@ -172,7 +192,7 @@ def shown(decision: Decision, answer: Answer | None) -> AIMessage:
 
 
 def is_rewritten(answer: Answer | None) -> bool:
-    """Whether the guard cut text from a released answer, which drops its native message."""
+    """Whether a released answer was cut, mended or retried, which drops its native message."""
     return answer is not None and answer.native is None
 
 
@@ -213,10 +233,25 @@ def parse_json(text: str) -> Any:
     return None
 
 
+def _is_commentary(block: object) -> bool:
+    """Whether the Responses API marks a block as said on the way to the answer."""
+    return isinstance(block, dict) and block.get("extras", block).get("phase") == "commentary"
+
+
+def _final(message: AIMessage) -> AIMessage:
+    if isinstance(message.content, str) or not any(map(_is_commentary, message.content)):
+        return message
+    return message.model_copy(update={"content": [*filterfalse(_is_commentary, message.content)]})
+
+
 def _usage(message: AIMessage) -> Usage:
     usage = _dict(vars(message), "usage_metadata")
-    cached = _dict(usage, "input_token_details").get("cache_read") or 0
-    return Usage(usage.get("input_tokens", 0), usage.get("output_tokens", 0), cached)
+    cache = _dict(usage, "input_token_details")
+    read, written = cache.get("cache_read") or 0, cache.get("cache_creation") or 0
+    prompt = usage.get("input_tokens", 0)
+    # xAI and Gemini count reasoning in the total alone.
+    output = max(usage.get("output_tokens", 0), usage.get("total_tokens", 0) - prompt)
+    return Usage(prompt, output, read, written)
 
 
 def _logprobs(message: BaseMessage) -> dict[str, Any]:
@@ -237,24 +272,11 @@ def _finish_reason(message: BaseMessage) -> str:
 def _to_openai(message: BaseMessage) -> list[Message]:
     if isinstance(message, AIMessage):  # its reasoning means nothing to another provider
         plain = message.model_copy(update={"content": str(message.text)})
-        return [*_hosted_turns(message), *convert_to_openai_messages([plain])]
+        return [*hosted_turns(hosted_results(message)), *convert_to_openai_messages([plain])]
     if isinstance(message.content, str):
         return convert_to_openai_messages([message])
     message = message.model_copy(update={"content": list(map(_convertible, message.content))})
     return convert_to_openai_messages([message], text_format="block")
-
-
-def _hosted_turns(message: AIMessage) -> list[Message]:
-    """The work of a provider's own tools, as an ordinary tool call and its result."""
-    if not (results := hosted_results(message)):
-        return []
-    call_id = uuid5(NAMESPACE_OID, ascii(results)).hex
-    function = {"name": "hosted_tools", "arguments": "{}"}
-    call = {"id": call_id, "type": "function", "function": function}
-    return [
-        {"role": "assistant", "content": "", "tool_calls": [call]},
-        {"role": "tool", "tool_call_id": call_id, "content": results},
-    ]
 
 
 def _standard_blocks(message: BaseMessage) -> list[Any]:

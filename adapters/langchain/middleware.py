@@ -3,10 +3,9 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Mapping
 from contextlib import suppress
 from dataclasses import replace
-from functools import partial
 from typing import Any
 
 from langchain.agents.middleware import AgentMiddleware, ModelRequest, ModelResponse
@@ -16,8 +15,9 @@ from langchain.agents.structured_output import (
     ProviderStrategyBinding,
     ToolStrategy,
 )
+from langchain_core.callbacks import BaseCallbackHandler
 from langchain_core.messages import AIMessage, BaseMessage, ToolMessage
-from langchain_core.runnables import Runnable, ensure_config
+from langchain_core.runnables import Runnable, RunnableConfig, ensure_config
 from langgraph.errors import GraphBubbleUp
 from langgraph.func import task
 from langgraph.types import interrupt
@@ -26,22 +26,21 @@ from pydantic import BaseModel, ConfigDict, ValidationError
 from guardrail.audit import AlreadyResolved, AuditLog
 from guardrail.audit.entry import ReviewVerdict
 from guardrail.base.concurrency import call, caller_is_blocking, in_thread, run_sync
-from guardrail.base.errors import InputError, ModelError, PolicyError
+from guardrail.base.errors import GuardrailError, InputError, ModelError, PolicyError
 from guardrail.checkers.prompts import Prompt
 from guardrail.guard import Guard, GuardResult
 from guardrail.policy.policy import PolicyLike
-from guardrail.values.answer import Answer, Piece
+from guardrail.values.answer import Answer
 from guardrail.values.decision import AnswerWithheld, Decision
 from guardrail.values.request import Request
 from guardrail.values.sources import readable
 
-from .errors import langchain_kinds
+from .errors import langchain_kinds, model_error
 from .hidden_calls import Watcher, has_checkpointer
-from .invocation import Invocation
-from .judge import Candidate, OtherModelTripwire, candidates, writer_among
+from .invocation import OUT_OF_REACH, IndirectInvocation
 from .messages import METADATA_KEY, is_rewritten, read, request_for, shown
-from .model import RunnableModel
-from .params import QuirksByModel, portable
+from .model import RunnableModel, is_first_draft
+from .params import QuirksByModel, fits, portable
 from .runnables import serialized_of
 from .streaming import ShownRun, is_listened_to
 
@@ -55,8 +54,9 @@ _HOW = (
 class GuardMiddleware(AgentMiddleware[Any, Any, Any]):
     """Checks each of an agent's answers before its state, stream or checkpointer gets it.
 
-    A withheld answer is replaced by the rule's message. If the agent has a `response_format`,
-    `AnswerWithheld` is raised. `ModelRetryMiddleware` retries neither that nor a permanent failure.
+    A withheld answer or tool call is replaced by the rule's message. If the agent has a
+    `response_format`, `AnswerWithheld` is raised, and a mended answer is parsed again.
+    `ModelRetryMiddleware` retries neither that error nor a permanent failure.
 
     Args:
         guard: A `Guard`, or a policy as `Guard` takes it.
@@ -103,7 +103,7 @@ class GuardMiddleware(AgentMiddleware[Any, Any, Any]):
 
         async def decide() -> GuardResult:
             try:
-                return await step.decide(self.guard, step.config["metadata"], send)
+                return await step.decide(self.guard, step.graph_config["metadata"], send)
             except ModelError:
                 if step.pause:
                     raise step.pause from None
@@ -129,7 +129,7 @@ class GuardMiddleware(AgentMiddleware[Any, Any, Any]):
             decision = result.decision
             return decision.model_dump(mode="json") if decision.awaits_review else None
 
-        def fits(text: str) -> bool:
+        def parses(text: str) -> bool:
             return not step.format or step.format.respond(AIMessage(text)) is not None
 
         # If nothing is held and nothing is fresh, a rerun has lost the answer, so ask again.
@@ -138,30 +138,29 @@ class GuardMiddleware(AgentMiddleware[Any, Any, Any]):
                 return fresh[0]
         step.response = None
         decision = Decision.model_validate(held)
-        return await in_thread(_wait_for_review, self.guard.audit, decision, fits)
+        return await in_thread(_wait_for_review, self.guard.audit, decision, parses)
 
     async def _release(
         self, step: _AgentStep, result: GuardResult, run: ShownRun
     ) -> ModelResponse[Any]:
-        decision, draft = result.decision, step.response
+        decision, answer, draft = result.decision, result.answer, step.response
         was_structured = draft is not None and draft.structured_response is not None
         if not decision.released and (self._raises or step.format or was_structured):
             raise AnswerWithheld(decision)
-        message = shown(decision, result.answer)
-        message.name = message.name or step.config["metadata"].get("lc_agent_name")
-        if draft and result.answer and not decision.escalation:
-            original = step.draft
-            if was_structured and decision.removed and decision.mode == "enforce":
-                raise AnswerWithheld(decision)
-            if is_rewritten(result.answer):  # the answer's calls may have been renamed
-                message.tool_calls = original.tool_calls
-            elif was_structured:  # a caveat would break the JSON
-                message.content = original.content
-            messages = [message if m is original else m for m in draft.result]
+        if decision.message and (step.format or was_structured):  # a caveat would break the JSON
+            bare = decision.text.removesuffix(f"\n\n{decision.message}")
+            decision = decision.model_copy(update={"text": bare})
+        message = shown(decision, answer)
+        message.name = message.name or step.graph_config["metadata"].get("lc_agent_name")
+        is_mended = was_structured and decision.removed and decision.mode == "enforce"
+        if draft and answer and not (decision.escalation or is_mended):
+            if is_rewritten(answer):  # its calls may have been renamed
+                message.tool_calls = step.draft.tool_calls
+            messages = [message if m is step.draft else m for m in draft.result]
             response = ModelResponse(messages, draft.structured_response)
-        elif not step.format:
+        elif not (step.format or is_mended):
             response = ModelResponse([message])
-        elif (parsed := step.format.respond(message)) is not None:
+        elif step.format and (parsed := step.format.respond(message)):
             response = parsed
         else:
             raise AnswerWithheld(decision)
@@ -169,7 +168,7 @@ class GuardMiddleware(AgentMiddleware[Any, Any, Any]):
         return response
 
 
-class _AgentStep(Invocation):
+class _AgentStep(IndirectInvocation):
     """One call that an agent makes to its model. Only that is repeated, so no tool runs again."""
 
     def __init__(
@@ -184,37 +183,23 @@ class _AgentStep(Invocation):
         request = request_for(messages, portable(arguments), names | {_ANSWER})
         offered = {"tools": asked.tools, "tool_choice": asked.tool_choice}
         super().__init__(asked.model, request, messages, offered | asked.model_settings, quirks)
-        self.config = ensure_config()
-        """The graph's config, which inner middleware needs for its stream writer and store."""
+        self.graph_config: RunnableConfig = ensure_config()
         self.response: ModelResponse[Any] | None = None
         """The agent's response for the draft."""
         self.pause: GraphBubbleUp | None = None
         """An interrupt from inner middleware, which is not a failure and must reach the graph."""
         self._asked, self._handler = asked, handler
-        self._watcher = Watcher(request)
-        """The watcher of the draft's call."""
-        self._drafting: Runnable[Any, Any] = asked.model
-        """The model that was passed to the handler for the draft."""
-        self._sent: Request | None = None
-        """The draft's prompt, to which middleware further in may have added passages."""
         self._is_verbatim = True
         """Whether the draft and its probes have come back as a model wrote them."""
 
     def _is_read_whole(self) -> bool:
         return bool(self.format) or self.request.wants_json
 
-    def _piece(self, chunk: Any) -> Piece:
-        piece = super()._piece(chunk)
-        if piece.text and self._sent is None:
-            self._sent = self._as_sent(self._watcher.prompt_for(Answer(piece.text)))
-        return replace(piece, request=self._sent)
-
     async def _aside(self, request: Request) -> Answer:
         if _is_judge_call(request) and self._writer_knows_all() and (writer := self._writer()):
             # Middleware further in would add its own instructions, passages and tools to this.
             return await RunnableModel(writer.bound, self._quirks).generate(request)
-        form = {key: v for key, v in request.params.items() if key == "response_format"}
-        return await self._ask(request, self._for_asides(), form, request.params)
+        return await super()._aside(request)
 
     def _writer_knows_all(self) -> bool:
         """Whether the model has already seen everything in the judge's prompt."""
@@ -223,54 +208,45 @@ class _AgentStep(Invocation):
         shown = "\n".join(map(readable, self._sent.messages))
         return all(passage.strip() in shown for passage in self._sent.context or ())
 
-    def _writer(self) -> Candidate | None:
-        """The agent's own model, unless middleware further in had another one answer."""
-        run = self._watcher.writer_of(read(self.draft) if self.draft else Answer(""))
-        return writer_among(candidates(self._drafting, self.config), run) if run else None
-
-    def _tripwires(self, request: Request, model: Runnable[Any, Any]) -> list[OtherModelTripwire]:
+    def _tripwires(self, request: Request, model: Runnable[Any, Any]) -> list[BaseCallbackHandler]:
         """Restrict judge calls to the models asked for the draft. `model` is our copy."""
+        usual = super()._tripwires(request, model)
         writers = [run.serialized for run in self._watcher.runs.values()]
         if not (writers and _is_judge_call(request)):
-            return []
-        pairs = zip(*(candidates(m, self.config) for m in (self._drafting, model)), strict=True)
+            return usual
+        pairs = zip(self._candidates(self._drafting), self._candidates(model), strict=True)
         copies = [
             serialized_of(new.model) for old, new in pairs if serialized_of(old.model) in writers
         ]
-        return [OtherModelTripwire(self.name, [*writers, *copies])]
+        return [*usual, _OtherModelTripwire(self.name, [*writers, *copies])]
 
-    async def _send(
+    async def _observe(
+        self, watcher: Watcher, ask: Callable[[], Awaitable[Answer]], *handlers: BaseCallbackHandler
+    ) -> Answer:
+        answer = await super()._observe(watcher, ask, *handlers)
+        self._is_verbatim &= watcher.request.purpose == "aside" or bool(watcher.author_of(answer))
+        return answer
+
+    async def _invoke(
         self, request: Request, model: Runnable[Any, Any], arguments: dict[str, Any]
     ) -> Answer:
         """Send a request through the agent's handler, so inner middleware can redact it."""
         messages = self._messages_for(request)
-        settings = dict(arguments)
         changes: dict[str, Any] = {
             "model": model,
-            "tools": settings.pop("tools", []),
-            "tool_choice": settings.pop("tool_choice", None),
-            "model_settings": settings,
+            "tools": arguments.pop("tools", []),
+            "tool_choice": arguments.pop("tool_choice", None),
+            "model_settings": arguments,
         }
         if request.purpose == "aside":
             changes |= {"system_message": None, "response_format": None, "messages": messages}
         else:
-            changes["messages"] = messages[-len(self._asked.messages) :]
-        ask = partial(self._answer, request, self._asked.override(**changes))
-        watcher = Watcher(request, self.config)
-        if request.purpose == "draft":
-            self._watcher, self._drafting, self._sent = watcher, model, None
-        answer = await self._observe(watcher, ask, *self._tripwires(request, model))
-        self._is_verbatim &= request.purpose == "aside" or watcher.is_verbatim(answer)
-        if request.purpose != "draft":
-            return answer
-        self._sent = self._as_sent(watcher.prompt_for(answer))
-        return replace(answer, request=self._sent)
-
-    async def _answer(self, request: Request, asked: ModelRequest[Any]) -> Answer:
+            changes["messages"] = messages[1:] if self._asked.system_message else messages
+        asked = self._asked.override(**changes)
         try:
             response: ModelResponse[Any] = await call(self._handler, asked)
         except GraphBubbleUp as pause:
-            if request.purpose == "draft":
+            if is_first_draft(request):
                 self.pause = pause
             raise
         if request.purpose == "draft":
@@ -282,6 +258,26 @@ class _AgentStep(Invocation):
         unknown = answered - request.answer_tools
         calls = (replace(c, name=_ANSWER) if c.name in unknown else c for c in answer.tool_calls)
         return replace(answer, tool_calls=tuple(calls))
+
+
+class _OtherModelTripwire(BaseCallbackHandler):
+    """Stops the judge's call as it starts, if middleware has given it to another model."""
+
+    raise_error = True
+    run_inline = True
+
+    def __init__(self, name: str, writers: list[Mapping[str, Any]]) -> None:
+        self._name, self._writers = name, writers
+        self._error: GuardrailError = PolicyError(OUT_OF_REACH)
+
+    def on_llm_error(self, error: BaseException, **run: Any) -> None:
+        """Keep the primary model's error, to raise it if its fallback is then blocked."""
+        if isinstance(error, Exception):
+            self._error = model_error(self._name, error)
+
+    def on_chat_model_start(self, serialized: dict[str, Any], *args: Any, **run: Any) -> None:
+        if serialized not in self._writers:
+            raise self._error from None
 
 
 def _is_judge_call(request: Request) -> bool:
@@ -322,6 +318,8 @@ class _ResponseFormat:
                 parsed = ProviderStrategyBinding.from_schema_spec(spec).parse(AIMessage(text))
             except ValueError:
                 continue
+            if spec.schema_kind == "json_schema" and not fits(text, spec.json_schema):
+                continue
             receipts = [ToolMessage(text, tool_call_id=c["id"], name=c["name"]) for c in calls]
             return ModelResponse([message, *receipts], parsed)
         return None
@@ -345,7 +343,9 @@ class _Resolution(BaseModel):
     note: str | None = None
 
 
-def _wait_for_review(log: AuditLog, decision: Decision, fits: Callable[[str], bool]) -> GuardResult:
+def _wait_for_review(
+    log: AuditLog, decision: Decision, parses: Callable[[str], bool]
+) -> GuardResult:
     """Interrupt until the decision is resolved, by the resume value or in the review queue.
 
     Neither the interrupt nor the checkpoint holds the draft. What is released is read back from
@@ -357,7 +357,7 @@ def _wait_for_review(log: AuditLog, decision: Decision, fits: Callable[[str], bo
         reply = interrupt(payload)
         try:
             if log.outcome(decision.id).status == "pending":
-                _resolve(log, decision, reply, fits)
+                _resolve(log, decision, reply, parses)
             break
         except InputError as error:
             payload = payload | {"error": str(error)}
@@ -377,12 +377,14 @@ def _wait_for_review(log: AuditLog, decision: Decision, fits: Callable[[str], bo
     return GuardResult(reviewed, answer)
 
 
-def _resolve(log: AuditLog, decision: Decision, reply: object, fits: Callable[[str], bool]) -> None:
+def _resolve(
+    log: AuditLog, decision: Decision, reply: object, parses: Callable[[str], bool]
+) -> None:
     try:
         given = _Resolution.model_validate(reply)
     except ValidationError:
         raise InputError(f"the draft has not been reviewed. {_HOW}") from None
-    if given.text and not fits(given.text):
+    if given.text and not parses(given.text):
         raise InputError("the text must be JSON that fits the agent's response_format")
     with suppress(AlreadyResolved):  # someone else was quicker, and their verdict stands
         log.resolve(decision.id, **dict(given))

@@ -1,36 +1,38 @@
-"""LangChain's models as the guard's `Model`: to be guarded, to paraphrase, or to escalate to."""
+"""LangChain's models as the guard's `Model`, and the guard's own as LangChain's chat models."""
 
 from __future__ import annotations
 
-import copy
 import os
-from collections.abc import AsyncGenerator, Awaitable, Callable, Mapping
+from collections.abc import AsyncGenerator, Awaitable, Callable, Mapping, Sequence
+from contextlib import aclosing
 from dataclasses import replace
 from functools import partial
 from typing import Any
 
 from langchain_core.callbacks import BaseCallbackHandler
-from langchain_core.language_models import BaseLanguageModel
-from langchain_core.messages import AIMessage, BaseMessage, convert_to_messages
+from langchain_core.language_models import BaseLanguageModel, LangSmithParams, LanguageModelInput
+from langchain_core.messages import AIMessage, AIMessageChunk, BaseMessage, convert_to_messages
 from langchain_core.runnables import Runnable, RunnableSequence
+from pydantic import Field, field_validator
 
 from guardrail.base import plugins
 from guardrail.base.errors import InputError, PolicyError, needs_extra
 from guardrail.guard import Guard
 from guardrail.policy.policy import PolicyLike
+from guardrail.values import model as models
 from guardrail.values.answer import Answer, Piece
-from guardrail.values.model import Model, ModelSpec, WhiteBox
+from guardrail.values.model import Model, ModelSpec, Streaming, WhiteBox
 from guardrail.values.request import Request
 from guardrail.values.tools import for_probe
 
+from ..openai.requests import for_chat, unmarked
 from ..params import Params, Quirks, with_instructions
-from .adapter_chat_model import AdapterChatModel
-from .hidden_calls import Watcher, invoke
-from .messages import read, read_chunk
+from .hidden_calls import Watcher, current_watcher, invoke
+from .messages import ChunkReader, read, remainder, to_openai, write
 from .params import (
     QuirksByModel,
     for_asides,
-    instructions_in,
+    portable,
     sampling_settings,
     shaping,
     tuned,
@@ -39,7 +41,7 @@ from .params import (
 )
 from .probes import SideEffectTripwire, check_repeatable, disarmed, disarmed_arguments
 from .runnables import answering_model, name_of, replace_models, unbind
-from .streaming import ChunkListener, Send, relayed
+from .streaming import ChunkListener, OneMethodChatModel, Send, relayed
 
 
 class RunnableModel:
@@ -56,59 +58,43 @@ class RunnableModel:
         self._runnable = runnable
         self._quirks = {} if quirks is None else quirks
         self._draft_tripwire = SideEffectTripwire(allowed=None)
-        self._send_chunk: Send | None = None
         model, bound = answering_model(runnable)
+        self._is_claude = "anthropic" in type(model).__name__.lower()
         self._adapter = model.model if isinstance(model, AdapterChatModel) else None
         self.service = getattr(self._adapter, "service", self._adapter or model)
         """Identifies the provider, so that all its wrappers share rate-limit pauses."""
-        self._instructions = instructions_in(bound)
-        self._instructed: Request | None = None
-        """A streamed draft's request, with the model's own `instructions` added."""
         if isinstance(model, BaseLanguageModel):  # otherwise it is hidden in a function
-            self._instructions = self._instructions or instructions_in(dict(model))
             inner = getattr(self._adapter, "params", {})
             self.params = shaping(inner) | shaping(dict(model)) | shaping(bound)
-
-    def with_abilities(self) -> Model:
-        """Return `self`, wrapped as a `WhiteBox` if the underlying model is one."""
-        return _WhiteBoxModel(self, self._adapter) if isinstance(self._adapter, WhiteBox) else self
+        if isinstance(self._adapter, WhiteBox):
+            self.read = self._adapter.read  # by which the guard recognises a white-box model
 
     def guard(self, policy: Guard | PolicyLike) -> Guard:
         """Return a guard over this model, or raise if the policy cannot work with it."""
-        model = self.with_abilities()
-        return policy.using(model) if isinstance(policy, Guard) else Guard(policy, model=model)
+        return policy.using(self) if isinstance(policy, Guard) else Guard(policy, model=self)
 
     async def prepare(self) -> None:
         await plugins.prepare(self._adapter)
 
     async def generate(self, request: Request) -> Answer:
-        runnable = self._for_asides() if request.purpose == "aside" else self._runnable
-        params = request.params if request.purpose == "draft" else for_probe(request.params)
+        return await self._answer(request, None)
+
+    def stream(self, request: Request) -> AsyncGenerator[Piece | Answer, None]:
+        return relayed(partial(self._answer, request))
+
+    async def _answer(self, request: Request, send: Send | None) -> Answer:
+        """Turn the request's params into a Runnable and its arguments, and ask that."""
+        runnable, params = self._runnable, request.params
+        if request.purpose == "aside":  # without the caller's tools and format
+            runnable = replace_models(runnable, for_asides, without_answer_form)
+        if request.purpose != "draft":
+            params = for_probe(params)
         arguments = {key: params[key] for key in ("stop", "response_format") if params.get(key)}
         if isinstance(arguments.get("stop"), str):
             arguments["stop"] = [arguments["stop"]]
         if params.get("tools"):
             runnable = self._with_tools(runnable, params)
-        return await self._ask(request, runnable, arguments, params)
-
-    def stream(self, request: Request) -> AsyncGenerator[Piece | Answer, None]:
-        return relayed(partial(copy.copy(self)._streamed, request))
-
-    def _for_asides(self) -> Runnable[Any, Any]:
-        """Return the model without the caller's tools and format, for paraphrasing or judging."""
-        plain: Runnable[Any, Any] = replace_models(self._runnable, for_asides, without_answer_form)
-        return plain
-
-    async def _streamed(self, request: Request, send: Send) -> Answer:
-        self._instructed = with_instructions(request, self._instructions)
-        self._send_chunk = lambda chunk: send(self._piece(chunk))
-        return await self.generate(request)
-
-    def _piece(self, chunk: Any) -> Piece:
-        return replace(read_chunk(chunk), request=self._instructed)
-
-    def _listeners(self) -> list[BaseCallbackHandler]:
-        return [ChunkListener(self._send_chunk)] if self._send_chunk else []
+        return await self._ask(request, runnable, arguments, params, send)
 
     async def _ask(
         self,
@@ -116,47 +102,67 @@ class RunnableModel:
         runnable: Runnable[Any, Any],
         arguments: Mapping[str, Any],
         wanted: Mapping[str, Any],
+        send: Send | None,
     ) -> Answer:
         """Call the model with the `wanted` settings, adjusting and retrying if they fail."""
-        if request.purpose != "draft":
+        if not is_first_draft(request):
             runnable = replace_models(disarmed(runnable, arguments), uncached)
             arguments = disarmed_arguments(arguments)
         keywords = {*arguments, *unbind(runnable)[1]}
-        quirks = self._quirks.setdefault(self.name, Quirks())
 
         async def call(settings: dict[str, Any]) -> Answer:
             # A keyword, such as a bound temperature, would win over the copy's field.
             overrides = {key: settings[key] for key in settings.keys() & keywords}
             model = replace_models(runnable, partial(tuned, settings=settings))
-            return await self._send(request, model, {**arguments, **overrides})
+            watcher = self._watcher_for(request, model)
+            listeners = [ChunkListener(self._in_pieces(watcher, send))] if send else []
+            ask = partial(self._invoke, request, model, {**arguments, **overrides})
+            return await self._observe(watcher, ask, *listeners, *self._tripwires(request, model))
 
-        params = Params(sampling_settings(wanted), request.purpose, quirks)
-        answer = await params.ask(self.name, call)
-        sent = answer.request or with_instructions(request, self._instructions)
-        return replace(answer, request=sent)
+        quirks = self._quirks.setdefault(self.name, Quirks())
+        return await Params(sampling_settings(wanted), request.purpose, quirks).ask(self.name, call)
 
-    async def _send(
+    async def _invoke(
         self, request: Request, model: Runnable[Any, Any], arguments: dict[str, Any]
     ) -> Answer:
-        async def ask() -> Answer:
-            reply = await invoke(model, self._messages_for(request), **arguments)
-            return read(AIMessage(reply) if isinstance(reply, str) else reply)
+        reply = await invoke(model, self._messages_for(request), **arguments)
+        return read(AIMessage(reply) if isinstance(reply, str) else reply)
 
-        return await self._observe(Watcher(request), ask)
+    def _messages_for(self, request: Request) -> list[BaseMessage]:
+        return convert_to_messages((unmarked if self._is_claude else for_chat)(request.messages))
+
+    def _watcher_for(self, request: Request, runnable: Runnable[Any, Any]) -> Watcher:
+        return Watcher(request)
+
+    def _tripwires(self, request: Request, model: Runnable[Any, Any]) -> list[BaseCallbackHandler]:
+        return [self._draft_tripwire if is_first_draft(request) else SideEffectTripwire()]
 
     async def _observe(
         self, watcher: Watcher, ask: Callable[[], Awaitable[Answer]], *handlers: BaseCallbackHandler
     ) -> Answer:
-        tripwire = self._draft_tripwire if watcher.purpose == "draft" else SideEffectTripwire()
-        listeners = self._listeners() if watcher.purpose == "draft" else []
-        answer = await watcher.observe(self.name, ask, tripwire, *listeners, *handlers)
-        if not watcher.fallback:
-            return answer
-        note = f"{watcher.fallback} answered in place of a model that failed"
-        return replace(answer, notes=(*answer.notes, note))
+        answer = await watcher.observe(self.name, ask, *handlers)
+        return replace(answer, request=self._as_sent(watcher, answer))
 
-    def _messages_for(self, request: Request) -> list[BaseMessage]:
-        return convert_to_messages(request.messages)
+    def _as_sent(self, watcher: Watcher, answer: Answer) -> Request | None:
+        """The request as the model really got it, if that is not the one that it was given."""
+        return with_instructions(watcher.request, watcher.instructions)
+
+    def _in_pieces(self, watcher: Watcher, send: Send) -> Send:
+        """Pass a stream's chunks on as pieces. The first with text says what the model got."""
+        reader, has_begun = ChunkReader(), False
+
+        def send_piece(chunk: Any) -> None:
+            nonlocal has_begun
+            piece = self._piece(chunk, reader)
+            if piece.text and not has_begun:
+                piece = replace(piece, request=self._as_sent(watcher, Answer(piece.text)))
+                has_begun = True
+            send(piece)
+
+        return send_piece
+
+    def _piece(self, chunk: Any, reader: ChunkReader) -> Piece:
+        return reader.read(chunk)
 
     def _with_tools(self, runnable: Any, params: Mapping[str, Any]) -> Runnable[Any, Any]:
         choice = params.get("tool_choice")
@@ -164,22 +170,83 @@ class RunnableModel:
             choice = choice.get("function", {}).get("name")
         chosen = {"tool_choice": "any" if choice == "required" else choice} if choice else {}
         try:
-            bound: Runnable[Any, Any] = runnable.bind_tools(params["tools"], **chosen)
+            bound: Runnable[Any, Any] = runnable.bind_tools(unmarked(params["tools"]), **chosen)
         except (NotImplementedError, AttributeError):
             raise InputError(f"{self.name} cannot call tools") from None
         return bound
 
 
-class _WhiteBoxModel:
-    """Adds `read`, the method by which the guard recognises a white-box model."""
+def is_first_draft(request: Request) -> bool:
+    """Whether this is the application's own call. Only that may have side effects."""
+    return request.purpose == "draft" and not request.withheld_turns
 
-    def __init__(self, model: RunnableModel, reader: WhiteBox) -> None:
-        self.name, self.takes_asides, self.params = model.name, model.takes_asides, model.params
-        self.prepare, self.generate, self.stream = model.prepare, model.generate, model.stream
-        self.service, self.judge, self._reader = model.service, model.judge, reader
 
-    async def read(self, request: Request, text: str) -> Answer:
-        return await self._reader.read(request, text)
+class AdapterChatModel(OneMethodChatModel):
+    """One of the guard's own models as a LangChain chat model. It checks nothing itself.
+
+    Over `TransformersModel` it passes its trace to the enclosing guard, so EUQ works if this is
+    the last model in the chain. Over a model from `guardrail.testing` it tells drafts from probes,
+    so that a chain can be tested.
+
+    Attributes:
+        model: A `Model`, or a function from chat messages to text.
+        temperature: The sampling temperature.
+        max_tokens: The most tokens in an answer.
+        top_p: The share of probability that tokens are sampled from.
+        seed: The seed for sampling.
+        stop: Texts that end an answer.
+    """
+
+    model: Any = Field(exclude=True)
+    temperature: float | None = None
+    max_tokens: int | None = None
+    top_p: float | None = None
+    seed: int | None = None
+    stop: list[str] | None = None
+
+    _is_a_model = field_validator("model")(staticmethod(models.as_model))
+
+    @property
+    def _llm_type(self) -> str:
+        return "guardrail-adapter"
+
+    @property
+    def _identifying_params(self) -> dict[str, Any]:
+        return shaping(getattr(self.model, "params", {})) | shaping(dict(self))
+
+    def bind_tools(
+        self, tools: Sequence[Any], *, tool_choice: str | None = None, **kwargs: Any
+    ) -> Runnable[LanguageModelInput, AIMessage]:
+        return self.bind(**kwargs, **portable({"tools": tools, "tool_choice": tool_choice}))
+
+    def _get_ls_params(self, stop: list[str] | None = None, **kwargs: Any) -> LangSmithParams:
+        return super()._get_ls_params(stop or self.stop, **{"model": self.model.name, **kwargs})
+
+    async def _reply(
+        self,
+        messages: list[BaseMessage],
+        arguments: dict[str, Any],
+        metadata: Mapping[str, Any],
+        send: Send | None,
+    ) -> AIMessage:
+        watcher = current_watcher.get()
+        request = Request.of(to_openai(messages), params=portable(dict(self) | arguments))
+        await plugins.prepare(self.model)
+        request = replace(request, purpose=watcher.request.purpose) if watcher else request
+        sent: list[AIMessageChunk] = []
+        if send and isinstance(self.model, Streaming):
+            async with aclosing(self.model.stream(request)) as items:
+                async for item in items:
+                    if isinstance(item, Answer):
+                        answer = item
+                    elif item.text:
+                        sent.append(AIMessageChunk(content=item.text))
+                        send(sent[-1])
+        else:
+            answer = await self.model.generate(request)
+        if watcher:  # not in the message, which histories and checkpoints would store
+            watcher.trace = answer.trace
+        return remainder(write(answer, self.model.name), sent)
 
 
 def as_model(model: object) -> Model:
@@ -201,7 +268,7 @@ def as_model(model: object) -> Model:
             f"{type(model).__name__} is not a chat model. "
             "To guard a chain, use guardrail.adapters.langchain.guarded(chain, policy)."
         )
-    return RunnableModel(model).with_abilities()
+    return RunnableModel(model)
 
 
 def from_spec(spec: ModelSpec) -> Model:

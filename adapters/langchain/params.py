@@ -6,14 +6,13 @@ from typing import Any, TypeAlias
 
 from langchain_core.caches import BaseCache
 from langchain_core.globals import get_llm_cache
-from langchain_core.language_models import BaseChatModel
+from langchain_core.language_models import BaseChatModel, BaseLanguageModel
 from langchain_core.tools import StructuredTool
 from langchain_core.utils.function_calling import convert_to_json_schema, convert_to_openai_tool
 
 from guardrail.values.request import Request
 
 from ..params import CAPS, TOKEN_LIMITS, Quirks, is_for_answer_only
-from .runnables import copy_of
 
 QuirksByModel: TypeAlias = dict[str, Quirks]
 """What has been learned about each model, by its name. It is kept from call to call."""
@@ -113,6 +112,11 @@ def answer_tools(tools: Sequence[Any], tool_choice: object) -> frozenset[str]:
     return frozenset(tool["function"]["name"] for tool in _openai_tools(schemas))
 
 
+def fits(text: str, schema: Any) -> bool:
+    """Whether the text is JSON under the schema, which LangChain does not check for a dict."""
+    return Request((), {"response_format": response_format(schema)}).fits_format(text)
+
+
 def wants_structure(request: Request) -> bool:
     """Whether structured output is expected, so a rule's plain message would not parse."""
     is_forced = isinstance(request.params.get("tool_choice"), dict)
@@ -136,9 +140,20 @@ def is_housekeeping(metadata: Mapping[str, Any]) -> bool:
     return metadata.get("lc_source") in ("summarization", "tool_selection", "tool_emulation")
 
 
+def copy_of(model: BaseChatModel, update: Mapping[str, Any]) -> BaseChatModel:
+    """Copy a model so that callbacks see the copy's settings, not the original's cached ones."""
+    copied = model.model_copy(update=update)
+    vars(copied).pop("_serialized", None)
+    return copied
+
+
+def is_cached(model: BaseLanguageModel[Any]) -> bool:
+    has_cache = isinstance(model.cache, BaseCache) or get_llm_cache() is not None
+    return has_cache and model.cache is not False
+
+
 def uncached(model: BaseChatModel) -> BaseChatModel:
-    is_cached = isinstance(model.cache, BaseCache) or get_llm_cache() is not None
-    return model.model_copy(update={"cache": False}) if is_cached else model
+    return model.model_copy(update={"cache": False}) if is_cached(model) else model
 
 
 def sampling_settings(params: Mapping[str, Any]) -> dict[str, Any]:

@@ -12,8 +12,8 @@ from pydantic import BaseModel
 from guardrail.base.errors import InputError, PolicyError
 from guardrail.values.tools import STORING, for_probe, hosted_tools, is_harmless, stored_state
 
-from .params import NESTED
-from .runnables import copy_of, replace_models, unbind, uses_responses_api, walk
+from .params import NESTED, copy_of
+from .runnables import replace_models, unbind, uses_responses_api, walk
 
 _HISTORY = "RunnableWithMessageHistory"
 _GRAPHS = ("langgraph", "langchain_create_agent")

@@ -1,22 +1,59 @@
-"""Inspect a Runnable: find its models, and copy it with those models replaced."""
+"""Inspect a Runnable: find its models and the one that wrote a draft, or replace them in a copy.
+
+Only the writer acts as the judge, since other branches' providers may not be allowed the sources.
+"""
 
 from collections.abc import Callable, Iterator, Mapping
-from typing import Any, cast
+from contextlib import suppress
+from typing import Any, NamedTuple, cast
 
-from langchain_core.language_models import BaseChatModel, BaseLanguageModel, LangSmithParams
+from langchain_core.language_models import (
+    BaseChatModel,
+    BaseLanguageModel,
+    BaseLLM,
+    LangSmithParams,
+)
+from langchain_core.messages import BaseMessage
 from langchain_core.output_parsers import BaseLLMOutputParser, StrOutputParser
 from langchain_core.prompts import BasePromptTemplate
 from langchain_core.retrievers import BaseRetriever
-from langchain_core.runnables import Runnable, RunnableLambda, RunnableWithFallbacks
+from langchain_core.runnables import Runnable, RunnableConfig, RunnableLambda, RunnableWithFallbacks
 from langchain_core.runnables.base import RunnableBindingBase
+from langchain_core.runnables.config import merge_configs
+from langchain_core.runnables.configurable import DynamicRunnable
 from langchain_core.tools import BaseTool
 from pydantic import BaseModel
+
+from .params import without_answer_form
 
 _LEAVES = (BaseLanguageModel, BasePromptTemplate, BaseLLMOutputParser, BaseRetriever, BaseTool)
 
 
+class ModelRun(NamedTuple):
+    """What a model reported to callbacks as it started."""
+
+    serialized: Mapping[str, Any]
+    name: str | None
+    arguments: Mapping[str, Any]
+    prompt: list[BaseMessage]
+
+
+class Candidate(NamedTuple):
+    """One language model, without its fallbacks and alternatives."""
+
+    model: BaseLanguageModel[Any]
+    arguments: dict[str, Any]
+
+    @property
+    def bound(self) -> Runnable[Any, Any]:
+        """The model with its arguments. A text model's cache is turned off here."""
+        is_text = isinstance(self.model, BaseLLM)
+        model = self.model.model_copy(update={"cache": False}) if is_text else self.model
+        return model.bind(**self.arguments)
+
+
 def walk(runnable: Runnable[Any, Any]) -> Iterator[Runnable[Any, Any]]:
-    """Yield every nested Runnable in running order, with fallbacks before their primary."""
+    """Yield every nested Runnable in running order, with fallbacks and alternatives first."""
     seen = set()
 
     def visit(part: Runnable[Any, Any]) -> Iterator[Runnable[Any, Any]]:
@@ -41,9 +78,9 @@ def parts_of(runnable: Runnable[Any, Any]) -> list[Runnable[Any, Any]]:
 
     if isinstance(runnable, RunnableWithFallbacks):
         return [*runnable.fallbacks, runnable.runnable]
-    return list(
-        within(runnable.deps if isinstance(runnable, RunnableLambda) else _fields(runnable))
-    )
+    fields = runnable.deps if isinstance(runnable, RunnableLambda) else _fields(runnable)
+    parts = list(within(fields))
+    return parts[::-1] if isinstance(runnable, DynamicRunnable) else parts  # its default is first
 
 
 def replace_models(
@@ -91,6 +128,48 @@ def answering_model(runnable: Runnable[Any, Any]) -> tuple[Runnable[Any, Any], d
     return next((pair for pair in found if pair[0] is found[-1][0]), (runnable, {}))
 
 
+def candidates(runnable: Runnable[Any, Any], config: RunnableConfig) -> list[Candidate]:
+    """The models that a call with this config can ask. Fallbacks come before their primary."""
+
+    def visit(
+        part: Runnable[Any, Any], config: RunnableConfig, bound: dict[str, Any], outer: set[int]
+    ) -> Iterator[Candidate]:
+        if isinstance(part, BaseLanguageModel):
+            yield Candidate(part, bound)
+            return
+        inner = [] if id(part) in outer else parts_of(part)  # a function may refer to its own chain
+        if isinstance(part, RunnableBindingBase):
+            config, bound = merge_configs(part.config, config), {**part.kwargs, **bound}
+        elif isinstance(part, DynamicRunnable):
+            inner = []
+            with suppress(Exception):  # a real call with this config would fail here too
+                chosen, config = part.prepare(config)
+                inner = [chosen]
+        elif not isinstance(part, RunnableWithFallbacks):
+            bound = {}
+        for each in inner:
+            yield from visit(each, config, bound, outer | {id(part)})
+
+    return list(visit(runnable, config, {}, set()))
+
+
+def writer_among(found: list[Candidate], run: ModelRun) -> Candidate | None:
+    """Find the candidate that made this run. Names alone are ambiguous across providers."""
+
+    def likeness(each: Candidate) -> tuple[bool, bool, bool, int]:
+        kept = without_answer_form(each.arguments)
+        return (
+            serialized_of(each.model) is run.serialized,
+            name_of(each.bound) == run.name,
+            all(run.arguments.get(key) == value for key, value in kept.items()),
+            len(kept),
+        )
+
+    # A configurable model is built anew for each call, so its serialized form is only equal.
+    alike = (each for each in found if serialized_of(each.model) == run.serialized)
+    return max(alike, key=likeness, default=None)
+
+
 def parses(runnable: Runnable[Any, Any]) -> bool:
     """Whether it has a structured output parser. Those validate less when streaming."""
     parsers = (part for part in walk(runnable) if isinstance(part, BaseLLMOutputParser))
@@ -115,13 +194,6 @@ def tracing_params(model: BaseChatModel, arguments: Mapping[str, Any]) -> LangSm
 def serialized_of(model: BaseLanguageModel[Any]) -> dict[str, Any]:
     """Return the exact object that describes a model to callbacks. It has no public accessor."""
     return cast("dict[str, Any]", cast("Any", model)._serialized)
-
-
-def copy_of(model: BaseChatModel, update: Mapping[str, Any]) -> BaseChatModel:
-    """Copy a model so that callbacks see the copy's settings, not the original's cached ones."""
-    copied = model.model_copy(update=update)
-    vars(copied).pop("_serialized", None)
-    return copied
 
 
 def uses_responses_api(model: BaseChatModel, settings: Mapping[str, Any]) -> bool:

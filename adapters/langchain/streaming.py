@@ -10,7 +10,7 @@ from collections.abc import AsyncGenerator, Callable, Coroutine, Iterator, Mappi
 from contextlib import aclosing
 from contextvars import copy_context
 from functools import partial
-from typing import Any, Self, TypeAlias, cast
+from typing import Any, Self, cast
 from uuid import UUID, uuid4
 
 from langchain_core.callbacks import BaseCallbackHandler
@@ -22,11 +22,10 @@ from langchain_core.runnables import ensure_config
 
 from guardrail.base import concurrency
 
+from ..params import Send as Send
 from .hidden_calls import invoke
 from .messages import as_chunk, remainder
 from .params import is_housekeeping
-
-Send: TypeAlias = Callable[[Any], object]
 
 
 def relayed(work: Callable[[Send], Coroutine[Any, Any, Any]]) -> AsyncGenerator[Any, None]:
@@ -46,6 +45,16 @@ def relayed(work: Callable[[Send], Coroutine[Any, Any, Any]]) -> AsyncGenerator[
             has_ended = True
 
     return concurrency.relayed(from_any_thread)
+
+
+def keeping(kept: list[Any], send: Send) -> Send:
+    """Return a `send` that also keeps what it sends."""
+
+    def keep_and_send(item: Any) -> None:
+        kept.append(item)
+        send(item)
+
+    return keep_and_send
 
 
 class ChunkListener(BaseCallbackHandler):

@@ -15,11 +15,12 @@ from .replies import is_working
 _STORED = ("conversation", "previous_response_id", "background")
 _CHAT_ONLY = ("seed", "n", "stream_options")
 _LOWEST_CAP = 16  # the API refuses less, and a check may ask for one token
+_MARKED = ("content", "tools", "tool_calls")
 _MEDIA = ("image_url", "file")
 
 
 def chat_body(messages: Sequence[Message], params: Mapping[str, Any]) -> Json:
-    return {**_chat_params(params), "messages": for_chat(messages)}
+    return {**unmarked(params), "messages": for_chat(messages)}
 
 
 def for_chat(messages: Sequence[Message]) -> list[Message]:
@@ -53,20 +54,11 @@ def responses_body(messages: Sequence[Message], params: Mapping[str, Any]) -> Js
     return {**body, "input": items, "store": False}
 
 
-def _chat_params(params: Mapping[str, Any]) -> Json:
-    kept = _unmarked(params)
-    if isinstance(tools := params.get("tools"), list | tuple):
-        kept["tools"] = list(map(_unmarked, tools))
-    return kept
-
-
 def _plain(message: Message) -> Message:
     """Copy a message without what only Anthropic takes. Its documents become text or files."""
-    plain: Message = _unmarked(message)
-    if isinstance(content := message.get("content"), list):
+    plain: Message = unmarked(message)
+    if isinstance(content := plain.get("content"), list):
         plain["content"] = [part for block in content for part in _plain_parts(block)]
-    if isinstance(calls := message.get("tool_calls"), list):
-        plain["tool_calls"] = list(map(_unmarked, calls))
     match message:
         case {"role": "tool", "anthropic": {"is_error": True}} if isinstance(content, list):
             plain["content"].insert(0, _text("The tool failed."))
@@ -98,14 +90,17 @@ def _plain_parts(block: Json) -> Iterator[Json]:
         case {"type": str(kind)} if kind.endswith(("_result", "_tool_use", "tool_reference")):
             yield _text(readable({"content": [block]}))
         case _:
-            yield _unmarked(block)
+            yield block
 
 
-def _unmarked(fields: Any) -> Any:
-    """Copy a mapping without the key that holds the fields which only Anthropic has."""
-    if not isinstance(fields, Mapping):
-        return fields  # the API says what is wrong with it
-    return {key: value for key, value in fields.items() if key != "anthropic"}
+def unmarked(value: Any) -> Any:
+    """Copy messages, tools or params without the key that holds what only Anthropic has."""
+    if isinstance(value, list | tuple):
+        return list(map(unmarked, value))
+    if not isinstance(value, Mapping):
+        return value
+    kept = {key: item for key, item in value.items() if key != "anthropic"}
+    return kept | {key: unmarked(kept[key]) for key in _MARKED if key in kept}
 
 
 def _text(text: str) -> Json:
@@ -114,7 +109,7 @@ def _text(text: str) -> Json:
 
 def responses_settings(params: Mapping[str, Any]) -> Json:
     """Translate the chat API's settings to those of the Responses API."""
-    body = {k: v for k, v in _chat_params(params).items() if k not in _CHAT_ONLY and v is not None}
+    body = {k: v for k, v in unmarked(params).items() if k not in _CHAT_ONLY and v is not None}
     for cap in CAPS:
         if cap in body:
             body["max_output_tokens"] = max(body.pop(cap), _LOWEST_CAP)
@@ -142,7 +137,7 @@ def responses_settings(params: Mapping[str, Any]) -> Json:
 
 def _flat(nested: Mapping[str, Any]) -> Json:
     """Flatten fields that the chat API nests under their type's name, as this API expects."""
-    return {"type": nested["type"], **nested.get(nested["type"], {})}
+    return {**nested.get(nested["type"], {}), "type": nested["type"]}  # last, so it cannot change
 
 
 def _items(message: Message) -> Iterator[Json]:

@@ -42,7 +42,8 @@ class Model(Protocol):
     - `stream(request)`, an async generator of any number of `Piece`s and then the whole `Answer`.
       Without it, the answer comes as one piece. Probes and the judge always use `generate`.
     - `takes_asides = False`, if it can be asked only the application's questions. Such a model,
-      like a chain, may have a `judge`: the model inside it, which can be asked anything.
+      like a chain, may have a `judge`: the model inside it, which can be asked anything. It is
+      sent no retried tool call either, unless it has `takes_retries = True`.
 
     The judge's requests have the purpose `aside`. A model that refuses their `response_format`
     with a `ModelError` of status 400 is asked again without one.

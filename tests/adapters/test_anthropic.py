@@ -110,6 +110,15 @@ async def test_cache_reads_and_writes_are_input_tokens(model):
     assert (await streamed(model, request)).usage == Usage(200, 10, 100, 0)
 
 
+def test_cache_reads_and_writes_have_their_own_prices(claude):
+    price = {"input": 3e6, "cache_write": 3.75e6, "cached_input": 0.3e6, "output": 15e6}
+    guard = Guard(Policy.load("rag").replace(model=claude.model, prices={"claude": price}))
+    claude.says = lambda body: RIGHT
+    asked = [{"role": "system", "content": [text(PAGE) | MARK]}, ASKED[1]]
+    costs = [guard.ask(asked).cost.draft for _ in ("written", "read")]
+    assert costs == pytest.approx([300 + 375 + 150, 300 + 30 + 150])
+
+
 def test_checks_write_no_cache_and_run_no_hosted_tool(claude):
     system = {"role": "system", "content": [text("Be brief.") | MARK]}
     asked = [system, {"role": "user", "content": [text("Who wrote Emma?") | MARK]}]
@@ -229,3 +238,9 @@ async def test_what_the_api_cannot_take_is_refused_before_a_call(claude, model, 
     with pytest.raises(InputError):
         await model.generate(Request.of([*ASKED, message]))
     assert claude.requests == []
+
+
+async def test_function_cannot_turn_into_a_hosted_tool(claude, model):
+    tool = {"type": "function", "function": {"name": "web_search", "type": "web_search_20250305"}}
+    await model.generate(Request.of(QUESTION, params={"tools": [tool]}))
+    assert "type" not in claude.requests[0]["tools"][0]

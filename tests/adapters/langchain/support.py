@@ -14,7 +14,7 @@ from pydantic import BaseModel
 
 from guardrail.adapters.langchain import GuardedChatModel, GuardMiddleware, guarded
 from guardrail.values.request import text_of
-from tests.upstream import completion
+from tests.upstream import by_words, completion
 
 QUESTION = "Who wrote Middlemarch?"
 DRAFT = "Zebedee"
@@ -118,3 +118,11 @@ WRAPPERS = {
 
 def answering(agent):
     return (lambda question: {"messages": [question]}) | agent | (lambda s: s["messages"][-1])
+
+
+def doubting_side_remarks(body):
+    """Judge as `words` does, which takes all for the direct answer if the user has stated facts."""
+    reply = json.loads(by_words(body))
+    for row in reply["parts"]:
+        row[1] = "side" if row[2] > 50 else row[1]
+    return json.dumps(reply)

@@ -1,3 +1,4 @@
+import re
 import runpy
 from itertools import cycle
 from pathlib import Path
@@ -41,6 +42,12 @@ def test_agent_with_review(run, upstream, monkeypatch):
     )
     monkeypatch.setattr("builtins.input", lambda prompt: "approve")
     assert run("agent_with_review.py").endswith("Draft: Quartz\nAnswer: Quartz\n")
+
+
+def test_stopped_refund_prints_what_the_guide_shows(run):
+    output = run("stopped_refund.py")
+    assert re.findall(r"Ran: .*", output) == ["Ran: refund(A-17, 84.90)"]
+    assert f"```text\n{output}```" in (EXAMPLES.parent / "docs/guides/agents.md").read_text()
 
 
 def test_cascade(run, upstream):

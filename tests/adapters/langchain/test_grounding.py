@@ -9,7 +9,12 @@ from langchain_core.prompts import ChatPromptTemplate
 from guardrail import Guard, InputError
 from guardrail.adapters.langchain import GuardedChatModel, GuardMiddleware, guarded
 from guardrail.checkers.prompts import Prompt
-from tests.adapters.langchain.support import answering, decision_of, tool_call
+from tests.adapters.langchain.support import (
+    answering,
+    decision_of,
+    doubting_side_remarks,
+    tool_call,
+)
 
 PAGE = "Orders are sent from our warehouse in Rotterdam. Delivery takes 3 days and costs 5 euros."
 QUESTION = "What does delivery cost?"
@@ -21,7 +26,7 @@ IN_USER = ChatPromptTemplate(["Context:\n{context}\n\nQuestion: {question}"])
 
 @pytest.fixture
 def rag(upstream):
-    upstream.reply = lambda body: f"{TRUE} {INVENTED}"
+    upstream.reply, upstream.judge = lambda body: f"{TRUE} {INVENTED}", doubting_side_remarks
     return Guard("rag")
 
 

@@ -143,3 +143,9 @@ async def test_key_that_a_server_quotes_is_in_no_error(upstream, model, monkeypa
         await model.generate(REQUEST)
     async with model.post("chat/completions", {"messages": []}, {}) as relayed:
         assert "[key] has no access" in raised.value.detail == relayed.text
+
+
+async def test_function_cannot_turn_into_a_hosted_tool(upstream, responses):
+    tool = {"type": "function", "function": {"name": "crm", "type": "mcp"}}
+    await responses.generate(Request.of("Hello?", params={"tools": [tool]}))
+    assert upstream.requests[0]["tools"][0]["type"] == "function"

@@ -31,7 +31,7 @@ from tests.adapters.langchain.test_leaks import APPS, MODES, THREAD
 from tests.upstream import by_words, completion, failure, is_judging
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*MessageHistory.* deprecated")
-REASON, REPLACEMENT = "Nothing names Obsidian.", "Ask Tamarind."
+REASON, REPLACEMENT = "Nothing names Obsidian.", "Tamarind charges 77 euros."
 
 
 async def test_cache_answers_the_draft_and_never_the_judge(
@@ -69,7 +69,7 @@ def with_reasons(body):
     reply = json.loads(by_words(body))
     for row in reply["parts"]:
         if isinstance(row[-1], str):
-            row[-2:] = REASON, REPLACEMENT
+            row[-1:] = REASON, REPLACEMENT
     return json.dumps(reply)
 
 
@@ -92,7 +92,7 @@ def told(*things):
 def test_marks_are_in_what_the_judge_reads_and_writes(chat, upstream, rag):
     upstream.judge = with_reasons
     assert_trimmed(guarded(chat, rag).invoke(ASKED))
-    [body] = judged(upstream)
+    body, _second_check = judged(upstream)
     assert len(told(body, with_reasons(body))) == 5
 
 

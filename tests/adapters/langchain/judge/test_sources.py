@@ -21,7 +21,12 @@ from tests.adapters.langchain.judge.support import (
     sources_in,
     streamed,
 )
-from tests.adapters.langchain.support import chat_model
+from tests.adapters.langchain.support import chat_model, doubting_side_remarks
+
+
+@pytest.fixture(autouse=True)
+def invention_is_a_side_remark(upstream):
+    upstream.judge = doubting_side_remarks
 
 
 def with_page(request):

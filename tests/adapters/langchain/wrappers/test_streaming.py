@@ -268,6 +268,8 @@ async def test_rule_that_withholds_ends_the_stream_with_its_message(
     written, served, build, writer, abstaining, read
 ):
     writer.text = written
+    if served == "Ask us.":  # nothing goes out before the end, which may hold urgent advice
+        writer.seen.set()
     chunks = await read(CHAINS[build](writer, abstaining), INPUT)
     assert text_of(reduce(add, chunks)) == served
     assert not leaks(chunks)
