@@ -27,12 +27,15 @@ with needs_extra("litellm", "the guardrail for LiteLLM"):
     )
     from litellm.types.guardrails import GuardrailEventHooks
 
-    from guardrail.server.replies import Presenter, ReasoningMemory, encode, pick
+    from guardrail.server.reasoning import LastDraft, ReasoningMemory
+    from guardrail.server.replies import Presenter, encode, pick
 
 __all__ = ["HallucinationGuardrail"]
 
-_CONNECTION = ("api_key", "api_base", "base_url", "api_version", "organization", "deployment_id")
-_CONNECTION += ("extra_headers", "default_headers", "headers", "turn_off_message_logging")
+_CONNECTION = (
+    *("api_key", "api_base", "base_url", "api_version", "organization", "deployment_id"),
+    *("extra_headers", "default_headers", "headers", "turn_off_message_logging"),
+)
 """What a client may say about how to reach the provider. None of it goes to the audit log."""
 _TRANSPORT = ("stream", "stream_options", "timeout", "request_timeout", "max_retries")
 _SETTINGS = {*litellm.OPENAI_CHAT_COMPLETION_PARAMS} - {*_CONNECTION, *_TRANSPORT}
@@ -88,7 +91,8 @@ class HallucinationGuardrail(CustomGuardrail):  # type: ignore[misc]
         with _http_errors():
             if not self._is_chat(user_api_key_dict, response):
                 return None
-            model, request = _Deployment(data, response, self._quirks), self._request(data)
+            request = self._request(data)
+            model = LastDraft(_Deployment(data, response, self._quirks))
             result = await self.guard.using(model).run(request, **_labels(data))
         completion = self._completion(data, request, result, model)
         if not self._is_enforced:
@@ -107,7 +111,8 @@ class HallucinationGuardrail(CustomGuardrail):  # type: ignore[misc]
                 async for chunk in response:
                     yield chunk
                 return
-            model, request = _Deployment(data, response, self._quirks), self._request(data)
+            request = self._request(data)
+            model = LastDraft(_Deployment(data, response, self._quirks))
             items = self.guard.using(model).run_stream(request, **_labels(data))
             async with aclosing(items):
                 async for item in items:
@@ -142,10 +147,10 @@ class HallucinationGuardrail(CustomGuardrail):  # type: ignore[misc]
         return request
 
     def _completion(
-        self, data: Json, request: Request, result: GuardResult, model: "_Deployment"
+        self, data: Json, request: Request, result: GuardResult, model: LastDraft
     ) -> Json:
         if self._is_enforced:
-            self._reasoning.keep(_scope(data), request, result)
+            self._reasoning.keep(_scope(data), request, model.behind(result.answer))
         decision = result.decision.model_dump(mode="json")
         status = "success" if decision["action"] == "allow" else "guardrail_intervened"
         self.add_standard_logging_guardrail_information_to_request_data(decision, data, status)

@@ -29,9 +29,11 @@ from guardrail.server.protocols.chat import ChatBody
 from guardrail.server.protocols.contract import Conversation
 from guardrail.server.protocols.messages import AnthropicBody, CountBody, estimate_tokens
 from guardrail.server.protocols.responses import ResponsesBody
+from guardrail.server.reasoning import LastDraft, ReasoningMemory
 from guardrail.server.relay import Relay, embed, monitored_request, relaying
 from guardrail.server.streams import EventStream, Items
 from guardrail.values.answer import Answer, Piece
+from guardrail.values.model import Relaying
 from guardrail.values.request import Request
 
 _Body = TypeVar("_Body", bound=Body)
@@ -45,7 +47,7 @@ class Api:
     metrics: GatewayMetrics
     trust_clients: bool = False
     started: int = field(default_factory=lambda: int(time.time()))
-    reasoning: replies.ReasoningMemory = field(default_factory=replies.ReasoningMemory)
+    reasoning: ReasoningMemory = field(default_factory=ReasoningMemory)
     issued: LRUCache[str, None] = field(default_factory=lambda: LRUCache(_MOST_IDS))
     """The ids of the latest responses and items that a monitor relayed, and clients may name."""
 
@@ -102,6 +104,7 @@ class Api:
         guard = self.policies.choose(body.model)
         request = await self._request(body, guard.policy.longest_prompt, len(raw))
         request = body.fitted(request, getattr(guard.model, "routes", ()), http.headers)
+        request = self.reasoning.restore(_scope(guard, body), request)
         if count := getattr(guard.model, "count_tokens", None):
             async with _calling(guard.policy.deadline_seconds):
                 return replies.as_json({"input_tokens": await count(request)})
@@ -157,7 +160,9 @@ class Api:
         self, guard: Guard, body: Conversation, request: Request, decision_id: str
     ) -> Items:
         """Yield the pieces that may be streamed early, if any, and then the result."""
-        scope = f"{guard.policy.name} {guard.model and guard.model.name} {body.user}"
+        scope, drafts = _scope(guard, body), LastDraft(guard.model)
+        if request.params.get("tools") and isinstance(guard.model, Relaying):
+            guard = guard.using(drafts)
         restored = self.reasoning.restore(scope, request)
         keywords = self._keywords(body, decision_id)
         with _as_http_errors(guard):
@@ -170,7 +175,7 @@ class Api:
                             result = item
             else:
                 result = await guard.run(restored, **keywords)
-        self.reasoning.keep(scope, request, result)
+        self.reasoning.keep(scope, request, drafts.behind(result.answer))
         yield result
 
     def _keywords(self, body: QuestionBody, decision_id: str | None = None) -> RunKeywords:
@@ -188,6 +193,11 @@ class Api:
             with suppress(UnknownDecision):
                 return audit, audit.outcome(id)
         raise Rejected(404, "decision_not_found", "there is no decision with that id")
+
+
+def _scope(guard: Guard, body: Conversation) -> str:
+    """Say whose conversation this is, so that nobody gets another's reasoning."""
+    return f"{guard.policy.name} {guard.model and guard.model.name} {body.user}"
 
 
 async def _read(kind: type[_Body], raw: bytes) -> _Body:

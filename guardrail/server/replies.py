@@ -4,34 +4,26 @@ A completion is built from what the policy released. It is never the upstream's 
 taken out, since that can hold unchecked text: reasoning, further choices, debugging fields.
 """
 
-import hashlib
 import time
-from collections import OrderedDict
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
 from typing import Any, Self, TypeAlias
 
-from pydantic_core import from_json, to_json
+from pydantic_core import to_json
 from starlette.responses import Response
 
 from guardrail.guard import GuardResult
 from guardrail.policy import Policy
 from guardrail.server.errors import ACTION_HEADER, DECISION_HEADER
+from guardrail.server.reasoning import REASONING_FIELDS
 from guardrail.values.answer import Piece, ToolCall
 from guardrail.values.decision import Decision
-from guardrail.values.request import Message, Request, text_of
+from guardrail.values.request import Request
 
 Json: TypeAlias = dict[str, Any]
 
 METADATA = ("id", "created", "model", "system_fingerprint", "service_tier", "usage")
 SOURCES = ("citations", "search_results")
-REASONING_FIELDS = (
-    "reasoning_content",
-    "reasoning",
-    "reasoning_details",
-    "reasoning_items",
-    "thinking_blocks",
-)
 
 
 @dataclass(frozen=True)
@@ -142,53 +134,8 @@ class Presenter:
         return logprobs | {"content": kept}
 
 
-class ReasoningMemory:
-    """Keeps the reasoning and signatures behind the latest tool calls, up to `most_bytes`.
-
-    Some upstreams want them back on the next turn. Nobody has checked the reasoning, so the
-    gateway withholds it from the caller and puts it back into the request itself.
-    """
-
-    def __init__(self, most_bytes: int = 64_000_000) -> None:
-        self._room = most_bytes
-        self._turns: OrderedDict[bytes, bytes] = OrderedDict()
-
-    def keep(self, scope: str, request: Request, result: GuardResult) -> None:
-        match result.answer and result.answer.native:
-            case {"choices": [{"message": {"tool_calls": [_, *_] as calls} as message}, *_]}:
-                signatures = [call.get("extra_content") for call in calls]
-                if (fields := reasoning_of(message)) or any(signatures):
-                    key = _keys(scope, [*request.messages, {**message, "role": "assistant"}])
-                    self._store(key[len(request.messages)], to_json([fields, signatures]))
-
-    def restore(self, scope: str, request: Request) -> Request:
-        if not (self._turns and any("tool_calls" in message for message in request.messages)):
-            return request
-        messages = list(request.messages)
-        for turn, key in _keys(scope, messages).items():
-            if key in self._turns:
-                self._turns.move_to_end(key)
-                messages[turn] = _restored(messages[turn], *from_json(self._turns[key]))
-        return replace(request, messages=tuple(messages))
-
-    def _store(self, key: bytes, held: bytes) -> None:
-        self._room += len(self._turns.pop(key, b"")) - len(held)
-        self._turns[key] = held
-        while self._room < 0:
-            self._room += len(self._turns.popitem(last=False)[1])
-
-
 def as_json(body: object, decision: Decision | None = None, status: int = 200) -> Response:
     return Response(encode(body), status, headers_of(decision), "application/json")
-
-
-def reasoning_of(message: Mapping[str, Any]) -> dict[str, Any]:
-    """A message's reasoning, under whichever names its provider uses."""
-    fields = {key: message[key] for key in REASONING_FIELDS if message.get(key) is not None}
-    if isinstance(content := message.get("content"), list):
-        blocks = [part for part in content if "thinking" in str(part.get("type"))]
-        return fields | ({"thinking_parts": blocks} if blocks else {})
-    return fields
 
 
 def headers_of(decision: Decision | None) -> dict[str, str]:
@@ -238,7 +185,7 @@ def _choice(result: GuardResult, upstream: Mapping[str, Any]) -> Json:
         # A caveat cannot be spoken, so it comes as text.
         message |= {"content": decision.text if decision.message else None, "audio": said["audio"]}
     else:
-        message |= pick(said, "annotations")
+        message |= pick(said, "annotations", "phase")
         choice["logprobs"] = _logprobs(upstream, answer.text)
     return choice
 
@@ -260,31 +207,3 @@ def _tool_call(call: ToolCall, fallback_id: str) -> Json:
 
 def _is_structured(request: Request) -> bool:
     return request.wants_json or request.params.get("tool_choice") not in (None, "auto", "none")
-
-
-def _restored(message: Message, fields: dict[str, Any], signatures: list[Any]) -> Message:
-    calls = [
-        {"extra_content": signature, **call} if signature else call
-        for call, signature in zip(message["tool_calls"], signatures, strict=True)
-    ]
-    restored = {**message, "tool_calls": calls}
-    if blocks := fields.pop("thinking_parts", None):
-        text = text_of(message)
-        restored["content"] = [*blocks, *([{"type": "text", "text": text}] if text else [])]
-    return restored | {key: value for key, value in fields.items() if not message.get(key)}
-
-
-def _keys(scope: str, messages: Sequence[Message]) -> dict[int, bytes]:
-    """A key for each turn with tool calls, which covers the conversation that led to it.
-
-    Some servers number their calls from 0, so an id alone could leak another caller's reasoning.
-    """
-    digest, keys = hashlib.sha256(to_json(scope)), {}
-    for turn, message in enumerate(messages):
-        calls = message.get("tool_calls")
-        if message["role"] != "assistant":
-            digest.update(to_json(text_of(message)))
-        elif isinstance(calls, list) and all(isinstance(call, dict) for call in calls):
-            digest.update(to_json([call.get("id") for call in calls]))
-            keys[turn] = digest.digest()
-    return keys

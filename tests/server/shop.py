@@ -1,6 +1,7 @@
 """A shop's bot under the preset rag, with a judge that mends one sentence and doubts one amount."""
 
 import json
+from functools import partial
 from itertools import count
 
 from guardrail import Guard, Policy
@@ -20,13 +21,13 @@ def rag(upstream, **changes):
     return Guard(Policy.load("rag").replace(name="bot", model=upstream.model, **changes))
 
 
-def judging(prompt, replacement=MENDED):
+def judging(prompt, replacement=MENDED, kind="main"):
     """Each part passes, by the line of the sources that holds it, unless it is known as wrong."""
     lines = {n: line for source in prompt.sources for n, line in source.lines.items()}
 
     def row(number, part):
         if part == MADE_UP:
-            return [number, "main", 95, max(lines), REASON, replacement]
+            return [number, kind, 95, max(lines), REASON, replacement]
         if SECRET in part or "849" in part:
             return [number, "main", 95, max(lines), REASON]
         return [number, "main", 0, next((n for n in lines if part in lines[n]), max(lines))]
@@ -35,12 +36,13 @@ def judging(prompt, replacement=MENDED):
     return json.dumps({"id": prompt.id, "facts": True, "parts": rows})
 
 
-def script(upstream, *drafts):
+def script(upstream, *drafts, kind="main"):
     """Have either kind of upstream give these drafts, and then the last one again.
 
-    A list stands for a call to `refund` with each of its amounts.
+    A list stands for a call to `refund` with each of its amounts. `kind` is what the judge takes
+    the made-up sentence for.
     """
-    turns, ids = count(), count()
+    turns, ids, judge = count(), count(), partial(judging, kind=kind)
 
     def reply(body):
         draft = drafts[min(next(turns), len(drafts) - 1)]
@@ -57,6 +59,6 @@ def script(upstream, *drafts):
         return completion(None, "tool_calls", tool_calls=calls)
 
     if isinstance(upstream, claude.Claude):
-        upstream.says, upstream.judges = reply, judging
+        upstream.says, upstream.judges = reply, judge
     else:
-        upstream.reply, upstream.judge = reply, lambda body: judging(prompt_of(body))
+        upstream.reply, upstream.judge = reply, lambda body: judge(prompt_of(body))

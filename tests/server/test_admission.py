@@ -34,6 +34,7 @@ def test_requests_over_the_limit_get_429_while_health_and_metrics_answer(serve, 
         held = [pool.submit(gateway.chat) for _ in range(2)]
         eventually(lambda: gateway.metric("guardrail_requests_in_flight") == 2)
         refused, health = gateway.chat(), gateway.http.get("/healthz")
+        assert gateway.message().json()["error"]["type"] == "rate_limit_error"
         go_on.set()
     assert (refused.status_code, refused.headers["retry-after"]) == (429, "1")
     assert health.status_code == 200

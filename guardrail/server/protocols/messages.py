@@ -18,17 +18,8 @@ from guardrail.guard import GuardResult
 from guardrail.server.bodies import Body, json_object
 from guardrail.server.errors import Rejected
 from guardrail.server.protocols.contract import Conversation, Pieces
-from guardrail.server.replies import (
-    REASONING_FIELDS,
-    Json,
-    Presenter,
-    ReplyHead,
-    encode,
-    frame,
-    pick,
-    reasoning_of,
-    without,
-)
+from guardrail.server.reasoning import REASONING_FIELDS, reasoning_of
+from guardrail.server.replies import Json, Presenter, ReplyHead, encode, frame, pick, without
 from guardrail.values.answer import Piece
 from guardrail.values.request import Message, Request, text_of
 

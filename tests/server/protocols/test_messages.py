@@ -12,8 +12,9 @@ from langchain_core.messages import HumanMessage, SystemMessage
 from langchain_core.tools import tool
 from pydantic import BaseModel, TypeAdapter
 
-from guardrail import InputError
+from guardrail import Guard, InputError, Policy
 from guardrail.server.protocols.messages import AnthropicBody
+from guardrail.testing import ScriptedModel
 from tests.claude import Claude, error, text, thinking, tool_use
 from tests.server.running import (
     CALL,
@@ -159,6 +160,67 @@ def test_plain_mended_and_withheld_answers(serve, either, client, stream):
 def test_tool_loop_in_which_a_doubted_call_is_sent_back(serve, either, client, stream):
     script(either, [849], [84.9], refund(84.9))
     assert client(serve(rag(either)), stream).tool_loop() == refund(84.9)
+
+
+@both_ways
+@pytest.mark.parametrize("action", ["allow", "warn", "trim", "revise", "abstain", "escalate"])
+def test_each_action_has_the_same_text_and_row_as_in_chat(serve, either, action, stream):
+    script(either, f"{KEPT} {MADE_UP}", kind="side")
+    rule = {"when": {"unsupported": {"above": 0.5}}, "action": action}
+    bot = rag(either, rules=[rule], detectors={"grounding": {}})
+    gateway, asked = serve(bot), [{"role": "user", "content": ASKED}]
+    reply = ask(gateway, stream, system=PASSAGE, messages=asked)
+    chat = gateway.chat(messages=[{"role": "system", "content": PASSAGE}, *asked]).json()
+    assert said(reply) == chat["choices"][0]["message"]["content"]
+    ours, chats = (bot.audit.get(each["id"]) for each in (reply.guardrail, chat["guardrail"]))
+    assert (ours.draft, ours.question, ours.parts) == (chats.draft, chats.question, chats.parts)
+    varying = {"id", "created_at", "timings"}
+    assert ours.decision.model_dump(exclude=varying) == chats.decision.model_dump(exclude=varying)
+    assert ours.decision.action == action
+
+
+@both_ways
+@pytest.mark.parametrize("stronger", ["upstream", "claude"])
+def test_answer_is_escalated_to_the_other_provider(serve, upstream, claude, stronger, stream):
+    weak, strong = (claude, upstream) if stronger == "upstream" else (upstream, claude)
+    script(weak, SECRET)
+    script(strong, KEPT)
+    rule = {"when": {"unsupported": {"above": 0.5}}, "action": "escalate", "to": strong.model}
+    gateway = serve(rag(weak, rules=[rule], detectors={"grounding": {}}))
+    asked = [user(DOCUMENT | MARK, text(ASKED))]
+    reply = ask(gateway, stream, messages=asked, thinking=THINKING, metadata={"user_id": "u1"})
+    assert (said(reply), reply.model, claude.refusals) == (KEPT, strong.model["name"], [])
+    assert SECRET not in reply.to_json() and "anthropic" not in str(upstream.requests)
+
+
+@both_ways
+def test_documents_are_sources_over_a_model_that_is_no_api(serve, stream):
+    model = ScriptedModel(f"{KEPT} {MADE_UP}", replacements={MADE_UP: MENDED})
+    gateway = serve(Guard(Policy.load("rag").replace(name="bot"), model=model))
+    found = {"type": "search_result", "source": "a", "title": "A", "content": [text(PASSAGE)]}
+    for block in (DOCUMENT | MARK, found):
+        reply = ask(gateway, stream, messages=[user(block, text(ASKED))], thinking=THINKING)
+        assert said(reply) == f"{KEPT} {MENDED}"
+
+
+@clients
+@pytest.mark.parametrize("way", ["whole", "sentences"])
+@pytest.mark.parametrize("reasoning", ["withhold", "pass"])
+def test_cited_words_before_a_retried_call_leave_the_thinking_valid(
+    serve, claude, client, way, reasoning
+):
+    def turn(amount):
+        words = [text(KEPT, citations=[CITATION]), text(f" {MENDED} " * 20)]
+        return [thinking("Hm."), *words, tool_use("refund", f"toolu_{amount:.0f}", amount=amount)]
+
+    replies = iter([turn(849), turn(84.9), [thinking("Done."), text(refund(84.9))]])
+    claude.says = lambda body: next(replies)
+    gateway = serve(rag(claude, reasoning=reasoning, stream=way))
+    assert client(gateway, True).tool_loop(thinking=THINKING) == refund(84.9)
+    last = [body for body in claude.requests if "thinking" in body][-1]
+    assert claude.refusals == [] and "refund of 84.9" in str(last["messages"][-1])
+    thought, cited, *_ = last["messages"][-2]["content"]
+    assert (thought["type"], cited["citations"][0]["cited_text"]) == ("thinking", PASSAGE)
 
 
 @both_ways
@@ -350,6 +412,16 @@ def test_tokens_are_counted_by_claude_or_estimated_and_nothing_is_drafted(serve,
     assert [path for path, _ in claude.heads] == ["/v1/messages/count_tokens"]
     assert count(guard(upstream)) == {"input_tokens": 115, "guardrail": {"estimated": True}}
     assert upstream.requests == []
+
+
+def test_count_includes_the_thinking_that_the_gateway_puts_back(serve, claude):
+    claude.says = lambda body: [thinking(SECRET), tool_use("refund", amount=84.9)]
+    gateway, turns = serve(rag(claude)), [user(text(ORDER))]
+    called = gateway.message(messages=turns).json()["content"]
+    result = {"type": "tool_result", "tool_use_id": "toolu_1"}
+    turns += [{"role": "assistant", "content": called}, user(result)]
+    reply = gateway.http.post("/v1/messages/count_tokens", json={"model": "bot", "messages": turns})
+    assert reply.json() == {"input_tokens": 4}
 
 
 def test_what_cannot_be_honoured_is_a_400_that_names_the_field(serve, upstream):

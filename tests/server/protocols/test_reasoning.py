@@ -1,9 +1,11 @@
 """Tool loops over upstreams that want their reasoning back."""
 
+import pytest
+
 from guardrail import Answer, Request
-from guardrail.guard import GuardResult
-from guardrail.server.replies import ReasoningMemory
+from guardrail.server.reasoning import ReasoningMemory
 from tests.server.running import CALL, QUESTION, SECRET, TOOLS, guard, unstable
+from tests.server.shop import KEPT, MADE_UP, PASSAGE, rag, script
 from tests.upstream import Raw, completion
 
 SIGNED = {**CALL, "extra_content": {"signature": "abc"}}
@@ -26,6 +28,19 @@ def test_reasoning_goes_back_to_the_upstream_and_never_to_the_caller(serve, upst
     assert SECRET not in first.text + second.text + third.text
     turns = [body["messages"][1] for body in upstream.requests if len(body["messages"]) > 1]
     assert turns == [CALLED | {"tool_calls": [SIGNED], "reasoning_content": SECRET}] * 6
+
+
+@pytest.mark.parametrize("stream", ["whole", "sentences"])
+def test_reasoning_goes_back_though_the_words_beside_the_call_were_cut(serve, upstream, stream):
+    called = {"tool_calls": [SIGNED], "reasoning_content": SECRET}
+    script(upstream, kind="side")
+    upstream.reply = lambda body: completion(f"{KEPT} {MADE_UP}", **called)
+    gateway, turns = serve(rag(upstream, stream=stream)), [{"role": "user", "content": PASSAGE}]
+    reply = gateway.chat(messages=turns, tools=TOOLS, stream=True).text
+    assert "weather" in reply and MADE_UP not in reply and SECRET not in reply
+    upstream.requests.clear()
+    gateway.chat(messages=[*turns, CALLED | {"content": KEPT}, RESULT], tools=TOOLS)
+    assert upstream.requests[0]["messages"][1] == CALLED | {"content": KEPT, **called}
 
 
 def test_another_conversation_with_the_same_call_id_does_not_get_it(serve, upstream):
@@ -67,11 +82,8 @@ def test_loop_over_the_responses_api_gets_its_reasoning_item_back(serve, upstrea
 
 
 def test_oldest_reasoning_is_forgotten_first():
-    memory, result = (
-        ReasoningMemory(most_bytes=150),
-        GuardResult(None, Answer("", native=THOUGHT.body)),
-    )
+    memory, answer = ReasoningMemory(most_bytes=150), Answer("", native=THOUGHT.body)
     for scope in "abc":
-        memory.keep(scope, Request.of(QUESTION), result)
+        memory.keep(scope, Request.of(QUESTION), answer)
     later = Request.of([*QUESTION, CALLED, RESULT])
     assert [SECRET in str(memory.restore(s, later).messages) for s in "abc"] == [False, True, True]

@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 from openai.types.responses import Response, ResponseStreamEvent
 from pydantic import BaseModel, TypeAdapter
 
-from guardrail import InputError, Request
+from guardrail import Guard, InputError, Request
 from guardrail.server.protocols.chat import ChatBody
 from guardrail.server.protocols.responses import ResponsesBody
 from guardrail.server.replies import Presenter, ReplyHead
@@ -21,9 +21,10 @@ from tests.server.running import (
     chat_only,
     events_of,
     guard,
+    policy,
     unstable,
 )
-from tests.upstream import RESET, chunks, completion
+from tests.upstream import RESET, Raw, chunks, completion
 
 both_ways = pytest.mark.parametrize("stream", [False, True])
 TOOL = {"type": "function", "name": "weather", "parameters": {"type": "object"}, "strict": False}
@@ -99,6 +100,22 @@ def test_call_that_was_cut_off_is_incomplete(serve, upstream, stream):
     reply = serve(guard(upstream)).respond(stream=stream)
     final = events_of(reply.text)[-1]["response"] if stream else reply.json()
     assert [item["status"] for item in final["output"]] == ["completed", "incomplete"]
+
+
+@both_ways
+def test_only_the_final_answer_is_served_and_its_phase_is_replayed(serve, upstream, stream):
+    def item(phase, text):
+        content = [{"type": "output_text", "text": text}]
+        return {"type": "message", "role": "assistant", "phase": phase, "content": content}
+
+    output = [item("commentary", SECRET), item("final_answer", "Paris")]
+    upstream.reply = lambda body: Raw({"status": "completed", "output": output})
+    model = upstream.model | {"options": {"api": "responses"}}
+    gateway = serve(Guard(policy(model=model, rules=[])))
+    reply = ask(gateway, stream)
+    assert (reply.output_text, SECRET in reply.to_json()) == ("Paris", False)
+    ask(gateway, stream, input=[*QUESTION, *reply.output, *QUESTION])
+    assert upstream.requests[-1]["input"][1]["phase"] == "final_answer"
 
 
 def test_failed_response_has_a_code_that_the_sdk_knows(serve, upstream):
