@@ -61,8 +61,8 @@ def protocols(server: rig.Server, requests: int, rounds: int) -> None:
     }
     rates, starts = {route: [] for route in routes}, count(step=requests)
     drive(server, range(next(starts), next(starts)))  # warms up
-    for _ in range(rounds):
-        for route, ask in routes.items():
+    for turn in range(rounds):
+        for route, ask in sorted(routes.items(), reverse=bool(turn % 2)):
             start = next(starts)
             rates[route].append(drive(server, range(start, start + requests), ask))
     compare("Route", rates)
@@ -77,9 +77,8 @@ def processes(servers: list[rig.Server], requests: int, rounds: int) -> None:
         async def send(session, number):
             url = f"{used[number % len(used)].url}/chat/completions"
             async with session.post(url, json=bodies[number]) as response:
-                assert (await response.json())["guardrail"]["checked"], (
-                    "a failed check is less work"
-                )
+                decision = (await response.json())["guardrail"]
+            assert decision["checked"], "a failed check is less work"
 
         clock, spent = time.perf_counter(), sum(each.cpu_seconds for each in used)
         rig.load(send, bodies, CLIENTS)
@@ -94,15 +93,15 @@ def processes(servers: list[rig.Server], requests: int, rounds: int) -> None:
 
 
 def compare(heading: str, rates: dict[object, list[tuple[float, float]]]) -> None:
-    """Print each side's median rates, and their ratios to the first side's."""
-    print(
-        f"| {heading} | Requests/s | Times the first | Requests per CPU second | Times the first |"
-    )
-    print("|---|---|---|---|---|")
-    medians = {name: [*map(median, zip(*found, strict=True))] for name, found in rates.items()}
-    for name, own in medians.items():
-        pairs = zip(own, next(iter(medians.values())), strict=True)
-        print(f"| {name} | {' | '.join(f'{a:.0f} | {a / b:.2f}' for a, b in pairs)} |")
+    """Print each side's medians, and its ratio to the first side in the same round."""
+    print(f"| {heading} | Requests/s | Times the first (range) | CPU ms a request |")
+    print("|---|---|---|---|")
+    first = next(iter(rates.values()))
+    for name, found in rates.items():
+        on_clock, by_cpu = map(median, zip(*found, strict=True))
+        ratios = [own[0] / other[0] for own, other in zip(found, first, strict=True)]
+        spread = f"{median(ratios):.2f} ({min(ratios):.2f} to {max(ratios):.2f})"
+        print(f"| {name} | {on_clock:.0f} | {spread} | {1000 / by_cpu:.1f} |")
 
 
 def memory(server: rig.Server, requests: int) -> None:
