@@ -51,15 +51,19 @@ def request_body(request: Request, params: Mapping[str, Any]) -> Json:
         body.pop("cache_control", None)
         if thinking.get("type") != "disabled":  # it allows no temperature but 1
             body.pop("temperature", None)
-    shared = _shared(request, blocks)
-    blocks[shared:] = [(role, _uncached(block)) for role, block in blocks[shared:]]
     if request.purpose == "aside":  # citations cannot go with structured output
         blocks = [(role, _without(block, "citations")) for role, block in blocks]
-    # A signature binds thinking to all that stands before it.
+    # Both a signature and a cache entry hold only while all that stands before them is unchanged.
+    shared = _shared(request, blocks)
     signed = shared if THOUGHTS in params else 0
     kept = [pair for n, pair in enumerate(blocks) if n < signed or pair[1]["type"] not in _THINKING]
     if budget and (len(kept) < len(blocks) or THOUGHTS not in params):
         del body["thinking"]  # with a budget, a tool loop must have its thinking
+        if request.purpose != "draft":  # of the draft's cache, that leaves the system prompt
+            shared = min(shared, sum(role in _SYSTEM for role, _ in kept))
+    kept[shared:] = [(role, _uncached(block)) for role, block in kept[shared:]]
+    if request.lost_tools and "tools" in body:
+        body["tools"] = list(map(_uncached, body["tools"]))
     return body | _conversation(kept)
 
 
@@ -101,9 +105,8 @@ def _choice(choice: str | Json, is_parallel: bool) -> Json:
     own: Json = {"type": _CHOICES[choice]} if isinstance(choice, str) else choice
     if own["type"] == "function":
         own = {"type": "tool", "name": own["function"]["name"]}
-    return (
-        own if is_parallel or own["type"] == "none" else own | {"disable_parallel_tool_use": True}
-    )
+    is_serial = not is_parallel and own["type"] != "none"
+    return own | ({"disable_parallel_tool_use": True} if is_serial else {})
 
 
 def _blocks(message: Message) -> list[Json]:
@@ -115,11 +118,9 @@ def _blocks(message: Message) -> list[Json]:
     if "content" in own:  # the reply itself, from `Answer.as_message`
         return list(own["content"])
     for call in message.get("tool_calls") or ():
-        name, arguments = (
-            call["function"]["name"],
-            json.loads(call["function"]["arguments"] or "{}"),
-        )
-        use = {"type": "tool_use", "id": _id(call["id"]), "name": name, "input": arguments}
+        name, arguments = call["function"]["name"], call["function"]["arguments"] or "{}"
+        use: Json = {"type": "tool_use", "id": _id(call["id"]), "name": name}
+        use["input"] = json.loads(arguments)
         blocks.append(use | call.get("anthropic", {}))
     for place, thought in enumerate(message.get(THOUGHTS) or ()):
         blocks.insert(thought.get("index", place), _without(thought, "index"))
@@ -158,7 +159,7 @@ def _id(given: str) -> str:
 
 def _shared(request: Request, blocks: list[tuple[str, Json]]) -> int:
     """Count the first blocks that this call has in common with the application's own."""
-    if request.purpose != "probe":
+    if request.purpose != "probe" or request.lost_tools:
         return len(blocks) if request.purpose == "draft" else 0
     asking = (
         place
@@ -195,25 +196,15 @@ def as_completion(reply: Json) -> Json:
     """Convert a reply to a chat completion, which has the original under `anthropic`."""
     blocks, usage = reply["content"], reply.get("usage") or {}
     further = {
-        "tool_calls": [
-            chat_call(
-                b["id"],
-                b["name"],
-                b.pop("cut_off", None) or json.dumps(b["input"], ensure_ascii=False),
-            )
-            for b in blocks
-            if b["type"] == "tool_use"
-        ],
+        "tool_calls": [_call(block) for block in blocks if block["type"] == "tool_use"],
         THOUGHTS: [b | {"index": n} for n, b in enumerate(blocks) if b["type"] in _THINKING],
     }
     text = "".join(block["text"] for block in blocks if block["type"] == "text")
     message = {"role": "assistant", "content": text} | {k: v for k, v in further.items() if v}
     ending = finish_reason(reply["stop_reason"])
     read, written = (usage.get(f"cache_{kind}_input_tokens") or 0 for kind in ("read", "creation"))
-    prompt, output = (
-        (usage.get("input_tokens") or 0) + read + written,
-        usage.get("output_tokens") or 0,
-    )
+    prompt = (usage.get("input_tokens") or 0) + read + written
+    output = usage.get("output_tokens") or 0
     return {
         "id": reply.get("id"),
         "model": reply.get("model"),
@@ -226,6 +217,11 @@ def as_completion(reply: Json) -> Json:
         },
         "anthropic": reply,
     }
+
+
+def _call(use: Json) -> Json:
+    arguments = use.pop("cut_off", None) or json.dumps(use["input"], ensure_ascii=False)
+    return chat_call(use["id"], use["name"], arguments)
 
 
 class MessageEvents:

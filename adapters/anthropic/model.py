@@ -12,6 +12,7 @@ import anthropic
 from guardrail.values.answer import Answer
 from guardrail.values.model import ModelSpec
 from guardrail.values.request import Message, Request
+from guardrail.values.tools import hosted_tools
 
 from ..api_model import MALFORMED, ApiModel, Assembly, Json, options_of
 from ..http_errors import failed_reply, status_error
@@ -96,7 +97,9 @@ class AnthropicModel(ApiModel):
         messages = request.messages
         if THOUGHTS in params:
             messages = tuple(m for turn in messages for m in (*_withheld_before(turn), turn))
-        body = request_body(replace(request, messages=messages), params)
+        is_lacking = request.purpose == "probe" and bool(hosted_tools(self.params))
+        request = replace(request, messages=messages, lost_tools=request.lost_tools or is_lacking)
+        body = request_body(request, params)
         betas = body.pop("betas", None)
         named = betas if isinstance(betas, str) else ",".join(map(str, betas or ()))
         return body, {"anthropic-beta": named} if named else {}

@@ -80,7 +80,8 @@ class Run:
         """Request the draft, and in parallel the probes that are sure to be needed."""
         if self.unready and self.policy.mode == "enforce":
             raise self.unready
-        waits = self.policy.wait_for_draft or self.request.params.get("tools")
+        request = self.request
+        waits = self.policy.wait_for_draft or request.params.get("tools") or request.fills_cache
         if not (self.is_given or self.outcome or self.unready or waits):
             self.detectors.start()
         self.draft = self.inquiry.draft = await self.source.draft()

@@ -19,7 +19,7 @@ from guardrail.text.words import well_formed, well_formed_copy
 from guardrail.values import images as image_urls
 from guardrail.values.images import ImageInput
 from guardrail.values.sources import Source, readable, sources_of
-from guardrail.values.tools import carries_answer, for_probe
+from guardrail.values.tools import carries_answer, for_probe, hosted_tools
 
 _MOST_PASSAGES = 1000
 
@@ -64,6 +64,7 @@ class Request:
             back to the model. The caller never sees them.
         uncheckable: Why no check can be made, for a request that a monitor serves all the same.
         inserted: How many characters of `context` the guard put before the last user message's own.
+        lost_tools: Whether a probe lacks its draft's hosted tools, and so shares no cache with it.
     """
 
     messages: tuple[Message, ...]
@@ -76,6 +77,7 @@ class Request:
     withheld_turns: int = 0
     uncheckable: str | None = None
     inserted: int = 0
+    lost_tools: bool = False
 
     @classmethod
     def of(
@@ -297,6 +299,13 @@ class Request:
         is_last = turn == _last_user_turn(self.messages)
         return readable(self.messages[turn])[self.inserted * is_last :]
 
+    @property
+    def fills_cache(self) -> bool:
+        """Whether a message has a `cache_control` mark, for which a first call pays extra."""
+        blocks = (block for message in self.messages for block in (message, *_parts(message)))
+        holders = (block.get("anthropic", block) for block in blocks)
+        return any(isinstance(each, dict) and "cache_control" in each for each in holders)
+
     def as_probe(self, question: str, **params: Any) -> Request:
         """Make a probe: the same request with its question in other words.
 
@@ -320,6 +329,7 @@ class Request:
             params=for_probe({**self.params, **params}),
             purpose="probe",
             reword=question,
+            lost_tools=self.lost_tools or bool(hosted_tools(self.params)),
         )
 
     @cached_property

@@ -1,5 +1,8 @@
 """The provider anthropic, against a loopback API that checks signatures and keeps a cache."""
 
+import re
+import time
+
 import pytest
 
 from guardrail import Guard, InputError, ModelError, Policy, PolicyError, Request
@@ -119,21 +122,37 @@ def test_cache_reads_and_writes_have_their_own_prices(claude):
     assert costs == pytest.approx([300 + 375 + 150, 300 + 30 + 150])
 
 
-def test_checks_write_no_cache_and_run_no_hosted_tool(claude):
-    system = {"role": "system", "content": [text("Be brief.") | MARK]}
-    asked = [system, {"role": "user", "content": [text("Who wrote Emma?") | MARK]}]
-    params = {"tools": [{"type": "web_search_20250305", "name": "web_search"}]}
-    params |= {"mcp_servers": [{"name": "crm"}], **MARK}
-    Guard(policy(model=claude.model, wait_for_draft=True)).ask(asked, params=MARK)
-    assert [each["cache_creation_input_tokens"] for each in claude.usages[1:]] == [0] * 4
-    assert [each["cache_read_input_tokens"] for each in claude.usages[1:]] == [100] * 4
-    claude.requests.clear()
-    claude.usages.clear()
-    Guard(policy(model=claude.model)).ask(asked, params=params)
+MARKED = [
+    {"role": "system", "content": [text("Be brief.") | MARK]},
+    {"role": "user", "content": [text("Who wrote Emma?") | MARK]},
+]
+
+
+def of_probes(claude, kind):
+    return [each[f"cache_{kind}_input_tokens"] for each in claude.usages[1:]]
+
+
+def test_probes_wait_for_the_drafts_cache_and_only_read_it(claude):
+    def says(body):
+        if "cache_control" in body:  # the draft, which probes would overtake
+            time.sleep(0.2)
+        return "Austen"
+
+    claude.says = says
+    Guard(policy(model=claude.model)).ask(MARKED, params=MARK)
+    assert (of_probes(claude, "creation"), of_probes(claude, "read")) == ([0] * 4, [100] * 4)
+
+
+@pytest.mark.parametrize("whose", ["request", "model"])
+def test_probes_run_no_hosted_tool_and_fill_no_cache_of_their_own(claude, whose):
+    hosted = {"type": "web_search_20250305", "name": "web_search"}
+    params = {"tools": [hosted, REFUND | MARK], "mcp_servers": [{"name": "crm"}]}
+    own, given = (params, {}) if whose == "model" else ({}, params)
+    Guard(policy(model=claude.model | {"params": own})).ask(MARKED, params=given)
     draft, *probes = claude.requests
-    assert {"tools", "mcp_servers", "cache_control"} <= draft.keys()
-    assert not any({"tools", "mcp_servers", "cache_control"} & each.keys() for each in probes)
-    assert [each["cache_creation_input_tokens"] for each in claude.usages[1:]] == [0] * 4
+    assert "web_search" in str(draft) and "mcp_servers" in draft
+    assert not re.search("web_search|mcp_servers|cache_control", str(probes))
+    assert of_probes(claude, "creation") == [0] * 4
 
 
 def test_judge_reads_a_document_without_its_cache_mark(claude):
