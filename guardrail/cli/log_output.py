@@ -211,7 +211,7 @@ def print_bound(bound: ErrorBound) -> None:
 
 def _forecast(forecast: Forecast) -> str:
     shares = {effect: share * forecast.requests for effect, share in forecast.shares.items()}
-    lines = [_shares(shares)]
+    lines = [_shares(shares), f"That is for the {forecast.requests:,} in shadow or monitor mode."]
     if forecast.cost:
         lines.append(f"It would cost {_cost(forecast.cost)}.")
     if estimated := forecast.estimated:
@@ -220,28 +220,39 @@ def _forecast(forecast: Forecast) -> str:
 
 
 def print_totals(stats: Stats, failures: Sequence[tuple[str, int]]) -> None:
+    """Print what callers got and what enforcing would change, and then the details."""
     causes = "".join(f"\n{n:,} × {shorten(one_line(error), 200)}" for error, n in failures)
+    causes += "\n`guardrail audit list --failed` lists them." if failures else ""
     count = max(stats.decisions, 1)
-    latency = ", ".join(f"{name} {ms:,} ms" for name, ms in stats.latency_ms.items())
-    mixed = f", under {stats.revisions} policy revisions" if stats.revisions > 1 else ""
-    cached = f" ({stats.cached_tokens:,} cached)" if stats.cached_tokens else ""
-    coverage = f"{stats.coverage:.1%} of {stats.checked:,} checked drafts were let through"
     print_fields(
         [
-            ("decisions", f"{stats.decisions:,}{mixed}"),
-            ("results", _shares(stats.results)),
+            ("decisions", f"{stats.decisions:,}"),
             ("callers got", _shares(stats.effects)),
             ("if enforced", stats.if_enforced and _forecast(stats.if_enforced)),
-            ("retried", f"{stats.retried:,} tool calls" if stats.retried else None),
-            ("coverage", coverage if stats.checked else "unknown: no draft was checked"),
             ("failures", f"{stats.failures:,} ({stats.failures / count:.1%}){causes}"),
-            ("not needed", ", ".join(f"{name} {n:,}" for name, n in stats.not_needed.items())),
-            ("latency", latency),
-            ("calls", f"{stats.calls:,} ({stats.calls / count:.1f} a decision)"),
-            ("tokens", f"{stats.input_tokens:,} in{cached}, {stats.output_tokens:,} out"),
             ("cost", stats.cost and f"{_cost(stats.cost)}, for {stats.priced:,} with prices"),
         ]
     )
+    typer.echo()
+    revised, spared = f"{stats.revisions}, from edits or changes of mode", _counts(stats.not_needed)
+    cached = f" ({stats.cached_tokens:,} cached)" if stats.cached_tokens else ""
+    coverage = f"{stats.coverage:.1%} of {stats.checked:,} checked drafts pass the rules"
+    print_fields(
+        [
+            ("results", _counts(stats.results)),
+            ("coverage", coverage if stats.checked else "unknown: no draft was checked"),
+            ("retried", f"{stats.retried:,} tool calls" if stats.retried else None),
+            ("calls", f"{stats.calls:,} ({stats.calls / count:.1f} a decision, with its draft)"),
+            ("tokens", f"{stats.input_tokens:,} in{cached}, {stats.output_tokens:,} out"),
+            ("latency", ", ".join(f"{name} {ms:,} ms" for name, ms in stats.latency_ms.items())),
+            ("revisions", revised if stats.revisions > 1 else None),
+            ("not needed", spared and f"no rule had to measure {spared}"),
+        ]
+    )
+
+
+def _counts(counts: Mapping[str, int]) -> str:
+    return ", ".join(f"{name} ({count:,})" for name, count in counts.items() if count)
 
 
 def _shares(counts: Mapping[Any, float]) -> str:

@@ -148,7 +148,9 @@ def label(
 def _label_by_keyboard(log: AuditLog, reviewer: str | None, policy: str | None) -> None:
     """Ask about each waiting spot check, oldest first, and then print the bound."""
     from guardrail.audit import Filter
+    from guardrail.audit.review.labels import WHAT_IS_WRONG
 
+    typer.echo(f"{WHAT_IS_WRONG}\n")
     after = None
     while page := log.queue("spot_check", 1, after, policy=policy):
         log_output.print_for_labelling(log.get(after := page[0].id))

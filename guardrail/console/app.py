@@ -16,6 +16,7 @@ from starlette.responses import Response
 from starlette.staticfiles import StaticFiles
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
+from guardrail.audit.review.labels import WHAT_IS_WRONG
 from guardrail.base.errors import AuditError, GuardrailError
 from guardrail.console import decisions, formats, overview, review, session, what_if
 from guardrail.console.charts import PERIODS, SAMPLE
@@ -97,6 +98,7 @@ def _templates() -> Environment:
         "NOT_CHECKED": NOT_CHECKED,
         "PERIODS": PERIODS,
         "SAMPLE": SAMPLE,
+        "WHAT_IS_WRONG": WHAT_IS_WRONG,
     }
     return templates
 

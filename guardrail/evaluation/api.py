@@ -144,7 +144,7 @@ def _findings(sentences: Sequence[str], collector: Collector) -> Iterator[str]:
     """Yield the summary's sentences, and what they leave out. Failures come before all else."""
     if failed := collector.count("failed"):
         cause = collector.errors.most_common(1)[0][0].rstrip(".")
-        yield f"{_count(failed)} failed, and the shares below leave them out: {cause}."
+        yield f"{_count(failed)} failed, and count as neither stopped nor altered: {cause}."
     yield from sentences
     if unread := collector.count("unread"):
         yield f"Mended does not mean right: no label is about the new text of {_count(unread)}."
@@ -186,7 +186,7 @@ def _notes(
         yield "early stopping is off, and calls and probes include those at every temperature"
     if len(collector.groups) > _MOST_GROUPS:
         yield f"there are more than {_MOST_GROUPS} groups, so none is reported on its own"
-    for note, count in (collector.notes + collector.errors).most_common(10):
+    for note, count in (collector.notes + collector.failures).most_common(10):
         yield f"{_count(count)}: {note}"
 
 

@@ -73,8 +73,9 @@ def _verdict(metrics: Metrics, read: Sequence[str]) -> tuple[bool, str]:
     score = f"AUROC {auroc.value:.2f}, between {auroc.low:.2f} and {auroc.high:.2f}"
     if auroc.low <= 0.5:
         return True, (
-            f"On these rows `{name}` does no better than chance at finding wrong answers ({score}; "
-            "chance is 0.5). Do not enforce it. Try a stronger judge or another detector."
+            "On these rows the check does no better than chance at finding wrong answers "
+            f"(`{name}` has {score}; chance is 0.5). Before you enforce it, try a stronger judge "
+            "or another detector."
         )
     if (gain := signal.auroc_gain.get("answer_length")) is None:
         return False, f"`{name}` beats chance ({score})."

@@ -47,7 +47,7 @@ def test_the_answer_to_the_question_counts_whatever_cut_part_is_ticked(visit, ke
     page.goto("decisions")
     expect(page.locator("tbody .flag").last).to_have_text(word)
     page.goto(".")
-    expect(page.locator("#error")).to_contain_text(f"Labelled wrong: {int(key == 'n')} of 1.")
+    expect(page.locator("#error")).to_contain_text(f"labelled wrong: {int(key == 'n')} of 1.")
 
 
 def test_marks_come_back_ticked_and_outlast_a_note(visit):

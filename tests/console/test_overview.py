@@ -31,7 +31,7 @@ def test_figures_and_columns_are_the_logs(audit_url, period):
         "Served whole 75% 3 answers",
         "Withheld 25% 1 by the rules",
         str(*console.log.bounds()),
-        "Labelled wrong: 1 of 3. At this rate, more labels will not show 10%.",
+        "Served answers labelled wrong: 1 of 3.",
         "Coverage 75%",
         "To review 1",
         "allow 3 75%",

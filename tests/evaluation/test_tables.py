@@ -88,7 +88,7 @@ def test_it_begins_with_what_is_caught_altered_and_spent():
 def test_a_signal_at_chance_is_said_first():
     rows = [row | {"correct": row["id"] % 2 == 0} for row in recorded(40)]
     first = evaluate(rows, policy({"probes": 5})).summary[0]
-    assert "`disagreement` does no better than chance" in first
+    assert "no better than chance at finding wrong answers (`disagreement`" in first
 
 
 def test_a_failed_check_catches_nothing():

@@ -10,6 +10,7 @@ import math
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import replace
+from typing import Literal
 
 import sqlalchemy as sa
 from pydantic import BaseModel
@@ -56,6 +57,8 @@ class ErrorBound(BaseModel, frozen=True):
     """How many of those are wrong."""
     skipped: int
     """Those without a label that are older than a labelled one. They count as wrong."""
+    withheld: dict[Literal["right", "wrong"], int]
+    """The labels on drafts that are withheld or escalated. The bound is not about those."""
     waiting: int
     """The later spot checks, which do not count yet."""
     target: float
@@ -79,14 +82,20 @@ class ErrorBound(BaseModel, frozen=True):
     @property
     def evidence(self) -> str:
         """Sentences on the labels that it rests on, and on those that the target needs."""
-        target = f"{self.target * 100:g}%"
-        said = [f"Labelled wrong: {self.wrong:,} of {self.labelled:,}."] if self.labelled else []
+        target, said = f"{self.target * 100:g}%", []
+        if self.labelled:
+            said.append(f"Served answers labelled wrong: {self.wrong:,} of {self.labelled:,}.")
         if self.skipped:
             said.append(f"Skipped, and counted as wrong until labelled: {self.skipped:,}.")
+        if withheld := sum(self.withheld.values()):
+            wrong = f"{self.withheld['wrong']:,} of {withheld:,}"
+            said.append(f"Withheld drafts labelled wrong, which do not count: {wrong}.")
         if self.more is None:
-            said.append(f"At this rate, more labels will not show {target}.")
+            said.append(f"At this rate, more labels will not bring the bound down to {target}.")
         elif self.more:
-            said.append(f"To show {target}, label about {self.more:,} more.")
+            said.append(f"To bring the bound down to {target}, label about {self.more:,} more.")
+            if (at_hand := self.waiting + self.skipped) < self.more:
+                said.append(f"With {at_hand:,} waiting, that takes more traffic.")
         else:
             said.append(f"That meets the target of {target}.")
         return " ".join(said)
@@ -143,6 +152,7 @@ def _bound(
     labels = [row["correct"] for row in rows if row["served"] and row["seq"] <= last]
     wrong, skipped = labels.count(False), labels.count(None)
     labelled = len(labels) - skipped
+    withheld = [row["correct"] for row in rows if not row["served"]]
     at_most = upper_bound(wrong + skipped, len(labels), confidence)
     target = target or next((each for each in _TARGETS if each < at_most), _TARGETS[-1])
     more: int | None = 0
@@ -159,6 +169,7 @@ def _bound(
         labelled=labelled,
         wrong=wrong,
         skipped=skipped,
+        withheld={"right": withheld.count(True), "wrong": withheld.count(False)},
         waiting=sum(row["seq"] > last for row in rows),
         target=target,
         more=more,

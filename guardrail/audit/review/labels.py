@@ -22,6 +22,10 @@ from guardrail.values.answer import ToolCall
 
 Spans: TypeAlias = Iterable[Sequence[int]]
 
+WHAT_IS_WRONG = (
+    "An answer is wrong if anything in it is false, or is not supported by the request's sources "
+    "where it has some. Style and relevance do not count."
+)
 _MOST = 1000
 
 

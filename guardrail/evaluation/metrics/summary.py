@@ -62,6 +62,8 @@ class Collector:
     models: dict[str, None] = field(default_factory=dict)
     notes: Counter[str] = field(default_factory=Counter)
     errors: Counter[str] = field(default_factory=Counter)
+    failures: Counter[str] = field(default_factory=Counter)
+    """The errors, each with the start of what the provider said."""
     misses: list[Result] = field(default_factory=list)
     """Wrong answers that looked safest."""
     false_alarms: list[Result] = field(default_factory=list)
@@ -100,7 +102,10 @@ class Collector:
         self.units.append(int(digest(source or row.image or row.prompt)[:15], 16))
         self.models |= {row.model: None} if row.model else {}
         self.notes.update(decision.notes)
-        self.errors.update(filter(None, [decision.error]))
+        if decision.error:
+            said = " ".join((record.failure or "").split())[:200]
+            self.errors[decision.error] += 1
+            self.failures[f"{decision.error}: {said}" if said else decision.error] += 1
         if is_wrong:
             self.misses = sorted([*self.misses, result], key=self._alarm)[:_EXAMPLES]
         elif facts["right_altered"]:

@@ -28,6 +28,8 @@ def test_the_labels_that_it_asks_for_show_the_target(log, guardrail):
 
     label(log, ids[: (first := log.bounds()[0].more)])
     (bound,) = log.bounds()
+    assert "more traffic" not in bound.evidence
+    assert "With 66 waiting, that takes more" in log.bounds(max_error=0.01)[0].evidence
     assert (first <= 45, bound.at_most <= 0.1, bound.target) == (True, True, 0.05)
     label(log, ids[first : first + bound.more])
 
@@ -59,7 +61,10 @@ def test_it_covers_all_that_is_served_and_nothing_else():
         label(log, drawn(log, 1, action=action, mode=mode), False)
     label(log, drawn(log, 1, policy()), False)  # someone picked it
 
-    assert [(bound.labelled, bound.wrong) for bound in log.bounds()] == [(3, 3)]
+    (bound,) = log.bounds()
+
+    assert (bound.labelled, bound.wrong) == (3, 3)
+    assert "Withheld drafts labelled wrong, which do not count: 2 of 2." in bound.evidence
 
 
 @pytest.mark.parametrize(

@@ -90,4 +90,4 @@ def test_each_spot_check_is_one_question_and_one_key(guardrail, ids, monkeypatch
 
     assert (status, labels(ids)) == (0, [True, None, False, None])
     assert "Who wrote Middlemarch?" in out and "George Eliot" in out and "disagreement" not in out
-    assert "Labelled wrong: 1 of 2. Skipped, and counted as wrong until labelled: 1." in out
+    assert "labelled wrong: 1 of 2. Skipped, and counted as wrong until labelled: 1." in out
