@@ -3,7 +3,7 @@
 from guardrail.audit.analytics.bound import ErrorBound
 from guardrail.audit.analytics.drift import Drift
 from guardrail.audit.analytics.replay import Replay
-from guardrail.audit.analytics.stats import Forecast, Stats
+from guardrail.audit.analytics.stats import EnforcementForecast, Stats
 from guardrail.audit.entry import (
     AlreadyResolved,
     CopiesRemain,
@@ -22,10 +22,10 @@ __all__ = [
     "AuditLog",
     "CopiesRemain",
     "Drift",
+    "EnforcementForecast",
     "Entry",
     "ErrorBound",
     "Filter",
-    "Forecast",
     "NewLabel",
     "Outcome",
     "Replay",

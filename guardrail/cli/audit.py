@@ -118,6 +118,9 @@ def stats(
             log_output.print_groups(by, groups)
         for bound in bounds:
             log_output.print_bound(bound)
+        whole = type(where)(policy=where.policy, model=where.model, since=where.since)
+        if bounds and where != whole:
+            typer.echo("That is only among the decisions that your filters choose.")
         if not bounds:
             typer.echo(
                 "\nA bound on wrong answers needs spot checks of the policy as it stands. "

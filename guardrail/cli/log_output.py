@@ -11,7 +11,7 @@ import typer
 from guardrail.cli.common import print_fields, printable, spans
 
 if TYPE_CHECKING:
-    from guardrail.audit import Drift, Entry, ErrorBound, Forecast, Stats, Summary
+    from guardrail.audit import Drift, EnforcementForecast, Entry, ErrorBound, Stats, Summary
     from guardrail.audit.entry import Evidence
     from guardrail.values.decision import Cost
 
@@ -209,7 +209,7 @@ def print_bound(bound: ErrorBound) -> None:
     typer.echo(f"{typer.style(str(bound), bold=True)}\n{bound.evidence}")
 
 
-def _forecast(forecast: Forecast) -> str:
+def _forecast(forecast: EnforcementForecast) -> str:
     shares = {effect: share * forecast.requests for effect, share in forecast.shares.items()}
     lines = [_shares(shares), f"That is for the {forecast.requests:,} in shadow or monitor mode."]
     if forecast.cost:

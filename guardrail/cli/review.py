@@ -27,7 +27,7 @@ from guardrail.cli.common import (
 )
 
 if TYPE_CHECKING:
-    from guardrail.audit import AuditLog, NewLabel
+    from guardrail.audit import AuditLog, Filter, NewLabel
     from guardrail.audit.review.webhooks import Deliveries
 
 app = typer.Typer(help="Work through the drafts that wait for a person.", no_args_is_help=True)
@@ -118,11 +118,16 @@ def label(
     policy: LogPolicyOption = None,
     url: UrlOption = None,
     policy_name: PolicyNameOption = None,
+    model: Annotated[str | None, typer.Option(help="Only this model's spot checks.")] = None,
+    since: Annotated[str | None, typer.Option(help="A date in UTC, or an age such as 7d.")] = None,
 ) -> None:
     """Say whether answers are right: one by its id, all in a file, or each spot check in turn.
 
-    A label is about the answer after any trim or revise.
+    A label is about the answer after any trim or revise. Spot checks from before a change of the
+    rules or the judge are passed over, since the bound has started afresh.
     """
+    from guardrail.audit import Filter
+
     if (decision_id and file) or (not decision_id and (span or quote or note)):
         raise InputError("give either --file, or one ID with its label and any span, quote or note")
     if decision_id and not label:
@@ -142,24 +147,28 @@ def label(
         spared = " That text was cut, so the answer counts as right." if is_spared else ""
         typer.echo(f"Labelled as {word}.{spared}")
     else:
-        _label_by_keyboard(log, reviewer, policy_name)
+        _label_by_keyboard(log, reviewer, Filter(policy=policy_name, model=model, since=since))
 
 
-def _label_by_keyboard(log: AuditLog, reviewer: str | None, policy: str | None) -> None:
-    """Ask about each waiting spot check, oldest first, and then print the bound."""
-    from guardrail.audit import Filter
+def _label_by_keyboard(log: AuditLog, reviewer: str | None, where: Filter) -> None:
+    """Ask about each spot check that counts towards a bound, and then print the bounds."""
     from guardrail.audit.review.labels import WHAT_IS_WRONG
 
-    typer.echo(f"{WHAT_IS_WRONG}\n")
-    after = None
-    while page := log.queue("spot_check", 1, after, policy=policy):
-        log_output.print_for_labelling(log.get(after := page[0].id))
+    in_use = [(latest.policy, latest.model) for latest in log.list(where, limit=1)]
+    bounds = sorted(log.bounds(where), key=lambda bound: (bound.policy, bound.model) not in in_use)
+    ids = [one for bound in bounds for one in bound.to_label]
+    typer.echo(f"{WHAT_IS_WRONG}\n" if ids else "No spot check of the policy as it stands waits.")
+    for decision_id in ids:
+        if not (entry := log.get(decision_id)).waiting:  # someone else was quicker
+            continue
+        log_output.print_for_labelling(entry)
         if (key := _key("Is the answer right? (y)es, (n)o, (s)kip, (q)uit: ", "ynsq")) == "q":
             break
         if key != "s":
-            log.label(after, key == "y", reviewer=reviewer)
-    typer.echo(f"Spot checks waiting: {log.queue_size(policy=policy)['spot_check']:,}")
-    for bound in log.bounds(Filter(policy=policy)):
+            log.label(decision_id, key == "y", reviewer=reviewer)
+    bounds = log.bounds(where)
+    typer.echo(f"Spot checks left: {sum(len(bound.to_label) for bound in bounds):,}")
+    for bound in bounds:
         log_output.print_bound(bound)
 
 

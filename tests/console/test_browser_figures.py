@@ -18,10 +18,13 @@ EVERY = {"spot_check": 1}
 
 
 def test_spot_checks_take_one_key_each_and_give_a_bound(visit):
+    ask(guard(review=EVERY, on_error="refuse"), confident("Under other rules"))
     served = guard(review=EVERY)
     ids = [ask(served, confident(city)) for city in ("Paris", "Rome", "Oslo", "Bern")]
     page = visit(served)
-    page.goto("review")
+    page.goto(".")
+    page.goto(page.get_by_role("link", name="Label spot checks").get_attribute("href"))
+    expect(page.locator(".draft")).to_have_text("Paris")
     expect(page.get_by_role("group", name="Is the answer right?")).to_be_visible()
     for key in "ynjy":
         press(page, key)

@@ -13,12 +13,12 @@ from dataclasses import replace
 from typing import Literal
 
 import sqlalchemy as sa
-from pydantic import BaseModel
+from pydantic import BaseModel, Field
 
 from guardrail.audit.privacy import without_keys
 from guardrail.audit.storage.decode import REVIEWED, Reader
 from guardrail.audit.storage.query import Filter, StoredRow, scan
-from guardrail.audit.storage.schema import decisions
+from guardrail.audit.storage.schema import decisions, queue
 from guardrail.pipeline.record import Revision
 from guardrail.policy.validity import check_target
 from guardrail.uncertainty.betting import labels_to_show, upper_bound
@@ -61,6 +61,8 @@ class ErrorBound(BaseModel, frozen=True):
     """The labels on drafts that are withheld or escalated. The bound is not about those."""
     waiting: int
     """The later spot checks, which do not count yet."""
+    to_label: tuple[str, ...] = Field((), exclude=True, repr=False)
+    """The ids of the spot checks that are in the queue and would count, oldest first."""
     target: float
     """The bound that `more` is about."""
     more: int | None
@@ -94,7 +96,7 @@ class ErrorBound(BaseModel, frozen=True):
             said.append(f"At this rate, more labels will not bring the bound down to {target}.")
         elif self.more:
             said.append(f"To bring the bound down to {target}, label about {self.more:,} more.")
-            if (at_hand := self.waiting + self.skipped) < self.more:
+            if (at_hand := len(self.to_label)) < self.more:
                 said.append(f"With {at_hand:,} waiting, that takes more traffic.")
         else:
             said.append(f"That meets the target of {target}.")
@@ -123,9 +125,10 @@ def bounds(
 
 
 def spot_checks(reader: Reader, where: Filter, limit: int | None = None) -> list[StoredRow]:
-    """Return the latest spot checks, each with whether it is `served` and `correct`."""
-    names = "policy", "model", "revision_digest"
-    also = SERVED.label("served"), REVIEWED.label("correct")
+    """Return the latest spot checks, each with `served`, `correct` and `is_queued`."""
+    names = "id", "policy", "model", "revision_digest"
+    is_queued = sa.exists().where(queue.c.seq == decisions.c.seq)
+    also = SERVED.label("served"), REVIEWED.label("correct"), is_queued.label("is_queued")
     return list(scan(reader.database, replace(where, sampled=True), names, limit=limit, also=also))
 
 
@@ -171,6 +174,7 @@ def _bound(
         skipped=skipped,
         withheld={"right": withheld.count(True), "wrong": withheld.count(False)},
         waiting=sum(row["seq"] > last for row in rows),
+        to_label=tuple(r["id"] for r in reversed(rows) if r["is_queued"] and r["correct"] is None),
         target=target,
         more=more,
     )

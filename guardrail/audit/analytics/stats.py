@@ -51,7 +51,7 @@ class ErrorRate(BaseModel, frozen=True):
     rate: float
 
 
-class Forecast(BaseModel, frozen=True):
+class EnforcementForecast(BaseModel, frozen=True):
     """What enforcing would have done with the requests that were in shadow or monitor mode.
 
     Those that were checked stand in for those that were not sampled or were dropped.
@@ -94,7 +94,7 @@ class Stats(BaseModel, frozen=True):
     effects: dict[Effect, int]
     """What callers who did not leave got: the draft `whole`, `revised` or `trimmed`; or it was
     `withheld` or `escalated` by the rules; or else `check_failed`, or there was `no_draft`."""
-    if_enforced: Forecast | None
+    if_enforced: EnforcementForecast | None
     """What enforcing would have done, if any decision was in shadow or monitor mode."""
     retried: int
     """How many doubted tool calls went back to the model."""
@@ -193,7 +193,7 @@ def _totals(reader: Reader, group: str | None, rows: Sequence[_Alike]) -> Stats:
     )
 
 
-def _forecast(reader: Reader, rows: Sequence[_Alike]) -> Forecast | None:
+def _forecast(reader: Reader, rows: Sequence[_Alike]) -> EnforcementForecast | None:
     """Scale up each revision's checks by itself, since revisions can sample differently."""
     effects: dict[Effect, float] = dict.fromkeys(get_args(Effect), 0)
     cost, estimated = Cost(), 0
@@ -219,7 +219,7 @@ def _forecast(reader: Reader, rows: Sequence[_Alike]) -> Forecast | None:
             )
     if not (requests := round(sum(effects.values()))):
         return None
-    return Forecast(
+    return EnforcementForecast(
         requests=requests,
         estimated=estimated,
         shares={effect: count / requests for effect, count in effects.items()},

@@ -37,6 +37,8 @@ def test_the_labels_that_it_asks_for_show_the_target(log, guardrail):
     assert (bound.labelled <= 90, bound.more, bound.waiting) == (True, 0, 100 - bound.labelled)
     assert "With 90% confidence, at most 5% of the answers" in guardrail("audit", "stats")[1]
     assert json.loads(guardrail("audit", "stats", "--json")[1])["bounds"][0]["wrong"] == 0
+    assert "your filters" in guardrail("audit", "stats", "--action", "allow")[1]
+    assert "your filters" not in guardrail("audit", "stats", "--since", "7d")[1]
     assert "Did you mean 0.1?" in guardrail("audit", "stats", "--max-error", 10)[2]
 
 

@@ -53,7 +53,7 @@ def test_costs_and_what_was_not_measured_are_stored_and_added_up(log, guardrail)
     printed = " ".join(guardrail("audit", "stats", "--by", "mode")[1].split())
     for line in (
         "if enforced trimmed 1 (50.0%) withheld 1",
-        "sampled 2",
+        "not_sampled (2)",
         "0.6 draft",
         "160 cached",
     ):

@@ -2,6 +2,7 @@
 
 import csv
 import io
+from datetime import UTC, datetime, timedelta
 from pathlib import Path
 
 import pytest
@@ -80,6 +81,19 @@ def test_an_export_needs_a_column_of_its_own_as_it_holds_users_feedback(guardrai
     csv.writer(filled := io.StringIO()).writerows([*row, label] for row, label in rows)
 
     assert applied(guardrail, filled.getvalue())[1] == "Labelled 0 as right and 1 as wrong.\n"
+
+
+def test_the_keyboard_goes_to_the_spot_checks_that_count(guardrail, ids, monkeypatch):
+    like = judged(policy(review={"spot_check": 1}, on_error="refuse"))
+    old = record(like, created_at=datetime.now(UTC) - timedelta(days=9))
+    earlier, erased, counting = commit(log := AuditLog(), [old, record(like), record(like)])
+    log.erase(erased)
+    monkeypatch.setattr("sys.stdin", io.StringIO("y\ny\n"))
+
+    out = guardrail("review", "label", "--since", "7d")[1]
+
+    assert labels([*ids, earlier, erased, counting]) == [None] * 6 + [True]
+    assert "Spot checks left: 0" in out
 
 
 def test_each_spot_check_is_one_question_and_one_key(guardrail, ids, monkeypatch):
