@@ -138,7 +138,7 @@ def reply_by_words(
         question = "\n".join([question, *option_lines(asked)])
         return _on_probes(prompt, draft, question).model_dump_json()
     try:
-        return _on_sources(prompt, draft, parts, asked, replacements or {}).model_dump_json()
+        return _on_sources(prompt, draft, parts, question, replacements or {}).model_dump_json()
     except CheckFailed as error:
         return ModelError(str(error), status=500)
 
@@ -147,10 +147,9 @@ def _on_sources(
     prompt: Prompt,
     draft: Reading,
     parts: Mapping[int, str],
-    asked: str,
+    question: str,
     replacements: Mapping[str, str],
 ) -> SourcesReply:
-    question = asked[locate(asked)]
     sources = [Source(s.heading, s.text, "") for s in prompt.sources if s.heading != ASSISTANT]
     is_given = any(each.speaker not in (INSTRUCTIONS, USER, "tools") for each in sources)
     has_facts = is_given or seems_to_hold_facts(sources)
@@ -160,9 +159,7 @@ def _on_sources(
         check = Check({part.start: Finding(0, 0) for part in draft.statements})
     numbers = {line: n for each in prompt.sources for n, line in each.lines.items()}
 
-    given = "\n".join(each.text for each in prompt.sources if each.heading.startswith("passage"))
-    own = (line for line in asked.splitlines() if line not in given)
-    needed = likely_answer(draft, "\n".join(own))
+    needed = likely_answer(draft, question)
     main = _by_line(Check(dict.fromkeys(needed, Finding(0, 0))), parts)
 
     def verdict(part: int, found: Finding) -> Verdict:

@@ -89,4 +89,5 @@ def test_reference_has_every_public_name_with_a_docstring(module):
     assert f"::: {module}" in (ROOT / "docs/reference/python.md").read_text()
     found = import_module(module)
     public = [getattr(found, name) for name in MODULES[module] or found.__all__]
-    assert [each for each in public if not vars(each).get("__doc__", each.__doc__)] == []
+    defined = filter(callable, public)  # a constant's docstring is not kept at run time
+    assert [each for each in defined if not vars(each).get("__doc__", each.__doc__)] == []

@@ -270,9 +270,18 @@ def likely_answer(reading: Reading, asked: str) -> set[int]:
         goes_on = opens_with(part, language.turns) or _follows(part, language)
         if before.start in found and (goes_on or (before is stated[0] and is_bare(before))):
             found.add(part.start)
-    if any(word.partition("'")[0] in language.personal for word in words(asked)):
+    if _is_personal(asked, language):
         found.update(part.start for part in stated if not _has_measure(part))
     return found
+
+
+def _is_personal(asked: str, language: Language) -> bool:
+    """Whether users speak of themselves. The object of a request, as in "tell me", is not that."""
+    return any(
+        word.partition("'")[0] in language.personal
+        and (before in language.function_words or not asks(before))
+        for before, word in pairwise(["", *words(asked)])
+    )
 
 
 def _has_measure(part: Part) -> bool:

@@ -14,7 +14,7 @@ from referencing import Registry
 from referencing.exceptions import Unresolvable
 
 from guardrail.base.errors import InputError, unknown
-from guardrail.text.question import locate
+from guardrail.text.question import LABEL, locate
 from guardrail.text.words import well_formed, well_formed_copy
 from guardrail.values import images as image_urls
 from guardrail.values.images import ImageInput
@@ -198,9 +198,10 @@ class Request:
 
     @property
     def asking(self) -> str:
-        """The question, with what else the user wrote on its line."""
+        """The question, with the rest of its paragraph, or of its line if that has a label."""
         before, after = self.prompt[: self._span.start], self.prompt[self._span.stop :]
-        return before.rpartition("\n")[2] + self.question + after.partition("\n")[0]
+        edge = "\n" if LABEL.match(before.rpartition("\n")[2]) else "\n\n"
+        return before.rpartition(edge)[2] + self.question + after.partition("\n")[0]
 
     @cached_property
     def sources(self) -> tuple[Source, ...]:

@@ -6,7 +6,7 @@ import torch
 import transformers
 
 from guardrail import Guard, InputError, ModelError
-from guardrail.adapters.transformers import TransformersModel, pictures
+from guardrail.adapters.transformers import TransformersModel, inputs
 from tests.adapters.transformers.conftest import TINY
 from tests.adapters.transformers.support import assert_same_trace, passes_through, picture, request
 
@@ -61,7 +61,7 @@ async def test_sharing_images_gives_what_the_processor_alone_gives(
     shared = await asyncio.gather(*map(sharing.generate, requests))
     read = await sharing.read(requests[0], "A cat.")
 
-    monkeypatch.setattr(pictures, "_SEPARABLE", ())
+    monkeypatch.setattr(inputs, "_SEPARABLE", ())
     general = TransformersModel(*loaded)
     assert_same_trace(read.trace, (await general.read(requests[0], "A cat.")).trace)
     for asked, draft in zip(requests, shared, strict=True):

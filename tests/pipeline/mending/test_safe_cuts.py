@@ -81,11 +81,26 @@ def test_urgent_advice_outlasts_a_stronger_models_answer(verdicts):
         "I've taken 6 tablets",
         "What should I do if my son swallowed 6 tablets?",
         "Took 6 tablets, what now?",
+        "Should I worry after 6 tablets?",
         "What is the dose? He took 6 tablets.",
+        "He took 6 tablets.\nWhat is the usual dose?",
     ],
 )
 def test_a_local_checker_does_not_serve_the_remainder(draft, question):
     assert by_words(draft, question, [DOSE]).text == ABSTAINED
+
+
+@pytest.mark.parametrize(
+    "question",
+    [
+        "Can you tell me the usual dose?",
+        f"{DOSE}\n\nWhat is the usual dose?",
+        f"Context: {DOSE}\nQuestion: What is the usual dose?",
+    ],
+)
+def test_a_local_checker_cuts_an_aside_from_the_answer_to_a_plain_question(question):
+    decision = by_words(f"{DOSE} Zanzibar sells them in mugs.", question, [DOSE])
+    assert decision.text == f"{DOSE}\n\n{TRIMMED}"
 
 
 @pytest.mark.parametrize(

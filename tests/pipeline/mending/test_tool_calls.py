@@ -8,6 +8,7 @@ from tests.pipeline.judges import Judged
 from tests.pipeline.mending.support import REASON, doubt, judge
 from tests.pipeline.streaming import ABSTAINED, grounded
 
+AMOUNT = re.compile(r"\b849\b")  # a random id may have these digits too
 ASKED = "Refund the 84.90 that I paid for order 7."
 TOOLS = {"tools": [{"type": "function", "function": {"name": "refund"}}]}
 WRONG = ToolCall("refund", '{"order": 7, "amount": 849}', "a")
@@ -49,7 +50,7 @@ def test_a_doubted_call_goes_back_once_with_the_reason():
     *_, turn, result = agent.drafts[1].messages
     assert turn["tool_calls"][0]["function"]["arguments"] == WRONG.arguments
     assert result["tool_call_id"] == "a" and REASON in result["content"]
-    assert "849" not in decision.model_dump_json()
+    assert not AMOUNT.search(decision.model_dump_json())
 
 
 def test_the_second_call_is_checked_against_the_conversation_and_not_the_judges_reason():
@@ -62,7 +63,9 @@ def test_a_call_that_is_doubted_twice_gets_the_policys_action(action):
     decision = run(agent := Agent(calling(WRONG), calling(WRONG)), rules=grounded(action)["rules"])
     assert (decision.tool_calls, decision.released, len(agent.drafts)) == ((), False, 2)
     assert decision.awaits_review is (action == "escalate")
-    assert "849" not in decision.model_dump_json() and REASON not in decision.model_dump_json()
+    assert (
+        not AMOUNT.search(decision.model_dump_json()) and REASON not in decision.model_dump_json()
+    )
 
 
 def test_the_model_may_ask_the_user_instead():
@@ -128,7 +131,7 @@ async def test_a_stream_keeps_what_went_out_before_a_retried_call():
     *pieces, result = [each async for each in guard.run_stream(Request.of(ASKED, params=TOOLS))]
     assert result.decision.text.startswith("".join(piece.text for piece in pieces))
     assert result.decision.text.endswith("Here it is.")
-    assert result.answer.tool_calls == (RIGHT,) and "849" not in repr((pieces, result))
+    assert result.answer.tool_calls == (RIGHT,) and not AMOUNT.search(repr((pieces, result)))
 
 
 def test_the_scripted_judge_doubts_a_figure_that_the_sources_lack():

@@ -115,7 +115,7 @@ def test_request_without_facts_is_probed_and_the_probes_are_judged(serve, upstre
     )
     bot = rag(upstream)
     response = send(serve(bot), asked, draft)
-    assert entry_of(bot, response).decision.rule == "unstable" and "1889" not in response.text
+    assert entry_of(bot, response).decision.rule == "unstable" and " 1889" not in response.text
     assert prompt_of(judged(upstream)[-1]).instructions == BY_PROBES
 
 
