@@ -232,7 +232,9 @@ class Entry(Evidence, frozen=True):
     @property
     def draft_correct(self) -> bool | None:
         """Whether the draft was right as the model wrote it, or `None` if no label tells."""
-        if self.answer_correct is None or not self.decision.removed:
+        # An escalation's verdict is about the whole draft, even if its stream was broken off.
+        is_verdict = self.decision.awaits_review and self.label and self.label.source == "review"
+        if self.answer_correct is None or is_verdict or not self.decision.removed:
             return self.correct
         is_wrong = self.spans or not (self.answer_correct or self.decision.replaced)
         return False if is_wrong else None
