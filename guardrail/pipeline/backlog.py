@@ -146,7 +146,7 @@ class Backlog:
         self._waiting: deque[tuple[_Job, Check]] = deque()
         self._running: dict[_Job, Check] = {}
         self._dropped, self._warned_at = 0, -math.inf
-        self._has_lost = False
+        self._has_lost: bool = False
 
     def _warn(self) -> None:
         self._dropped += 1
