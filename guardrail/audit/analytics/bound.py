@@ -62,7 +62,7 @@ class ErrorBound(BaseModel, frozen=True):
     waiting: int
     """The later spot checks, which do not count yet."""
     to_label: tuple[str, ...] = Field((), exclude=True, repr=False)
-    """The ids of the spot checks that are in the queue and would count, oldest first."""
+    """The ids of the spot checks that are in the queue and would count, in the bound's order."""
     target: float
     """The bound that `more` is about."""
     more: int | None
@@ -113,12 +113,12 @@ def bounds(
     """Return a bound for each policy and model that has spot checks."""
     check_target(max_error, confidence)
     drawn: dict[tuple[str, str], list[StoredRow]] = defaultdict(list)
-    for row in spot_checks(reader, where):
+    for row in sorted(spot_checks(reader, where), key=lambda row: row["seq"]):
         drawn[row["policy"], row["model"]].append(row)
     found = []
     for (policy, model), rows in sorted(drawn.items()):
         latest = scan(reader.database, replace(where, policy=policy), ["revision_digest"], limit=1)
-        now = revision or reader.revision(next(latest, rows[0])["revision_digest"])
+        now = revision or reader.revision(next(latest, rows[-1])["revision_digest"])
         if current := decided_alike(reader, rows, now):
             found.append(_bound(policy, model, current, confidence, max_error))
     return found
@@ -174,7 +174,7 @@ def _bound(
         skipped=skipped,
         withheld={"right": withheld.count(True), "wrong": withheld.count(False)},
         waiting=sum(row["seq"] > last for row in rows),
-        to_label=tuple(r["id"] for r in reversed(rows) if r["is_queued"] and r["correct"] is None),
+        to_label=tuple(r["id"] for r in rows if r["is_queued"] and r["correct"] is None),
         target=target,
         more=more,
     )

@@ -1,6 +1,7 @@
 """The live bound, from spot checks in the log. tests/uncertainty has its simulation."""
 
 import json
+from datetime import UTC, datetime, timedelta
 
 import pytest
 
@@ -52,6 +53,15 @@ def test_what_is_skipped_counts_as_wrong_and_what_is_not_reached_does_not():
 
     assert (bound.labelled, bound.skipped, bound.waiting) == (28, 2, 10)
     assert bound.at_most == upper_bound(2, 30, 0.9)
+
+
+def test_labelling_in_the_order_offered_skips_nothing_though_a_slow_request_was_logged_last():
+    drawn(log := AuditLog(), 3)
+    drawn(log, 1, created_at=datetime.now(UTC) - timedelta(minutes=1))
+
+    label(log, log.bounds()[0].to_label[:2])
+
+    assert [(b.labelled, b.skipped, b.waiting) for b in log.bounds()] == [(2, 0, 2)]
 
 
 def test_it_covers_all_that_is_served_and_nothing_else():
