@@ -357,8 +357,8 @@ class AuditLog:
             decision_id: The decision's id.
             correct: Whether the answer is right.
             spans: Up to 1,000 `[start, end)` offsets of all that is wrong in the stored draft. If
-                `trim` cut them all, the answer counts as right. By default, a label that agrees
-                with the one before keeps its spans.
+                `trim` cut them all, the answer counts as right. By default, the spans of the
+                label before are kept, unless this one calls a wrong answer right.
             reviewer: The reviewer's name.
             note: A comment for other operators.
 

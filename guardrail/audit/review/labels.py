@@ -56,8 +56,8 @@ def add(end: Appender, entry: Entry, kind: str, label: NewLabel) -> None:
     elif label.spans:
         wrong = in_draft(entry, label.spans, is_right=label.correct)
     elif kind == "label" and label.spans is None and (earlier := entry.label):
-        is_same = earlier.source != "feedback" and entry.answer_correct == label.correct
-        wrong = (earlier.spans or ()) if is_same else ()
+        still_hold = earlier.source != "feedback" and (entry.answer_correct or not label.correct)
+        wrong = (earlier.spans or ()) if still_hold else ()
     details = {"reviewer": label.reviewer, **({"spans": wrong} if wrong else {})}
     note = content(entry, note=label.note)  # spans hold no text, so they outlast an erasure
     rest = is_rest_right(entry, wrong) if label.only_spans and label.spans else None

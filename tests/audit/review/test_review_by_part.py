@@ -79,6 +79,12 @@ def test_the_latest_label_gives_the_spans(log):
         log.label(one, True, spans=[PRICE])
 
 
+def test_spans_in_what_was_cut_outlast_a_second_label_of_wrong(log):
+    log.label(one := trimmed(log), False, spans=[PRICE])
+    log.label(one, False, note="See the price list.")
+    assert (log.get(one).spans, log.get(one).answer_correct) == ((PRICE,), False)
+
+
 def test_a_users_spans_are_moved_from_what_was_served_to_the_draft(log):
     (whole,), cut = commit(log, [judged(model=confident(DRAFT))]), trimmed(log)
 
