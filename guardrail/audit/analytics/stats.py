@@ -35,6 +35,8 @@ _KINDS = (
     *("mode", "revision", "revision_digest"),
 )
 _UNCHECKED = tuple(why for why in get_args(Unchecked) if why != "pending")  # that is never stored
+_NOT_PRICED = "The cost leaves out {} without a price."
+_NOT_RETRIED = "It leaves out retries of {} with no draft, which a gateway makes only if enforcing."
 _DRAFT = sa.case(
     (decisions.c.action.in_(sorted(RELEASING)), "answer"),  # this spares reading most details
     (decisions.c.details.contains('"draft":null'), "none"),
@@ -164,6 +166,7 @@ def _totals(reader: Reader, group: str | None, rows: Sequence[_Alike]) -> Stats:
     stayed = [row for row in rows if row.unchecked != "cancelled"]
     labels = _count(rows, lambda row: row.correct, (True, False))
     wrong, labelled = labels[False], sum(labels.values())
+    cost = Cost(draft=_sum(rows, "draft_cost"), checks=_sum(rows, "check_cost"))
     not_needed: Counter[str] = Counter()
     for row in rows:
         not_needed.update(dict.fromkeys(json.loads(row.not_needed or "[]"), row.n))
@@ -188,7 +191,7 @@ def _totals(reader: Reader, group: str | None, rows: Sequence[_Alike]) -> Stats:
         not_needed=dict(sorted(not_needed.items())),
         error=ErrorRate(wrong=wrong, n=labelled, rate=wrong / labelled) if labelled else None,
         latency_ms={f"p{percent}": _percentile(rows, percent) for percent in (50, 95, 99)},
-        cost=_cost(rows),
+        cost=cost if _sum(rows, "priced") else None,
         **{name: _sum(rows, name) for name in (*_USAGE, "priced")},
     )
 
@@ -213,10 +216,9 @@ def _forecast(reader: Reader, rows: Sequence[_Alike]) -> EnforcementForecast | N
         cost += Cost(draft=_sum(own, "draft_cost"), checks=_sum(own, "check_cost") * scale)
         for sentence, count in _unforeseen(reader.revision(digest).policy, decided, scale):
             left_out[sentence] += round(count)
-        if _sum(own, "priced"):
-            left_out["The cost leaves out {} without a price."] += _sum(drafted) - _sum(
-                drafted, "priced"
-            )
+        left_out[_NOT_RETRIED] += _sum(r for r in own if r.draft == "none" and r.calls <= r.n)
+        if _sum(rows, "priced"):
+            left_out[_NOT_PRICED] += _sum(drafted) - _sum(drafted, "priced")
     if not (requests := round(sum(effects.values()))):
         return None
     return EnforcementForecast(
@@ -273,11 +275,6 @@ def _count(
     for row in rows:
         counts[key(row)] += row.n
     return {each: counts[each] for each in keys}
-
-
-def _cost(rows: Sequence[_Alike]) -> Cost | None:
-    cost = Cost(draft=_sum(rows, "draft_cost"), checks=_sum(rows, "check_cost"))
-    return cost if _sum(rows, "priced") else None
 
 
 def _group(by: str | None, is_sqlite: bool) -> sa.ColumnElement[Any]:

@@ -9,6 +9,7 @@ import pytest
 from guardrail import Answer, Guard, ModelError, Usage
 from guardrail.audit import AuditLog
 from guardrail.testing import ScriptedModel
+from guardrail.values.decision import Cost
 from tests.audit.traffic import commit, judged, record
 from tests.policies import policy
 
@@ -64,7 +65,8 @@ def test_a_sample_foretells_enforcing_with_tag_rules_and_failures(monkeypatch):
 
     shares = {effect: count / len(traffic) for effect, count in enforced.effects.items()}
     assert {effect for effect in shares if not shares[effect]} == {"revised", "escalated"}
-    assert (exact.shares, exact.left_out) == (pytest.approx(shares), ())
+    assert exact.shares == pytest.approx(shares)
+    assert ["retries of 6 requests with no draft" in each for each in exact.left_out] == [True]
     assert exact.cost.total == pytest.approx(enforced.cost.total)
     assert (sampled.requests, sampled.estimated > 150) == (20 * len(traffic), True)
     assert sampled.shares == pytest.approx(shares, abs=0.1)  # two standard errors
@@ -91,3 +93,12 @@ def test_a_deadline_and_a_budget_that_only_enforcing_would_meet_are_named():
     deadline, budget = log.stats()[0].if_enforced.left_out
 
     assert ("deadline_seconds, which 2 requests" in deadline, "budget" in budget) == (True, True)
+
+
+def test_requests_from_before_the_policy_had_prices_are_named():
+    before, after = (judged(policy(mode="monitor", prices=prices)) for prices in ({}, PRICES))
+    commit(log := AuditLog(), [record(before), record(after, cost=Cost(draft=1, checks=2))])
+
+    forecast = log.stats()[0].if_enforced
+
+    assert forecast.left_out == ("The cost leaves out 1 request without a price.",)
