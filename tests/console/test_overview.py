@@ -86,8 +86,8 @@ def test_every_request_counts_once_and_an_outage_is_no_abstention(console):
     page = console.get("/")
     for figure in (
         "Requests 10",
-        "Served whole 50% 5 answers Edited 10% 0 revised, 1 trimmed",
-        "Withheld 10% 1 by the rules Escalated 10%",
+        "Served whole 55.6% 5 answers Edited 11.1% 0 revised, 1 trimmed",  # as in `audit stats`
+        "Withheld 11.1% 1 by the rules Escalated 11.1%",
         "10% of requests failed",
         "Not checked 4 1 error, 1 skipped, 1 dropped, 1 cancelled",
         "Checks cost 0.00100 25% of all spending",
