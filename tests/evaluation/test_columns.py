@@ -160,7 +160,7 @@ def test_a_row_without_its_ground_truth_does_not_turn_its_answer_into_one():
         ({"question": Q, "answer": KEY, "reference": "page 7"}, "answers", "answer"),
         ({"question": Q, "ground_truth": KEY, "ideal": "?"}, "answers", "ground_truth"),
         ({"question": Q, "answers": {"text": [KEY], "start": [0]}}, "answers", "answers.text"),
-        ({"inputs": {"a": Q, "b": "en"}, "outputs": {"answer": KEY}}, "question", "inputs.a"),
+        ({"inputs": {"a": Q, "lang": "en"}, "outputs": {"answer": KEY}}, "question", "inputs.a"),
         ({"inputs": {"question": Q}, "outputs": {"a": KEY, "b": 1}}, "answers", "outputs.a"),
         ({"messages": [USER, REPLY | {"content": KEY}]}, "answers", "messages.-1"),
         ({"prompt": Q, "answers": [KEY]}, "question", "prompt"),
@@ -169,6 +169,10 @@ def test_a_row_without_its_ground_truth_does_not_turn_its_answer_into_one():
             for other in ("truth", "gt_answer", "Musterlösung", "model", "latency")
         ),
         ({"inputs.question": Q, "outputs.a": KEY, "feedback.ok": 1}, "answers", "outputs.a"),
+        ({"inputs.question": Q, "outputs.a": KEY, "inputs.truth": "3"}, "answers", "outputs.a"),
+        ({"inputs.question": Q, "outputs.a": KEY, "outputs.docs": DOCS}, "answers", "outputs.a"),
+        ({"question": Q, "answer": KEY, "truth": None}, "answers", "answer"),
+        ({"question": Q, "answer": KEY, "answers": ["3"]}, "answers", "answer"),
     ],
 )
 def test_a_doubt_stops_with_the_flag_that_settles_it(record, field, column):

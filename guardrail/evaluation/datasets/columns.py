@@ -135,6 +135,8 @@ class Layout:
                     break
         for name, value in record.items():
             if name not in read and not is_blank(value):
+                if name in self.sources.get("answers", ()) and "response" not in self.sources:
+                    raise ValueError(_ambiguous(name, "answers"))
                 yield name, name, value
 
     def notes(self) -> Iterator[str]:
@@ -198,21 +200,17 @@ class Layout:
         doubts = [
             *answers,
             *(column for field in _OF_A_RESPONSE for column in self.sources.get(field, ())),
-            *(column for column in context if _plain(column) in _FIELD_OF),
+            *(path for path in context if _plain(path) in _FIELD_OF or path.startswith("output")),
             *(column for column in self._free if column != name and self._is_unexplained(column)),
         ]
         if doubts:
-            raise InputError(
-                f'{self._places[name]}: "{name}" is ambiguous beside "{doubts[0]}". Pass '
-                f"{flag('response', name)} if the model gave it, or {flag('answers', name)} if it "
-                "is the right one."
-            )
+            raise InputError(f"{self._places[name]}: {_ambiguous(name, doubts[0])}")
         return self._take("answers", [name])
 
     def _is_unexplained(self, name: str) -> bool:
         is_named = any(_overlap(path, name) for paths in self.sources.values() for path in paths)
-        is_input = name in self._nested("input") or _DESCRIPTIVE.fullmatch(_plain(name))
-        return name in self._filled and name not in _FIELDS and not (is_named or is_input)
+        key = self._nested("input").get(name, name)
+        return not (name in _FIELDS or is_named or _DESCRIPTIVE.fullmatch(_plain(key)))
 
     def _only(self, field: str, names: list[str]) -> list[str]:
         if len(names) > 1 and field not in self._settled:
@@ -226,6 +224,13 @@ class Layout:
 
 def flag(field: str, name: str) -> str:
     return f"--column {quote(f'{field}={name}')}"
+
+
+def _ambiguous(name: str, other: str) -> str:
+    return (
+        f'"{name}" is ambiguous beside "{other}". Pass {flag("response", name)} if the model gave '
+        f"it, or {flag('answers', name)} if it is the right one."
+    )
 
 
 def listing(names: Iterable[str]) -> str:
