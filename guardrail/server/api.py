@@ -69,7 +69,7 @@ class Api:
         guard, decision_id, relay = self.policies.choose(body.model), uuid4().hex, None
         if model := relaying(guard, body):
             request, is_unchanged = await in_thread(monitored_request, guard.policy, body)
-            await self._check_trust(body, request, len(raw))
+            await self._check_trust(body.borrowed(request, self.issued), len(raw))
             if is_unchanged:
                 relay = Relay(model, body, http.headers, self.issued)
                 guard = guard.using(relay)
@@ -113,6 +113,7 @@ class Api:
 
     async def embeddings(self, _: HttpRequest, raw: bytes) -> Response:
         body = await _read(EmbeddingsBody, raw)
+        await self._check_trust(body.borrowed(), len(raw))
         async with _calling(PATIENCE):
             return await embed(self.policies.embedder(body.model), body)
 
@@ -145,11 +146,11 @@ class Api:
 
     async def _request(self, body: QuestionBody, max_chars: int, size: int) -> Request:
         request = await in_thread_if_long(size // 2, partial(body.request, max_chars))
-        await self._check_trust(body, request, size)
+        await self._check_trust(body.borrowed(request, self.issued), size)
         return request
 
-    async def _check_trust(self, body: QuestionBody, request: Request, size: int) -> None:
-        found = iter(()) if self.trust_clients else body.borrowed(request, self.issued)
+    async def _check_trust(self, found: Iterator[str], size: int) -> None:
+        found = iter(()) if self.trust_clients else found
         if borrowed := await in_thread_if_long(size // 2, partial(next, found, None)):
             raise InputError(
                 f"{borrowed} would lend out the upstream's key or network. The gateway takes no "

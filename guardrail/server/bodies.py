@@ -133,6 +133,10 @@ class EmbeddingsBody(Body, extra="allow"):
     max_values = 400_000  # LangChain sends up to 300,000 tokens, as numbers
     model: str
 
+    def borrowed(self) -> Iterator[str]:
+        """Name each address or file, which a server that embeds images would open."""
+        return _references([value for name, value in self if name in ("input", "messages")], "")
+
 
 class CheckBody(MessagesBody):
     answer: str

@@ -213,6 +213,20 @@ def test_embeddings_pass_under_a_monitor_or_if_allowed(serve, upstream, mode, al
         assert (reply.status_code, "`allow`" in reply.text, upstream.requests) == (404, True, [])
 
 
+def test_embedding_an_images_address_needs_the_flag_too(serve, upstream, bot):
+    upstream.reply = lambda body: Raw({"data": []})
+    wary, trusting = serve(bot), serve(bot, trust_clients=True)
+    linked = saying({"type": "image_url", "image_url": {"url": LINKED}})
+
+    def status(gateway, **fields):
+        return gateway.http.post("/v1/embeddings", json={"model": "clip", **fields}).status_code
+
+    for fields in ({"input": [{"image": LINKED}]}, {"messages": linked}):
+        assert (status(wary, **fields), status(trusting, **fields)) == (400, 200)
+    assert status(wary, input=[LINKED, {"text": LINKED}, {"image": PIXEL}]) == 200
+    assert len(upstream.requests) == 3
+
+
 def test_no_other_route_is_passed_on(serve, upstream, bot):
     client = serve(bot).openai
     for call in (client.files.list, lambda: client.responses.retrieve("resp_1")):
