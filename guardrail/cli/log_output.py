@@ -131,10 +131,8 @@ def _evidence(evidence: Evidence) -> Iterator[tuple[str, object]]:
     yield "edited", evidence.edited
     if evidence.mended and not decision.replaced:
         yield "not mended", f"{evidence.mended.draft}\n(This did not pass its own check.)"
-    yield (
-        "action",
-        decision.action + ("" if decision.mode == "enforce" else f" ({decision.mode} mode)"),
-    )
+    mode = "" if decision.mode == "enforce" else f" ({decision.mode} mode)"
+    yield "action", decision.action + mode
     yield "unchecked", decision.unchecked and decision.unchecked.replace("_", " ")
     yield "rule", decision.rule
     yield "reason", decision.reason
@@ -187,16 +185,13 @@ def print_for_labelling(entry: Entry) -> None:
     from guardrail.values.sources import readable
 
     final, passages = entry.final, enumerate(entry.context or (), 1)
-    shown = "".join(map(text_of, entry.messages))
+    shown, images = "".join(map(text_of, entry.messages)), len(entry.images)
     print_fields(
         [
             ("decision", entry.decision.id),
             *((f"passage {number}", text) for number, text in passages if text not in shown),
             *((message["role"], readable(message)) for message in entry.messages),
-            (
-                "images",
-                (entry.images and f"{len(entry.images)}, which only the console shows") or None,
-            ),
+            ("images", f"{images}, which only the console shows" if images else None),
             ("draft" if final.edited else "answer", final.editable),
             ("cut", None if final.edited else spans(entry.decision.removed)),
             ("answer", final.edited),

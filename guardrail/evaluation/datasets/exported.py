@@ -97,11 +97,8 @@ def _labels(decision: _Decision, origin: _Fields) -> _Fields:
     """Derive the labels of the draft and of its mended text from the label of the answer."""
     if (correct := decision["correct"]) is None or decision.get("escalation"):
         return {"mended": _mended(decision, None), "made_under": origin}
-    draft, spans, removed = (
-        decision["draft"],
-        decision.get("spans") or [],
-        decision.get("removed") or [],
-    )
+    draft = decision["draft"]
+    spans, removed = (decision.get(name) or [] for name in ("spans", "removed"))
     # An older export has only `correct`, which was about the rest if a cut was enforced.
     is_about_the_rest = correct and removed and decision["mode"] == "enforce"
     draft_correct = decision.get("draft_correct", None if is_about_the_rest else correct)
