@@ -29,14 +29,10 @@ def load(
 ) -> tuple[Any, Any]:
     """The model, on its devices, and its processor or tokenizer. No code of the model's is run."""
     place = _device(device)
-    # Default to float32 on a CPU, as most only emulate a checkpoint's half precision.
-    dtype = dtype or ("float32" if place.type == "cpu" else "auto")
-    if dtype not in _DTYPES:
-        raise PolicyError(unknown("dtype", dtype, _DTYPES))
-    source = _source(name)
+    dtype, source = _dtype(dtype, place), _source(name)
     auto: Any = transformers  # its automatic classes are untyped
     options = {"revision": revision, "trust_remote_code": False}
-    try:
+    with _explained(name):
         base = _base_of(source, revision)
         base_options = options if base == source else options | {"revision": None}
         config = auto.AutoConfig.from_pretrained(base, **base_options)
@@ -57,6 +53,28 @@ def load(
             with bars_on_terminals_only(), torch.random.fork_rng(devices=[]):
                 model.load_adapter(source, adapter_kwargs={"revision": revision})
         return model if device_map else model.to(place), processor
+
+
+def load_detector(
+    name: str, device: str | None, dtype: str | None, revision: str | None
+) -> tuple[Any, Any]:
+    """An OWL-ViT model, on its device, and its processor."""
+    place = _device(device)
+    dtype, source = _dtype(dtype, place), _source(name)
+    auto: Any = transformers
+    options = {"revision": revision, "trust_remote_code": False}
+    with _explained(name), bars_on_terminals_only():
+        # Any other checkpoint would load too, with random weights.
+        if (kind := auto.AutoConfig.from_pretrained(source, **options).model_type) != "owlvit":
+            raise PolicyError(f"its architecture is {kind}, and not owlvit")
+        model = auto.OwlViTForObjectDetection.from_pretrained(source, dtype=dtype, **options)
+        return model.to(place), auto.OwlViTProcessor.from_pretrained(source, **options)
+
+
+@contextmanager
+def _explained(name: str) -> Iterator[None]:
+    try:
+        yield
     except Exception as error:  # the hub, each file format and torch all have errors of their own
         raise PolicyError(f'the model "{name}" could not be loaded: {_cause(error)}') from error
 
@@ -132,6 +150,14 @@ def _source(name: str) -> str:
     if not (folder := Path(name).expanduser()).is_dir():
         raise PolicyError(f'the model "{name}" could not be loaded: there is no such folder')
     return str(folder)
+
+
+def _dtype(name: str | None, place: torch.device) -> str:
+    # Default to float32 on a CPU, as most only emulate a checkpoint's half precision.
+    name = name or ("float32" if place.type == "cpu" else "auto")
+    if name not in _DTYPES:
+        raise PolicyError(unknown("dtype", name, _DTYPES))
+    return name
 
 
 def _device(name: str | None) -> torch.device:

@@ -1,43 +1,46 @@
-"""EUQ and the preset local-text, on SmolLM2-360M.
+"""EUQ and the preset local-text, on a local language model.
 
-    python -m benchmarks local-text DATA CACHE
+    python -m benchmarks local-text DATA CACHE [--model NAME]
+    python -m benchmarks local-text DATA CACHE --model NAME --drafts RUNS/drafts.jsonl
 
-CACHE keeps the model's answers. This then makes the calibration that the preset ships with:
+CACHE keeps the model's answers. The second command traces those of `paper` in their place.
+This makes the calibration that the preset ships with:
 
-    guardrail calibrate CACHE/text.jsonl --policy policies/local-text.yaml \\
+    guardrail calibrate CACHE/NAME.jsonl --policy policies/local-text.yaml \\
         --out policies/local-text.calibration.json
 """
 
 import argparse
+from collections.abc import Iterator
 from pathlib import Path
 
-from rich.console import Console
-from rich.progress import track
-
-from benchmarks.accuracy.local_study import Study, record, save
-from guardrail import Policy
+from benchmarks.accuracy.local_study import held_out, record, report, save, with_model
 from guardrail.evaluation.datasets.reader import Rows
+from guardrail.evaluation.datasets.rows import Row
 
 SETS = {"sciq": 96, "triviaqa": 80, "nq_open": 32, "mmlu": 16, "squad2": 16}
 BATCH = 16
 _QUESTION_ALONE = {"context": None, "choices": (), "letter": None}
 
 
+def questions(data: Path) -> Iterator[Row]:
+    for name, count in SETS.items():
+        for row in Rows(data / f"questions/{name}.jsonl", limit=count):
+            # SciQ's context usually states the answer.
+            yield row.model_copy(update=_QUESTION_ALONE) if name == "sciq" else row
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("data", type=Path)
     parser.add_argument("cache", type=Path)
+    parser.add_argument("--model")
+    parser.add_argument("--drafts", type=Path)
     args = parser.parse_args()
-    model, batches = Policy.load("local-text").model.build(), {}
-    for name, count in SETS.items():
-        rows = list(Rows(args.data / f"questions/{name}.jsonl", limit=count))
-        if name == "sciq":  # its context usually states the answer
-            rows = [row.model_copy(update=_QUESTION_ALONE) for row in rows]
-        batches |= {f"{name}-{i:03d}": rows[i : i + BATCH] for i in range(0, count, BATCH)}
-    recorded = [
-        row
-        for name, batch in track(batches.items(), "Asking", console=Console(stderr=True))
-        for row in record(model, batch, args.cache / f"text/{name}.jsonl")
-    ]
-    save(recorded, args.cache / "text.jsonl")
-    Study(recorded).report("local-text")
+    policy = with_model("local-text", args.model)
+    model, cache = policy.model.build(), args.cache / Path(policy.model.name).name
+    asked, rows = list(Rows(args.drafts) if args.drafts else questions(args.data)), []
+    for start in range(0, len(asked), BATCH):
+        rows += record(model, asked[start : start + BATCH], cache / f"{start:03d}.jsonl")
+    save(rows, cache.parent / f"{cache.name}.jsonl")
+    report(rows, [each.decision for each in held_out(rows, policy)])

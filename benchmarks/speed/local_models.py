@@ -1,9 +1,10 @@
 """What the guard costs on a local model, beside a plain `generate` on the same weights.
 
-    python -m benchmarks local-speed [--rounds N]
+    python -m benchmarks local-speed [--rounds N] [--text-model NAME]
 
-Times are CPU times on one thread, so other work on the machine disturbs them little. The sides
-take turns, and each round has a new picture, so nothing is left over from the round before.
+It runs on the accelerator, if there is one, and times by the clock. Otherwise times are CPU times
+on one thread, so other work on the machine disturbs them little. The sides take turns, and each
+round has a new picture, so nothing is left over from the round before.
 """
 
 from __future__ import annotations
@@ -24,7 +25,7 @@ import transformers
 from benchmarks.vision.images import drawn
 
 VISION, TEXT = "HuggingFaceTB/SmolVLM-256M-Instruct", "HuggingFaceTB/SmolLM2-360M-Instruct"
-LONG = {VISION: "What is shown in this picture?", TEXT: "How does a steam engine work?"}
+DEVICE = torch.accelerator.current_accelerator(check_available=True)
 SHORT = "Is there a triangle in the image? Answer yes or no."
 TOKENS = 64
 EUQ = {"euq": {}}
@@ -41,7 +42,10 @@ class Bench:
         transformers.logging.disable_progress_bar()
         self.sees = name == VISION
         auto = "AutoModelForImageTextToText" if self.sees else "AutoModelForCausalLM"
-        self.model = getattr(transformers, auto).from_pretrained(name, dtype="float32")
+        self.model = getattr(transformers, auto).from_pretrained(
+            name, dtype="auto" if DEVICE else "float32", device_map=DEVICE
+        )
+        self.long = "What is shown in this picture?" if self.sees else "How does an engine work?"
         self.processor = transformers.AutoProcessor.from_pretrained(name)
         self.folder = tempfile.TemporaryDirectory()
 
@@ -56,6 +60,7 @@ class Bench:
         )
         image = {"images": self._images(seed), "do_image_splitting": False} if self.sees else {}
         inputs = self.processor(text=text, return_tensors="pt", **image)
+        inputs = inputs.to(self.model.device)
         with torch.inference_mode():
             ids = self.model.generate(**inputs, max_new_tokens=TOKENS)
         return self.processor.decode(ids[0, inputs["input_ids"].shape[1] :])
@@ -87,13 +92,15 @@ class Bench:
 
 
 def time_ratio(label: str, plain: Side, guarded: Side, question: str, seeds: range) -> None:
-    pairs = []
+    pairs, clock = [], time.perf_counter if DEVICE else time.process_time
+    for side in (plain, guarded) if DEVICE else ():
+        side(question, len(seeds))  # the first pass of each shape chooses its kernels
     for seed in seeds:
         spent = {}
         for side in (plain, guarded) if seed % 2 else (guarded, plain):
-            start = time.process_time()
+            start = clock()
             side(question, seed)
-            spent[side] = time.process_time() - start
+            spent[side] = clock() - start
         pairs.append((spent[plain], spent[guarded]))
     ratios = [ours / theirs for theirs, ours in pairs]
     theirs, ours = map(statistics.median, zip(*pairs, strict=True))
@@ -102,21 +109,25 @@ def time_ratio(label: str, plain: Side, guarded: Side, question: str, seeds: ran
 
 
 def peak_memory(name: str, is_guarded: bool) -> float:
-    """The process's peak resident MB during one answer. It needs Linux's /proc."""
+    """The peak MB during one answer: on the accelerator, or else resident, by Linux's /proc."""
     bench = Bench(name)
     side = bench.guarded(EUQ) if is_guarded else bench.plain
     bench.force_length(True)
+    if DEVICE:
+        torch.accelerator.reset_peak_memory_stats()
+        side(bench.long, 0)
+        return torch.accelerator.max_memory_allocated() / 2**20
     Path("/proc/self/clear_refs").write_text("5")  # forget the peak of loading
-    side(LONG[name], 0)
+    side(bench.long, 0)
     return int(re.findall(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[0]) / 1024
 
 
 def times(name: str, rounds: int) -> None:
     bench, short_name = Bench(name), name.split("/")[1]
-    cases = [(f"{short_name} with EUQ, {TOKENS} tokens: time", EUQ, LONG[name])]
+    cases = [(f"{short_name} with EUQ, {TOKENS} tokens: time", EUQ, bench.long)]
     if bench.sees:
         cases.append(("Draft and 4 probes on one image, yes or no", PROBES, SHORT))
-        cases.append((f"Draft and 4 probes on one image, {TOKENS} tokens each", PROBES, LONG[name]))
+        cases.append((f"Draft and 4 probes on one image, {TOKENS} tokens each", PROBES, bench.long))
     for label, detectors, question in cases:
         guarded = bench.guarded(detectors)
         bench.force_length(question != SHORT)
@@ -126,12 +137,13 @@ def times(name: str, rounds: int) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--rounds", type=int, default=5)
-    rounds = parser.parse_args().rounds
+    parser.add_argument("--text-model", default=TEXT)
+    args = parser.parse_args()
     print("| Measure | Plain | Guarded | Ratio: median (range) |\n|---|---|---|---|", flush=True)
     spawn = multiprocessing.get_context("spawn")
     with ProcessPoolExecutor(1, spawn, max_tasks_per_child=1) as fresh:
-        for name in (VISION, TEXT):
-            fresh.submit(times, name, rounds).result()
+        for name in (VISION, args.text_model):
+            fresh.submit(times, name, args.rounds).result()
             plain, ours = (fresh.submit(peak_memory, name, side).result() for side in (False, True))
             label = f"{name.split('/')[1]} with EUQ, {TOKENS} tokens: peak memory"
             print(f"| {label} | {plain:.0f} MB | {ours:.0f} MB | {ours / plain:.3f} |", flush=True)

@@ -1,15 +1,16 @@
 """What local-describe costs beside a plain `generate`, and what it gains from batching.
 
-    python -m benchmarks describe-speed DATA [--model NAME] [--rounds N] [--threads N]
+    python -m benchmarks describe-speed DATA [--model NAME] [--photos N] [--threads N] [--batched]
 
-Times are by the clock, so the machine must be idle. The sides take turns, and no side sees a
-photo twice.
+On one thread, times are CPU times, which other work disturbs little. On more they are by the clock,
+and the machine must be idle. The sides take turns, and no side sees a photo twice.
 """
 
 from __future__ import annotations
 
 import argparse
 import asyncio
+import math
 import tempfile
 import time
 from collections.abc import Callable, Sequence
@@ -19,7 +20,7 @@ import torch
 import transformers
 from PIL import Image
 
-from benchmarks.accuracy.local_study import table
+from benchmarks.scoring import head, line
 from guardrail import Guard, Policy
 from guardrail.adapters.transformers import TransformersModel
 
@@ -32,8 +33,7 @@ class Sides:
 
     def __init__(self, name: str, folder: str) -> None:
         preset = Policy.load("local-describe")
-        # The calibration is for one model. The thresholds do not change the work.
-        rules = [{"when": {"unseen": {"above": 0.8}}, "action": "trim"}]
+        rules = [{"when": {"unseen": {"above": 0.97}}, "action": "trim"}]  # needs no calibration
         policy = preset.replace(rules=rules, calibration=None, deadline_seconds=3600)
         self._params = preset.model.params
         self._model = transformers.AutoModelForImageTextToText.from_pretrained(
@@ -79,20 +79,22 @@ async def _describe(guard: Guard, photos: Sequence[Path]) -> None:
 
 
 def _seconds(side: Callable[[Sequence[Path]], None], photos: Sequence[Path]) -> float:
-    start = time.perf_counter()
+    clock = time.process_time if torch.get_num_threads() == 1 else time.perf_counter
+    start = clock()
     side(photos)
-    return time.perf_counter() - start
+    return clock() - start
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("data", type=Path)
     parser.add_argument("--model", default=Policy.load("local-describe").model.name)
-    parser.add_argument("--rounds", type=int, default=2)
+    parser.add_argument("--photos", type=int, default=16)
+    parser.add_argument("--batched", action="store_true", help=f"also time {AT_ONCE} at once")
     parser.add_argument("--threads", type=int, default=torch.get_num_threads())
     args = parser.parse_args()
     torch.set_num_threads(args.threads)
-    photos = sorted((args.data / "photos/images").iterdir())[: AT_ONCE * args.rounds]
+    photos = sorted((args.data / "photos/images").iterdir())[: args.photos]
     plain = single = batched = 0.0
     with tempfile.TemporaryDirectory() as folder:
         sides = Sides(args.model, folder)
@@ -100,7 +102,7 @@ def main() -> None:
             for photo in (batch := photos[start : start + AT_ONCE]):
                 plain += _seconds(sides.plain, [photo])
                 single += _seconds(sides.one_after_another, [photo])
-            batched += _seconds(sides.at_once, batch)
+            batched += _seconds(sides.at_once, batch) if args.batched else math.nan
     each = [f"{seconds / len(photos):.2f} s" for seconds in (plain, single, batched)]
-    heads = ["Model", "Plain", "Guarded", f"{AT_ONCE} at once", "Cost", "Gain from batching"]
-    table(heads, [[args.model, *each, f"{single / plain:.2f}", f"{single / batched:.2f}"]])
+    head("Model", "Plain", "Guarded", f"{AT_ONCE} at once", "Cost", "Gain from batching")
+    line(args.model, *each, f"{single / plain:.2f}", f"{single / batched:.2f}")

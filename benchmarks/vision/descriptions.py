@@ -16,30 +16,36 @@ import argparse
 import asyncio
 import json
 import re
-import zlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import accumulate
 from pathlib import Path
 
 import numpy as np
 
-from benchmarks.accuracy.local_study import area, compared, folds, save, table
-from guardrail import Policy
-from guardrail.calibration import calibrate
-from guardrail.detectors.self_report import weighed_verdict
-from guardrail.detectors.visual_grounding import question_on, things
+from benchmarks.accuracy.local_study import compared, folds, held_out, save, units_of, with_model
+from benchmarks.scoring import head, line
+from guardrail import Decision, Model, Policy
+from guardrail.detectors.visual_grounding import claims_of
 from guardrail.evaluation.datasets.reader import Rows
 from guardrail.evaluation.datasets.recording import recorded
 from guardrail.evaluation.datasets.rows import Row
+from guardrail.evaluation.metrics.ranking import estimate
 from guardrail.evaluation.runner import score
 from guardrail.pipeline.pipeline import Pipeline
 from guardrail.pipeline.record import Record
 from guardrail.text.reading import read
-from guardrail.values.model import Model
 
 BATCH = 8
 OF_TOKENS = ("token_entropy", "conflict", "ignorance")
+THRESHOLDS = (0.9, 0.94, 0.95, 0.96, 0.97, 0.98, 0.99)
+LEAST_KEPT = 0.85
+WITNESSES = {
+    "the model's second look": {"witness": None},
+    "the witness": {"second_look": False},
+    "both": {},
+}
+SHARES = ("Absent mentions cut", "Right text kept", "Of right descriptions", "Served")
 
 
 @dataclass(frozen=True)
@@ -85,110 +91,125 @@ def described(rows: Sequence[Row], policy: Policy, model: Model, cache: Path) ->
         yield from map(Row.model_validate_json, file.read_text(encoding="utf-8").splitlines())
 
 
-def held_out(rows: Sequence[Row], policy: Policy) -> list[Record]:
-    """Each row's record, under a calibration that was made from the photos of the other folds."""
-    found: dict[int, Record] = {}
-    for train, test in folds(np.array([row.image for row in rows])):
-        judge = Pipeline(policy, calibration=calibrate([rows[i].document() for i in train], policy))
-        found |= {i: asyncio.run(score(judge, rows[i])) for i in test}
-    return [found[i] for i in range(len(rows))]
+def replayed(rows: Sequence[Row], options: Mapping[str, object], threshold: float) -> list[Record]:
+    """The records under the rule on `unseen` alone, with these changes to the preset's options."""
+    own = Policy.load("local-describe").document()["detectors"]["visual_grounding"]
+    rules = [{"when": {"unseen": {"above": threshold}}, "action": "trim"}]
+    policy = {"detectors": {"visual_grounding": {**own, **options}}, "rules": rules}
+    pipeline = Pipeline(Policy.load(policy))
+
+    async def every() -> list[Record]:
+        return [await score(pipeline, row) for row in rows]
+
+    return asyncio.run(every())
 
 
-def object_scores(row: Row, record: Record, mention: Mention) -> dict[str, float]:
-    """An object that the detector did not ask about gets no doubt at all."""
-    replies = {probe.prompt: probe.answer for probe in record.probes}
+def doubt_of(row: Row, record: Record, mention: Mention) -> float:
+    """The detector's doubt about an object, which is none if it did not ask about it."""
     word = row.response[mention.start : mention.end].lower().split()[-1]
-    asked = (
-        question_on(thing)
-        for part in read(row.response, row.question).statements
+    quotes = {part.start: part.quotes for part in record.parts}
+    chances = (
+        float(re.findall(r"([\d.]+)%", quote.text)[-1]) / 100
+        for part, claims in claims_of(read(row.response, row.question)).items()
         if part.start <= mention.start < part.end
-        for thing in things(part.text)
-        if word in thing
+        for claim, quote in zip(claims, quotes[part.start], strict=True)
+        if word in claim.thing
     )
-    chances = [weighed_verdict(replies[question]) or 0 for question in asked if question in replies]
-    lead = "".join(token.text for token in record.tokens).index(row.response)
+    return 1 - min(chances, default=1)
+
+
+def token_at(row: Row, record: Record, mention: Mention) -> Mapping[str, float]:
+    start = "".join(token.text for token in record.tokens).index(row.response) + mention.start
     ends = accumulate(len(token.text) for token in record.tokens)
-    first = next(
-        t for t, end in zip(record.tokens, ends, strict=True) if end - lead > mention.start
-    )
-    return {
-        **{f"`{name}` at the word": first.scores[name] for name in OF_TOKENS},
-        "how late in the text it comes": mention.start,
-        "`visual_grounding`": 1 - min(chances, default=1),
-    }
+    return next(t.scores for t, end in zip(record.tokens, ends, strict=True) if end > start)
 
 
 def report_objects(rows: Sequence[Row], records: Sequence[Record], labeller: Labeller) -> None:
+    """Score the first mention of each kind of object in each description."""
     firsts = [
         (number, mention)
         for number, row in enumerate(rows)
         for mention in {m.kind: m for m in reversed(list(labeller.mentions(row)))}.values()
     ]
-    scored = [object_scores(rows[n], records[n], mention) for n, mention in firsts]
-    columns = {name: np.array([each[name] for each in scored]) for name in scored[0]}
+    tokens = [token_at(rows[n], records[n], mention) for n, mention in firsts]
+    scores = {f"`{name}` at the word": np.array([t[name] for t in tokens]) for name in OF_TOKENS}
+    for name, options in WITNESSES.items():
+        own = replayed(rows, options, THRESHOLDS[-1])
+        scores[name] = np.array([doubt_of(rows[n], own[n], mention) for n, mention in firsts])
     absent, units = np.array([m.is_absent for _, m in firsts]), np.array([n for n, _ in firsts])
-    other = np.array([not _is_dev(rows[n]) for n in units])
-    base, missed = columns["`token_entropy` at the word"], (columns["`visual_grounding`"] == 0)
-    print(f"\n{len(absent)} objects named, {absent.sum()} absent, {missed.sum()} not asked about.")
-    lines = [
-        [name, *compared(values, base, absent, units), f"{area(values[other], absent[other]):.3f}"]
-        for name, values in columns.items()
-    ]
-    table(["Score", "AUROC", "Gain over `token_entropy`", "AUROC, other half"], lines)
+    head(f"{len(absent)} objects, {absent.sum()} absent", "AUROC", "Gain over `token_entropy`")
+    for name, values in scores.items():
+        line(name, *compared(values, scores["`token_entropy` at the word"], absent, units))
 
 
-def report_descriptions(rows: Sequence[Row], records: Sequence[Record]) -> None:
-    wrong = np.array([not row.correct for row in rows])
-    signals = ("unseen", "things_named", "answer_length", "conflict")
-    areas = [area(np.array([r.decision.signals[s] for r in records]), wrong) for s in signals]
-    table(["Whole descriptions", *signals], [["AUROC", *(f"{each:.3f}" for each in areas)]])
-    pairs = list(zip(rows, records, strict=True))
-    halves = {
-        "all": pairs,
-        "dev half": [pair for pair in pairs if _is_dev(pair[0])],
-        "other half": [pair for pair in pairs if not _is_dev(pair[0])],
-    }
-    heads = ["Photos", "Wrong, unguarded", "Wrong among those served", "Right text kept", "Served"]
-    table(heads, [[f"{name}: {len(own)}", *_outcome(own)] for name, own in halves.items()])
-    rules = [f"{record.decision.rule} | {record.decision.action}" for record in records]
-    table(["Rule", "Action", "Photos"], [[r, str(rules.count(r))] for r in sorted(set(rules))])
+def counts(row: Row, decision: Decision) -> list[tuple[int, int]]:
+    """The numerator and the denominator of each of `SHARES`, for one description.
+
+    Right text is the characters of the parts that name no absent object. A description that is
+    withheld loses all its parts.
+    """
+    parts = {(part.start, part.end) for part in read(row.response, row.question).parts}
+    left = parts - set(decision.removed) if decision.released else set()
+    wrong = [(a, b) for start, _ in row.spans for a, b in parts if a <= start < b]
+    right = parts.difference(wrong)
+    kept, written = (sum(end - start for start, end in each) for each in (right & left, right))
+    cut = sum(part not in left for part in wrong)
+    whole = (0, 0) if wrong else (kept, written)
+    return [(cut, len(wrong)), (kept, written), whole, (decision.released, 1)]
 
 
-def _outcome(pairs: Sequence[tuple[Row, Record]]) -> list[str]:
-    """Right text is the characters of the parts that name no absent object."""
-    served = still_wrong = right = kept = 0
-    for row, record in pairs:
-        decision, starts = record.decision, [start for start, _ in row.spans]
-        parts = [(part.start, part.end) for part in read(row.response, row.question).parts]
-        good = {(a, b) for a, b in parts if not any(a <= start < b for start in starts)}
-        left = set(parts) - set(decision.removed) if decision.released else set()
-        served += decision.released
-        still_wrong += bool(left - good)
-        right += sum(end - start for start, end in good)
-        kept += sum(end - start for start, end in good & left)
-    unguarded = np.mean([not row.correct for row, _ in pairs])
-    shares = unguarded, still_wrong / served, kept / right, served / len(pairs)
-    return [f"{share:.1%}" for share in shares]
+def tally(rows: Sequence[Row], records: Sequence[Record]) -> np.ndarray:
+    return np.array([counts(row, each.decision) for row, each in zip(rows, records, strict=True)])
 
 
-def _is_dev(row: Row) -> bool:
-    """All choices were made on these photos."""
-    return zlib.crc32(row.id.encode()) % 2 == 0
+def shares(counted: np.ndarray) -> list[str]:
+    def statistic(weights: np.ndarray) -> np.ndarray:
+        return (weights @ counted[..., 0]) / (weights @ counted[..., 1])
+
+    return [f"{each:.1%}" for each in estimate(statistic, np.arange(len(counted)))]
 
 
-def main(model: Model | None = None) -> None:
-    policy = Policy.load("local-describe")
+def swept(rows: Sequence[Row], options: Mapping[str, object]) -> Iterator[np.ndarray]:
+    """The counts at each threshold. What is allowed at one is allowed at all that are higher."""
+    records: dict[int, Record] = {}
+    doubted = range(len(rows))
+    for threshold in THRESHOLDS:
+        again = replayed([rows[i] for i in doubted], options, threshold)
+        records.update(zip(doubted, again, strict=True))
+        doubted = [i for i in doubted if records[i].decision.action != "allow"]
+        yield tally(rows, list(records.values()))
+
+
+def report_cuts(rows: Sequence[Row], records: Sequence[Record]) -> None:
+    """Each fold gets the lowest threshold that keeps enough of the other folds' right text."""
+    head("Asked", "Threshold", *SHARES)
+    for name, options in WITNESSES.items():
+        by_threshold = np.array(list(swept(rows, options)))
+        crossed, chosen = np.zeros_like(by_threshold[0]), set()
+        for train, test in folds(units_of(rows)):
+            kept, written = by_threshold[:, train, 1].sum(1).T
+            best = min(np.flatnonzero(kept >= LEAST_KEPT * written), default=-1)
+            crossed[test] = by_threshold[best, test]
+            chosen.add(THRESHOLDS[best])
+        line(name, f"cross-validated: {sorted(chosen)}", *shares(crossed))
+        for threshold, counted in zip(THRESHOLDS, by_threshold, strict=True):
+            line(name, threshold, *shares(counted))
+    line("the preset, with all its rules", "its own", *shares(tally(rows, records)))
+
+
+def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("data", type=Path)
     parser.add_argument("cache", type=Path)
-    parser.add_argument("--model", default=policy.model.name)
+    parser.add_argument("--model")
     args = parser.parse_args()
-    policy = policy.replace(model=policy.document()["model"] | {"name": args.model})
-    cache, labeller = args.cache / Path(args.model).name, Labeller(args.data / "photos")
+    policy = with_model("local-describe", args.model)
+    cache, labeller = args.cache / Path(policy.model.name).name, Labeller(args.data / "photos")
     asked = list(Rows(args.data / "photos/descriptions.jsonl"))
-    drafts = described(asked, policy, model or policy.model.build(), cache)
-    rows = list(map(labeller.labelled, drafts))
+    rows = list(map(labeller.labelled, described(asked, policy, policy.model.build(), cache)))
     save(rows, cache.parent / f"{cache.name}.jsonl")
     records = held_out(rows, policy)
+    untraced = (row.recording.model_copy(update={"trace": None}) for row in rows)  # for speed
+    rows = [row.model_copy(update={"recording": r}) for row, r in zip(rows, untraced, strict=True)]
     report_objects(rows, records, labeller)
-    report_descriptions(rows, records)
+    report_cuts(rows, records)

@@ -1,4 +1,4 @@
-"""Find object hallucinations: ask the model whether each thing that a draft names is pictured.
+"""Find object hallucinations: ask a model whether each thing that a draft names is pictured.
 
 Any noun of an English sentence may be such a thing.
 """
@@ -8,11 +8,13 @@ import re
 import threading
 import tomllib
 from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
 from functools import cache
 from importlib import import_module
 from importlib.resources import files
 from itertools import chain, groupby
-from typing import Any, ClassVar, NamedTuple
+from statistics import geometric_mean
+from typing import Any, NamedTuple
 
 from pydantic import Field
 
@@ -24,7 +26,10 @@ from guardrail.detectors.self_report import stated_verdict, weighed_verdict
 from guardrail.inquiry import Inquiry
 from guardrail.text.language import language, language_of
 from guardrail.text.parts import Part
+from guardrail.text.question import asks, is_question
 from guardrail.text.reading import Reading
+from guardrail.text.words import words
+from guardrail.values.model import ModelSpec
 from guardrail.values.request import Request
 from guardrail.values.scores import PartScore, Quote, Stance
 
@@ -35,25 +40,41 @@ _DETERMINERS = ("DT", "PRP$", "POS", "CD")
 _ADJECTIVES = ("JJ", "JJR", "JJS", "VBN")
 _SINGULAR = ("a", "an", "one", "another", "each", "this")
 
-_KIND = "visual_grounding"
 _ORIGIN = "the picture"
+_SECOND_LOOK, _WITNESS = "visual_grounding", "witness"  # the kinds of call, in the audit log
 _YES_OR_NO = "Answer yes or no."
+_SUREST = 1e-6
+
+
+class Claim(NamedTuple):
+    """Something that a part says of the image."""
+
+    question: str
+    thing: str | None = None
+    """The object that is said to be there. A sentence that is asked about whole has none."""
 
 
 class VisualGrounding(Options):
-    """Checks that the objects a draft names are in the image, by asking the model about each."""
+    """Checks that the objects a draft names are in the image, by asking a model about each."""
 
+    witness: ModelSpec | None = None
+    """A vision model or an `owlvit` object detector to ask, in place of the model that wrote."""
+    second_look: bool = False
+    """Beside a witness, ask the model that wrote too, and average the two's log-odds."""
     questions: Whole = Field(32, ge=1, le=256)
     """The most questions for one draft. A part that needs more is not confirmed."""
     max_tokens: Whole = Field(16, ge=1)
     """The token limit per reply. 1 is enough for a local model; a reasoning one needs far more."""
 
-    declaration: ClassVar[Declaration] = Declaration(
-        signals=("unseen", "things_named"),
-        unit_signals=("unseen",),
-        part_signals=("unseen",),
-        asks_aside=True,
-    )
+    @property
+    def declaration(self) -> Declaration:
+        return Declaration(
+            signals=("unseen", "things_named"),
+            unit_signals=("unseen",),
+            part_signals=("unseen",),
+            asks_aside=self.second_look or not self.witness,
+            other_models=(self.witness,) if self.witness else (),
+        )
 
     async def prepare(self) -> None:
         if not tagger.cache_info().currsize:
@@ -63,64 +84,92 @@ class VisualGrounding(Options):
         if not inquiry.request.images:
             raise CheckFailed("the request has no picture for visual_grounding to look at")
         reading = inquiry.reading
-        needed = await in_thread(questions_on, reading, len(inquiry.request.images))
-        distinct = list(dict.fromkeys(chain(*needed.values())))
+        claims = await in_thread(claims_of, reading, len(inquiry.request.images))
+        distinct = list(dict.fromkeys(chain(*claims.values())))
         chances = await self._chances(inquiry, distinct[: self.questions])
-        parts = tuple(_scored(part, asked, chances, reading) for part, asked in needed.items())
+        parts = tuple(_scored(part, own, chances, reading) for part, own in claims.items())
+        if await in_thread(_is_open, inquiry.request):
+            parts = tuple(replace(part, kind="side") for part in parts)
         unseen = max((part.score for part in parts), default=0.0)
         return Measurement({"unseen": unseen, "things_named": len(distinct)}, parts=parts)
 
-    async def _chances(self, inquiry: Inquiry, questions: Sequence[str]) -> dict[str, float]:
-        """P(yes) for each question that got a yes or a no. If none did, the check fails."""
+    async def _chances(self, inquiry: Inquiry, claims: Sequence[Claim]) -> dict[Claim, float]:
+        """P(yes) for each claim that got a verdict. Some must, and with a witness all."""
         replies = await asyncio.gather(
-            *(self._chance(inquiry, question) for question in questions), return_exceptions=True
+            *(self._chance(inquiry, claim) for claim in claims), return_exceptions=True
         )
         failures = [reply for reply in replies if isinstance(reply, BaseException)]
+        is_fatal = self.witness or len(failures) == len(replies)
         for failure in failures:
-            if len(failures) == len(replies) or not isinstance(failure, CheckFailed):
+            if is_fatal or not isinstance(failure, CheckFailed):
                 raise failure
-        pairs = zip(questions, replies, strict=True)
-        return {question: reply for question, reply in pairs if isinstance(reply, float)}
+        pairs = zip(claims, replies, strict=True)
+        return {claim: reply for claim, reply in pairs if isinstance(reply, float)}
 
-    async def _chance(self, inquiry: Inquiry, question: str) -> float:
-        """Return P(yes) for one question. The draft is not shown, as it would bias the model."""
+    async def _chance(self, inquiry: Inquiry, claim: Claim) -> float:
+        # An object detector takes the name of a thing, and no question.
+        is_detector = self.witness and self.witness.provider == "owlvit"
+        prompt = claim.thing if is_detector else claim.question
+        asking = [self._ask(inquiry, prompt, self.witness)] if self.witness and prompt else []
+        if self.second_look or not self.witness:
+            asking.append(self._ask(inquiry, claim.question))
+        if not asking:
+            raise CheckFailed("owlvit knows only English. For other languages, add second_look")
+        return _pooled(await asyncio.gather(*asking))
+
+    async def _ask(self, inquiry: Inquiry, prompt: str, witness: ModelSpec | None = None) -> float:
+        """Return one model's P(yes). The draft is not shown, as it would bias the model."""
         messages = inquiry.request.messages
         contents = (m["content"] for m in messages if isinstance(m.get("content"), list))
         images = [part for part in chain(*contents) if part["type"] == "image_url"]
-        asking = {"role": "user", "content": [*images, {"type": "text", "text": question}]}
+        turn = {"role": "user", "content": [*images, {"type": "text", "text": prompt}]}
         params = {"temperature": 0, "logprobs": True, "top_logprobs": 5}
-        reply = await inquiry.aside(
-            _KIND, Request((asking,), params | {"max_tokens": self.max_tokens})
-        )
+        request = Request((turn,), params | {"max_tokens": self.max_tokens})
+        reply = await inquiry.aside(_WITNESS if witness else _SECOND_LOOK, request, witness)
         for verdict in (weighed_verdict(reply), stated_verdict(reply)):
             if verdict is not None:
                 return float(verdict)
         raise CheckFailed("the model said neither yes nor no to what visual_grounding asked")
 
 
-def questions_on(reading: Reading, images: int = 1) -> dict[Part, list[str]]:
+def _is_open(request: Request) -> bool:
+    """Whether it only asks for a description, so that no one sentence is the direct answer.
+
+    "Describe this image." does. A question does not, nor a request about a thing or the user.
+    """
+    asked = request.prompt.strip()
+    if asked != request.question or is_question(asked) or language_of(asked).code != "en":
+        return False
+    about_the_user = language("en").personal.intersection(words(asked))
+    asks_within = any(word.tag.startswith("W") for word in _tagged(asked))  # "Tell what he holds."
+    return asks(asked) and not (about_the_user or asks_within or things(asked))
+
+
+def _pooled(chances: Sequence[float]) -> float:
+    """The probability whose odds are the geometric mean of these probabilities' odds."""
+    odds = geometric_mean(max(p, _SUREST) / max(1 - p, _SUREST) for p in chances)
+    return odds / (1 + odds)
+
+
+def claims_of(reading: Reading, images: int = 1) -> dict[Part, list[Claim]]:
     """What to ask about each statement. In a language other than English, it is asked whole."""
     where = "the image" if images == 1 else "one of the images"
 
-    def on(part: Part) -> list[str]:
-        if language_of(part.text, reading.language).code == "en":
-            return [question_on(thing, where) for thing in things(part.text)]
-        return [f'{_YES_OR_NO} Is this true of {where}: "{part.text}"?']
+    def of(part: Part) -> list[Claim]:
+        if language_of(part.text, reading.language).code != "en":
+            return [Claim(f'{_YES_OR_NO} Is this true of {where}: "{part.text}"?')]
+        # The thing comes last, so that a batch shares the prompt's prefix.
+        return [Claim(f"{_YES_OR_NO} Does {where} show any {t}?", t) for t in things(part.text)]
 
-    return {part: on(part) for part in reading.statements}
-
-
-def question_on(thing: str, where: str = "the image") -> str:
-    """Ask about one object. It comes last, so that a batch shares the prompt's prefix."""
-    return f"{_YES_OR_NO} Does {where} show any {thing}?"
+    return {part: of(part) for part in reading.statements}
 
 
 def _scored(
-    part: Part, questions: Sequence[str], chances: Mapping[str, float], reading: Reading
+    part: Part, claims: Sequence[Claim], chances: Mapping[Claim, float], reading: Reading
 ) -> PartScore:
     """Score a part by its least likely object. An object with no verdict counts as absent."""
-    unseen = 1 - min((chances.get(question, 0.0) for question in questions), default=1.0)
-    quotes = tuple(_quote(question, chances.get(question)) for question in questions)
+    unseen = 1 - min((chances.get(claim, 0.0) for claim in claims), default=1.0)
+    quotes = tuple(_quote(claim.question, chances.get(claim)) for claim in claims)
     written = part.written_in(reading.text)
     return PartScore(part.label, written, unseen, part.start, part.end, {"unseen": unseen}, quotes)
 
@@ -130,7 +179,7 @@ def _quote(question: str, chance: float | None) -> Quote:
     if chance is None:
         return Quote("not mentioned", f"{asked} Not asked, or not answered.", _ORIGIN)
     stance: Stance = "confirmed" if chance >= 0.5 else "contradicted"
-    return Quote(stance, f"{asked} Yes: {chance:.0%}.", _ORIGIN)
+    return Quote(stance, f"{asked} Yes: {chance:.1%}.", _ORIGIN)
 
 
 class _Word(NamedTuple):
@@ -161,14 +210,14 @@ def tagger() -> Any:
 
 def _tagged(sentence: str) -> list[_Word]:
     tokens = [token.lower().replace("’", "'") for token in _TOKEN.findall(sentence)]
-    words = [
+    tagged = [
         _Word(text, tag if text[0].isalpha() or text == "'s" or tag == "CD" else text[0])
         for text, tag in tagger().find_tags(tokens)
     ]
-    for at, word in enumerate(words):
-        after = words[at + 1] if at + 1 < len(words) else _Word("", "")
-        words[at] = word._replace(tag=_in_place(words[max(at - 6, 0) : at], word, after))
-    return words
+    for at, word in enumerate(tagged):
+        after = tagged[at + 1] if at + 1 < len(tagged) else _Word("", "")
+        tagged[at] = word._replace(tag=_in_place(tagged[max(at - 6, 0) : at], word, after))
+    return tagged
 
 
 def _in_place(before: Sequence[_Word], word: _Word, after: _Word) -> str:
@@ -187,6 +236,8 @@ def _in_place(before: Sequence[_Word], word: _Word, after: _Word) -> str:
     is_listed = last in (".", ",", "CC", "IN") and after.tag in ("", ".", ",", ":", "CC")
     if word.text in language("en").grammar:
         return "DT" if word.tag in _NOUNS else word.tag
+    if word.tag in ("NNP", "FW") and (is_opened or last == "JJ"):  # the lexicon's "van" is Dutch
+        return "NN"
     if (
         word.tag in ("VB", "VBP")
         and after.text != "out"

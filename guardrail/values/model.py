@@ -166,14 +166,15 @@ def as_model(model: Any) -> Model:
 
 
 _BLACK_BOXES = ("openai", "anthropic", "langchain")
+_LOCAL = ("transformers", "owlvit")
 _ONLY_FOR = {
     "base_url": _BLACK_BOXES,
     "api_key_env": _BLACK_BOXES,
-    "device": ("transformers",),
-    "dtype": ("transformers",),
-    "revision": ("transformers",),
+    "device": _LOCAL,
+    "dtype": _LOCAL,
+    "revision": _LOCAL,
 }
-_OUR_PROVIDERS = (*_BLACK_BOXES, "transformers")
+_OUR_PROVIDERS = (*_BLACK_BOXES, *_LOCAL)
 _MODEL_NAME = re.compile(r"(?!.*\.\.)[\w@/][\w@/.:+~ -]{0,199}", re.ASCII)  # Azure's go in a path
 _REFERENCE = re.compile(r"\$\{([A-Za-z_]\w*)\}")
 
@@ -296,7 +297,7 @@ class ServedModelSpec(ModelSpec, from_attributes=True):
     @model_validator(mode="after")
     def _is_safe_to_pass_on(self) -> Self:
         # A name would choose another provider, or weights to download.
-        if self.passes_on and self.provider in ("langchain", "transformers"):
+        if self.passes_on and self.provider in ("langchain", *_LOCAL):
             message = f"the provider {self.provider} needs a name, and serves no other"
             raise Problem(message, "allow" if self.allow else "name")
         return self

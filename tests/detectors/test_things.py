@@ -24,6 +24,7 @@ from guardrail.detectors.visual_grounding import things
         ('A banner reads "Fresh fish".', ["banner"]),
         ("A goat looks at another goat with brown fur.", ["goat"]),
         ("It makes the barn stand out.", ["barn"]),
+        ("A large, white van holds a baguette.", ["van", "baguette"]),
         ("", []),
         ("🙂 12 _ ?", []),
     ],

@@ -52,6 +52,21 @@ def test_sentence_with_a_thing_that_is_not_found_is_cut(reply):
     assert decision.calls == 1 + decision.signals["things_named"] == 1 + len(model.asked)
 
 
+@pytest.mark.parametrize(
+    "asked, action",
+    [
+        ("Describe this image in detail.", "trim"),
+        ("Describe the animal.", "abstain"),
+        ("What stands there?", "abstain"),
+        ("what is this", "abstain"),
+        ("Explain what he holds.", "abstain"),
+        ("It bit hard and swells fast. Describe this.", "abstain"),
+    ],
+)
+def test_only_an_open_description_may_lose_its_first_sentence(asked, action):
+    assert guard(Looker(goat=0.1)).ask(asked, images=[PICTURE]).action == action
+
+
 def test_a_lean_towards_no_is_weighed_and_not_taken_for_a_no():
     assert describe(Looker(owl=0.4)).text == DRAFT
 
@@ -101,7 +116,7 @@ def test_log_shows_what_was_asked_of_each_part():
     entry = own.audit.get(own.ask("Describe this.", images=[PICTURE]).id)
     owl, fence = entry.parts[1].quotes
     assert (owl.stance, fence.stance) == ("contradicted", "confirmed")
-    assert "any owl" in owl.text and "10%" in owl.text
+    assert "any owl" in owl.text and "10.0%" in owl.text
 
 
 def test_api_model_is_asked_for_log_probabilities_with_the_image(upstream):
@@ -111,6 +126,7 @@ def test_api_model_is_asked_for_log_probabilities_with_the_image(upstream):
             return DRAFT
         yes = 0.05 if "owl" in question else 0.95
         top = [{"token": t, "logprob": math.log(p)} for t, p in (("Yes", yes), ("No", 1 - yes))]
+        top.append({"token": "Yes", "logprob": -20})  # another token with the same text
         answer = completion("Yes")
         answer.body["choices"][0]["logprobs"] = {"content": [top[0] | {"top_logprobs": top}]}
         return answer
@@ -134,3 +150,38 @@ def test_recording_scores_as_the_live_call_did(tmp_path):
     evaluate(out, guard(model).policy, out=tmp_path / "again.jsonl")
     again = json.loads((tmp_path / "again.jsonl").read_text().splitlines()[-1])
     assert again["text"].startswith(CUT), again
+
+
+WITNESS = Looker()
+OTHER = {"provider": f"{__name__}:witness", "name": "other"}
+
+
+def witness(spec):
+    return WITNESS
+
+
+@pytest.fixture
+def other():
+    WITNESS.replies, WITNESS.asked = {}, []
+    return WITNESS
+
+
+def test_witness_is_asked_in_place_of_the_model_that_wrote(other):
+    model, other.replies = Looker(goat="No."), {"owl": 0.1}
+    assert describe(model, witness=OTHER).text.startswith(CUT)
+    assert not model.asked and all(request.images for request in other.asked)
+
+
+def test_second_look_and_witness_weigh_the_same(other):
+    other.replies = {"owl": 0.01, "goat": 0.1, "image": 0.9}
+    decision = describe(Looker(owl=0.5, image=0.9), witness=OTHER, second_look=True)
+    assert decision.text.startswith(CUT)
+    assert decision.signals["unseen"] == pytest.approx(99**0.5 / (1 + 99**0.5))
+
+
+@pytest.mark.parametrize("second_look", [False, True])
+@pytest.mark.parametrize("reply", ["It is hard to say.", ModelError("down")])
+def test_check_fails_if_the_witness_leaves_one_question_open(other, reply, second_look):
+    other.replies = {"owl": reply}
+    decision = describe(Looker(), witness=OTHER, second_look=second_look)
+    assert (decision.action, decision.checked) == ("abstain", False)

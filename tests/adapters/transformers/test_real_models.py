@@ -72,6 +72,6 @@ def test_describing_preset_escalates_a_drawing_and_doubts_what_is_not_in_it(smol
     decision = guard.check(
         "Describe this.", "It is a red disc. A goat is near.", images=[red_circle]
     )
-    assert (decision.action, decision.rule, decision.calls) == ("escalate", "unfamiliar", 3)
+    assert (decision.action, decision.rule, decision.calls) == ("escalate", "unfamiliar", 5)
     disc, goat = (p.score for p in guard.audit.get(decision.id).parts if "unseen" in p.signals)
     assert disc < goat and goat > 0.9
