@@ -148,6 +148,8 @@ def _findings(sentences: Sequence[str], collector: Collector) -> Iterator[str]:
     yield from sentences
     if unread := collector.count("unread"):
         yield f"Mended does not mean right: no label is about the new text of {_count(unread)}."
+    if presumed := collector.count("presumed"):
+        yield f"Left out: {_count(presumed)} edited, where no label says if the draft was right."
     if passed_on := collector.count("passed_on"):
         yield f"Left out: {_count(passed_on)} that the policy does not check, such as tool calls."
 

@@ -30,9 +30,8 @@ def summary(metrics: Metrics, read: Sequence[str], *, are_given: bool) -> list[s
         caught = _share(metrics.wrong_caught, metrics.wrong_drafts)
         lines.append(f"Wrong answers stopped or mended: {caught}.")
     if metrics.right_altered:
-        lines.append(
-            f"Right answers altered: {_share(metrics.right_altered, metrics.right_drafts)}."
-        )
+        altered = _share(metrics.right_altered, metrics.right_drafts)
+        lines.append(f"Right answers altered: {altered}.")
     if not metrics.labelled and metrics.coverage:
         released = f"{metrics.coverage.value:.0%} of the answers were released"
         lines.append(f"No row has a label, so this shows only that {released}.")
@@ -66,10 +65,8 @@ def _verdict(metrics: Metrics, read: Sequence[str]) -> tuple[bool, str]:
         return False, ""
     wrong = signal.risk_coverage[-1].wrong_served
     if min(wrong, signal.rows - wrong) < _FEWEST_OF_A_KIND:
-        return (
-            False,
-            f"To judge `{name}` takes {_FEWEST_OF_A_KIND} wrong answers and as many right.",
-        )
+        needed = f"{_FEWEST_OF_A_KIND} wrong answers and as many right"
+        return False, f"To judge `{name}` takes {needed}."
     score = f"AUROC {auroc.value:.2f}, between {auroc.low:.2f} and {auroc.high:.2f}"
     if auroc.low <= 0.5:
         return True, (

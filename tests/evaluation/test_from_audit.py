@@ -142,3 +142,17 @@ def test_a_draft_that_broke_off_is_no_answer_to_evaluate_replay_or_spot_check():
     assert (guard.audit.queue(), guard.audit.replay(watching).unchanged) == ([], 1)
     with pytest.raises(InputError, match="has no rows"):
         evaluated(guard)
+
+
+def test_the_summary_says_that_it_leaves_out_edits_whose_draft_has_no_label():
+    facts = "The Pro plan costs $12 per month. It keeps 30 days of history."
+    rules = [{"when": {"unsupported": {"above": 0.5}}, "action": "trim"}]
+    settings = {"detectors": {"grounding": {"checker": "words"}}, "rules": rules}
+    guard = Guard(settings)
+    for draft in (facts, f"{facts} Zebras get 75 free llamas."):
+        guard.audit.label(guard.check("What does Pro cost?", draft, context=facts).id, True)
+
+    summary = evaluate([entry.document() for entry in guard.audit.entries()], settings).summary
+
+    assert "Right answers altered: 0%, or 0 of 1." in summary
+    assert "Left out: 1 row edited, where no label says if the draft was right." in summary

@@ -89,6 +89,7 @@ class Collector:
             "drafted": drafted,
             "given": not row.details.calls,
             "unread": bool(decision.replaced) and is_wrong is None,
+            "presumed": row.made_under.is_presumed_wrong,
             "judged": result.grader is not None,
             "chosen": row.is_chosen and row.correct is not None,
         }
