@@ -167,19 +167,17 @@ class _Deployment:
         """LiteLLM's own chunks, as far as they have been read and not passed on."""
         self.head: Json = {}
         """The id, time and model of LiteLLM's reply."""
-        self._locate(reply)
+        self._locate(_written_by(reply) or data["metadata"].get("model_info", {}).get("id"))
 
-    def _locate(self, reply: Any) -> None:
+    def _locate(self, id: str | None) -> None:
         """Find the deployment. After a fallback, it is not the one that the request named."""
         from litellm.proxy.proxy_server import llm_router
 
-        routed = self._data["metadata"]
-        id = getattr(reply, "_hidden_params", {}).get("model_id")
-        id = id or routed.get("model_info", {}).get("id")
+        self._id = id
         found = llm_router and id and llm_router.get_model_info(id)
         own = dict(found["litellm_params"]) if found else {"model": self._data["model"]}
         if "*" in own["model"]:
-            own["model"] = routed["deployment"]
+            own["model"] = self._data["metadata"]["deployment"]
         self.name: str = own["model"].split("/", 1)[-1]  # without the provider
         self.params = pick(own, *_SETTINGS)
         self.service = self._quirks[f"{id} {self.name}"]
@@ -205,10 +203,11 @@ class _Deployment:
                 assembly = ChatChunks()
                 async for chunk in self._reply:
                     self.chunks.append(chunk)
+                    if (id := _written_by(chunk)) and id != self._id:  # a stream can fall back too
+                        self._locate(id)
                     event = chunk.model_dump(exclude_none=True)
                     self.head = self.head or pick(event, "id", "created", "model")
                     yield assembly.add(event) or Piece("")
-                self._locate(self._reply)
                 whole = assembly.whole(is_done=True)
             self.head = pick(whole, "id", "created", "model")
             yield read_completion(self.name, encode(whole))
@@ -231,6 +230,12 @@ class _Deployment:
             code = TOO_LONG if isinstance(error, litellm.ContextWindowExceededError) else None
             raise library_error(self.name, error, code) from None
         return read_completion(self.name, encode(reply.model_dump()))
+
+
+def _written_by(reply: Any) -> str | None:
+    """The id of the deployment that a reply or a chunk came from."""
+    id: str | None = getattr(reply, "_hidden_params", {}).get("model_id")
+    return id
 
 
 def _labels(data: Json) -> RunKeywords:

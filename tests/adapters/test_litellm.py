@@ -7,6 +7,7 @@ import subprocess
 import sys
 import time
 from importlib.util import find_spec
+from itertools import filterfalse
 from pathlib import Path
 
 import httpx2
@@ -170,14 +171,14 @@ def test_call_that_stays_wrong_is_withheld(ask, upstream):
     assert (message.tool_calls, decision["released"], leaks(seen)) == (None, False, [])
 
 
-@either_way
+@pytest.mark.parametrize(("stream", "name"), [(False, "rag"), (True, "rag"), (True, "sentences")])
 @pytest.mark.parametrize("model", ["shop", "shop", "flaky", "any/five"])
-def test_judge_is_the_deployment_that_answered(ask, upstream, model, stream):
+def test_judge_is_the_deployment_that_answered(ask, upstream, model, stream, name):
     upstream.reply = lambda body: failure(500) if body["model"] == "down" else RIGHT
-    _, decision, _ = ask(stream, model=model)
-    *_, draft, judging = upstream.requests
-    assert is_judging(judging) and not is_judging(draft)
-    assert draft["model"] == judging["model"] == decision["model"]
+    _, decision, _ = ask(stream, [name], model=model)
+    *_, draft = filterfalse(is_judging, upstream.requests)
+    judges = {each["model"] for each in filter(is_judging, upstream.requests)}
+    assert judges == {draft["model"]} == {decision["model"]}
     assert len({headers["authorization"] for _, headers in upstream.heads[-2:]}) == 1
 
 

@@ -55,7 +55,8 @@ def commit(log, records):
 @contextmanager
 def connection():
     """The test's database, behind the log's back."""
-    engine = sa.create_engine(os.environ["GUARDRAIL_AUDIT_URL"], poolclass=sa.NullPool)
+    url = os.environ["GUARDRAIL_AUDIT_URL"].replace("postgresql:", "postgresql+psycopg:")
+    engine = sa.create_engine(url, poolclass=sa.NullPool)
     with engine.begin() as opened:
         yield opened
 
