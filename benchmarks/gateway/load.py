@@ -1,8 +1,8 @@
-"""The gateway under 100 concurrent clients, on SQLite, before an upstream that answers at once.
+"""The gateway under 100 concurrent clients, before an upstream that answers at once.
 
     python -m benchmarks gateway-load throughput [--requests 500] [--rounds 5] [--probes 5]
     python -m benchmarks gateway-load protocols [--requests 500] [--rounds 5] [--probes 5]
-    python -m benchmarks gateway-load processes [--requests 500] [--rounds 5]
+    python -m benchmarks gateway-load processes [--requests 500] [--rounds 5] [--audit-url URL]
     python -m benchmarks gateway-load memory [--requests 20000] [--probes 1]
 
 The sides take turns. Requests per second of the server's own CPU time change little with other work
@@ -118,12 +118,13 @@ def main() -> None:
     parser.add_argument("--requests", type=int)
     parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--probes", type=int)
+    parser.add_argument("--audit-url", help="a database that may be written to; by default SQLite")
     given = parser.parse_args()
     probes = given.probes or (1 if given.measure == "memory" else 5)
     with ExitStack() as stack:
         folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
         api = stack.enter_context(rig.upstream())
-        audit_url = f"sqlite:///{folder}/audit.db"
+        audit_url = given.audit_url or f"sqlite:///{folder}/audit.db"
         if given.measure == "processes":
             both = [stack.enter_context(rig.gateway(folder, rig.rag(api, audit_url))) for _ in "ab"]
             return processes(both, given.requests or 500, given.rounds)
