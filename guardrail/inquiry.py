@@ -164,7 +164,7 @@ class Inquiry:
         """
         if not self._may_probe:
             raise CheckFailed("probes are compared with a whole draft only")
-        asked = await asyncio.shield(asyncio.gather(*await self._send(probing)))
+        asked = [await asyncio.shield(call) for call in await self._send(probing)]
         if self._over_budget:
             raise self._over_budget
         asked = [await self._as_evidence(probe) for probe in asked if self._is_evidence(probe)]

@@ -1,5 +1,7 @@
 """Set-up that fails, scoring that runs late, and answers that come as tool calls."""
 
+import asyncio
+import gc
 import threading
 
 import pytest
@@ -161,3 +163,24 @@ def test_a_probe_that_asks_for_the_tool_again_is_missing_evidence():
     model = ScriptedModel("George Eliot", [again, again, "George Eliot", again, "George Eliot"])
     decision = Guard("openai", model=model).ask(ASKED)
     assert (decision.action, decision.signals["disagreement"]) == ("allow", 0)
+
+
+async def test_a_caller_who_leaves_during_the_probes_causes_no_error_in_the_log(caplog):
+    probed = asyncio.Event()
+
+    class Slow(ScriptedModel):
+        async def generate(self, request):
+            if request.purpose == "probe":
+                await asyncio.sleep(0.05)
+                probed.set()
+                await asyncio.Event().wait()
+            return await super().generate(request)
+
+    asking = asyncio.create_task(Guard(policy(), model=Slow("George Eliot")).aask(ASKED))
+    await probed.wait()
+    asking.cancel()
+    await asyncio.wait([asking])
+    del asking
+    await asyncio.sleep(0.05)
+    gc.collect()
+    assert "never retrieved" not in caplog.text
