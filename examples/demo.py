@@ -1,6 +1,6 @@
 """Watch two small local models answer, and be stopped when they invent. `make demo` runs this.
 
-It needs no key or server. The first run downloads the models, about 1.2 GB in all.
+It needs no key or server. The first run downloads the models, about 1.6 GB in all.
 """
 
 import random
@@ -100,6 +100,24 @@ def on_documents() -> None:
         report(rag.guard, question, Decision(**reply.response_metadata["guardrail"]), "unsupported")
 
 
+def on_meaning() -> None:
+    console.rule(
+        "A changed condition, in the source's own words: the checkers words and entailment"
+    )
+    terms = "Bicycles can be returned within 30 days, but only if they have not been ridden."
+    question = "Can I return my bicycle?"
+    changed = "Bicycles can be returned within 30 days, even if they have been ridden."
+    reworded = "Yes, you have 30 days to send it back, as long as you haven't ridden it."
+    console.print(terms, end="\n\n", style="dim")
+    rule = {"name": "unsupported", "when": {"unsupported": {"above": 0.5}}, "action": "abstain"}
+    for checker, answer in (("words", changed), ("entailment", changed), ("entailment", reworded)):
+        detectors = {"grounding": {"checker": checker}}
+        guard = Guard({"name": f"demo-{checker}", "detectors": detectors, "rules": [rule]})
+        with console.status(question):
+            decision = guard.check(question, answer, context=[terms], tags={"demo": RUN})
+        report(guard, f"{question} (checked by {checker})", decision, "unsupported")
+
+
 def on_text() -> None:
     preset = Policy.load("local-text").replace(deadline_seconds=600)
     model = preset.model.build()
@@ -148,6 +166,7 @@ def on_pictures() -> None:
 def main() -> None:
     try:
         on_documents()
+        on_meaning()
         on_text()
         on_pictures()
     except GuardrailError as error:

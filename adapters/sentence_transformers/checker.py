@@ -1,220 +1,183 @@
-"""The checker `entailment`: an NLI model rechecks the claims that `words` finds least supported.
+"""The checker `entailment`: a local encoder reads each part beside the sources, or a probe."""
 
-Each claim is the hypothesis, and the few closest sentences of a source or probe are the premise.
-"""
-
-import math
-from collections import Counter
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+import re
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from functools import cache
-from importlib.resources import files
-from statistics import fmean
-from typing import Self, TypeAlias
+from typing import Any
 
-from pydantic import Field, PrivateAttr
+from pydantic import PrivateAttr
+from pydantic.json_schema import SkipJsonSchema
 
 from guardrail.base.concurrency import in_thread
-from guardrail.base.options import Options, Whole
-from guardrail.checkers.index import Index, index_of
-from guardrail.checkers.protocol import Check, Finding
-from guardrail.checkers.weights import Weights
-from guardrail.checkers.words import Words, compared
+from guardrail.base.errors import CheckFailed
+from guardrail.base.options import Options
+from guardrail.checkers.protocol import NO_CLAIM, Check, Finding
+from guardrail.checkers.words import compared
 from guardrail.inquiry import Inquiry
-from guardrail.text.parts import Part
+from guardrail.text.parts import Part, Role
 from guardrail.text.reading import Reading, read
-from guardrail.text.terms import CONTENT
-from guardrail.uncertainty.random_walk import Array
-from guardrail.values.sources import Source
+from guardrail.text.similarity import needs_no_reading
+from guardrail.values.sources import ASSISTANT, Source
 
-from .networks import ENTAILMENT_MODEL, Classifier, shared
+from .networks import Reader, reader_of
+from .windows import Claims, Layout
 
-_SENTENCES = 3
-_LONGEST = 600
-"""The longest sentence, in characters. Four of them about fill an NLI model's input."""
-
-Classify: TypeAlias = Callable[[Sequence[tuple[str, str]]], Array]
-"""For each premise and hypothesis: P(entails), P(neutral) and P(contradicts)."""
-
-_CLEARS, _CONTRADICTS = 0.8, 0.95  # how sure the model must be to overrule `words`
-_BARE = 2  # a part with this many content words or fewer needs its question for context
-
-
-@dataclass(frozen=True)
-class _Premise:
-    text: str
-    """The sentences, in the reference's order."""
-    origin: str
-    quote: str
-    """The sentence that is closest to the claim."""
-    has_figures: bool
-    """Whether the reference has all the part's numbers, which NLI models check poorly."""
-
-
-@dataclass(frozen=True)
-class Rereading:
-    """The results of `words` and the NLI model for one part against one reference."""
-
-    by_words: Finding
-    premise: _Premise
-    entails: float
-    contradicts: float
-
-    @property
-    def features(self) -> dict[str, float]:
-        doubt = 1 - self.by_words.support
-        chances = {"words": doubt, "entails": self.entails, "contradicts": self.contradicts}
-        return {name: _log_odds(chance) for name, chance in chances.items()}
-
-    @property
-    def clears(self) -> bool:
-        return self.entails >= _CLEARS and self.premise.has_figures
-
-    def by_context(self, weights: Weights) -> Finding:
-        """Combine both scores. A clear fault found by either keeps support at or below 0.5."""
-        doubt = weights.probability(self.features)
-        stands = self.by_words.support <= 0.5 and not self.clears
-        if not stands and self.contradicts < _CONTRADICTS:
-            return self._finding(1 - doubt, 0)
-        doubt = (1 + doubt) / 2
-        return self._finding(1 - doubt, doubt * (self.contradicts >= 0.5))
-
-    def by_probe(self, is_whole_answer: bool) -> Finding:
-        """Score against a probe. Contradiction is scaled by word overlap, as NLI overcalls it."""
-        support, conflict = self.by_words.support, self.by_words.conflict
-        if self.clears:
-            return self._finding(max(support, self.entails), conflict * (1 - self.entails))
-        objection = self.contradicts * (1 if is_whole_answer else support)
-        if objection <= conflict:
-            return self.by_words
-        return self._finding(min(support, 1 - objection), objection)
-
-    def _finding(self, support: float, conflict: float) -> Finding:
-        return Finding(support, min(conflict, 1 - support), self.premise.quote, self.premise.origin)
+_PARAGRAPH = re.compile(r"(?:.+\n?)+")
+_WORD = re.compile(r"[^\s\d!-&(-@\[-`{-~]+")
+_WITH_DIGITS = re.compile(r"(?<![!-~])[!-/:-~]*\d[!-~]*")
+_LONGEST_QUOTE = 600
+_FOREIGN = 30  # how many times likelier another language must be, for a text to count as unreadable
+_OTHER_MODEL = "Name a `model` that can, with its `languages`, or use the checker `model`"
 
 
 class EntailmentChecker(Options):
-    """Checks claims with `words`, and then has a local NLI model reread the most doubtful."""
+    """Checks every part with a local model. No text leaves the machine."""
 
-    model: str = ENTAILMENT_MODEL
-    """A hub name or folder of a model with the labels entailment, neutral and contradiction."""
+    model: str | None = None
+    """A folder from `guardrail train`, or the hub name or folder of an NLI model with two or three
+    labels. By default, the adapter in this package."""
+    base: str | None = None
+    """A folder that holds the adapter's base model, so that it is not fetched from the hub."""
     device: str | None = None
     """Where the model runs, such as `cpu`. By default the accelerator, if there is one."""
-    suspects: Whole = Field(6, ge=1)
-    """How many parts it rereads against each reference. The others keep the finding of `words`."""
-    languages: tuple[str, ...] = ("en",)
-    """The languages that the model supports. Text in any other is left to `words`."""
+    languages: tuple[str, ...] | None = None
+    """The ISO 639-1 codes of the languages that the model reads. By default an adapter's own, or
+    else English. Text in any other fails the check."""
+    suspects: SkipJsonSchema[int | None] = None
+    """Has no effect. Stored policies and calibrations may name it."""
 
-    _words: Words = PrivateAttr(default_factory=Words)
-    _classifier: Classifier = PrivateAttr()
+    _reader: Reader = PrivateAttr()
 
     def model_post_init(self, context: object, /) -> None:
-        self._classifier = shared(Classifier, self.model, self.device)
-
-    def with_weights(self, weights: Weights) -> Self:
-        checker = self.model_copy()
-        checker._words = self._words.with_weights(weights)
-        return checker
+        self._reader = reader_of(self.model, self.base, self.device)
 
     async def prepare(self) -> None:
-        await self._classifier.prepare()
+        """Load the model, or raise a `PolicyError` that says how to get it."""
+        await self._reader.prepare()
+        await in_thread(_identifier)
 
     async def against_sources(self, inquiry: Inquiry) -> Check:
-        def check() -> Check:
-            draft, index = inquiry.reading, index_of(inquiry.request)
-            by_words = self._words.supported(draft, index)
-            reread = self.reread(draft, index, by_words, self._classifier.outputs)
-            found = {start: each.by_context(shipped()) for start, each in reread.items()}
-            return Check({**by_words.findings, **found})
-
-        return await in_thread(check)
+        """Check each part against the sources. A stream's earlier parts are not read again."""
+        draft, request = inquiry.reading, inquiry.request
+        if draft.only_greets:
+            return Check({part.start: NO_CLAIM for part in draft.parts})
+        known = inquiry.memory.setdefault((EntailmentChecker, id(self)), {})
+        keys = [(part.start, part.end, part.text) for part in draft.parts]
+        skip = next((at for at, key in enumerate(keys) if key not in known), len(keys))
+        if skip < len(keys):
+            found = await in_thread(self.findings, draft, request.sources, request.question, skip)
+            known |= {key: found[key[0]] for key in keys[skip:]}
+        return Check({key[0]: known[key] for key in keys})
 
     async def against_probes(
         self, inquiry: Inquiry, answers: Sequence[str], question: str
     ) -> list[Check]:
-        return await in_thread(
-            lambda: [self._by_probe(inquiry.reading, answer, question) for answer in answers]
-        )
+        """Check each part against each answer. Bare values and results are compared exactly."""
 
-    def _by_probe(self, draft: Reading, answer: str, question: str) -> Check:
-        by_words = compared(draft, read(answer, question, draft.language), question)
-        if draft.is_worked or not by_words.findings:
-            return by_words
-        index = Index([Source("probe", answer, "")], question)
-        reread = self.reread(draft, index, by_words, self._classifier.outputs, question)
-        is_whole = len(draft.statements) == 1
-        found = {**by_words.findings, **{at: e.by_probe(is_whole) for at, e in reread.items()}}
-        # The NLI model recognises paraphrases, so it may raise the overall score.
-        overall = max(by_words.overall, fmean(each.support for each in found.values()))
-        return replace(by_words, findings=found, overall=overall)
+        def check(answer: str) -> Check:
+            draft = inquiry.reading
+            other = read(answer, question, draft.language)
+            if draft.only_greets or draft.is_worked or needs_no_reading(draft, other):
+                return compared(draft, other, question)
+            probe = Source("passage 1", answer, "")
+            found = self.findings(draft, [probe], question.partition("\n")[0])
+            # A probe that bears on no part at all is another answer.
+            bearing = [each.support + each.conflict for each in found.values() if each.claims]
+            return Check(found, max(bearing, default=1))
 
-    def reread(
-        self, draft: Reading, index: Index, by_words: Check, classify: Classify, question: str = ""
-    ) -> dict[int, Rereading]:
-        """Recheck the least supported parts, keyed by offset. Pass `question` for a probe.
+        return await in_thread(lambda: [check(answer) for answer in answers])
 
-        The model reads prose. Data and code are left to `words`.
+    def findings(
+        self, draft: Reading, sources: Sequence[Source], question: str, skip: int = 0
+    ) -> dict[int, Finding]:
+        """Read the parts after the first `skip`, and return their findings by offset.
+
+        Raises:
+            CheckFailed: The model cannot read the draft, or a source that a doubted part may need.
         """
-        language = draft.language
-        if language.code not in self.languages or not (index.is_in(language) and index.is_prose):
-            return {}
-        readable = [
-            part
-            for part in draft.statements
-            if not (part.field or part.is_code or len(part.text) > _LONGEST)
-            and (question or len(_stems(part)) > _BARE)
-        ]
-        worst = sorted(readable, key=lambda part: by_words.findings[part.start].support)
-        asked = {part: p for part in worst[: self.suspects] if (p := _premise_of(part, index))}
-        relations = classify([_pair(premise, part, question) for part, premise in asked.items()])
-        return {
-            part.start: Rereading(by_words.findings[part.start], premise, *map(float, each[::2]))
-            for (part, premise), each in zip(asked.items(), relations, strict=True)
-        }
+        prose = [part.text for part in draft.parts[skip:] if not part.is_code]
+        if not all(map(self._can_read, [" ".join(prose), *prose])):
+            raise CheckFailed(f"`entailment` cannot read the answer's language. {_OTHER_MODEL}")
+        legible = [replace(each, text=_PARAGRAPH.sub(self._legible, each.text)) for each in sources]
+        found: dict[int, Finding] = {}
+        with self._reader.turn() as reader:
+            layout = Layout(legible, question, reader.tokenizer, reader.window)
+            for claims in layout.claims(draft.parts, skip, together=reader.is_adapter):
+                for part, new in zip(
+                    claims.parts, self._read(layout, claims, sources), strict=True
+                ):
+                    found[part.start] = _worse(found.get(part.start, new), new)
+        if any(each.support < 0.5 for each in found.values()):
+            if any(map(_is_foreign, sources, legible)):
+                raise CheckFailed(f"`entailment` cannot read a source's language. {_OTHER_MODEL}")
+            if any(source.media for source in sources):
+                raise CheckFailed(
+                    "`entailment` cannot read images or files. Use the checker `model`"
+                )
+        return found
+
+    def _read(self, layout: Layout, claims: Claims, sources: Sequence[Source]) -> Iterator[Finding]:
+        """Read window after window while a part is in doubt. The most decided window counts."""
+        if not self._reader.is_adapter and claims.parts[0].role in (Role.NO_CLAIM, Role.FRAME):
+            yield NO_CLAIM  # an NLI model would doubt it, and reads a lead-in with what follows
+            return
+        seen: list[list[Any]] = [[] for _ in claims.parts]
+        for window, lines in layout.windows(claims):
+            for own, scores in zip(seen, self._reader.outputs([window])[0].tolist(), strict=True):
+                own.append((scores, lines))
+            best = [max(own, key=lambda each: max(each[0][:2])) for own in seen]
+            if all(support >= 0.5 for (support, *_), _ in best):
+                break
+        for part, (scores, lines) in zip(claims.parts, best, strict=True):
+            yield _finding(part, scores, layout, lines, sources)
+
+    def _legible(self, paragraph: re.Match[str]) -> str:
+        return paragraph[0] if self._can_read(paragraph[0]) else " " * len(paragraph[0])
+
+    def _can_read(self, text: str) -> bool:
+        """Whether a text may be in one of the model's languages. Names and figures do not count."""
+        found = _WORD.findall(_WITH_DIGITS.sub(" ", text[:4000]))
+        words = [word for word in found if not word[0].isupper()]
+        if len(words) < 3 and all(map(str.isascii, words)):
+            return True  # too little to tell, as in "Juan de la Cruz"
+        ranked = dict(_identifier().rank(" ".join(words)))
+        own = sum(ranked.get(code, 0) for code in self.languages or self._reader.languages)
+        return bool(own * _FOREIGN >= max(ranked.values()))
 
 
-@cache
-def shipped() -> Weights:
-    return Weights.model_validate_json((files(__package__) / "entailment.json").read_bytes())
+def _is_foreign(source: Source, legible: Source) -> bool:
+    """Whether over a tenth of a source is unreadable, and not just a link or a footer."""
+    whole, kept = (len("".join(each.text.split())) for each in (source, legible))
+    return source.speaker != ASSISTANT and kept < 0.9 * whole
 
 
-def _premise_of(part: Part, index: Index) -> _Premise | None:
-    """Greedily pick the sentences that cover most of the part's words, favouring rare ones.
-
-    Where none shares a word, the first ones are taken, which in a short text is all of it.
-    """
-    wanted, lines = _stems(part), index.lines
-    readable = [at for at, line in enumerate(lines) if len(line.text) <= _LONGEST]
-    shared = {at: sorted(both) for at in readable if (both := lines[at].stems & wanted)}
-    having = Counter(stem for both in shared.values() for stem in both)
-    worth = {stem: math.log(1 + len(readable) / count) for stem, count in having.items()}
-    chosen: list[int] = []
-    while worth and len(chosen) < _SENTENCES:
-        chosen.append(max(shared, key=lambda at: sum(worth.get(s, 0) for s in shared[at])))
-        worth = {stem: each for stem, each in worth.items() if stem not in shared[chosen[-1]]}
-    if not (chosen := chosen or readable[:_SENTENCES]):
-        return None
-    return _Premise(
-        " ".join(lines[at].text for at in sorted(chosen)),
-        lines[chosen[0]].origin,
-        lines[chosen[0]].text,
-        all(index.holds(term) for term in part.terms if term.value),
+def _finding(
+    part: Part, scores: Sequence[float], layout: Layout, lines: list[int], sources: Sequence[Source]
+) -> Finding:
+    support, conflict, no_claim, urgent = scores
+    evidence = layout.evidence(part, lines)
+    excerpts = tuple(dict.fromkeys(line.excerpt for line in evidence))
+    quote = " … ".join(sources[at].text[start:end] for at, start, end in excerpts)
+    return Finding(
+        support,
+        conflict,
+        quote[:_LONGEST_QUOTE],
+        sources[excerpts[0].source].origin if excerpts else "",
+        claims=min(support, no_claim) < 0.5,
+        kind="urgent" if urgent >= 0.5 else None,
+        excerpts=excerpts,
     )
 
 
-def _stems(part: Part) -> set[str]:
-    return {term.stem for term in part.terms if term.kind in CONTENT}
+def _worse(first: Finding, second: Finding) -> Finding:
+    """Combine the findings for two pieces of a long part."""
+    worse = min(first, second, key=lambda each: each.support)
+    return replace(worse, claims=first.claims or second.claims, kind=first.kind or second.kind)
 
 
-def _pair(premise: _Premise, part: Part, question: str) -> tuple[str, str]:
-    """Build the NLI pair. A very short answer is prefixed with the question's first line."""
-    is_bare = min(len(_stems(part)), len(premise.text.split())) <= _BARE
-    if not (question and is_bare):
-        return premise.text, part.text
-    asked = question.partition("\n")[0][-_LONGEST:]
-    return f"{asked} {premise.text}", f"{asked} {part.text}"
+@cache
+def _identifier() -> Any:
+    from py3langid.langid import MODEL_FILE, LanguageIdentifier
 
-
-def _log_odds(chance: float) -> float:
-    chance = min(max(chance, 1e-4), 1 - 1e-4)
-    return math.log(chance / (1 - chance))
+    return LanguageIdentifier.from_model_file(MODEL_FILE, norm_probs=True)

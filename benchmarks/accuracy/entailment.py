@@ -1,167 +1,167 @@
-"""The checker `entailment` beside `words`, cross-validated by source; and its shipped weights.
+"""The checker `entailment` beside `words`, on sources that it was not trained or chosen on.
 
-    python -m benchmarks entailment DATA CACHE [--refit] [--sets SET ...] [--also SET ...]
+    python -m benchmarks entailment DATA [--sets SET ...] [--model NAME --languages CODE ...]
 
-CACHE keeps the NLI model's scores, so a run can be stopped, and repeats in a minute. `--refit`
-rewrites `entailment.json`; do that after each change to the features or weights of `words`.
+A failed check counts as the most doubtful answer. `--scores FILE` keeps the model's outputs, so
+that a run can be stopped and repeated; use one file for each model. `--worst N` prints mistakes.
 """
 
 import argparse
+import hashlib
 import json
-import sqlite3
-import zlib
+import random
 from pathlib import Path
 
 import numpy as np
-from sklearn.metrics import roc_auc_score
+from sklearn.metrics import f1_score, roc_auc_score
 
-from benchmarks.accuracy.words import example
-from guardrail.adapters.sentence_transformers import checker as entailment
-from guardrail.adapters.sentence_transformers.checker import EntailmentChecker, Rereading
-from guardrail.adapters.sentence_transformers.networks import ENTAILMENT_MODEL, Classifier, shared
-from guardrail.base.errors import CheckFailed
-from guardrail.calibration.fitting import fit_weights
-from guardrail.checkers.index import index_of
-from guardrail.checkers.protocol import Finding
-from guardrail.checkers.weights import Example, Weights, shipped
-from guardrail.checkers.words import Words
+from benchmarks.accuracy.training_rows import RAGTRUTH, is_held_out
+from benchmarks.scoring import head, judged, line, source_of
+from guardrail import Policy
+from guardrail.adapters.sentence_transformers.networks import Reader
 from guardrail.evaluation.datasets.reader import Rows
 from guardrail.evaluation.datasets.rows import overlaps
-from guardrail.evaluation.metrics.ranking import estimate
-from guardrail.policy.settings import Limits
-from guardrail.text.reading import read
 
-WORDS_FITTED_ON = ("ragtruth_summary", "ragtruth_qa", "ragtruth_data")
-FOLDS = 5
+UNSEEN = ("mtrag", "modern_rag", "fect", "faithbench")
 
 
-class Scores:
-    """The model's probabilities, kept on disk by premise and hypothesis."""
-
-    def __init__(self, folder, model):
-        folder.mkdir(parents=True, exist_ok=True)
-        self._classifier = shared(Classifier, model, None)
-        self._file = sqlite3.connect(folder / f"{Path(model).name}.db")
-        self._file.execute("CREATE TABLE IF NOT EXISTS scores (premise, hypothesis, e, n, c)")
-        self._known = {row[:2]: row[2:] for row in self._file.execute("SELECT * FROM scores")}
-
-    def __call__(self, pairs):
-        # One at a time, as padding a few pairs to the longest costs more than a batch saves.
-        for pair in pairs:
-            if pair not in self._known:
-                self._known[pair] = found = self._classifier.outputs([pair])[0].tolist()
-                with self._file:
-                    self._file.execute("INSERT INTO scores VALUES (?,?,?,?,?)", (*pair, *found))
-        return np.array([self._known[pair] for pair in pairs])
+def key_of(window):
+    return hashlib.sha256(json.dumps(window).encode()).hexdigest()[:20]
 
 
-def checksum(row):
-    """Choices were made on the rows where this is even."""
-    return zlib.crc32(row.source.encode())
+def keep_scores(file):
+    """Have the model read only the windows whose outputs are not in the file."""
+    file.touch()
+    kept, run = dict(map(json.loads, file.read_text().splitlines())), Reader._run
+
+    def replay(reader, windows):
+        for window in windows:
+            if (key := key_of(window)) not in kept:
+                kept[key] = run(reader, [window])[0].tolist()
+                with file.open("a") as out:
+                    print(json.dumps([key, kept[key]]), file=out)
+        return [np.array(kept[key_of(window)]) for window in windows]
+
+    Reader._run = replay
 
 
-def fold_of(row):
-    return checksum(row) // 2 % FOLDS
+def rows_of(data, name):
+    """The rows to report. `modern_rag` has RAGTruth's sources, so it loses the same ones."""
+    rows = Rows(next(data.glob(f"*/{name}.jsonl")))
+    is_split = name in (*RAGTRUTH, "modern_rag", "assistants")
+    return [row for row in rows if not is_split or is_held_out(row.source)]
 
 
-def reread(checker, of_words, row, scores):
-    """For each part, what the checker found, and whether it is wrong.
-
-    An answer whose check fails is withheld, so all its parts count as unsupported.
-    """
-    request = row.request(Limits())
-    draft, index = read(row.response, request.question), index_of(request)
-    try:
-        by_words = Words().with_weights(of_words).supported(draft, index)
-        found = {**by_words.findings, **checker.reread(draft, index, by_words, scores)}
-    except CheckFailed:
-        found = {part.start: Finding(0, 0) for part in draft.parts}
+def drawn(rows, each):
+    """At most `each` right rows and as many wrong ones. That biases F1, but not the AUROC."""
+    rows = random.Random(0).sample(rows, len(rows))
     return [
-        (found[part.start], overlaps((part.start, part.end), row.spans or ()))
-        for part in draft.parts
+        row for label in (True, False) for row in [r for r in rows if r.correct is label][:each]
     ]
 
 
-def fitted(answers):
-    parts = [(f.features, wrong) for each in answers for f, wrong in each if type(f) is Rereading]
-    return fit_weights([Example(*zip(*parts, strict=True))], Weights())
+def doubts(found):
+    return np.array([each.signals.get("unsupported", 1) for each in found])
 
 
-def doubts(answer, weights):
-    """For each part: its doubt by `words`, that by `entailment`, and its label."""
-    both = [
-        (f.by_words, f.by_context(weights), wrong) if type(f) is Rereading else (f, f, wrong)
-        for f, wrong in answer
+def checked(ours, words):
+    return [pair for pair in zip(ours, words, strict=True) if "unsupported" in pair[0].signals]
+
+
+def interval(found):
+    """A 95% interval for the AUROC, from resampling whole sources."""
+    wrong, scores = np.array([not each.row.correct for each in found]), doubts(found)
+    sources, own = np.unique([source_of(each.row) for each in found], return_inverse=True)
+    draws = np.random.default_rng(0).multinomial(
+        len(sources), [1 / len(sources)] * len(sources), 300
+    )
+    usable = [each for each in draws[:, own] if each[wrong].any() and each[~wrong].any()]
+    aurocs = [roc_auc_score(wrong, scores, sample_weight=each) for each in usable]
+    return "{:.2f} to {:.2f}".format(*np.quantile(aurocs, [0.025, 0.975]))
+
+
+def report(name, ours, words):
+    wrong = np.array([not each.row.correct for each in ours])
+    flagged = doubts(ours) > 0.5
+    line(
+        name,
+        len(ours),
+        sum("unsupported" not in each.signals for each in ours),
+        f"{roc_auc_score(wrong, doubts(words)):.3f}",
+        f"{roc_auc_score(wrong, doubts(ours)):.3f} ({interval(ours)})",
+        f"{f1_score(wrong, doubts(words) > 0.5):.3f}",
+        f"{f1_score(wrong, flagged):.3f}",
+        f"{flagged[wrong].mean():.0%}",
+        f"{flagged[~wrong].mean():.0%}",
+    )
+
+
+def reliability(found):
+    """Whether a part's score is the probability that it is wrong."""
+    parts = [
+        (p.score, overlaps((p.start, p.end), e.row.spans or ())) for e in found for p in e.parts
     ]
-    return [(1 - words.support, 1 - ours.support, wrong) for words, ours, wrong in both]
+    scores, wrong = np.array(parts).T
+    head("Score", "Parts", "Mean score", "Wrong")
+    for low, high in ((0, 0.1), (0.1, 0.3), (0.3, 0.5), (0.5, 0.8), (0.8, 1)):
+        if (own := (low < scores) & (scores <= high)).any():
+            line(
+                f"{low} to {high}",
+                own.sum(),
+                f"{scores[own].mean():.2f}",
+                f"{wrong[own].mean():.2f}",
+            )
 
 
-def cross_validated(checker, rows, for_words, scores):
-    """Both sets of weights are fitted without the source of the row that they score."""
-    examples = [(fold_of(row), example(row)) for row in for_words]
-    folds = [*map(fold_of, rows)]
-    held_out = {}
-    for fold in range(FOLDS):
-        training = [at for at, own in enumerate(folds) if own != fold]
-        of_words = fit_weights([each for f, each in examples if f != fold], Weights())
-        answers = [reread(checker, of_words, row, scores) for row in rows]
-        weights = fitted(answers[at] for at in training)
-        held_out |= {at: doubts(answers[at], weights) for at, f in enumerate(folds) if f == fold}
-    return [(row, held_out[at]) for at, row in enumerate(rows)]
-
-
-def report(name, scored):
-    wrong = np.array([not row.correct for row, _ in scored])
-    length = [len(row.response.split()) for row, _ in scored]
-    signals = np.array([[max((p[n] for p in ps), default=0) for _, ps in scored] for n in (0, 1)])
-
-    def aurocs(draws):
-        found = [[roc_auc_score(wrong, s, sample_weight=w) for s in signals] for w in draws]
-        return np.column_stack([found, np.diff(found)])
-
-    words, ours, gain = estimate(aurocs, np.array([checksum(row) for row, _ in scored]))
-    *by_part, labels = zip(*(part for _, parts in scored for part in parts), strict=True)
-    cells = [
-        f"{name} | {len(scored)} | {roc_auc_score(wrong, length):.3f} | {words.value:.3f}",
-        f"{ours} | {gain:+.3f}",
-        " → ".join(f"{roc_auc_score(labels, each):.3f}" for each in by_part if any(labels)),
-        *(" → ".join(f"{np.mean(s[rows] > 0.5):.0%}" for s in signals) for rows in (wrong, ~wrong)),
-    ]
-    print(f"| {' | '.join(cells)} |", flush=True)
+def mistakes(found, count):
+    read = [each for each in found if each.parts and "unsupported" in each.signals]
+    for each in sorted(read, key=lambda e: -abs(e.signals["unsupported"] - (not e.row.correct)))[
+        :count
+    ]:
+        row, worst = each.row, max(each.parts, key=lambda part: part.score)
+        missed = [row.response[start:end] for start, end in row.spans or ()]
+        said = f"doubts {worst.text!r}, by {worst.quotes}" if row.correct else f"misses {missed}"
+        print(f"\n{row.id}, at {worst.score:.2f}, {said}")
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("data", type=Path)
-    parser.add_argument("cache", type=Path)
-    parser.add_argument("--refit", action="store_true")
-    parser.add_argument("--sets", nargs="+", default=["ragtruth_summary"], help="to fit on")
-    parser.add_argument("--limit", type=int, help="the rows of each set that the model reads")
-    parser.add_argument("--also", nargs="+", default=[], help="sets for the shipped weights")
-    parser.add_argument("--model", default=ENTAILMENT_MODEL)
+    parser.add_argument("--sets", nargs="+", default=[*RAGTRUTH, "assistants", *UNSEEN])
+    parser.add_argument("--model")
+    parser.add_argument("--languages", nargs="+")
+    parser.add_argument("--each", type=int, help="draw at most this many right and wrong rows")
+    parser.add_argument("--by-group", action="store_true")
+    parser.add_argument("--scores", type=Path)
+    parser.add_argument("--worst", type=int, default=0)
     args = parser.parse_args()
-    checker = EntailmentChecker(model=args.model)
-    scores = Scores(args.cache, args.model)
-    names = {*WORDS_FITTED_ON, *args.sets, *args.also}
-    sets = {name: [*Rows(args.data / f"production/{name}.jsonl")] for name in names}
-    for_words = [row for name in WORDS_FITTED_ON for row in sets[name]]
-    sets = {name: own[: args.limit] for name, own in sets.items()}
-    rows = [row for name in args.sets for row in sets[name]]
-    if args.refit:
-        weights = fitted(reread(checker, shipped(), row, scores) for row in rows)
-        text = json.dumps(weights.model_dump(), indent=2)
-        Path(entailment.__file__).with_name("entailment.json").write_text(f"{text}\n")
+    if args.scores:
+        keep_scores(args.scores)
+    checkers = {"name": "entailment", "model": args.model, "languages": args.languages}, "words"
+    policies = [Policy.load({"detectors": {"grounding": {"checker": each}}}) for each in checkers]
 
-    print(
-        "| Set | Rows | Length | `words` | `entailment` | Gain | By part | Wrong flagged "
-        f"| Right flagged |\n{'|---' * 9}|"
+    head(
+        "Set",
+        "Rows",
+        "Failed",
+        "AUROC, `words`",
+        "AUROC",
+        "F1, `words`",
+        "F1",
+        "Wrong flagged",
+        "Right flagged",
     )
-    scored = iter(cross_validated(checker, rows, for_words, scores))
+    found = {}
     for name in args.sets:
-        own = [next(scored) for _ in sets[name]]
-        report(f"`{name}`", own)
-        for rest, half in enumerate(("even CRC-32, used for choices", "odd CRC-32, held out")):
-            report(f"… {half}", [each for each in own if checksum(each[0]) % 2 == rest])
-    for name in args.also:
-        answers = ((row, reread(checker, shipped(), row, scores)) for row in sets[name])
-        report(f"`{name}`", [(row, doubts(found, entailment.shipped())) for row, found in answers])
+        rows = drawn(rows_of(args.data, name), args.each)
+        found[name] = [judged(rows, policy) for policy in policies]
+        report(f"`{name}`", *found[name])
+        if len(read := checked(*found[name])) < len(rows):
+            report("… less the failed", *zip(*read, strict=True))
+        for group in sorted({row.group for row in rows}) if args.by_group else ():
+            report(f"… {group}", *([e for e in own if e.row.group == group] for own in found[name]))
+    if found.keys() >= set(RAGTRUTH):
+        together = [[each for name in RAGTRUTH for each in found[name][n]] for n in (0, 1)]
+        report("RAGTruth together", *together)
+        reliability(together[0])
+    mistakes([each for ours, _ in found.values() for each in ours], args.worst)

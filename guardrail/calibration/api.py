@@ -43,7 +43,7 @@ def calibrate(
     """Fit a calibration, and certify an error rate if one is asked for.
 
     Unlabelled rows give percentiles and a stopping rule, and labels add `risk`. With the checker
-    `words` or `entailment`, ten labelled rows of both kinds also fit the weights of `words`, which
+    `words`, ten labelled rows of both kinds also fit that checker's weights, which
     changes `unsupported` in every rule. Under `trim` and `revise`, `risk` is fitted to parts.
     It does not read a probing detector whose rules all depend on `has_context` or a tag.
 

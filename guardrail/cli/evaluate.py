@@ -1,9 +1,10 @@
-"""The commands that run a policy on rows of data: `eval` and `calibrate`."""
+"""The commands that work on rows of data: `eval`, `calibrate` and `train`."""
 
 from __future__ import annotations
 
 from collections.abc import Iterator
 from dataclasses import replace
+from importlib import import_module
 from pathlib import Path
 from tempfile import TemporaryFile
 from typing import TYPE_CHECKING, Annotated
@@ -163,6 +164,45 @@ def calibrate(
         print_json({"out": str(target), **calibration.model_dump(mode="json", include=shown)})
     else:
         common.print_fields([*_described(calibration), ("wrote", target)])
+
+
+def train(
+    data: Annotated[Path, Argument(help="Rows with context, response, correct and spans.")],
+    out: Annotated[Path, Option(help="A new folder for the adapter.")],
+    base: Annotated[
+        str | None, Option(help="Start a new adapter on this encoder, not from the shipped one.")
+    ] = None,
+    layers: Annotated[
+        int | None, Option(min=1, help="Start a new adapter on this many of the encoder's layers.")
+    ] = None,
+    language: Annotated[
+        list[str] | None, Option(help="A language of the rows, such as de. Repeat it.")
+    ] = None,
+    epochs: Annotated[int, Option(min=1, help="Passes over the rows.")] = 2,
+    rate: Annotated[float, Option(min=0, max=1, help="The learning rate.")] = 2e-4,
+    device: Annotated[str | None, Option(help="Such as cpu. By default, any GPU.")] = None,
+    column: common.ColumnOption = None,
+    sheet: common.SheetOption = None,
+    encoding: common.EncodingOption = None,
+) -> None:
+    """Train the local checker `entailment` on labelled answers."""
+    if out.exists() and (out.is_file() or any(out.iterdir())):
+        raise InputError(f"{out} is not empty. Name a new folder with --out")
+    rows = read_rows(data, load_policy("rag"), columns=column, sheet=sheet, encoding=encoding)
+    training = import_module("guardrail.adapters.sentence_transformers.training")
+    with common.progress_bar() as done:
+        remarks = training.train(
+            rows,
+            out,
+            base=base,
+            layers=layers,
+            languages=tuple(language or ()),
+            epochs=epochs,
+            rate=rate,
+            device=device,
+            done=done,
+        )
+    typer.echo("\n".join([*remarks, f"Use it with checker: {{name: entailment, model: {out}}}"]))
 
 
 def _grader(policy: Policy, name: str | None, base_url: str | None) -> Model | None:
