@@ -27,6 +27,7 @@ THOUGHTS = "thinking_blocks"
 _THINKING = ("thinking", "redacted_thinking")
 _SYSTEM = ("system", "developer")
 _DEFAULT_CAP = 8192
+_COUNTS = ("input", "cache_read_input", "cache_creation_input", "output")
 _WITHOUT_EFFECT = ("seed", "n", "store", "stream_options", "prompt_cache_key", THOUGHTS)
 _CHOICES = {"auto": "auto", "none": "none", "required": "any"}
 _EFFORTS = {"none": "low", "minimal": "low"}
@@ -202,9 +203,10 @@ def as_completion(reply: Json) -> Json:
     text = "".join(block["text"] for block in blocks if block["type"] == "text")
     message = {"role": "assistant", "content": text} | {k: v for k, v in further.items() if v}
     ending = finish_reason(reply["stop_reason"])
-    read, written = (usage.get(f"cache_{kind}_input_tokens") or 0 for kind in ("read", "creation"))
-    prompt = (usage.get("input_tokens") or 0) + read + written
-    output = usage.get("output_tokens") or 0
+    # A compaction is billed, but left out of the reply's own counts.
+    billed = [usage, *(u for u in usage.get("iterations") or () if u["type"] == "compaction")]
+    fresh, read, written, output = (sum(u.get(f"{n}_tokens") or 0 for u in billed) for n in _COUNTS)
+    prompt = fresh + read + written
     return {
         "id": reply.get("id"),
         "model": reply.get("model"),

@@ -106,7 +106,8 @@ def read_usage(usage: Json) -> Usage:
     read = count("cached_tokens", "prompt_cache_hit_tokens", "cache_read_input_tokens")
     written = count("cache_write_tokens", "cache_creation_input_tokens")
     prompt, output = count("prompt_tokens"), count("completion_tokens")
-    if read + written > prompt:  # proxies for Claude count these apart, as Anthropic does
+    # Proxies for Claude count the cache apart, as Anthropic does.
+    if read + written > prompt or count("total_tokens") == prompt + read + written + output:
         prompt += read + written
     # xAI and Gemini count reasoning in the total, but not in the completion.
     reasoning = int((usage.get("completion_tokens_details") or {}).get("reasoning_tokens") or 0)

@@ -12,7 +12,7 @@ from tests.adapters import shop
 from tests.adapters.shop import ASKED, PAGE, QUESTION, REFUND, RIGHT, WRONG, leaks
 from tests.claude import Claude, blocks_of, error, prompt_of, text, thinking, tool_use
 from tests.policies import policy
-from tests.upstream import Events
+from tests.upstream import Events, Raw
 
 MARK = {"anthropic": {"cache_control": {"type": "ephemeral"}}}
 THINKS = {"thinking": {"type": "enabled", "budget_tokens": 2000}}
@@ -111,6 +111,14 @@ async def test_cache_reads_and_writes_are_input_tokens(model):
     request = Request.of([{"role": "system", "content": [text(PAGE) | MARK]}, ASKED[1]])
     assert (await model.generate(request)).usage == Usage(200, 10, 0, 100)
     assert (await streamed(model, request)).usage == Usage(200, 10, 100, 0)
+
+
+async def test_tokens_of_a_compaction_are_counted(claude, model):
+    own = {"input_tokens": 10, "output_tokens": 5}
+    steps = [{"type": "compaction", "input_tokens": 900, "output_tokens": 70}]
+    usage = own | {"iterations": [*steps, own | {"type": "message"}]}
+    claude.says = lambda body: Raw({"content": [text("Hi")], "stop_reason": "", "usage": usage})
+    assert (await model.generate(Request.of(QUESTION))).usage == Usage(910, 75)
 
 
 def test_cache_reads_and_writes_have_their_own_prices(claude):

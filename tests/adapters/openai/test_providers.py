@@ -88,6 +88,11 @@ def reasoning(tokens):
             Usage(510, 50, 500),
             id="cache counted apart",
         ),
+        pytest.param(
+            {"total_tokens": 68, "cache_read_input_tokens": 8},
+            Usage(18, 50, 8),
+            id="small cache counted apart",
+        ),
     ],
 )
 async def test_all_billed_tokens_are_counted(upstream, model, reported, billed):
