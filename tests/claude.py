@@ -136,7 +136,8 @@ def _fault(body):
         return "`temperature` may only be set to 1 when thinking is enabled."
     for place, turn in enumerate(body["messages"]):
         kinds = [block["type"] for block in turn["content"]]
-        if has_budget and "tool_use" in kinds and kinds[0] != "thinking":
+        is_start = place and body["messages"][place - 1]["content"][0]["type"] != "tool_result"
+        if has_budget and is_start and "tool_use" in kinds and kinds[0] != "thinking":
             return f"messages.{place}.content.0.type: Expected `thinking` or `redacted_thinking`"
         signatures = {block["signature"] for block in turn["content"] if "signature" in block}
         if signatures - {_digest(blocks_of(body, place))}:

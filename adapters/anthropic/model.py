@@ -3,7 +3,7 @@
 import json
 import os
 import re
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -12,6 +12,7 @@ import anthropic
 from guardrail.values.answer import Answer
 from guardrail.values.model import ModelSpec
 from guardrail.values.request import Message, Request
+from guardrail.values.sources import readable
 from guardrail.values.tools import hosted_tools
 
 from ..api_model import MALFORMED, ApiModel, Assembly, Json, options_of
@@ -25,10 +26,11 @@ _COUNTED = ("messages", "system", "tools", "tool_choice", "thinking", "output_co
 _REFUSES_THINKING = re.compile(r"`(?:redacted_)?thinking` block|Expected `thinking`")
 _MOST_REMEMBERED = 10_000
 
-_withheld: dict[str, tuple[Message, ...]] = {}
-"""The turns that sent a doubted tool call back, by the signature of the thinking that followed.
+_withheld: dict[int, tuple[Message, ...]] = {}
+"""The turns that sent a doubted tool call back, by the `_key` of the reply that followed.
 
-The caller never sees those turns, but the signature holds only while they stand before it.
+The caller never sees those turns, but the reply's thinking holds only while they stand before it.
+If it has none, theirs is the thinking that a tool loop must start with.
 """
 
 
@@ -96,7 +98,7 @@ class AnthropicModel(ApiModel):
     def _body(self, request: Request, params: Json) -> tuple[Json, dict[str, str]]:
         messages = request.messages
         if THOUGHTS in params:
-            messages = tuple(m for turn in messages for m in (*_withheld_before(turn), turn))
+            messages = tuple(_with_withheld(messages))
         is_lacking = request.purpose == "probe" and bool(hosted_tools(self.params))
         request = replace(request, messages=messages, lost_tools=request.lost_tools or is_lacking)
         body = request_body(request, params)
@@ -111,7 +113,8 @@ class AnthropicModel(ApiModel):
         answer = await super()._call(request, send, params)
         if request.purpose != "draft" or not answer.native:
             return answer
-        _remember(request, answer)
+        if request.withheld_turns:
+            _remember(request, answer.native["choices"][0]["message"], params)
         return replace(answer, request=_with_hosted_results(request, answer))
 
     def _assembly(self, route: str) -> Assembly:
@@ -138,22 +141,28 @@ class _Params(Params):
         return super().adapt(re.sub(r"\beffort\b", "reasoning_effort", complaint))
 
 
-def _signature(message: Message) -> str:
-    match message.get(THOUGHTS):
-        case [{"signature": str(signature)} | {"data": str(signature)}, *_]:
-            return signature
-    return ""
+def _key(before: Sequence[Message], turn: Message) -> int | None:
+    """Identify a reply with what led to it, since some servers give all callers the same ids."""
+    match turn:
+        case {"tool_calls": [{"id": mark}, *_]} | {"thinking_blocks": [{"signature": mark}, *_]}:
+            return hash((str(mark), *map(readable, before[:1]), *map(readable, before[-1:])))
+    return None
 
 
-def _remember(request: Request, answer: Answer) -> None:
-    if request.withheld_turns and (signature := _signature(answer.native["choices"][0]["message"])):
-        _withheld[signature] = request.messages[-request.withheld_turns :]
+def _remember(request: Request, reply: Message, params: Json) -> None:
+    start = -request.withheld_turns
+    key = _key(request.messages[:start], reply)
+    if key and (THOUGHTS in reply or params.get("thinking")):
+        _withheld[key] = request.messages[start:]
         for oldest in list(_withheld)[:-_MOST_REMEMBERED]:
             _withheld.pop(oldest, None)
 
 
-def _withheld_before(message: Message) -> tuple[Message, ...]:
-    return _withheld.get(_signature(message), ())
+def _with_withheld(messages: Sequence[Message]) -> Iterator[Message]:
+    for place, turn in enumerate(messages):
+        if _withheld and (key := _key(messages[:place], turn)):
+            yield from _withheld.get(key, ())
+        yield turn
 
 
 def _with_hosted_results(request: Request, answer: Answer) -> Request | None:

@@ -77,7 +77,7 @@ def _plain_parts(block: Json) -> Iterator[Json]:
         case {"type": "document", "source": {"type": "url" | "file"}}:
             raise InputError("a document must hold its data: only Anthropic reads a url or file_id")
         case {"type": "document", "source": source}:
-            if about := [block[key] for key in ("title", "context") if block.get(key)]:
+            if about := [str(block[key]) for key in ("title", "context") if block.get(key)]:
                 yield _text("\n".join(about))
             match source:
                 case {"media_type": "application/pdf" as kind, "data": data}:

@@ -23,6 +23,7 @@ REASONING_FIELDS = (
     "reasoning_items",
     "thinking_blocks",
 )
+_MARKS = ("anthropic", "cache_control")
 
 
 class ReasoningMemory:
@@ -115,8 +116,16 @@ def _keys(scope: str, messages: Sequence[Message]) -> dict[int, bytes]:
     for turn, message in enumerate(messages):
         calls = message.get("tool_calls")
         if message["role"] != "assistant":
-            digest.update(to_json(text_of(message)))
+            digest.update(to_json(_shown(message.get("content"))))
         elif isinstance(calls, list) and all(isinstance(call, dict) for call in calls):
             digest.update(to_json([call.get("id") for call in calls]))
             keys[turn] = digest.digest()
     return keys
+
+
+def _shown(content: object) -> object:
+    """All of a message's content but its cache marks, which move from turn to turn."""
+    if not isinstance(content, list):
+        return [content]
+    parts = ({key: v for key, v in part.items() if key not in _MARKS} for part in content)
+    return [part["text"] if part.get("type") == "text" else part for part in parts]

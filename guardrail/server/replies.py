@@ -99,7 +99,7 @@ class Presenter:
         if reply := upstream.get("anthropic"):
             said = "".join(block["text"] for block in reply["content"] if block["type"] == "text")
             kinds = (
-                *["text"] * decision.text.startswith(said.strip()),
+                *["text"] * decision.text.strip().startswith(said.strip()),
                 *["tool_use"] * bool(decision.tool_calls),
                 *["thinking", "redacted_thinking"] * (self.policy.reasoning == "pass"),
             )

@@ -175,7 +175,8 @@ class Request:
             raise InputError(_NOT_IN_PROMPT)
         if self.params.get("n") not in (None, 1) or self.params.get("stream"):
             raise InputError("a guard judges one whole answer: leave out n and stream")
-        for number, url in enumerate(self.images, 1):
+        parts = [part for message in self.messages for part in _parts(message)]
+        for number, url in enumerate((*self.images, *_image_blocks(parts)), 1):
             image_urls.check(url, f"image {number}", max_image_bytes)
 
     def _check_length(self, max_chars: int) -> None:
@@ -378,6 +379,16 @@ def text_of(message: Mapping[str, Any]) -> str:
 def _parts(message: Mapping[str, Any]) -> list[Message]:
     content = message.get("content") or []
     return [{"type": "text", "text": content}] if isinstance(content, str) else content
+
+
+def _image_blocks(blocks: Sequence[object]) -> Iterator[str]:
+    """Yield the inline images that are in Anthropic's form, as those inside a document are."""
+    for block in blocks:
+        match block:
+            case {"type": "image", "source": {"data": str(data)}}:
+                yield f"data:;base64,{data}"
+            case {"source": {"content": list(inner)}}:
+                yield from _image_blocks(inner)
 
 
 def _last_user_turn(messages: Sequence[Message]) -> int:

@@ -38,6 +38,17 @@ class _Output(Body, extra="allow"):
     format: Json | None = None
 
 
+class _Thinking(Body, extra="allow"):
+    budget_tokens: int | None = None
+
+    @property
+    def effort(self) -> str | None:
+        """The `reasoning_effort` that is nearest to the budget."""
+        if (budget := self.budget_tokens) is None:
+            return None
+        return "low" if budget < 4096 else "medium" if budget < 16384 else "high"
+
+
 class AnthropicBody(Conversation):
     route = "messages"
     max_tokens: int | None = Field(ge=0)
@@ -46,7 +57,7 @@ class AnthropicBody(Conversation):
     tools: list[Json] | None = None
     tool_choice: Json | None = None
     stop_sequences: list[str] | None = None
-    thinking: Json | None = None
+    thinking: _Thinking | None = None
     output_config: _Output | None = None
     metadata: Json | None = None
 
@@ -88,7 +99,7 @@ class AnthropicBody(Conversation):
             needs.append("messages: an answer's start, in a last turn of the assistant,")
         if needs:
             raise InputError(f"{needs[0][:100]} needs `provider: anthropic` as the upstream")
-        effort = (self.output_config and self.output_config.effort) or _effort(self.thinking)
+        effort = (self.output_config or _Output()).effort or (self.thinking or _Thinking()).effort
         return replace(request, params={**request.params, **without({"reasoning_effort": effort})})
 
     def whole(self, completion: Json) -> Json:
@@ -270,14 +281,6 @@ def _tool_choice(choice: Json | None) -> Json:
     return {"tool_choice": named, **serial}
 
 
-def _effort(thinking: Json | None) -> str | None:
-    """The `reasoning_effort` that is nearest to a thinking budget."""
-    match thinking:
-        case {"budget_tokens": int(budget)}:
-            return "low" if budget < 4096 else "medium" if budget < 16384 else "high"
-    return None
-
-
 def _text(text: str) -> Json:
     return {"type": "text", "text": text}
 
@@ -298,8 +301,8 @@ def _begun(head: ReplyHead) -> Json:
 def _own_blocks(blocks: list[Json], message: Message) -> list[Json]:
     """Anthropic's own blocks, which have its citations, and after them any caveat."""
     said, text = "".join(b["text"] for b in blocks if b["type"] == "text"), text_of(message)
-    caveat = text.removeprefix(said.strip())
-    return [*blocks, _text(caveat)] if text != said and caveat else blocks
+    caveat = text.strip().removeprefix(said.strip())
+    return [*blocks, _text(caveat)] if caveat else blocks
 
 
 def _blocks(choice: Json) -> Iterator[Json]:

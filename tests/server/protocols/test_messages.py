@@ -239,6 +239,41 @@ def test_signatures_survive_a_tool_loop(serve, claude, stream, amounts, reasonin
     assert last["system"] == [text(PASSAGE, **MARK)]
 
 
+def test_retried_call_without_thinking_of_its_own_keeps_the_first(serve, claude):
+    first = [thinking(SECRET), tool_use("refund", amount=849)]
+    replies = iter([first, [tool_use("refund", "toolu_2", amount=84.9)], refund(84.9)])
+    claude.says = lambda body: next(replies)
+    gateway = serve(rag(claude))
+    assert Sdk(gateway, False).tool_loop(thinking=THINKING) == refund(84.9)
+    assert claude.refusals == [] and SECRET in str(claude.requests[-2])
+    claude.says = lambda body: KEPT
+    called = {"role": "assistant", "content": [tool_use("refund", "toolu_2")]}
+    result = {"type": "tool_result", "tool_use_id": "toolu_2"}
+    claude.requests.clear()
+    gateway.message(messages=[user(text("Another caller's order.")), called, user(result)])
+    assert claude.requests and SECRET not in str(claude.requests)
+
+
+@pytest.mark.parametrize("attached", [DOCUMENT, IMAGE])
+def test_reasoning_is_not_given_to_a_caller_with_another_attachment(serve, upstream, attached):
+    gateway, asked = serve(guard(upstream)), text("File it.")
+    for blocks, thought in [([attached | MARK, asked], "Mine."), ([asked], SECRET)]:
+        reply = completion(None, tool_calls=[CALL], reasoning_content=thought)
+        upstream.reply = lambda body, reply=reply: reply
+        called = gateway.message(messages=[user(*blocks)], tools=[TOOL]).json()["content"]
+    result = user({"type": "tool_result", "tool_use_id": "c1"})
+    turns = [user(attached, asked), {"role": "assistant", "content": called}, result]
+    gateway.message(messages=turns, tools=[TOOL])
+    assert upstream.requests[-1]["messages"][1]["reasoning_content"] == "Mine."
+
+
+@both_ways
+def test_citations_survive_space_around_the_answer(serve, claude, stream):
+    claude.says = lambda body: [text("\n\n"), text(f"{KEPT}\n", citations=[CITATION])]
+    reply = ask(serve(rag(claude)), stream, messages=[user(DOCUMENT, text(ASKED))])
+    assert said(reply) == f"\n\n{KEPT}\n" and reply.content[1].citations
+
+
 def test_request_reaches_claude_as_it_was_sent(serve, claude):
     found = {"type": "search_result", "source": "https://a.example", "title": "A"}
     found["content"] = [text(PASSAGE)]
@@ -425,7 +460,9 @@ def test_count_includes_the_thinking_that_the_gateway_puts_back(serve, claude):
 
 
 def test_what_cannot_be_honoured_is_a_400_that_names_the_field(serve, upstream):
-    gateway = serve(guard(upstream, limits={"prompt_chars": 500}), trust_clients=True)
+    limits = {"prompt_chars": 500, "image_bytes": 10}
+    gateway = serve(guard(upstream, limits=limits), trust_clients=True)
+    pictured = {"type": "document", "source": {"type": "content", "content": [IMAGE]}}
     for fields, cause in [
         ({"max_tokens": "9"}, "max_tokens"),
         ({"messages": [{"role": "tool", "content": "Hi"}]}, "messages.0.role"),
@@ -433,7 +470,9 @@ def test_what_cannot_be_honoured_is_a_400_that_names_the_field(serve, upstream):
         ({"messages": [user({"type": "tool_result"})]}, "messages.0.content.0.tool_use_id"),
         ({"messages": [*QUESTION, {"role": "assistant", "content": "It is"}]}, "messages: "),
         ({"messages": [user(DOCUMENT)] * 10}, "limits.prompt_chars"),
+        ({"messages": [user(pictured)]}, "image_bytes"),
         ({"system": 7}, "system"),
+        ({"thinking": THINKING | {"budget_tokens": "9"}}, "thinking.budget_tokens"),
         ({"tools": [{"name": "refund"}]}, "input_schema"),
         ({"tools": [{"type": "web_search_20250305", "name": "s"}]}, "tools: web_search_20250305"),
         ({"tools": [TOOL], "tool_choice": {"type": "tool"}}, "tool_choice"),
