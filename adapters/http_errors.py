@@ -63,13 +63,14 @@ def status_error(name: str, response: httpx2.Response, request: Request) -> Mode
     status, fields, detail = response.status_code, error_in(response), response.text
     said = str(fields.get("message", detail))
     code = _matching(r"[a-z_]{3,40}", fields.get("code"))
-    param = _matching(r"[\w.\[\]-]{1,200}", fields.get("param"))
+    # Anthropic has no `param`, and begins its message with the field.
+    param = _matching(r"[\w.\[\]-]{1,200}", fields.get("param") or _field_in(said, request))
     message = f"{name} answered with status {status}{f' ({code})' if code else ''}"
     code = TOO_LONG if _SAYS_TOO_LONG.match(said) else code
     is_about_the_request = (
         _REQUEST_CODES.fullmatch(code or "")
         or _ABOUT_A_SETTING.match(said)
-        or (param and re.split(r"[.\[]", param)[0] in request.params)
+        or (param and _is_setting(param, request))
     )
     # Only a draft's error is safe: other requests contain model text, which it may quote.
     is_safe = request.purpose == "draft" and not request.withheld_turns
@@ -147,6 +148,16 @@ def retry_after(headers: Mapping[str, str]) -> float | None:
     except ValueError:
         return None
     return max(seconds, 0)
+
+
+def _field_in(message: str, request: Request) -> str | None:
+    field, colon, _ = message.partition(": ")
+    return field if colon and _is_setting(field, request) else None
+
+
+def _is_setting(path: str, request: Request) -> bool:
+    name, own = re.split(r"[.\[]", path)[0], request.params.get("anthropic")
+    return name in request.params or (isinstance(own, Mapping) and name in own)
 
 
 def _status(error: object) -> int | None:

@@ -487,6 +487,13 @@ def test_what_cannot_be_honoured_is_a_400_that_names_the_field(serve, upstream):
     assert upstream.requests == []
 
 
+@pytest.mark.parametrize("field", ["max_token", "speed"])
+def test_field_that_claude_refuses_is_named(serve, claude, field):
+    reply = serve(rag(claude)).message(**{field: "fast"})
+    assert (reply.status_code, reply.json()["error"]["param"]) == (400, field)
+    assert f"{field}: Extra inputs are not permitted" in reply.text
+
+
 @pytest.mark.parametrize("mode", ["enforce", "monitor"])
 def test_what_would_lend_out_claudes_key_needs_the_flag(serve, claude, mode):
     gateway = serve(guard(claude, mode=mode))
