@@ -13,7 +13,7 @@ from tests.upstream import Events, Raw, Upstream
 
 _FIELDS = {"model", "messages", "system", "max_tokens", "stream", "tools", "tool_choice", "top_k"}
 _FIELDS |= {"temperature", "top_p", "stop_sequences", "thinking", "output_config", "metadata"}
-_FIELDS |= {"cache_control", "mcp_servers"}
+_FIELDS |= {"cache_control", "mcp_servers", "inference_geo"}
 
 
 def text(words, **fields):

@@ -35,6 +35,8 @@ from guardrail.values.request import Request
 MOST_HUNG = 64
 _LONGEST_PAUSE = 3600  # seconds, so that one wrong header does not end the service
 _backoff = tenacity.wait_exponential(multiplier=0.25, max=4) + tenacity.wait_random(0, 0.25)
+_REGION = "inference_geo"
+"""Anthropic's setting for where text may be processed. It binds the guard's own calls too."""
 
 
 @dataclass
@@ -143,6 +145,8 @@ class Upstream:
         return rule() if len(question) < 1000 else await call(rule)  # a thread only if long
 
     async def _ask(self, kind: str, model: Model, request: Request) -> Answer:
+        if model is self.model and (region := self.request.params.get(_REGION)):
+            request = replace(request, params={**request.params, _REGION: region})
         limit: AbstractAsyncContextManager[None] = (
             nullcontext() if request.purpose == "draft" else self._slots
         )

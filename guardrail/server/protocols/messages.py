@@ -74,6 +74,9 @@ class AnthropicBody(Conversation):
     def chat_params(self) -> Json:
         params = without(self.model_extra or {}, *_HINTS, "output_format", "anthropic")
         params |= without({"max_tokens": self.max_tokens, "stop": self.stop_sequences or None})
+        match params.get("context_management"):
+            case {"edits": list(edits)} if any(map(_compacts, edits)):
+                raise InputError("context_management: the gateway does not compact conversations")
         if self.tools:
             params |= {"tools": list(map(_tool, self.tools)), **_tool_choice(self.tool_choice)}
         match self._format:
@@ -178,6 +181,11 @@ def estimate_tokens(request: Request) -> int:
     sources = request.sources
     text = sum(len(source.text.encode()) // 4 + 4 for source in sources)
     return text + _TOKENS_AN_IMAGE * sum(len(source.media) for source in sources)
+
+
+def _compacts(edit: object) -> bool:
+    """Whether it asks for a summary, which the guard would neither check nor release."""
+    return isinstance(edit, dict) and str(edit.get("type")).startswith("compact")
 
 
 def _listed(content: object, field: str) -> list[Json]:

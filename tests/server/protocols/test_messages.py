@@ -346,6 +346,19 @@ def test_claudes_citations_and_cache_counts_reach_the_client(serve, claude, stre
     assert bot.flush(60) and [row.decision.checked for row in bot.audit.entries()] == [True]
 
 
+def test_the_judge_is_asked_in_the_clients_region(serve, claude):
+    claude.says = lambda body: [text(f"{KEPT} {MADE_UP}")]
+    serve(rag(claude)).message(messages=[user(DOCUMENT, text(ASKED))], inference_geo="us")
+    assert [body["inference_geo"] for body in claude.requests] == ["us"] * 3
+
+
+def test_compaction_is_refused_before_it_is_paid_for(serve, claude):
+    edits = {"edits": [{"type": "compact_20260112"}]}
+    response = serve(rag(claude)).message(context_management=edits)
+    assert (response.status_code, claude.requests) == (400, [])
+    assert "context_management" in response.text
+
+
 @both_ways
 def test_mended_answer_has_none_of_claudes_blocks(serve, claude, stream):
     claude.says = lambda body: [
