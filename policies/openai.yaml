@@ -17,7 +17,7 @@ model:
 
 detectors:
   inv_entropy:
-    perturber: paraphrase   # reframe needs no call, and is the better choice for a small model
+    perturber: paraphrase   # for a small model, name a stronger one as the paraphraser
     probes: 5
     # checker: words        # compares the answers with no judge, by their words and values
 

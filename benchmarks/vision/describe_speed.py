@@ -10,7 +10,6 @@ from __future__ import annotations
 
 import argparse
 import asyncio
-import math
 import tempfile
 import time
 from collections.abc import Callable, Sequence
@@ -102,7 +101,9 @@ def main() -> None:
             for photo in (batch := photos[start : start + AT_ONCE]):
                 plain += _seconds(sides.plain, [photo])
                 single += _seconds(sides.one_after_another, [photo])
-            batched += _seconds(sides.at_once, batch) if args.batched else math.nan
-    each = [f"{seconds / len(photos):.2f} s" for seconds in (plain, single, batched)]
-    head("Model", "Plain", "Guarded", f"{AT_ONCE} at once", "Cost", "Gain from batching")
-    line(args.model, *each, f"{single / plain:.2f}", f"{single / batched:.2f}")
+            batched += _seconds(sides.at_once, batch) if args.batched else 0
+    head(args.model, "Seconds a photo", "Times plain")
+    spent = {"plain": plain, "guarded": single, f"guarded, {AT_ONCE} at once": batched}
+    for side, seconds in spent.items():
+        if seconds:
+            line(side, f"{seconds / len(photos):.2f}", f"{seconds / plain:.2f}")

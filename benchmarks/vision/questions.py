@@ -1,6 +1,6 @@
 """EUQ and the preset local-vision: wrong answers about photos, and unfamiliar pictures.
 
-    python -m benchmarks local-vision DATA CACHE [--model NAME] [--every N] [--plot FILE]
+    python -m benchmarks local-vision DATA CACHE [--model NAME] [--sample] [--plot FILE]
 
 CACHE keeps the model's answers. This then makes the calibration that the preset ships with:
 
@@ -40,6 +40,7 @@ from guardrail.evaluation.runner import score
 
 SAME_QUESTION = "Is there a person in the image? Answer yes or no."
 UNFAMILIAR = ("microscopy", "handwriting")
+SAMPLE = range(0, 130, 5)
 
 Maker = Callable[[], Image.Image]
 
@@ -73,11 +74,11 @@ def gallery(data: Path) -> Iterator[tuple[str, int, Maker, list[Row]]]:
             yield kind, number, partial(matched, drawn(kind, number), tones, number), []
 
 
-def asked_about(data: Path, cache: Path, model: Model, every: int) -> Iterator[Picture]:
+def asked_about(data: Path, cache: Path, model: Model, is_sample: bool) -> Iterator[Picture]:
     """Put the photos' questions, and one fixed question on every picture, to the model."""
     cache.mkdir(parents=True, exist_ok=True)
     for kind, number, make, asked in gallery(data):
-        if number % every:
+        if is_sample and not (number in SAMPLE and kind in ("photo", *UNFAMILIAR)):
             continue
         file = cache / f"{kind}-{number:03d}.jsonl"
         image = Path(asked[0].image) if asked else file.with_suffix(".png").resolve()
@@ -137,12 +138,12 @@ def main() -> None:
     parser.add_argument("data", type=Path)
     parser.add_argument("cache", type=Path)
     parser.add_argument("--model")
-    parser.add_argument("--every", type=int, default=1, help="use only every Nth picture of a kind")
+    parser.add_argument("--sample", action="store_true", help="26 photos and 12 other pictures")
     parser.add_argument("--plot", type=Path, help="a file for conflict against ignorance")
     args = parser.parse_args()
     policy = with_model("local-vision", args.model, "float32")
     name = Path(policy.model.name).name
-    pictures = list(asked_about(args.data, args.cache / name, policy.model.build(), args.every))
+    pictures = list(asked_about(args.data, args.cache / name, policy.model.build(), args.sample))
     rows = [row for picture in pictures for row in picture.questions]
     save(rows, args.cache / f"{name}.jsonl")
     decisions = decided(pictures, policy)
