@@ -3,7 +3,7 @@ FROM python:3.11-slim AS build
 COPY . /source
 RUN python -m venv /opt/guardrail \
     && /opt/guardrail/bin/pip install --no-cache-dir --constraint /source/constraints.txt \
-        "/source[server,postgres]"
+        "/source[server,postgres,anthropic]"
 
 FROM python:3.11-slim
 RUN useradd --uid 10001 --create-home --home-dir /data guardrail

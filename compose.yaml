@@ -13,6 +13,7 @@ services:
       GUARDRAIL_AUDIT_KEY:
       OPENAI_API_KEY:
       OPENAI_BASE_URL:
+      ANTHROPIC_API_KEY:
     # A folder, as a mounted file would not show an editor's saves.
     volumes: ["${POLICIES:-./policies}:/policies:ro"]
     depends_on:
