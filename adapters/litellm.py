@@ -155,7 +155,7 @@ class HallucinationGuardrail(CustomGuardrail):  # type: ignore[misc]
         status = "success" if decision["action"] == "allow" else "guardrail_intervened"
         self.add_standard_logging_guardrail_information_to_request_data(decision, data, status)
         completion = Presenter(request, self.guard.policy).completion(result)
-        return completion | model.head | {"guardrail": decision}
+        return {**completion, **model.head, "guardrail": decision}
 
 
 class _Deployment:

@@ -204,7 +204,8 @@ class _Int8(torch.nn.Module):
         low = states.amin(-1, keepdim=True)
         step = (states.amax(-1, keepdim=True) - low).clamp(min=1e-12) / 255
         levels = torch.addcdiv(0.5 - low / step, states, step).to(torch.uint8)
-        unscaled = None, 1.0, 0, torch.float32, "none", [], ""  # no bias and no activation
+        # No bias and no activation.
+        unscaled: tuple[object, ...] = None, 1.0, 0, torch.float32, "none", [], ""
         product: Tensor = torch.ops.onednn.qlinear_pointwise(
             levels, 1.0, 0, self._packed, self._scales, self._zeros, *unscaled
         )
@@ -240,7 +241,8 @@ def _pooled(logits: Tensor, inside: Tensor) -> Tensor:
 
 def _has_int8(device: torch.device) -> bool:
     is_x86 = torch.backends.cpu.get_cpu_capability().startswith("AVX")
-    return device.type == "cpu" and is_x86 and bool(torch.backends.mkldnn.is_available())
+    has_kernels: bool = torch.backends.mkldnn.is_available()  # type: ignore[no-untyped-call]
+    return device.type == "cpu" and is_x86 and has_kernels
 
 
 def _has_bfloat16(device: torch.device) -> bool:
@@ -266,10 +268,10 @@ def _attend(own: Any, states: Tensor, mask: Tensor, *_: Any, **given: Any) -> tu
     """
 
     def heads(flat: Tensor) -> Tensor:
-        return flat.unflatten(-1, (own.num_attention_heads, -1)).transpose(-2, -3)
+        return torch.unflatten(flat, -1, (own.num_attention_heads, -1)).transpose(-2, -3)
 
     def diagonally(scores: Tensor) -> Tensor:  # [i, j] is taken from [i, size - 1 - i + j]
-        return scores.flatten(-2)[..., size - 1 : -1].unflatten(-1, (size, -1))[..., :size]
+        return torch.unflatten(scores.flatten(-2)[..., size - 1 : -1], -1, (size, -1))[..., :size]
 
     size, scale = states.size(1), (3 * own.attention_head_size) ** -0.5
     distances = given["relative_pos"].reshape(size, size)
@@ -281,7 +283,7 @@ def _attend(own: Any, states: Tensor, mask: Tensor, *_: Any, **given: Any) -> tu
     at_once = 1 if states.is_cpu else own.num_attention_heads
     attended = []
     for q, k, v, pk, pq in zip(
-        *(heads(x).split(at_once, 1) for x in (*inputs, *positions)), strict=True
+        *(torch.split(heads(x), at_once, 1) for x in (*inputs, *positions)), strict=True
     ):
         bias = (diagonally(q @ pk.mT) + padding).add_(diagonally(k @ pq.mT).mT)
         attended.append(scaled_dot_product_attention(q, k, v, bias, scale=scale))

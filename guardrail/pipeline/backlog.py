@@ -88,6 +88,14 @@ class Backlog:
         self._most, self._at_once = most, at_once
         self._start_empty()
 
+    def _start_empty(self) -> None:
+        self._lock = threading.RLock()
+        self._jobs: set[_Job] = set()
+        self._waiting: deque[tuple[_Job, Check]] = deque()
+        self._running: dict[_Job, Check] = {}
+        self._dropped, self._warned_at = 0, -math.inf
+        self._has_lost = False
+
     def __reduce__(self) -> tuple[type[Backlog], tuple[int, int]]:
         return Backlog, (self._most, self._at_once)
 
@@ -139,14 +147,6 @@ class Backlog:
         _busy.discard(self)
         if self._jobs:
             _log.error("%d outcomes are lost, as the audit log could not be written", len(self))
-
-    def _start_empty(self) -> None:
-        self._lock = threading.RLock()
-        self._jobs: set[_Job] = set()
-        self._waiting: deque[tuple[_Job, Check]] = deque()
-        self._running: dict[_Job, Check] = {}
-        self._dropped, self._warned_at = 0, -math.inf
-        self._has_lost: bool = False
 
     def _warn(self) -> None:
         self._dropped += 1
