@@ -282,8 +282,8 @@ def plot(experiment: Experiment, methods: Sequence[Method], file: Path) -> None:
             error = np.interp(counts, [0, *served], [0, *errors]) / counts
             style = {"linewidth": 2} if method in OURS else {"linewidth": 1, "linestyle": "--"}
             panel.plot(counts / served[-1], error, label=method.label.replace("`", ""), **style)
-        panel.set(title=name, xlabel="Share of answers served", ylim=(0, None))
-    panels[0].set_ylabel("Share of those that are wrong")
+        panel.set(title=name, xlabel="Share of answers served")
+    panels[0].set(ylabel="Share of those that are wrong", ylim=(0, None))
     figure.legend(*panels[0].get_legend_handles_labels(), loc="outside lower center", ncols=5)
     figure.savefig(file, dpi=100)
 
