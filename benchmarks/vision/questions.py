@@ -40,7 +40,7 @@ from guardrail.evaluation.runner import score
 
 SAME_QUESTION = "Is there a person in the image? Answer yes or no."
 UNFAMILIAR = ("microscopy", "handwriting")
-SAMPLE = range(0, 130, 5)
+SAMPLE = range(0, 165, 5)
 
 Maker = Callable[[], Image.Image]
 
@@ -138,7 +138,7 @@ def main() -> None:
     parser.add_argument("data", type=Path)
     parser.add_argument("cache", type=Path)
     parser.add_argument("--model")
-    parser.add_argument("--sample", action="store_true", help="26 photos and 12 other pictures")
+    parser.add_argument("--sample", action="store_true", help="33 photos and 12 other pictures")
     parser.add_argument("--plot", type=Path, help="a file for conflict against ignorance")
     args = parser.parse_args()
     policy = with_model("local-vision", args.model, "float32")

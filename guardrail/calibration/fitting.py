@@ -101,6 +101,19 @@ def baselines(
     return found
 
 
+def alike(folds: Sequence[dict[str, dict[str, Any]]]) -> list[dict[str, dict[str, Any]]]:
+    """Leave out of all baselines any part that one fold had too few rows for, and so has as None.
+
+    Otherwise percentiles that were measured without that part would be applied to scores with it.
+    """
+    for baseline in folds:
+        for name, state in baseline.items():
+            lacking = dict.fromkeys(key for key, value in state.items() if value is None)
+            for other in folds:
+                other.get(name, {}).update(lacking)
+    return list(folds)
+
+
 def fit_risk(
     names: Sequence[str], signals: Array, wrong: Array, units: Sequence[str]
 ) -> list[RiskModel]:

@@ -11,7 +11,7 @@ from scipy.stats import mannwhitneyu
 
 from guardrail.base.errors import InputError, NotCertified
 from guardrail.calibration.certifying import Goal, certified, forecast
-from guardrail.calibration.fitting import FEWEST_ROWS, WAVES, baselines, fit, waves_of
+from guardrail.calibration.fitting import FEWEST_ROWS, WAVES, alike, baselines, fit, waves_of
 from guardrail.calibration.learn_then_test import fewest_released
 from guardrail.calibration.samples import SPOT_CHECKS, Sample, observe
 from guardrail.evaluation.runner import fallback_signals, measuring, score, signals_of
@@ -51,16 +51,17 @@ async def learn(
         instructions=instructions.templates(sample.record.request for sample in usable),
     )
 
-    def fitted_to(some: Sequence[Sample]) -> Calibration:
-        learned = baselines(policy, some, goal.prior)
-        return Calibration(version=1, valid_for=valid_for, baselines=learned)
-
     # Each row is measured with baselines from other folds, or the percentiles would be too low.
     units, fitted_rows = sorted({sample.unit for sample in fitting}), []
-    for held in (set(units[fold::_FOLDS]) for fold in range(_FOLDS)):
-        others = fitted_to([sample for sample in fitting if sample.unit not in held])
-        fitted_rows += await _observe(policy, others, [s for s in fitting if s.unit in held])
-    tested = zip(testing, await _observe(policy, blank := fitted_to(fitting), testing), strict=True)
+    folds = [set(units[fold::_FOLDS]) for fold in range(_FOLDS)]
+    rests = [[sample for sample in fitting if sample.unit not in held] for held in folds]
+    blank, *others = (
+        Calibration(version=1, valid_for=valid_for, baselines=learned)
+        for learned in alike([baselines(policy, some, goal.prior) for some in (fitting, *rests)])
+    )
+    for held, other in zip(folds, others, strict=True):
+        fitted_rows += await _observe(policy, other, [s for s in fitting if s.unit in held])
+    tested = zip(testing, await _observe(policy, blank, testing), strict=True)
     tested_rows = [replace(row, correct=sample.tested_label) for sample, row in tested]
     made = conclude(policy, blank, fitted_rows, tested_rows, goal)
     if policy.measure == "as_needed" and waves_of(policy):

@@ -138,6 +138,6 @@ class Judging(Protocol):
 
 @runtime_checkable
 class Weighing(Protocol):
-    """A checker that is, or builds on, `words`, and so can take a calibration's weights for it."""
+    """A checker that can take a calibration's weights for `words`."""
 
     def with_weights(self, weights: Weights) -> Checker: ...

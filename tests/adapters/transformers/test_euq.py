@@ -5,7 +5,9 @@ import numpy as np
 import pytest
 
 from guardrail import Answer, CheckFailed, Guard, PolicyError
+from guardrail.calibration import calibrate
 from guardrail.detectors.euq import EUQ
+from guardrail.evaluation.datasets.rows import CallDetails, Row
 from guardrail.uncertainty.familiarity import Familiarity
 from guardrail.values.answer import Trace
 
@@ -146,3 +148,20 @@ def test_draft_without_a_sound_trace_is_never_a_pass(broken):
     rules = [{"when": {"conflict": {"above": 0.99}}, "action": "warn"}]
     decision = Guard({"detectors": {"euq": {}}, "rules": rules}, model=Model()).ask("Where?")
     assert (decision.action, decision.checked) == ("abstain", False)
+
+
+@pytest.mark.parametrize("pictures", [19, 21, 30])
+def test_few_pictures_give_a_threshold_that_ordinary_ones_pass(pictures):
+    def row(seed):
+        typical = trace(input_features=trace(seed).input_features)
+        recording = CallDetails.of(draft := Answer("secret" * 3, trace=typical))
+        return Row(
+            id=str(seed), question=f"Shelf {seed}?", response=draft.text, recording=recording
+        )
+
+    rule = {"when": {"ignorance": {"above": "p95"}}, "action": "abstain"}
+    policy = {"detectors": {"euq": {}}, "rules": [rule], "calibration": "unwritten.json"}
+    made = calibrate([row(seed).document() for seed in range(pictures)], policy)
+    euq, limit = EUQ().fitted(made.baselines["euq"]), made.threshold("ignorance", "p95")
+    new = [trace(input_features=trace(seed).input_features) for seed in range(100, 200)]
+    assert sum(euq.score(each).signals["ignorance"] > limit + 1e-6 for each in new) < 25
