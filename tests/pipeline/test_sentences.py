@@ -19,7 +19,7 @@ from guardrail import (
 from guardrail.evaluation.datasets.exported import row_of
 from guardrail.pipeline.sentences import SentenceReleaser
 from guardrail.testing import ScriptedModel
-from guardrail.values.answer import Piece, Usage
+from guardrail.values.answer import Answer, Piece, Usage
 from guardrail.values.scores import PartScore
 from tests.pipeline.streaming import (
     ABSTAINED,
@@ -248,6 +248,13 @@ def test_doubtful_words_before_a_tool_call_do_not_cost_the_call():
 async def test_a_reply_whose_tool_call_was_withheld_does_not_say_that_it_has_one():
     call = ToolCall("refund", '{"trial": "14 days in Zanzibar"}', "1")
     model = Paced(*f"{PRICE} {EXPORTS}", tool_calls=(call,), finish_reason="tool_calls")
+
+    async def insist(request):
+        if request.purpose == "aside":
+            return await model.judge.generate(request)
+        return Answer("", tool_calls=(call,), finish_reason="tool_calls")
+
+    model.generate = insist
     guard = guard_of(model, on_tool_call="check")
     *_, result = [item async for item in guard.run_stream(Request.of(QUESTION, context=CONTEXT))]
     assert result.decision.text == f"{PRICE}\n\n{ABSTAINED}"
