@@ -55,7 +55,7 @@ docs: .venv/dev.installed build/package
 test-lowest: | $(BIN)/uv
 	$(BIN)/uv venv --quiet --clear --python $(BIN)/python $(LOWEST)
 	$(BIN)/uv pip compile --quiet --python $(LOWEST) --resolution lowest-direct pyproject.toml \
-		--extra eval --extra langchain --extra postgres --extra server > $(LOWEST)/versions.txt
+		--extra anthropic --extra eval --extra langchain --extra postgres --extra server > $(LOWEST)/versions.txt
 	$(BIN)/uv pip install --quiet --python $(LOWEST) -r $(LOWEST)/versions.txt --editable '.[test]'
 	$(LOWEST)/bin/pytest $(PARALLEL) -m 'not model' \
 		--ignore tests/adapters/transformers --ignore tests/server/test_ray.py \
