@@ -101,8 +101,8 @@ def baselines(
     return found
 
 
-def alike(folds: Sequence[dict[str, dict[str, Any]]]) -> list[dict[str, dict[str, Any]]]:
-    """Leave out of all baselines any part that one fold had too few rows for, and so has as None.
+def drop_unfitted_parts(folds: Sequence[dict[str, dict[str, Any]]]) -> None:
+    """Where one fold had too few rows to fit a part of a baseline, set that part to None in all.
 
     Otherwise percentiles that were measured without that part would be applied to scores with it.
     """
@@ -111,7 +111,6 @@ def alike(folds: Sequence[dict[str, dict[str, Any]]]) -> list[dict[str, dict[str
             lacking = dict.fromkeys(key for key, value in state.items() if value is None)
             for other in folds:
                 other.get(name, {}).update(lacking)
-    return list(folds)
 
 
 def fit_risk(

@@ -11,7 +11,14 @@ from scipy.stats import mannwhitneyu
 
 from guardrail.base.errors import InputError, NotCertified
 from guardrail.calibration.certifying import Goal, certified, forecast
-from guardrail.calibration.fitting import FEWEST_ROWS, WAVES, alike, baselines, fit, waves_of
+from guardrail.calibration.fitting import (
+    FEWEST_ROWS,
+    WAVES,
+    baselines,
+    drop_unfitted_parts,
+    fit,
+    waves_of,
+)
 from guardrail.calibration.learn_then_test import fewest_released
 from guardrail.calibration.samples import SPOT_CHECKS, Sample, observe
 from guardrail.evaluation.runner import fallback_signals, measuring, score, signals_of
@@ -55,10 +62,9 @@ async def learn(
     units, fitted_rows = sorted({sample.unit for sample in fitting}), []
     folds = [set(units[fold::_FOLDS]) for fold in range(_FOLDS)]
     rests = [[sample for sample in fitting if sample.unit not in held] for held in folds]
-    blank, *others = (
-        Calibration(version=1, valid_for=valid_for, baselines=learned)
-        for learned in alike([baselines(policy, some, goal.prior) for some in (fitting, *rests)])
-    )
+    learned = [baselines(policy, some, goal.prior) for some in (fitting, *rests)]
+    drop_unfitted_parts(learned)
+    blank, *others = (Calibration(version=1, valid_for=valid_for, baselines=b) for b in learned)
     for held, other in zip(folds, others, strict=True):
         fitted_rows += await _observe(policy, other, [s for s in fitting if s.unit in held])
     tested = zip(testing, await _observe(policy, blank, testing), strict=True)

@@ -199,7 +199,7 @@ class Request:
 
     @property
     def asking(self) -> str:
-        """The question, with the rest of its paragraph, or of its line if that has a label."""
+        """The question's line and, unless that has a label, the paragraph's lines before it."""
         before, after = self.prompt[: self._span.start], self.prompt[self._span.stop :]
         edge = "\n" if LABEL.match(before.rpartition("\n")[2]) else "\n\n"
         return before.rpartition(edge)[2] + self.question + after.partition("\n")[0]
