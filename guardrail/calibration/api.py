@@ -9,10 +9,9 @@ from typing import TYPE_CHECKING
 
 from guardrail.base.concurrency import run_sync
 from guardrail.base.errors import InputError, NotCertified, needs_extra
-from guardrail.policy.calibration import Calibration, thresholds_of
+from guardrail.policy.calibration import Calibration
 from guardrail.policy.policy import Policy, PolicyLike
-from guardrail.policy.rules import CERTIFIED
-from guardrail.policy.validity import check_target, says_settings, settings_in_force, uncertifiable
+from guardrail.policy.validity import settings_in_force
 from guardrail.values.model import ModelLike, as_model
 
 if TYPE_CHECKING:
@@ -89,7 +88,8 @@ def calibrate(
         from guardrail.evaluation.runner import measuring, needs_calls, pipeline_for
 
     policy = Policy.load(policy)
-    _check_goal(policy, max_error, confidence, max_risk)
+    goal = Goal(max_error, confidence, seed, max_risk=max_risk)
+    goal.check(policy)
     if isinstance(data, AuditLog):
         if system or limit:
             raise InputError("the audit log takes no system or limit")
@@ -114,10 +114,11 @@ def calibrate(
     settings, remarks = None, list[str]()
     if max_error:
         # Only the application knows the settings of a function, and then the rows must tell.
-        is_known = says_settings(policy, chat) or any(row.response is None for row in chosen)
-        settings = (
-            settings_in_force(policy, chat) if is_known else samples.commonest_settings(chosen)
-        )
+        is_stated = policy.model is not None or hasattr(chat, "params")
+        if is_stated or any(row.response is None for row in chosen):
+            settings = settings_in_force(policy, chat)
+        else:
+            settings = samples.commonest_settings(chosen)
         chosen, remarks = samples.certifying_rows(chosen, policy, settings)
     if pipeline.model is None and any(r.is_recorded and needs_calls(pipeline, r) for r in chosen):
         raise InputError(
@@ -130,7 +131,7 @@ def calibrate(
     if len(models) > 1:
         raise InputError(f"a calibration is for one model, not {models[0]} and {models[1]}")
     name = models[0] if models else name
-    goal, recorded = Goal(max_error, confidence, seed, max_risk=max_risk), pipeline.model is None
+    recorded = pipeline.model is None
     try:
         made = run_sync(learn(policy, measured, goal, name, recorded=recorded, settings=settings))
     except NotCertified as error:
@@ -139,18 +140,3 @@ def calibrate(
             causes.append(f"{waiting:,} spot checks wait for a label, and so count as wrong")
         raise explained(error, causes) from None
     return made.model_copy(update={"remarks": (*made.remarks, *remarks, *rows.notes)})
-
-
-def _check_goal(
-    policy: Policy, max_error: float | None, confidence: float, max_risk: float
-) -> None:
-    check_target(max_error, confidence)
-    if not 0 < max_risk <= 1:
-        raise InputError(f"max-risk must be above 0 and at most 1, not {max_risk:g}")
-    if max_error is None and ("risk", CERTIFIED) in thresholds_of(policy):
-        raise InputError(
-            "a rule uses `certified`, so say what share of released answers may be wrong, "
-            "as in --max-error 0.1."
-        )
-    if max_error and (why := uncertifiable(policy)):
-        raise InputError(f"this policy cannot be certified: {why}.")

@@ -10,14 +10,15 @@ from statistics import fmean
 
 import numpy as np
 
-from guardrail.base.errors import NotCertified
+from guardrail.base.errors import InputError, NotCertified
 from guardrail.calibration import learn_then_test
 from guardrail.calibration.learn_then_test import Counts
 from guardrail.checkers.weights import Weights
 from guardrail.evaluation.simulation import Observation, Simulated, simulate
 from guardrail.policy import Policy
-from guardrail.policy.calibration import Calibration, Certificate, Forecast, Signals, thresholds_of
-from guardrail.policy.rules import CERTIFIED
+from guardrail.policy.calibration import Calibration, Certificate, Forecast, Signals
+from guardrail.policy.rules import CERTIFIED, uses_certified
+from guardrail.policy.validity import check_target, uncertifiable
 from guardrail.values.decision import BY_PART
 
 
@@ -30,6 +31,19 @@ class Goal:
     """Starting weights for `words`, for when the shipped ones were fitted to these same rows."""
     max_risk: float = 0.5
     """It caps the threshold, so that likely errors are never served."""
+
+    def check(self, policy: Policy) -> None:
+        """Raise `InputError` if no rows could reach this goal under `policy`."""
+        check_target(self.max_error, self.confidence)
+        if not 0 < self.max_risk <= 1:
+            raise InputError(f"max-risk must be above 0 and at most 1, not {self.max_risk:g}")
+        if self.max_error is None and uses_certified(policy.rules):
+            raise InputError(
+                "a rule uses `certified`, so say what share of released answers may be wrong, "
+                "as in --max-error 0.1."
+            )
+        if self.max_error and (why := uncertifiable(policy)):
+            raise InputError(f"this policy cannot be certified: {why}.")
 
 
 def certified(
@@ -46,7 +60,7 @@ def certified(
     """
     assert goal.max_error
     risks = sorted({min(risk, goal.max_risk) for risk in (*calibration.percentiles["risk"], 1)})
-    thresholds = risks if ("risk", CERTIFIED) in thresholds_of(policy) else [1.0]
+    thresholds = risks if uses_certified(policy.rules) else [1.0]
 
     def at(threshold: float, released: float = 0, wrong: float = 0) -> Calibration:
         certificate = Certificate(
@@ -116,8 +130,7 @@ def sweep(
     can be tested at; unless a certified rule judges what an edit has left.
     """
     editing = next((rule for rule in policy.rules if rule.action in BY_PART), None)
-    others = policy.model_copy(update={"rules": [r for r in policy.rules if r is not editing]})
-    if editing and ("risk", CERTIFIED) in thresholds_of(others):
+    if editing and uses_certified(rule for rule in policy.rules if rule is not editing):
         yield from (simulate(policy, candidate, row) for candidate in candidates)
         return
     first, final = candidates[0], row.readings[None]
@@ -125,7 +138,7 @@ def sweep(
     tested += map(first.with_risk, final.by_part.values() if editing else ())
     tested += [first.with_risk(row.draft.mended.signals)] if row.draft.mended else []
     for wave in first.waves:
-        tested += wave.outlooks(first.with_risk(row.readings[wave.probes].signals or {}, wave))
+        tested += wave.extremes(first.with_risk(row.readings[wave.probes].signals or {}, wave))
     risks = sorted(signals["risk"] for signals in tested if "risk" in signals)
     for _, alike in groupby(candidates, lambda c: bisect(risks, c.threshold("risk", CERTIFIED))):
         group = list(alike)
@@ -171,7 +184,7 @@ def _advice(policy: Policy, more: int | None, unread: int) -> Iterator[str]:
             "More rows are unlikely to help, since even the safest answers were wrong too often. "
             f"Try {'more probes, ' * probes}{remedy}, or a better model."
         )
-    if ("risk", CERTIFIED) not in thresholds_of(policy):
+    if not uses_certified(policy.rules):
         yield "No rule has `risk: {above: certified}`, so there was no threshold to tighten."
 
 

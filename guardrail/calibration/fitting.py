@@ -1,5 +1,6 @@
 """Fit the parts of a calibration: percentiles, risk, early stopping and detectors' baselines."""
 
+from collections import Counter
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -62,20 +63,18 @@ def fit(
     """
     stops = [stop for stop in rows[0].readings if stop and _is_tried(stop, rows)]
     parts = [part for row in rows for part in _parts(row)] if by_part else []
-    models = (
-        _risk_models(parts, [*stops, None], ignoring) if any(not p.correct for p in parts) else {}
-    )
+    models: dict[int | None, RiskModel] = {}
+    if not all(part.correct for part in parts):
+        models = _risk_models(parts, [*stops, None], ignoring)
     models = models or _risk_models(rows, [*stops, None], ignoring)
     calibration = blank.model_copy(update={"risk_model": models.get(None)})
     # Rows that were singled out for review teach the risk model, but are not ordinary traffic.
     ordinary = [row for row in rows if row.is_random]
     final = [calibration.with_risk(row.signals or {}) for row in ordinary]
-    percentiles = {
-        name: tuple(
-            np.sort(np.percentile([s[name] for s in final if name in s], PERCENTS)).tolist()
-        )
-        for name in dict.fromkeys(name for signals in final for name in signals)
-    }
+    percentiles = {}
+    for name in dict.fromkeys(name for signals in final for name in signals):
+        values = [signals[name] for signals in final if name in signals]
+        percentiles[name] = tuple(np.sort(np.percentile(values, PERCENTS)).tolist())
     waves = tuple(_wave(stop, ordinary, models.get(stop), models.get(None)) for stop in stops)
     return calibration.model_copy(
         update={"rows": len(ordinary), "percentiles": percentiles, "waves": waves}
@@ -83,34 +82,36 @@ def fit(
 
 
 def baselines(
-    policy: Policy, samples: Sequence[Sample], prior: Weights | None = None
-) -> dict[str, dict[str, Any]]:
-    """Fit each detector's baseline. `prior` replaces the shipped weights as the starting point."""
-    checked = [sample for sample in samples if sample.record.decision.checked]
-    drafts = [s.record.draft for s in checked if s.is_random and s.record.draft]
-    labelled = [sample for sample in checked if sample.row.correct is not None]
-    # Labels of one kind alone would teach it to pass everything, or nothing.
-    can_weigh = len(labelled) >= FEWEST_ROWS and len({s.row.correct for s in labelled}) == 2
-    found = {}
-    for name, detector in policy.measuring.items():
-        if isinstance(detector, Fittable):
-            found[name] = detector.fit(drafts)
-        elif can_weigh and _has_weights(detector):
-            examples = [sample.example for sample in labelled]
-            found[name] = fit_weights(examples, prior or shipped()).model_dump()
-    return found
+    policy: Policy, folds: Sequence[Sequence[Sample]], prior: Weights | None
+) -> list[dict[str, dict[str, Any]]]:
+    """Fit each detector's baseline to each fold. `prior` stands in for the shipped weights.
 
-
-def drop_unfitted_parts(folds: Sequence[dict[str, dict[str, Any]]]) -> None:
-    """Where one fold had too few rows to fit a part of a baseline, set that part to None in all.
-
+    Where one fold has too few rows to fit a part of a baseline, that part is None in all of them.
     Otherwise percentiles that were measured without that part would be applied to scores with it.
     """
-    for baseline in folds:
-        for name, state in baseline.items():
-            lacking = dict.fromkeys(key for key, value in state.items() if value is None)
-            for other in folds:
-                other.get(name, {}).update(lacking)
+    fitted: list[dict[str, dict[str, Any]]] = [{} for _ in folds]
+    for name, detector in policy.measuring.items():
+        states = [_baseline(detector, samples, prior) for samples in folds]
+        unfitted = {key: None for state in states if state for key in state if state[key] is None}
+        for found, state in zip(fitted, states, strict=True):
+            if state is not None:
+                found[name] = state | unfitted
+    return fitted
+
+
+def _baseline(
+    detector: object, samples: Sequence[Sample], prior: Weights | None
+) -> dict[str, Any] | None:
+    checked = [sample for sample in samples if sample.record.decision.checked]
+    if isinstance(detector, Fittable):
+        return detector.fit([s.record.draft for s in checked if s.is_random and s.record.draft])
+    if not (isinstance(detector, Grounding) and isinstance(detector.checker.target, Weighing)):
+        return None
+    labelled = [sample for sample in checked if sample.row.correct is not None]
+    # Labels of one kind alone would teach it to pass everything, or nothing.
+    if len(labelled) < FEWEST_ROWS or len({sample.row.correct for sample in labelled}) < 2:
+        return None
+    return fit_weights([sample.example for sample in labelled], prior or shipped()).model_dump()
 
 
 def fit_risk(
@@ -182,7 +183,8 @@ def _risk_models(
     rows: Sequence[Observation], stops: Sequence[int | None], ignoring: Collection[str]
 ) -> dict[int | None, RiskModel]:
     labelled = [row for row in rows if row.correct is not None]
-    names = [name for name in _usual_signals(labelled) if name not in ignoring]
+    counts = Counter(name for row in labelled for name in row.signals or () if name not in ignoring)
+    names = [name for name, count in counts.items() if count / len(labelled) >= _USUALLY]
     complete = [
         row
         for row in labelled
@@ -197,12 +199,6 @@ def _risk_models(
     wrong = np.array([not row.correct for row in complete], dtype=np.float64)
     models = fit_risk(names, signals, wrong, [row.unit for row in complete])
     return dict(zip(stops, models, strict=True))
-
-
-def _usual_signals(rows: Sequence[Observation]) -> list[str]:
-    found = [row.signals or {} for row in rows]
-    names = dict.fromkeys(name for signals in found for name in signals)
-    return [name for name in names if np.mean([name in signals for signals in found]) >= _USUALLY]
 
 
 def _wave(
@@ -224,13 +220,9 @@ def _wave(
 
 
 def _with_log_odds(signals: Signals, model: RiskModel | None) -> Signals:
-    return (
-        {**signals, "risk": model.log_odds(signals)} if model and model.reads(signals) else signals
-    )
-
-
-def _has_weights(detector: object) -> bool:
-    return isinstance(detector, Grounding) and isinstance(detector.checker.target, Weighing)
+    if model and model.reads(signals):
+        return {**signals, "risk": model.log_odds(signals)}
+    return signals
 
 
 def _choose_penalty(features: Array, wrong: Array, units: Sequence[str]) -> _Penalty:
@@ -251,11 +243,9 @@ def _choose_penalty(features: Array, wrong: Array, units: Sequence[str]) -> _Pen
 
 def _direction(features: Array, wrong: Array, penalty: _Penalty) -> Array:
     """Weights over all rounds together, scaled so that the score has unit variance."""
-    waves = len(features)
-    stacked = np.concatenate(list(features))
-    weights = _logistic(
-        stacked, np.tile(wrong, waves), penalty._replace(ridge=penalty.ridge * waves)
-    )
+    waves, stacked = len(features), np.concatenate(list(features))
+    scaled = penalty._replace(ridge=penalty.ridge * waves)
+    weights = _logistic(stacked, np.tile(wrong, waves), scaled)
     return weights[1:] / (float((stacked @ weights[1:]).std()) or 1)
 
 

@@ -11,17 +11,10 @@ from scipy.stats import mannwhitneyu
 
 from guardrail.base.errors import InputError, NotCertified
 from guardrail.calibration.certifying import Goal, certified, forecast
-from guardrail.calibration.fitting import (
-    FEWEST_ROWS,
-    WAVES,
-    baselines,
-    drop_unfitted_parts,
-    fit,
-    waves_of,
-)
+from guardrail.calibration.fitting import FEWEST_ROWS, WAVES, baselines, fit, waves_of
 from guardrail.calibration.learn_then_test import fewest_released
 from guardrail.calibration.samples import SPOT_CHECKS, Sample, observe
-from guardrail.evaluation.runner import fallback_signals, measuring, score, signals_of
+from guardrail.evaluation.runner import fallback_signals, measuring, score
 from guardrail.evaluation.simulation import Observation
 from guardrail.pipeline.pipeline import Pipeline
 from guardrail.policy import Policy, instructions
@@ -62,8 +55,7 @@ async def learn(
     units, fitted_rows = sorted({sample.unit for sample in fitting}), []
     folds = [set(units[fold::_FOLDS]) for fold in range(_FOLDS)]
     rests = [[sample for sample in fitting if sample.unit not in held] for held in folds]
-    learned = [baselines(policy, some, goal.prior) for some in (fitting, *rests)]
-    drop_unfitted_parts(learned)
+    learned = baselines(policy, [fitting, *rests], goal.prior)
     blank, *others = (Calibration(version=1, valid_for=valid_for, baselines=b) for b in learned)
     for held, other in zip(folds, others, strict=True):
         fitted_rows += await _observe(policy, other, [s for s in fitting if s.unit in held])
@@ -71,9 +63,8 @@ async def learn(
     tested_rows = [replace(row, correct=sample.tested_label) for sample, row in tested]
     made = conclude(policy, blank, fitted_rows, tested_rows, goal)
     if policy.measure == "as_needed" and waves_of(policy):
-        made = await _with_calls_counted(
-            policy, made, testing or [s for s in fitting if s.is_random]
-        )
+        shown = testing or [sample for sample in fitting if sample.is_random]
+        made = await _with_calls_counted(policy, made, shown)
     return made.model_copy(update={"remarks": (*made.remarks, *_remarks(policy, samples, made))})
 
 
@@ -86,7 +77,7 @@ def conclude(
 ) -> Calibration:
     """Fit, certify and forecast from measured rows. This is the statistical part of `learn`."""
     checked = [row for row in fitting if row.signals is not None]
-    by_part = any(rule.action in BY_PART and "risk" in signals_of(rule) for rule in policy.rules)
+    by_part = any(rule.action in BY_PART and "risk" in rule.signals for rule in policy.rules)
     made = fit(blank, checked, by_part=by_part, ignoring=fallback_signals(policy))
     if not made.risk_model and (goal.max_error or "risk" in policy.signals_read):
         raise InputError(

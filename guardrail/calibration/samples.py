@@ -15,7 +15,7 @@ from guardrail.checkers.words import example_of
 from guardrail.evaluation import simulation
 from guardrail.evaluation.datasets.reader import Rows
 from guardrail.evaluation.datasets.rows import Row
-from guardrail.evaluation.runner import run, signals_of
+from guardrail.evaluation.runner import run
 from guardrail.evaluation.simulation import Observation
 from guardrail.pipeline.pipeline import Pipeline
 from guardrail.pipeline.record import Record
@@ -119,7 +119,7 @@ def certifying_rows(
     remarks = [f"{count:,} rows were left out: {flaw}" for flaw, count in counted]
     if not kept:
         raise NotCertified(f"none of these rows can certify the policy: {counted[0][0]}.")
-    rule = next((r for r in policy.rules if r.when.reads_tags and signals_of(r)), None)
+    rule = next((r for r in policy.rules if r.when.reads_tags and r.signals), None)
     if rule and not any(row.tags or row.made_under.policy for row in kept):
         raise NotCertified(
             f'the rule "{rule.name}" reads tags, and no row has any, so what it releases '

@@ -27,7 +27,7 @@ from guardrail.evaluation.datasets.rows import Mended, Row, Variant
 from guardrail.evaluation.extra_signals import AtTemperature
 from guardrail.evaluation.grading import ModelGrader, grade
 from guardrail.evaluation.journal import Journal
-from guardrail.inquiry import JUDGING, AnswerSource, Probing
+from guardrail.inquiry import JUDGING, AnswerSource
 from guardrail.pipeline.pipeline import NO_JUDGE, LazyPipeline, Pipeline, load_calibration
 from guardrail.pipeline.record import Record
 from guardrail.policy import Policy
@@ -149,16 +149,13 @@ def fallback_signals(policy: Policy) -> set[str]:
     """Return the signals of detectors that make calls and whose rules are for some requests."""
     found: set[str] = set()
     for name, declared in policy.declarations.items():
-        own = tuple(rule for rule in policy.rules if signals_of(rule) & set(declared.signals))
-        if declared.makes_calls and not declared.reads_context and all(map(_is_fixed, own)):
+        own = tuple(rule for rule in policy.rules if rule.signals.intersection(declared.signals))
+        is_calibrated = any(rule.needs_calibration for rule in own)
+        if declared.makes_calls and not (declared.reads_context or is_calibrated):
             alone = policy.model_copy(update={"rules": own})
             if any(name in spared(alone, NO_TAGS, has_context) for has_context in (0, 1)):
                 found.update(declared.signals)
     return found
-
-
-def signals_of(rule: Rule) -> set[str]:
-    return {signal for _, signal, _ in rule.when.walk()}
 
 
 def needs_calls(pipeline: Pipeline, row: Row) -> bool:
@@ -175,7 +172,11 @@ def needs_calls(pipeline: Pipeline, row: Row) -> bool:
     if any(each.asks_aside or (each.other_models and not each.judged_signals) for each in calling):
         return True
     is_fair = made.all_probes and made.paraphraser == paraphraser_of(pipeline.revision.policy)
-    return not all(is_fair and _has_probes(row, each.probing) for each in calling if each.probing)
+    held = Counter((each.kind, each.temperature) for each in row.variants for _ in each.responses)
+    return any(
+        not is_fair or held[p.perturber.name, p.temperature] < p.probes * p.replications
+        for p in filter(None, (each.probing for each in calling))
+    )
 
 
 @dataclass
@@ -346,18 +347,6 @@ def _calling(policy: Policy, row: Row) -> list[Declaration]:
     return [declared for name, declared in calling.items() if name not in idle]
 
 
-def _has_probes(row: Row, probing: Probing) -> bool:
-    wanted = probing.perturber.name, probing.temperature
-    found = (each.responses for each in row.variants if (each.kind, each.temperature) == wanted)
-    return sum(map(len, found)) >= probing.probes * probing.replications
-
-
 def _fallback_rules(policy: Policy) -> tuple[Rule, ...]:
     signals = fallback_signals(policy)
-    return tuple(rule for rule in policy.rules if signals & signals_of(rule))
-
-
-def _is_fixed(rule: Rule) -> bool:
-    """Whether it needs no calibration."""
-    limits = (limit for _, _, bound in rule.when.walk() for limit in bound.limits.values())
-    return "risk" not in signals_of(rule) and not any(isinstance(limit, str) for limit in limits)
+    return tuple(rule for rule in policy.rules if signals & rule.signals)

@@ -16,7 +16,7 @@ from guardrail.pipeline.record import Record
 from guardrail.policy import Policy
 from guardrail.policy.calibration import Calibration, Signals, Wave
 from guardrail.policy.decide import RuleOutcome, Tags, decide, settled, skips, waves_of
-from guardrail.policy.trimming import decide_by_part
+from guardrail.policy.trimming import decide_by_part, signals_by_part
 from guardrail.text.reading import Reading, read
 from guardrail.text.trimming import Span
 from guardrail.values.answer import Answer, is_structured
@@ -42,13 +42,7 @@ class RoundSignals:
     @cached_property
     def by_part(self) -> dict[Span, Signals]:
         """For each part, the answer's signals with the part's own laid over them."""
-        blank = {**(self.signals or self.found), **{n: 0 for p in self.parts for n in p.signals}}
-        laid: dict[Span, Signals] = {}
-        for part in self.parts:
-            if part.start is not None and part.end is not None and part.signals:
-                span = part.start, part.end
-                laid[span] = {**laid.get(span, blank), **part.signals}
-        return laid
+        return signals_by_part(self.signals or self.found, self.parts)
 
 
 @dataclass(frozen=True)
@@ -129,11 +123,10 @@ async def observe(
             n: r if n and n <= record.wave else RoundSignals(None) for n, r in readings.items()
         }
     readings = {wave: readings.get(wave, readings[None]) for wave in (*waves, None)}
+    would_act = request.would_act(answer.tool_calls)
     options = {
         "structured": is_structured(request, answer),
-        "calls_start": answer.content.rfind("\n") + 1
-        if request.would_act(answer.tool_calls)
-        else None,
+        "calls_start": answer.content.rfind("\n") + 1 if would_act else None,
         "question": request.asking,
     }
     draft = LabelledDraft(answer.content, request.question, row.spans or (), row.mended, options)

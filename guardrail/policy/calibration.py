@@ -16,7 +16,7 @@ from pydantic import Field, JsonValue, PrivateAttr, ValidationError, model_valid
 
 from guardrail.base.errors import CheckFailed, PolicyError
 from guardrail.policy import Policy
-from guardrail.policy.decide import NO_TAGS, Tags, decide
+from guardrail.policy.decide import NO_TAGS, Tags, decides_alike
 from guardrail.policy.rules import CERTIFIED
 from guardrail.policy.validity import Settings, Stored, ValidFor, uncertifiable
 from guardrail.values.model import Model
@@ -62,7 +62,7 @@ class Wave(Stored):
     drift: dict[str, tuple[float, float]]
     """The range by which the remaining probes usually move each signal; for risk, its log-odds."""
 
-    def outlooks(self, signals: Signals) -> Iterator[Signals]:
+    def extremes(self, signals: Signals) -> Iterator[Signals]:
         """Yield the signals as they are, and shifted to the low and the high end of `drift`."""
         yield signals
         for end in (0, 1):
@@ -215,7 +215,7 @@ class Calibration(Stored):
         if self.certificate and (why := uncertifiable(policy)):
             raise PolicyError(f"{self._source} cannot certify this policy: {why}.")
         self._refuse(self.valid_for.policy_mismatch(policy))
-        for signal, threshold in thresholds_of(policy):
+        for signal, threshold in (each for rule in policy.rules for each in rule.thresholds):
             if signal == "risk" and not self.risk_model:
                 lack = "no risk model. Calibrate on rows with `answers` or `correct`"
             elif threshold == CERTIFIED and not self.certificate:
@@ -265,7 +265,7 @@ class Calibration(Stored):
         """
         needs_all = self.certificate or (self.waves and policy.early_stopping)
         fitted = [d.signals for name, d in policy.declarations.items() if name in self.baselines]
-        for signal, threshold in thresholds_of(policy):
+        for signal, threshold in (each for rule in policy.rules for each in rule.thresholds):
             if signal == "risk":
                 yield from self.risk_model.weights if self.risk_model else ()
             elif needs_all or isinstance(threshold, str) or any(signal in each for each in fitted):
@@ -284,9 +284,8 @@ class Calibration(Stored):
         """Return a note if the answer is far longer than any that the thresholds come from."""
         longest = self.percentiles.get("answer_length", (math.inf,))[-1]
         length = signals.get("answer_length", 0)
-        if length <= max(2 * longest, longest + 10):
-            return ()
-        if not any(name == "risk" or isinstance(at, str) for name, at in thresholds_of(policy)):
+        is_longer = length > max(2 * longest, longest + 10)
+        if not (is_longer and any(rule.needs_calibration for rule in policy.rules)):
             return ()
         words = f"{longest:.0f} word{'s' * (longest != 1)}"
         return (
@@ -311,29 +310,10 @@ class Calibration(Stored):
 
     def settled(self, policy: Policy, signals: Signals, wave: Wave, tags: Tags = NO_TAGS) -> bool:
         """Whether probing can stop: the action is the same at both ends of the signals' drift."""
-        try:
-            first, *rest = (
-                decide(policy, outlook, self.threshold, tags=tags)
-                for outlook in wave.outlooks(signals)
-            )
-        except CheckFailed:
-            return False
-        if first.action == "trim":
-            return False  # further probes may change which parts are cut
-        return len({(v.action, v.to_human, v.passes_on) for v in (first, *rest)}) == 1
+        return decides_alike(policy, wave.extremes(signals), self.threshold, tags)
 
     def _refuse(self, mismatch: str | None) -> None:
         if mismatch:
             raise PolicyError(
                 f"{self._source} was made for {mismatch}. Run `guardrail calibrate` again."
             )
-
-
-def thresholds_of(policy: Policy) -> list[tuple[str, float | str]]:
-    """Every signal and threshold in the policy's rules."""
-    return [
-        (signal, threshold)
-        for rule in policy.rules
-        for _, signal, bound in rule.when.walk()
-        for threshold in bound.limits.values()
-    ]

@@ -51,6 +51,9 @@ def check_rules(
     unit_signals = {"risk", HAS_CONTEXT}.union(
         *(each.unit_signals for each in (OF_THE_DRAFT, *declarations.values()))
     )
+    by_part = _part_signals(declarations)
+    if by_part and is_calibrated:
+        by_part.append("risk")
     for index, rule in enumerate(rules):
         if rule.name in names[:index]:
             raise Problem(f'another rule is already named "{rule.name}"', "rules", index, "name")
@@ -58,8 +61,17 @@ def check_rules(
             if signal not in signals:
                 raise Problem(_why_not_given(signal, signals, declarations), *path)
             _check_bound(signal, bound, path, signal in unit_signals, is_calibrated)
-    by_part = _part_signals(declarations)
-    _check_trimming(rules, [*by_part, "risk"] if by_part and is_calibrated else by_part)
+        if rule.action in BY_PART and not _picks_parts(rule.when, by_part):
+            fix = (
+                f"Give it a condition with `above` on one of: {', '.join(by_part)}."
+                if by_part
+                else "No detector here scores parts: add grounding or inv_entropy."
+            )
+            raise Problem(
+                f"{rule.action} cuts the parts that score too high, and this rule can match "
+                f"without a score for each part. {fix}",
+                *("rules", index, "action"),
+            )
     _check_escalations(rules)
 
 
@@ -142,21 +154,6 @@ def _check_streamed_bound(
         )
 
 
-def _check_trimming(rules: Sequence[Rule], by_part: list[str]) -> None:
-    for index, rule in enumerate(rules):
-        if rule.action in BY_PART and not _picks_parts(rule.when, by_part):
-            fix = (
-                f"Give it a condition with `above` on one of: {', '.join(by_part)}."
-                if by_part
-                else "No detector here scores parts: add grounding or inv_entropy."
-            )
-            raise Problem(
-                f"{rule.action} cuts the parts that score too high, and this rule can match "
-                f"without a score for each part. {fix}",
-                *("rules", index, "action"),
-            )
-
-
 def _picks_parts(when: When, by_part: list[str]) -> bool:
     """Whether every way for the conditions to hold has a part's score above a threshold."""
     if any(name in by_part and bound.above is not None for name, bound in when.bounds.items()):
@@ -167,10 +164,9 @@ def _picks_parts(when: When, by_part: list[str]) -> bool:
 def _check_escalations(rules: Sequence[Rule]) -> None:
     """Refuse an escalation rule that would also match, and withhold, the second model's answer."""
     for index, rule in enumerate(rules):
-        read = {signal for _, signal, _ in rule.when.walk()}
-        if rule.action in RELEASING and not read <= _OF_THE_REQUEST:
+        if rule.action in RELEASING and not rule.signals <= _OF_THE_REQUEST:
             return  # this rule may pass the second answer
-        if rule.target and not rule.policy and read <= _OF_THE_REQUEST:
+        if rule.target and not rule.policy and rule.signals <= _OF_THE_REQUEST:
             raise Problem(
                 f"this rule looks only at the request, so it would match the answer of "
                 f"{rule.target.name} too, and withhold it. Give it a policy for that model, as in "

@@ -5,7 +5,7 @@ There is no I/O here: live traffic, evaluation and replay all decide through the
 
 import math
 import operator
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from itertools import chain, product
 from types import MappingProxyType
@@ -191,18 +191,15 @@ def _compare(
 ) -> _Truth:
     if not math.isfinite(value):
         return None, [signal]
-    limit, shown = _resolve(signal, threshold, levels)
+    if not isinstance(threshold, str):
+        limit, shown = threshold, f"{threshold:g}"
+    elif levels:
+        limit = levels(signal, threshold)
+        shown = f"{limit:.4g} ({threshold})"
+    else:
+        raise CheckFailed(f"{threshold} of {signal} needs a calibration")
     matches = bool(_SIDES[side](value, limit))
     return matches, [f"{signal} {value:.4g} is {'' if matches else 'not '}{side} {shown}"]
-
-
-def _resolve(signal: str, threshold: float | str, levels: Levels | None) -> tuple[float, str]:
-    if not isinstance(threshold, str):
-        return threshold, f"{threshold:g}"
-    if levels is None:
-        raise CheckFailed(f"{threshold} of {signal} needs a calibration")
-    limit = levels(signal, threshold)
-    return limit, f"{limit:.4g} ({threshold})"
 
 
 SPREAD = 0.5
@@ -223,41 +220,35 @@ def waves_of(policy: Policy) -> tuple[int, ...]:
     return tuple(wave for wave in _WAVES if fewest <= wave < max(p.probes for p in probings))
 
 
-def margin(asked: int, probes: int) -> float:
-    """Return how far more probes may move a mean: the standard error s · √(1/k − 1/n), k of n."""
-    return SPREAD * math.sqrt(max(0, 1 / asked - 1 / probes))
-
-
 def settled(policy: Policy, signals: Mapping[str, float], asked: int, tags: Tags = NO_TAGS) -> bool:
-    """Whether probing can stop: the outcome is the same anywhere within the signals' margins."""
-    try:
-        outcomes = {
-            _effect(decide(policy, outlook, tags=tags))
-            for outlook in _outlooks(policy, signals, asked)
-        }
-    except Unmeasured:
-        return False
-    # Further probes may change which parts are cut.
-    return len(outcomes) == 1 and outcomes.pop()[0] not in BY_PART
+    """Whether probing can stop: the outcome is the same anywhere within the signals' margins.
 
-
-def _outlooks(
-    policy: Policy, signals: Mapping[str, float], asked: int
-) -> Iterator[dict[str, float]]:
-    """Yield the signals at each mix of margin ends. Probe signals not in [0, 1] are left out."""
+    After k of n probes, the margin of a mean is its standard error, s · √(1/k − 1/n). A probing
+    detector's signal that does not run from 0 to 1 has no margin, and counts as not measured.
+    """
     ends = {name: {signals[name]} for name in policy.signals_read & signals.keys()}
     for declared in policy.declarations.values():
         if declared.probing is None:
             continue
-        shift = margin(asked, declared.probing.probes)
+        margin = SPREAD * math.sqrt(max(0, 1 / asked - 1 / declared.probing.probes))
         for name in ends.keys() & set(declared.signals):
             if name in declared.unit_signals:
-                ends[name] |= {max(0, signals[name] - shift), min(1, signals[name] + shift)}
-            elif shift:
+                ends[name] |= {max(0, signals[name] - margin), min(1, signals[name] + margin)}
+            elif margin:
                 del ends[name]
-    for values in product(*ends.values()):
-        yield {"refusal": signals.get("refusal", 0), **dict(zip(ends, values, strict=True))}
+    refusal = {"refusal": signals.get("refusal", 0)}
+    cases = (refusal | dict(zip(ends, values, strict=True)) for values in product(*ends.values()))
+    return decides_alike(policy, cases, None, tags)
 
 
-def _effect(outcome: RuleOutcome) -> tuple[object, ...]:
-    return outcome.action, outcome.passes_on, outcome.action == "escalate" and str(outcome.rule)
+def decides_alike(
+    policy: Policy, cases: Iterable[Mapping[str, float]], levels: Levels | None, tags: Tags
+) -> bool:
+    """Whether all these values that the signals may end up with lead to the same outcome."""
+    try:
+        outcomes = [decide(policy, signals, levels, tags=tags) for signals in cases]
+    except CheckFailed:
+        return False
+    effects = {(o.action, o.passes_on, o.action == "escalate" and str(o.rule)) for o in outcomes}
+    # Further probes may change which parts are cut.
+    return len(effects) == 1 and outcomes[0].action not in BY_PART

@@ -2,10 +2,8 @@
 
 from __future__ import annotations
 
-import json
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 from pydantic import BaseModel, ValidationError
@@ -66,14 +64,6 @@ def build_detectors(block: object) -> dict[str, Configured]:
 
 def options_of(block: Mapping[str, Configured]) -> dict[str, Any]:
     return {name: dict(configured.options) for name, configured in block.items()}
-
-
-def calibrated_options(path: Path) -> Mapping[str, Any]:
-    """Read the detectors' options from a calibration. `Calibration.load` reports a bad file."""
-    try:
-        return dict(json.loads(path.read_bytes())["valid_for"]["detectors"])
-    except (OSError, ValueError, LookupError, TypeError, RecursionError):
-        return {}
 
 
 def adopt_checkers(block: Mapping[str, Configured], stored: Mapping[str, Any]) -> dict[str, Any]:

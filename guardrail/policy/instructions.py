@@ -77,7 +77,8 @@ def _template(prompts: Sequence[_Prompt]) -> str:
     for prompt in prompts[1:]:
         fixed = _in_order(fixed, prompt)
     gaps = zip(*(_gaps(prompt, fixed) for prompt in prompts), strict=True)
-    slots = [_slot(set().union(*fillings)) for fillings in gaps]
+    fillings = (set[str]().union(*gap) for gap in gaps)
+    slots = [_ANYTHING if pieces - {_CONTEXT} else "".join(pieces) for pieces in fillings]
     return "".join(slot + piece for slot, piece in zip(slots, [*fixed, ""], strict=True))
 
 
@@ -102,7 +103,3 @@ def _gaps(prompt: _Prompt, fixed: Sequence[str]) -> list[set[str]]:
         else:
             gaps[-1].add(piece)
     return gaps
-
-
-def _slot(fillings: set[str]) -> str:
-    return _ANYTHING if fillings - {_CONTEXT} else "".join(fillings)

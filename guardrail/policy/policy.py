@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 import os
 import sys
 from collections.abc import Mapping
@@ -28,13 +29,7 @@ from guardrail.base.errors import PolicyError, unknown
 from guardrail.base.options import Number, Options, Problem, number, one_of
 from guardrail.detectors.contract import Declaration, Detector
 from guardrail.policy import coherence, yaml
-from guardrail.policy.detectors import (
-    Configured,
-    adopt_checkers,
-    build_detectors,
-    calibrated_options,
-    options_of,
-)
+from guardrail.policy.detectors import Configured, adopt_checkers, build_detectors, options_of
 from guardrail.policy.rules import ActionOption, Rule
 from guardrail.policy.settings import AuditSettings, Budget, Limits, Price, ReviewSettings
 from guardrail.values.decision import BY_PART, Mode
@@ -225,7 +220,12 @@ class Policy(Options):
         policy._folder = folder
         if policy.calibration is None:
             return policy
-        return policy.with_checkers(calibrated_options(policy.beside(policy.calibration)))
+        try:
+            stored = json.loads(policy.beside(policy.calibration).read_bytes())
+            calibrated = dict(stored["valid_for"]["detectors"])
+        except (OSError, ValueError, LookupError, TypeError, RecursionError):
+            return policy  # `Calibration.load` reports a bad file
+        return policy.with_checkers(calibrated)
 
     @property
     def measuring(self) -> dict[str, Detector]:
@@ -245,7 +245,7 @@ class Policy(Options):
     @property
     def signals_read(self) -> set[str]:
         """The signals that the rules use."""
-        return {signal for rule in self.rules for _, signal, _ in rule.when.walk()}
+        return {signal for rule in self.rules for signal in rule.signals}
 
     @property
     def signals_needed(self) -> set[str] | None:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 import unicodedata
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import (
@@ -97,9 +97,9 @@ class Bound(Options):
     def _can_hold(self) -> Self:
         if not self.limits:
             raise Problem("give a threshold with above or below")
-        is_range = isinstance(self.above, float) and isinstance(self.below, float)
-        if is_range and self.above >= self.below:  # type: ignore[operator]
-            raise Problem(f"no value is both above {self.above} and below {self.below}")
+        above, below = self.above, self.below
+        if isinstance(above, float) and isinstance(below, float) and above >= below:
+            raise Problem(f"no value is both above {above} and below {below}")
         return self
 
     @property
@@ -184,3 +184,22 @@ class Rule(Options):
     @property
     def target(self) -> ModelSpec | None:
         return self.to if isinstance(self.to, ModelSpec) else None
+
+    @property
+    def signals(self) -> set[str]:
+        return {signal for _, signal, _ in self.when.walk()}
+
+    @property
+    def thresholds(self) -> list[tuple[str, float | str]]:
+        """Every threshold in its conditions, with the signal that it is for."""
+        bounds = self.when.walk()
+        return [(signal, at) for _, signal, bound in bounds for at in bound.limits.values()]
+
+    @property
+    def needs_calibration(self) -> bool:
+        return any(signal == "risk" or isinstance(at, str) for signal, at in self.thresholds)
+
+
+def uses_certified(rules: Iterable[Rule]) -> bool:
+    """Whether any of the rules has `risk: {above: certified}`."""
+    return any(("risk", CERTIFIED) in rule.thresholds for rule in rules)

@@ -3,11 +3,9 @@
 There is no I/O here. The pipeline checks a proposal before any of it is released.
 """
 
-from collections import defaultdict
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
-from typing import TypeAlias
 
 from guardrail.base.errors import CheckFailed
 from guardrail.policy.calibration import Calibration, Signals, Wave
@@ -19,8 +17,6 @@ from guardrail.text.reading import Reading
 from guardrail.text.trimming import CannotTrim, Span, Trimmed, trim
 from guardrail.values.decision import BY_PART
 from guardrail.values.scores import PartScore
-
-_Scores: TypeAlias = Mapping[Span, Signals]
 
 
 def decide_by_part(
@@ -46,13 +42,17 @@ def decide_by_part(
     `structured` says that a program reads the answer, and `calls_start` is the offset of its tool
     calls. `question` is the user's own text.
     """
-    scale = _Scale(signals, calibration, wave)
-    first = outcome = decide(policy, signals, scale.levels, tags=tags)
+    levels = calibration.threshold if calibration else None
+    first = outcome = decide(policy, signals, levels, tags=tags)
     if first.releases and first.action not in BY_PART:
         return first
-    scores = _by_span(parts)
+
+    def with_risk(own: Signals) -> Signals:
+        return calibration.with_risk(own, wave) if calibration else own
+
+    scores = {span: with_risk(own) for span, own in signals_by_part(signals, parts).items()}
     if first.action not in BY_PART:
-        about = _doubtful(first.rule, scores, scale, tags) if first.rule else ()
+        about = _doubtful(first.rule, scores, levels, tags) if first.rule else ()
         return replace(first, doubtful=frozenset(about))
     reading = reading.with_claims({p.start: p.claims for p in parts if p.claims is not None})
     editor = _Editor(reading, parts, question, structured, calls_start)
@@ -63,7 +63,7 @@ def decide_by_part(
     while outcome.action in BY_PART and outcome.rule:
         reasons.append(outcome.reason)
         applied.append(outcome.rule)
-        doubtful |= _doubtful(outcome.rule, scores, scale, tags)
+        doubtful |= _doubtful(outcome.rule, scores, levels, tags)
         if outcome.action == "revise":
             proposal = editor.proposal(doubtful)
         try:
@@ -72,10 +72,12 @@ def decide_by_part(
             outcome = RuleOutcome("abstain", f"It cannot be trimmed: {why}.", outcome.rule)
             break
         reasons.append(f"That leaves out {len(trimmed.removed)} of {len(reading.parts)} parts.")
-        scores = _left(scores, trimmed)
-        rest = scale.of(_highest(scores.values(), _names(parts)))
+        scores = {span: own for span, own in scores.items() if not _is_cut(span, trimmed)}
+        names = {name for part in parts for name in part.signals}
+        highest = {name: max((own[name] for own in scores.values()), default=0.0) for name in names}
+        rest = with_risk({**signals, **highest})
         try:
-            outcome = decide(policy, rest, scale.levels, tags=tags, skipping=applied)
+            outcome = decide(policy, rest, levels, tags=tags, skipping=applied)
         except CheckFailed as error:  # `on_error: allow` must not bring back what was cut
             if isinstance(error, Unmeasured) and any(name in pending for name in error.signals):
                 raise
@@ -87,6 +89,17 @@ def decide_by_part(
         outcome = replace(first, action="trim", trimmed=trimmed, caveat=outcome.message)
     outcome = replace(outcome, reason=reason, passes_on=False, doubtful=frozenset(doubtful))
     return replace(outcome, proposal=proposal, matched=first)
+
+
+def signals_by_part(signals: Signals, parts: Sequence[PartScore]) -> dict[Span, Signals]:
+    """Lay each part's scores over the answer's. A part that a detector skipped scores 0 for it."""
+    blank = {**signals, **{name: 0.0 for part in parts for name in part.signals}}
+    scores: dict[Span, Signals] = {}
+    for part in parts:
+        if part.start is not None and part.end is not None and part.signals:
+            span = part.start, part.end
+            scores[span] = {**scores.get(span, blank), **part.signals}
+    return scores
 
 
 def after_second_check(
@@ -230,56 +243,17 @@ def _starts(parts: Iterable[PartScore], kind: str) -> set[int]:
     return {part.start for part in parts if part.kind == kind and part.start is not None}
 
 
-@dataclass(frozen=True)
-class _Scale:
-    """Overlays the signals of a part, or of the trimmed text, on the answer's, and adds `risk`."""
-
-    signals: Signals
-    calibration: Calibration | None
-    wave: Wave | None
-
-    @property
-    def levels(self) -> Levels | None:
-        return self.calibration.threshold if self.calibration else None
-
-    def of(self, own: Signals) -> Signals:
-        laid = {**self.signals, **own}
-        return self.calibration.with_risk(laid, self.wave) if self.calibration else laid
-
-
-def _names(parts: Sequence[PartScore]) -> set[str]:
-    return {name for part in parts for name in part.signals}
-
-
-def _by_span(parts: Sequence[PartScore]) -> _Scores:
-    """Merge all detectors' scores by part. A part that a detector skipped scores 0 for it."""
-    names = _names(parts)
-    scores: dict[Span, dict[str, float]] = defaultdict(lambda: dict.fromkeys(names, 0.0))
-    for part in parts:
-        if part.start is not None and part.end is not None and part.signals:
-            scores[part.start, part.end].update(part.signals)
-    return dict(scores)
-
-
-def _doubtful(rule: Rule, scores: _Scores, scale: _Scale, tags: Tags) -> set[Span]:
+def _doubtful(
+    rule: Rule, scores: Mapping[Span, Signals], levels: Levels | None, tags: Tags
+) -> set[Span]:
     """The parts for which the rule holds; or the worst, if it holds only for all together."""
-    laid = {span: scale.of(own) for span, own in scores.items()}
-    if found := {span for span, each in laid.items() if holds(rule.when, each, scale.levels, tags)}:
+    if found := {span for span, own in scores.items() if holds(rule.when, own, levels, tags)}:
         return found
     named = [signal for _, signal, bound in rule.when.walk() if bound.above is not None]
-    doubt = {span: sum(each.get(signal, 0) for signal in named) for span, each in laid.items()}
+    doubt = {span: sum(own.get(signal, 0) for signal in named) for span, own in scores.items()}
     worst = max(doubt.values(), default=None)
     return {span for span in doubt if doubt[span] == worst}
 
 
-def _left(scores: _Scores, trimmed: Trimmed) -> _Scores:
-    return {
-        (start, end): own
-        for (start, end), own in scores.items()
-        if not any(first <= start and end <= last for first, last in trimmed.removed)
-    }
-
-
-def _highest(scores: Iterable[Signals], names: Iterable[str]) -> Signals:
-    listed = list(scores)
-    return {name: max((own[name] for own in listed), default=0.0) for name in names}
+def _is_cut(span: Span, trimmed: Trimmed) -> bool:
+    return any(start <= span[0] and span[1] <= end for start, end in trimmed.removed)

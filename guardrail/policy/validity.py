@@ -7,7 +7,7 @@ import hashlib
 import json
 from collections.abc import Iterable, Iterator, Mapping
 from numbers import Number
-from typing import Any, Protocol, Self, TypeAlias, runtime_checkable
+from typing import Any, Self, TypeAlias
 
 from pydantic import BaseModel, ConfigDict, JsonValue
 from pydantic_core import to_jsonable_python
@@ -42,15 +42,11 @@ _IRRELEVANT = frozenset(
 
 _NO_MODEL = "given"
 """A file may have this for its model, if its answers were only checked and not drafted."""
-_SINCE_VERSION_1 = ("conflict", "ignorance", "habit", "surprise", "token_entropy")
-_SINCE_VERSION_2 = (
-    "released_ignorance",
-    "unseen",
-    "things_named",
-    "answer_length",
-    "context_length",
-)
-_SCORED_ALIKE_SINCE = dict.fromkeys(_SINCE_VERSION_1, 1) | dict.fromkeys(_SINCE_VERSION_2, 2)
+_SCORED_ALIKE_SINCE = {
+    **dict.fromkeys(("conflict", "ignorance", "habit", "surprise", "token_entropy"), 1),
+    **dict.fromkeys(("released_ignorance", "unseen", "things_named"), 2),
+    **dict.fromkeys(("answer_length", "context_length"), 2),
+}
 """The signal version of each signal's last change. Any other counts as changed in the newest."""
 
 
@@ -147,8 +143,7 @@ def settings_in_force(
     A model's own `params` replace those of the policy's model block, and a request's add to them.
     """
     block = policy.model.model_dump() if policy.model else {}
-    if isinstance(model, _HasParams):
-        block["params"] = model.params
+    block["params"] = getattr(model, "params", block.get("params"))
     return settings_of(block, request.params if request else {})
 
 
@@ -160,11 +155,6 @@ def settings_of(block: Mapping[str, Any], params: Mapping[str, Any]) -> Settings
     found = {key: value for key, value in sampling.items() if _NEUTRAL.get(key) != value}
     found |= {key: value for key, value in loading.items() if value}
     return found
-
-
-def says_settings(policy: Policy, model: Model | None) -> bool:
-    """Tell whether the settings are known. Those of a function with no model block are not."""
-    return policy.model is not None or isinstance(model, _HasParams)
 
 
 def deciding_settings(policy: Policy) -> dict[str, Any]:
@@ -240,12 +230,6 @@ def _differences(then: object, now: object, path: str = "") -> Iterator[tuple[st
 
 def _shown(value: object) -> str:
     return "unset" if value is None else json.dumps(value)
-
-
-@runtime_checkable
-class _HasParams(Protocol):
-    @property
-    def params(self) -> Mapping[str, Any]: ...
 
 
 def _relevant(params: Mapping[str, Any]) -> dict[str, Any]:

@@ -103,3 +103,13 @@ def test_probing_goes_on_while_it_may_yet_stop_a_refusal_from_being_passed_on():
     wave = Wave(probes=2, drift={"refusal": (0, 0), "worst_part": (-0.2, 0.2)})
     assert calibration.settled(asking, {"refusal": 1, "worst_part": 0.1}, wave)
     assert not calibration.settled(asking, {"refusal": 1, "worst_part": 0.5}, wave)
+
+
+@pytest.mark.parametrize("action", ["trim", "revise"])
+def test_probing_goes_on_while_it_may_change_which_parts_are_cut(action):
+    rules = [{"when": {"worst_part": {"above": 0.5}}, "action": action}]
+    cutting = Policy.load({"detectors": {"inv_entropy": {}}, "rules": rules})
+    calibration = Calibration(version=1, valid_for=ValidFor.of(cutting))
+    wave = Wave(probes=2, drift={"worst_part": (-0.1, 0.1)})
+    assert calibration.settled(cutting, {"worst_part": 0.1}, wave)
+    assert not calibration.settled(cutting, {"worst_part": 0.9}, wave)

@@ -157,20 +157,15 @@ def _as_message(value: object) -> object:
         case {"type": kind, "data": {**fields}}:
             return _as_message(fields | {"type": kind})
         case {"type": str(kind), "content": content, **fields} if kind in _ROLES:
-            calls = calls_in(fields.get("tool_calls"))
-            links = {
-                "tool_calls": [*map(_as_call, calls)],
-                "tool_call_id": fields.get("tool_call_id"),
-            }
-            return {"role": _ROLES[kind], "content": content} | {
-                k: v for k, v in links.items() if v
-            }
+            turn: dict[str, Any] = {"role": _ROLES[kind], "content": content}
+            for call in calls_in(fields.get("tool_calls")):
+                function = {"name": call.name, "arguments": call.arguments}
+                converted = {"id": call.id, "type": "function", "function": function}
+                turn.setdefault("tool_calls", []).append(converted)
+            if call_id := fields.get("tool_call_id"):
+                turn["tool_call_id"] = call_id
+            return turn
     return value
-
-
-def _as_call(call: ToolCall) -> dict[str, Any]:
-    function = {"name": call.name, "arguments": call.arguments}
-    return {"id": call.id, "type": "function", "function": function}
 
 
 def _literal(text: str) -> Any:

@@ -59,7 +59,7 @@ class Collector:
     units: list[int] = field(default_factory=list)
     """Rows with one source, image or prompt are not independent, and so share a unit."""
     groups: dict[str, list[int]] = field(default_factory=dict)
-    models: dict[str, None] = field(default_factory=dict)
+    models: Counter[str] = field(default_factory=Counter)
     notes: Counter[str] = field(default_factory=Counter)
     errors: Counter[str] = field(default_factory=Counter)
     failures: Counter[str] = field(default_factory=Counter)
@@ -101,7 +101,7 @@ class Collector:
         effect = effect_of(decision.action, failed=failed, has_draft=drafted)
         self.outcomes.append((decision.action, "missed" if facts["error_allowed"] else effect))
         self.units.append(int(digest(source or row.image or row.prompt)[:15], 16))
-        self.models |= {row.model: None} if row.model else {}
+        self.models.update([row.model] if row.model else [])
         self.notes.update(decision.notes)
         if decision.error:
             said = " ".join((record.failure or "").split())[:200]

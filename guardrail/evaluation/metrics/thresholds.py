@@ -1,6 +1,6 @@
 """Try other thresholds in a policy's own rules, with its other rules and its early stopping."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from statistics import fmean
 from typing import Any
 
@@ -77,14 +77,11 @@ class Trial:
                 return None
             shares = scored(found.verdict.action, True, correct, found.is_wrong)
             facts.append(shares | {"least_coverage": found.released and not found.is_assumed})
-        names = ThresholdResult.model_fields.keys() - {"threshold"}
-        means = {name: _mean([row[name] for row in facts]) for name in names}
+        means: dict[str, Any] = {}
+        for name in ThresholdResult.model_fields.keys() - {"threshold"}:
+            known = [row[name] for row in facts if row[name] is not None]
+            means[name] = fmean(known) if known else None
         return ThresholdResult(threshold=threshold, **means)
-
-
-def _mean(values: Sequence[bool | None]) -> float | None:
-    known = [value for value in values if value is not None]
-    return fmean(known) if known else None
 
 
 def _moved(when: When, signal: str, threshold: float) -> When:
