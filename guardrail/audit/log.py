@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import builtins
-import json
 import os
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Iterator
@@ -33,7 +32,6 @@ from guardrail.pipeline.record import Record, Revision
 from guardrail.policy.calibration import Calibration
 from guardrail.policy.policy import Policy, PolicyLike
 from guardrail.policy.settings import AuditSettings
-from guardrail.values.request import Request
 
 Progress: TypeAlias = Callable[[int], None] | None
 """A callback that is called now and then with the number of rows done."""
@@ -121,14 +119,15 @@ class AuditLog:
 
     async def commit(self, record: Record) -> None:
         """Write a decision's `record`, and return once it is on disk. A guard calls this."""
-        await self._writer_for(record.request).commit(record)
+        await self._write(record)
 
     async def begin(self, start: Start) -> None:
         """Write a request's `start` before its decision. It is unfinished until `commit`."""
-        await self._writer_for(start.request).commit(start.unfinished())
+        await self._write(start.unfinished())
 
-    def _writer_for(self, request: Request) -> Writer:
-        return self._writer if size_of(request, _LARGE) < _LARGE else self._writer_of_large
+    async def _write(self, record: Record) -> None:
+        writer = self._writer if size_of(record.request, _LARGE) < _LARGE else self._writer_of_large
+        await writer.write(record, self._database.timeout)
 
     async def ready(self, *, fresh: bool = False) -> None:
         """Raise `AuditError` if the log cannot be written because it is full, locked or read-only.
@@ -175,12 +174,12 @@ class AuditLog:
         """
         with self._database.reading() as connection:
             last = query.decision_row(connection, before) if before else None
-            page = self._select(where).newest(connection, _limit(limit), last)
+            page = Selection(self._database, where).newest(connection, _limit(limit), last)
             return decode.summaries(connection, page)
 
     def entries(self, where: Filter | None = None) -> Iterator[Entry]:
         """Yield the full entries that match `where`, oldest first."""
-        return self._reader.stream(self._select(where))
+        return self._reader.stream(where)
 
     def labelled(self, where: Filter | None = None) -> Iterator[Entry]:
         """Yield the entries that `where` chooses and that have a label and text, for calibration.
@@ -188,11 +187,9 @@ class AuditLog:
         Here `sampled` is true only for a spot check that a reviewer labelled. Feedback is never
         a random sample, since users choose when to give it.
         """
-        labelled = sa.select(schema.events.c.decision_seq).where(
-            schema.events.c.correct.isnot(None)
-        )
-        selection = self._select(where, schema.decisions.c.seq.in_(labelled))
-        for entry in self._reader.stream(selection):
+        events = schema.events.c
+        labelled = sa.select(events.decision_seq).where(events.correct.isnot(None))
+        for entry in self._reader.stream(where, schema.decisions.c.seq.in_(labelled)):
             is_whole = entry.final.draft is not None and entry.decision.unchecked != "cancelled"
             if entry.stored == "text" and is_whole:
                 is_reviewed = any(label.source != "feedback" for label in entry.labels)
@@ -234,8 +231,8 @@ class AuditLog:
         if format == "jsonl":
             export.write_json_lines(entries(), out)
         else:
-            stored = query.scan(self._database, where, ["signals"])
-            signals = {name for row in stored for name in json.loads(row["signals"])}
+            stored = self._reader.scan(where, "signals")
+            signals = {name for row in stored for name in row["signals"]}
             export.write_csv(entries(), sorted(signals), out)
         return count
 
@@ -290,11 +287,11 @@ class AuditLog:
             The id of the reserved decision, or `None` if none is free.
         """
         queue = ReviewQueue(kind, policy)
-        with self._chain.appending() as end:
-            places = (_place(end.connection, one) for one in (decision_id, after))
-            seq = queue.claim(end.connection, reviewer, session or reviewer, *places)
+        with self._chain.appending() as appender:
+            places = (_place(appender.connection, one) for one in (decision_id, after))
+            seq = queue.claim(appender.connection, reviewer, session or reviewer, *places)
             ids = sa.select(schema.decisions.c.id).where(schema.decisions.c.seq == seq)
-            claimed: str | None = end.connection.scalar(ids)
+            claimed: str | None = appender.connection.scalar(ids)
             return claimed
 
     def resolve(
@@ -328,9 +325,9 @@ class AuditLog:
             InputError: The draft is not waiting, `text` or `spans` do not fit the verdict, or a
                 trim would leave nothing or cut into code or JSON.
         """
-        with self._chain.appending() as end:
-            entry = self._entry(end.connection, decision_id)
-            resolve(end, entry, verdict, text=text, spans=spans, reviewer=reviewer, note=note)
+        with self._chain.appending() as appender:
+            entry = self._entry(appender.connection, decision_id)
+            resolve(appender, entry, verdict, text=text, spans=spans, reviewer=reviewer, note=note)
         if deliver and entry.waiting == "escalation":
             webhooks.deliver(self._database, self.get, only=entry.seq)
         return self.outcome(decision_id)
@@ -365,9 +362,7 @@ class AuditLog:
         Raises:
             InputError: The decision has no draft, or the spans do not fit it.
         """
-        self._label(
-            "label", [NewLabel(decision_id, correct, spans, reviewer, note, only_spans=True)]
-        )
+        self.label_all([NewLabel(decision_id, correct, spans, reviewer, note, only_spans=True)])
 
     def label_all(self, new: Iterable[NewLabel]) -> None:
         """Record all the `new` labels, or else none. Decisions are not written meanwhile.
@@ -448,8 +443,8 @@ class AuditLog:
     ) -> dict[str, builtins.list[float]]:
         """Return each signal's values in the latest `limit` decisions of `where`, newest first."""
         values = defaultdict(list)
-        for row in query.scan(self._database, where, ["signals"], limit=limit):
-            for name, value in json.loads(row["signals"]).items():
+        for row in self._reader.scan(where, "signals", limit=limit):
+            for name, value in row["signals"].items():
                 values[name].append(value)
         return dict(values)
 
@@ -539,16 +534,15 @@ class AuditLog:
         """
         return retention.prune(self._chain, query.moment(older_than))
 
-    def _select(self, where: Filter | None, *conditions: Any) -> Selection:
-        return Selection(where, *conditions, is_sqlite=self._database.is_sqlite)
-
     def _entry(self, connection: sa.Connection, decision_id: str) -> Entry:
-        return self._reader.entries(connection, [query.decision_row(connection, decision_id)])[0]
+        seq = query.decision_row(connection, decision_id)["seq"]
+        return self._reader.entries(connection, [seq])[0]
 
     def _label(self, kind: str, new: Iterable[NewLabel]) -> None:
-        with self._chain.appending() as end:
+        with self._chain.appending() as appender:
             for label in new:
-                labels.add(end, self._entry(end.connection, label.decision_id), kind, label)
+                entry = self._entry(appender.connection, label.decision_id)
+                labels.add(appender, entry, kind, label)
 
 
 def _place(connection: sa.Connection, decision_id: str | None) -> int | None:

@@ -53,18 +53,13 @@ def load_redactor(name: str | None) -> None:
     _redactors[name] = redactor
 
 
-def key_variables(policy: Mapping[str, Any]) -> frozenset[str]:
-    """The environment variables that hold the keys which a policy uses."""
-
-    def named(value: Any) -> Iterator[str]:
-        items = value.items() if isinstance(value, dict) else enumerate(value)
-        for key, item in items:
-            if key in ("api_key_env", "secret_env") and isinstance(item, str):
-                yield item
-            elif isinstance(item, dict | list):
-                yield from named(item)
-
-    return frozenset((*_KEY_VARIABLES, *named(dict(policy))))
+def _key_variables(settings: Any) -> Iterator[str]:
+    """Yield the environment variables that a policy, or a part of one, names for its keys."""
+    for key, item in settings.items() if isinstance(settings, Mapping) else enumerate(settings):
+        if key in ("api_key_env", "secret_env") and isinstance(item, str):
+            yield item
+        elif isinstance(item, Mapping | list):
+            yield from _key_variables(item)
 
 
 def without_keys(value: Any) -> Any:
@@ -87,14 +82,15 @@ def text_digest(salt: str, text: str) -> str:
 
 
 class TextFilter:
-    """A policy's storage settings, applied to the texts of one row."""
+    """A policy's storage settings, applied to one row. The `others`' keys are hidden too."""
 
-    def __init__(self, policy: Mapping[str, Any], variables: frozenset[str]) -> None:
+    def __init__(self, policy: Mapping[str, Any], *others: Mapping[str, Any]) -> None:
         settings = policy.get("audit", {})
         self.salt = secrets.token_hex(16)
         self.store: str = settings.get("store", "text")
         self._redactor: str | None = settings.get("redactor")
         self._filtered: dict[str, str] = {}
+        variables = {*_KEY_VARIABLES, *_key_variables([policy, *others])}
         values = (os.environ.get(name, "").strip() for name in variables)
         self._keys = [value for value in values if len(value) >= _SHORTEST_KEY]
 

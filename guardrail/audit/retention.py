@@ -63,16 +63,16 @@ def _erase(chain: Chain, chosen: sa.ColumnElement[bool]) -> int:
     )
     reader, total, count = Reader(chain.database), 0, _STEP
     while count == _STEP:
-        with chain.appending() as end:
-            found = rows(end.connection, query)
-            _forget(end.connection, [row["seq"] for row in found])
-            search.remove(end.connection, found)
-            search.add(end.connection, [(row, search.of_row(row)) for row in found])
+        with chain.appending() as appender:
+            found = rows(appender.connection, query)
+            _forget(appender.connection, [row["seq"] for row in found])
+            search.remove(appender.connection, found)
+            search.add(appender.connection, [(row, search.of_row(row)) for row in found])
             for row in found:
-                end.event("erase", row["seq"], {})
+                appender.event("erase", row["seq"], {})
                 if row["kind"] == "escalation":  # tell the application, which is waiting for it
-                    revision = reader.revision(row["revision_digest"], end.connection)
-                    webhooks.enqueue(end, row["seq"], revision)
+                    revision = reader.revision(row["revision_digest"], appender.connection)
+                    webhooks.enqueue(appender, row["seq"], revision)
         total += (count := len(found))
     return total
 
@@ -89,8 +89,8 @@ def prune(chain: Chain, before: datetime) -> Pruned:
     with chain.database.reading() as connection:
         last = _last_old_row(connection, before)
     while True:
-        with chain.appending() as end:
-            if (counts := _prune_step(end, last, before)) is None:
+        with chain.appending() as appender:
+            if (counts := _prune_step(appender, last, before)) is None:
                 break
         removed, unreviewed = removed + counts[0], unreviewed + counts[1]
     erased = _erase(chain, decisions.c.created_at < before)
@@ -108,8 +108,8 @@ def _last_old_row(connection: sa.Connection, before: datetime) -> int:
     return min(young) - 1 if young else max(newest)
 
 
-def _prune_step(end: Appender, last: int, before: datetime) -> tuple[int, int] | None:
-    connection = end.connection
+def _prune_step(appender: Appender, last: int, before: datetime) -> tuple[int, int] | None:
+    connection = appender.connection
     oldest = sorted(
         (row.seq, row.hash)
         for table in (decisions, events)
@@ -132,7 +132,7 @@ def _prune_step(end: Appender, last: int, before: datetime) -> tuple[int, int] |
     connection.execute(events.delete().where(events.c.seq <= through))
     count = connection.execute(decisions.delete().where(decisions.c.seq <= through)).rowcount
     details = {"through": through, "hash": its_hash, "before": iso(before), "decisions": count}
-    end.event("prune", None, details)
+    appender.event("prune", None, details)
     return count, unreviewed
 
 

@@ -41,7 +41,6 @@ _VALUE = 50  # the bytes that a small value takes, or that take as long to store
 _Receipt: TypeAlias = Future[AuditError | None]
 """Resolves to an error or None. The error is a fresh one: a traceback would expose the record."""
 _Job: TypeAlias = tuple[Record | None, _Receipt]
-"""A job without a record is a trial write."""
 
 
 class Unavailable(AuditError):
@@ -66,15 +65,13 @@ class Writer:
         self._is_running = False
         self._written_at = -math.inf
 
-    async def commit(self, record: Record) -> None:
-        await self._submit(record, self._chain.database.timeout)
-
     async def ready(self, trusted_seconds: float, wait_seconds: float) -> None:
         """Make a trial write, unless the latest write succeeded and is recent enough to trust."""
         if time.monotonic() - self._written_at > trusted_seconds:
-            await self._submit(None, wait_seconds)
+            await self.write(None, wait_seconds)
 
-    async def _submit(self, record: Record | None, seconds: float) -> None:
+    async def write(self, record: Record | None, seconds: float) -> None:
+        """Queue a record or a trial write, and wait up to `seconds` for its commit."""
         receipt: _Receipt = Future()
         with self._arrived:
             self._waiting.append((record, receipt))
@@ -85,16 +82,13 @@ class Writer:
         # Unlike a timeout, this leaves the record to be written if the caller is cancelled.
         await asyncio.wait([asyncio.wrap_future(receipt)], timeout=seconds)
         if not receipt.done():
-            self._withdraw(receipt)
+            with self._arrived:
+                self._waiting = deque(job for job in self._waiting if job[1] is not receipt)
             self._written_at = -math.inf
             name = self._chain.database.name
             raise Unavailable(f"the audit log at {name} did not answer within {seconds:g} s")
         if problem := receipt.result():
             raise problem
-
-    def _withdraw(self, receipt: _Receipt) -> None:
-        with self._arrived:
-            self._waiting = deque(job for job in self._waiting if job[1] is not receipt)
 
     def _run(self) -> None:
         while jobs := self._next_batch():
@@ -155,50 +149,50 @@ def store(chain: Chain, batch: Sequence[Encoded]) -> None:
     A start that follows its outcome changes nothing, nor does an outcome that is sent again because
     its first write was never confirmed. Another request with the same id is refused.
     """
-    used = {revision.digest: revision for one in batch for revision in one.revisions}
+    used = {revision["digest"]: revision for one in batch for revision in one.revisions}
     latest: dict[tuple[str, object], Encoded] = {}
     for one in batch:
         if (key := (one.row["id"], one.row["created_at"])) not in latest or one.is_decided:
             latest[key] = one
-    with chain.appending() as end:
+    with chain.appending() as appender:
         # Cached per connection, so that revisions are written again if the database is replaced.
-        stored = end.connection.info.setdefault("revisions", set())
+        stored = appender.connection.info.setdefault("revisions", set())
         for digest in used.keys() - stored:
-            end.add(revisions, digest=digest, id=used[digest].id, document=used[digest].document)
-        found = rows(end.connection, _STORED, ids=sorted(id for id, _ in latest))
+            appender.add(revisions, **used[digest])
+        found = rows(appender.connection, _STORED, ids=sorted(id for id, _ in latest))
         decided = {one.row["id"] for one in batch if one.is_decided}
         begun = {r["id"]: r for r in found if r["action"] == UNFINISHED and r["id"] in decided}
         written = {(row["id"], row["created_at"]) for row in found}
         if begun:
             still_used = {digest for one in batch for digest in one.content.blobs}
             seqs = [row["seq"] for row in begun.values()]
-            retention.remove_contents(end.connection, seqs, still_used)
-            search.remove(end.connection, begun.values())
+            retention.remove_contents(appender.connection, seqs, still_used)
+            search.remove(appender.connection, begun.values())
         indexed = []
         for key, encoded in latest.items():
             if encoded.is_decided and (row := begun.pop(encoded.row["id"], None)):
-                indexed.append(_finish(end, row, encoded))
+                indexed.append(_finish(appender, row, encoded))
             elif key not in written:
-                seq = end.append(decisions, encoded.row, encoded.content)
-                indexed.append(_place(end, {**encoded.row, "seq": seq}, encoded))
-        search.add(end.connection, indexed)
+                seq = appender.append(decisions, encoded.row, encoded.content)
+                indexed.append(_place(appender, {**encoded.row, "seq": seq}, encoded))
+        search.add(appender.connection, indexed)
     stored.update(used)
 
 
-def _finish(end: Appender, row: StoredRow, encoded: Encoded) -> _Indexed:
+def _finish(appender: Appender, row: StoredRow, encoded: Encoded) -> _Indexed:
     is_erased = row.pop("is_erased")  # an erasure also holds for text that arrives after it
-    finished = end.finish(row, encoded.row, encoded.content.digest)
+    finished = appender.finish(row, encoded.row, encoded.content.digest)
     if is_erased:
         return finished, search.of_row(finished)
-    end.add_content(finished, encoded.content)
-    return _place(end, finished, encoded)
+    appender.add_content(finished, encoded.content)
+    return _place(appender, finished, encoded)
 
 
-def _place(end: Appender, row: Mapping[str, Any], encoded: Encoded) -> _Indexed:
+def _place(appender: Appender, row: Mapping[str, Any], encoded: Encoded) -> _Indexed:
     """Queue a decision for review, if it is due for one."""
     if row["awaits_review"] or row["sampled"]:
         kind = "escalation" if row["awaits_review"] else "spot_check"
-        end.add(queue, seq=row["seq"], kind=kind, policy=row["policy"])
+        appender.add(queue, seq=row["seq"], kind=kind, policy=row["policy"])
     return row, [*search.of_row(row, encoded.content.links), *encoded.words]
 
 

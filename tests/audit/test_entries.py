@@ -12,7 +12,7 @@ from PIL import Image
 
 from guardrail import Answer, Guard, InputError, ModelError, Request, ToolCall, Usage
 from guardrail.audit import AuditLog, Filter, UnknownDecision
-from guardrail.audit.storage import decode
+from guardrail.audit.storage import decode, query
 from guardrail.testing import ScriptedModel, confident, guessing
 from guardrail.values.scores import TokenScore
 from tests.audit.traffic import QUESTION, commit, guard, record, sql
@@ -108,6 +108,7 @@ def test_a_prompt_without_a_users_turn_is_stored():
 
 def test_images_and_long_texts_are_stored_once(log, monkeypatch):
     monkeypatch.setattr(decode, "_PAGE_BYTES", 5000)  # so that a page is cut short
+    monkeypatch.setattr(query, "_PAGE", 3)
     context, image = "A long context. " * 100, picture()
     messages = [{"role": "system", "content": context}, {"role": "user", "content": QUESTION}]
     ids = [guard().ask(messages, images=[image]).id for _ in range(5)]

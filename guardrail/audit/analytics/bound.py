@@ -17,7 +17,7 @@ from pydantic import BaseModel, Field
 
 from guardrail.audit.privacy import without_keys
 from guardrail.audit.storage.decode import REVIEWED, Reader
-from guardrail.audit.storage.query import Filter, StoredRow, scan
+from guardrail.audit.storage.query import Filter, StoredRow
 from guardrail.audit.storage.schema import decisions, queue
 from guardrail.pipeline.record import Revision
 from guardrail.policy.validity import check_target
@@ -117,7 +117,7 @@ def bounds(
         drawn[row["policy"], row["model"]].append(row)
     found = []
     for (policy, model), rows in sorted(drawn.items()):
-        latest = scan(reader.database, replace(where, policy=policy), ["revision_digest"], limit=1)
+        latest = reader.scan(replace(where, policy=policy), "revision_digest", limit=1)
         now = revision or reader.revision(next(latest, rows[-1])["revision_digest"])
         if current := decided_alike(reader, rows, now):
             found.append(_bound(policy, model, current, confidence, max_error))
@@ -129,7 +129,7 @@ def spot_checks(reader: Reader, where: Filter, limit: int | None = None) -> list
     names = "id", "policy", "model", "revision_digest"
     is_queued = sa.exists().where(queue.c.seq == decisions.c.seq)
     also = SERVED.label("served"), REVIEWED.label("correct"), is_queued.label("is_queued")
-    return list(scan(reader.database, replace(where, sampled=True), names, limit=limit, also=also))
+    return list(reader.scan(replace(where, sampled=True), *names, *also, limit=limit))
 
 
 def decided_alike(reader: Reader, rows: Sequence[StoredRow], now: Revision) -> list[StoredRow]:

@@ -7,7 +7,6 @@ with at most that chance. The tests are written out, since the base install has 
 
 from __future__ import annotations
 
-import json
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
@@ -19,7 +18,7 @@ from pydantic import BaseModel
 
 from guardrail.audit.analytics.bound import decided_alike, spot_checks
 from guardrail.audit.storage.decode import Reader, calibration_of
-from guardrail.audit.storage.query import Filter, StoredRow, scan
+from guardrail.audit.storage.query import Filter, StoredRow
 from guardrail.audit.storage.schema import decisions
 from guardrail.base.errors import InputError
 from guardrail.detectors.draft import OF_THE_DRAFT
@@ -71,9 +70,7 @@ def drift(reader: Reader, where: Filter, window: int, rate: float) -> list[Drift
     if not 0 < rate < 1:
         raise InputError(f"a false-alarm rate lies between 0 and 1, as 0.01 does; {rate} does not")
     latest: dict[str, StoredRow] = {}
-    for row in scan(
-        reader.database, where, ("policy", "revision", "revision_digest"), limit=window
-    ):
+    for row in reader.scan(where, "policy", "revision", "revision_digest", limit=window):
         latest.setdefault(row["policy"], row)
     return [
         _report(reader, replace(where, policy=name), row, window, rate)
@@ -122,7 +119,7 @@ def shift_p_value(values: Sequence[float], percentiles: Sequence[float], m: int)
 
 def _report(reader: Reader, where: Filter, latest: StoredRow, window: int, rate: float) -> Drift:
     revision, tried = reader.revision(latest["revision_digest"]), [decisions.c.unchecked.is_(None)]
-    found = scan(reader.database, where, _COLUMNS, limit=window, only=tried)
+    found = reader.scan(where, *_COLUMNS, limit=window, only=tried)
     recent = decided_alike(reader, [row for row in found if row["checked"]], revision)
     tests: list[_Test] = []
     note: str | None = "the policy has no calibration to compare with"
@@ -151,20 +148,23 @@ def _report(reader: Reader, where: Filter, latest: StoredRow, window: int, rate:
 
 def _incomparable(revision: Revision, calibration: Calibration, rows: list[StoredRow]) -> set[str]:
     """Return the signals whose stored values are biased by skipping or by early stopping."""
-    has_stopped = any(json.loads(row["details"]).get("wave") for row in rows)
-    names = _signals_cut_short(revision, calibration, has_stopped)
+    if calibration.waves and revision.policy["early_stopping"]:
+        cut_short = {"risk", *(name for wave in calibration.waves for name in wave.drift)}
+    else:
+        has_stopped = any(row["details"].get("wave") for row in rows)
+        cut_short = set(calibration.percentiles if has_stopped else ())
+    names = cut_short - {*OF_THE_DRAFT.signals, "evasive"}
     for row in rows:
-        if not_needed := json.loads(row["not_needed"] or "[]"):
-            names.update(not_needed, {"risk"} - json.loads(row["signals"]).keys())
+        if row["not_needed"]:
+            names.update(row["not_needed"], {"risk"} - row["signals"].keys())
     return names & calibration.percentiles.keys()
 
 
 def _signal_tests(
-    calibration: Calibration, recent: list[StoredRow], skip: set[str]
+    calibration: Calibration, rows: list[StoredRow], skip: set[str]
 ) -> Iterator[_Test]:
-    measured = [json.loads(row["signals"]) for row in recent]
     for signal, marks in calibration.percentiles.items():
-        values = [signals[signal] for signals in measured if signal in signals]
+        values = [row["signals"][signal] for row in rows if signal in row["signals"]]
         if values and calibration.rows and signal not in skip:
             p_value = shift_p_value(values, marks, calibration.rows)
             yield signal, marks[50], median(values), len(values), p_value
@@ -188,15 +188,6 @@ def _error_test(calibration: Calibration, labels: list[bool | None]) -> Iterator
         m = round(expected.rows * expected.coverage)
         p_value = higher_p_value(wrong, n, round(expected.error * m), m)
         yield "error", expected.error, wrong / n, n, p_value
-
-
-def _signals_cut_short(revision: Revision, calibration: Calibration, has_stopped: bool) -> set[str]:
-    """The signals whose stored values may come from fewer probes than the calibration's did."""
-    if calibration.waves and revision.policy["early_stopping"]:
-        moving = {"risk", *(name for wave in calibration.waves for name in wave.drift)}
-    else:
-        moving = set(calibration.percentiles if has_stopped else ())
-    return moving - set(OF_THE_DRAFT.signals) - {"evasive"}
 
 
 def _log_choose(n: int, k: int) -> float:

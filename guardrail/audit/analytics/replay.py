@@ -20,7 +20,7 @@ from pydantic import BaseModel
 from guardrail.audit.entry import Entry, Summary
 from guardrail.audit.privacy import without_keys
 from guardrail.audit.storage.decode import CORRECT, TAGS, Reader, calibration_of, summaries
-from guardrail.audit.storage.query import Filter, StoredRow, scan
+from guardrail.audit.storage.query import Filter, StoredRow
 from guardrail.base.errors import CheckFailed
 from guardrail.detectors.contract import SIGNAL_VERSION
 from guardrail.detectors.draft import OF_THE_DRAFT, draft_signals
@@ -111,24 +111,23 @@ def replay(
     unknown: dict[str, _Group] = defaultdict(_Group)
     before, after, errors = Counter[Action](), Counter[Action](), Counter[Effect]()
     count = rescored = recut = 0
-    also = [CORRECT, TAGS.label("tags")]
-    chosen = scan(reader.database, where, _COLUMNS, limit=limit, also=also)
+    chosen = reader.scan(where, *_COLUMNS, CORRECT, TAGS.label("tags_json"), limit=limit)
     for count, (row, result) in enumerate(_replayed(reader, chosen, policy, calibration), 1):
         if progress and count % 1000 == 0:
             progress(count)
         if isinstance(result, _CannotTell):
             unknown[str(result)].add(row, examples)
             continue
-        old, new, details = row["action"], result.action, row["details"]
+        old, new = row["action"], result.action
         if row["failed"]:
-            errors[effect_of(old, failed=True, has_draft=bool(details["draft"]))] += 1
+            errors[effect_of(old, failed=True, has_draft=bool(row["details"]["draft"]))] += 1
         else:
             before[old] += 1
             after[new] += 1
         if old != new:
             changed[old, new].add(row, examples)
         rescored += result.is_rescored
-        recut += old == new == "trim" and result.removed != _removed(details)
+        recut += old == new == "trim" and result.removed != _removed(row)
     if recut:
         notes += (f"{recut:,} of the answers that are still trimmed would lose other parts",)
     if rescored:
@@ -204,8 +203,8 @@ class _RevisionReplayer:
         self._judged_differently = () if is_judged_alike else _OF_THE_JUDGE
         """The judge's signals, if the two policies do not use the same judge."""
 
-    def replayed(self, row: StoredRow, details: StoredRow, entry: Entry | None = None) -> _Replayed:
-        policy, draft = self._policy, details["draft"]
+    def replayed(self, row: StoredRow, entry: Entry | None) -> _Replayed:
+        policy, draft = self._policy, row["details"]["draft"]
         self._require_same_model(row["model"])
         if row["unchecked"] == "cancelled":
             raise _CannotTell(_UNCHECKED["cancelled"])
@@ -220,18 +219,17 @@ class _RevisionReplayer:
             raise _CannotTell("a tool call was passed on, so it has no signals")
         if row["unchecked"]:
             raise _CannotTell(_UNCHECKED[row["unchecked"]])
-        if not row["failed"]:
-            result = self._decide(row, details.get("wave"), tags, entry)
-            if result.action in RELEASING and _was_ended(row, details):
-                raise _CannotTell("the stream was ended, so the rest of the draft was not checked")
-            is_newly_doubted = row["action"] in RELEASING and result.action not in RELEASING
-            if draft == "tool_call" and is_newly_doubted and not row["retried"]:
-                raise _CannotTell("the tool call would be doubted, and may pass at its second try")
-            return result
-        is_same = policy.on_error == self._past.policy["on_error"]  # the check failed
-        return (
-            _Replayed(row["action"], _removed(details)) if is_same else _Replayed(policy.on_error)
-        )
+        if row["failed"] and policy.on_error != self._past.policy["on_error"]:
+            return _Replayed(policy.on_error)
+        if row["failed"]:
+            return _Replayed(row["action"], _removed(row))
+        result = self._decide(row, tags, entry)
+        if result.action in RELEASING and _was_ended(row):
+            raise _CannotTell("the stream was ended, so the rest of the draft was not checked")
+        is_newly_doubted = row["action"] in RELEASING and result.action not in RELEASING
+        if draft == "tool_call" and is_newly_doubted and not row["retried"]:
+            raise _CannotTell("the tool call would be doubted, and may pass at its second try")
+        return result
 
     def _passes_calls(self, entry: Entry | None) -> bool:
         if self._policy.on_tool_call == "pass":
@@ -244,15 +242,13 @@ class _RevisionReplayer:
     def _tags(self, row: StoredRow) -> Tags:
         if not any(rule.when.reads_tags for rule in self._policy.rules):
             return NO_TAGS
-        if row["tags"] is None:
+        if row["tags_json"] is None:
             raise _CannotTell("the rules need its tags, which were erased")
-        return dict(json.loads(row["tags"]))
+        return dict(json.loads(row["tags_json"]))
 
-    def _decide(
-        self, row: StoredRow, stopped_at: int | None, tags: Tags, entry: Entry | None
-    ) -> _Replayed:
-        policy, calibration, stored = self._policy, self._calibration, json.loads(row["signals"])
-        signals = self._usable(stored)
+    def _decide(self, row: StoredRow, tags: Tags, entry: Entry | None) -> _Replayed:
+        policy, calibration = self._policy, self._calibration
+        signals, stopped_at = self._usable(row["signals"]), row["details"].get("wave")
         lacking = self._read.intersection(OF_THE_DRAFT.signals) - signals.keys()
         if lacking and not policy.asks_a_judge:  # these can be computed from the draft
             signals = draft_signals(_inquiry(entry, "the rules need a newer signal")) | signals
@@ -321,8 +317,8 @@ class _RevisionReplayer:
         checks = entry.parts, mended.parts
         return after_second_check(first, second, *checks, inquiry.reading)
 
-    def _why_absent(self, error: CheckFailed, not_needed: str | None) -> str:
-        whys = dict.fromkeys(json.loads(not_needed or "[]"), "it was not needed then")
+    def _why_absent(self, error: CheckFailed, not_needed: Sequence[str]) -> str:
+        whys = dict.fromkeys(not_needed, "it was not needed then")
         whys |= dict.fromkeys(self._judged_differently, "another checker measured it") | self._stale
         absent = [*error.signals] if isinstance(error, Unmeasured) else []
         if "risk" in absent and self._calibration and self._calibration.risk_model:
@@ -374,14 +370,14 @@ def _judged_by(policy: Mapping[str, Any]) -> dict[str, str]:
     }
 
 
-def _removed(details: StoredRow) -> tuple[tuple[int, int], ...]:
-    return tuple((start, end) for start, end in details.get("removed", ()))
+def _removed(row: StoredRow) -> tuple[tuple[int, int], ...]:
+    return tuple((start, end) for start, end in row["details"].get("removed", ()))
 
 
-def _was_ended(row: StoredRow, details: StoredRow) -> bool:
+def _was_ended(row: StoredRow) -> bool:
     """Whether some sentences had been streamed when a rule withheld the rest."""
     is_withheld = row["mode"] == "enforce" and row["action"] not in RELEASING
-    return is_withheld and row["released"] and "escalation" not in details
+    return is_withheld and row["released"] and "escalation" not in row["details"]
 
 
 def _inquiry(entry: Entry | None, need: str) -> Inquiry:
@@ -416,13 +412,11 @@ def _replayed(
         if (digest := row["revision_digest"]) not in replayers:
             replayers[digest] = _RevisionReplayer(reader.revision(digest), policy, calibration)
         try:
-            return replayers[digest].replayed(row, row["details"], entry)
+            return replayers[digest].replayed(row, entry)
         except _CannotTell as why:
             return why
 
-    while page := {
-        row["seq"]: row | {"details": json.loads(row["details"])} for row in islice(rows, _PAGE)
-    }:
+    while page := {row["seq"]: row for row in islice(rows, _PAGE)}:
         results = {}
         for seq, row in page.items():
             with suppress(_NeedsEntry):

@@ -7,9 +7,9 @@ from __future__ import annotations
 
 import json
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from types import SimpleNamespace
-from typing import Any, TypeAlias, get_args
+from typing import Any, get_args
 
 import numpy as np
 import sqlalchemy as sa
@@ -21,9 +21,6 @@ from guardrail.audit.storage.query import RESULTS, Filter, Selection
 from guardrail.audit.storage.schema import UNFINISHED, decisions
 from guardrail.base.errors import InputError, unknown
 from guardrail.values.decision import RELEASING, Action, Cost, Effect, Unchecked, effect_of
-
-_Alike: TypeAlias = SimpleNamespace
-"""The sums over `n` decisions that are alike."""
 
 _PERIODS = {"minute": 16, "hour": 13, "day": 10, "month": 7}
 """The length of the ISO timestamp prefix that identifies each period."""
@@ -128,11 +125,21 @@ class Stats(BaseModel, frozen=True):
     """The total cost of those decisions."""
 
 
+class _Alike(SimpleNamespace):
+    """The sums over `n` decisions that are alike, beside the values that they share."""
+
+    def __init__(self, **columns: Any) -> None:
+        super().__init__(**columns)
+        has_draft = self.draft != "none"
+        self.result = "error" if self.failed else self.unchecked or self.action
+        self.effect = effect_of(self.action, failed=self.failed, has_draft=has_draft)
+        self.effect_on_caller = "whole" if has_draft and self.mode != "enforce" else self.effect
+
+
 def stats(reader: Reader, where: Filter | None, by: str | None) -> list[Stats]:
     """Return the totals of each group, in the order of their names."""
-    is_sqlite = reader.database.is_sqlite
-    each = Selection(where, is_sqlite=is_sqlite).select(
-        _group(by, is_sqlite).label("grouping"),
+    each = Selection(reader.database, where).select(
+        _group(by, reader.database.is_sqlite).label("grouping"),
         _rounded(decisions.c.latency_ms).label("latency"),
         sa.case((sa.and_(decisions.c.sampled, SERVED), REVIEWED)).label("correct"),
         _DRAFT.label("draft"),
@@ -151,20 +158,17 @@ def stats(reader: Reader, where: Filter | None, by: str | None) -> list[Stats]:
             name = json.loads(group or "{}").get(tag) if tag else group
             added = dict(zip(sums, (float(each or 0) for each in row[len(kinds) :]), strict=True))
             groups[name][tuple(zip(kinds, row, strict=False))].update(added)
-    return [
-        _totals(
-            reader, name, [_Alike(**dict(kind), **added) for kind, added in groups[name].items()]
-        )
-        for name in sorted(groups, key=lambda name: (name is None, name))
-    ]
+    names = sorted(groups, key=lambda name: (name is None, name))
+    return [_totals(reader, name, groups[name]) for name in names]
 
 
-def _totals(reader: Reader, group: str | None, rows: Sequence[_Alike]) -> Stats:
-    results = _count(rows, lambda r: "error" if r.failed else r.unchecked or r.action, RESULTS)
+def _totals(reader: Reader, group: str | None, sums: dict[Any, Counter[str]]) -> Stats:
+    rows = [_Alike(**dict(kind), **added) for kind, added in sums.items()]
+    results = _count(rows, "result", RESULTS)
     rows = [row for row in rows if row.action != UNFINISHED]
     tried, checked = [r for r in rows if not r.unchecked], [r for r in rows if r.checked]
     stayed = [row for row in rows if row.unchecked != "cancelled"]
-    labels = _count(rows, lambda row: row.correct, (True, False))
+    labels = _count(rows, "correct", (True, False))
     wrong, labelled = labels[False], sum(labels.values())
     cost = Cost(draft=_sum(rows, "draft_cost"), checks=_sum(rows, "check_cost"))
     not_needed: Counter[str] = Counter()
@@ -175,13 +179,11 @@ def _totals(reader: Reader, group: str | None, rows: Sequence[_Alike]) -> Stats:
         decisions=_sum(rows),
         unfinished=results[UNFINISHED],
         revisions=len({row.revision for row in rows}),
-        actions=_count(tried, lambda row: row.action, get_args(Action)),
-        unchecked=_count(rows, lambda row: row.unchecked, _UNCHECKED),
+        actions=_count(tried, "action", get_args(Action)),
+        unchecked=_count(rows, "unchecked", _UNCHECKED),
         results=results,
-        unenforced=_count(
-            tried, lambda row: row.mode != "enforce" and row.action, get_args(Action)
-        ),
-        effects=_count(stayed, _effect_on_caller, get_args(Effect)),
+        unenforced=_count((r for r in tried if r.mode != "enforce"), "action", get_args(Action)),
+        effects=_count(stayed, "effect_on_caller", get_args(Effect)),
         if_enforced=_forecast(reader, [row for row in stayed if row.mode != "enforce"]),
         retried=_sum(row for row in rows if row.retried),
         served=_sum(row for row in rows if row.released),
@@ -212,7 +214,7 @@ def _forecast(reader: Reader, rows: Sequence[_Alike]) -> EnforcementForecast | N
         estimated += _sum(drafted) - _sum(decided)
         effects["no_draft"] += _sum(own) - _sum(drafted)
         for row in decided:
-            effects[_effect(row)] += row.n * scale
+            effects[row.effect] += row.n * scale
         cost += Cost(draft=_sum(own, "draft_cost"), checks=_sum(own, "check_cost") * scale)
         for sentence, count in _unforeseen(reader.revision(digest).policy, decided, scale):
             left_out[sentence] += round(count)
@@ -256,25 +258,16 @@ def _unforeseen(policy: Any, rows: Sequence[_Alike], scale: float) -> Iterator[t
         )
 
 
-def _effect(row: _Alike) -> Effect:
-    return effect_of(row.action, failed=row.failed, has_draft=row.draft != "none")
-
-
-def _effect_on_caller(row: _Alike) -> Effect:
-    return _effect(row) if row.mode == "enforce" or row.draft == "none" else "whole"
-
-
 def _sum(rows: Iterable[_Alike], name: str = "n") -> Any:
     return sum(getattr(row, name) for row in rows)
 
 
-def _count(
-    rows: Sequence[_Alike], key: Callable[[_Alike], object], keys: Iterable[Any]
-) -> dict[Any, int]:
+def _count(rows: Iterable[_Alike], name: str, values: Iterable[Any]) -> dict[Any, int]:
+    """Count the decisions that have each of these values of an attribute."""
     counts: Counter[object] = Counter()
     for row in rows:
-        counts[key(row)] += row.n
-    return {each: counts[each] for each in keys}
+        counts[getattr(row, name)] += row.n
+    return {value: counts[value] for value in values}
 
 
 def _group(by: str | None, is_sqlite: bool) -> sa.ColumnElement[Any]:

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import Any, TypeAlias
 
 from guardrail.audit.entry import Entry
-from guardrail.audit.privacy import TextFilter, key_variables
+from guardrail.audit.privacy import TextFilter
 from guardrail.audit.storage.chain import Appender
 from guardrail.audit.storage.content import Content
 from guardrail.audit.storage.encode import stored_calls
@@ -42,7 +42,7 @@ class NewLabel:
     """Whether only the `spans` are called wrong, so that the answer is right if all were cut."""
 
 
-def add(end: Appender, entry: Entry, kind: str, label: NewLabel) -> None:
+def add(appender: Appender, entry: Entry, kind: str, label: NewLabel) -> None:
     """Validate a reviewer's `label` or a user's `feedback`, and append it to the chain."""
     if not isinstance(label.correct, bool):
         raise InputError(f"a label is True or False, not {type(label.correct).__name__}")
@@ -61,9 +61,9 @@ def add(end: Appender, entry: Entry, kind: str, label: NewLabel) -> None:
     details = {"reviewer": label.reviewer, **({"spans": wrong} if wrong else {})}
     note = content(entry, note=label.note)  # spans hold no text, so they outlast an erasure
     rest = is_rest_right(entry, wrong) if label.only_spans and label.spans else None
-    end.event(kind, entry.seq, details, correct=label.correct, rest_correct=rest, content=note)
+    appender.event(kind, entry.seq, details, correct=label.correct, rest_correct=rest, content=note)
     if kind == "label" and entry.waiting == "spot_check":
-        end.connection.execute(queue.delete().where(queue.c.seq == entry.seq))
+        appender.connection.execute(queue.delete().where(queue.c.seq == entry.seq))
 
 
 def require_draft(entry: Entry) -> None:
@@ -78,7 +78,7 @@ def content(entry: Entry, calls: tuple[ToolCall, ...] = (), **texts: str | None)
         return None
     if entry.stored == "erased":
         raise InputError(f"decision {entry.decision.id} was erased, so it takes no note")
-    stored = TextFilter(entry.revision.policy, key_variables(entry.revision.policy))
+    stored = TextFilter(entry.revision.policy)
     body: dict[str, Any] = {name: stored.text(text) for name, text in texts.items() if text}
     if calls:
         body["tool_calls"] = stored_calls(calls, stored)

@@ -80,7 +80,7 @@ class ReviewQueue:
 
 
 def resolve(
-    end: Appender,
+    appender: Appender,
     entry: Entry,
     verdict: ReviewVerdict,
     *,
@@ -105,12 +105,12 @@ def resolve(
     if verdict == "trim" and entry.waiting == "escalation":
         text = trimmed(entry, wrong)
     rest = labels.is_rest_right(entry, wrong) if verdict == "trim" else None
-    content = labels.content(entry, calls, text=None if calls else text, note=note)
+    texts = labels.content(entry, calls, text=None if calls else text, note=note)
     details = {"verdict": verdict, "reviewer": reviewer, **({"spans": wrong} if wrong else {})}
-    end.event("review", entry.seq, details, correct=is_right, rest_correct=rest, content=content)
-    end.connection.execute(queue.delete().where(queue.c.seq == entry.seq))
+    appender.event("review", entry.seq, details, correct=is_right, rest_correct=rest, content=texts)
+    appender.connection.execute(queue.delete().where(queue.c.seq == entry.seq))
     if entry.waiting == "escalation":
-        webhooks.enqueue(end, entry.seq, entry.revision)
+        webhooks.enqueue(appender, entry.seq, entry.revision)
 
 
 def trimmed(entry: Entry, wrong: Sequence[Span]) -> str:
@@ -149,9 +149,7 @@ def _corrected_calls(entry: Entry, text: str) -> tuple[ToolCall, ...]:
     except (ValueError, RecursionError) as error:
         raise InputError(f"a program reads this answer, and it is not JSON: {error}") from None
     items = data if isinstance(data, list) else [data]
-    if not (looks_like_calls and all(map(_is_call, items))):
-        return ()
-    return _calls(entry, [next(iter(item.items())) for item in items])
+    return _calls(entry, items) if looks_like_calls and all(map(_is_call, items)) else ()
 
 
 def _refuse_constant(constant: str) -> None:
@@ -162,10 +160,10 @@ def _is_call(item: object) -> bool:
     return isinstance(item, dict) and [type(value) for value in item.values()] == [dict]
 
 
-def _calls(entry: Entry, wanted: Sequence[tuple[str, Mapping[str, Any]]]) -> tuple[ToolCall, ...]:
+def _calls(entry: Entry, wanted: Sequence[Mapping[str, Any]]) -> tuple[ToolCall, ...]:
     """Build the corrected tool calls, reusing the draft's call ids, which the caller may hold."""
     unused, calls = list(entry.final.draft_tool_calls), []
-    for name, arguments in wanted:
+    for name, arguments in (pair for call in wanted for pair in call.items()):
         if not (like := next((call for call in unused if call.name == name), None)):
             raise InputError(
                 f'the draft has no such call to "{name}". A correction can change the arguments of '

@@ -38,10 +38,10 @@ class Deliveries(BaseModel, frozen=True):
     errors: tuple[str, ...]
 
 
-def enqueue(end: Appender, seq: int, revision: Revision) -> None:
+def enqueue(appender: Appender, seq: int, revision: Revision) -> None:
     """Queue the outcome of a decision for delivery, if its policy has a webhook."""
     if "webhook" in revision.policy.get("review", {}):
-        end.add(deliveries, seq=seq, attempts=0, due_at=datetime.now(UTC), error=None)
+        appender.add(deliveries, seq=seq, attempts=0, due_at=datetime.now(UTC), error=None)
 
 
 def deliver(

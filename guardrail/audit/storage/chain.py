@@ -193,9 +193,11 @@ class Chain:
     def try_writing(self) -> None:
         """Test that the log is writable, by inserting and then deleting a trial row."""
         trial = {"digest": "trial", "data": os.urandom(_TRIAL_BYTES)}
-        with self.appending() as end:
-            end.connection.execute(schema.blobs.insert(), trial)
-            end.connection.execute(schema.blobs.delete().where(schema.blobs.c.digest == "trial"))
+        with self.appending() as appender:
+            appender.connection.execute(schema.blobs.insert(), trial)
+            appender.connection.execute(
+                schema.blobs.delete().where(schema.blobs.c.digest == "trial")
+            )
 
 
 def _checked_head(connection: sa.Connection, query: sa.Executable, keys: SigningKeys) -> Any:

@@ -6,12 +6,13 @@ A stored policy stays plain data: building a `Policy` would import names that th
 from __future__ import annotations
 
 import json
+from bisect import bisect_left
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext
 from dataclasses import replace
 from datetime import UTC, datetime
-from itertools import starmap
+from itertools import accumulate, starmap
 from typing import Any
 
 import sqlalchemy as sa
@@ -26,13 +27,14 @@ from guardrail.audit.storage.content import (
     restore_blobs,
 )
 from guardrail.audit.storage.database import Database
-from guardrail.audit.storage.query import Selection, StoredRow, rows
+from guardrail.audit.storage.query import Filter, Selection, StoredRow, rows
 from guardrail.audit.storage.schema import (
     UNFINISHED,
     blobs,
     contents,
     decisions,
     events,
+    links,
     queue,
     revisions,
 )
@@ -42,8 +44,10 @@ from guardrail.policy.calibration import Calibration
 from guardrail.values.scores import Excerpt, PartScore, Quote
 
 TOKENS = ("input_tokens", "output_tokens", "cached_tokens", "cache_write_tokens")
+_DAMAGED = "in the audit log is damaged. Run: guardrail audit verify"
 _PAGE = 100
 _PAGE_BYTES = 16_000_000
+_JSON = dict[str, type](signals=dict, details=dict, tags=dict, body=dict, not_needed=list)
 
 
 def _latest_label(says: Any, *sources: str) -> sa.ScalarSelect[Any]:
@@ -60,8 +64,8 @@ REVIEWED = _latest_label(
 """`Entry.answer_correct` as a column, if a reviewer gave the label."""
 CORRECT = sa.func.coalesce(REVIEWED, _latest_label(events.c.correct, "feedback")).label("correct")
 TAGS = sa.select(contents.c.tags).where(contents.c.seq == decisions.c.seq).scalar_subquery()
-_LATER = (
-    sa.select(decisions.c.seq, CORRECT, queue.c.kind.label("waiting"))
+_WHOLE = (
+    sa.select(decisions, CORRECT, queue.c.kind.label("waiting"))
     .add_columns(contents.c.salt, contents.c.question, contents.c.draft, contents.c.tags)
     .add_columns(contents.c.body, queue.c.reviewer, queue.c.held_until)
     .outerjoin_from(decisions, contents, contents.c.seq == decisions.c.seq)
@@ -70,7 +74,7 @@ _LATER = (
 
 
 class Reader:
-    """Reads whole entries, and caches the policy revisions that they refer to."""
+    """Reads entries or some of their columns, and caches their policy revisions."""
 
     def __init__(self, database: Database) -> None:
         self.database = database
@@ -85,108 +89,104 @@ class Reader:
             try:
                 revision = Revision(**json.loads(document or ""))
             except (ValueError, TypeError):
-                raise AuditError(_damaged("a policy revision")) from None
+                raise AuditError(f"a policy revision {_DAMAGED}") from None
             if len(self._revisions) >= 64:
                 self._revisions.clear()
             self._revisions[digest] = revision
         return revision
 
-    def stream(self, selection: Selection) -> Iterator[Entry]:
-        """The chosen entries, oldest first, a page per transaction."""
-        last, size = None, _PAGE
-        while True:
-            with self.database.reading() as connection:
-                query = selection.page([decisions], size, last, newest_first=False)
-                if not (page := rows(connection, query)):
-                    return
-                entries = self.entries(connection, page)
-            yield from entries
-            last, size = page[len(entries) - 1], min(_PAGE, 2 * len(entries))
+    def scan(
+        self,
+        where: Filter | None,
+        *columns: Any,
+        limit: int | None = None,
+        only: Sequence[sa.ColumnElement[bool]] = (),
+    ) -> Iterator[StoredRow]:
+        """Yield the chosen, finished decisions' columns, newest first and with their JSON parsed.
+
+        A column is an expression, or the name of one in `decisions`.
+        """
+        selection = Selection(self.database, where, decisions.c.action != UNFINISHED, *only)
+        named = (decisions.c[each] if isinstance(each, str) else each for each in columns)
+        for page in selection.pages(*named, newest_first=True, limit=limit):
+            yield from map(_parsed, page)
+
+    def stream(self, where: Filter | None, *only: sa.ColumnElement[bool]) -> Iterator[Entry]:
+        """Yield the chosen entries, oldest first."""
+        for page in Selection(self.database, where, *only).pages(newest_first=False):
+            yield from self.by_seq([row["seq"] for row in page])
 
     def by_seq(self, seqs: Sequence[int]) -> Iterator[Entry]:
         """Yield the entries with these row numbers, skipping any that were pruned."""
         while seqs:
             with self.database.reading() as connection:
-                found = _by_seq(connection, decisions.select(), seqs[:_PAGE])
-                page = [found[seq] for seq in seqs[:_PAGE] if seq in found]
-                entries = self.entries(connection, page) if page else []
+                size = _page_size(connection, seqs[:_PAGE])
+                entries = self.entries(connection, seqs[:size])
             yield from entries
-            seqs = seqs[seqs.index(entries[-1].seq) + 1 :] if entries else seqs[_PAGE:]
+            seqs = seqs[size:]
 
-    def entries(self, connection: sa.Connection, page: Sequence[StoredRow]) -> list[Entry]:
-        """Decode the page's rows, stopping early if their blobs exceed the size limit."""
-        seqs = [row["seq"] for row in page]
-        later = _by_seq(connection, _LATER, seqs)
-        happened = defaultdict(list)
-        query = sa.select(events, contents.c.body).where(events.c.decision_seq.in_(seqs))
+    def entries(self, connection: sa.Connection, seqs: Sequence[int]) -> list[Entry]:
+        query = sa.select(events, contents.c.body).order_by(events.c.seq)
         query = query.outerjoin_from(events, contents, contents.c.seq == events.c.seq)
-        for event in rows(connection, query.order_by(events.c.seq)):
-            happened[event["decision_seq"]].append(_with_body(event))
-        whole = [_with_body(row | later[row["seq"]]) for row in page]
-        bodies = [[one["body"] for one in (row, *happened[row["seq"]])] for row in whole]
-        count = _fill(connection, bodies)
-        return [self._entry(connection, row, happened[row["seq"]]) for row in whole[:count]]
+        query = query.where(events.c.decision_seq.in_(seqs), events.c.correct.isnot(None))
+        page, labels = _decisions(connection, seqs), list(map(_parsed, rows(connection, query)))
+        bodies = [row["body"] for row in (*page, *labels)]
+        data = blob_data(connection, map(blob_digests, bodies))
+        for body in bodies:
+            restore_blobs(body, data)
+        by_decision = defaultdict(list)
+        for label in labels:
+            fields = label | label["details"] | label["body"] | {"source": label["kind"]}
+            by_decision[label["decision_seq"]].append(fields)
+        return [self._entry(connection, row, by_decision[row["seq"]]) for row in page]
 
-    def _entry(self, connection: sa.Connection, row: StoredRow, happened: list[StoredRow]) -> Entry:
+    def _entry(self, connection: sa.Connection, row: StoredRow, labels: list[StoredRow]) -> Entry:
         with _readable(row):
-            body, details = row["body"], json.loads(row["details"])
-            data = self._evidence(connection, row | details | _unpacked(row), body)
+            body, details = row["body"], row["details"]
+            evidence = self._evidence(connection, row | details | _unpacked(row), body)
             second = details.get("escalation")
             escalation = second and self._evidence(connection, second, body.get("escalation", {}))
-            data["decision"]["escalation"] = escalation and escalation["decision"]
+            evidence["decision"]["escalation"] = escalation and escalation["decision"]
             if row["action"] == UNFINISHED:
-                data["decision"] = Unfinished(**data["decision"])
-            labels = [_label(event) for event in happened if event["correct"] is not None]
+                evidence["decision"] = Unfinished(**evidence["decision"])
             reviewed = [one for one in labels if one["source"] != "feedback"]
             latest = (reviewed or labels or [{}])[-1]
-            return Entry(
-                **data,
-                **{name: row[name] for name in ("seq", "sampled", "waiting")},
-                **{name: body[name] for name in ("question", "messages", "user") if body},
-                stored=body.get("store", "erased"),
-                context=body.get("context"),
-                params=json.loads(body.get("params", "{}")),
-                tags=json.loads(row["tags"] or "{}"),
-                trace_id=details["trace_id"],
-                escalation=escalation,
-                review=next((one for one in labels if one["source"] == "review"), None),
-                labels=tuple(labels),
-                correct=latest.get("correct"),
-                spans=latest.get("spans"),
-                settings=body.get("settings"),
-                salt=row["salt"] if body.get("store") == "digests" else None,
-            )
+            fields = {
+                **{name: row[name] for name in ("seq", "sampled", "waiting", "tags")},
+                "stored": body.get("store", "erased"),
+                "params": json.loads(body.get("params", "{}")),
+                "trace_id": details["trace_id"],
+                "escalation": escalation,
+                "review": next((one for one in labels if one["source"] == "review"), None),
+                "labels": labels,
+                "correct": latest.get("correct"),
+                "spans": latest.get("spans"),
+                "salt": row["salt"] if body.get("store") == "digests" else None,
+            }
+            return Entry.model_validate(evidence | fields)
 
-    def _evidence(
-        self, connection: sa.Connection, facts: StoredRow, body: StoredRow
-    ) -> dict[str, Any]:
+    def _evidence(self, connection: sa.Connection, facts: StoredRow, body: StoredRow) -> StoredRow:
+        """Return the fields of an `Evidence`. Most are in the body, under their own names."""
         erased = {"text": "", "error": "erased" if facts["failed"] else None}
         draft = body.get("draft") or {}
-        return {
+        return body | {
             "decision": facts | body.get("decision", erased),
             "revision": self.revision(facts["revision_digest"], connection),
             "draft": draft.get("text"),
             "draft_tool_calls": draft.get("tool_calls", ()),
             "finish_reason": draft.get("finish_reason"),
             "refused": draft.get("refused", False),
-            "edited": body.get("edited"),
             **{name: _with_parts(body.get(name)) for name in ("mended", "doubted_call")},
-            "filtered": body.get("filtered", False),
-            "probes": body.get("probes", ()),
             "parts": [_part(part) for part in body.get("parts", ())],
             "tokens": [{"text": text, "scores": scores} for text, scores in body.get("tokens", ())],
-            "failure": body.get("failure"),
         }
 
 
 def summaries(connection: sa.Connection, seqs: Sequence[int]) -> list[Summary]:
-    query = _LATER.add_columns(*(column for column in decisions.c if column.name != "seq"))
-    found = _by_seq(connection, query, seqs)
-    page = [_with_body(found[seq]) for seq in seqs if seq in found]
+    page = _decisions(connection, seqs)
     start = sa.func.substr(blobs.c.data, 1, 4 * EXCERPT)  # a character has up to four bytes
-    texts = blob_data(
-        connection, [keep_blobs(row["body"], "user", "decision") for row in page], start
-    )
+    needed = [keep_blobs(row["body"], "user", "decision") for row in page]
+    texts = blob_data(connection, needed, start)
     return [_summary(row, texts) for row in page]
 
 
@@ -223,10 +223,8 @@ def _summary(row: StoredRow, texts: Mapping[str, bytes]) -> Summary:
             "user": body.get("user"),
             "error": body.get("decision", {}).get("error"),
             "claimed_by": row["reviewer"] if is_held else None,
-            "signals": json.loads(row["signals"]),
             "question": row["question"] or "",
             "draft": row["draft"] or "",
-            "tags": json.loads(row["tags"] or "{}"),
             "erased": row["salt"] is None,
         }
         return Summary.model_validate(row | decoded)
@@ -246,41 +244,33 @@ def _unpacked(row: StoredRow) -> dict[str, Any]:
     """The fields of a decision that its columns hold in another form."""
     cost = {"draft": row["draft_cost"], "checks": row["check_cost"]}
     return {
-        "signals": json.loads(row["signals"]),
         "retried": bool(row["retried"]),
-        "not_needed": json.loads(row["not_needed"] or "[]"),
         "usage": {name: row[name] or 0 for name in TOKENS},
         "cost": None if row["draft_cost"] is None else cost,
     }
 
 
-def _label(event: StoredRow) -> Any:
-    details = json.loads(event["details"])
-    return {**event, **details, **event["body"], "source": event["kind"]}
-
-
-def _with_body(row: StoredRow) -> StoredRow:
+def _parsed(row: StoredRow) -> StoredRow:
+    """Parse the columns that hold JSON. One that is NULL, as after an erasure, is empty."""
     with _readable(row):
-        return row | {"body": dict(json.loads(row["body"] or "{}"))}
+        for name in _JSON.keys() & row.keys():
+            row[name] = _JSON[name](json.loads(row[name]) if row[name] else ())
+    return row
 
 
-def _by_seq(connection: sa.Connection, query: Any, seqs: Sequence[int]) -> dict[int, StoredRow]:
-    return {row["seq"]: row for row in rows(connection, query.where(decisions.c.seq.in_(seqs)))}
+def _decisions(connection: sa.Connection, seqs: Sequence[int]) -> list[StoredRow]:
+    """Return those of these decisions that exist, in the same order, with their contents."""
+    found = {row["seq"]: row for row in rows(connection, _WHOLE.where(decisions.c.seq.in_(seqs)))}
+    return [_parsed(found[seq]) for seq in seqs if seq in found]
 
 
-def _fill(connection: sa.Connection, bodies: Sequence[Sequence[StoredRow]]) -> int:
-    """Restore blobs in as many groups of bodies as fit in a page, and return that number."""
-    needs = [[digest for body in group for digest in blob_digests(body)] for group in bodies]
-    sizes = blob_data(connection, needs, sa.func.length(blobs.c.data))
-    count = total = 0
-    while count < len(needs) and total < _PAGE_BYTES:
-        total += sum(sizes.get(digest, 0) for digest in needs[count])
-        count += 1
-    data = blob_data(connection, needs[:count])
-    for group in bodies[:count]:
-        for body in group:
-            restore_blobs(body, data)
-    return count
+def _page_size(connection: sa.Connection, seqs: Sequence[int]) -> int:
+    """Count the first of these decisions, up to the one whose blobs fill a page."""
+    size = sa.select(sa.func.length(blobs.c.data)).where(blobs.c.digest == links.c.digest)
+    query = sa.select(links.c.seq, sa.func.sum(size.scalar_subquery())).where(links.c.seq.in_(seqs))
+    sizes = {row[0]: row[1] for row in connection.execute(query.group_by(links.c.seq))}
+    totals = list(accumulate(sizes.get(seq) or 0 for seq in seqs))
+    return min(bisect_left(totals, _PAGE_BYTES) + 1, len(seqs))
 
 
 @contextmanager
@@ -288,8 +278,4 @@ def _readable(row: StoredRow) -> Iterator[None]:
     try:
         yield
     except (ValueError, LookupError, TypeError, AttributeError):
-        raise AuditError(_damaged(f"row {row['seq']}")) from None
-
-
-def _damaged(what: str) -> str:
-    return f"{what} in the audit log is damaged. Run: guardrail audit verify"
+        raise AuditError(f"row {row['seq']} {_DAMAGED}") from None

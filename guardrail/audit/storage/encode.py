@@ -25,6 +25,10 @@ from guardrail.values.sources import readable
 
 _LONGEST_NAME = 300
 """The longest name, in characters. PostgreSQL cannot index much more than 2,000 bytes."""
+_COPIED = (
+    *("id", "created_at", "action", "revision", "mode", "released", "checked", "unchecked"),
+    *("awaits_review", "retried", "calls", "probes_used"),
+)
 _TEXTUAL = {"text", "message", "tool_calls", "error", "notes", "escalation"}
 _random = random.SystemRandom()  # independent of the application's random seed and state
 
@@ -35,7 +39,7 @@ class Encoded:
 
     row: Mapping[str, Any]
     content: Content
-    revisions: tuple[_StoredRevision, ...]
+    revisions: Sequence[Mapping[str, str]]
     words: Sequence[str]
 
     @property
@@ -47,13 +51,12 @@ class Encoder:
     """Encodes records. It caches policy revisions, which can hold a large calibration."""
 
     def __init__(self) -> None:
-        self._revisions: dict[str, _StoredRevision] = {}
+        self._revisions: dict[str, Mapping[str, str]] = {}
 
     def encode(self, record: Record) -> Encoded:
         stages = [record, record.escalation] if record.escalation else [record]
-        revisions = tuple(self._revision(stage.revision) for stage in stages)
-        variables = frozenset().union(*(revision.key_variables for revision in revisions))
-        stored = TextFilter(record.revision.policy, variables)
+        revisions = [self._revision(stage.revision) for stage in stages]
+        stored = TextFilter(*(stage.revision.policy for stage in stages))
         details = _details(record.decision)
         details |= {"draft": _kind(record), "wave": record.wave, "trace_id": record.trace_id}
         if record.escalation:
@@ -61,24 +64,28 @@ class Encoder:
             details["escalation"] = second.model_dump(mode="json", exclude=_TEXTUAL) | {
                 "reason": _details(second)["reason"],
                 "failed": second.error is not None,
-                "revision_digest": revisions[1].digest,
+                "revision_digest": revisions[1]["digest"],
             }
         share = record.revision.policy.get("review", {}).get("spot_check", 0)
         is_answer = details["draft"] == "answer" and record.decision.unchecked in (None, "skipped")
         row = _columns(record.decision) | {
             "sampled": (is_answer or record.decision.checked) and _random.random() < share,
             "details": to_json(details),
-            "revision_digest": revisions[0].digest,
+            "revision_digest": revisions[0]["digest"],
         }
         body = _body(record, stored)
         words = search.of_texts(body)
         return Encoded(row, _content(record, body, stored), revisions, words)
 
-    def _revision(self, revision: Revision) -> _StoredRevision:
+    def _revision(self, revision: Revision) -> Mapping[str, str]:
+        """Return a revision's row."""
         if revision.id not in self._revisions:
+            privacy.load_redactor(revision.policy.get("audit", {}).get("redactor"))
+            document = to_json(asdict(revision) | {"policy": privacy.without_keys(revision.policy)})
             if len(self._revisions) >= 64:
                 self._revisions.clear()
-            self._revisions[revision.id] = _StoredRevision.of(revision)
+            row = {"id": revision.id, "document": document, "digest": sha256(document.encode())}
+            self._revisions[revision.id] = row
         return self._revisions[revision.id]
 
 
@@ -93,50 +100,18 @@ def stored_calls(calls: tuple[ToolCall, ...], stored: TextFilter) -> list[dict[s
     ]
 
 
-@dataclass(frozen=True)
-class _StoredRevision:
-    id: str
-    document: str
-    digest: str
-    key_variables: frozenset[str]
-
-    @classmethod
-    def of(cls, revision: Revision) -> _StoredRevision:
-        privacy.load_redactor(revision.policy.get("audit", {}).get("redactor"))
-        policy = privacy.without_keys(revision.policy)
-        document = to_json(
-            {
-                "policy": policy,
-                "calibration": revision.calibration,
-                "signal_version": revision.signal_version,
-            }
-        )
-        return cls(revision.id, document, sha256(document.encode()), privacy.key_variables(policy))
-
-
 def _columns(decision: Decision) -> dict[str, Any]:
     cost = decision.cost if decision.cost and math.isfinite(decision.cost.total) else None
     return {
-        "id": decision.id,
-        "created_at": decision.created_at,
-        "action": decision.action,
+        **{name: getattr(decision, name) for name in _COPIED},
         "rule": decision.rule and short_name(decision.rule),
         "policy": short_name(decision.policy),
-        "revision": decision.revision,
         "model": short_name(decision.model),
-        "mode": decision.mode,
-        "released": decision.released,
-        "checked": decision.checked,
         "failed": decision.error is not None,
-        "awaits_review": decision.awaits_review,
-        "retried": decision.retried,
-        "calls": decision.calls,
-        "probes_used": decision.probes_used,
         # A provider's absurd count must not make the insert fail.
         **{name: min(max(int(n), 0), 2**31) for name, n in asdict(decision.usage).items()},
         "draft_cost": cost and float(cost.draft),
         "check_cost": cost and float(cost.checks),
-        "unchecked": decision.unchecked,
         "not_needed": to_json(decision.not_needed) if decision.not_needed else None,
         "latency_ms": round(decision.timings.total_ms),
         "signals": to_json(_finite(decision.signals)),

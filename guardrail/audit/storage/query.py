@@ -3,10 +3,9 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from datetime import MAXYEAR, UTC, datetime, timedelta
-from functools import partial
 from typing import Any, TypeAlias, get_args
 
 import sqlalchemy as sa
@@ -22,11 +21,13 @@ from guardrail.base.errors import InputError, unknown
 from guardrail.values.decision import Action, Unchecked
 
 StoredRow: TypeAlias = dict[str, Any]
+_Query: TypeAlias = "sa.Select[*tuple[Any, ...]]"
 Time: TypeAlias = datetime | timedelta | str
 """A moment (in UTC unless it says otherwise), or an age such as "90d"."""
 
 _UNITS = {"s": "seconds", "m": "minutes", "h": "hours", "d": "days", "w": "weeks"}
 _LONGEST_SEARCH = 1000
+_PAGE = 2000
 RESULTS: dict[str, dict[str, str | bool]] = {
     **{action: {"action": action, "failed": False} for action in get_args(Action)},
     "error": {"failed": True},
@@ -81,7 +82,8 @@ class Filter:
     """
 
     def __post_init__(self) -> None:
-        is_one_day = _is_date(self.until) and str(self.since).strip() == str(self.until).strip()
+        day = str(self.until).strip()
+        is_one_day = re.fullmatch(r"\d{4}-\d\d-\d\d", day) and str(self.since).strip() == day
         for name in ("since", "until"):  # an age is fixed now, so that all pages agree on it
             if (value := getattr(self, name)) is not None:
                 object.__setattr__(self, name, moment(value))
@@ -97,10 +99,6 @@ class Filter:
             object.__setattr__(self, "action", self.action.strip().lower())
             if self.action not in (actions := (*get_args(Action), UNFINISHED)):
                 raise InputError(unknown("action", self.action, actions))
-
-
-def _is_date(time: Time | None) -> bool:
-    return isinstance(time, str) and bool(re.fullmatch(r"\d{4}-\d\d-\d\d", time.strip()))
 
 
 def moment(time: Time) -> datetime:
@@ -125,10 +123,10 @@ class Selection:
     """A `Filter` translated to SQL, ordered by the indexed columns `created_at` and `seq`."""
 
     def __init__(
-        self, where: Filter | None, *conditions: sa.ColumnElement[bool], is_sqlite: bool
+        self, database: Database, where: Filter | None, *conditions: sa.ColumnElement[bool]
     ) -> None:
+        self._database = database
         self._where = where = where or Filter()
-        self._is_sqlite = is_sqlite
         digests = [tag_link(key, value) for key, value in where.tags.items()]
         if where.user is not None:
             digests.insert(0, user_link(where.user))
@@ -155,36 +153,50 @@ class Selection:
                 self._facets.append(search.facet(name, stored))
         self._sought = _sought(where.search or "")
 
-    def select(self, *columns: Any) -> sa.Select[*tuple[Any, ...]]:
+    def select(self, *columns: Any) -> _Query:
         query = sa.select(*columns).select_from(self._source).where(*self._conditions)
         if not self._sought:
             return query
         return query.where(decisions.c.seq.in_(sa.select(index.c.seq).where(self._matches())))
 
+    def pages(
+        self, *columns: Any, newest_first: bool, limit: int | None = None
+    ) -> Iterator[list[StoredRow]]:
+        """Yield `seq`, `created_at` and these columns, with a transaction for each page."""
+        query = self.select(decisions.c.seq, decisions.c.created_at, *columns)
+        last, left = None, float("inf") if limit is None else limit
+        while left > 0:
+            size = int(min(left, _PAGE))
+            with self._database.reading() as connection:
+                page = rows(connection, self._after(last, query, newest_first).limit(size))
+            yield page
+            if len(page) < size:
+                return
+            last, left = page[-1], left - size
+
     def newest(self, connection: sa.Connection, size: int, after: StoredRow | None) -> list[int]:
         """Return a page of row numbers. Text searches and combined filters use the search index."""
         if not self._sought and len(self._facets) < 2:
-            page = self.page([decisions.c.seq], size, after, newest_first=True)
-            return list(connection.scalars(page))
+            query = self._after(after, self.select(decisions.c.seq), newest_first=True)
+            return list(connection.scalars(query.limit(size)))
         since, until = self._where.since, self._where.until
         low = search.key(moment(since)) if since else 0
         high = search.key(moment(until), -1) if until else search.LAST_KEY
         if after:
             high = min(high, search.key(after["created_at"], after["seq"]) - 1)
         found: list[int] = []
-        complete = partial(search.completions, connection) if self._is_sqlite else None
-        has_terms = self._matches(complete)
-        for window in [(low, high)] if self._is_sqlite else search.windows(connection, low, high):
+        has_terms = self._matches(connection)
+        for window in search.windows(connection, low, high):
             query = self._passing(has_terms, index.c.rowid.between(*window))
             found += connection.scalars(query.limit(size - len(found)))
             if len(found) == size:
                 break
         return found
 
-    def _passing(self, *chosen: sa.ColumnElement[bool]) -> sa.Select[*tuple[Any, ...]]:
+    def _passing(self, *chosen: sa.ColumnElement[bool]) -> _Query:
         """Select the matching index rows whose decisions pass the filter, newest first."""
         matches = sa.select(index.c.rowid, index.c.seq).where(*chosen)
-        if self._is_sqlite:
+        if self._database.is_sqlite:
             matched: sa.FromClause = index
         else:  # if the planner saw the LIMIT, it would test every row in key order
             found = matches.cte().prefix_with("MATERIALIZED")
@@ -196,44 +208,17 @@ class Selection:
         matches = matches.with_only_columns(matched.c.seq).where(passes.scalar_subquery())
         return matches.order_by(matched.c.rowid.desc())
 
-    def _matches(self, complete: search.Completer | None = None) -> sa.ColumnElement[bool]:
+    def _matches(self, connection: sa.Connection | None = None) -> sa.ColumnElement[bool]:
         options = [[*words, *self._facets] for words in self._sought or [[]]]
-        return search.matching(options, is_sqlite=self._is_sqlite, complete=complete)
+        return search.matching(options, connection, is_sqlite=self._database.is_sqlite)
 
-    def page(
-        self, columns: Sequence[Any], size: int, after: StoredRow | None, *, newest_first: bool
-    ) -> sa.Select[*tuple[Any, ...]]:
-        query = self.select(*columns).limit(size)
-        if after:
+    def _after(self, row: StoredRow | None, query: _Query, newest_first: bool) -> _Query:
+        """Sort a query, and start it after this row."""
+        if row:
             place = sa.tuple_(*self._order)
-            mark = sa.tuple_(sa.literal(after["created_at"], Moment), after["seq"])
+            mark = sa.tuple_(sa.literal(row["created_at"], Moment), row["seq"])
             query = query.where(place < mark if newest_first else place > mark)
         return query.order_by(*(c.desc() if newest_first else c for c in self._order))
-
-
-def scan(
-    database: Database,
-    where: Filter | None,
-    names: Sequence[str],
-    *,
-    limit: int | None = None,
-    also: Sequence[Any] = (),
-    only: Sequence[sa.ColumnElement[bool]] = (),
-) -> Iterator[StoredRow]:
-    """Stream some columns of the chosen, finished decisions, newest first and a page at a time."""
-    selection = Selection(
-        where, decisions.c.action != UNFINISHED, *only, is_sqlite=database.is_sqlite
-    )
-    columns = [*(decisions.c[name] for name in ("seq", "created_at", *names)), *also]
-    last, left = None, float("inf") if limit is None else limit
-    while left > 0:
-        size = int(min(left, 2000))
-        with database.reading() as connection:
-            page = rows(connection, selection.page(columns, size, last, newest_first=True))
-        yield from page
-        if len(page) < size:
-            return
-        last, left = page[-1], left - size
 
 
 def rows(connection: sa.Connection, query: sa.Executable, **bound: object) -> list[StoredRow]:

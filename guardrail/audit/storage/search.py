@@ -14,10 +14,10 @@ import re
 import time
 import unicodedata
 import zlib
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from datetime import UTC, datetime, timedelta
 from itertools import pairwise
-from typing import Any, TypeAlias
+from typing import Any
 
 import sqlalchemy as sa
 from sqlalchemy.dialects import postgresql
@@ -27,7 +27,6 @@ from guardrail.audit.storage.database import Database
 from guardrail.audit.storage.schema import INDEXED, decisions, search
 from guardrail.text.words import HIRAGANA, KATAKANA, UNSPACED
 
-Completer: TypeAlias = Callable[[str], list[str]]
 LAST_KEY = 2**63 - 1
 _LONGEST_WORD = 40
 _MOST_BYTES = 900_000
@@ -117,7 +116,7 @@ def remove(connection: sa.Connection, decisions: Iterable[Mapping[str, Any]]) ->
 
 
 def matching(
-    options: Sequence[Sequence[str]], *, is_sqlite: bool, complete: Completer | None = None
+    options: Sequence[Sequence[str]], connection: sa.Connection | None, *, is_sqlite: bool
 ) -> sa.ColumnElement[bool]:
     """Match rows with all the terms of any option. Terms have no quotes, so cannot inject."""
     whole, start, both, either = (
@@ -127,7 +126,7 @@ def matching(
     def spelt(term: str) -> str:
         if not term.endswith("*"):
             return whole.format(term)
-        known = complete and complete(term[:-1])
+        known = _completions(connection, term[:-1]) if connection and is_sqlite else []
         return f"({either.join(map(whole.format, known))})" if known else start.format(term[:-1])
 
     query = either.join(f"({both.join(map(spelt, terms))})" for terms in options)
@@ -136,7 +135,7 @@ def matching(
     return search.c.words.bool_op("@@")(sa.cast(query, postgresql.TSQUERY))
 
 
-def completions(connection: sa.Connection, start: str) -> list[str]:
+def _completions(connection: sa.Connection, start: str) -> list[str]:
     """The terms in SQLite's index that start like this, or none if there are many.
 
     FTS5 reads every match of a prefix before it returns the first, so whole terms are faster.
@@ -161,11 +160,14 @@ def completions(connection: sa.Connection, start: str) -> list[str]:
 
 
 def windows(connection: sa.Connection, low: int, high: int) -> Iterator[tuple[int, int]]:
-    """Cut a range of keys into pieces that grow eightfold, from its high end.
+    """Cut a range of keys into pieces that grow eightfold from its high end, for PostgreSQL.
 
     GIN gives all matches at once, unsorted. Within a window that is cheap for a common word, and
     a rare one soon reaches the wide windows.
     """
+    if connection.dialect.name == "sqlite":
+        yield low, high
+        return
     keys = sa.select(search.c.rowid).where(search.c.rowid.between(low, high))
     latest = keys.order_by(search.c.rowid.desc()).limit(_FIRST_WINDOW).subquery().c.rowid
     oldest, newest, count = connection.execute(
