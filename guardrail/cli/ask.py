@@ -42,7 +42,7 @@ def ask(
     else:
         decision = guard.check(messages, answer, **keywords)
     if as_json:
-        print_json(decision.model_dump(mode="json"))
+        print_json(decision)
         return
     typer.echo(printable(decision.text) + "\n")
     shadow = " (shadow mode: not enforced)" if decision.mode == "shadow" else ""

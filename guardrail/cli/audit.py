@@ -12,44 +12,32 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, TextIO
 
 import typer
+from typer import Option
 
 from guardrail.base.errors import InputError
-from guardrail.cli import log_output
-from guardrail.cli.common import (
-    IdArgument,
-    JsonOption,
-    LogPolicyOption,
-    PageOption,
-    UrlOption,
-    filtered,
-    open_log,
-    print_fields,
-    print_json,
-    printable,
-    progress_bar,
-)
+from guardrail.cli import common, log_output
+from guardrail.cli.common import JsonOption, print_fields, print_json, printable, progress_bar
 
 if TYPE_CHECKING:
-    from guardrail.audit import Filter
+    from guardrail.audit import AuditLog, Filter
 
 app = typer.Typer(help="Read, check and trim the audit log.", no_args_is_help=True)
 
 
 @app.command("list")
-@filtered
+@common.with_filter
+@common.with_log
 def list_decisions(
+    log: AuditLog,
     where: Filter,
-    policy: LogPolicyOption = None,
-    url: UrlOption = None,
-    limit: PageOption = 20,
-    before: Annotated[str | None, typer.Option(help="Go on from this decision's id.")] = None,
+    limit: common.PageOption = 20,
+    before: Annotated[str | None, Option(help="Go on from this decision's id.")] = None,
     as_json: JsonOption = False,
 ) -> None:
     """List decisions, newest first."""
-    log = open_log(policy, url)
     page = log.list(where, limit, before and log.complete_id(before))
     if as_json:
-        print_json([summary.model_dump(mode="json") for summary in page])
+        print_json(page)
     elif not page:
         typer.echo("No decisions match.")
     else:
@@ -57,14 +45,9 @@ def list_decisions(
 
 
 @app.command()
-def show(
-    decision_id: IdArgument,
-    policy: LogPolicyOption = None,
-    url: UrlOption = None,
-    as_json: JsonOption = False,
-) -> None:
+@common.with_log
+def show(log: AuditLog, decision_id: common.IdArgument, as_json: JsonOption = False) -> None:
     """Show a decision with its draft and evidence."""
-    log = open_log(policy, url)
     entry = log.get(log.complete_id(decision_id))
     if as_json:
         print_json(entry.document(calibration=True))
@@ -73,42 +56,34 @@ def show(
 
 
 @app.command()
-@filtered
+@common.with_filter
+@common.with_log
 def stats(
+    log: AuditLog,
     where: Filter,
-    policy: LogPolicyOption = None,
-    url: UrlOption = None,
     by: Annotated[
         str | None,
-        typer.Option(
+        Option(
             help="minute, hour, day, month, policy, revision, model, rule, action, mode or tag:KEY."
         ),
     ] = None,
-    false_alarm_rate: Annotated[float, typer.Option(help="Of the drift alarm.")] = 0.01,
+    false_alarm_rate: Annotated[float, Option(help="Of the drift alarm.")] = 0.01,
     fail_on_drift: Annotated[
-        bool, typer.Option("--fail-on-drift", help="Exit with 1 on a drift alarm.")
+        bool, Option("--fail-on-drift", help="Exit with 1 on a drift alarm.")
     ] = False,
     max_error: Annotated[
-        float | None, typer.Option(help="Say how many more labels would show this error rate.")
+        float | None, Option(help="Say how many more labels would show this error rate.")
     ] = None,
-    confidence: Annotated[float, typer.Option(help="Of the bound on wrong answers.")] = 0.9,
+    confidence: Annotated[float, Option(help="Of the bound on wrong answers.")] = 0.9,
     as_json: JsonOption = False,
 ) -> None:
     """Show results and cost, what enforcing would do, a bound on wrong answers, and drift."""
-    log = open_log(policy, url)
     bounds = log.bounds(where, confidence=confidence, max_error=max_error)
     groups = log.stats(where, by) if by else []
     total = next(iter(log.stats(where)), None)
     drifts = log.drift(where, false_alarm_rate=false_alarm_rate)
     if as_json:
-        print_json(
-            {
-                "total": total and total.model_dump(mode="json"),
-                "groups": [group.model_dump(mode="json") for group in groups],
-                "drift": [drift.model_dump(mode="json") for drift in drifts],
-                "bounds": [bound.model_dump(mode="json") for bound in bounds],
-            }
-        )
+        print_json({"total": total, "groups": groups, "drift": drifts, "bounds": bounds})
     elif total is None:
         typer.echo("No decisions match.")
     else:
@@ -134,18 +109,17 @@ def stats(
 
 
 @app.command()
-@filtered
+@common.with_filter
+@common.with_log
 def export(
+    log: AuditLog,
     where: Filter,
-    policy: LogPolicyOption = None,
-    url: UrlOption = None,
     format: Annotated[
-        str | None, typer.Option(help="jsonl, or csv (the default when --out ends in .csv).")
+        str | None, Option(help="jsonl, or csv (the default when --out ends in .csv).")
     ] = None,
-    out: Annotated[Path | None, typer.Option(help="A file, in place of stdout.")] = None,
+    out: Annotated[Path | None, Option(help="A file, in place of stdout.")] = None,
 ) -> None:
     """Write decisions as JSON Lines or CSV, oldest first."""
-    log = open_log(policy, url)
     is_csv_file = out is not None and out.suffix.lower() == ".csv"
     kind: Any = (format or ("csv" if is_csv_file else "jsonl")).lower()
     # Excel reads CSV as UTF-8 only if it starts with a byte order mark.
@@ -168,10 +142,9 @@ def _output(path: Path | None, encoding: str) -> Iterator[TextIO]:
         raise InputError(f"--out must name a file in a folder that exists, and {path} does not")
     if path.exists():
         with path.open("rb") as earlier:
-            if earlier.read(15) == b"SQLite format 3":
-                raise InputError(
-                    f"{path} is a database. --url names the log, and --out the export."
-                )
+            is_database = earlier.read(15) == b"SQLite format 3"
+        if is_database:
+            raise InputError(f"{path} is a database. --url names the log, and --out the export.")
     handle, partial = tempfile.mkstemp(dir=path.parent, prefix=".export")  # for its owner only
     try:
         with os.fdopen(handle, "w", encoding=encoding, newline="") as file:
@@ -182,17 +155,17 @@ def _output(path: Path | None, encoding: str) -> Iterator[TextIO]:
 
 
 @app.command()
+@common.with_log
 def verify(
-    policy: LogPolicyOption = None,
-    url: UrlOption = None,
-    head: Annotated[str | None, typer.Option(help="The head of an earlier check.")] = None,
+    log: AuditLog,
+    head: Annotated[str | None, Option(help="The head of an earlier check.")] = None,
     as_json: JsonOption = False,
 ) -> None:
     """Check the hash chain. Exit with 1 if a row was changed, removed or inserted."""
     with progress_bar("verified") as progress:
-        result = open_log(policy, url).verify(head, progress=progress)
+        result = log.verify(head, progress=progress)
     if as_json:
-        print_json(result.model_dump(mode="json"))
+        print_json(result)
     elif result.fault:
         typer.echo(f"The chain is broken: {printable(result.fault.message)}.")
     else:
@@ -210,17 +183,14 @@ def verify(
 
 
 @app.command()
+@common.with_log
 def erase(
-    decision_id: Annotated[
-        str | None, typer.Argument(metavar="[ID]", help="A decision's id, or its start.")
-    ] = None,
-    user: Annotated[str | None, typer.Option(help="Erase all decisions of this user.")] = None,
-    policy: LogPolicyOption = None,
-    url: UrlOption = None,
+    log: AuditLog,
+    decision_id: common.OptionalIdArgument = None,
+    user: Annotated[str | None, Option(help="Erase all decisions of this user.")] = None,
     as_json: JsonOption = False,
 ) -> None:
     """Remove the texts, images, user and tags of a decision, or of a user's decisions."""
-    log = open_log(policy, url)
     count = log.erase(None if decision_id is None else log.complete_id(decision_id), user=user)
     if as_json:
         print_json({"erased": count})
@@ -229,16 +199,16 @@ def erase(
 
 
 @app.command()
+@common.with_log
 def prune(
-    older_than: Annotated[str, typer.Option(help="An age such as 90d, or a date in UTC.")],
-    policy: LogPolicyOption = None,
-    url: UrlOption = None,
+    log: AuditLog,
+    older_than: Annotated[str, Option(help="An age such as 90d, or a date in UTC.")],
     as_json: JsonOption = False,
 ) -> None:
     """Remove old decisions altogether."""
-    pruned = open_log(policy, url).prune(older_than)
+    pruned = log.prune(older_than)
     if as_json:
-        print_json(pruned.model_dump(mode="json"))
+        print_json(pruned)
         return
     typer.echo(f"Pruned {_decisions(pruned.decisions)}.")
     if pruned.unreviewed:

@@ -8,6 +8,7 @@ import json
 import re
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, nullcontext
+from operator import methodcaller
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
@@ -21,28 +22,25 @@ if TYPE_CHECKING:
     from guardrail.policy import Policy
 
 PolicyOption = Annotated[str, Option("--policy", "-p", help="A policy file, or a preset's name.")]
-ModelOption = Annotated[
-    str | None, Option("--model", help="A model's name, in place of the policy's.")
-]
-BaseUrlOption = Annotated[
-    str | None, Option("--base-url", help="The API's address, in place of the policy's.")
-]
+ModelOption = Annotated[str | None, Option(help="A model's name, in place of the policy's.")]
+BaseUrlOption = Annotated[str | None, Option(help="The API's address, in place of the policy's.")]
 SystemOption = Annotated[str | None, Option(help="The application's system prompt.")]
 LimitOption = Annotated[int | None, Option(help="Use only the first rows.")]
 ConcurrencyOption = Annotated[int, Option(help="Rows in flight at once.")]
 JsonOption = Annotated[bool, Option("--json", help="Print JSON and nothing else.")]
-LogPolicyOption = Annotated[
-    str | None, Option("--policy", "-p", help="Use the audit log of this policy.")
-]
 UrlOption = Annotated[
     str | None,
     Option(
-        "--url",
         help="The audit log's URL. By default GUARDRAIL_AUDIT_URL, else the policy's, "
-        "else sqlite:///guardrail.db.",
+        "else sqlite:///guardrail.db."
     ),
 ]
-IdArgument = Annotated[str, typer.Argument(metavar="ID", help="A decision's id, or its start.")]
+_ID_HELP = "A decision's id, or its start."
+IdArgument = Annotated[str, typer.Argument(metavar="ID", help=_ID_HELP)]
+OptionalIdArgument = Annotated[str | None, typer.Argument(metavar="[ID]", help=_ID_HELP)]
+SinceOption = Annotated[str | None, Option(help="A date in UTC, or an age such as 7d.")]
+UntilOption = Annotated[str | None, Option(help="The same; exclusive.")]
+PolicyNameOption = Annotated[str | None, Option(help="Only the policy of this name.")]
 PageOption = Annotated[int, Option("--limit", "-n", help="How many to show.")]
 
 ColumnOption = Annotated[
@@ -52,6 +50,7 @@ ColumnOption = Annotated[
 SheetOption = Annotated[str | None, Option(help="The workbook's sheet, if it has several.")]
 EncodingOption = Annotated[str | None, Option(help="The file's encoding, if not UTF-8.")]
 
+_Command = Callable[..., None]
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
 
 
@@ -85,7 +84,12 @@ def read_rows(data: Data, policy: Policy, *, columns: list[str] | None, **option
     return rows
 
 
-def open_log(policy: str | None, url: str | None) -> AuditLog:
+def open_log(
+    policy: Annotated[
+        str | None, Option("--policy", "-p", help="Use the audit log of this policy.")
+    ] = None,
+    url: UrlOption = None,
+) -> AuditLog:
     """Open a log that exists. A command never creates one."""
     from guardrail.audit import AuditLog
 
@@ -95,11 +99,11 @@ def open_log(policy: str | None, url: str | None) -> AuditLog:
 
 
 def _filter_options(
-    since: Annotated[str | None, Option(help="A date in UTC, or an age such as 7d.")] = None,
-    until: Annotated[str | None, Option(help="The same; exclusive.")] = None,
+    since: SinceOption = None,
+    until: UntilOption = None,
     action: Annotated[str | None, Option(help="Only this action.")] = None,
     rule: Annotated[str | None, Option(help="Only this rule.")] = None,
-    policy_name: Annotated[str | None, Option(help="Only the policy of this name.")] = None,
+    policy_name: PolicyNameOption = None,
     revision: Annotated[str | None, Option(help="Only this policy revision.")] = None,
     model: Annotated[str | None, Option(help="Only this model.")] = None,
     user: Annotated[str | None, Option(help="Only this user.")] = None,
@@ -111,7 +115,7 @@ def _filter_options(
     ] = None,
     search: Annotated[str | None, Option(help="Words in the message or draft.")] = None,
 ) -> None:
-    """Declare the options of a filter, which `filtered` adds to a command."""
+    """Declare the options of a filter, which `with_filter` adds to a command."""
 
 
 def _filter(policy_name: str | None, tag: list[str] | None, **options: Any) -> Filter:
@@ -124,24 +128,31 @@ def _filter(policy_name: str | None, tag: list[str] | None, **options: Any) -> F
     return Filter(policy=policy_name, tags=parse_tags(tag), **given)
 
 
-def filtered(command: Callable[..., None]) -> Callable[..., None]:
-    """Give a command the options of a filter, in place of its parameter `where`.
+def _with_options(
+    target: str, declared: Callable[..., object], build: Callable[..., object], command: _Command
+) -> _Command:
+    """Give a command the parameters of `declared` as options, and `build` its `target` from them.
 
     An option that the command has already keeps its own meaning.
     """
-    later = {"Filter": Any}  # a stand-in, as importing the real one would slow --help down
+    later = {"Filter": Any, "AuditLog": Any}  # importing the real ones would slow --help down
     own = inspect.signature(command, eval_str=True, locals=later).parameters
-    offered = inspect.signature(_filter_options, eval_str=True, locals=later).parameters
+    offered = inspect.signature(declared, eval_str=True, locals=later).parameters
     added = {name: parameter for name, parameter in offered.items() if name not in own}
 
     @functools.wraps(command)
     def run(**options: Any) -> None:
-        command(where=_filter(**{name: options.pop(name) for name in added}), **options)
+        options[target] = build(**{name: options.pop(name) for name in added})
+        command(**options)
 
-    parameters = [p for p in (*own.values(), *added.values()) if p.name != "where"]
+    parameters = [p for p in (*own.values(), *added.values()) if p.name != target]
     run.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
     run.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
     return run
+
+
+with_filter = functools.partial(_with_options, "where", _filter_options, _filter)
+with_log = functools.partial(_with_options, "log", open_log, open_log)
 
 
 def parse_tags(pairs: list[str] | None) -> dict[str, str]:
@@ -165,7 +176,9 @@ def spans(removed: Iterable[tuple[int, int]]) -> str:
 
 
 def print_json(data: Any) -> None:
-    typer.echo(json.dumps(data, indent=2, allow_nan=False))
+    """Print JSON data, which may be or hold pydantic models."""
+    dump = methodcaller("model_dump", mode="json")
+    typer.echo(json.dumps(data, indent=2, allow_nan=False, default=dump))
 
 
 def print_fields(fields: Iterable[tuple[str, object]]) -> None:

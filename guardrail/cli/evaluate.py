@@ -26,7 +26,7 @@ if TYPE_CHECKING:
 FromAuditOption = Annotated[bool, Option("--from-audit", help="Use the audit log's decisions.")]
 
 
-@common.filtered
+@common.with_filter
 def evaluate(
     where: Filter,
     data: Annotated[
@@ -87,7 +87,7 @@ def evaluate(
             progress=progress,
         )
     if as_json:
-        print_json(evaluation.model_dump(mode="json"))
+        print_json(evaluation)
     else:
         _print(evaluation)
     for path in filter(None, (out, report)):
@@ -106,8 +106,8 @@ def calibrate(
     confidence: Annotated[float, Option(help="How sure the certificate must be.")] = 0.9,
     from_audit: FromAuditOption = False,
     url: common.UrlOption = None,
-    since: Annotated[str | None, Option(help="A date in UTC, or an age such as 7d.")] = None,
-    until: Annotated[str | None, Option(help="The same; exclusive.")] = None,
+    since: common.SinceOption = None,
+    until: common.UntilOption = None,
     max_risk: Annotated[float, Option(help="Certify no threshold above this risk.")] = 0.5,
     column: common.ColumnOption = None,
     sheet: common.SheetOption = None,

@@ -7,17 +7,11 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 import typer
+from typer import Argument, Option
 
 from guardrail.base.errors import InputError, unknown
-from guardrail.cli.common import (
-    JsonOption,
-    UrlOption,
-    filtered,
-    open_log,
-    print_fields,
-    print_json,
-    progress_bar,
-)
+from guardrail.cli import common
+from guardrail.cli.common import JsonOption, open_log, print_fields, print_json, progress_bar
 from guardrail.cli.log_output import one_line, preview, print_table, shorten
 
 if TYPE_CHECKING:
@@ -26,9 +20,9 @@ if TYPE_CHECKING:
 
 
 def init(
-    path: Annotated[Path, typer.Argument(help="The file to write.")] = Path("policy.yaml"),
+    path: Annotated[Path, Argument(help="The file to write.")] = Path("policy.yaml"),
     preset: Annotated[
-        str, typer.Option(help="openai, rag, local-text, local-vision or local-describe.")
+        str, Option(help="openai, rag, local-text, local-vision or local-describe.")
     ] = "openai",
 ) -> None:
     """Write a commented policy to start from."""
@@ -51,7 +45,7 @@ def init(
 
 
 def check(
-    policy: Annotated[str, typer.Argument(help="A policy file, or a preset's name.")],
+    policy: Annotated[str, Argument(help="A policy file, or a preset's name.")],
     as_json: JsonOption = False,
 ) -> None:
     """Validate a policy and its calibration. No model is called."""
@@ -97,13 +91,13 @@ def schema(as_json: JsonOption = True) -> None:
     print_json(json_schema())
 
 
-@filtered
+@common.with_filter
 def replay(
     where: Filter,
-    policy: Annotated[str, typer.Argument(help="The policy to try: a file, or a preset's name.")],
-    url: UrlOption = None,
-    examples: Annotated[int, typer.Option(help="How many to show of each change.")] = 3,
-    limit: Annotated[int | None, typer.Option(min=1, help="Only the latest so many.")] = None,
+    policy: Annotated[str, Argument(help="The policy to try: a file, or a preset's name.")],
+    url: common.UrlOption = None,
+    examples: Annotated[int, Option(help="How many to show of each change.")] = 3,
+    limit: Annotated[int | None, Option(min=1, help="Only the latest so many.")] = None,
     as_json: JsonOption = False,
 ) -> None:
     """Show what a policy would have changed in past decisions. No model is called."""
@@ -111,7 +105,7 @@ def replay(
     with progress_bar("replayed") as progress:
         result = log.replay(policy, where, examples=examples, limit=limit, progress=progress)
     if as_json:
-        print_json(result.model_dump(mode="json"))
+        print_json(result)
     elif result.decisions:
         _print_replay(result)
     else:

@@ -10,21 +10,11 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
+from typer import Argument, Option
 
 from guardrail.base.errors import AuditError, InputError, unknown
-from guardrail.cli import log_output
-from guardrail.cli.common import (
-    EncodingOption,
-    IdArgument,
-    JsonOption,
-    LogPolicyOption,
-    PageOption,
-    UrlOption,
-    open_log,
-    print_fields,
-    print_json,
-    printable,
-)
+from guardrail.cli import common, log_output
+from guardrail.cli.common import JsonOption, print_fields, print_json, printable
 
 if TYPE_CHECKING:
     from guardrail.audit import AuditLog, Filter, NewLabel
@@ -32,36 +22,34 @@ if TYPE_CHECKING:
 
 app = typer.Typer(help="Work through the drafts that wait for a person.", no_args_is_help=True)
 
-ReviewerOption = Annotated[str | None, typer.Option(help="Your name, for the log.")]
-NoteOption = Annotated[str | None, typer.Option(help="A remark that only operators see.")]
+ReviewerOption = Annotated[str | None, Option(help="Your name, for the log.")]
+NoteOption = Annotated[str | None, Option(help="A remark that only operators see.")]
 SpanOption = Annotated[
     list[str] | None,
-    typer.Option(metavar="START:END", help="Offsets of wrong text in the draft. Repeatable."),
+    Option(metavar="START:END", help="Offsets of wrong text in the draft. Repeatable."),
 ]
 QuoteOption = Annotated[
-    list[str] | None, typer.Option(help="Wrong text, copied from the draft. Repeatable.")
+    list[str] | None, Option(help="Wrong text, copied from the draft. Repeatable.")
 ]
 _LABELS = {"right": True, "wrong": False}
 _MOST_LABELS = 2000  # guards cannot write while a file's labels are stored
-PolicyNameOption = Annotated[str | None, typer.Option(help="Only the policy of this name.")]
 
 
 @app.command("list")
+@common.with_log
 def list_waiting(
-    policy: LogPolicyOption = None,
-    url: UrlOption = None,
-    kind: Annotated[str | None, typer.Option(help="escalation or spot_check.")] = None,
-    policy_name: PolicyNameOption = None,
-    limit: PageOption = 20,
-    after: Annotated[str | None, typer.Option(help="Go on from this decision's id.")] = None,
+    log: AuditLog,
+    kind: Annotated[str | None, Option(help="escalation or spot_check.")] = None,
+    policy_name: common.PolicyNameOption = None,
+    limit: common.PageOption = 20,
+    after: Annotated[str | None, Option(help="Go on from this decision's id.")] = None,
     as_json: JsonOption = False,
 ) -> None:
     """List the waiting drafts, oldest first."""
-    log = open_log(policy, url)
     chosen: Any = kind and kind.lower().replace("-", "_")
     page = log.queue(chosen, limit, after and log.complete_id(after), policy=policy_name)
     if as_json:
-        print_json([summary.model_dump(mode="json") for summary in page])
+        print_json(page)
         return
     if page:
         log_output.print_summaries(page, "kind", lambda summary: summary.waiting)
@@ -70,20 +58,19 @@ def list_waiting(
 
 
 @app.command()
+@common.with_log
 def resolve(
-    decision_id: IdArgument,
-    verdict: Annotated[str, typer.Argument(help="approve, trim, correct or reject.")],
-    text: Annotated[str | None, typer.Option(help="With correct: the right answer.")] = None,
+    log: AuditLog,
+    decision_id: common.IdArgument,
+    verdict: Annotated[str, Argument(help="approve, trim, correct or reject.")],
+    text: Annotated[str | None, Option(help="With correct: the right answer.")] = None,
     span: SpanOption = None,
     quote: QuoteOption = None,
     reviewer: ReviewerOption = None,
     note: NoteOption = None,
-    policy: LogPolicyOption = None,
-    url: UrlOption = None,
     as_json: JsonOption = False,
 ) -> None:
     """Approve, trim, correct or reject a draft that awaits review, and send its webhook."""
-    log = open_log(policy, url)
     chosen: Any = verdict.lower()
     decision_id = log.complete_id(decision_id)
     spans = _spans(log, decision_id, span or [], quote or [])
@@ -91,7 +78,7 @@ def resolve(
         decision_id, chosen, reviewer=reviewer, text=text, spans=spans, note=note, deliver=False
     )
     if as_json:
-        print_json(outcome.model_dump(mode="json"))
+        print_json(outcome)
     elif outcome.status == "final":
         typer.echo("The spot check is recorded.")
     else:
@@ -102,24 +89,22 @@ def resolve(
 
 
 @app.command()
+@common.with_log
 def label(
-    decision_id: Annotated[
-        str | None, typer.Argument(metavar="[ID]", help="A decision's id, or its start.")
-    ] = None,
-    label: Annotated[str | None, typer.Argument(help="right or wrong.")] = None,
+    log: AuditLog,
+    decision_id: common.OptionalIdArgument = None,
+    label: Annotated[str | None, Argument(help="right or wrong.")] = None,
     span: SpanOption = None,
     quote: QuoteOption = None,
     file: Annotated[
-        Path | None, typer.Option(help="A table with the columns id, label and optionally note.")
+        Path | None, Option(help="A table with the columns id, label and optionally note.")
     ] = None,
-    encoding: EncodingOption = None,
+    encoding: common.EncodingOption = None,
     reviewer: ReviewerOption = None,
     note: NoteOption = None,
-    policy: LogPolicyOption = None,
-    url: UrlOption = None,
-    policy_name: PolicyNameOption = None,
-    model: Annotated[str | None, typer.Option(help="Only this model's spot checks.")] = None,
-    since: Annotated[str | None, typer.Option(help="A date in UTC, or an age such as 7d.")] = None,
+    policy_name: common.PolicyNameOption = None,
+    model: Annotated[str | None, Option(help="Only this model's spot checks.")] = None,
+    since: common.SinceOption = None,
 ) -> None:
     """Say whether answers are right: one by its id, all in a file, or each spot check in turn.
 
@@ -132,7 +117,6 @@ def label(
         raise InputError("give either --file, or one ID with its label and any span, quote or note")
     if decision_id and not label:
         raise InputError("say right or wrong after the id")
-    log = open_log(policy, url)
     if file:
         log.label_all(labels := _read_labels(log, file, encoding, reviewer))
         wrong = sum(not each.correct for each in labels)
@@ -242,16 +226,15 @@ def _spans(
 
 
 @app.command()
+@common.with_log
 def deliver(
-    policy: LogPolicyOption = None,
-    url: UrlOption = None,
+    log: AuditLog,
     watch: Annotated[
-        bool, typer.Option("--watch", help="Keep running, and retry each when it is due.")
+        bool, Option("--watch", help="Keep running, and retry each when it is due.")
     ] = False,
     as_json: JsonOption = False,
 ) -> None:
     """Send all undelivered webhooks now. Exit with 1 if some remain."""
-    log = open_log(policy, url)
     _report(result := log.deliver(force=True), as_json)
     while watch:
         time.sleep(2)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING, Annotated, Any, Literal
 
-import typer
+from typer import Option
 
 from guardrail.cli.common import BaseUrlOption, ModelOption, load_policy
 
@@ -15,39 +15,39 @@ if TYPE_CHECKING:
 def serve(
     policy: Annotated[
         list[str],
-        typer.Option("--policy", "-p", help="A policy file, or a preset's name. Repeatable."),
+        Option("--policy", "-p", help="A policy file, or a preset's name. Repeatable."),
     ],
     mode: Annotated[
         Literal["enforce", "shadow", "monitor"] | None,
-        typer.Option(help="In place of the policy's. monitor changes no answer, and checks later."),
+        Option(help="In place of the policy's. monitor changes no answer, and checks later."),
     ] = None,
     spot_check: Annotated[
         float | None,
-        typer.Option(min=0, max=1, help="The share of answers drawn for a person to label."),
+        Option(min=0, max=1, help="The share of answers drawn for a person to label."),
     ] = None,
     trust_clients: Annotated[
         bool,
-        typer.Option(
+        Option(
             "--trust-clients",
             help="Let clients use the upstream's key and network: an image's address, file_id, "
             "hosted tools, and responses that are stored there.",
         ),
     ] = False,
     host: Annotated[
-        str, typer.Option(help="Any address but loopback needs GUARDRAIL_API_KEYS.")
+        str, Option(help="Any address but loopback needs GUARDRAIL_API_KEYS.")
     ] = "127.0.0.1",
-    port: Annotated[int, typer.Option(min=0, max=65535, help="0 takes any free port.")] = 8000,
+    port: Annotated[int, Option(min=0, max=65535, help="0 takes any free port.")] = 8000,
     max_body_bytes: Annotated[
         int,
-        typer.Option(
+        Option(
             min=1,
             help="A larger request gets 413. Lower it if you take no large images: a request "
             "takes several times its size in memory, and parsing it delays the others.",
         ),
     ] = 32_000_000,
-    max_in_flight: Annotated[int, typer.Option(min=1, help="Further requests get 429.")] = 256,
+    max_in_flight: Annotated[int, Option(min=1, help="Further requests get 429.")] = 256,
     root_path: Annotated[
-        str, typer.Option(help="The prefix that a proxy in front strips, such as /llm.")
+        str, Option(help="The prefix that a proxy in front strips, such as /llm.")
     ] = "",
     model: ModelOption = None,
     base_url: BaseUrlOption = None,
