@@ -1,20 +1,17 @@
 """Assemble the console: its pages, their security headers, and the page that shows an error."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
 from functools import cache
 from http import HTTPStatus
-from typing import Any
 from urllib.parse import urlencode
 
 from fastapi import FastAPI, Request
 from fastapi.exceptions import RequestValidationError
 from jinja2 import Environment, PackageLoader, StrictUndefined
-from starlette.datastructures import MutableHeaders
 from starlette.exceptions import HTTPException
+from starlette.middleware.base import RequestResponseEndpoint
 from starlette.responses import Response
 from starlette.staticfiles import StaticFiles
-from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from guardrail.audit.review.labels import WHAT_IS_WRONG
 from guardrail.base.errors import AuditError, GuardrailError
@@ -23,7 +20,7 @@ from guardrail.console.charts import PERIODS, SAMPLE
 from guardrail.console.evidence import asked, assessed, shaded
 from guardrail.console.overview import NOT_CHECKED
 from guardrail.console.rendering import rendered
-from guardrail.console.session import Access, SignInFirst, Site, Visit
+from guardrail.console.session import SignInFirst, Site, Visit
 from guardrail.guard import Guard
 from guardrail.inquiry import JUDGING
 from guardrail.text.reading import read
@@ -68,15 +65,17 @@ def create_console(
     Raises:
         ValueError: `admin_key` is empty.
     """
+    if admin_key is not None and not admin_key.strip():
+        raise ValueError("admin_key is empty. Give a key, or None for a console open to all.")
     app = FastAPI(openapi_url=None)
-    app.state.site = Site(policies, Access(admin_key), _templates(), refused_edits)
+    app.state.site = Site(policies, admin_key, _templates(), refused_edits)
     for module in (session, overview, decisions, review, what_if):
         app.include_router(module.router)
     app.mount("/static", StaticFiles(packages=[("guardrail.console", "static")]))
     app.add_exception_handler(SignInFirst, _to_login)
     for kind in (HTTPException, RequestValidationError, GuardrailError):
         app.add_exception_handler(kind, _explain)
-    app.add_middleware(_SafeHeaders)
+    app.middleware("http")(_add_safe_headers)
     return app
 
 
@@ -89,8 +88,8 @@ def _templates() -> Environment:
         trim_blocks=True,
         lstrip_blocks=True,
     )
-    templates.filters |= formats.FILTERS | _by_name(asked, shaded)
-    templates.globals |= _by_name(assessed, read, rendered)
+    templates.filters |= formats.FILTERS | {"asked": asked, "shaded": shaded}
+    templates.globals |= {"assessed": assessed, "read": read, "rendered": rendered}
     templates.globals |= {
         "ACTIONS": formats.ACTIONS,
         "EFFECTS": formats.EFFECTS,
@@ -101,10 +100,6 @@ def _templates() -> Environment:
         "WHAT_IS_WRONG": WHAT_IS_WRONG,
     }
     return templates
-
-
-def _by_name(*functions: Callable[..., Any]) -> dict[str, Any]:
-    return {function.__name__: function for function in functions}
 
 
 def _to_login(request: Request, _: Exception) -> Response:
@@ -129,17 +124,9 @@ def _explain(request: Request, error: Exception) -> Response:
     return Visit(request).page("problem.html", status, status=HTTPStatus(status), message=message)
 
 
-@dataclass
-class _SafeHeaders:
-    app: ASGIApp
-
-    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        async def send_safely(message: Message) -> None:
-            if message["type"] == "http.response.start":
-                headers = MutableHeaders(scope=message)
-                headers.update(_HEADERS)
-                # Only static files have an etag. No draft may outlive its erasure in a cache.
-                headers["cache-control"] = "no-cache" if "etag" in headers else "no-store"
-            await send(message)
-
-        await self.app(scope, receive, send_safely)
+async def _add_safe_headers(request: Request, call_next: RequestResponseEndpoint) -> Response:
+    response = await call_next(request)
+    response.headers.update(_HEADERS)
+    # Only static files have an etag. No draft may outlive its erasure in a cache.
+    response.headers["cache-control"] = "no-cache" if "etag" in response.headers else "no-store"
+    return response

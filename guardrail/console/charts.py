@@ -6,7 +6,7 @@ that the console's pages forbid, and the style sheet could not colour its charts
 
 import math
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from datetime import UTC, datetime, timedelta
 from typing import Literal
 
@@ -23,7 +23,6 @@ PeriodName = Literal["1h", "24h", "7d", "30d", "90d"]
 SAMPLE = 5000
 """Histograms and replays take this many of the latest decisions, to stay quick on any log."""
 _BINS = 20
-_STEPS = {"minute": timedelta(minutes=1), "hour": timedelta(hours=1), "day": timedelta(days=1)}
 _EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
 
 
@@ -38,18 +37,10 @@ class Period:
 
     @property
     def step(self) -> timedelta:
-        return _STEPS[self.unit]
+        return timedelta(**{f"{self.unit}s": 1})
 
     def since(self) -> datetime:
         return datetime.now(UTC).replace(microsecond=0) - self.length * self.step
-
-    def starts(self, since: datetime) -> list[datetime]:
-        """Return each unit's start, oldest first. The first and last units are partial."""
-        first = since - (since - _EPOCH) % self.step
-        return [first + later * self.step for later in range(self.length + 1)]
-
-    def has_tick(self, start: datetime) -> bool:
-        return (start - _EPOCH) // self.step % self.ticks_every == 0
 
     def name(self, start: datetime) -> str:
         return f"{start:%d %b}" if self.unit == "day" else f"{start:%d %b %H:%M}"
@@ -150,16 +141,21 @@ def over_time(
     write: Callable[[float], str] = formats.compact,
     lines: Sequence[Mark] = (),
 ) -> Chart:
-    """A column for every unit of the period, empty where there was no traffic."""
-    starts = period.starts(since)
+    """A column for every unit of the period, empty where there was no traffic.
+
+    The first and last units are partial. Each caption gets its unit's start in front.
+    """
+    first = since - (since - _EPOCH) % period.step
+    starts = [first + later * period.step for later in range(period.length + 1)]
+    named = {at: replace(c, caption=f"{period.name(at)}: {c.caption}") for at, c in columns.items()}
     top = top or ceiling(max([2, *(sum(column.parts.values()) for column in columns.values())]))
     return Chart(
-        [columns.get(start, Column("", {})) for start in starts],
+        [named.get(start, Column("", {})) for start in starts],
         top,
         x_ticks=[
             Mark((index + 0.5) / len(starts), f"{start:{period.tick_format}}")
             for index, start in enumerate(starts)
-            if period.has_tick(start)
+            if (start - _EPOCH) // period.step % period.ticks_every == 0
         ],
         y_ticks=[Mark(at, write(at * top)) for at in (0, 0.5, 1)],
         y_lines=lines,

@@ -13,7 +13,7 @@ from guardrail.audit import AuditLog, Entry, Filter, NewLabel, UnknownDecision
 from guardrail.audit.entry import Review, ReviewVerdict
 from guardrail.base.errors import InputError
 from guardrail.console.charts import thresholds
-from guardrail.console.session import OWN_FORM, Admitted, Visit
+from guardrail.console.session import Admitted, Visit
 from guardrail.values import images
 from guardrail.values.answer import Answer
 from guardrail.values.decision import Action
@@ -179,7 +179,7 @@ def image(visit: Admitted, id: str, index: int) -> Response:
     return Response(buffer.getvalue(), media_type="image/png")
 
 
-@router.post("/{id}/label", dependencies=OWN_FORM)
+@router.post("/{id}/label")
 def label(visit: Admitted, id: str, form: Annotated[LabelForm, Form()]) -> Response:
     log, entry = find(visit, id, turn=True)
     visit.path = f"/decisions/{id}"  # for the page's links, if an error shows it again

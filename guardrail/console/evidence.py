@@ -111,21 +111,17 @@ def assessed(evidence: Evidence, entry: Entry, *, is_blind: bool = False) -> _As
 @dataclass(frozen=True)
 class _ShadedToken:
     text: str
-    start: int
+    span: Span
     score: float
     level: int
-
-    @property
-    def span(self) -> tuple[int, int]:
-        return self.start, self.start + len(self.text)
 
 
 @dataclass(frozen=True)
 class _Shading:
-    by: str = _BY_PART
-    choices: Sequence[str] = ()
-    tokens: Sequence[_ShadedToken] = ()
-    top: float = 1
+    by: str
+    choices: Sequence[str]
+    tokens: Sequence[_ShadedToken]
+    top: float
     """The score that gets the darkest shade."""
 
 
@@ -205,4 +201,4 @@ def _shade_tokens(evidence: Evidence, by: str, top: float) -> Iterator[_ShadedTo
         text = token.text.strip()
         if text and by in token.scores and (start := draft.find(text, done)) >= 0:
             score, done = token.scores[by], start + len(text)
-            yield _ShadedToken(text, start, score, round(max(score, 0) / top * _DARKEST))
+            yield _ShadedToken(text, (start, done), score, round(max(score, 0) / top * _DARKEST))

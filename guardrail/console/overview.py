@@ -105,40 +105,29 @@ def _typed(time: datetime) -> str:
 
 
 def _results(visit: Visit, figures: _Figures) -> Chart:
-    period, revision = figures.period, visit.query.get("revision")
-
-    def column(start: datetime, stats: Stats) -> Column:
+    revision, columns = visit.query.get("revision"), {}
+    for start, stats in figures.series.items():
         parts = {result: n for result, n in stats.results.items() if n}
         counts = ", ".join(f"{whole(n)} {spaced(result)}" for result, n in parts.items())
-        since, until = _typed(max(start, figures.since)), _typed(start + period.step)
+        since, until = _typed(max(start, figures.since)), _typed(start + figures.period.step)
         link = visit.url("/decisions", since=since, until=until, revision=revision)
-        return Column(f"{period.name(start)}: {counts}", parts, link)
-
-    columns = {start: column(start, stats) for start, stats in figures.series.items()}
-    return charts.over_time(period, figures.since, columns)
+        columns[start] = Column(counts, parts, link)
+    return charts.over_time(figures.period, figures.since, columns)
 
 
 def _coverage(figures: _Figures, expected: float | None) -> Chart:
-    period = figures.period
-    columns = {
-        start: Column(
-            f"{period.name(start)}: {percent(s.coverage)} of {plural(s.checked, 'checked draft')}",
-            {"allow": s.coverage, "rest": 1 - s.coverage},
-        )
-        for start, s in figures.series.items()
-        if s.checked
-    }
+    period, columns = figures.period, {}
+    for start, stats in figures.series.items():
+        if stats.checked:
+            caption = f"{percent(stats.coverage)} of {plural(stats.checked, 'checked draft')}"
+            columns[start] = Column(caption, {"allow": stats.coverage, "rest": 1 - stats.coverage})
     lines = [] if expected is None else [Mark(expected, f"calibration {percent(expected)}")]
     return charts.over_time(period, figures.since, columns, top=1, write=percent, lines=lines)
 
 
 def _calls(figures: _Figures) -> Chart:
-    columns = {
-        start: Column(
-            f"{figures.period.name(start)}: {plural(s.calls, 'call')}, "
-            f"{whole(s.input_tokens)} tokens in, {whole(s.output_tokens)} out",
-            {"within": s.calls},
-        )
-        for start, s in figures.series.items()
-    }
+    columns = {}
+    for start, stats in figures.series.items():
+        tokens = f"{whole(stats.input_tokens)} tokens in, {whole(stats.output_tokens)} out"
+        columns[start] = Column(f"{plural(stats.calls, 'call')}, {tokens}", {"within": stats.calls})
     return charts.over_time(figures.period, figures.since, columns)

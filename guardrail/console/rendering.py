@@ -7,7 +7,6 @@ with its address, which a model may have made up, and is never followed or fetch
 import re
 from bisect import bisect_right
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
 from itertools import chain, groupby, pairwise
 from typing import TypeAlias
 
@@ -21,6 +20,8 @@ from guardrail.text.trimming import Span
 
 Wrap: TypeAlias = Callable[[int, Markup, bool], str]
 """The HTML for a piece of a span, given the span's index, the piece, and if it is the first."""
+_Run: TypeAlias = tuple[int | None, str]
+"""The index of the span that some text lies in, if any, and that text or its HTML."""
 
 # As when splitting into parts, only fences make code. Syntax that would hide text is disabled.
 _PARSER = (
@@ -51,14 +52,6 @@ def rendered(reading: Reading, spans: Sequence[Span] = (), caller: Wrap | None =
             middle = min(max(start, json_start), end)
             html += (writer.markdown(start, middle), writer.verbatim(middle, end))
     return Markup("".join(html))
-
-
-@dataclass(frozen=True)
-class _Run:
-    """Text that lies in one span or in none, and has one style."""
-
-    span: int | None
-    html: str
 
 
 class _Writer:
@@ -145,12 +138,12 @@ class _Writer:
         opening = "".join(f"<{tag}>" for tag in styles)
         closing = "".join(f"</{tag}>" for tag in reversed(styles))
         for span, pieces in groupby(self._pieces(text), key=lambda piece: piece[0]):
-            yield _Run(span, f"{opening}{escape(''.join(p for _, p in pieces))}{closing}")
+            yield span, f"{opening}{escape(''.join(p for _, p in pieces))}{closing}"
 
-    def _pieces(self, text: str) -> Iterator[tuple[int | None, str]]:
+    def _pieces(self, text: str) -> Iterator[_Run]:
         for word in re.findall(r"\w+|\s+|.", text):
             if word.isspace() or (start := self._find(word)) is None:
-                yield self._between(word).span, word
+                yield self._between(word)
                 continue
             end, edges = self._cursor, self._edges
             cuts = edges[bisect_right(edges, start) : bisect_right(edges, end - 1)]
@@ -160,7 +153,7 @@ class _Writer:
     def _between(self, html: str) -> _Run:
         """Make a run for a separator, which is in a span only if the span continues after it."""
         span = self._span_at(self._cursor - 1)
-        return _Run(span if span == self._span_at(self._cursor) else None, html)
+        return span if span == self._span_at(self._cursor) else None, html
 
     def _span_at(self, offset: int) -> int | None:
         index = bisect_right(self._spans, offset, key=lambda span: span[0]) - 1
@@ -168,8 +161,8 @@ class _Writer:
 
     def _marked(self, runs: Iterator[_Run]) -> str:
         html = []
-        for span, same in groupby(runs, key=lambda run: run.span):
-            piece = Markup("".join(run.html for run in same))
+        for span, same in groupby(runs, key=lambda run: run[0]):
+            piece = Markup("".join(text for _, text in same))
             if span is None or self._wrap is None:
                 html.append(str(piece))
             else:

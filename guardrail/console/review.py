@@ -4,6 +4,7 @@ A draft is only ever shown at an address that has its id. A browser puts typed t
 address, so a page that showed whichever draft was next would put it under the wrong one.
 """
 
+from dataclasses import dataclass
 from typing import Annotated
 
 from fastapi import APIRouter, Depends, Form, Query
@@ -15,24 +16,21 @@ from guardrail.audit.review.labels import in_draft
 from guardrail.audit.review.queue import trimmed
 from guardrail.base.errors import InputError
 from guardrail.console.decisions import LabelForm, MarksForm, VerdictForm, find
-from guardrail.console.session import OWN_FORM, Admitted
+from guardrail.console.session import Admitted
 
 router = APIRouter(prefix="/review")
 
 _PAGE = 50
 
 
+@dataclass
 class _Queue:
     """The drafts that a reviewer has chosen to work on. The list starts `after` an id."""
 
-    def __init__(
-        self,
-        visit: Admitted,
-        kind: Waiting | None = None,
-        after: str | None = None,
-        every_policy: bool = False,
-    ) -> None:
-        self.visit, self.kind, self.after, self.every_policy = visit, kind, after, every_policy
+    visit: Admitted
+    kind: Waiting | None = None
+    after: str | None = None
+    every_policy: bool = False
 
     @property
     def policy(self) -> str | None:
@@ -97,7 +95,7 @@ def draft(
     return queue.move_on(past or queue.after, done) or queue.page(None)
 
 
-@router.post("", dependencies=OWN_FORM)
+@router.post("")
 def resolve(queue: _ChosenQueue, id: str, form: Annotated[VerdictForm, Form()]) -> Response:
     visit, name = queue.visit, queue.visit.visitor.name
     log, entry = find(visit, id, turn=True)
@@ -113,7 +111,7 @@ def resolve(queue: _ChosenQueue, id: str, form: Annotated[VerdictForm, Form()]) 
     return visit.redirect(queue.url(past=id, done=id))
 
 
-@router.post("/label", dependencies=OWN_FORM)
+@router.post("/label")
 def label(queue: _ChosenQueue, id: str, form: Annotated[LabelForm, Form()]) -> Response:
     visit = queue.visit
     log, entry = find(visit, id, turn=True)

@@ -49,55 +49,6 @@ class _Visitor:
     is_new: bool = True
     """The browser does not have the cookie yet."""
 
-    def sent(self, request: Request, token: str) -> bool:
-        """Whether a form comes from a page that this console gave to this visitor."""
-        return _is_same_origin(request) and _equal(token, self.token)
-
-
-class Access:
-    """Checks the admin key, and reads and writes the session cookie."""
-
-    def __init__(self, admin_key: str | None) -> None:
-        if admin_key is not None and not admin_key.strip():
-            raise ValueError("admin_key is empty. Give a key, or None for a console open to all.")
-        self._key = admin_key
-        # Never sign an anonymous visitor's cookie with the key: it would allow offline guessing.
-        self._stranger = _signer("no secret")
-        self._admin = _signer(admin_key) if admin_key else self._stranger
-
-    @property
-    def needs_key(self) -> bool:
-        return self._key is not None
-
-    def visitor(self, request: Request) -> _Visitor:
-        for signer in (self._admin, self._stranger):
-            try:
-                content = signer.loads(request.cookies.get(COOKIE, ""), max_age=SESSION_SECONDS)
-            except BadData:
-                continue
-            match content:
-                case [str(name), str(token)] if token:
-                    return _Visitor(signer is self._admin, name, token, is_new=False)
-        return _Visitor(admitted=not self.needs_key)
-
-    def sign_in(self, name: str, key: str) -> _Visitor | None:
-        if self._key is not None and not _equal(key.strip(), self._key.strip()):
-            return None
-        return _Visitor(admitted=True, name=name or _UNNAMED)
-
-    def remember(self, visitor: _Visitor, request: Request, response: Response) -> None:
-        signer = self._admin if visitor.admitted else self._stranger
-        response.set_cookie(
-            COOKIE,
-            signer.dumps([visitor.name, visitor.token]),
-            max_age=SESSION_SECONDS,
-            path=request.scope.get("root_path") or "/",
-            # Behind a proxy that ends TLS, only the origin tells what the browser is using.
-            secure=request.headers.get("origin", str(request.url)).startswith("https://"),
-            httponly=True,
-            samesite="lax",
-        )
-
 
 @dataclass
 class _Slot:
@@ -127,12 +78,32 @@ class Recent:
 
 @dataclass(frozen=True)
 class Site:
+    """What all requests to one console share."""
+
     policies: Callable[[], Mapping[str, Guard]]
-    access: Access
+    admin_key: str | None = field(repr=False)
     templates: Environment
     refused_edits: Callable[[], Mapping[str, str]]
     recent: Recent = field(default_factory=Recent)
     attempts: Attempts = field(default_factory=Attempts)
+
+    @property
+    def needs_key(self) -> bool:
+        return self.admin_key is not None
+
+    def signer(self, admitted: bool) -> URLSafeTimedSerializer:
+        # Never sign an anonymous visitor's cookie with the key: it would allow offline guessing.
+        secret = self.admin_key if admitted and self.admin_key else "no secret"
+        options = {"key_derivation": "hmac", "digest_method": "sha256"}
+        return URLSafeTimedSerializer(_bytes(secret), salt=COOKIE, signer_kwargs=options)
+
+    def visitor(self, cookie: str) -> _Visitor:
+        for admitted in (True, False):
+            with suppress(BadData):
+                match self.signer(admitted).loads(cookie, max_age=SESSION_SECONDS):
+                    case [str(name), str(token)] if token:
+                        return _Visitor(admitted, name, token, is_new=False)
+        return _Visitor(admitted=not self.needs_key)
 
 
 class SignInFirst(Exception):
@@ -145,7 +116,7 @@ class Visit:
     def __init__(self, request: Request) -> None:
         self.request = request
         self.site: Site = request.app.state.site
-        self.visitor: _Visitor = self.site.access.visitor(request)
+        self.visitor = self.site.visitor(request.cookies.get(COOKIE, ""))
         self.root: str = request.scope.get("root_path", "")
         self.path = request.url.path.removeprefix(self.root)
         self.query = {key: value for key, value in request.query_params.items() if value}
@@ -188,7 +159,8 @@ class Visit:
     @property
     def has_own_form(self) -> bool:
         """Whether the form comes from a page that this console gave to this session."""
-        return self.visitor.sent(self.request, str(self.form.get("token", "")))
+        token = str(self.form.get("token", ""))
+        return _is_same_origin(self.request) and _equal(token, self.visitor.token)
 
     def check_form(self) -> None:
         if not self.has_own_form:
@@ -210,21 +182,36 @@ class Visit:
 
     def page(self, template: str, status: int = 200, /, **context: Any) -> Response:
         html = self.site.templates.get_template(template).render(visit=self, **context)
-        response = HTMLResponse(html.encode(errors="replace"), status)
-        if self.visitor.is_new:
-            self.site.access.remember(self.visitor, self.request, response)
-        return response
+        return self._with_cookie(HTMLResponse(html.encode(errors="replace"), status))
 
-    def redirect(self, url: str, as_visitor: _Visitor | None = None, status: int = 303) -> Response:
-        response = RedirectResponse(url, status)
-        if as_visitor or self.visitor.is_new:
-            self.site.access.remember(as_visitor or self.visitor, self.request, response)
+    def redirect(self, url: str, status: int = 303) -> Response:
+        return self._with_cookie(RedirectResponse(url, status))
+
+    def _with_cookie(self, response: Response) -> Response:
+        visitor, request = self.visitor, self.request
+        if visitor.is_new:
+            response.set_cookie(
+                COOKIE,
+                self.site.signer(visitor.admitted).dumps([visitor.name, visitor.token]),
+                max_age=SESSION_SECONDS,
+                path=self.root or "/",
+                # Behind a proxy that ends TLS, only the origin tells what the browser is using.
+                secure=request.headers.get("origin", str(request.url)).startswith("https://"),
+                httponly=True,
+                samesite="lax",
+            )
         return response
 
 
 async def _anyone(request: Request) -> Visit:
+    """Refuse a form from another origin, on every route.
+
+    The route checks the form's token, so that it can hand back what was typed in an ended session.
+    """
     if request.method == "POST":
         request.state.form = await request.form()
+    if request.method == "POST" and not _is_same_origin(request):
+        raise HTTPException(403, "This form did not come from the console. Nothing was changed.")
     return Visit(request)
 
 
@@ -240,22 +227,12 @@ async def _admitted(visit: _Anyone) -> Visit:
 Admitted = Annotated[Visit, Depends(_admitted)]
 
 
-async def _from_here(visit: _Anyone) -> None:
-    if not _is_same_origin(visit.request):
-        raise HTTPException(403, "This form did not come from the console. Nothing was changed.")
-
-
-OWN_FORM = [Depends(_from_here)]
-"""The dependencies of every route that takes a form. The route itself calls `Visit.check_form`,
-so that it can hand back what was typed in a session that has ended."""
-
-
 @router.get("/login")
 def login_form(visit: _Anyone, next: str | None = None) -> Response:
     return ask_for_key(visit, next)
 
 
-@router.post("/login", dependencies=OWN_FORM)
+@router.post("/login")
 def login(
     visit: _Anyone,
     name: Annotated[str, Form(max_length=_LONGEST_NAME)] = "",
@@ -267,35 +244,30 @@ def login(
         return ask_for_key(visit, next, 403, "This form had expired. Sign in again.")
     address = visit.request.client.host if visit.request.client else ""
     if seconds := visit.site.attempts.wait(address):
-        return ask_for_key(
-            visit, next, 429, f"Too many wrong keys. Try again in {seconds} seconds."
-        )
-    visitor = visit.site.access.sign_in(name.strip(), key)
-    if visitor is None:
+        problem = f"Too many wrong keys. Try again in {seconds} seconds."
+        return ask_for_key(visit, next, 429, problem)
+    if visit.site.admin_key is not None and not _equal(key.strip(), visit.site.admin_key.strip()):
         visit.site.attempts.failed(address)
         return ask_for_key(visit, next, 403, "That is not the admin key.")
+    visit.visitor = _Visitor(admitted=True, name=name.strip() or _UNNAMED)
     if not _OWN_PAGE.fullmatch(next):
-        return visit.redirect(visit.url("/"), visitor)
+        return visit.redirect(visit.url("/"))
     # A 307 resends the form. Its CSRF token is stale, so the page shows it and saves nothing.
-    return visit.redirect(visit.root + next, visitor, 307 if resend else 303)
+    return visit.redirect(visit.root + next, 307 if resend else 303)
 
 
-@router.post("/logout", dependencies=OWN_FORM)
+@router.post("/logout")
 def logout(visit: _Anyone) -> Response:
     if visit.visitor.admitted and not visit.has_own_form:
         raise HTTPException(403, "This page was from an earlier session. Sign out again.")
-    return visit.redirect(visit.url("/login"), _Visitor(admitted=False))
+    visit.visitor = _Visitor(admitted=False)
+    return visit.redirect(visit.url("/login"))
 
 
 def ask_for_key(
     visit: Visit, next: str | None, status: int = 200, problem: str | None = None
 ) -> Response:
     return visit.page("login.html", status, next=next, problem=problem)
-
-
-def _signer(secret: str) -> URLSafeTimedSerializer:
-    options = {"key_derivation": "hmac", "digest_method": "sha256"}
-    return URLSafeTimedSerializer(_bytes(secret), salt=COOKIE, signer_kwargs=options)
 
 
 def _is_same_origin(request: Request) -> bool:
