@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
+from dataclasses import KW_ONLY, dataclass
 from difflib import get_close_matches
 
 
@@ -32,13 +33,14 @@ class CheckFailed(GuardrailError):
     """
 
 
+@dataclass(eq=False, repr=False)
 class ModelError(GuardrailError):
     """A call to a model failed. A guard raises it when there is no draft to check.
 
     A custom `Model` raises it to report a failure. If the `prepare()` of a model or a detector
     fails, the status is 503, no call is made, and the next request tries again.
 
-    Args:
+    Attributes:
         message: What the caller is told. It must not quote the model.
         status: The provider's HTTP status, if there was one.
         retryable: Whether the guard should try the call again.
@@ -50,51 +52,39 @@ class ModelError(GuardrailError):
         calls: How many requests to the provider the failed call took.
     """
 
-    def __init__(
-        self,
-        message: str,
-        *,
-        status: int | None = None,
-        retryable: bool = False,
-        retry_after: float | None = None,
-        detail: str | None = None,
-        decision_id: str | None = None,
-        code: str | None = None,
-        param: str | None = None,
-        calls: int = 1,
-    ) -> None:
-        super().__init__(message)
-        self.status = status
-        self.retryable = retryable
-        self.retry_after = retry_after
-        self.detail = detail
-        self.decision_id = decision_id
-        self.code = code
-        self.param = param
-        self.calls = calls
+    message: str
+    _: KW_ONLY
+    status: int | None = None
+    retryable: bool = False
+    retry_after: float | None = None
+    detail: str | None = None
+    decision_id: str | None = None
+    code: str | None = None
+    param: str | None = None
+    calls: int = 1
+
+    def __post_init__(self) -> None:
+        self.args = (self.message,)
 
 
+@dataclass(eq=False, repr=False)
 class NotCertified(GuardrailError):
     """The labelled rows do not show that the policy keeps to the target error rate.
 
-    Args:
+    Attributes:
         message: What fell short, and what to do about it.
         max_error: The lowest target that the rows do support, or None if they support none.
         coverage: The share of answers that would be served at `max_error`.
         more_rows: About how many more rows would reach the target, or None if none would.
     """
 
-    def __init__(
-        self,
-        message: str,
-        max_error: float | None = None,
-        coverage: float | None = None,
-        more_rows: int | None = None,
-    ) -> None:
-        super().__init__(message)
-        self.max_error = max_error
-        self.coverage = coverage
-        self.more_rows = more_rows
+    message: str
+    max_error: float | None = None
+    coverage: float | None = None
+    more_rows: int | None = None
+
+    def __post_init__(self) -> None:
+        self.args = (self.message,)
 
 
 @contextmanager

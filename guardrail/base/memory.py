@@ -5,15 +5,13 @@ would push the results out, and large texts would stay in memory long after thei
 """
 
 import threading
-from collections.abc import Awaitable, Callable, Coroutine
+from collections.abc import AsyncIterator, Callable
+from contextlib import asynccontextmanager
 from contextvars import ContextVar
 from functools import cache, lru_cache, wraps
-from typing import Any, NamedTuple, ParamSpec, TypeAlias, TypeVar, cast
+from typing import Any, NamedTuple, TypeVar, cast
 
-P = ParamSpec("P")
-T = TypeVar("T")
 F = TypeVar("F", bound=Callable[..., Any])
-_Step: TypeAlias = Callable[P, Coroutine[Any, Any, T]]
 
 
 class _Memory(NamedTuple):
@@ -51,21 +49,13 @@ def remembered(function: F) -> F:
     return cast(F, recall)
 
 
-def with_memory(size: int) -> Callable[[Callable[P, Awaitable[T]]], _Step[P, T]]:
+@asynccontextmanager
+async def with_memory(size: int) -> AsyncIterator[None]:
     """Give a call its own `remembered` caches of `size` entries, unless it already has some."""
-
-    def decorate(function: Callable[P, Awaitable[T]]) -> _Step[P, T]:
-        @wraps(function)
-        async def run(*args: P.args, **kwargs: P.kwargs) -> T:
-            if _own.get():
-                return await function(*args, **kwargs)
-            token = _own.set(memory := _Memory(size, {}))
-            try:
-                return await function(*args, **kwargs)
-            finally:
-                memory.caches.clear()  # a connection opened meanwhile holds on to the context
-                _own.reset(token)
-
-        return run
-
-    return decorate
+    memory = _Memory(size, {})
+    token = _own.set(_own.get() or memory)
+    try:
+        yield
+    finally:
+        memory.caches.clear()  # a connection opened meanwhile holds on to the context
+        _own.reset(token)

@@ -6,7 +6,7 @@ import pkgutil
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from functools import cache
-from importlib.metadata import EntryPoints, entry_points
+from importlib.metadata import entry_points
 from typing import Any, Literal, TypeAlias
 
 from pydantic import ValidationError
@@ -18,6 +18,7 @@ Group: TypeAlias = Literal[
 ]
 
 _CHECKER = "a checker is a class or an object with `against_sources` or `against_probes`"
+_installed = cache(entry_points)
 
 
 @cache
@@ -93,13 +94,6 @@ def _import_path(thing: object) -> str:
     """The name under which a policy records an object that was passed in code."""
     named: Any = thing if hasattr(thing, "__qualname__") else type(thing)
     return f"{named.__module__}:{named.__qualname__}"
-
-
-@cache
-def _installed() -> EntryPoints:
-    everything = entry_points()
-    ours = (group for group in everything.groups if group.startswith("guardrail."))
-    return EntryPoints(point for group in ours for point in everything.select(group=group))
 
 
 def _is_checker(thing: object) -> bool:
