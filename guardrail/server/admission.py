@@ -85,13 +85,23 @@ class Keys:
 
 
 @dataclass
-class Gate:
-    """Checks API keys. After too many wrong ones, an address is locked out for a while."""
+class Admission:
+    """Wraps each endpoint in the key check and the limits, and turns errors into responses.
+
+    After too many wrong keys, an address is locked out for a while.
+    """
 
     keys: Keys
-    attempts: Attempts = field(default_factory=lambda: Attempts(_WRONG_KEYS_A_MINUTE))
-    # Address and key pairs that were accepted before, which keep working during a lockout.
-    _accepted: set[tuple[str, str]] = field(default_factory=set, repr=False)
+    metrics: GatewayMetrics
+    max_body_bytes: int
+    max_in_flight: int
+
+    def __post_init__(self) -> None:
+        self._attempts = Attempts(_WRONG_KEYS_A_MINUTE)
+        # Address and key pairs that were accepted before, which keep working during a lockout.
+        self._accepted: set[tuple[str, str]] = set()
+        self._in_flight = 0
+        self.metrics.in_flight.set_function(lambda: self._in_flight)
 
     def admit(self, request: Request) -> bool:
         """Whether this request may use the API."""
@@ -103,16 +113,16 @@ class Gate:
         if not shown:
             return False
         is_right = self.keys.holds(shown)
-        if self.attempts.wait(address):
+        if self._attempts.wait(address):
             return is_right and (address, shown) in self._accepted
         if not is_right:
-            self.attempts.failed(address)
+            self._attempts.failed(address)
         elif len(self._accepted) < _MOST_ACCEPTED:
             self._accepted.add((address, shown))
         return is_right
 
     def require(self, request: Request) -> None:
-        seconds = self.attempts.wait(_address(request))
+        seconds = self._attempts.wait(_address(request))
         if not self.admit(request):
             if seconds:
                 message = f"too many wrong keys came from this address. Try again in {seconds} s."
@@ -126,44 +136,12 @@ class Gate:
         if request.method == "POST" and is_open and media_type != "application/json":
             raise Rejected(415, "unsupported_media_type", "send `Content-Type: application/json`")
 
-
-@dataclass
-class LocalOnly:
-    """Middleware for a gateway without keys.
-
-    It serves only local requests. It checks the Host header to stop DNS rebinding, and the
-    socket's address in case the server was bound to more than loopback.
-    """
-
-    app: ASGIApp
-
-    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        app = self.app
-        if scope["type"] == "http" and not _is_local(scope):
-            message = f"without keys, only localhost is served. Set {_API_KEYS} for other names."
-            app = error_response(Rejected(403, "host_not_allowed", message), scope)
-        await app(scope, receive, send)
-
-
-@dataclass
-class Admission:
-    """Wraps each endpoint in the key check and the limits, and turns errors into responses."""
-
-    gate: Gate
-    metrics: GatewayMetrics
-    max_body_bytes: int
-    max_in_flight: int
-    in_flight: int = 0
-
-    def __post_init__(self) -> None:
-        self.metrics.in_flight.set_function(lambda: self.in_flight)
-
     def wrap(self, endpoint: Endpoint) -> ASGIApp:
         return _Application(partial(self._serve, endpoint))
 
     async def _serve(self, endpoint: Endpoint, request: Request, send: Send) -> None:
         try:
-            self.gate.require(request)
+            self.require(request)
             with self._in_flight_slot():  # before the body is read, to bound memory too
                 body = await self._read(request)
                 response = await _while_connected(request, endpoint(request, body))
@@ -189,14 +167,14 @@ class Admission:
 
     @contextmanager
     def _in_flight_slot(self) -> Iterator[None]:
-        if self.in_flight >= self.max_in_flight:
+        if self._in_flight >= self.max_in_flight:
             message = f"the gateway is at its limit of {self.max_in_flight} requests in flight"
             raise Rejected(429, "too_many_requests", message, {"retry-after": "1"})
-        self.in_flight += 1
+        self._in_flight += 1
         try:
             yield
         finally:
-            self.in_flight -= 1
+            self._in_flight -= 1
 
     async def _read(self, request: Request) -> bytes:
         self._check_size(int(request.headers.get("content-length", 0)))
@@ -216,6 +194,24 @@ class Admission:
         if size > self.max_body_bytes:
             message = f"the body is over the gateway's limit of {self.max_body_bytes:,} bytes"
             raise Rejected(413, "request_too_large", message)
+
+
+@dataclass
+class LocalOnly:
+    """Middleware for a gateway without keys.
+
+    It serves only local requests. It checks the Host header to stop DNS rebinding, and the
+    socket's address in case the server was bound to more than loopback.
+    """
+
+    app: ASGIApp
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        app = self.app
+        if scope["type"] == "http" and not _is_local(scope):
+            message = f"without keys, only localhost is served. Set {_API_KEYS} for other names."
+            app = error_response(Rejected(403, "host_not_allowed", message), scope)
+        await app(scope, receive, send)
 
 
 @dataclass

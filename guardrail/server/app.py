@@ -18,7 +18,7 @@ from starlette.routing import Route
 from guardrail.audit import AuditLog, Filter
 from guardrail.base.concurrency import in_thread
 from guardrail.base.errors import GuardrailError
-from guardrail.server.admission import ADMIN_KEY, Admission, Gate, Keys, LocalOnly
+from guardrail.server.admission import ADMIN_KEY, Admission, Keys, LocalOnly
 from guardrail.server.api import Api
 from guardrail.server.errors import Rejected, error_response, log, loggable
 from guardrail.server.monitoring import GatewayMetrics, RequestLog
@@ -81,7 +81,7 @@ class Gateway:
     _bounded_at: float = -math.inf
 
     def __post_init__(self) -> None:
-        self._gate = Gate(self.keys)
+        self._gate = Admission(self.keys, self.metrics, self.max_body_bytes, self.max_in_flight)
 
     def app(self) -> FastAPI:
         app = FastAPI(
@@ -91,9 +91,8 @@ class Gateway:
             # FastAPI continues an incoming trace. Its log events would quote exceptions.
             telemetry={"logs": False, "operation_spans": False},
         )
-        admission = Admission(self._gate, self.metrics, self.max_body_bytes, self.max_in_flight)
         for method, path, endpoint in Api(self.policies, self.metrics, self.trust_clients).routes():
-            app.routes.append(Route(path, admission.wrap(endpoint), methods=[method]))
+            app.routes.append(Route(path, self._gate.wrap(endpoint), methods=[method]))
         app.add_route("/healthz", self._health)
         app.add_route("/metrics", self._scrape)
         app.add_route("/", _to_console)

@@ -3,12 +3,13 @@
 Neither holds a question, an answer or a path that a client wrote. A gateway has its own registry.
 """
 
+import json
 import logging
 import time
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from datetime import UTC, datetime
 
-import structlog
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, ProcessCollector
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
@@ -26,12 +27,6 @@ _FAILED_DRAFT = ("There is no draft", "The draft broke off")
 
 request_log = logging.getLogger("guardrail.server.requests")
 
-_logger = structlog.wrap_logger(
-    request_log,
-    processors=[structlog.processors.TimeStamper("iso"), structlog.processors.JSONRenderer()],
-    wrapper_class=structlog.stdlib.BoundLogger,
-).bind()
-
 
 class GatewayMetrics(Collector):
     def __init__(self) -> None:
@@ -42,6 +37,9 @@ class GatewayMetrics(Collector):
 
         def counter(name: str, meaning: str, *labels: str) -> Counter:
             return Counter(f"guardrail_{name}", meaning, labels, registry=registry)
+
+        def gauge(name: str, meaning: str) -> Gauge:
+            return Gauge(f"guardrail_{name}", meaning, registry=registry)
 
         self.responses = counter("responses", "Responses of the API.", "status")
         self._decisions = counter("decisions", "Decisions.", "policy", "action")
@@ -64,16 +62,11 @@ class GatewayMetrics(Collector):
             buckets=_SECONDS,
             registry=registry,
         )
-        self.in_flight = Gauge(
-            "guardrail_requests_in_flight", "API requests in progress.", registry=registry
-        )
-        self.pending = Gauge(
-            "guardrail_pending_checks", "Checks that monitors have yet to make.", registry=registry
-        )
-        self.broken_edits = Gauge(
-            "guardrail_broken_policy_edits",
+        self.in_flight = gauge("requests_in_flight", "API requests in progress.")
+        self.pending = gauge("pending_checks", "Checks that monitors have yet to make.")
+        self.broken_edits = gauge(
+            "broken_policy_edits",
             "Policies whose file does not load, so that an older revision is in force.",
-            registry=registry,
         )
 
     def collect(self) -> Iterator[Metric]:
@@ -143,18 +136,19 @@ class RequestLog:
             return await self.app(scope, receive, noting)
         finally:
             headers = Headers(scope=start)
-            ending = {"status": start["status"], "action": headers.get(ACTION_HEADER)}
-            ending |= scope.get("state", {}).get("ending", {})  # a stream knows these only now
-            _logger.info(
-                "request",
-                method=scope["method"],
-                route=route,
-                status=ending["status"],
-                ms=round(1000 * (time.perf_counter() - began), 1),
-                client=(scope.get("client") or [None])[0],
-                decision_id=headers.get(DECISION_HEADER),
-                action=ending["action"],
-            )
+            line = {
+                "method": scope["method"],
+                "route": route,
+                "status": start["status"],
+                "ms": round(1000 * (time.perf_counter() - began), 1),
+                "client": (scope.get("client") or [None])[0],
+                "decision_id": headers.get(DECISION_HEADER),
+                "action": headers.get(ACTION_HEADER),
+                "event": "request",
+                "timestamp": datetime.now(UTC).isoformat().replace("+00:00", "Z"),
+            }
+            line |= scope.get("state", {}).get("ending", {})  # a stream's own status and action
+            request_log.info(json.dumps(line))
 
 
 def _route(scope: Scope) -> str | None:

@@ -42,7 +42,8 @@ class ChatBody(MessagesBody, Conversation):
                 case Piece(native={"choices": [choice, *_]} as chunk):  # only from a monitor
                     is_relayed = True
                     logprobs = presenter.as_asked(choice.get("logprobs"))
-                    yield frame(chunk | _chunk(head, _delta(choice["delta"]), logprobs=logprobs))
+                    delta = without(choice["delta"], "role")
+                    yield frame(chunk | _chunk(head, delta, logprobs=logprobs))
                 case Piece(text=text) if text:
                     sent += len(text)
                     yield frame(_chunk(head, {"content": text}))
@@ -63,17 +64,13 @@ class ChatBody(MessagesBody, Conversation):
 
 
 def _unsent(head: ReplyHead, choice: Json, sent: int) -> Iterator[Json]:
-    delta = _delta(choice["message"])
+    delta = without(choice["message"], "role")
     if sent and (rest := delta.pop("content", "")[sent:]):
         delta["content"] = rest
     if calls := delta.pop("tool_calls", None):
         delta["tool_calls"] = [{**call, "index": index} for index, call in enumerate(calls)]
     if delta or choice.get("logprobs"):
         yield _chunk(head, delta, logprobs=choice.get("logprobs"))
-
-
-def _delta(message: Json) -> Json:
-    return without(message, "role")
 
 
 def _chunk(head: ReplyHead, delta: Json, **fields: Any) -> Json:

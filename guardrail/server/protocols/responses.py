@@ -10,7 +10,7 @@ from guardrail.server.bodies import json_object
 from guardrail.server.errors import Rejected
 from guardrail.server.protocols.contract import Conversation, Pieces
 from guardrail.server.reasoning import REASONING_FIELDS, reasoning_of
-from guardrail.server.replies import Json, Presenter, ReplyHead, encode, frame, pick
+from guardrail.server.replies import Json, Presenter, ReplyHead, encode, frame, pick, without
 from guardrail.values.answer import Piece
 from guardrail.values.request import Message, text_of
 
@@ -75,7 +75,11 @@ class ResponsesBody(Conversation):
         numbers = count()
 
         def framed(*events: Event) -> bytes:
-            return b"".join(_frame(kind, fields, next(numbers)) for kind, fields in events)
+            numbered = (
+                {"type": f"response.{kind}", "sequence_number": next(numbers), **fields}
+                for kind, fields in events
+            )
+            return b"".join(frame(event, str(event["type"])) for event in numbered)
 
         begun = {"response": self._response(head)}
         yield framed(("created", begun), ("in_progress", begun))
@@ -132,12 +136,10 @@ class ResponsesBody(Conversation):
 
 def _params(fields: Json) -> Json:
     """The settings under their chat names. Those that are not known pass as they are."""
-    params = {key: value for key, value in fields.items() if value is not None}
+    params = without(fields, *_NOT_SENT)
     for key, advice in _NEEDS_STATE.items():
         if params.pop(key, None):
             raise InputError(f"{key}: {advice}")
-    for key in _NOT_SENT:
-        params.pop(key, None)
     if "max_output_tokens" in params:
         params["max_tokens"] = params.pop("max_output_tokens")
     included = _take(params, "include", list)
@@ -292,9 +294,10 @@ def _output(choice: Json, key: str) -> Iterator[Json]:
         summary = [{"type": "summary_text", "text": text}] if isinstance(text, str) else []
         yield {"type": "reasoning", "id": f"rs_{key}", "summary": summary, **held}
     calls = message.get("tool_calls") or ()
+    transcript = (message.get("audio") or {}).get("transcript")  # this API cannot output audio
     if message.get("refusal"):
         yield _message(key, {"type": "refusal", "refusal": message["refusal"]})
-    elif (text := text_of(message) or _transcript(message)) or not calls:
+    elif (text := text_of(message) or str(transcript or "")) or not calls:
         yield _said(key, text, choice)
     for number, call in enumerate(calls):
         arguments = call["function"].get("arguments", "")
@@ -306,11 +309,6 @@ def _output(choice: Json, key: str) -> Iterator[Json]:
             "arguments": arguments if isinstance(arguments, str) else encode(arguments).decode(),
             "status": "completed",
         }
-
-
-def _transcript(message: Message) -> str:
-    """Return an audio reply's transcript, since this API cannot output audio."""
-    return str((message.get("audio") or {}).get("transcript") or "")
 
 
 def _message(key: str, part: Json) -> Json:
@@ -380,8 +378,3 @@ def _closing(output: list[Json], sent: str) -> Iterator[Event]:
 
 def _place(item: Json, index: int, **fields: Any) -> Json:
     return {"item_id": item["id"], "output_index": index, **fields}
-
-
-def _frame(kind: str, fields: Json, number: int) -> bytes:
-    event: Json = {"type": f"response.{kind}", "sequence_number": number, **fields}
-    return frame(event, event["type"])
