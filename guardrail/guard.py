@@ -149,7 +149,8 @@ class Guard:
 
     async def aask(self, question: Prompt, **keywords: Unpack[Keywords]) -> Decision:
         """The async form of `ask`, with the same arguments, result and errors."""
-        return await self._decide(question, None, keywords)
+        request, labels = self._request(question, **keywords)
+        return (await self.run(request, **labels)).decision
 
     def stream(self, question: Prompt, **keywords: Unpack[Keywords]) -> Stream:
         """Get the answer's text in pieces, each as early as the policy allows.
@@ -170,11 +171,13 @@ class Guard:
         Raises:
             GuardrailError: Any error of `ask`, here or while iterating.
         """
-        return Stream(self._items(question, keywords))
+        request, labels = self._request(question, **keywords)
+        return Stream(self.run_stream(request, **labels))
 
     def astream(self, question: Prompt, **keywords: Unpack[Keywords]) -> AsyncStream:
         """The form of `stream` for `async for`, with the same arguments and errors."""
-        return AsyncStream(self._items(question, keywords))
+        request, labels = self._request(question, **keywords)
+        return AsyncStream(self.run_stream(request, **labels))
 
     def check(self, question: Prompt, answer: str, **keywords: Unpack[Keywords]) -> Decision:
         """Check an answer that you already have.
@@ -198,7 +201,8 @@ class Guard:
         """The async form of `check`, with the same arguments, result and errors."""
         if not isinstance(answer, str):
             raise InputError(f"the answer must be text, not {type(answer).__name__}")
-        return await self._decide(question, Answer(answer), keywords)
+        request, labels = self._request(question, **keywords)
+        return (await self.run(request, given=Answer(answer), **labels)).decision
 
     async def run(
         self,
@@ -332,12 +336,12 @@ class Guard:
         """Take a request through every step. No text leaves before the last one."""
         async with self._audit_row(request, given, **keywords) as row:
             async with self._pipeline.running(request, given=given, tags=row.start.tags) as run:
-                row.if_cancelled = lambda: run.record
+                row.if_cancelled = run.finish
                 await run.get_draft()  # 1. Draft: ask the model, or take the given answer.
                 await run.split_into_parts()  # 2. Split it into sentences and list items.
                 await run.check_and_decide()  # 3. Check them, until 4. a rule decides.
                 await run.mend()  # 5. Rewrite what is doubted, or retry a call; check again.
-            record = await self._escalations.follow(run.record)  # A stronger model repeats 1 to 5.
+            record = await self._escalations.follow(run.finish())  # A stronger model redoes 1 to 5.
             record = await row.commit(record)  # 6. Record it in the audit log.
         return release(record)  # 7. Release what the decision allows.
 
@@ -408,38 +412,11 @@ class Guard:
             if row.decision:
                 span.update(telemetry.attributes(row.decision))
 
-    async def _decide(self, question: Prompt, given: Answer | None, keywords: Keywords) -> Decision:
-        request, labels = self._request(question, **keywords)
-        return (await self.run(request, given=given, **labels)).decision
-
-    def _items(
-        self, question: Prompt, keywords: Keywords
-    ) -> AsyncGenerator[Piece | GuardResult, None]:
-        request, labels = self._request(question, **keywords)
-        return self.run_stream(request, **labels)
-
-    def _request(
-        self,
-        question: Prompt,
-        /,
-        *,
-        context: Context | None = None,
-        images: Sequence[ImageInput] = (),
-        params: Mapping[str, Any] | None = None,
-        reword: str | None = None,
-        user: str | None = None,
-        tags: Mapping[str, str] | None = None,
-    ) -> tuple[Request, RunKeywords]:
-        request = Request.of(
-            question,
-            images=images,
-            params=params,
-            reword=reword,
-            context=context,
-            max_image_bytes=self.policy.limits.image_bytes,
-            max_chars=self.policy.longest_prompt,
-        )
-        return request, {"user": user, "tags": tags}
+    def _request(self, question: Prompt, /, **keywords: Any) -> tuple[Request, RunKeywords]:
+        """Split the keywords of `ask` into the request, and the labels for its decision."""
+        labels = RunKeywords(user=keywords.pop("user", None), tags=keywords.pop("tags", None))
+        size, length = self.policy.limits.image_bytes, self.policy.longest_prompt
+        return Request.of(question, max_image_bytes=size, max_chars=length, **keywords), labels
 
     async def _admit(self, request: Request, given: Answer | None) -> None:
         """Validate the input. Outside enforce mode, a long prompt only fails its check."""

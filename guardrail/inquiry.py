@@ -9,9 +9,9 @@ from __future__ import annotations
 import asyncio
 import copy
 import math
-from collections.abc import Awaitable, Callable, Collection, Iterable, Iterator, Sequence
+from collections.abc import Awaitable, Callable, Collection, Iterable, Sequence
 from dataclasses import dataclass, field, replace
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any, Protocol, TypeAlias
 
 from guardrail.base.concurrency import in_thread
@@ -20,7 +20,7 @@ from guardrail.base.plugins import Plugin
 from guardrail.text.parts import Part
 from guardrail.text.reading import Reading, read
 from guardrail.text.unfinished import usable
-from guardrail.values.answer import Answer, ToolCall, Usage
+from guardrail.values.answer import Answer, Usage
 from guardrail.values.model import Model, ModelSpec
 from guardrail.values.request import Request, text_of
 
@@ -34,6 +34,7 @@ JUDGING_SOURCES, JUDGING_PROBES = JUDGING = ("judge of sources", "judge of probe
 
 _Slot: TypeAlias = tuple[Plugin, float, int, int]  # perturber, temperature, wording, replication
 _Key: TypeAlias = _Slot | tuple[str, str]  # or an aside's kind and prompt
+_Ask: TypeAlias = Callable[[], Awaitable[Answer]]
 
 
 class Inquiry:
@@ -65,7 +66,7 @@ class Inquiry:
         """A checker's cache, kept across probe rounds and across the checks of one stream."""
         self._needed, self._may_probe, self._skips_tool = needed, may_probe, skips_tool
         self._request = request
-        self.wave: int | None = None
+        self.round_size: int | None = None
         """Under early stopping, how many wordings the current probe round may ask."""
         self._source = source
         self._probings = tuple(probings)
@@ -102,20 +103,6 @@ class Inquiry:
         """The offset in `reading.text` of the tools that the draft would run, if there are any."""
         acts = self.request.would_act(self.draft.tool_calls)
         return self.draft.content.rfind("\n") + 1 if acts else None
-
-    def call_of(self, part: Part) -> ToolCall | None:
-        """Find the tool call that a part is an argument of.
-
-        Args:
-            part: One of `reading.parts`.
-
-        Returns:
-            That call, or None for any other part.
-        """
-        calls, start = self.draft.tool_calls, self.calls_start
-        if start is None or part.start < start or part.field is None:
-            return None
-        return calls[index if isinstance(index := part.field.path[0], int) else 0]
 
     def about(self, draft: Answer, *, is_mended: bool) -> Inquiry:
         """Turn to another answer to the same request. The guard does that, and no detector need.
@@ -194,14 +181,12 @@ class Inquiry:
         Raises:
             CheckFailed: The call failed, or the model was not declared.
         """
+        other = [built for spec, built in self._other_models if spec == model][:1]
+        if model and not other:
+            raise CheckFailed(f"the {kind} call is for a model that was not declared")
         key = kind, request.prompt
-        if key not in self._calls:
-            other = [built for spec, built in self._other_models if spec == model][:1]
-            if model and not other:
-                raise CheckFailed(f"the {kind} call is for a model that was not declared")
-            request = replace(request, purpose="aside")
-            self._launch(key, Probe(*key), lambda: self._source.aside(kind, request, *other))
-        probe = await asyncio.shield(self._calls[key])
+        ask = partial(self._source.aside, kind, replace(request, purpose="aside"), *other)
+        probe = await asyncio.shield(self._call(key, Probe(*key), ask))
         if probe.answer is None:
             if kind in JUDGING:
                 raise JudgeFailed(f"the call to the judge failed ({probe.error})")
@@ -226,7 +211,11 @@ class Inquiry:
         return tuple(self._sent.values())
 
     def _is_exempt(self, part: Part) -> bool:
-        return (call := self.call_of(part)) is not None and self._skips_tool(call.name)
+        """Whether the part is an argument of a tool that the policy does not check."""
+        if self.calls_start is None or part.start < self.calls_start or part.field is None:
+            return False
+        index = part.field.path[0]
+        return self._skips_tool(self.draft.tool_calls[index if isinstance(index, int) else 0].name)
 
     def _is_evidence(self, probe: Probe) -> bool:
         """Whether a probe counts. One that calls a tool counts only if the draft does too."""
@@ -244,16 +233,16 @@ class Inquiry:
         return replace(probe, answer=None, error="max_tokens cut it off before its result")
 
     async def _send(self, probing: Probing) -> list[asyncio.Task[Probe]]:
-        wordings = [self.question, *await self._reworded(probing)]
-        slots = list(_slots(probing, len(wordings)))
-        for slot in slots:
-            if slot not in self._calls:
-                self._probe(slot, probing, wordings[slot[2]])
-        return [self._calls[slot] for slot in slots]
-
-    async def _reworded(self, probing: Probing) -> list[str]:
-        wordings = await asyncio.shield(self._rewording(probing))
-        return wordings[: min(probing.probes, self.wave or probing.probes)]
+        rewordings = await asyncio.shield(self._rewording(probing))
+        most = min(probing.probes, self.round_size or probing.probes)
+        perturber, temperature = probing.perturber, probing.temperature
+        calls = []
+        for number, wording in enumerate([self.question, *rewordings[:most]]):
+            probe = Probe(perturber.name, wording, wording=number, temperature=temperature)
+            ask = partial(self._source.probe, probing, wording)
+            for replication in range(number == 0, probing.replications):
+                calls.append(self._call((perturber, temperature, number, replication), probe, ask))
+        return calls
 
     def _rewording(self, probing: Probing) -> asyncio.Task[list[str]]:
         perturber = probing.perturber
@@ -264,13 +253,9 @@ class Inquiry:
             )
         return self._rewordings[perturber]
 
-    def _probe(self, slot: _Slot, probing: Probing, question: str) -> None:
-        probe = Probe(
-            probing.perturber.name, question, wording=slot[2], temperature=probing.temperature
-        )
-        self._launch(slot, probe, lambda: self._source.probe(probing, question))
+    def _call(self, key: _Key, probe: Probe, ask: _Ask) -> asyncio.Task[Probe]:
+        """Start a call, unless it was started before."""
 
-    def _launch(self, key: _Key, probe: Probe, ask: Callable[[], Awaitable[Answer]]) -> None:
         async def observe() -> Probe:
             try:
                 async with asyncio.timeout_at(self._cutoff):
@@ -286,8 +271,10 @@ class Inquiry:
                     self._over_budget = error
             return self._sent[key]
 
-        self._sent[key] = replace(probe, error="cancelled")
-        self._calls[key] = asyncio.create_task(observe())
+        if key not in self._calls:
+            self._sent[key] = replace(probe, error="cancelled")
+            self._calls[key] = asyncio.create_task(observe())
+        return self._calls[key]
 
 
 class JudgeFailed(CheckFailed):
@@ -347,11 +334,8 @@ class BudgetSpent(CheckFailed):
 class Allowance(Protocol):
     """What is left of a budget."""
 
-    def take(self, calls: int, tokens: int) -> None:
-        """Raise `BudgetSpent`, and take nothing, if there is not that much."""
-
-    def correct(self, calls: int, tokens: int) -> None:
-        """Add what a call turned out to cost beyond what was taken for it. It may be negative."""
+    def __call__(self, calls: int, tokens: int, may_refuse: bool) -> None:
+        """Spend this much, which may be negative, or raise `BudgetSpent` and spend nothing."""
 
 
 @dataclass(frozen=True)
@@ -376,7 +360,7 @@ class Meter:
     def admit(self, request: Request) -> None:
         """Count an attempt that is about to be sent. No budget ever refuses a draft."""
         if self.allowance and request.purpose != "draft":
-            self.allowance.take(1, _estimate(request))
+            self.allowance(1, _estimate(request), may_refuse=True)
         self.calls += 1
 
     def count(self, model: str, request: Request, answer: Answer) -> None:
@@ -389,7 +373,7 @@ class Meter:
             reported = answer.usage.input_tokens + answer.usage.output_tokens
             taken = _estimate(request)
             spent = reported or taken + len(answer.content) // _CHARACTERS_PER_TOKEN
-            self.allowance.correct(answer.calls - 1, spent - taken)
+            self.allowance(answer.calls - 1, spent - taken, may_refuse=False)
 
     def charge(self, model: str, usage: Usage, *, is_check: bool) -> None:
         """Add tokens, to be priced as this model's."""
@@ -400,9 +384,3 @@ class Meter:
 def _estimate(request: Request) -> int:
     """Estimate a call's tokens from its prompt, to charge the budget before usage is known."""
     return sum(len(text_of(message)) for message in request.messages) // _CHARACTERS_PER_TOKEN
-
-
-def _slots(probing: Probing, wordings: int) -> Iterator[_Slot]:
-    for wording in range(wordings):
-        for replication in range(wording == 0, probing.replications):
-            yield probing.perturber, probing.temperature, wording, replication

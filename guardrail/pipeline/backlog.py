@@ -35,7 +35,7 @@ Store: TypeAlias = Callable[[Record], Coroutine[Any, Any, bool]]
 _log = logging.getLogger("guardrail")
 
 _QUIET = 60  # seconds between warnings
-_GLANCE = 0.5  # seconds between polls for event loops that have stopped
+_POLL_SECONDS = 0.5  # between polls for event loops that have stopped
 _LAST_WAIT = 30  # seconds that a process which is ending waits for its database
 _MOST_KEPT = 256_000_000  # bytes
 
@@ -125,14 +125,16 @@ class Backlog:
         """
         with self._lock:
             left = {job.done for job in self._jobs}
-        for seconds in _glances(timeout):
+        end = time.monotonic() + (math.inf if timeout is None else timeout)
+        while True:
             with self._lock:
                 for job in list(self._running):
                     if job.loop is blocked or not job.loop.is_running():
                         self._move(job)
                 for job, _ in self._waiting:
                     job.loop = private_loop() if job.loop is blocked else job.loop
-            if not (left := futures.wait(left, seconds).not_done):
+            left = futures.wait(left, min(end - time.monotonic(), _POLL_SECONDS)).not_done
+            if not left or time.monotonic() >= end:
                 break
         with self._lock:
             has_lost, self._has_lost = self._has_lost, False
@@ -230,15 +232,6 @@ def _call_on(loop: asyncio.AbstractEventLoop, function: Callable[..., Any], *arg
     with suppress(RuntimeError):  # it is closed
         return bool(loop.call_soon_threadsafe(function, *args))
     return False
-
-
-def _glances(timeout: float | None) -> Iterator[float]:
-    end = time.monotonic() + (math.inf if timeout is None else timeout)
-    while True:
-        left = max(0, end - time.monotonic())
-        yield min(left, _GLANCE)
-        if left <= _GLANCE:
-            return
 
 
 _busy: set[Backlog] = set()

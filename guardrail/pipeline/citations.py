@@ -5,7 +5,7 @@ from collections.abc import Collection, Iterator, Sequence
 from guardrail.inquiry import Inquiry
 from guardrail.text.trimming import Span
 from guardrail.values.decision import Citation
-from guardrail.values.request import Request
+from guardrail.values.request import Request, own_text
 from guardrail.values.scores import Excerpt, PartScore
 
 
@@ -53,7 +53,7 @@ def _cited(span: Span, excerpt: Excerpt, request: Request) -> Iterator[Citation]
     if source.passage is not None:
         places = [(source.passage, None, context[source.passage])]
     elif source.message is not None:
-        places = [(None, source.message, request.own_text(source.message))]
+        places = [(None, source.message, own_text(request, source.message))]
         places += [(index, None, passage) for index, passage in enumerate(context)]
     else:
         return

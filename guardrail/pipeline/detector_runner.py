@@ -79,7 +79,7 @@ class DetectorRunner:
             self._waves = dict.fromkeys(waves_of(self.policy))
         elif self.policy.early_stopping:
             self._waves = {wave.probes: wave for wave in self.calibration.waves}
-        self.inquiry.wave = next(iter(self._waves), None)
+        self.inquiry.round_size = next(iter(self._waves), None)
 
     @property
     def parts(self) -> tuple[PartScore, ...]:
@@ -126,32 +126,32 @@ class DetectorRunner:
         """Measure what the rules need, round by round, and return the action that they choose."""
         for probes in self._waves:
             try:
-                verdict = await self._after(probes)
+                outcome = await self._decide_with(probes)
             except JudgeFailed:
                 raise
             except CheckFailed:
                 continue  # later probes may make up for those that failed
             if not (self._has_probed or "risk" in self.signals):
-                return self._concluded(verdict)
+                return self._concluded(outcome)
             if self._is_settled(probes):
                 self.stopped_at = probes
-                return self._concluded(verdict)
-        return self._concluded(await self._after(None))
+                return self._concluded(outcome)
+        return self._concluded(await self._decide_with(None))
 
     def salvaged(self, failed: RuleOutcome) -> RuleOutcome:
         """Return the `on_error` outcome, unless it would release what a rule cuts or withholds."""
         if failed.releases and self.parts:
             with suppress(CheckFailed):
-                if (verdict := self._decide(pending=())).trimmed or not verdict.releases:
-                    return verdict
+                if (outcome := self._decide(pending=())).trimmed or not outcome.releases:
+                    return outcome
         return failed
 
-    async def _after(self, probes: int | None) -> RuleOutcome:
+    async def _decide_with(self, probes: int | None) -> RuleOutcome:
         """Decide with this many probes, or with all, and measure whatever that takes."""
-        self.inquiry.wave = probes
+        self.inquiry.round_size = probes
         self._results = {n: r for n, r in self._results.items() if not self.declarations[n].probing}
-        await self._measure(self._unasked_for(self.policy.measure))
-        if places := self._unasked_for(self.policy.measure):  # now that `has_context` is known
+        await self._measure(self._run_up_front(self.policy.measure))
+        if places := self._run_up_front(self.policy.measure):  # now that `has_context` is known
             await self._measure(places)
         while True:
             pending = [signal for signal in self.policy.signals if self._givers([signal])]
@@ -160,10 +160,10 @@ class DetectorRunner:
             except Unmeasured as lack:
                 if not (givers := self._givers(lack.signals)):
                     raise
-            cheapest = min(givers, key=lambda at: _expense(self.declarations[at]))
+            cheapest = min(givers, key=lambda at: _cost(self.declarations[at]))
             # A calibration's probe rounds were fitted with every signal measured.
             needs_all = self.calibration and self._waves and self.declarations[cheapest].probing
-            await self._measure({*self._unasked_for("all"), cheapest} if needs_all else [cheapest])
+            await self._measure({*self._run_up_front("all"), cheapest} if needs_all else [cheapest])
 
     def _read_draft(self) -> None:
         inquiry = self.inquiry
@@ -183,7 +183,7 @@ class DetectorRunner:
         guessed = {name: v for name, v in self._guesses.items() if not self._givers([name])}
         return self._free | guessed | {n: v for n, v in measured.items() if n not in self._free}
 
-    def _unasked_for(self, measure: Measure) -> list[int]:
+    def _run_up_front(self, measure: Measure) -> list[int]:
         """The detectors that run before any rule asks for them."""
         if measure == "as_needed":
             return [at for at in self._unmeasured if at >= len(self.policy.detectors)]
@@ -249,12 +249,12 @@ class DetectorRunner:
             return self.calibration.settled(self.policy, signals, self._wave, tags)
         return self.inquiry.all_answered and settled(self.policy, signals, probes, tags)
 
-    def _concluded(self, verdict: RuleOutcome) -> RuleOutcome:
+    def _concluded(self, outcome: RuleOutcome) -> RuleOutcome:
         self.checked = True
         judged = {signal for each in self.declarations for signal in each.judged_signals}
         absent = (signal for signal in self.policy.signals if signal not in self.signals)
         self.not_needed = tuple(name for name in absent if name in judged or self._givers([name]))
-        return verdict
+        return outcome
 
     def _givers(self, signals: Collection[str]) -> list[int]:
         """The detectors that have not run yet, and give one of the signals or a term of risk."""
@@ -281,9 +281,9 @@ class DetectorRunner:
 
     @property
     def _wave(self) -> Wave | None:
-        return self._waves.get(self.inquiry.wave or 0)
+        return self._waves.get(self.inquiry.round_size or 0)
 
 
-def _expense(declared: Declaration) -> tuple[int, bool]:
+def _cost(declared: Declaration) -> tuple[int, bool]:
     probes = declared.probing.probes if declared.probing else 0
     return probes, declared.makes_calls

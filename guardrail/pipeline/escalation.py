@@ -12,6 +12,12 @@ from guardrail.values.answer import is_structured
 from guardrail.values.model import Model, ModelLike, as_model
 from guardrail.values.tools import for_probe, hosted_tools
 
+_SERVED = (
+    *("text", "message", "tool_calls", "citations", "removed", "replaced"),
+    *("released", "retried", "truncated", "awaits_review", "error"),
+)
+"""The fields of a decision that say what the caller got, and so are the stronger model's."""
+
 
 class Escalations:
     """A pipeline for each rule that escalates to a model. There is one hop at most."""
@@ -51,8 +57,7 @@ class Escalations:
             notes += ("the stronger model was asked without the provider's own tools",)
         escalation = await pipeline.run(request, tags=record.tags)
         if isinstance(error := escalation.draft_error, PolicyError):  # such as a missing key
-            failed = first.model_copy(update={"error": f"the escalation failed: {error}"})
-            return replace(record, decision=failed)
+            return amended(record, error=f"the escalation failed: {error}")
         if _urges(record) and not _urges(escalation):
             escalation = _with_advice(escalation, record)
         second = escalation.decision
@@ -61,32 +66,17 @@ class Escalations:
                 f"the calibration was not made for {second.model}, and certifies nothing of it",
             )
         total_ms = round(first.timings.total_ms + second.timings.total_ms, 1)
-        outcome = {
-            "text",
-            "released",
-            "message",
-            "tool_calls",
-            "removed",
-            "replaced",
-            "citations",
-            "retried",
-            "truncated",
-            "awaits_review",
-            "error",
-        }
-        decision = first.model_copy(
-            update={key: getattr(second, key) for key in outcome}
-            | {
-                "reason": f"{first.reason} {second.model} was asked: {second.action}.",
-                "notes": notes,
-                "calls": first.calls + second.calls,
-                "usage": first.usage + second.usage,
-                "cost": first.cost + second.cost if first.cost and second.cost else None,
-                "timings": first.timings.model_copy(update={"total_ms": total_ms}),
-                "escalation": second,
-            }
+        return amended(
+            replace(record, escalation=escalation),
+            **{name: getattr(second, name) for name in _SERVED},
+            reason=f"{first.reason} {second.model} was asked: {second.action}.",
+            notes=notes,
+            calls=first.calls + second.calls,
+            usage=first.usage + second.usage,
+            cost=first.cost + second.cost if first.cost and second.cost else None,
+            timings=first.timings.model_copy(update={"total_ms": total_ms}),
+            escalation=second,
         )
-        return replace(record, decision=decision, escalation=escalation)
 
 
 def _urges(record: Record) -> bool:

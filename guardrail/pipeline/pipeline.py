@@ -8,11 +8,11 @@ from __future__ import annotations
 import asyncio
 import copy
 import math
-from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
+from collections.abc import AsyncIterator, Awaitable, Sequence
 from contextlib import asynccontextmanager, suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
-from typing import Any, TypedDict, Unpack
+from typing import TypedDict, Unpack
 
 from guardrail.base import plugins
 from guardrail.base.errors import CheckFailed, GuardrailError, ModelError, PolicyError
@@ -23,7 +23,7 @@ from guardrail.inquiry import PARAPHRASE, AnswerSource, Inquiry, Meter, Probing
 from guardrail.pipeline.budget import Ledger
 from guardrail.pipeline.detector_runner import DetectorRunner
 from guardrail.pipeline.record import Record, Revision
-from guardrail.pipeline.run import Run
+from guardrail.pipeline.run import RequestState, Run
 from guardrail.pipeline.upstream import Upstream
 from guardrail.policy import Policy
 from guardrail.policy.calibration import Calibration
@@ -51,16 +51,19 @@ _FOR_THE_JUDGE = 0.25
 
 
 class RunOptions(TypedDict, total=False):
-    """The keywords of `Pipeline.run`, which `Pipeline.running` explains."""
+    """The keywords of `Pipeline.run` and `Pipeline.running`."""
 
     given: Answer | None
+    """An answer to check in place of a fresh draft."""
     source: AnswerSource | None
+    """A recording that answers in place of the models."""
     tags: Tags
-    drafted_on: Meter | None
-    memory: dict[object, Any] | None
-    is_start: bool
     may_retry: bool
-    on_cancel: Callable[[Record], None] | None
+    """Whether a doubted tool call may go back to a live model. By default it may."""
+    state: RequestState
+    """That of the `LiveDraft` which wrote `given`, if it is this request's own draft."""
+    is_prefix: bool
+    """Whether `given` is only the start of that draft, which is never probed or mended."""
 
 
 class Pipeline:
@@ -80,12 +83,20 @@ class Pipeline:
         self.detectors = [self._fitted(*item) for item in policy.measuring.items()]
         self._declarations = list(map(declaration_of, self.detectors))
         self.revision = Revision(policy.document(), calibration.document() if calibration else None)
-        self._probings = [each.probing for each in policy.declarations.values() if each.probing]
+        declared = policy.declarations.values()
+        self._probings = [each.probing for each in declared if each.probing]
         self._paraphrases = any(p.perturber.name == PARAPHRASE for p in self._probings)
+        self._helpers = [paraphraser] if self._paraphrases else []
         self._judges_probes = any(policy.declarations[name].probing for name in policy.judged)
+        self._judges_sources = any(
+            each.asks_drafting_model_to_judge and not each.probing for each in declared
+        )
+        self._checks_need_model = any(
+            d.probing or d.asks_aside or d.needs_trace or d.asks_drafting_model_to_judge
+            for d in declared
+        )
         self._outdated = calibration.outdated(policy) if calibration else None
-        specs = [spec for each in policy.declarations.values() for spec in each.other_models]
-        self._other_models = [(spec, spec.build()) for spec in specs]
+        self._other_models = [(spec, spec.build()) for d in declared for spec in d.other_models]
         self.is_model_chosen = True
         """False for a preset's own model, which never judges a given answer against its sources."""
         self.standby: LazyPipeline | None = None
@@ -135,57 +146,31 @@ class Pipeline:
             await run.split_into_parts()
             await run.check_and_decide()
             await run.mend()
-        return run.record
+        return run.finish()
 
     @asynccontextmanager
-    async def running(
-        self,
-        request: Request,
-        *,
-        given: Answer | None = None,
-        source: AnswerSource | None = None,
-        tags: Tags = NO_TAGS,
-        drafted_on: Meter | None = None,
-        memory: dict[object, Any] | None = None,
-        is_start: bool = False,
-        may_retry: bool = True,
-        on_cancel: Callable[[Record], None] | None = None,
-    ) -> AsyncIterator[Run]:
-        """Hold a run's steps to the deadline. A failure in the block ends up in `run.record`.
-
-        Args:
-            request: What the model is asked.
-            given: An answer to check in place of a fresh draft.
-            source: A recording that answers in place of the models.
-            tags: The request's tags, which rules may read.
-            drafted_on: The meter that counted `given`, if that is this request's own draft.
-            memory: What the checks of one stream share.
-            is_start: Whether `given` is only a prefix of a draft, which is never probed.
-            may_retry: Whether a doubted tool call may go back to a live model.
-            on_cancel: Gets the record of the work done so far, if the caller cancels.
-        """
-        skipped = skips(self.policy, tags)
+    async def running(self, request: Request, **options: Unpack[RunOptions]) -> AsyncIterator[Run]:
+        """Hold a run's steps to the deadline. A failure in the block becomes the run's outcome."""
+        policy, tags = self.policy, options.get("tags", NO_TAGS)
+        given, recording, state = options.get("given"), options.get("source"), options.get("state")
+        is_own_draft, skipped = bool(state) or not given, skips(policy, tags)
         unready = None
-        if given and not (drafted_on or skipped) and self._judges_sources:
+        # A lone question needs the judge too, since only the judge can say that it holds no facts.
+        if self._judges_sources and not (is_own_draft or skipped):
             unready = await _failure_of(self._require_model())
             if isinstance(unready, PolicyError):
                 raise unready
-        unready = unready or await self._prepared(given, is_skipped=skipped is not None)
+        unready = unready or await self.try_to_prepare(given, with_checks=not skipped)
         unready = unready or (None if skipped else self._uncheckable(request))
-        deadline = asyncio.get_running_loop().time() + self.policy.deadline_seconds
-        may_retry &= source is None and (self.is_model_chosen or not given or bool(drafted_on))
-        source = source or self._source(request, given, deadline)
-        source.meter = drafted_on or source.meter
-        run = self.new_run(request, source, tags, deadline, memory, may_probe=not is_start)
+        deadline = asyncio.get_running_loop().time() + policy.deadline_seconds
+        source = recording or self._source(request, given, deadline)
+        state = state or RequestState(source.meter)
+        source.meter = state.meter
+        run = self.new_run(request, source, tags, state, deadline, options.get("is_prefix", False))
         run.is_given, run.unready, run.outcome = given is not None, unready, skipped
-        run.is_start = is_start
-        may_retry &= self.policy.mode == "enforce"
-        if (
-            may_retry
-            and self.model
-            and getattr(self.model, "takes_retries", takes_asides(self.model))
-        ):
-            run.ask_again = partial(self._ask_again, source.meter, deadline)
+        may_ask = not recording and (is_own_draft or self.is_model_chosen)
+        if may_ask and options.get("may_retry", True) and self._retries_calls:
+            run.ask_again = partial(self._ask_again, state.meter, deadline)
         try:
             async with asyncio.timeout_at(deadline):
                 yield run
@@ -193,30 +178,25 @@ class Pipeline:
             run.fail(error)
         except asyncio.CancelledError:
             run.leave_unchecked("cancelled")
-            record = run.finish(run.inquiry.close())
-            if on_cancel:
-                on_cancel(record)
             raise
         finally:
-            probes = run.inquiry.close()
-        if self.model and isinstance(source, Upstream) and (drafted_on or not given):
-            run.settings = settings_in_force(self.policy, self.model, run.sent)
+            state.probes += run.inquiry.close()
+        if self.model and is_own_draft and not recording:
+            run.settings = settings_in_force(policy, self.model, run.sent)
         if self.calibration and not skipped:
             run.notes += self.calibration.notes(run.sent, run.settings)
-            run.notes += self.calibration.length_notes(self.policy, run.detectors.signals)
+            run.notes += self.calibration.length_notes(policy, run.detectors.signals)
         if self._outdated:
             run.notes.append(self._outdated)
-        run.finish(probes)
 
     def new_run(
         self,
         request: Request,
         source: AnswerSource,
         tags: Tags,
+        state: RequestState,
         deadline: float = math.inf,
-        memory: dict[object, Any] | None = None,
-        *,
-        may_probe: bool = True,
+        is_prefix: bool = False,
     ) -> Run:
         """Make a run that has taken no step yet."""
         policy = self.policy
@@ -229,34 +209,59 @@ class Pipeline:
             cutoff,
             self._other_models,
             needed=policy.signals_needed,
-            memory=memory,
-            may_probe=may_probe,
+            memory=state.memory,
+            may_probe=not is_prefix,
             skips_tool=policy.skips_tool,
         )
         detectors = DetectorRunner(
             policy, self.detectors, self._declarations, self.calibration, inquiry, request, tags
         )
-        return Run(policy, self.revision, self.model, request, tags, source, inquiry, detectors)
+        return Run(policy, self.revision, self.model, request, source, state, detectors, is_prefix)
 
-    def upstream(self, request: Request) -> Upstream:
-        """Make the `Upstream` for a draft that is generated before its check, with no deadline."""
-        return self._upstream(request, self.model, None, math.inf)
+    def upstream(
+        self, request: Request, model: Model | None, deadline: float = math.inf
+    ) -> Upstream:
+        """Make the `Upstream` through which one request calls a model."""
+        policy = self.policy
+        if model is None:
+            raise PolicyError(
+                f'the policy "{policy.name}" names no model. Name one in its model block, '
+                "or pass one: Guard(policy, model=...)."
+            )
+        upstream = Upstream(request, model, self.paraphraser or model, policy.limits, deadline)
+        upstream.meter.allowance = self.ledger.allowance()
+        upstream.needs_trace = policy.needs_trace
+        for each in self._declarations:
+            upstream.draft_params |= each.draft_params
+        if self._judges_probes and deadline < math.inf:
+            upstream.probes_end = deadline - _FOR_THE_JUDGE * policy.deadline_seconds
+        return upstream
 
-    async def unready(self, *, with_checks: bool) -> GuardrailError | None:
-        """Prepare the models for a `LiveDraft`, and return the error if that fails."""
-        return await self._prepared(None, is_skipped=not with_checks)
+    async def try_to_prepare(
+        self, given: Answer | None, *, with_checks: bool
+    ) -> GuardrailError | None:
+        """Prepare what one request can need, and return the error if that fails."""
+
+        async def prepare() -> None:
+            if not given or (self._checks_need_model and with_checks):
+                # A given answer may need no call, and then no key. If it does, the call fails.
+                may_do_without = given and self.policy.measure == "as_needed"
+                with suppress(*[PolicyError] if may_do_without else []):
+                    await plugins.prepare(self.model, *(self._helpers if with_checks else ()))
+            if with_checks:
+                await plugins.prepare(*self._checks)
+
+        return await _failure_of(prepare())
 
     async def for_judging(self, request: Request) -> Upstream:
         """Make an `Upstream` that asks the judge for the verdicts that a recording lacks."""
         if any(each.asks_drafting_model_to_judge for each in self.policy.declarations.values()):
             await self._require_model()
         await plugins.prepare(*self._checks)
-        return self._upstream(request, self.model or NoModel(), None, math.inf)
+        return self.upstream(request, self.model or NoModel())
 
     async def _ask_again(self, meter: Meter, deadline: float, request: Request) -> Answer:
-        upstream = self._upstream(request, self.model, None, deadline)
-        upstream.meter = meter
-        return await upstream.draft()
+        return await replace(self.upstream(request, self.model, deadline), meter=meter).draft()
 
     async def _require_model(self) -> None:
         """Raise unless there is a model, which the user chose, to judge a given answer."""
@@ -268,29 +273,6 @@ class Pipeline:
         except PolicyError as error:
             raise PolicyError(f"{error} {NO_JUDGE.format(why='It is not ready')}") from None
 
-    @property
-    def _judges_sources(self) -> bool:
-        """Whether the drafting model is the judge of the sources.
-
-        It is needed even for a lone question, since only the judge can say that it holds no facts.
-        """
-        declarations = self.policy.declarations.values()
-        return any(d.asks_drafting_model_to_judge and not d.probing for d in declarations)
-
-    async def _prepared(self, given: Answer | None, *, is_skipped: bool) -> GuardrailError | None:
-        """Prepare what this request can need, and return the error if that fails."""
-
-        async def prepare() -> None:
-            if not given or (self._asks_about_drafts and not is_skipped):
-                # A given answer may need no call, and then no key. If it does, the call fails.
-                may_do_without = given and self.policy.measure == "as_needed"
-                with suppress(*[PolicyError] if may_do_without else []):
-                    await plugins.prepare(self.model, *(() if is_skipped else self._helpers))
-            if not is_skipped:
-                await plugins.prepare(*self._checks)
-
-        return await _failure_of(prepare())
-
     def _uncheckable(self, request: Request) -> CheckFailed | None:
         """Return an error for a request that enforce mode would have refused."""
         if request.uncheckable:
@@ -300,53 +282,23 @@ class Pipeline:
         return None
 
     @property
-    def _helpers(self) -> list[Model]:
-        return [self.paraphraser] if self._paraphrases and self.paraphraser else []
-
-    @property
     def _checks(self) -> list[object]:
         return [*self.detectors, *(model for _, model in self._other_models)]
 
     @property
-    def _asks_about_drafts(self) -> bool:
-        declarations = self.policy.declarations.values()
-        return any(
-            d.probing or d.asks_aside or d.needs_trace or d.asks_drafting_model_to_judge
-            for d in declarations
-        )
+    def _retries_calls(self) -> bool:
+        if self.model is None or self.policy.mode != "enforce":
+            return False
+        return getattr(self.model, "takes_retries", takes_asides(self.model))
 
     def _source(self, request: Request, given: Answer | None, deadline: float) -> AnswerSource:
         model = self.model
         if model is None and given:
             if self._other_models:
                 model = NoModel()
-            elif self.policy.measure == "as_needed" or not self._asks_about_drafts:
+            elif self.policy.measure == "as_needed" or not self._checks_need_model:
                 return GivenAnswerSource(given)
-        return self._upstream(request, model, given, deadline)
-
-    def _upstream(
-        self, request: Request, model: Model | None, given: Answer | None, deadline: float
-    ) -> Upstream:
-        if model is None:
-            raise PolicyError(
-                f'the policy "{self.policy.name}" names no model. Name one in its model block, '
-                "or pass one: Guard(policy, model=...)."
-            )
-        params = {k: v for each in self._declarations for k, v in each.draft_params.items()}
-        upstream = Upstream(
-            request,
-            model,
-            self.paraphraser or model,
-            self.policy.limits,
-            deadline,
-            given,
-            self.policy.needs_trace,
-            params,
-        )
-        upstream.meter.allowance = self.ledger.allowance()
-        if self._judges_probes and deadline < math.inf:
-            upstream.probes_end = deadline - _FOR_THE_JUDGE * self.policy.deadline_seconds
-        return upstream
+        return replace(self.upstream(request, model, deadline), given=given)
 
     def _fitted(self, name: str, detector: Detector) -> Detector:
         state = self.calibration.baselines.get(name) if self.calibration else None

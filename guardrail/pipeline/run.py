@@ -6,6 +6,7 @@ import json
 import time
 from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass, field, replace
+from typing import Any
 
 from guardrail.base.errors import CheckFailed, GuardrailError, ModelError
 from guardrail.inquiry import JUDGING, AnswerSource, Inquiry, Meter, Probe
@@ -13,7 +14,7 @@ from guardrail.pipeline.citations import citations
 from guardrail.pipeline.detector_runner import DetectorRunner
 from guardrail.pipeline.record import Attempt, Record, Revision
 from guardrail.policy import Policy
-from guardrail.policy.decide import RuleOutcome, Tags
+from guardrail.policy.decide import RuleOutcome
 from guardrail.policy.settings import cost_of
 from guardrail.policy.trimming import after_second_check, urgent_advice
 from guardrail.policy.validity import Settings
@@ -40,6 +41,26 @@ _LEFT_OUT = {
 
 
 @dataclass
+class RequestState:
+    """What all the runs of one request share. A stream has a run for each prefix of its draft."""
+
+    meter: Meter
+    is_live: bool = False
+    """Whether the draft is written apart from the runs, by a `LiveDraft`."""
+    probes: tuple[Probe, ...] = ()
+    """The extra calls of the runs that have ended."""
+    memory: dict[object, Any] = field(default_factory=dict)
+    started_at: float = field(default_factory=time.perf_counter)
+    drafted_at: float | None = None
+
+    def timings(self) -> Timings:
+        now = time.perf_counter()
+        draft_ms = round(1000 * ((self.drafted_at or now) - self.started_at), 1)
+        total_ms = round(1000 * (now - self.started_at), 1)
+        return Timings(draft_ms=draft_ms, check_ms=round(total_ms - draft_ms, 1), total_ms=total_ms)
+
+
+@dataclass
 class Run:
     """A request in progress. Whatever came before a failure is still recorded."""
 
@@ -47,14 +68,13 @@ class Run:
     revision: Revision
     model: Model | None
     request: Request
-    tags: Tags
     source: AnswerSource
-    inquiry: Inquiry
+    state: RequestState
     detectors: DetectorRunner
+    is_prefix: bool
+    """Whether the draft is only the start of a streamed one."""
     is_given: bool = False
     """Whether the draft was written before this run began."""
-    is_start: bool = False
-    """Whether the draft is only the start of a streamed one."""
     ask_again: Callable[[Request], Awaitable[Answer]] | None = None
     """Gets another draft, if this request may have one."""
     unready: GuardrailError | None = None
@@ -68,13 +88,9 @@ class Run:
     settings: Settings | None = None
     notes: list[str] = field(default_factory=list)
     """Notes on this run alone. Notes on calls are in the meter, which a stream's runs share."""
-    record: Record = field(init=False, repr=False)
-    """The run's record, which `finish` sets."""
     _doubted_call: Attempt | None = None
     _mended: Run | None = None
     """The run that checks the draft with its replacements."""
-    _started_at: float = field(default_factory=time.perf_counter)
-    _drafted_at: float | None = None
 
     async def get_draft(self) -> None:
         """Request the draft, and in parallel the probes that are sure to be needed."""
@@ -85,7 +101,8 @@ class Run:
         if not (self.is_given or self.outcome or self.unready or waits):
             self.detectors.start()
         self.draft = self.inquiry.draft = await self.source.draft()
-        self._drafted_at = time.perf_counter()
+        if not self.state.is_live:
+            self.state.drafted_at = time.perf_counter()
         if self.unready:
             raise self.unready
 
@@ -110,7 +127,7 @@ class Run:
 
     async def mend(self) -> None:
         """Give a doubted draft one more try. Until that has passed, the first outcome stands."""
-        if not self.is_start:
+        if not self.is_prefix:
             await self._retry_call()
             await self._check_replacements()
 
@@ -130,7 +147,7 @@ class Run:
         await second.split_into_parts()
         await second.check_and_decide()
         self._doubted_call = self._attempt
-        self.draft, self.inquiry, self.detectors = second.draft, second.inquiry, second.detectors
+        self.draft, self.detectors = second.draft, second.detectors
         self.outcome, self.unchecked = second.outcome, second.unchecked
 
     async def _check_replacements(self) -> None:
@@ -152,9 +169,11 @@ class Run:
     def _about(self, draft: Answer, *, is_mended: bool) -> Run:
         """Start on another answer to the same request, with the same meter and deadline."""
         detectors = self.detectors.about(draft, is_mended=is_mended)
-        return replace(
-            self, draft=draft, inquiry=detectors.inquiry, detectors=detectors, outcome=None
-        )
+        return replace(self, draft=draft, detectors=detectors, outcome=None)
+
+    @property
+    def inquiry(self) -> Inquiry:
+        return self.detectors.inquiry
 
     @property
     def _attempt(self) -> Attempt:
@@ -203,10 +222,11 @@ class Run:
             failed = RuleOutcome(self.policy.on_error, f"The check could not be made: {cause}.")
             self.outcome = self.detectors.salvaged(failed)
 
-    def finish(self, probes: tuple[Probe, ...]) -> Record:
+    def finish(self) -> Record:
         """Make the record, with the decision that the caller may see."""
         assert self.outcome
-        outcome, meter, detectors = self.outcome, self.source.meter, self.detectors
+        outcome, detectors = self.outcome, self.detectors
+        meter, probes = self.state.meter, self.state.probes
         policy, draft, trimmed = self.policy, self.draft, outcome.trimmed
         enforced = policy.mode == "enforce"
         own_words = self._own_words(outcome) if enforced and not outcome.releases else None
@@ -239,14 +259,14 @@ class Run:
             probes_used=sum(p.answer is not None and p.kind not in JUDGING for p in probes),
             usage=meter.usage,
             cost=cost,
-            timings=self._timings(),
+            timings=self.state.timings(),
             model=self.model.name if self.model else "given" if self.is_given else "recorded",
             policy=policy.name,
             revision=self.revision.id,
             mode=policy.mode,
             awaits_review=enforced and outcome.to_human,
         )
-        self.record = Record(
+        return Record(
             decision,
             self.revision,
             self.sent,
@@ -262,15 +282,15 @@ class Run:
             failure=self.failure,
             wave=detectors.stopped_at,
             settings=self.settings,
-            tags=self.tags,
+            tags=detectors.tags,
             draft_error=None if draft else self.error,
         )
-        return self.record
 
     def _cost(self, meter: Meter) -> Cost | None:
         """Return the cost, or None if any of it is unknown, as a partial sum would mislead."""
         prices = self.policy.prices
-        if not prices:
+        is_unfinished = self.state.is_live and self.state.drafted_at is None
+        if is_unfinished or not prices:
             return None
         if unpriced := [each.model for each in meter.charges if each.model not in prices]:
             self.notes.append(f"the cost is unknown, as prices has no entry for {unpriced[0]}")
@@ -325,14 +345,6 @@ class Run:
         if caveat and not is_structured(self.request, self.draft):
             return f"{answer.text}\n\n{caveat}".strip()
         return answer.text
-
-    def _timings(self) -> Timings:
-        now = time.perf_counter()
-        total = 1000 * (now - self._started_at)
-        check = 1000 * (now - (self._drafted_at or now))
-        return Timings(
-            draft_ms=round(total - check, 1), check_ms=round(check, 1), total_ms=round(total, 1)
-        )
 
 
 def _sent_back(request: Request, draft: Answer, doubted: Sequence[PartScore]) -> Request:

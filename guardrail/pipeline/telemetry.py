@@ -1,20 +1,13 @@
 """OpenTelemetry spans and structlog events, for applications that want them. They hold no text."""
 
-from __future__ import annotations
-
 import asyncio
 import sys
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from functools import lru_cache
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
+from guardrail.values.answer import Answer
 from guardrail.values.decision import Decision
-
-if TYPE_CHECKING:
-    from opentelemetry.trace import Tracer, TracerProvider
-
-    from guardrail.values.answer import Answer
 
 
 @contextmanager
@@ -30,7 +23,7 @@ def span(name: str, attributes: Mapping[str, Any] | None = None) -> Iterator[dic
     ):
         yield found
         return
-    with _tracer(provider).start_as_current_span(
+    with provider.get_tracer("guardrail").start_as_current_span(
         f"guardrail.{name}",
         attributes=attributes,
         record_exception=False,
@@ -85,8 +78,3 @@ def event(decision: Decision) -> dict[str, Any]:
         mode="json", exclude={"text", "message", "tool_calls", "escalation"}
     )
     return {"decision_id": fields.pop("id"), **fields}
-
-
-@lru_cache(maxsize=1)
-def _tracer(provider: TracerProvider) -> Tracer:
-    return provider.get_tracer("guardrail")

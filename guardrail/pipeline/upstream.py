@@ -11,11 +11,11 @@ import time
 import weakref
 from collections.abc import Awaitable, Callable, Iterator, Mapping
 from concurrent.futures import Future
-from contextlib import AbstractAsyncContextManager, contextmanager, nullcontext
+from contextlib import aclosing, contextmanager, nullcontext
 from dataclasses import dataclass, field, replace
 from functools import partial
 from itertools import cycle, islice
-from typing import Any, Protocol, runtime_checkable
+from typing import Any
 
 import tenacity
 
@@ -28,8 +28,9 @@ from guardrail.inquiry import JUDGING, PARAPHRASE, RESAMPLE, Meter, Probing
 from guardrail.pipeline import telemetry
 from guardrail.policy.settings import Limits
 from guardrail.text.question import distinct, is_whole_question
-from guardrail.values.answer import Answer
-from guardrail.values.model import Model, WhiteBox, judge_of
+from guardrail.text.words import well_formed
+from guardrail.values.answer import Answer, Piece
+from guardrail.values.model import Model, Streaming, WhiteBox, judge_of
 from guardrail.values.request import Request
 
 MOST_HUNG = 64
@@ -51,13 +52,15 @@ class Upstream:
     given: Answer | None = None
     """An answer that the caller already has, to be checked in place of a draft."""
     needs_trace: bool = False
-    draft_params: Mapping[str, Any] = field(default_factory=dict)
+    draft_params: dict[str, Any] = field(default_factory=dict)
     """Settings that detectors need on the draft alone, such as logprobs."""
     probes_end: float | None = None
     """The time at which probes are cancelled, if the judge needs time after them."""
+    on_piece: Callable[[Piece], None] | None = None
+    """Gets the draft's pieces as they arrive, if the model can stream."""
+    meter: Meter = field(default_factory=Meter)
 
     def __post_init__(self) -> None:
-        self.meter = Meter()
         self._slots = asyncio.Semaphore(self.limits.concurrency)
 
     async def draft(self) -> Answer:
@@ -147,25 +150,41 @@ class Upstream:
     async def _ask(self, kind: str, model: Model, request: Request) -> Answer:
         if model is self.model and (region := self.request.params.get(_REGION)):
             request = replace(request, params={**request.params, _REGION: region})
-        limit: AbstractAsyncContextManager[None] = (
-            nullcontext() if request.purpose == "draft" else self._slots
-        )
+        is_draft = request.purpose == "draft"
+        generate = self._streamed if is_draft and model is self.model else model.generate
 
         async def attempt() -> Answer:
-            async with limit:
-                return await self._once(model, request, model.generate)
+            async with nullcontext() if is_draft else self._slots:
+                return await self._once(model, request, generate)
 
         retrying = tenacity.AsyncRetrying(
             retry=tenacity.retry_if_exception(lambda e: isinstance(e, ModelError) and e.retryable),
             wait=_wait,
             stop=tenacity.stop_after_attempt(1 + self.limits.retries)
-            | tenacity.stop_before_delay(self.deadline - asyncio.get_running_loop().time()),
+            | tenacity.stop_before_delay(_time_left(self.deadline)),
             reraise=True,
         )
         with telemetry.span(kind, {"gen_ai.request.model": model.name}) as span:
             answer: Answer = await retrying(attempt)
             span.update(telemetry.usage(answer))
         return answer
+
+    async def _streamed(self, request: Request) -> Answer:
+        """Get the draft as a stream if the model has one, and pass on its pieces."""
+        model, has_begun = self.model, False
+        if not (self.on_piece and isinstance(model, Streaming)):
+            return await model.generate(request)
+        try:
+            async with aclosing(model.stream(request)) as items:
+                async for item in items:
+                    if isinstance(item, Answer):
+                        return item
+                    has_begun = True
+                    self.on_piece(replace(item, text=well_formed(item.text)))
+        except ModelError as error:
+            error.retryable &= not has_begun  # a retry would not continue the same text
+            raise
+        raise ModelError(f"the stream of {self.model.name} ended with no whole answer")
 
     async def _once(
         self, model: Model, request: Request, ask: Callable[[Request], Awaitable[Answer]]
@@ -187,13 +206,6 @@ class Upstream:
             raise ModelError(f"{model.name} raised {kind}", detail=f"{kind}: {error}") from None
         self.meter.count(model.name, request, answer)
         return answer
-
-
-@runtime_checkable
-class _Fronts(Protocol):
-    """A model that shares its `Health` with all other models that have the same `service`."""
-
-    service: object
 
 
 class Health:
@@ -252,7 +264,8 @@ _by_service: dict[int, Health] = {}  # by identity, as many models cannot be has
 
 
 def health_of(model: Model) -> Health:
-    service = model.service if isinstance(model, _Fronts) else model
+    """Return the health that the model shares with all others that have the same `service`."""
+    service = getattr(model, "service", model)
     if id(service) not in _by_service:
         try:
             weakref.finalize(service, _by_service.pop, id(service), None)

@@ -265,19 +265,6 @@ class Request:
         except (ValueError, Unresolvable):
             return False
 
-    def is_answer_tool(self, name: str) -> bool:
-        """Tell a tool that carries a structured answer from one that does something.
-
-        Args:
-            name: The tool's name.
-
-        Returns:
-            Whether a call to it is the answer, as a call that was forced is.
-        """
-        if self.answer_tools and self.params.get("tool_choice") == "required":
-            return name in self.answer_tools  # an adapter that sees the tools' code knows best
-        return name in self.answer_tools or carries_answer(name, self.params)
-
     def would_act(self, calls: Sequence[Named]) -> bool:
         """Tell a reply that asks for tools to be run from one that answers.
 
@@ -285,21 +272,14 @@ class Request:
             calls: The reply's tool calls.
 
         Returns:
-            Whether there are any, and none of them carries the answer.
+            Whether there are any, and none of them carries the answer, as a forced call does.
         """
-        return bool(calls) and not any(self.is_answer_tool(call.name) for call in calls)
-
-    def own_text(self, turn: int) -> str:
-        """Return the text of a message as the caller gave it.
-
-        Args:
-            turn: Its index in `messages`.
-
-        Returns:
-            Its text and that of its documents, with an empty line between its blocks.
-        """
-        is_last = turn == _last_user_turn(self.messages)
-        return readable(self.messages[turn])[self.inserted * is_last :]
+        names = {call.name for call in calls}
+        if not names or names & self.answer_tools:
+            return False
+        if self.answer_tools and self.params.get("tool_choice") == "required":
+            return True  # an adapter that sees the tools' code knows best
+        return not any(carries_answer(name, self.params) for name in names)
 
     @property
     def fills_cache(self) -> bool:
@@ -369,6 +349,12 @@ def passages_of(context: Context) -> tuple[str, ...]:
             f"the context has {len(texts):,} passages, over the limit of {_MOST_PASSAGES:,}"
         )
     return tuple(map(well_formed, texts))
+
+
+def own_text(request: Request, turn: int) -> str:
+    """A message's text and documents as the caller gave them, without any inserted passages."""
+    is_last = turn == _last_user_turn(request.messages)
+    return readable(request.messages[turn])[request.inserted * is_last :]
 
 
 def text_of(message: Mapping[str, Any]) -> str:
