@@ -43,8 +43,8 @@ from .model import RunnableModel
 from .params import (
     QuirksByModel,
     is_cached,
-    is_housekeeping,
-    portable,
+    is_internal_call,
+    openai_params,
     sampling_settings,
     tuned,
     uncached,
@@ -216,7 +216,7 @@ class GuardedRunnable(Runnable[In, Out]):
     async def _run(self, value: In, arguments: dict[str, Any], send: Send | None = None) -> Any:
         """Run the guarded chain and return its output, or only the last chunk if streaming."""
         with langchain_kinds():
-            given = ChainInput.of(value, self._input_key)
+            given = ChainInput(value, self._input_key)
             call = self._invocation(given, arguments)
             decide = partial(call.decide, self.guard, ensure_config()["metadata"])
             if self._gives_decision:
@@ -230,7 +230,7 @@ class GuardedRunnable(Runnable[In, Out]):
 
     def _invocation(self, given: ChainInput, arguments: dict[str, Any]) -> Invocation:
         is_chat = is_chat_model(self._chain)
-        params = portable(answering_model(self._chain)[1] | (arguments if is_chat else {}))
+        params = openai_params(answering_model(self._chain)[1] | (arguments if is_chat else {}))
         request = request_for(given.messages, params)
         if is_chat:
             return Invocation(self._chain, request, given.messages, arguments, self._quirks)
@@ -243,7 +243,7 @@ class GuardedRunnable(Runnable[In, Out]):
     ) -> Any:
         """Give the result the shape of the chain's own output."""
         decision, answer, key, draft = result.decision, result.answer, self._output_key, call.draft
-        is_internal = is_housekeeping(ensure_config()["metadata"])
+        is_internal = is_internal_call(ensure_config()["metadata"])
         if not decision.released and (self._raises or wants_structure(call.request) or is_internal):
             raise AnswerWithheld(decision)
         is_own = decision.released and not decision.escalation and draft is not None
@@ -310,8 +310,8 @@ class _ChainInvocation(IndirectInvocation):
         super().__init__(chain, request, given.messages, arguments, quirks)
         self._judge: Model | None = None
         self._given, self._output_key = given, output_key
-        self._for_probes = given.snapshot()
         self._gives_text = False
+        self._is_parsed |= parses(chain)
 
     @property
     def judge(self) -> Model:  # type: ignore[override]
@@ -348,7 +348,7 @@ class _ChainInvocation(IndirectInvocation):
         chain, value, arguments = self._runnable, self._given.whole, dict(self._arguments)
         if request.purpose == "probe":
             chain = replace_models(disarmed(chain, arguments), uncached)
-            value = self._for_probes.reworded(self.request, request)
+            value = self._given.reworded(self.request, request)
             arguments = disarmed_arguments(arguments)
         elif settings := sampling_settings(self._added(request)):  # such as a detector's logprobs
             answering = answering_model(chain)[0]
@@ -364,15 +364,13 @@ class _ChainInvocation(IndirectInvocation):
             await stream(chain, copy.copy(value), pass_on, **arguments)
             return read_output(added_up(chunks), self._output_key)
 
-        return await self._observe(watcher, ask, RepeatTripwire(), *self._tripwires(request, chain))
+        handlers = [RepeatTripwire(), *self._tripwires(request, chain)]
+        return self._completed(watcher, await watcher.observe(self.name, ask, *handlers))
 
     def _as_sent(self, watcher: Watcher, answer: Answer) -> Request | None:
         if watcher is self._watcher:
             self._judge = None  # the whole draft may show that another model wrote it
         return super()._as_sent(watcher, answer)
-
-    def _is_read_whole(self) -> bool:
-        return super()._is_read_whole() or parses(self._runnable)
 
     def _piece(self, chunk: Any, reader: ChunkReader) -> Piece:
         value = answer_in_chunk(chunk, self._output_key)

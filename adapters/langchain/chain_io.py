@@ -3,7 +3,7 @@
 import json
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import reduce
 from typing import Any
 
@@ -31,30 +31,22 @@ from .runnables import unbind
 _USUAL_KEYS = ("question", "input", "query", "messages")
 
 
-@dataclass(frozen=True)
 class ChainInput:
-    whole: Any
-    key: str | None
-    messages: list[BaseMessage]
-    """The part of the input that holds the question, as messages."""
+    """What a chain was called with, and the question in it."""
 
-    @classmethod
-    def of(cls, whole: Any, key: str | None) -> "ChainInput":
+    def __init__(self, whole: Any, key: str | None) -> None:
+        self.whole = self._question = whole
+        self._key: str | None = None
         if isinstance(whole, Mapping):
-            key = _question_key(list(whole), key)
-        value = whole[key] if isinstance(whole, Mapping) else whole
-        return cls(whole, key, _as_messages(value))
-
-    def snapshot(self) -> "ChainInput":
-        """Copy the input's lists, which the caller may change before monitor mode probes."""
-        if not isinstance(self.whole, Mapping):
-            return self
-        lists = {key: list(value) for key, value in self.whole.items() if isinstance(value, list)}
-        return replace(self, whole={**self.whole, **lists})
+            self._key = _question_key(list(whole), key)
+            # Copy its lists, which the caller may change before monitor mode probes.
+            self._fields = {k: list(v) if isinstance(v, list) else v for k, v in whole.items()}
+            self._question = self._fields[self._key]
+        self.messages = _as_messages(self._question)
 
     def reworded(self, draft: Request, probe: Request) -> Any:
         """Return the input in its original shape, with the probe's question substituted."""
-        value = self.whole[self.key] if isinstance(self.whole, Mapping) else self.whole
+        value = self._question
         messages = reworded(self.messages, draft, probe)
         match value:
             case str():
@@ -67,7 +59,7 @@ class ChainInput:
                 value = messages[0].content
             case _:
                 value = list(map(_in_shape, value, self.messages, messages))
-        return {**self.whole, self.key: value} if isinstance(self.whole, Mapping) else value
+        return value if self._key is None else self._fields | {self._key: value}
 
 
 def check_input_key(chain: Runnable[Any, Any], key: str | None) -> None:

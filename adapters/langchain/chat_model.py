@@ -29,8 +29,8 @@ from .model import RunnableModel
 from .params import (
     QuirksByModel,
     answer_tools,
-    is_housekeeping,
-    portable,
+    is_internal_call,
+    openai_params,
     response_format,
     tuned,
     wants_structure,
@@ -86,7 +86,7 @@ class GuardedChatModel(OneMethodChatModel):
             )
         if self.cache is not False:
             raise PolicyError("a cache here would skip the guard. Set it on the inner model.")
-        settings = portable({"temperature": self.temperature, "max_tokens": self.max_tokens})
+        settings = openai_params({"temperature": self.temperature, "max_tokens": self.max_tokens})
         self.model = replace_models(self.model, partial(tuned, settings=settings))
         if self.stop:
             self.model = self.model.bind(stop=self.stop)
@@ -186,11 +186,11 @@ class GuardedChatModel(OneMethodChatModel):
         metadata: Mapping[str, Any],
         send: Send | None,
     ) -> AIMessage:
-        if is_housekeeping(metadata):  # an internal LangChain call, not an answer
+        if is_internal_call(metadata):
             with uncounted():
                 reply: AIMessage = await invoke(self.model, messages, **arguments)
             return reply
-        params = portable(unbind(self.model)[1] | arguments)
+        params = openai_params(unbind(self.model)[1] | arguments)
         if self._response_format and "tools" not in params:  # set in a provider's own format
             params.setdefault("response_format", self._response_format)
         model = self.model.bind(model=arguments["model"]) if "model" in arguments else self.model

@@ -24,7 +24,6 @@ from guardrail.values.request import Request
 
 from .errors import model_error
 from .messages import has_failed, hosted_results, read
-from .params import instructions_in, shaping
 from .runnables import ModelRun
 
 _GRAPH_KEYS = ("__pregel", "checkpoint_", "langgraph_", "ls_integration")
@@ -41,10 +40,6 @@ class Watcher(BaseCallbackHandler):
         self.hosted_results = ""
         self.fallback: str | None = None
         """The model that answered after another had failed."""
-        self.settings: dict[str, Any] = {}
-        """The settings that the last chat model was actually called with."""
-        self.instructions: str | None = None
-        """Its `instructions`, which the Responses API shows it as a system message."""
         self.runs: dict[UUID, ModelRun] = {}
         self._failed: list[str | None] = []
         self._filled_template: list[BaseMessage] = []
@@ -57,17 +52,15 @@ class Watcher(BaseCallbackHandler):
     def on_chat_model_start(
         self, serialized: dict[str, Any], messages: list[list[BaseMessage]], **run: Any
     ) -> None:
-        arguments = self._start(serialized, messages[-1], run).arguments
-        self.settings, self.instructions = shaping(arguments), instructions_in(arguments)
+        self._start(serialized, messages[-1], run)
 
     def on_llm_start(self, serialized: dict[str, Any], prompts: list[str], **run: Any) -> None:
         self._start(serialized, [HumanMessage(prompts[-1])], run)
 
-    def _start(self, serialized: dict[str, Any], prompt: list[BaseMessage], run: Any) -> ModelRun:
+    def _start(self, serialized: dict[str, Any], prompt: list[BaseMessage], run: Any) -> None:
         name = (run.get("metadata") or {}).get("ls_model_name")
         started = ModelRun(serialized, name, run.get("invocation_params") or {}, prompt)
         self.runs[run["run_id"]], self.trace = started, None
-        return started
 
     def _name(self, run: UUID) -> str | None:
         return self.runs[run].name if run in self.runs else None
@@ -83,6 +76,10 @@ class Watcher(BaseCallbackHandler):
     def on_llm_error(self, error: BaseException, **run: Any) -> None:
         self._failed.append(self._name(run["run_id"]))
 
+    @property
+    def last_run(self) -> ModelRun | None:
+        return next(reversed(self.runs.values()), None)
+
     def author_of(self, answer: Answer) -> ModelRun | None:
         """Return the run of the model whose reply is this answer, unchanged by any later step."""
         for run, reply in reversed(self._replies.copy().items()):
@@ -92,14 +89,13 @@ class Watcher(BaseCallbackHandler):
 
     def writer_of(self, answer: Answer) -> ModelRun | None:
         """Return the run of the answer's author, or else of the last model."""
-        return self.author_of(answer) or next(reversed(self.runs.values()), None)
+        return self.author_of(answer) or self.last_run
 
     def prompt_of(self, run: ModelRun | None) -> list[BaseMessage]:
         """A cached text model and a provider's bare client report no run: the template counts."""
         if run is None:
             return self._filled_template
-        text = instructions_in(run.arguments)
-        return [SystemMessage(text), *run.prompt] if text else run.prompt
+        return [SystemMessage(run.instructions), *run.prompt] if run.instructions else run.prompt
 
     async def observe(
         self, name: str, ask: Callable[[], Awaitable[Answer]], *handlers: BaseCallbackHandler
@@ -119,8 +115,9 @@ class Watcher(BaseCallbackHandler):
                 # OpenAI's client raises this when structured output hits the token limit.
                 text = cast("Any", error).completion.choices[0].message.content
                 return Answer(text or "", finish_reason="length")
-            if refusal := self._refusal():  # the error came from parsing a refusal
-                return refusal
+            last = next(map(read, reversed(self._replies.values())), None)
+            if last and last.refused:  # the error came from parsing a refusal
+                return replace(last, native=None)
             raise model_error(name, error) from None
         finally:
             current_watcher.reset(token)
@@ -130,10 +127,6 @@ class Watcher(BaseCallbackHandler):
         """Remove log probabilities from the replies in place, so the chain's output has none."""
         for reply in self._replies.values():
             reply.response_metadata.pop("logprobs", None)
-
-    def _refusal(self) -> Answer | None:
-        last = next(map(read, reversed(self._replies.values())), None)
-        return replace(last, native=None) if last and last.refused else None
 
     def _complete(self, answer: Answer) -> Answer:
         """Add the recorded usage, finish reason, log probabilities and trace to the answer."""

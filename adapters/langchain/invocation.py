@@ -1,12 +1,11 @@
 """Adapt one call to a LangChain wrapper into the `Model` that gives its draft and probes."""
 
 import asyncio
-from collections.abc import AsyncGenerator, Awaitable, Callable, Mapping
-from contextlib import aclosing, suppress
+from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import replace
-from typing import Any
+from typing import Any, cast
 
-from langchain_core.callbacks import BaseCallbackHandler
 from langchain_core.messages import AIMessageChunk, BaseMessage
 from langchain_core.runnables import Runnable, RunnableConfig
 
@@ -21,7 +20,7 @@ from .errors import failure_kind, with_kind
 from .hidden_calls import Watcher, detached, quietly
 from .messages import reworded, sent_back, to_openai
 from .model import RunnableModel, is_first_draft
-from .params import QuirksByModel, choices, setting, shaping, wants_structure
+from .params import QuirksByModel, flattened, generation_settings, wants_structure
 from .probes import (
     SideEffectTripwire,
     check_draft,
@@ -31,7 +30,7 @@ from .probes import (
     side_effects,
 )
 from .runnables import Candidate, ModelRun, answering_model, candidates, writer_among
-from .streaming import Send, keeping
+from .streaming import Send, keeping, passed_on
 
 OUT_OF_REACH = (
     "the guard cannot reach a model that wrote this answer, and sends the sources to no other. "
@@ -71,10 +70,11 @@ class Invocation(RunnableModel):
         self._is_calibrated = False
         self._is_monitored = False
         model, bound = answering_model(runnable)
-        self._choices = choices(model, {**bound, **arguments})
-        self._wants_logprobs = bool(setting(model, {**bound, **arguments}, "logprobs"))
+        self._settings = flattened(vars(model), bound, arguments)
+        self._is_parsed = wants_structure(request)
+        """Whether the answer goes to a parser, and so must be checked whole."""
         if hasattr(self, "params"):
-            self.params = {**self.params, **shaping(arguments)}
+            self.params = {**self.params, **generation_settings(arguments)}
 
     async def decide(
         self, guard: Guard, metadata: Mapping[str, Any], send: Send | None = None
@@ -83,45 +83,29 @@ class Invocation(RunnableModel):
         user, tags = metadata.get("guardrail_user"), metadata.get("guardrail_tags")
         if (context := metadata.get("guardrail_context")) is not None:
             self.request = replace(self.request, context=passages_of(context))
-        if self._choices > 1:  # for the guard to refuse
-            self.request = replace(self.request, params={**self.request.params, "n": self._choices})
+        if isinstance(n := self._settings.get("n"), int) and n > 1:  # for the guard to refuse
+            self.request = replace(self.request, params={**self.request.params, "n": n})
         self._refuse_side_effects(guard)
         self._is_calibrated = guard.calibration is not None
         self._is_monitored = guard.policy.mode == "monitor"
         guard = self.guard(guard)
+        # Checks need hosted tools' results, which arrive only at the end.
+        can_stream = self._is_monitored or not (self._is_parsed or hosts_tools(self._effects))
         try:
             with quietly(detached()):  # a user's own paraphraser or detector may call LangChain too
-                if not (send and guard.streams and self._can_stream()):
+                if not (send and guard.streams and can_stream):
                     return await guard.run(self.request, user=user, tags=tags)
-                return await self._relay(guard.run_stream(self.request, user=user, tags=tags), send)
+                items = guard.run_stream(self.request, user=user, tags=tags)
+                return cast("GuardResult", await passed_on(items, lambda p: send(self._chunk(p))))
         except ModelError as error:
             raise with_kind(error, self._failure) from None
-
-    def _can_stream(self) -> bool:
-        """Whether to stream. Checks need hosted tools' results, which arrive only at the end."""
-        return self._is_monitored or not (self._is_read_whole() or hosts_tools(self._effects))
-
-    def _is_read_whole(self) -> bool:
-        """Whether the answer goes to a parser, and so must be checked whole."""
-        return wants_structure(self.request)
-
-    async def _relay(
-        self, items: AsyncGenerator[Piece | GuardResult, None], send: Send
-    ) -> GuardResult:
-        async with aclosing(items):
-            async for item in items:
-                if isinstance(item, GuardResult):
-                    result = item
-                else:
-                    send(self._chunk(item))
-        return result
 
     def _chunk(self, piece: Piece) -> Any:
         """Build a chunk: the model's own in monitor mode, or else just the checked text."""
         if not isinstance(piece.native, AIMessageChunk):
             return AIMessageChunk(content=piece.text)
         metadata = dict(piece.native.response_metadata)
-        if not self._wants_logprobs:
+        if not self._settings.get("logprobs"):
             metadata.pop("logprobs", None)
         return piece.native.model_copy(
             update={"response_metadata": metadata, "chunk_position": None}
@@ -204,19 +188,17 @@ class Invocation(RunnableModel):
             self._watcher, self._drafting = watcher, runnable
         return watcher
 
-    async def _observe(
-        self, watcher: Watcher, ask: Callable[[], Awaitable[Answer]], *handlers: BaseCallbackHandler
-    ) -> Answer:
-        answer = await super()._observe(watcher, ask, *handlers)
+    def _completed(self, watcher: Watcher, answer: Answer) -> Answer:
+        answer = super()._completed(watcher, answer)
         if watcher is not self._watcher:
             return answer
-        if not self._wants_logprobs and answer.top_logprobs:  # only a detector asked for them
+        if answer.top_logprobs and not self._settings.get("logprobs"):  # only a detector asked
             watcher.drop_logprobs()
         # A fallback, a configurable field, a function or middleware may have chosen otherwise.
         name = (run := watcher.writer_of(answer)) and run.name
         is_other = name not in (None, self.name) and (watcher.fallback or hasattr(self, "params"))
-        if watcher.settings:
-            self.params = {**({} if is_other else getattr(self, "params", {})), **watcher.settings}
+        if settings := generation_settings(watcher.last_run.arguments if watcher.last_run else {}):
+            self.params = {**({} if is_other else getattr(self, "params", {})), **settings}
         self.name = name or self.name
         if not (is_other and self._is_calibrated):
             return answer

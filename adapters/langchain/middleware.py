@@ -40,7 +40,7 @@ from .hidden_calls import Watcher, has_checkpointer
 from .invocation import OUT_OF_REACH, IndirectInvocation
 from .messages import METADATA_KEY, is_rewritten, read, request_for, shown
 from .model import RunnableModel, is_first_draft
-from .params import QuirksByModel, fits, portable
+from .params import QuirksByModel, fits, openai_params
 from .runnables import serialized_of
 from .streaming import ShownRun, is_listened_to
 
@@ -180,7 +180,7 @@ class _AgentStep(IndirectInvocation):
         arguments["tools"] = [*asked.tools, *arguments.get("tools", ())]
         names = self.format.names if self.format else frozenset()
         messages: list[BaseMessage] = [*filter(None, [asked.system_message]), *asked.messages]
-        request = request_for(messages, portable(arguments), names | {_ANSWER})
+        request = request_for(messages, openai_params(arguments), names | {_ANSWER})
         offered = {"tools": asked.tools, "tool_choice": asked.tool_choice}
         super().__init__(asked.model, request, messages, offered | asked.model_settings, quirks)
         self.graph_config: RunnableConfig = ensure_config()
@@ -189,11 +189,9 @@ class _AgentStep(IndirectInvocation):
         self.pause: GraphBubbleUp | None = None
         """An interrupt from inner middleware, which is not a failure and must reach the graph."""
         self._asked, self._handler = asked, handler
+        self._is_parsed = bool(self.format) or request.wants_json
         self._is_verbatim = True
         """Whether the draft and its probes have come back as a model wrote them."""
-
-    def _is_read_whole(self) -> bool:
-        return bool(self.format) or self.request.wants_json
 
     async def _aside(self, request: Request) -> Answer:
         if _is_judge_call(request) and self._writer_knows_all() and (writer := self._writer()):
@@ -220,12 +218,9 @@ class _AgentStep(IndirectInvocation):
         ]
         return [*usual, _OtherModelTripwire(self.name, [*writers, *copies])]
 
-    async def _observe(
-        self, watcher: Watcher, ask: Callable[[], Awaitable[Answer]], *handlers: BaseCallbackHandler
-    ) -> Answer:
-        answer = await super()._observe(watcher, ask, *handlers)
+    def _completed(self, watcher: Watcher, answer: Answer) -> Answer:
         self._is_verbatim &= watcher.request.purpose == "aside" or bool(watcher.author_of(answer))
-        return answer
+        return super()._completed(watcher, answer)
 
     async def _invoke(
         self, request: Request, model: Runnable[Any, Any], arguments: dict[str, Any]

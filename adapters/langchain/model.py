@@ -3,8 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import AsyncGenerator, Awaitable, Callable, Mapping, Sequence
-from contextlib import aclosing
+from collections.abc import AsyncGenerator, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -32,16 +31,16 @@ from .messages import ChunkReader, read, remainder, to_openai, write
 from .params import (
     QuirksByModel,
     for_asides,
-    portable,
+    generation_settings,
+    openai_params,
     sampling_settings,
-    shaping,
     tuned,
     uncached,
     without_answer_form,
 )
 from .probes import SideEffectTripwire, check_repeatable, disarmed, disarmed_arguments
 from .runnables import answering_model, name_of, replace_models, unbind
-from .streaming import ChunkListener, OneMethodChatModel, Send, relayed
+from .streaming import ChunkListener, OneMethodChatModel, Send, passed_on, relayed
 
 
 class RunnableModel:
@@ -65,7 +64,7 @@ class RunnableModel:
         """Identifies the provider, so that all its wrappers share rate-limit pauses."""
         if isinstance(model, BaseLanguageModel):  # otherwise it is hidden in a function
             inner = getattr(self._adapter, "params", {})
-            self.params = shaping(inner) | shaping(dict(model)) | shaping(bound)
+            self.params = generation_settings(inner, dict(model), bound)
         if isinstance(self._adapter, WhiteBox):
             self.read = self._adapter.read  # by which the guard recognises a white-box model
 
@@ -117,7 +116,8 @@ class RunnableModel:
             watcher = self._watcher_for(request, model)
             listeners = [ChunkListener(self._in_pieces(watcher, send))] if send else []
             ask = partial(self._invoke, request, model, {**arguments, **overrides})
-            return await self._observe(watcher, ask, *listeners, *self._tripwires(request, model))
+            handlers = [*listeners, *self._tripwires(request, model)]
+            return self._completed(watcher, await watcher.observe(self.name, ask, *handlers))
 
         quirks = self._quirks.setdefault(self.name, Quirks())
         return await Params(sampling_settings(wanted), request.purpose, quirks).ask(self.name, call)
@@ -137,15 +137,14 @@ class RunnableModel:
     def _tripwires(self, request: Request, model: Runnable[Any, Any]) -> list[BaseCallbackHandler]:
         return [self._draft_tripwire if is_first_draft(request) else SideEffectTripwire()]
 
-    async def _observe(
-        self, watcher: Watcher, ask: Callable[[], Awaitable[Answer]], *handlers: BaseCallbackHandler
-    ) -> Answer:
-        answer = await watcher.observe(self.name, ask, *handlers)
+    def _completed(self, watcher: Watcher, answer: Answer) -> Answer:
+        """Take in what the watcher saw of a finished call."""
         return replace(answer, request=self._as_sent(watcher, answer))
 
     def _as_sent(self, watcher: Watcher, answer: Answer) -> Request | None:
         """The request as the model really got it, if that is not the one that it was given."""
-        return with_instructions(watcher.request, watcher.instructions)
+        run = watcher.last_run
+        return with_instructions(watcher.request, run.instructions) if run else None
 
     def _in_pieces(self, watcher: Watcher, send: Send) -> Send:
         """Pass a stream's chunks on as pieces. The first with text says what the model got."""
@@ -212,12 +211,12 @@ class AdapterChatModel(OneMethodChatModel):
 
     @property
     def _identifying_params(self) -> dict[str, Any]:
-        return shaping(getattr(self.model, "params", {})) | shaping(dict(self))
+        return generation_settings(getattr(self.model, "params", {}), dict(self))
 
     def bind_tools(
         self, tools: Sequence[Any], *, tool_choice: str | None = None, **kwargs: Any
     ) -> Runnable[LanguageModelInput, AIMessage]:
-        return self.bind(**kwargs, **portable({"tools": tools, "tool_choice": tool_choice}))
+        return self.bind(**kwargs, **openai_params({"tools": tools, "tool_choice": tool_choice}))
 
     def _get_ls_params(self, stop: list[str] | None = None, **kwargs: Any) -> LangSmithParams:
         return super()._get_ls_params(stop or self.stop, **{"model": self.model.name, **kwargs})
@@ -230,18 +229,18 @@ class AdapterChatModel(OneMethodChatModel):
         send: Send | None,
     ) -> AIMessage:
         watcher = current_watcher.get()
-        request = Request.of(to_openai(messages), params=portable(dict(self) | arguments))
+        request = Request.of(to_openai(messages), params=openai_params(dict(self) | arguments))
         await plugins.prepare(self.model)
         request = replace(request, purpose=watcher.request.purpose) if watcher else request
         sent: list[AIMessageChunk] = []
+
+        def send_text(piece: Piece) -> None:
+            if send and piece.text:
+                sent.append(AIMessageChunk(content=piece.text))
+                send(sent[-1])
+
         if send and isinstance(self.model, Streaming):
-            async with aclosing(self.model.stream(request)) as items:
-                async for item in items:
-                    if isinstance(item, Answer):
-                        answer = item
-                    elif item.text:
-                        sent.append(AIMessageChunk(content=item.text))
-                        send(sent[-1])
+            answer = await passed_on(self.model.stream(request), send_text)
         else:
             answer = await self.model.generate(request)
         if watcher:  # not in the message, which histories and checkpoints would store
@@ -250,16 +249,9 @@ class AdapterChatModel(OneMethodChatModel):
 
 
 def as_model(model: object) -> Model:
-    """Make a LangChain chat model usable wherever the guard takes a `Model`.
+    """Make a `Model` of a chat model, which may be bound, configurable or have fallbacks.
 
-    Args:
-        model: A chat model, which may be bound, configurable or have fallbacks.
-
-    Returns:
-        The model as the guard calls it.
-
-    Raises:
-        PolicyError: If it is a chain, an agent or anything else but a chat model.
+    A chain, an agent or anything else raises `PolicyError`.
     """
     if isinstance(model, Runnable):
         check_repeatable(model)
@@ -274,17 +266,8 @@ def as_model(model: object) -> Model:
 def from_spec(spec: ModelSpec) -> Model:
     """Build the model that a policy's `provider: langchain` block describes.
 
-    This needs the `langchain` extra and the provider's package.
-
-    Args:
-        spec: The block. Its `name`, such as `anthropic:claude-sonnet-4-5`, its `params` and its
-            `options` are passed to `init_chat_model`.
-
-    Returns:
-        The model.
-
-    Raises:
-        PolicyError: If a package or key is missing, or LangChain cannot build the model.
+    Its `name`, such as `anthropic:claude-sonnet-4-5`, its `params` and its `options` are passed to
+    `init_chat_model`. That needs the `langchain` extra, and the provider's package and key.
     """
     with needs_extra("langchain", "the provider langchain"):
         from langchain.chat_models import init_chat_model

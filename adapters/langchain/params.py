@@ -40,22 +40,22 @@ _USUAL_NAMES = {key: key for key in _SHAPING} | {"stop_sequences": "stop"}
 _USUAL_NAMES |= dict.fromkeys(TOKEN_LIMITS, "max_tokens")
 
 
-def shaping(settings: Mapping[str, Any]) -> dict[str, Any]:
-    """Return the settings that affect a model's answers, under their standard names."""
-    nested = [settings[key] for key in NESTED if isinstance(settings.get(key), Mapping)]
+def flattened(*layers: Mapping[str, Any]) -> dict[str, Any]:
+    """Merge a model's fields and arguments, and the settings nested in them. Later ones win."""
     return {
-        _USUAL_NAMES[key]: value
-        for each in (settings, *nested)
-        for key, value in each.items()
-        if key in _USUAL_NAMES and value is not None
+        key: value
+        for layer in layers
+        for settings in (layer, *map(layer.get, NESTED))
+        if isinstance(settings, Mapping)
+        for key, value in settings.items()
+        if value is not None
     }
 
 
-def instructions_in(settings: Mapping[str, Any]) -> str | None:
-    """The Responses API's `instructions` among a model's fields or arguments."""
-    nested = [settings[key] for key in NESTED if isinstance(settings.get(key), Mapping)]
-    found = (each.get("instructions") for each in (settings, *nested))
-    return next((text for text in found if isinstance(text, str)), None)
+def generation_settings(*layers: Mapping[str, Any]) -> dict[str, Any]:
+    """Return the settings that affect a model's answers, under their standard names."""
+    given = (setting for layer in layers for setting in flattened(layer).items())
+    return {_USUAL_NAMES[key]: value for key, value in given if key in _USUAL_NAMES}
 
 
 def without_answer_form(arguments: Mapping[str, Any]) -> dict[str, Any]:
@@ -78,7 +78,7 @@ def for_asides(model: BaseChatModel) -> BaseChatModel:
     return copy_of(model, changed) if changed else model
 
 
-def portable(arguments: Mapping[str, Any]) -> dict[str, Any]:
+def openai_params(arguments: Mapping[str, Any]) -> dict[str, Any]:
     """Return the arguments that the guard or another model can use, in OpenAI's format."""
     params = {key: arguments[key] for key in (*_FIELDS, "stop") if arguments.get(key) is not None}
     if tools := _openai_tools(arguments.get("tools") or ()):
@@ -123,19 +123,7 @@ def wants_structure(request: Request) -> bool:
     return request.wants_json or bool(request.answer_tools) or is_forced
 
 
-def choices(model: object, arguments: Mapping[str, Any]) -> int:
-    """How many completions one call pays for."""
-    count = setting(model, arguments, "n")
-    return count if isinstance(count, int) else 1
-
-
-def setting(model: object, arguments: Mapping[str, Any], key: str) -> Any:
-    """A setting's value in a call's arguments, or else in the model itself."""
-    extra = getattr(model, "model_kwargs", None) or {}
-    return arguments.get(key) or extra.get(key) or getattr(model, key, None)
-
-
-def is_housekeeping(metadata: Mapping[str, Any]) -> bool:
+def is_internal_call(metadata: Mapping[str, Any]) -> bool:
     """Whether this is an internal call by LangChain's middleware, not an answer to a user."""
     return metadata.get("lc_source") in ("summarization", "tool_selection", "tool_emulation")
 

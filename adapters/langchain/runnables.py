@@ -24,7 +24,7 @@ from langchain_core.runnables.configurable import DynamicRunnable
 from langchain_core.tools import BaseTool
 from pydantic import BaseModel
 
-from .params import without_answer_form
+from .params import flattened, without_answer_form
 
 _LEAVES = (BaseLanguageModel, BasePromptTemplate, BaseLLMOutputParser, BaseRetriever, BaseTool)
 
@@ -36,6 +36,12 @@ class ModelRun(NamedTuple):
     name: str | None
     arguments: Mapping[str, Any]
     prompt: list[BaseMessage]
+
+    @property
+    def instructions(self) -> str | None:
+        """The setting that the Responses API shows to the model as a system message."""
+        text = flattened(self.arguments).get("instructions")
+        return text if isinstance(text, str) else None
 
 
 class Candidate(NamedTuple):

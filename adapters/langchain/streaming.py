@@ -21,11 +21,12 @@ from langchain_core.outputs import ChatGeneration, ChatGenerationChunk, ChatResu
 from langchain_core.runnables import ensure_config
 
 from guardrail.base import concurrency
+from guardrail.values.answer import Piece
 
 from ..params import Send as Send
 from .hidden_calls import invoke
 from .messages import as_chunk, remainder
-from .params import is_housekeeping
+from .params import is_internal_call
 
 
 def relayed(work: Callable[[Send], Coroutine[Any, Any, Any]]) -> AsyncGenerator[Any, None]:
@@ -45,6 +46,15 @@ def relayed(work: Callable[[Send], Coroutine[Any, Any, Any]]) -> AsyncGenerator[
             has_ended = True
 
     return concurrency.relayed(from_any_thread)
+
+
+async def passed_on(items: AsyncGenerator[Any, None], send: Callable[[Piece], object]) -> Any:
+    """The reverse of `relayed`: send a stream's pieces, and return the result that ends it."""
+    async with aclosing(items):
+        async for item in items:
+            if isinstance(item, Piece):
+                send(item)
+    return item
 
 
 def keeping(kept: list[Any], send: Send) -> Send:
@@ -71,7 +81,7 @@ class ChunkListener(BaseCallbackHandler):
 
     def on_chat_model_start(self, *args: Any, **run: Any) -> None:
         # Middleware marks the calls whose raw text it does not want streamed.
-        if "nostream" not in run["tags"] and not is_housekeeping(run["metadata"]):
+        if "nostream" not in run["tags"] and not is_internal_call(run["metadata"]):
             self._answering.add(run["run_id"])
 
     def on_llm_new_token(self, *args: Any, **run: Any) -> None:
@@ -119,24 +129,13 @@ class OneMethodChatModel(BaseChatModel):
         metadata = run_manager.metadata if run_manager else inherited
         return partial(self._reply, messages, arguments, metadata)
 
-    async def _agenerate(
-        self,
-        messages: list[BaseMessage],
-        stop: list[str] | None = None,
-        run_manager: BaseRunManager | None = None,
-        **kwargs: Any,
-    ) -> ChatResult:
-        message = await self._work(messages, stop, run_manager, **kwargs)(None)
+    # LangChain passes `run_manager` only to a method that names it.
+    async def _agenerate(self, *args: Any, run_manager: Any = None, **kwargs: Any) -> ChatResult:
+        message = await self._work(*args, **kwargs | {"run_manager": run_manager})(None)
         return ChatResult(generations=[ChatGeneration(message=message)])
 
-    def _generate(
-        self,
-        messages: list[BaseMessage],
-        stop: list[str] | None = None,
-        run_manager: BaseRunManager | None = None,
-        **kwargs: Any,
-    ) -> ChatResult:
-        return concurrency.run_sync(self._agenerate(messages, stop, run_manager, **kwargs))
+    def _generate(self, *args: Any, run_manager: Any = None, **kwargs: Any) -> ChatResult:
+        return concurrency.run_sync(self._agenerate(*args, run_manager=run_manager, **kwargs))
 
     async def _astream(
         self, *args: Any, **kwargs: Any
