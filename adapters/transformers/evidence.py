@@ -10,7 +10,6 @@ from __future__ import annotations
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
-from functools import partial
 from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary
 
@@ -29,11 +28,14 @@ _LOCKS: WeakKeyDictionary[torch.nn.Module, threading.Lock] = WeakKeyDictionary()
 @contextmanager
 def borrowed(model: torch.nn.Module) -> Iterator[None]:
     """Lock `model` for inference and restore it after. Some models keep state between passes."""
-    # A pass that was compiled before the hooks were there would skip them.
-    eager = (
-        partial(torch.compiler.set_stance, "force_eager") if _is_compiled(model) else nullcontext
-    )
-    with _LOCKS.setdefault(model, threading.Lock()), torch.inference_mode(), eager():
+    # A pass that was compiled before the hooks were there would skip them. torch has no public
+    # test for a compiled model or `forward`.
+    is_compiled = model._compiled_call_impl or hasattr(model.forward, "_torchdynamo_orig_callable")
+    with (
+        _LOCKS.setdefault(model, threading.Lock()),
+        torch.inference_mode(),
+        torch.compiler.set_stance("force_eager") if is_compiled else nullcontext(),
+    ):
         training = [module for module in model.modules() if module.training]
         for module in training:
             module.training = False
@@ -42,11 +44,6 @@ def borrowed(model: torch.nn.Module) -> Iterator[None]:
         finally:
             for module in training:
                 module.training = True
-
-
-def _is_compiled(model: torch.nn.Module) -> bool:
-    """Whether the model or its `forward` was compiled. torch has no public test for this."""
-    return bool(model._compiled_call_impl) or hasattr(model.forward, "_torchdynamo_orig_callable")
 
 
 @contextmanager

@@ -19,6 +19,8 @@ from transformers.utils.peft_utils import find_adapter_config_file
 
 from guardrail.base.errors import PolicyError, unknown
 
+_auto: Any = transformers  # its automatic classes are untyped
+
 _DTYPES = ("auto", "float32", "bfloat16", "float16")
 _LOADING = threading.Lock()
 _EXTRA_OF = {"torchvision": "vision", "num2words": "vision", "peft": "local"}
@@ -30,27 +32,25 @@ def load(
     """The model, on its devices, and its processor or tokenizer. No code of the model's is run."""
     place = _device(device)
     dtype, source = _dtype(dtype, place), _source(name)
-    auto: Any = transformers  # its automatic classes are untyped
-    options = {"revision": revision, "trust_remote_code": False}
-    with _explained(name):
+    with _while_loading(name):
         base = _base_of(source, revision)
-        base_options = options if base == source else options | {"revision": None}
-        config = auto.AutoConfig.from_pretrained(base, **base_options)
-        _check_images_are_read(config)
-        if type(config) in auto.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING:
-            model_class, processor_class = auto.AutoModelForImageTextToText, auto.AutoProcessor
-        else:
-            model_class, processor_class = auto.AutoModelForCausalLM, auto.AutoTokenizer
-        if _has_file(source, "tokenizer_config.json", revision):
-            processor = processor_class.from_pretrained(source, **options)
-        else:
-            processor = processor_class.from_pretrained(base, **base_options)
-        with bars_on_terminals_only():
-            model = model_class.from_pretrained(
-                base, dtype=dtype, device_map=device_map, **base_options
+
+        def fetch(kind: Any, repository: str, **options: Any) -> Any:
+            version = revision if repository == source else None
+            return kind.from_pretrained(
+                repository, revision=version, trust_remote_code=False, **options
             )
+
+        _check_images_are_read(config := fetch(_auto.AutoConfig, base))
+        if type(config) in _auto.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING:
+            model_class, processor_class = _auto.AutoModelForImageTextToText, _auto.AutoProcessor
+        else:
+            model_class, processor_class = _auto.AutoModelForCausalLM, _auto.AutoTokenizer
+        has_processor = _has_file(source, "tokenizer_config.json", revision)
+        processor = fetch(processor_class, source if has_processor else base)
+        model = fetch(model_class, base, dtype=dtype, device_map=device_map)
         if base != source:
-            with bars_on_terminals_only(), torch.random.fork_rng(devices=[]):
+            with torch.random.fork_rng(devices=[]):
                 model.load_adapter(source, adapter_kwargs={"revision": revision})
         return model if device_map else model.to(place), processor
 
@@ -61,20 +61,20 @@ def load_detector(
     """An OWL-ViT model, on its device, and its processor."""
     place = _device(device)
     dtype, source = _dtype(dtype, place), _source(name)
-    auto: Any = transformers
     options = {"revision": revision, "trust_remote_code": False}
-    with _explained(name), bars_on_terminals_only():
+    with _while_loading(name):
         # Any other checkpoint would load too, with random weights.
-        if (kind := auto.AutoConfig.from_pretrained(source, **options).model_type) != "owlvit":
+        if (kind := _auto.AutoConfig.from_pretrained(source, **options).model_type) != "owlvit":
             raise PolicyError(f"its architecture is {kind}, and not owlvit")
-        model = auto.OwlViTForObjectDetection.from_pretrained(source, dtype=dtype, **options)
-        return model.to(place), auto.OwlViTProcessor.from_pretrained(source, **options)
+        model = _auto.OwlViTForObjectDetection.from_pretrained(source, dtype=dtype, **options)
+        return model.to(place), _auto.OwlViTProcessor.from_pretrained(source, **options)
 
 
 @contextmanager
-def _explained(name: str) -> Iterator[None]:
+def _while_loading(name: str) -> Iterator[None]:
     try:
-        yield
+        with bars_on_terminals_only():
+            yield
     except Exception as error:  # the hub, each file format and torch all have errors of their own
         raise PolicyError(f'the model "{name}" could not be loaded: {_cause(error)}') from error
 
@@ -100,10 +100,8 @@ def runnable(given: Any) -> Any:
 
 def _check_images_are_read(config: Any) -> None:
     """Reject vision models, like Phi-4-multimodal, that would load as text and ignore images."""
-    auto: Any = transformers
-    if "vision_config" in config.sub_configs and (
-        type(config) not in auto.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
-    ):
+    is_supported = type(config) in _auto.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
+    if "vision_config" in config.sub_configs and not is_supported:
         raise PolicyError(
             f"the architecture {config.model_type} is not supported, as transformers does not run "
             "it as an image-text-to-text model. Serve it behind an API, with `provider: openai`."

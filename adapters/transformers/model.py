@@ -5,12 +5,12 @@ from __future__ import annotations
 import asyncio
 import os
 import threading
-from collections.abc import AsyncGenerator, Mapping
+from collections.abc import AsyncGenerator, Callable, Mapping
 from dataclasses import replace
 from functools import partial
 from typing import Any
 
-from guardrail.base.concurrency import in_thread
+from guardrail.base.concurrency import in_thread, relayed
 from guardrail.base.errors import PolicyError, needs_extra, unknown
 from guardrail.values.answer import Answer, Piece
 from guardrail.values.model import ModelSpec
@@ -83,8 +83,8 @@ class TransformersModel:
         source = model if isinstance(model, str) else getattr(model, "name_or_path", "")
         self.name: str = name or source or type(model).__name__
         self.params = dict(params or {})
-        loading = {"device": device, "dtype": dtype, "device_map": device_map, "revision": revision}
-        self._start = partial(_start, model, processor, loading, split_images)
+        self._given, self._split_images = (model, processor), split_images
+        self._loading = device, dtype, device_map, revision
         self._starting = threading.Lock()
         self._batcher: Batcher | None = None
 
@@ -123,36 +123,24 @@ class TransformersModel:
         """
         return await self._submit(Call(request, text))
 
-    async def stream(self, request: Request) -> AsyncGenerator[Piece | Answer, None]:
-        """Stream an answer, which is written in the same batches as any other.
-
-        Args:
-            request: The messages, and settings that take the place of the model's `params`.
+    def stream(self, request: Request) -> AsyncGenerator[Piece | Answer, None]:
+        """The streaming form of `generate`, with the same argument, errors and batches.
 
         Yields:
             The pieces of text as they are written, and last the whole `Answer`.
-
-        Raises:
-            InputError: If the request holds something that the model cannot take.
-            ModelError: If the request runs out of memory even alone.
         """
-        texts: asyncio.Queue[str | None] = asyncio.Queue()
-        loop = asyncio.get_running_loop()
+        return relayed(partial(self._stream, request))
+
+    async def _stream(self, request: Request, send: Callable[[Any], object]) -> Answer:
+        loop, sent = asyncio.get_running_loop(), 0
 
         def on_text(text: str) -> None:
-            loop.call_soon_threadsafe(texts.put_nowait, text)
+            nonlocal sent
+            if piece := text[sent:]:
+                sent = len(text)
+                loop.call_soon_threadsafe(send, Piece(piece))
 
-        writing = asyncio.create_task(self._submit(Call(request, on_text=on_text)))
-        writing.add_done_callback(lambda _: texts.put_nowait(None))
-        sent = 0
-        try:
-            while (text := await texts.get()) is not None:
-                if piece := text[sent:]:
-                    sent = len(text)
-                    yield Piece(piece)
-            yield await writing
-        finally:
-            writing.cancel()
+        return await self._submit(Call(request, on_text=on_text))
 
     async def _submit(self, call: Call) -> Answer:
         batcher = await self._ready()
@@ -165,7 +153,16 @@ class TransformersModel:
 
     def _start_once(self) -> Batcher:
         with self._starting:
-            self._batcher = self._batcher or self._start()
+            if self._batcher is None:
+                with needs_extra("local", "a local model"):
+                    from .engine import Engine
+                    from .loading import load
+                (model, processor), split_images = self._given, self._split_images
+                if isinstance(model, str):
+                    model, own_processor = load(model, *self._loading)
+                    if processor is None:
+                        processor, split_images = own_processor, bool(split_images)
+                self._batcher = Batcher(Engine(model, processor, split_images).run)
             return self._batcher
 
 
@@ -183,29 +180,7 @@ def from_spec(spec: ModelSpec) -> TransformersModel:
     """
     for key in spec.options.keys() - _OPTIONS:
         raise PolicyError(unknown("option of the provider transformers", key, _OPTIONS))
-    device_map: Any = spec.options.get("device_map")
-    split_images = spec.options.get("split_images")
-    if not isinstance(split_images, bool | None):
+    if not isinstance(split_images := spec.options.get("split_images"), bool | None):
         raise PolicyError(f"split_images must be true or false, not {split_images!r}")
-    return TransformersModel(
-        spec.name,
-        device=spec.device,
-        dtype=spec.dtype,
-        revision=spec.revision,
-        params=spec.params,
-        split_images=split_images,
-        device_map=device_map,
-    )
-
-
-def _start(
-    model: Any, processor: Any, loading: Mapping[str, Any], split_images: bool | None
-) -> Batcher:
-    with needs_extra("local", "a local model"):
-        from .engine import Engine
-        from .loading import load
-    if isinstance(model, str):
-        model, own_processor = load(model, **loading)
-        if processor is None:
-            processor, split_images = own_processor, bool(split_images)
-    return Batcher(Engine(model, processor, split_images).run)
+    given = spec.model_dump(include={"device", "dtype", "revision", "params"}) | spec.options
+    return TransformersModel(spec.name, **given)
