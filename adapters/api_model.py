@@ -150,16 +150,16 @@ class ApiModel(ABC):
     def _client(key: Any, base_url: str | None, http: Json, **settings: Any) -> Any:
         """Make one of the SDK's clients. `http` are the settings of its HTTP client."""
 
-    def _params(self, request: Request, streaming: Mapping[str, Any]) -> Params:
-        wanted = {**with_defaults(request, self.params), **streaming}
-        return Params(wanted, request.purpose, self._quirks)
+    def _wanted(self, request: Request) -> Json:
+        return with_defaults(request, self.params)
 
     async def _ask(self, request: Request, send: Send | None) -> Answer:
         """Call the API, and again with other settings if it refuses one that can be left out."""
         own = None if "instructions" in request.params else self._instructions
         sent = with_instructions(request, own)
         pass_on = (lambda piece: send(replace(piece, request=sent))) if send and sent else send
-        params = self._params(request, self._streaming if send else {})
+        wanted = {**self._wanted(request), **(self._streaming if send else {})}
+        params = Params(wanted, request.purpose, self._quirks)
         answer = await params.ask(self.name, partial(self._call, request, pass_on))
         return replace(answer, request=sent) if sent else answer
 
@@ -200,10 +200,8 @@ class ApiModel(ABC):
                 yield without_key(error.response, client.api_key)
             except (self._sdk.APIConnectionError, httpx2.TransportError, ReplyTooLarge) as error:
                 if isinstance(cause := error.__cause__ or error, ReplyTooLarge):
-                    message = (
-                        f"{self.name} sent a reply over the limit of {MAX_REPLY_BYTES:,} bytes"
-                    )
-                    raise ModelError(message, status=502) from None
+                    limit = f"the limit of {MAX_REPLY_BYTES:,} bytes"
+                    raise ModelError(f"{self.name} sent a reply over {limit}", status=502) from None
                 address = client.base_url.copy_with(userinfo=b"", query=None)
                 message = f"no reply from {address} ({type(cause).__name__})"
                 raise ModelError(message, retryable=True) from None
@@ -216,9 +214,7 @@ class ApiModel(ABC):
                 raise failed_reply(message, data.encode(), event)
             return assembly.add(event)
         except MALFORMED:
-            raise failed_reply(
-                f"{self.name} sent a chunk that is malformed", data.encode()
-            ) from None
+            raise failed_reply(f"{self.name} sent a malformed chunk", data.encode()) from None
 
     def _whole(self, assembly: Assembly, is_done: bool) -> bytes:
         if (whole := assembly.whole(is_done)) is None:

@@ -6,13 +6,12 @@ Large requests are sent in slices so that the event loop stays free, and replies
 """
 
 import asyncio
-import ssl
-from collections.abc import AsyncIterator, Callable, Iterable, Iterator, Mapping
+from collections.abc import AsyncIterator, Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cache
-from itertools import chain
 from typing import Any
+from uuid import uuid4
 from weakref import WeakValueDictionary
 
 import httpx2
@@ -22,7 +21,9 @@ MAX_REPLY_BYTES = 32_000_000
 
 _CALLS_EACH = 16
 _SLICE = 1 << 18
-_CONTAINERS = (dict, list, tuple)
+_PLACEHOLDER = uuid4().hex
+"""Stands for a long text while the rest of a body is encoded. It is never sent."""
+_certificates = cache(httpx2.create_ssl_context)
 
 
 class ReplyTooLarge(Exception):
@@ -70,17 +71,14 @@ async def sending(body: dict[str, Any], headers: Mapping[str, str]) -> dict[str,
 
     The draft and all probes share a large image, so it is encoded once and sent in slices.
     """
-    if not _has_long_text(body.values()):
+    texts: list[_LongText] = []
+    rest = _without_long_texts(body, texts)
+    if not texts:
         return {"body": body, "options": {"headers": headers}}
-    content = _Sliced(list(_as_json(body)))
+    content = _SlicedBody(to_json(rest).split(_PLACEHOLDER.encode()), texts)
     length = sum([len(piece) async for piece in content])
     headers = {**headers, "Content-Length": str(length), "Content-Type": "application/json"}
     return {"content": content, "options": {"headers": headers}}
-
-
-@cache
-def _certificates() -> ssl.SSLContext:
-    return httpx2.create_ssl_context()
 
 
 async def _limit_reply(response: httpx2.Response) -> None:
@@ -125,48 +123,29 @@ _in_flight: WeakValueDictionary[int, _LongText] = WeakValueDictionary()
 
 
 @dataclass
-class _Sliced:
+class _SlicedBody:
     """A request body that can be iterated more than once, as a redirect requires."""
 
-    pieces: list[bytes | _LongText]
+    around: list[bytes]
+    """The JSON before, between and after the texts."""
+    texts: list[_LongText]
 
     async def __aiter__(self) -> AsyncIterator[bytes]:
-        short: list[bytes] = []
-        for piece in self.pieces:
-            if isinstance(piece, bytes):
-                short.append(piece)
-                continue
-            for each in chain([b"".join(short)], piece):
-                yield each
+        for before, text in zip(self.around, self.texts, strict=False):
+            yield before
+            for encoded in text:
+                yield encoded
                 await asyncio.sleep(0)
-            short.clear()
-        yield b"".join(short)
+        yield self.around[-1]
 
 
-def _as_json(value: object) -> Iterator[bytes | _LongText]:
-    if not _has_long_text([value]):
-        yield to_json(value)
-    elif isinstance(value, str):
-        yield from (b'"', _in_flight.setdefault(id(value), _LongText(value)), b'"')
-    elif isinstance(value, dict):
-        for number, (key, item) in enumerate(value.items()):
-            yield (b"," if number else b"{") + to_json(str(key)) + b":"
-            yield from _as_json(item)
-        yield b"}"
-    elif isinstance(value, list | tuple):
-        for number, item in enumerate(value):
-            yield b"," if number else b"["
-            yield from _as_json(item)
-        yield b"]"
-
-
-def _has_long_text(values: Iterable[object]) -> bool:
-    for value in values:
-        if isinstance(value, str):
-            if len(value) > _SLICE:
-                return True
-        elif isinstance(value, _CONTAINERS) and _has_long_text(
-            value.values() if isinstance(value, dict) else value
-        ):
-            return True
-    return False
+def _without_long_texts(value: object, texts: list[_LongText]) -> object:
+    """Copy a JSON value with a placeholder for each long text, which is added to `texts`."""
+    if isinstance(value, dict):
+        return {key: _without_long_texts(item, texts) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_without_long_texts(item, texts) for item in value]
+    if isinstance(value, str) and len(value) > _SLICE:
+        texts.append(_in_flight.setdefault(id(value), _LongText(value)))
+        return _PLACEHOLDER
+    return value

@@ -5,9 +5,9 @@ passed on only when the error is known to be about the request, and was made bef
 """
 
 import re
-import time
 from collections.abc import Mapping
 from email.utils import parsedate_to_datetime
+from time import time
 from typing import Any
 
 import httpx2
@@ -137,17 +137,13 @@ def fields_of(body: object) -> dict[str, Any]:
 
 
 def retry_after(headers: Mapping[str, str]) -> float | None:
-    if re.fullmatch(r"\d+(\.\d+)?", milliseconds := headers.get("retry-after-ms", "")):
-        return float(milliseconds) / 1000
-    value = headers.get("retry-after", "")
+    for name, per_second in (("retry-after-ms", 1000), ("retry-after", 1)):
+        if number := _matching(r"\d+(\.\d*)?|\.\d+", headers.get(name)):
+            return float(number) / per_second
     try:
-        is_number = re.fullmatch(r"[\d.]+", value)
-        seconds = (
-            float(value) if is_number else parsedate_to_datetime(value).timestamp() - time.time()
-        )
+        return max(parsedate_to_datetime(headers.get("retry-after", "")).timestamp() - time(), 0)
     except ValueError:
         return None
-    return max(seconds, 0)
 
 
 def _field_in(message: str, request: Request) -> str | None:

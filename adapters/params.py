@@ -21,6 +21,8 @@ Send: TypeAlias = Callable[[Any], object]
 CAPS = ("max_tokens", "max_completion_tokens")
 TOKEN_LIMITS = (*CAPS, "max_output_tokens", "num_predict", "max_new_tokens")
 """The chat API's names for the token cap, and then those of other APIs."""
+THOUGHTS = "thinking_blocks"
+"""Claude's thinking in a message. As a setting, it says to send that, unless it is refused."""
 
 _THINKING_TOKENS = 4096
 _ANSWER_FORM = re.compile(
@@ -34,6 +36,7 @@ _ANSWER_FORM = re.compile(
 _HINTS = ("reasoning_effort", "verbosity")
 # Settings that some models reject, and that an answer can do without.
 _OPTIONAL = ("temperature", "top_logprobs", "logprobs", "seed", "n", "stream_options", *_HINTS)
+_REFUSES_THINKING = re.compile(r"`(?:redacted_)?thinking` block|Expected `thinking`")
 _PARAM = re.compile(r"""['"]param['"]: ?['"]([^'"]+)""")  # the field of OpenAI's errors
 _UNSUPPORTED = re.compile(
     r"unsupported|(?:not|n't) (?:\w+ )?(?:support|enabled|allowed|permitted)|unrecogni[sz]ed"
@@ -126,7 +129,7 @@ class Params:
                 calls, answer, detail = calls + error.calls, None, error.detail or ""
                 # An SDK that lacks a setting, as the Responses API lacks seed, raises TypeError.
                 is_complaint = error.status in (400, 422) or detail.startswith("TypeError")
-                if not (is_complaint and self.adapt(detail)):
+                if not (is_complaint and self._adapt(detail)):
                     error.calls = calls
                     raise
         # Only a success teaches anything: an error alone may just echo a caller's input.
@@ -148,9 +151,13 @@ class Params:
             params |= {cap: params[cap] + _THINKING_TOKENS for cap in CAPS if cap in params}
         return params
 
-    def adapt(self, complaint: str) -> bool:
+    def _adapt(self, complaint: str) -> bool:
         """Adjust the settings to a provider's error, and return whether to retry."""
         sent = self._current()
+        if THOUGHTS in sent and _REFUSES_THINKING.search(complaint):
+            self._refused.add(THOUGHTS)
+            return True
+        complaint = re.sub(r"\beffort\b", "reasoning_effort", complaint)  # Anthropic's name
         param = next(iter(_PARAM.findall(complaint)), None)
         clashing = ("temperature", "top_p")
         if self._purpose != "draft" and all(key in sent and key in complaint for key in clashing):
@@ -171,12 +178,6 @@ class Params:
             ours.update(CAPS)
         self._refused |= ours
         return not ours.isdisjoint(sent)
-
-    def leave_out(self, *keys: str) -> bool:
-        """Leave settings out of this call only, and return whether any was still in it."""
-        was_sent = not self._current().keys().isdisjoint(keys)
-        self._refused.update(keys)
-        return was_sent
 
     def _make_room(self, answer: Answer) -> bool:
         """Raise the guard's own token cap if reasoning used it up, and return whether it rose."""

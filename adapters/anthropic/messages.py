@@ -20,9 +20,7 @@ from guardrail.values.request import Message, Request
 
 from ..api_model import MALFORMED, Json
 from ..openai.replies import chat_call, finish_reason
-from ..params import CAPS
-
-THOUGHTS = "thinking_blocks"
+from ..params import CAPS, THOUGHTS
 
 _THINKING = ("thinking", "redacted_thinking")
 _SYSTEM = ("system", "developer")

@@ -18,12 +18,11 @@ from guardrail.values.tools import hosted_tools
 from ..api_model import MALFORMED, ApiModel, Assembly, Json, options_of
 from ..http_errors import failed_reply, status_error
 from ..openai.replies import read_completion
-from ..params import Params, Send, hosted_turns, with_defaults
-from .messages import THOUGHTS, MessageEvents, as_completion, request_body, settings_of
+from ..params import THOUGHTS, Send, hosted_turns
+from .messages import MessageEvents, as_completion, request_body, settings_of
 
 _UNSUPPORTED = ("logprobs", "top_logprobs", "frequency_penalty", "presence_penalty", "verbosity")
 _COUNTED = ("messages", "system", "tools", "tool_choice", "thinking", "output_config")
-_REFUSES_THINKING = re.compile(r"`(?:redacted_)?thinking` block|Expected `thinking`")
 _MOST_REMEMBERED = 10_000
 
 _withheld: dict[int, tuple[Message, ...]] = {}
@@ -86,14 +85,10 @@ class AnthropicModel(ApiModel):
         except MALFORMED:
             raise failed_reply(f"{self.name} sent a reply that holds no count", b"") from None
 
-    def _params(self, request: Request, streaming: Mapping[str, Any]) -> Params:
-        return _Params({**self._wanted(request), **streaming}, request.purpose, self._quirks)
-
     def _wanted(self, request: Request) -> Json:
         params = {**request.params, **(request.params.get("anthropic") or {})}
         params.pop("anthropic", None)
-        wanted = with_defaults(replace(request, params=params), self.params)
-        return wanted | {THOUGHTS: True}  # as a setting, so that it can be left out like one
+        return super()._wanted(replace(request, params=params)) | {THOUGHTS: True}
 
     def _body(self, request: Request, params: Json) -> tuple[Json, dict[str, str]]:
         messages = request.messages
@@ -132,13 +127,6 @@ class AnthropicModel(ApiModel):
             open_telemetry=False,  # its spans may hold the draft
             **settings,
         )
-
-
-class _Params(Params):
-    def adapt(self, complaint: str) -> bool:
-        if _REFUSES_THINKING.search(complaint):
-            return self.leave_out(THOUGHTS)
-        return super().adapt(re.sub(r"\beffort\b", "reasoning_effort", complaint))
 
 
 def _key(before: Sequence[Message], turn: Message) -> int | None:
