@@ -11,7 +11,7 @@ from copy import deepcopy
 from functools import cache
 from importlib.util import find_spec
 from pathlib import Path
-from typing import Any, Generic, Self, TypeVar
+from typing import Any, Generic, Literal, Self, TypeVar
 
 import numpy as np
 from pydantic import BaseModel, Field
@@ -34,6 +34,7 @@ _REMEMBERED = 4096
 class Settings(BaseModel):
     """What the checker needs to know of an adapter. It is kept in the adapter's folder."""
 
+    version: Literal[1] = 1
     base: str
     revision: str | None = None
     layers: int | None = None
@@ -49,7 +50,8 @@ class Settings(BaseModel):
             return cls.model_validate_json((adapter / SETTINGS).read_bytes())
         except ValueError:
             raise PolicyError(
-                f"{adapter / SETTINGS} is damaged. Train the adapter again."
+                f"{adapter / SETTINGS} is damaged, or from a later release. "
+                "Train the adapter again, or upgrade guardrail."
             ) from None
 
 

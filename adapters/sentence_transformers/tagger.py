@@ -27,6 +27,7 @@ Example: TypeAlias = tuple[Window, Sequence[Spans | None]]
 OUTPUTS = ("unsupported", "contradicted", "no_claim", "urgent")
 _WINDOW = 1024  # tokens that are read at once
 _BATCH = 8192  # tokens in a step of training
+_CACHED = 2**17  # attention scores that fit a CPU's cache
 _RANK = 24
 _BY_TOKEN = 0.1  # the weight in the loss of a token's label, against a part's
 _HASTE = {"overlap": 16, "classifier": 3}  # these start from nothing, so they learn faster
@@ -203,7 +204,7 @@ class _Int8(torch.nn.Module):
     def forward(self, states: Tensor) -> Tensor:
         low = states.amin(-1, keepdim=True)
         step = (states.amax(-1, keepdim=True) - low).clamp(min=1e-12) / 255
-        levels = torch.addcdiv(0.5 - low / step, states, step).to(torch.uint8)
+        levels = (states - low).div_(step).add_(0.5).to(torch.uint8)
         # No bias and no activation.
         unscaled: tuple[object, ...] = None, 1.0, 0, torch.float32, "none", [], ""
         product: Tensor = torch.ops.onednn.qlinear_pointwise(
@@ -263,28 +264,24 @@ def _speed_up(attention: Any, positions: Tensor) -> None:
 def _attend(own: Any, states: Tensor, mask: Tensor, *_: Any, **given: Any) -> tuple[Tensor, None]:
     """DeBERTa's attention, with the results of transformers' own in less time and memory.
 
-    Each token is scored against each distance once, and both position terms are read off
-    diagonally. transformers gathers them by index for all heads at once, which no CPU cache holds.
+    transformers gathers the position terms for all heads at once, which no CPU cache holds.
     """
 
     def heads(flat: Tensor) -> Tensor:
         return torch.unflatten(flat, -1, (own.num_attention_heads, -1)).transpose(-2, -3)
 
-    def diagonally(scores: Tensor) -> Tensor:  # [i, j] is taken from [i, size - 1 - i + j]
-        return torch.unflatten(scores.flatten(-2)[..., size - 1 : -1], -1, (size, -1))[..., :size]
-
     size, scale = states.size(1), (3 * own.attention_head_size) ** -0.5
-    distances = given["relative_pos"].reshape(size, size)
-    distances = torch.cat([distances[:, 0].flip(0), distances[0, 1:], distances[0, -1:]])
-    places = (distances + own.pos_ebd_size).clamp(0, 2 * own.pos_ebd_size - 1)
-    positions = own.by_key[:, places] * scale, own.by_query[:, places.flip(0).roll(-1)] * scale
+    places = (given["relative_pos"] + own.pos_ebd_size).clamp_(0, 2 * own.pos_ebd_size - 1)
     inputs = own.query_proj(states), own.key_proj(states), own.value_proj(states)
+    positions = own.by_key * scale, own.by_query * scale
     padding = (mask[:, :, :1] == 0).to(inputs[0].dtype) * -1e4
-    at_once = 1 if states.is_cpu else own.num_attention_heads
+    at_once = max(_CACHED // size**2, 1) if states.is_cpu else own.num_attention_heads
     attended = []
-    for q, k, v, pk, pq in zip(
+    for q, k, v, by_key, by_query in zip(
         *(torch.split(heads(x), at_once, 1) for x in (*inputs, *positions)), strict=True
     ):
-        bias = (diagonally(q @ pk.mT) + padding).add_(diagonally(k @ pq.mT).mT)
+        index = places.expand(*q.shape[:2], size, size)
+        bias = (q @ by_key.mT).gather(-1, index)
+        bias += (by_query @ k.mT).add_(padding).gather(-2, index)
         attended.append(scaled_dot_product_attention(q, k, v, bias, scale=scale))
     return torch.cat(attended, 1).transpose(1, 2).flatten(2), None

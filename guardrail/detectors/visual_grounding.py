@@ -60,7 +60,7 @@ class VisualGrounding(Options):
     witness: ModelSpec | None = None
     """A vision model or an `owlvit` object detector to ask, in place of the model that wrote."""
     second_look: bool = False
-    """Beside a witness, ask the model that wrote too, and average the two's log-odds."""
+    """Beside a witness, ask the model that wrote too, and average their log-odds."""
     questions: Whole = Field(32, ge=1, le=256)
     """The most questions for one draft. A part that needs more is not confirmed."""
     max_tokens: Whole = Field(16, ge=1)
