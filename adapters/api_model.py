@@ -122,7 +122,7 @@ class ApiModel(ABC):
         defaults = {key: v for key, v in self._defaults(route).items() if key not in replaced}
         return self._open(route, defaults | body, headers)
 
-    def read(self, route: str, reply: bytes | Sequence[Json]) -> Answer:
+    def read_reply(self, route: str, reply: bytes | Sequence[Json]) -> Answer:
         """Read a route's reply, or the events of its stream, or raise `ModelError`."""
         if isinstance(reply, bytes):
             return self._answer(route, reply)

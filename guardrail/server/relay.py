@@ -159,7 +159,7 @@ class Relay:
             detail = str(_as_given(response).body[:2000], errors="replace")
             raise ModelError(message, status=response.status_code, detail=detail)
         try:
-            return self._model.read(self._route, reply)
+            return self._model.read_reply(self._route, reply)
         except ModelError as error:
             if request.uncheckable:  # it may have asked for a kind of output that is not read
                 return Answer("")

@@ -109,7 +109,7 @@ class Relaying(Model, Streaming, Protocol):
         """Send the body unchanged, and open the response, whatever its status."""
         ...
 
-    def read(self, route: str, reply: bytes | Sequence[dict[str, Any]]) -> Answer:
+    def read_reply(self, route: str, reply: bytes | Sequence[dict[str, Any]]) -> Answer:
         """Read a whole reply or a stream's events, or raise `ModelError` if it has no answer."""
         ...
 

@@ -3,6 +3,7 @@ import pytest
 from ruamel.yaml import YAML
 
 from guardrail import CheckFailed, Declaration, Guard, Policy, PolicyError
+from guardrail.adapters.openai import OpenAIModel
 from guardrail.policy.decide import decide
 from guardrail.policy.policy import presets
 from guardrail.policy.remarks import json_schema
@@ -180,6 +181,11 @@ def test_resampling_gives_no_instability():
 def test_euq_is_refused_for_a_function():
     with pytest.raises(PolicyError, match="output head"):
         Guard({"detectors": {"euq": {}}}, model=lambda messages: "")
+
+
+def test_euq_is_refused_for_an_api_model():
+    with pytest.raises(PolicyError, match="output head"):
+        Guard({"detectors": {"euq": {}}}, model=OpenAIModel("small"))
 
 
 def test_unknown_preset_gets_the_nearest_name():
