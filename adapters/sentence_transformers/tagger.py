@@ -271,9 +271,11 @@ def _attend(own: Any, states: Tensor, mask: Tensor, *_: Any, **given: Any) -> tu
         return torch.unflatten(flat, -1, (own.num_attention_heads, -1)).transpose(-2, -3)
 
     size, scale = states.size(1), (3 * own.attention_head_size) ** -0.5
-    places = (given["relative_pos"] + own.pos_ebd_size).clamp_(0, 2 * own.pos_ebd_size - 1)
+    reach = min(size, own.pos_ebd_size)
+    in_reach = slice(own.pos_ebd_size - reach, own.pos_ebd_size + reach)
+    places = (given["relative_pos"] + reach).clamp_(0, 2 * reach - 1)
     inputs = own.query_proj(states), own.key_proj(states), own.value_proj(states)
-    positions = own.by_key * scale, own.by_query * scale
+    positions = own.by_key[:, in_reach] * scale, own.by_query[:, in_reach] * scale
     padding = (mask[:, :, :1] == 0).to(inputs[0].dtype) * -1e4
     at_once = max(_CACHED // size**2, 1) if states.is_cpu else own.num_attention_heads
     attended = []

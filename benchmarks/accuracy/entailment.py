@@ -23,6 +23,7 @@ from guardrail.evaluation.datasets.reader import Rows
 from guardrail.evaluation.datasets.rows import overlaps
 
 UNSEEN = ("mtrag", "modern_rag", "fect", "faithbench")
+THRESHOLDS = (0.1, 0.2, 0.3, 0.4, 0.5)
 
 
 def key_of(window):
@@ -96,6 +97,15 @@ def report(name, ours, words):
     )
 
 
+def by_threshold(found):
+    wrong = np.array([not each.row.correct for each in found])
+    head("Threshold", "F1", "Wrong flagged", "Right flagged")
+    for threshold in THRESHOLDS:
+        flagged = doubts(found) > threshold
+        shares = (f"{flagged[among].mean():.0%}" for among in (wrong, ~wrong))
+        line(threshold, f"{f1_score(wrong, flagged):.3f}", *shares)
+
+
 def reliability(found):
     """Whether a part's score is the probability that it is wrong."""
     parts = [
@@ -163,5 +173,6 @@ def main():
     if found.keys() >= set(RAGTRUTH):
         together = [[each for name in RAGTRUTH for each in found[name][n]] for n in (0, 1)]
         report("RAGTruth together", *together)
+        by_threshold(together[0])
         reliability(together[0])
     mistakes([each for ours, _ in found.values() for each in ours], args.worst)

@@ -247,6 +247,10 @@ def compare_options(
             gain = experiment.gain(method, resampling)
             line(perturber, similarity, signal, *(cells[-1] for cells in halves), gain)
     print("\nThe gain is on all rows, over `disagreement` with `resample` and `added_words`.")
+    if "reframe" in perturbers:
+        reframing = Method("", "disagreement", inv_entropy(perturber="reframe"))
+        gain = experiment.gain(reframing, BY_WORDS[0], half=1)
+        print(f"On the second half, `reframe` gains {gain} over `paraphrase`.")
 
 
 def compare_tsu(runs: Path, helper: Model) -> None:

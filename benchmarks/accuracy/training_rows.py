@@ -29,17 +29,18 @@ RAGTRUTH = ("ragtruth_qa", "ragtruth_summary", "ragtruth_data")
 CHOICE = re.compile(r"\{(?:([12]):)?([^{}|]*\|[^{}]*)\}")
 MARKUP = re.compile(rf"{CHOICE.pattern}|[~«»]")
 SAMPLE = {  # for a CPU: the wrong and the right rows to train on, and any rows to calibrate on
-    "ragtruth_qa": (85, 50, 24),
-    "ragtruth_summary": (55, 25, 18),
-    "ragtruth_data": (42, 8, 12),
+    "ragtruth_qa": (90, 100, 36),
+    "ragtruth_summary": (80, 95, 66),
+    "ragtruth_data": (180, 90, 36),
     "shortened": (20, 0, 0),
-    "assistants": (38, 58, 12),
-    "written": (300, 170, 30),
-    "short": (60, 60, 0),
-    "records": (50, 15, 0),
-    "tables": (35, 20, 0),
-    "actions": (60, 35, 0),
+    "assistants": (38, 58, 0),
+    "written": (1400, 650, 120),
+    "short": (135, 135, 0),
+    "records": (320, 120, 0),
+    "tables": (100, 45, 0),
+    "actions": (120, 55, 0),
     "fm2": (40, 40, 0),
+    "summedits": (60, 20, 0),
 }
 chance = random.Random(0)
 pick = chance.choice
@@ -458,7 +459,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("data", type=Path)
     parser.add_argument("out", type=Path)
-    parser.add_argument("--sample", action="store_true", help="an hour's rows for one CPU core")
+    parser.add_argument("--sample", action="store_true", help="as many rows as a CPU can manage")
     args = parser.parse_args()
     with args.out.open("w", encoding="utf-8") as file:
         for group, rows in groups(args.data).items():

@@ -127,13 +127,14 @@ def test_a_checkpoint_in_float16_runs_in_float32(base, tmp_path):
         assert next(model.parameters()).dtype == torch.float32
 
 
-def test_the_faster_attention_and_lower_precision_give_the_results_of_transformers(base):
+@pytest.mark.parametrize("words", [WORDS * 3, WORDS[:4]], ids=["long", "within reach"])
+def test_the_faster_attention_and_lower_precision_give_the_results_of_transformers(base, words):
     import transformers
 
     from guardrail.adapters.sentence_transformers.tagger import Tagger
 
     tagger = Tagger(str(base), None, None, None, "cpu")
-    inputs = tagger.tokenizer([" ".join(WORDS * 3), "red door"], padding=True, return_tensors="pt")
+    inputs = tagger.tokenizer([" ".join(words), "red door"], padding=True, return_tensors="pt")
     expected = transformers.AutoModel.from_pretrained(base)(**inputs).last_hidden_state
 
     def error():
