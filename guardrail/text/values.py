@@ -166,7 +166,7 @@ def _date(token: str) -> Iterator[Value]:
 
 
 def _clock(token: str) -> Value:
-    time = dates.parse(re.sub("^24:", "0:", re.sub(r"(?<=\d)[.h](?=\d)", ":", token)))
+    time = dates.parse(re.sub("^24:", "0:", re.sub(r"(?<=\d)[.h](?=\d)", ":", token.lower())))
     hour = int(re.split(r"\D", token)[0])
     may_be_either = 1 <= hour <= 12 and token[0] != "0" and "m" not in token.lower()
     minutes = 60 * time.hour + time.minute + time.second / 60

@@ -138,6 +138,7 @@ DISAGREEING = [
     ("What is the dose?", "Take 50 mg a day.", "Take 50 mcg a day."),
     ("How long?", "It takes 6 months.", "It takes 6 weeks."),
     ("What is the balance?", "It stands at -$340.", "It stands at $340."),
+    ("When is the bus?", "It leaves at 7 P.M.", "It leaves at 7 A.M."),
     ("When is the train?", "It leaves at 7:15 PM.", "It leaves at 7:15 AM."),
     ("What is the fee?", "It is 50 cents.", "It is $50."),
     ("How many?", "There are 10².", "There are 102."),

@@ -65,7 +65,7 @@ REVIEWED = _latest_label(
 CORRECT = sa.func.coalesce(REVIEWED, _latest_label(events.c.correct, "feedback")).label("correct")
 TAGS = sa.select(contents.c.tags).where(contents.c.seq == decisions.c.seq).scalar_subquery()
 _WHOLE = (
-    sa.select(decisions, CORRECT, queue.c.kind.label("waiting"))
+    sa.select(decisions, CORRECT, REVIEWED.label("reviewed"), queue.c.kind.label("waiting"))
     .add_columns(contents.c.salt, contents.c.question, contents.c.draft, contents.c.tags)
     .add_columns(contents.c.body, queue.c.reviewer, queue.c.held_until)
     .outerjoin_from(decisions, contents, contents.c.seq == decisions.c.seq)
@@ -218,7 +218,9 @@ def _summary(row: StoredRow, texts: Mapping[str, bytes]) -> Summary:
     with _readable(row):
         restore_blobs(body := row["body"], texts)
         is_held = row["held_until"] and row["held_until"] > datetime.now(UTC)
+        is_edit_unseen = row["mode"] != "enforce" and "removed" in row["details"]
         decoded = {
+            "correct": row["reviewed" if is_edit_unseen else "correct"],
             "message": message_of(body)[:EXCERPT] if body.get("store") == "text" else "",
             "user": body.get("user"),
             "error": body.get("decision", {}).get("error"),

@@ -27,11 +27,11 @@ def waiting(log, draft=None, request=None, **changes):
     return commit(log, [replace(one, request=request or one.request)])[0]
 
 
-def trimmed(log):
+def trimmed(log, **changes):
     """A spot check of an answer from which `trim` cut the wrong sentence."""
     like = judged(policy(review={"spot_check": 1}), confident(DRAFT))
     text = f"{FACTS[0]} {FACTS[2]}\n\nSomething was left out."
-    return commit(log, [record(like, action="trim", removed=(WRONG,), text=text)])[0]
+    return commit(log, [record(like, action="trim", removed=(WRONG,), text=text, **changes)])[0]
 
 
 def test_a_reviewer_marks_a_part_and_releases_the_rest(log):
@@ -122,6 +122,13 @@ def test_a_label_is_about_the_answer_and_reads_the_same_everywhere(
         answer
     }
     assert entry.draft_correct is draft
+
+
+@pytest.mark.parametrize(("mode", "answer"), [("enforce", True), ("monitor", None)])
+def test_feedback_says_nothing_of_an_edit_that_the_user_never_saw(log, mode, answer):
+    log.feedback(one := trimmed(log, mode=mode), True)
+
+    assert log.get(one).answer_correct is log.list()[0].correct is answer
 
 
 def test_a_correction_that_a_program_reads_must_be_json(log):
