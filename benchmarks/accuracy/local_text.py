@@ -1,6 +1,6 @@
 """EUQ and the preset local-text, on a local language model.
 
-    python -m benchmarks local-text DATA CACHE [--model NAME]
+    python -m benchmarks local-text DATA CACHE [--model NAME] [--dtype bfloat16]
     python -m benchmarks local-text DATA CACHE --model NAME --drafts RUNS/drafts.jsonl
 
 CACHE keeps the model's answers. The second command traces those of `paper` in their place.
@@ -35,9 +35,10 @@ def main() -> None:
     parser.add_argument("data", type=Path)
     parser.add_argument("cache", type=Path)
     parser.add_argument("--model")
+    parser.add_argument("--dtype")
     parser.add_argument("--drafts", type=Path)
     args = parser.parse_args()
-    policy = with_model("local-text", args.model)
+    policy = with_model("local-text", args.model, args.dtype)
     model, cache = policy.model.build(), args.cache / Path(policy.model.name).name
     asked, rows = list(Rows(args.drafts) if args.drafts else questions(args.data)), []
     for start in range(0, len(asked), BATCH):
