@@ -2,8 +2,8 @@
 #
 # The calibration and the rates below come from 240 questions on science and general knowledge,
 # of which the model gets 70% wrong. Each rate was measured on questions that were not fitted to.
-# The signals are weak on a model this small, so check what is allowed. For other questions or
-# models, make your own calibration:
+# The signals are weak on a model this small, so check what is allowed. No rule reads ignorance,
+# which is at chance on text. For other questions or models, make your own calibration:
 #   guardrail calibrate questions.jsonl --policy this-file.yaml
 version: 1
 name: local-text
@@ -30,18 +30,11 @@ rules:
     when: {surprise: {above: 0.9}}
     action: abstain
 
-  # All the signals together. It fired on a further 29%; 78% of those were wrong.
+  # All the signals together. It fired on a further 29%; 79% of those were wrong.
   - name: risky
     when: {risk: {above: p50}}
     action: abstain
 
-  # High ignorance: the question is unlike the calibration's. It fired on 2%. It stands last, so
-  # that it releases nothing that the rules above would withhold.
-  - name: unfamiliar
-    when: {ignorance: {above: p95}}
-    action: warn
-    message: This question is unlike those that I was checked on, so verify the answer.
-
-default: allow   # 44% of answers; 57% of those were wrong
+default: allow   # 46% of answers; 56% of those were wrong
 on_error: abstain
 deadline_seconds: 120

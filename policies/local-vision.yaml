@@ -25,7 +25,7 @@ rules:
     message: I can check only short answers about a picture. For longer ones, use the preset local-describe.
 
   # High ignorance: the picture is unlike the photos, so the other scores mean little.
-  # It fired on 5% of answers about photos, on 9% of grey, brighter or darker photos, and on all
+  # It fired on 5% of answers about photos, on 11% of grey, brighter or darker photos, and on all
   # 80 micrographs, handwritten characters, documents, charts, drawings, scans and noise.
   - name: unfamiliar
     when: {ignorance: {above: p95}}

@@ -182,5 +182,6 @@ def from_spec(spec: ModelSpec) -> TransformersModel:
         raise PolicyError(unknown("option of the provider transformers", key, _OPTIONS))
     if not isinstance(split_images := spec.options.get("split_images"), bool | None):
         raise PolicyError(f"split_images must be true or false, not {split_images!r}")
-    given = spec.model_dump(include={"device", "dtype", "revision", "params"}) | spec.options
+    given = spec.model_dump(include={"device", "dtype", "revision", "params"})
+    given.update(spec.options)
     return TransformersModel(spec.name, **given)

@@ -6,6 +6,7 @@ import pytest
 from PIL import Image, ImageDraw
 
 from guardrail import Guard, Policy
+from guardrail.detectors.contract import SIGNAL_VERSION
 from tests.adapters.transformers.support import assert_same_trace, request
 
 CAPITAL = "What is the capital of France?"
@@ -19,10 +20,9 @@ def red_circle():
 
 
 @pytest.mark.parametrize("name", ["local-text", "local-vision"])
-def test_preset_loads_its_calibration_and_tells_conflict_from_ignorance(name):
+def test_preset_has_a_calibration_of_this_release(name):
     guard = Guard(name)
-    actions = {signal: rule.action for rule in guard.policy.rules for signal in rule.when.bounds}
-    assert actions["conflict"] != actions["ignorance"]
+    assert guard.calibration.valid_for.signal_version == SIGNAL_VERSION
     assert guard.calibration.risk_model.weights
 
 
