@@ -16,7 +16,7 @@ import transformers
 from safetensors.torch import save
 from torch import Tensor
 from torch.nn import Linear, ModuleList
-from torch.nn.functional import binary_cross_entropy_with_logits, scaled_dot_product_attention
+from torch.nn.functional import binary_cross_entropy_with_logits
 
 Spans: TypeAlias = Sequence[tuple[int, int]]
 Window: TypeAlias = tuple[str, str, Spans]
@@ -90,7 +90,7 @@ class Tagger:
         self._model = model.to(
             device or torch.accelerator.current_accelerator(True) or "cpu"
         ).eval()
-        self._layers = stack
+        self._layers, self._is_mixed = stack, False
         self._first_adapted = next(m for m in stack if any(p.requires_grad for p in m.parameters()))
 
     def freeze(self) -> None:
@@ -99,13 +99,13 @@ class Tagger:
         if _has_int8(self._model.device):
             for name in [n for n, m in self._layers.named_modules() if type(m) is Linear]:
                 self._layers.set_submodule(name, _Int8(self._layers.get_submodule(name)))
-        elif _has_bfloat16(self._model.device):
-            self._model.bfloat16()
+        self._is_mixed = _has_bfloat16(self._model.device)
 
     @torch.no_grad()
     def logits(self, window: Window) -> Tensor:
         """Return the logit of each of `OUTPUTS`, in one row for each part."""
-        return _pooled(*self._by_token([window])[:2]).cpu()
+        with torch.autocast(self._model.device.type, torch.bfloat16, self._is_mixed):
+            return _pooled(*self._by_token([window])[:2]).cpu()
 
     def fit(
         self, examples: Sequence[Example], epochs: int, rate: float, done: Callable[[float], None]
@@ -276,7 +276,7 @@ def _attend(own: Any, states: Tensor, mask: Tensor, *_: Any, **given: Any) -> tu
     places = (given["relative_pos"] + reach).clamp_(0, 2 * reach - 1)
     inputs = own.query_proj(states), own.key_proj(states), own.value_proj(states)
     positions = own.by_key[:, in_reach] * scale, own.by_query[:, in_reach] * scale
-    padding = (mask[:, :, :1] == 0).to(inputs[0].dtype) * -1e4
+    padding = (mask[:, :, :1] == 0).to(torch.bfloat16) * -1e4
     at_once = max(_CACHED // size**2, 1) if states.is_cpu else own.num_attention_heads
     attended = []
     for q, k, v, by_key, by_query in zip(
@@ -285,5 +285,5 @@ def _attend(own: Any, states: Tensor, mask: Tensor, *_: Any, **given: Any) -> tu
         index = places.expand(*q.shape[:2], size, size)
         bias = (q @ by_key.mT).gather(-1, index)
         bias += (by_query @ k.mT).add_(padding).gather(-2, index)
-        attended.append(scaled_dot_product_attention(q, k, v, bias, scale=scale))
-    return torch.cat(attended, 1).transpose(1, 2).flatten(2), None
+        attended.append(bias.add_(q @ k.mT, alpha=scale).softmax(-1) @ v)
+    return torch.cat(attended, 1).transpose(1, 2).flatten(2).to(states.dtype), None
