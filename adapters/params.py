@@ -157,7 +157,8 @@ class Params:
         if THOUGHTS in sent and _REFUSES_THINKING.search(complaint):
             self._refused.add(THOUGHTS)
             return True
-        complaint = re.sub(r"\beffort\b", "reasoning_effort", complaint)  # Anthropic's name
+        if THOUGHTS in self._wanted:  # only Anthropic's calls have it, and its name is "effort"
+            complaint = re.sub(r"\beffort\b", "reasoning_effort", complaint)
         param = next(iter(_PARAM.findall(complaint)), None)
         clashing = ("temperature", "top_p")
         if self._purpose != "draft" and all(key in sent and key in complaint for key in clashing):

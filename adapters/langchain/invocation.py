@@ -70,7 +70,7 @@ class Invocation(RunnableModel):
         self._is_calibrated = False
         self._is_monitored = False
         model, bound = answering_model(runnable)
-        self._settings = flattened(vars(model), bound, arguments)
+        self._settings = flattened(vars(model), {**bound, **arguments})
         self._is_parsed = wants_structure(request)
         """Whether the answer goes to a parser, and so must be checked whole."""
         if hasattr(self, "params"):
@@ -197,7 +197,7 @@ class Invocation(RunnableModel):
         # A fallback, a configurable field, a function or middleware may have chosen otherwise.
         name = (run := watcher.writer_of(answer)) and run.name
         is_other = name not in (None, self.name) and (watcher.fallback or hasattr(self, "params"))
-        if settings := generation_settings(watcher.last_run.arguments if watcher.last_run else {}):
+        if settings := generation_settings(run.arguments if run else {}):
             self.params = {**({} if is_other else getattr(self, "params", {})), **settings}
         self.name = name or self.name
         if not (is_other and self._is_calibrated):

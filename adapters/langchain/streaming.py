@@ -130,12 +130,16 @@ class OneMethodChatModel(BaseChatModel):
         return partial(self._reply, messages, arguments, metadata)
 
     # LangChain passes `run_manager` only to a method that names it.
-    async def _agenerate(self, *args: Any, run_manager: Any = None, **kwargs: Any) -> ChatResult:
-        message = await self._work(*args, **kwargs | {"run_manager": run_manager})(None)
+    async def _agenerate(
+        self, messages: Any, stop: Any = None, run_manager: Any = None, **kwargs: Any
+    ) -> ChatResult:
+        message = await self._work(messages, stop, run_manager, **kwargs)(None)
         return ChatResult(generations=[ChatGeneration(message=message)])
 
-    def _generate(self, *args: Any, run_manager: Any = None, **kwargs: Any) -> ChatResult:
-        return concurrency.run_sync(self._agenerate(*args, run_manager=run_manager, **kwargs))
+    def _generate(
+        self, messages: Any, stop: Any = None, run_manager: Any = None, **kwargs: Any
+    ) -> ChatResult:
+        return concurrency.run_sync(self._agenerate(messages, stop, run_manager, **kwargs))
 
     async def _astream(
         self, *args: Any, **kwargs: Any

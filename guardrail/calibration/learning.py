@@ -117,8 +117,8 @@ def split(samples: Sequence[Sample], goal: Goal) -> tuple[list[Sample], list[Sam
 def explained(error: NotCertified, causes: Sequence[str]) -> NotCertified:
     """Put the likely causes before the error's message."""
     if causes:
-        message = str(error)
-        error.args = (". ".join([*causes, message[0].upper() + message[1:]]),)
+        error.message = ". ".join([*causes, error.message[0].upper() + error.message[1:]])
+        error.args = (error.message,)
     return error
 
 

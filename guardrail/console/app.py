@@ -8,10 +8,11 @@ from urllib.parse import urlencode
 from fastapi import FastAPI, Request
 from fastapi.exceptions import RequestValidationError
 from jinja2 import Environment, PackageLoader, StrictUndefined
+from starlette.datastructures import MutableHeaders
 from starlette.exceptions import HTTPException
-from starlette.middleware.base import RequestResponseEndpoint
 from starlette.responses import Response
 from starlette.staticfiles import StaticFiles
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from guardrail.audit.review.labels import WHAT_IS_WRONG
 from guardrail.base.errors import AuditError, GuardrailError
@@ -75,7 +76,7 @@ def create_console(
     app.add_exception_handler(SignInFirst, _to_login)
     for kind in (HTTPException, RequestValidationError, GuardrailError):
         app.add_exception_handler(kind, _explain)
-    app.middleware("http")(_add_safe_headers)
+    app.add_middleware(_with_safe_headers)
     return app
 
 
@@ -124,9 +125,16 @@ def _explain(request: Request, error: Exception) -> Response:
     return Visit(request).page("problem.html", status, status=HTTPStatus(status), message=message)
 
 
-async def _add_safe_headers(request: Request, call_next: RequestResponseEndpoint) -> Response:
-    response = await call_next(request)
-    response.headers.update(_HEADERS)
-    # Only static files have an etag. No draft may outlive its erasure in a cache.
-    response.headers["cache-control"] = "no-cache" if "etag" in response.headers else "no-store"
-    return response
+def _with_safe_headers(app: ASGIApp) -> ASGIApp:
+    async def serve(scope: Scope, receive: Receive, send: Send) -> None:
+        async def send_safely(message: Message) -> None:
+            if message["type"] == "http.response.start":
+                headers = MutableHeaders(scope=message)
+                headers.update(_HEADERS)
+                # Only static files have an etag. No draft may outlive its erasure in a cache.
+                headers["cache-control"] = "no-cache" if "etag" in headers else "no-store"
+            await send(message)
+
+        await app(scope, receive, send_safely)
+
+    return serve

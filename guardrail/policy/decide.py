@@ -249,6 +249,6 @@ def decides_alike(
         outcomes = [decide(policy, signals, levels, tags=tags) for signals in cases]
     except CheckFailed:
         return False
-    effects = {(o.action, o.passes_on, o.action == "escalate" and str(o.rule)) for o in outcomes}
+    effects = {(o.action, o.passes_on, str(o.rule and o.rule.target)) for o in outcomes}
     # Further probes may change which parts are cut.
     return len(effects) == 1 and outcomes[0].action not in BY_PART

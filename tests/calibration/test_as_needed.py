@@ -113,3 +113,17 @@ def test_probing_goes_on_while_it_may_change_which_parts_are_cut(action):
     wave = Wave(probes=2, drift={"worst_part": (-0.1, 0.1)})
     assert calibration.settled(cutting, {"worst_part": 0.1}, wave)
     assert not calibration.settled(cutting, {"worst_part": 0.9}, wave)
+
+
+@pytest.mark.parametrize(
+    ("to", "is_settled"), [("human", True), ({"provider": "openai", "name": "large"}, False)]
+)
+def test_probing_stops_between_two_rules_only_if_they_escalate_alike(to, is_settled):
+    rules = [
+        {"when": {"worst_part": {"above": above}}, "action": "escalate", "to": target}
+        for above, target in ((0.8, "human"), (0.4, to))
+    ]
+    asking = Policy.load({"detectors": {"inv_entropy": {}}, "rules": rules})
+    calibration = Calibration(version=1, valid_for=ValidFor.of(asking))
+    wave = Wave(probes=2, drift={"worst_part": (-0.1, 0.1)})
+    assert calibration.settled(asking, {"worst_part": 0.8}, wave) is is_settled

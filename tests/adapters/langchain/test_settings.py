@@ -3,8 +3,11 @@
 import math
 
 import pytest
+from langchain_core.language_models import FakeListLLM
+from langchain_core.runnables import RunnableLambda
 
 from guardrail import Guard, ModelError
+from guardrail.adapters.langchain import guarded
 from tests.adapters.langchain.support import QUESTION, decision_of
 from tests.policies import policy
 from tests.upstream import completion, failure
@@ -37,3 +40,15 @@ def test_pause_that_a_provider_asks_for_holds_for_later_calls(wrap, chat, upstre
             safe.invoke(QUESTION)
         assert raised.value.status == 429
     assert len(upstream.requests) == 1
+
+
+def test_settings_are_the_writers_and_not_a_later_models(chat, upstream, guard):
+    upstream.reply = lambda body: "Eliot"
+
+    def answer_and_file(question):
+        text = chat.bind(temperature=0.2).invoke(question).text
+        FakeListLLM(responses=["books"]).invoke(text, temperature=0.9)
+        return text
+
+    guarded(RunnableLambda(answer_and_file), guard).invoke(QUESTION)
+    assert guard.audit.get(guard.audit.list()[0].id).settings["temperature"] == 0.2

@@ -52,6 +52,13 @@ async def test_one_callers_mistake_is_theirs_alone(upstream, model, params, comp
     assert (upstream.requests[-1]["max_tokens"], upstream.requests[-1]["temperature"]) == (50, 1)
 
 
+async def test_only_anthropic_means_a_setting_by_the_word_effort(upstream, model):
+    complaint = failure(400, "Reasoning effort does not support temperature.")
+    upstream.reply = lambda body: complaint if "temperature" in body else "Hi"
+    await ask(model, reasoning_effort="low")
+    assert upstream.requests[-1]["reasoning_effort"] == "low"
+
+
 async def test_setting_that_is_unsupported_beside_another_is_left_out_once(upstream, model):
     complaint = failure(400, "temperature is not supported when reasoning_effort is set")
     upstream.reply = lambda b: complaint if {"temperature", "reasoning_effort"} < set(b) else "Hi"
