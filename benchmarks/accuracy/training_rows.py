@@ -1,6 +1,6 @@
 """Write the rows that the adapter of `entailment` is trained on.
 
-    python -m benchmarks training-rows DATA rows.jsonl [--sample]
+    python -m benchmarks training-rows DATA rows.jsonl
 
 They are the public sets in DATA, less the sources that are reported on, and model-written rows
 from `written/` and from the templates below. In `written/*.txt`, `== name` starts a source, `--`
@@ -20,7 +20,6 @@ import zlib
 from collections import defaultdict
 from pathlib import Path
 
-from guardrail.adapters.sentence_transformers.training import calibrates
 from guardrail.text.reading import read
 
 WRITTEN = Path(__file__).with_name("written")
@@ -28,20 +27,6 @@ RESERVED = json.loads((Path(__file__).parents[2] / "tests/cases/reserved.json").
 RAGTRUTH = ("ragtruth_qa", "ragtruth_summary", "ragtruth_data")
 CHOICE = re.compile(r"\{(?:([12]):)?([^{}|]*\|[^{}]*)\}")
 MARKUP = re.compile(rf"{CHOICE.pattern}|[~«»]")
-SAMPLE = {  # for a CPU: the wrong and the right rows to train on, and any rows to calibrate on
-    "ragtruth_qa": (90, 100, 36),
-    "ragtruth_summary": (80, 95, 66),
-    "ragtruth_data": (180, 90, 36),
-    "shortened": (20, 0, 0),
-    "assistants": (38, 58, 0),
-    "written": (1400, 650, 120),
-    "short": (135, 135, 0),
-    "records": (320, 120, 0),
-    "tables": (100, 45, 0),
-    "actions": (120, 55, 0),
-    "fm2": (40, 40, 0),
-    "summedits": (60, 20, 0),
-}
 chance = random.Random(0)
 pick = chance.choice
 
@@ -443,28 +428,13 @@ def loaded_cases(data):
     return [row | {"urgent": None} for row in loaded(data / "cases/assistants.jsonl")]
 
 
-def sampled(rows, wrong, right, held):
-    """Draw distinct rows. For training, short ones come first, as they cost the least time."""
-    rows = list({json.dumps(row): row for row in chance.sample(rows, len(rows))}.values())
-    fitted = [row for row in rows if not calibrates(row["source"])]
-    fitted.sort(key=lambda row: len(str(row.get("context"))) > 3500)
-    return [
-        *[row for row in fitted if not row["correct"]][:wrong],
-        *[row for row in fitted if row["correct"]][:right],
-        *[row for row in rows if calibrates(row["source"])][:held],
-    ]
-
-
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("data", type=Path)
     parser.add_argument("out", type=Path)
-    parser.add_argument("--sample", action="store_true", help="as many rows as a CPU can manage")
     args = parser.parse_args()
     with args.out.open("w", encoding="utf-8") as file:
         for group, rows in groups(args.data).items():
-            if args.sample:
-                rows = sampled(rows, *SAMPLE.get(group, (0, 0, 0)))
             print(group, len(rows))
             for number, row in enumerate(rows):
                 print(json.dumps({"id": f"{group}-{number}", "group": group, **row}), file=file)
