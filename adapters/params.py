@@ -157,7 +157,7 @@ class Params:
         if THOUGHTS in sent and _REFUSES_THINKING.search(complaint):
             self._refused.add(THOUGHTS)
             return True
-        if THOUGHTS in self._wanted:  # only Anthropic's calls have it, and its name is "effort"
+        if THOUGHTS in self._wanted:  # a call to Anthropic, whose errors say "effort"
             complaint = re.sub(r"\beffort\b", "reasoning_effort", complaint)
         param = next(iter(_PARAM.findall(complaint)), None)
         clashing = ("temperature", "top_p")

@@ -90,7 +90,7 @@ class Tagger:
         self._model = model.to(
             device or torch.accelerator.current_accelerator(True) or "cpu"
         ).eval()
-        self._layers, self._is_mixed = stack, False
+        self._layers, self._uses_bfloat16 = stack, False
         self._first_adapted = next(m for m in stack if any(p.requires_grad for p in m.parameters()))
 
     def freeze(self) -> None:
@@ -99,12 +99,12 @@ class Tagger:
         if _has_int8(self._model.device):
             for name in [n for n, m in self._layers.named_modules() if type(m) is Linear]:
                 self._layers.set_submodule(name, _Int8(self._layers.get_submodule(name)))
-        self._is_mixed = _has_bfloat16(self._model.device)
+        self._uses_bfloat16 = _has_bfloat16(self._model.device)
 
     @torch.no_grad()
     def logits(self, window: Window) -> Tensor:
         """Return the logit of each of `OUTPUTS`, in one row for each part."""
-        with torch.autocast(self._model.device.type, torch.bfloat16, self._is_mixed):
+        with torch.autocast(self._model.device.type, torch.bfloat16, self._uses_bfloat16):
             return _pooled(*self._by_token([window])[:2]).cpu()
 
     def fit(

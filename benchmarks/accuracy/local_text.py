@@ -3,7 +3,8 @@
     python -m benchmarks local-text DATA CACHE [--model NAME] [--dtype bfloat16]
     python -m benchmarks local-text DATA CACHE --model NAME --drafts RUNS/drafts.jsonl
 
-CACHE keeps the model's answers. The second command traces those of `paper` in their place.
+CACHE keeps the model's answers. The second command traces those of `paper` in their place,
+and has the model answer any row of that file that has no response.
 This makes the calibration that the preset ships with:
 
     guardrail calibrate CACHE/NAME.jsonl --policy policies/local-text.yaml \\

@@ -166,9 +166,10 @@ def _date(token: str) -> Iterator[Value]:
 
 
 def _clock(token: str) -> Value:
-    time = dates.parse(re.sub("^24:", "0:", re.sub(r"(?<=\d)[.h](?=\d)", ":", token.lower())))
+    token = token.lower()  # dateutil takes the M of "P.M." for a time zone
+    time = dates.parse(re.sub("^24:", "0:", re.sub(r"(?<=\d)[.h](?=\d)", ":", token)))
     hour = int(re.split(r"\D", token)[0])
-    may_be_either = 1 <= hour <= 12 and token[0] != "0" and "m" not in token.lower()
+    may_be_either = 1 <= hour <= 12 and token[0] != "0" and "m" not in token
     minutes = 60 * time.hour + time.minute + time.second / 60
     return Value(CLOCK, hour, minutes, "12h" * may_be_either)
 

@@ -26,6 +26,12 @@ def test_preset_has_a_calibration_of_this_release(name):
     assert guard.calibration.risk_model.weights
 
 
+def test_vision_preset_tells_conflict_from_ignorance():
+    rules = Policy.load("local-vision").rules
+    actions = {signal: rule.action for rule in rules for signal in rule.when.bounds}
+    assert actions["conflict"] != actions["ignorance"]
+
+
 async def test_reading_a_draft_gives_the_trace_of_writing_it(smollm, smolvlm, red_circle):
     asked = request("What color is the circle?", [red_circle], max_tokens=4)
     for model, question, word in (
